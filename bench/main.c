@@ -1,0 +1,85 @@
+/* parcel-bench: measures and checks libparcel. */
+#include "bench.h"
+
+#include "base/text.h"
+#include "launch.h"
+
+#include <stdlib.h>
+
+static const char usage[] =
+    "usage: parcel-bench TEST [FLAG...]\n"
+    "\n"
+    "Tests:\n"
+    "  pingpong   half a round trip between two ranks: mean, p50 and p99\n"
+    "  stream     one way, timed until the last parcel has been handled\n"
+    "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
+    "\n"
+    "Started alone, it starts and pins two ranks. Use parcel-run for a larger soak.\n"
+    "\n"
+    "  --provider P     auto, verbs, tcp, shm, or any libfabric provider\n"
+    "  --sizes LIST     such as 8,4K,1M; the default goes from 0 B to 64 MiB\n"
+    "  --iters N        round trips or parcels for each size and thread; default: about 0.3 s\n"
+    "  --threads N      sending threads, each on a channel of its own\n"
+    "  --pollers N      polling threads\n"
+    "  --memory KIND    where the buffers come from: heap (the default) or pool\n"
+    "  --verify         write and check every byte; the times include that\n"
+    "  --seconds S      how long to soak; default: 10\n"
+    "  --seed N         the soak's random seed\n"
+    "  --json           print JSON Lines\n"
+    "\n"
+    "PARCEL_* variables set the library's other options: see parcel-info.\n";
+
+static uint64_t get_count(const struct bench *bench, const char *option)
+{
+    char text[32];
+    uint64_t count = 0;
+    if (parcel_get(bench->port, option, text, sizeof text) == 0)
+        text_parse_count(text, &count);
+    return count;
+}
+
+/* Reports a bad flag once, before any rank is started. */
+static void apply(struct bench *bench, const char *option, const char *value)
+{
+    parcel_error error;
+    if (value && parcel_set(bench->port, option, value, &error) < 0) {
+        fprintf(stderr, "parcel-bench: %s\n", error.text);
+        exit(STATUS_USAGE);
+    }
+}
+
+static void configure(struct bench *bench)
+{
+    char channels[32];
+    uint64_t needed = bench->settings.threads * (bench->settings.test == TEST_SOAK ? 2 : 1);
+    snprintf(channels, sizeof channels, "%u", (unsigned)needed);
+    apply(bench, "provider", bench->settings.provider);
+    apply(bench, "pollers", bench->settings.pollers);
+    apply(bench, "channels", needed > get_count(bench, "channels") ? channels : NULL);
+    bench->has_pollers = get_count(bench, "pollers") > 0;
+}
+
+int main(int argc, char **argv)
+{
+    static struct bench bench;
+    settings_parse(&bench.settings, argc, argv, usage);
+    bench.port = parcel_create();
+    if (!bench.port)
+        bench_fail(&bench, "out of memory");
+    configure(&bench);
+
+    const char *rank = getenv("PARCEL_RANK");
+    if (!rank) {
+        unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers"));
+        parcel_close(bench.port, 0, NULL);
+        return launch_job(&(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores});
+    }
+    text_parse_count(rank, &bench.rank);
+    if (bench.settings.test == TEST_SOAK)
+        soak_run(&bench);
+    else
+        pair_run(&bench);
+    parcel_error error;
+    bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);
+    return 0;
+}

@@ -1,0 +1,23 @@
+bench_includes = include_directories('.')
+bench_common = static_library('bench-common', 'results.c', 'settings.c', dependencies: launch_dep)
+
+# The shared library comes first, so that every parcel_* call goes to it as a user's would.
+parcel_bench = executable(
+  'parcel-bench',
+  'bench.c',
+  'main.c',
+  'pair.c',
+  'soak.c',
+  link_with: [shared_parcel, bench_common],
+  dependencies: launch_dep,
+  install: true,
+  install_rpath: tool_rpath,
+)
+
+parcel_bench_bare = executable(
+  'parcel-bench-bare',
+  'bare.c',
+  link_with: bench_common,
+  dependencies: [launch_dep, libfabric],
+  install: true,
+)

@@ -1,0 +1,19 @@
+/* Prints results, as a table or as JSON Lines. */
+#pragma once
+
+#include "settings.h"
+
+struct result {
+    const char *provider; /* as users name it */
+    const char *fabric;   /* in libfabric's terms */
+    size_t ranks;
+    uint64_t size;
+    uint64_t parcels, bytes, nanoseconds;
+    /* For a ping-pong: whole round trips, which results_print sorts. */
+    uint32_t *samples_ns;
+    size_t sample_count;
+};
+
+enum { MAX_SAMPLES = 200000 };
+
+void results_print(const struct settings *settings, const struct result *result, bool is_first);

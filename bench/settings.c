@@ -1,0 +1,157 @@
+/* Parses the benchmarks' flags. */
+#include "settings.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "base/util.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define WARM_UP_TIME (50 * MILLISECOND)
+#define TIMED_TIME (300 * MILLISECOND)
+#define MAX_SIZE (16 * GIB)
+#define MAX_ITERATIONS UINT64_C(1000000000000)
+
+static _Noreturn void refuse(const char *flag, const char *value, const char *takes)
+{
+    fprintf(stderr, "%s: %s cannot be \"%s\": it takes %s\n", program_invocation_short_name, flag,
+            value, takes);
+    exit(STATUS_USAGE);
+}
+
+static uint64_t parse_count(const char *flag, const char *text, uint64_t least, uint64_t most,
+                            const char *takes)
+{
+    uint64_t count;
+    if (!text_parse_count(text, &count) || count < least || count > most)
+        refuse(flag, text, takes);
+    return count;
+}
+
+static void parse_sizes(struct settings *settings, const char *list)
+{
+    static const char takes[] = "up to 128 sizes of at most 16 GiB, such as 8,4K,1M";
+    settings->size_count = 0;
+    for (const char *at = list; *at; at += *at == ',') {
+        char item[64];
+        size_t length = strcspn(at, ",");
+        snprintf(item, sizeof item, "%.*s", (int)length, at);
+        at += length;
+        if (item[strspn(item, " \t\r\n")] == '\0')
+            continue;
+        uint64_t size;
+        if (settings->size_count == MAX_SIZES || !text_parse_size(item, &size) || size > MAX_SIZE)
+            refuse("--sizes", item, takes);
+        settings->sizes[settings->size_count++] = size;
+    }
+    if (settings->size_count == 0)
+        refuse("--sizes", list, takes);
+}
+
+static uint64_t parse_seconds(const char *text)
+{
+    char with_unit[64];
+    uint64_t nanoseconds;
+    snprintf(with_unit, sizeof with_unit, "%s s", text);
+    if ((!text_parse_duration(with_unit, &nanoseconds) &&
+         !text_parse_duration(text, &nanoseconds)) ||
+        nanoseconds == 0 || nanoseconds > 1000000 * SECOND)
+        refuse("--seconds", text, "a positive number of seconds");
+    return nanoseconds;
+}
+
+static size_t parse_choice(const char *flag, const char *text, const char *const *choices,
+                           const char *takes)
+{
+    char trimmed[32];
+    for (size_t i = 0; choices[i]; i++)
+        if (text_trim(text, trimmed, sizeof trimmed) && strcasecmp(trimmed, choices[i]) == 0)
+            return i;
+    refuse(flag, text, takes);
+}
+
+static void parse_flag(struct settings *settings, int flag, const char *value)
+{
+    static const char *const memories[] = {"heap", "pool", NULL};
+    switch (flag) {
+    case 'p':
+        settings->provider = value;
+        break;
+    case 'P':
+        settings->pollers = value;
+        break;
+    case 's':
+        parse_sizes(settings, value);
+        break;
+    case 'i':
+        settings->iterations =
+            parse_count("--iters", value, 1, MAX_ITERATIONS, "a positive whole number");
+        break;
+    case 't':
+        settings->threads =
+            parse_count("--threads", value, 1, MAX_THREADS, "a number from 1 to 64");
+        break;
+    case 'S':
+        settings->duration_ns = parse_seconds(value);
+        break;
+    case 'r':
+        settings->seed = parse_count("--seed", value, 0, UINT64_MAX, "a whole number");
+        break;
+    case 'm':
+        settings->pool_memory = parse_choice("--memory", value, memories, "heap or pool") == 1;
+        break;
+    case 'v':
+        settings->verify = true;
+        break;
+    default:
+        settings->json = true;
+    }
+}
+
+void settings_parse(struct settings *settings, int argc, char **argv, const char *usage)
+{
+    static const struct option flags[] = {
+        {"provider", required_argument, NULL, 'p'}, {"sizes", required_argument, NULL, 's'},
+        {"iters", required_argument, NULL, 'i'},    {"threads", required_argument, NULL, 't'},
+        {"pollers", required_argument, NULL, 'P'},  {"seconds", required_argument, NULL, 'S'},
+        {"seed", required_argument, NULL, 'r'},     {"memory", required_argument, NULL, 'm'},
+        {"verify", no_argument, NULL, 'v'},         {"json", no_argument, NULL, 'j'},
+        {"help", no_argument, NULL, 'h'},           {0}};
+    static const char *const tests[] = {"pingpong", "stream", "soak", NULL};
+    *settings = (struct settings){.threads = 1, .duration_ns = 10 * SECOND, .seed = 1};
+    parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
+    for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
+        if (flag == 'h' || flag == '?') {
+            fputs(usage, flag == 'h' ? stdout : stderr);
+            exit(flag == 'h' ? 0 : STATUS_USAGE);
+        }
+        parse_flag(settings, flag, optarg);
+    }
+    if (optind != argc - 1) {
+        fprintf(stderr, "%s: name one test\n%s", program_invocation_short_name, usage);
+        exit(STATUS_USAGE);
+    }
+    settings->test =
+        (enum test)parse_choice("the test", argv[optind], tests, "pingpong, stream or soak");
+    settings->test_name = tests[settings->test];
+}
+
+uint64_t settings_warm_up(const struct settings *settings,
+                          uint64_t (*round)(void *arg, uint64_t iterations), void *arg)
+{
+    uint64_t most = settings->iterations ? max_u64(settings->iterations / 8, 1) : MAX_ITERATIONS;
+    uint64_t iterations = 1;
+    round(arg, 1); /* connects, and touches the buffers */
+    uint64_t took = round(arg, iterations);
+    while (took < WARM_UP_TIME && 2 * iterations <= most) {
+        iterations *= 2;
+        took = round(arg, iterations);
+    }
+    return settings->iterations ? settings->iterations
+                                : max_u64(iterations * TIMED_TIME / max_u64(took, 1), 4);
+}

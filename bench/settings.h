@@ -1,0 +1,30 @@
+/* The command line that parcel-bench and its baseline share. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_SIZES = 128, MAX_THREADS = 64, STATUS_USAGE = 2 };
+
+enum test { TEST_PINGPONG, TEST_STREAM, TEST_SOAK };
+
+struct settings {
+    enum test test;
+    const char *test_name;
+    const char *provider; /* or NULL */
+    const char *pollers;  /* or NULL */
+    uint64_t sizes[MAX_SIZES];
+    size_t size_count;
+    uint64_t iterations; /* or 0, to choose by time */
+    uint64_t threads, duration_ns, seed;
+    bool verify, json, pool_memory;
+};
+
+/* Exits for --help, and with a message for a bad command line. */
+void settings_parse(struct settings *settings, int argc, char **argv, const char *usage);
+
+/* Runs rounds of growing length to warm up, and returns how many iterations to time.
+ * `round` returns the nanoseconds that its iterations took. */
+uint64_t settings_warm_up(const struct settings *settings,
+                          uint64_t (*round)(void *arg, uint64_t iterations), void *arg);

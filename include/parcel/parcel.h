@@ -1,0 +1,295 @@
+/* libparcel: active messages with zero-copy chunks between the processes of an HPC runtime.
+ *
+ * A first program needs parcel_create, parcel_on, parcel_start, parcel_send, parcel_body and
+ * parcel_close. These rules hold for every function:
+ *
+ *  - Any thread may call it. Only parcel_close needs the port to itself.
+ *  - A *callback* is any function of yours that the library runs. It runs with no lock held, inside
+ *    a blocking function or on a polling thread, and must return on the thread that entered it.
+ *  - A *blocking* function takes `timeout_ms` and keeps the port moving while it waits. Inside a
+ *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else.
+ *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
+ *    fills it with a sentence. It may be NULL.
+ *  - Zero every struct that you pass in before setting its fields.
+ */
+#ifndef PARCEL_PARCEL_H
+#define PARCEL_PARCEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* One process's attachment to the fabric. A process may hold several. */
+typedef struct parcel_port parcel_port;
+/* A received parcel: an action, a body and any number of chunks. */
+typedef struct parcel parcel;
+/* Memory registered with parcel_register. */
+typedef struct parcel_region parcel_region;
+/* Another port, or this one. The ranks of a job are peers 0 to parcel_ranks() - 1. */
+typedef uint64_t parcel_peer;
+/* Names a handler. Ids below 2^31 are the application's; parcel_action_named makes the rest. */
+typedef uint32_t parcel_action;
+
+#define PARCEL_FOREVER (-1)         /* a time-out that never expires */
+#define PARCEL_ALL_PEERS UINT64_MAX /* for parcel_flush */
+#define PARCEL_NO_PEER (UINT64_MAX - 1)
+#define PARCEL_ALIGNMENT 16 /* of every body and chunk in the library's memory */
+
+/* ---- Errors ---- */
+
+enum {
+    PARCEL_EAGAIN = -1,    /* the backlog is full: make progress, then try again */
+    PARCEL_ETIMEDOUT = -2, /* the time-out expired */
+    PARCEL_EINVAL = -3,    /* a bad argument, option or environment variable */
+    PARCEL_ESTATE = -4,    /* not allowed now: before start, after it, or inside a callback */
+    PARCEL_ENOMEM = -5,    /* out of memory, or of memory that may be pinned */
+    PARCEL_ETOOBIG = -6,   /* larger than the receiver's max_parcel option */
+    PARCEL_EEXIST = -7,    /* the action or the memory is already registered */
+    PARCEL_ENOACTION = -8, /* the receiver has no handler for the action */
+    PARCEL_EPEER = -9,     /* the peer is lost */
+    PARCEL_EFABRIC = -10,  /* the provider is missing or has failed */
+    PARCEL_EJOB = -11,     /* the job's ranks could not be found, or do not match */
+    PARCEL_ECLOSED = -12,  /* the port closed first */
+    PARCEL_ESTOPPED = -13, /* parcel_stop was called */
+    PARCEL_ESYSTEM = -14   /* the operating system refused a thread or a descriptor */
+};
+
+typedef struct parcel_error {
+    int code;
+    parcel_peer peer; /* the peer concerned, or PARCEL_NO_PEER */
+    char text[496];   /* one sentence, with no newline */
+} parcel_error;
+
+/* A static description of a code. */
+const char *parcel_strerror(int code);
+
+/* ---- A port's life ---- */
+
+/* Makes a port that has read its options from PARCEL_* variables. NULL if memory is short. */
+parcel_port *parcel_create(void);
+
+/* Sets an option, overriding its variable. `parcel-info` lists them.
+ * Fails with EINVAL, or with ESTATE once the port has started. */
+int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error);
+
+/* Writes an option's value as text. After start, "provider" and the options that default to "auto"
+ * give what is really in use, and "fabric" describes it in libfabric's terms.
+ * Fails with EINVAL for an unknown name or too small a buffer. */
+int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
+
+/* Blocking. Opens the fabric and finds the job's other ranks; a program started alone is a job of
+ * one. No handler runs before this. After a failure, close the port.
+ * Fails with EINVAL, ESTATE, EFABRIC, EJOB, ENOMEM, ESYSTEM or ETIMEDOUT. */
+int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* Blocking and collective. Drains the job, fails whatever is left with ECLOSED, detaches kept
+ * parcels, and frees the port with its pool memory and regions. The port is freed whatever the
+ * result, except for ESTATE inside a callback. Fails as parcel_drain does. NULL is ignored. */
+int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* This port's rank, and the number of ranks. Both are 0 before start. */
+parcel_peer parcel_rank(const parcel_port *port);
+size_t parcel_ranks(const parcel_port *port);
+
+/* ---- Sending ---- */
+
+typedef struct parcel_chunk {
+    void *data;
+    size_t size;
+    parcel_region *region; /* optional: host memory is found by its address */
+    uint64_t flags;        /* none yet: zero */
+} parcel_chunk;
+
+/* How an operation that borrows your buffers ends. Each callback runs exactly once.
+ *
+ * `done` reports the outcome; `error` is NULL on success and lasts for the call. With no `release`,
+ * the buffers are yours again when `done` runs. A failure can be known while the fabric still holds
+ * a buffer: give a `release` to have `done` report it at once, and the buffers follow later. */
+typedef struct parcel_completion {
+    void (*done)(const parcel_error *error, void *arg);
+    void (*release)(void *arg);
+    void *arg;
+} parcel_completion;
+
+enum {
+    PARCEL_NOW = 1 << 0, /* leave at once instead of waiting to share a packet */
+    PARCEL_GIVE = 1 << 1 /* body and chunks each came from parcel_alloc; the library frees them */
+};
+
+typedef struct parcel_message {
+    parcel_peer to;
+    parcel_action action;
+    uint32_t channel; /* order and credit are per peer and channel */
+    uint64_t flags;
+    const void *body;
+    size_t body_size;
+    const parcel_chunk *chunks; /* the array itself is always free on return */
+    size_t chunk_count;
+    parcel_completion completion;
+    uint64_t reserved[4];
+} parcel_message;
+
+/* Copies `body` and sends it on channel 0. Never blocks and runs no callback.
+ * Fails as parcel_post does with a time-out of 0. */
+int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                size_t size);
+
+/* Sends a parcel. With a time-out of 0 it never blocks and runs no callback; with any other it is
+ * blocking, and waits for room in the backlog.
+ *
+ * With no completion callback the body and chunks are copied, and free on return. With one they are
+ * borrowed, and must stay unchanged until handed back. Success then means that the parcel reached
+ * its handler; a receiver that puts off its fetch may put off the completion too.
+ *
+ * A refused parcel has no effect and no callback. Fails with EAGAIN (a PARCEL_EVENT_ROOM follows),
+ * ETIMEDOUT, EINVAL, ESTATE, ETOOBIG, ENOMEM, EFABRIC or EPEER. */
+int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                parcel_error *error);
+
+/* Sends batched parcels on their way, as far as credit allows. Runs no callback. */
+void parcel_push(parcel_port *port);
+
+/* ---- Receiving ---- */
+
+/* `p` and the memory it points to last until the handler returns, unless it is kept. Handlers for
+ * one peer and channel run one at a time, in the order sent. */
+typedef void parcel_handler(parcel *p, void *arg);
+
+/* Runs `handler` for each parcel of `action` once its body and chunks have arrived. A NULL handler
+ * removes the action. Fails with EEXIST or ENOMEM. */
+int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg);
+
+/* As parcel_on, but `handler` runs as soon as the body has arrived. It sees the chunks' sizes, and
+ * gets their bytes with parcel_fetch. A parcel released with no fetch declines them all. */
+int parcel_on_body(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg);
+
+/* An action id for a library that shares a port: the same in every process, and never below 2^31.
+ * Should two names collide, parcel_on says EEXIST. */
+parcel_action parcel_action_named(const char *name);
+
+parcel_peer parcel_source(const parcel *p);
+parcel_action parcel_action_of(const parcel *p);
+uint32_t parcel_channel(const parcel *p);
+const void *parcel_body(const parcel *p);
+size_t parcel_body_size(const parcel *p);
+size_t parcel_chunk_count(const parcel *p);
+/* Under parcel_on_body, each chunk's `data` is NULL. */
+const parcel_chunk *parcel_chunks(const parcel *p);
+
+/* Brings the chunks of a parcel_on_body parcel into your memory: once, from its handler or later
+ * from a kept handle. `into` has one entry for each chunk, at least as large as the chunk, or with
+ * NULL `data` to decline it. The array is free on return, and `p` may be released at once; the
+ * memory is borrowed until `completion` hands it back. Runs no callback.
+ * Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM or EPEER. */
+int parcel_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion);
+
+/* Returns a handle that lasts until parcel_release; read the body and chunks through it, since they
+ * may have moved. A kept parcel holds its sender's credit, and holds up a drain.
+ * NULL if memory is short. */
+parcel *parcel_keep(parcel *p);
+
+/* Gives back a kept parcel's credit and declines its unfetched chunks. Its memory stays yours until
+ * parcel_release, even after the port has closed. */
+void parcel_detach(parcel *kept);
+
+/* Ends a handle from parcel_keep. NULL is ignored. */
+void parcel_release(parcel *kept);
+
+/* ---- Memory ---- */
+
+/* Takes memory from the port's pinned pool, which is sent from and fetched into with no
+ * registration. NULL before start, and when the pool has reached its pool_max option. */
+void *parcel_alloc(parcel_port *port, size_t size);
+void parcel_free(parcel_port *port, void *memory);
+
+enum { PARCEL_READ_ONLY = 1 << 0 /* the region is only ever sent from */ };
+
+/* Registers long-lived memory, so that transfers within it skip registration. It must stay mapped
+ * until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap), ENOMEM or EFABRIC. */
+int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
+                    parcel_region **region, parcel_error *error);
+
+/* Ends a registration. Transfers under way in it finish first. NULL is ignored. */
+void parcel_deregister(parcel_port *port, parcel_region *region);
+
+/* ---- Progress and waiting ---- */
+
+/* Blocking. Moves the port along and runs callbacks. Returns a positive number once any thread has
+ * got something done or parcel_wake is called, and 0 at the time-out. A time-out of 0 polls once.
+ * Fails with ESTOPPED or ESTATE. */
+int parcel_progress(parcel_port *port, int timeout_ms);
+
+/* Blocking. Makes progress until `until(arg)` is true. That is tested again after callbacks run on
+ * any thread, and after parcel_wake. With a NULL `until`, serves until parcel_stop.
+ * Fails with ETIMEDOUT, ESTOPPED or ESTATE. */
+int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms);
+
+/* Wakes the threads in parcel_progress and parcel_wait, and an armed descriptor. */
+void parcel_wake(parcel_port *port);
+
+/* Requests shutdown: from now on parcel_progress and parcel_wait poll once and say ESTOPPED. The
+ * port goes on working, so that it can be drained and closed. */
+void parcel_stop(parcel_port *port);
+
+/* A descriptor for your own epoll, owned by the port. Call parcel_arm before each wait on it, and
+ * parcel_progress when it is readable. Fails with ESTATE or ESYSTEM. */
+int parcel_descriptor(parcel_port *port);
+
+/* Returns 0 if you may now sleep on the descriptor, or EAGAIN if progress is due first. */
+int parcel_arm(parcel_port *port);
+
+/* Blocking. Returns once the handlers of this port's earlier parcels to `peer`, or to
+ * PARCEL_ALL_PEERS, have returned. Fails with ETIMEDOUT, EINVAL, ESTATE or ENOMEM; with EPEER; or
+ * with ENOACTION if a parcel without a completion has met no handler since the last flush. */
+int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
+
+/* Blocking and collective. Returns once every rank has entered it; it says nothing of parcels.
+ * After ETIMEDOUT, the next call goes on with the same barrier.
+ * Also fails with EPEER, ENOMEM or ESTATE (another thread is in it). */
+int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* Blocking and collective. Returns once no parcel is in flight or kept anywhere in the job, those
+ * sent by callbacks included, and every completion has run. Fails as parcel_barrier does. */
+int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* ---- Events, counters and reports ---- */
+
+/* Later releases may add kinds: ignore those you do not know. */
+typedef enum parcel_event_kind {
+    PARCEL_EVENT_ROOM = 1,  /* a peer and channel that said EAGAIN has room again */
+    PARCEL_EVENT_NO_ACTION, /* the peer had no handler for parcels sent without a completion */
+    PARCEL_EVENT_PEER_LOST  /* the peer has failed, and parcels to it may not have been handled */
+} parcel_event_kind;
+
+typedef struct parcel_event {
+    parcel_event_kind kind;
+    parcel_peer peer;
+    uint32_t channel;
+    const parcel_error *error; /* for the kinds that are failures, or else NULL */
+} parcel_event;
+
+typedef void parcel_watcher(const parcel_event *event, void *arg);
+
+/* Adds a subscriber to the port's events. Fails with ENOMEM. */
+int parcel_watch(parcel_port *port, parcel_watcher *watcher, void *arg);
+
+/* Removes a subscriber; a call under way on another thread may still finish. Fails with EINVAL. */
+int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg);
+
+/* Reads a counter. Fails with EINVAL for a name that parcel_report does not list. */
+int parcel_counter(parcel_port *port, const char *name, uint64_t *value);
+
+/* Prints "providers", "topology", "options" or "counters" for people. Fails with EINVAL. */
+int parcel_report(parcel_port *port, const char *topic, FILE *out);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

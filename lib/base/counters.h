@@ -1,0 +1,48 @@
+/* The named counters. Each lane has a set of its own, and readers add them up. */
+#pragma once
+
+#include <stdint.h>
+
+enum counter {
+    PARCELS_SENT,
+    PARCELS_HANDLED,
+    PARCELS_NO_ACTION,
+    PARCELS_KEPT,
+    PACKETS_INJECTED,
+    PACKETS_SENT,
+    PACKETS_GATHERED,
+    PACKETS_RECEIVED,
+    PACKETS_DROPPED,
+    READS,
+    BYTES_INJECTED,
+    BYTES_SENT,
+    BYTES_GATHERED,
+    BYTES_READ,
+    BYTES_RECEIVED,
+    STALLS_BACKLOG,
+    STALLS_CREDIT,
+    STALLS_LINK,
+    STALLS_MEMORY,
+    RETRIES,
+    BACKLOG_BYTES,
+    HELD_BYTES,
+    POOL_BYTES,
+    POOL_USED_BYTES,
+    POOL_MISSES,
+    REGISTRATIONS,
+    REGISTRATIONS_ON_DEMAND,
+    PEERS_LOST,
+    COMPLETIONS_TIMED,
+    COMPLETION_NS,
+    COUNTER_COUNT
+};
+
+struct counters {
+    uint64_t of[COUNTER_COUNT];
+};
+
+struct counter_name {
+    const char *name, *meaning;
+};
+
+extern const struct counter_name counter_names[COUNTER_COUNT];

@@ -1,0 +1,33 @@
+/* The contended paths of the lock: spin a little, then sleep on a futex. */
+#include "base/lock.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A few microseconds: about one poll of a socket provider. */
+enum { SPINS_BEFORE_SLEEP = 200 };
+
+static bool acquire_by_spinning(struct lock *lock)
+{
+    for (int spin = 0; spin < SPINS_BEFORE_SLEEP; spin++) {
+        if (!lock_is_held(lock) && lock_try(lock))
+            return true;
+        cpu_relax();
+    }
+    return false;
+}
+
+void lock_acquire_slowly(struct lock *lock)
+{
+    atomic_fetch_add_explicit(&lock->wanted, 1, memory_order_relaxed);
+    if (!acquire_by_spinning(lock))
+        while (atomic_exchange(&lock->state, LOCK_HELD_WITH_SLEEPERS) != LOCK_FREE)
+            syscall(SYS_futex, &lock->state, FUTEX_WAIT_PRIVATE, LOCK_HELD_WITH_SLEEPERS, NULL);
+    atomic_fetch_sub_explicit(&lock->wanted, 1, memory_order_relaxed);
+}
+
+void lock_wake_sleeper(struct lock *lock)
+{
+    syscall(SYS_futex, &lock->state, FUTEX_WAKE_PRIVATE, 1);
+}

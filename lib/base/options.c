@@ -1,0 +1,248 @@
+/* The table of options, and reading and writing them as text. */
+#include "base/options.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum kind { TEXT, COUNT, SIZE, DURATION, SWITCH, LEVEL };
+
+struct option {
+    const char *name;
+    size_t offset;
+    enum kind kind;
+    const char *fallback;
+    uint64_t least, most;
+    const char *help;
+};
+
+#define FIELD(name) #name, offsetof(struct options, name)
+#define TIB (1024 * GIB)
+
+static const struct option table[] = {
+    {FIELD(provider), TEXT, "auto", 0, 0, "auto, verbs, tcp, shm, or any other libfabric provider"},
+    {FIELD(interface), TEXT, "auto", 0, 0,
+     "the network interface or device, as parcel-info names it"},
+    {FIELD(lanes), COUNT, "1", 1, MAX_LANES,
+     "endpoints, each with its own lock; channel c uses lane c mod lanes"},
+    {FIELD(channels), COUNT, "8", 1, MAX_CHANNELS, "channels to each peer"},
+    {FIELD(pollers), COUNT, "0", 0, MAX_LANES,
+     "polling threads; with 0, progress comes from the caller alone"},
+    {FIELD(bind_pollers), SWITCH, "on", 0, 1,
+     "bind each polling thread to a core, if the process has cores to spare"},
+    {FIELD(spin), DURATION, "200 us", 0, 10 * SECOND,
+     "how long an idle thread polls before it sleeps"},
+    {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
+    {FIELD(backlog), SIZE, "4 MiB", 4 * KIB, TIB,
+     "memory for unsent parcels to one peer and channel, before \"try again\""},
+    {FIELD(send_budget), SIZE, "128 MiB", 64 * KIB, TIB,
+     "memory for all unsent parcels; only callbacks may use the upper half"},
+    {FIELD(receive_budget), SIZE, "auto", 64 * KIB, TIB,
+     "memory for received and kept parcels; auto is 256 MiB, or more in a large job"},
+    {FIELD(pool_max), SIZE, "512 MiB", 64 * KIB, 64 * GIB,
+     "the most that the pinned pool grows to, rounded down to a power of two"},
+    {FIELD(max_parcel), SIZE, "256 GiB", 1 * KIB, 256 * TIB,
+     "the largest parcel, body and chunks together, that this port accepts"},
+    {FIELD(packet_size), SIZE, "auto", 256, MIB,
+     "the largest packet; what does not fit is read by the receiver"},
+    {FIELD(read_size), SIZE, "auto", 256, GIB, "the largest single remote read"},
+    {FIELD(stall_timeout), DURATION, "30 s", 0, 86400 * SECOND,
+     "how long the path to a peer may be stuck before the peer is failed; 0 is for ever"},
+    {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
+    {FIELD(log), LEVEL, "off", 0, 3, "what to print on standard error: off, warn, info or debug"},
+};
+
+static const char *const levels[] = {"off", "warn", "info", "debug"};
+static const char prefix[] = "PARCEL_";
+/* These describe the job, and are not options. */
+static const char *const job_variables[] = {"RANK", "SIZE", "STORE", "KEY"};
+
+static bool may_be_auto(const struct option *option)
+{
+    return strcmp(option->fallback, "auto") == 0;
+}
+
+static uint64_t bit_of(const struct option *option)
+{
+    return UINT64_C(1) << (option - table);
+}
+
+static const struct option *find(const char *name)
+{
+    char trimmed[OPTION_TEXT_SIZE];
+    if (!text_trim(name, trimmed, sizeof trimmed))
+        return NULL;
+    for (char *dash = strchr(trimmed, '-'); dash; dash = strchr(dash, '-'))
+        *dash = '_';
+    for (size_t i = 0; i < count_of(table); i++)
+        if (strcasecmp(trimmed, table[i].name) == 0)
+            return &table[i];
+    return NULL;
+}
+
+static bool parse_number(enum kind kind, const char *text, uint64_t *number)
+{
+    bool on = false;
+    switch (kind) {
+    case SIZE:
+        return text_parse_size(text, number);
+    case DURATION:
+        return text_parse_duration(strcasecmp(text, "off") == 0 ? "0" : text, number);
+    case SWITCH:
+        if (!text_parse_switch(text, &on))
+            return false;
+        *number = on;
+        return true;
+    case LEVEL:
+        for (*number = 0; *number < count_of(levels); ++*number)
+            if (strcasecmp(text, levels[*number]) == 0)
+                return true;
+        return false;
+    default:
+        return text_parse_count(text, number);
+    }
+}
+
+static struct words print_number(enum kind kind, uint64_t number)
+{
+    struct words words;
+    if (kind == SIZE)
+        return text_of_size(number);
+    if (kind == DURATION)
+        return text_of_duration(number);
+    if (kind == COUNT)
+        snprintf(words.text, sizeof words.text, "%" PRIu64, number);
+    else
+        snprintf(words.text, sizeof words.text, "%s",
+                 kind == LEVEL ? levels[number]
+                 : number      ? "on"
+                               : "off");
+    return words;
+}
+
+static bool store(struct options *options, const struct option *option, const char *value)
+{
+    char text[OPTION_TEXT_SIZE];
+    char *field = (char *)options + option->offset;
+    if (!text_trim(value, text, sizeof text) || text[0] == '\0')
+        return false;
+    bool is_auto = may_be_auto(option) && strcasecmp(text, "auto") == 0;
+    if (option->kind == TEXT) {
+        snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : text);
+        return true;
+    }
+    uint64_t number = 0;
+    if (!is_auto && (!parse_number(option->kind, text, &number) || number < option->least ||
+                     number > option->most))
+        return false;
+    memcpy(field, &number, sizeof number);
+    return true;
+}
+
+static int refuse_value(const struct option *option, const char *name, const char *value,
+                        parcel_error *error)
+{
+    static const char *const takes[] = {[TEXT] = "a name of 1 to 63 characters",
+                                        [COUNT] = "a whole number",
+                                        [SIZE] = "a size",
+                                        [DURATION] = "a time with a unit (us, ms, s)",
+                                        [SWITCH] = "on or off",
+                                        [LEVEL] = "off, warn, info or debug"};
+    fail(error, PARCEL_EINVAL, "%s cannot be \"%.80s\": it takes %s", name, value,
+         takes[option->kind]);
+    if (option->kind == COUNT || option->kind == SIZE || option->kind == DURATION)
+        error_append(error, " from %s to %s%s", print_number(option->kind, option->least).text,
+                     print_number(option->kind, option->most).text,
+                     may_be_auto(option) ? ", or auto" : "");
+    return PARCEL_EINVAL;
+}
+
+static int refuse_name(const char *name, parcel_error *error)
+{
+    fail(error, PARCEL_EINVAL, "\"%.80s\" names no option; the options are ", name);
+    for (size_t i = 0; i < count_of(table); i++)
+        error_append(error, "%s%s", i ? ", " : "", table[i].name);
+    return PARCEL_EINVAL;
+}
+
+void options_init(struct options *options)
+{
+    *options = (struct options){0};
+    for (size_t i = 0; i < count_of(table); i++)
+        store(options, &table[i], table[i].fallback);
+}
+
+int options_set(struct options *options, const char *name, const char *value, parcel_error *error)
+{
+    const struct option *option = find(name);
+    if (!option)
+        return refuse_name(name, error);
+    if (!store(options, option, value))
+        return refuse_value(option, option->name, value, error);
+    options->set_by_caller |= bit_of(option);
+    return 0;
+}
+
+int options_get(const struct options *options, const char *name, char *value, size_t size)
+{
+    const struct option *option = find(name);
+    if (!option)
+        return PARCEL_EINVAL;
+    const char *text = (const char *)options + option->offset;
+    struct words words;
+    if (option->kind != TEXT) {
+        uint64_t number;
+        memcpy(&number, text, sizeof number);
+        words = print_number(option->kind, number);
+        text = number == 0 && may_be_auto(option) ? "auto" : words.text;
+    }
+    return (size_t)snprintf(value, size, "%s", text) < size ? 0 : PARCEL_EINVAL;
+}
+
+static int read_variable(struct options *options, const char *assignment, parcel_error *error)
+{
+    char variable[OPTION_TEXT_SIZE];
+    size_t length = strcspn(assignment, "=");
+    const char *value = assignment + length + (assignment[length] == '=');
+    const char *name = variable + strlen(prefix);
+    snprintf(variable, sizeof variable, "%.*s", (int)length, assignment);
+    for (size_t i = 0; i < count_of(job_variables); i++)
+        if (strcmp(name, job_variables[i]) == 0)
+            return 0;
+    if (value[strspn(value, " \t\r\n")] == '\0')
+        return 0; /* `PARCEL_LOG= program` is how people unset a variable */
+    const struct option *option = find(name);
+    if (!option)
+        return refuse_name(variable, error);
+    if (options->set_by_caller & bit_of(option) || store(options, option, value))
+        return 0;
+    return refuse_value(option, variable, value, error);
+}
+
+int options_read_environment(struct options *options, parcel_error *error)
+{
+    int status = 0;
+    for (char **entry = environ; entry && *entry; entry++)
+        if (strncmp(*entry, prefix, strlen(prefix)) == 0 &&
+            read_variable(options, *entry, error) < 0)
+            status = PARCEL_EINVAL;
+    return status;
+}
+
+void options_report(const struct options *options, FILE *out)
+{
+    for (const struct option *option = table; option < table + count_of(table); option++) {
+        char value[OPTION_TEXT_SIZE];
+        options_get(options, option->name, value, sizeof value);
+        fprintf(out, "  %s = %s  (%s", option->name, value, prefix);
+        for (const char *letter = option->name; *letter; letter++)
+            fputc(toupper((unsigned char)*letter), out);
+        fprintf(out, ", default %s)\n      %s\n", option->fallback, option->help);
+    }
+}

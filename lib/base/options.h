@@ -1,0 +1,23 @@
+/* A port's options. One table in options.c gives their names, limits, defaults and help. */
+#pragma once
+
+#include <parcel/parcel.h>
+
+enum { OPTION_TEXT_SIZE = 64, MAX_LANES = 64, MAX_CHANNELS = 256 };
+
+/* A number whose default is "auto" is 0 until the port has worked it out. */
+struct options {
+    char provider[OPTION_TEXT_SIZE];
+    char interface[OPTION_TEXT_SIZE];
+    uint64_t lanes, channels, pollers, bind_pollers, spin, batching;
+    uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
+    uint64_t packet_size, read_size, stall_timeout, timing, log;
+    uint64_t set_by_caller; /* a bit for each row of the table */
+};
+
+void options_init(struct options *options);
+int options_set(struct options *options, const char *name, const char *value, parcel_error *error);
+int options_get(const struct options *options, const char *name, char *value, size_t size);
+/* Applies every good PARCEL_* variable whose option the caller has not set; reports a bad one. */
+int options_read_environment(struct options *options, parcel_error *error);
+void options_report(const struct options *options, FILE *out);

@@ -1,0 +1,66 @@
+/* Arithmetic and compiler helpers. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+/* libfabric's headers define these two as well, if they come first. */
+#undef container_of
+#undef count_of
+#define container_of(pointer, type, member)                                                        \
+    ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+#define count_of(array) (sizeof(array) / sizeof((array)[0]))
+#define PRINTF_LIKE(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
+
+enum { CACHE_LINE = 64 };
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t max_u64(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline size_t round_up(size_t size, size_t power_of_two)
+{
+    return (size + power_of_two - 1) & ~(power_of_two - 1);
+}
+
+/* `value` must not be zero. */
+static inline unsigned log2_floor(uint64_t value)
+{
+    return 63U - (unsigned)__builtin_clzll(value);
+}
+
+static inline unsigned log2_ceil(uint64_t value)
+{
+    return value <= 1 ? 0 : log2_floor(value - 1) + 1;
+}
+
+/* For interfaces such as iovec, which have one pointer type for reading and writing. */
+static inline void *without_const(const void *pointer)
+{
+    union {
+        const void *given;
+        void *wanted;
+    } both = {.given = pointer};
+    return both.wanted;
+}
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}

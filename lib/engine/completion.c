@@ -1,0 +1,104 @@
+/* Runs completion callbacks, outside the lock and each exactly once. */
+#include "engine/completion.h"
+
+#include "engine/stream.h"
+
+void completion_begin(struct completion *completion, struct stream *stream,
+                      const parcel_completion *callbacks)
+{
+    *completion = (struct completion){.stream = stream, .callbacks = *callbacks, .started = NEVER};
+    stream_begin_work(stream);
+}
+
+static void retire(struct completion *completion)
+{
+    struct stream *stream = completion->stream;
+    struct engine_host *host = stream->lane->engine->host;
+    if (completion->started != NEVER) {
+        lane_count(stream->lane, COMPLETIONS_TIMED, 1);
+        lane_count(stream->lane, COMPLETION_NS, host->now(host) - completion->started);
+    }
+    stream_give_memory(stream, completion);
+    stream_end_work(stream);
+}
+
+static void queue_if_due(struct completion *completion)
+{
+    if (!completion->settled || completion->queued)
+        return;
+    bool has_early_news =
+        completion->status < 0 && completion->callbacks.release && !completion->reported;
+    if (completion->buffers_free && !completion_is_wanted(&completion->callbacks)) {
+        retire(completion);
+    } else if (completion->buffers_free || has_early_news) {
+        completion->queued = true;
+        list_append(&completion->stream->lane->completions, &completion->in_lane);
+    }
+}
+
+void completion_settle(struct completion *completion, int status)
+{
+    if (completion->settled)
+        return;
+    completion->settled = true;
+    completion->status = status;
+    queue_if_due(completion);
+}
+
+void completion_let_go(struct completion *completion)
+{
+    completion->buffers_free = true;
+    queue_if_due(completion);
+}
+
+static void report_failure(const struct completion *completion)
+{
+    parcel_error error;
+    if (completion->status == PARCEL_ENOACTION)
+        peer_explain_no_action(completion->stream->peer->id, completion->action, &error);
+    else
+        peer_explain_status(completion->stream->peer, &error);
+    completion->callbacks.done(&error, completion->callbacks.arg);
+}
+
+static void call_back(const struct completion *completion)
+{
+    const parcel_completion *callbacks = &completion->callbacks;
+    if (callbacks->done && !completion->reported) {
+        if (completion->status < 0)
+            report_failure(completion);
+        else
+            callbacks->done(NULL, callbacks->arg);
+    }
+    if (callbacks->release && completion->last_run)
+        callbacks->release(callbacks->arg);
+}
+
+static struct completion *completion_at(struct list *node)
+{
+    return container_of(node, struct completion, in_lane);
+}
+
+void completions_run(struct lane *lane)
+{
+    struct list due;
+    list_move(&due, &lane->completions);
+    /* Another thread may free the buffers while we are out, so what to run is decided first. */
+    list_each (node, &due)
+        completion_at(node)->last_run = completion_at(node)->buffers_free;
+
+    lane_leave_for_callback(lane);
+    list_each (node, &due)
+        call_back(completion_at(node));
+    lane_return_from_callback(lane);
+
+    while (!list_empty(&due)) {
+        struct completion *completion = completion_at(list_pop(&due));
+        completion->reported = true;
+        completion->queued = false;
+        if (completion->last_run)
+            retire(completion);
+        else
+            queue_if_due(completion);
+    }
+}

@@ -1,0 +1,96 @@
+/* Decides when credit goes back, and when a window grows. */
+#include "engine/credit.h"
+
+#include "engine/stream.h"
+
+static uint32_t packets_in(const struct stream *stream, uint32_t window)
+{
+    return (uint32_t)min_u64(max_u64(window / stream->rail->link->traits.packet_cost, 2),
+                             CREDIT_MAX_PACKETS);
+}
+
+static void set_window(struct stream *stream, unsigned window_log2)
+{
+    stream->credit.window = UINT32_C(1) << window_log2;
+    stream->credit.packet_window = packets_in(stream, stream->credit.window);
+}
+
+static void set_own_window(struct stream *stream, unsigned window_log2)
+{
+    struct credit *credit = &stream->credit;
+    credit->own_window_log2 = (uint8_t)window_log2;
+    credit->packets_per_ack =
+        (uint32_t)max_u64(packets_in(stream, UINT32_C(1) << window_log2) / CREDIT_PARTS, 1);
+    credit->received_at_growth = credit->received;
+    credit->consumed_at_growth = credit->consumed;
+}
+
+void credit_init(struct stream *stream)
+{
+    set_window(stream, stream->peer->first_window_log2);
+    set_own_window(stream, stream->lane->engine->card.window_log2);
+    stream->credit.limit = stream->credit.window;
+    stream->credit.limit_told = UINT32_C(1) << stream->credit.own_window_log2;
+}
+
+void credit_destroy(struct stream *stream)
+{
+    size_t first = (size_t)1 << stream->lane->engine->card.window_log2;
+    stream->lane->window_growth +=
+        CREDIT_MEMORY_FACTOR * (((size_t)1 << stream->credit.own_window_log2) - first);
+}
+
+bool credit_learn(struct stream *stream, const struct wire_header *header)
+{
+    struct credit *credit = &stream->credit;
+    if (unlikely(comes_after(header->received, credit->sent)))
+        return false;
+    if (comes_after(header->received, credit->acknowledged))
+        credit->acknowledged = header->received;
+    if (comes_after(header->limit, credit->limit))
+        credit->limit = header->limit;
+    if (unlikely(UINT32_C(1) << header->window_log2 > credit->window))
+        set_window(stream, header->window_log2);
+    return true;
+}
+
+/* Growth must leave as much again for other streams, so late starters still get some. */
+static bool grow_window(struct stream *stream)
+{
+    const struct credit *credit = &stream->credit;
+    size_t window = (size_t)1 << credit->own_window_log2;
+    size_t cost = CREDIT_MEMORY_FACTOR * window;
+    bool is_busy = credit->consumed - credit->consumed_at_growth >= window / 2 ||
+                   credit->received - credit->received_at_growth >= 2 * credit->packets_per_ack;
+    if (credit->own_window_log2 == WIRE_MAX_WINDOW_LOG2 || !is_busy || credit->held > window / 2 ||
+        2 * cost > stream->lane->window_growth)
+        return false;
+    stream->lane->window_growth -= cost;
+    set_own_window(stream, credit->own_window_log2 + 1U);
+    return true;
+}
+
+void credit_review(struct stream *stream)
+{
+    const struct credit *credit = &stream->credit;
+    if (!peer_lives(stream->peer))
+        return;
+    if (grow_window(stream) ||
+        credit->received - credit->received_told >= credit->packets_per_ack ||
+        credit_limit_due(credit) - credit->limit_told >=
+            (UINT32_C(1) << credit->own_window_log2) / CREDIT_PARTS)
+        outbox_signal(stream, 0);
+}
+
+void credit_hold(struct stream *stream, size_t bytes)
+{
+    stream->credit.held += bytes;
+    lane_count(stream->lane, HELD_BYTES, bytes);
+}
+
+void credit_let_go(struct stream *stream, size_t bytes)
+{
+    stream->credit.held -= bytes;
+    lane_discount(stream->lane, HELD_BYTES, bytes);
+    credit_review(stream);
+}

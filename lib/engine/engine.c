@@ -1,0 +1,130 @@
+/* Builds an engine from its options, and takes it down. */
+#include "engine/engine.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "engine/credit.h"
+#include "engine/lane.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void engine_init(struct engine *engine, struct engine_host *host)
+{
+    *engine = (struct engine){.host = host};
+    options_init(&engine->options);
+    peers_init(&engine->peers);
+}
+
+/* A quarter of the receive budget is promised in advance, as every channel's first window. */
+static int choose_first_window(struct engine *engine, parcel_error *error)
+{
+    struct options *options = &engine->options;
+    uint64_t per_window_byte =
+        (uint64_t)4 * CREDIT_MEMORY_FACTOR * engine->ranks * options->channels;
+    uint64_t least = per_window_byte << WIRE_MIN_WINDOW_LOG2;
+    if (options->receive_budget == 0)
+        options->receive_budget = max_u64(256 * MIB, least);
+    if (options->receive_budget < least)
+        return fail(error, PARCEL_EINVAL,
+                    "receive_budget is %s, but %zu ranks with %u channels need at least %s: raise "
+                    "it, or lower channels",
+                    text_of_size(options->receive_budget).text, engine->ranks,
+                    (unsigned)options->channels, text_of_size(least).text);
+    engine->card.window_log2 = (uint16_t)min_u64(
+        log2_floor(options->receive_budget / per_window_byte), WIRE_MAX_WINDOW_LOG2);
+    return 0;
+}
+
+static void fill_card(struct engine *engine, const struct engine_setup *setup)
+{
+    struct wire_card *card = &engine->card;
+    card->magic = WIRE_CARD_MAGIC;
+    card->version = WIRE_VERSION;
+    card->lanes = (uint16_t)engine->options.lanes;
+    card->channels = (uint16_t)engine->options.channels;
+    card->packet_size = (uint32_t)setup->links[0]->traits.packet_size;
+    card->max_parcel = engine->options.max_parcel;
+    card->incarnation = setup->incarnation;
+    snprintf(card->fabric, sizeof card->fabric, "%s", setup->fabric);
+}
+
+static int open_lanes(struct engine *engine, struct link **links, parcel_error *error)
+{
+    engine->pool = pool_create(engine->options.pool_max);
+    if (!engine->pool)
+        return fail(error, PARCEL_ENOMEM,
+                    "cannot reserve %s of address space for the pool: lower pool_max",
+                    text_of_size(engine->options.pool_max).text);
+    engine->lanes = aligned_alloc(CACHE_LINE, engine->options.lanes * sizeof *engine->lanes);
+    if (!engine->lanes)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    while (engine->lane_count < engine->options.lanes) {
+        unsigned index = engine->lane_count++;
+        int status = lane_open(&engine->lanes[index], engine, links[index], error);
+        if (status < 0)
+            return status;
+    }
+    return 0;
+}
+
+int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error)
+{
+    engine->rank = setup->rank;
+    engine->ranks = setup->ranks;
+    fill_card(engine, setup);
+    int status = choose_first_window(engine, error);
+    if (status == 0)
+        status = open_lanes(engine, setup->links, error);
+    for (unsigned index = engine->lane_count; index < engine->options.lanes; index++)
+        setup->links[index]->methods->close(setup->links[index]);
+    return status;
+}
+
+void engine_destroy(struct engine *engine)
+{
+    peers_close_all(engine);
+    /* A last completion may still use any lane, so none is freed until all have run theirs. */
+    for (unsigned index = 0; index < engine->lane_count; index++)
+        lane_shut(&engine->lanes[index]);
+    for (unsigned index = 0; index < engine->lane_count; index++)
+        lane_destroy(&engine->lanes[index]);
+    free(engine->lanes);
+    if (engine->pool)
+        pool_drop(engine->pool);
+    peers_destroy(&engine->peers);
+    actions_destroy(&engine->actions);
+    watchers_destroy(&engine->watchers);
+}
+
+unsigned char *engine_write_card(const struct engine *engine, size_t *size)
+{
+    struct wire_name names[MAX_LANES];
+    for (unsigned index = 0; index < engine->lane_count; index++) {
+        const struct link *link = engine->lanes[index].rails[RAIL_FABRIC].link;
+        names[index] = (struct wire_name){link->name, link->name_size};
+    }
+    *size = wire_write_card(NULL, &engine->card, names);
+    unsigned char *card = malloc(*size);
+    if (card)
+        wire_write_card(card, &engine->card, names);
+    return card;
+}
+
+void engine_read_counters(struct engine *engine, struct counters *total)
+{
+    *total = (struct counters){0};
+    uint64_t cached = 0;
+    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+        lane_lock(lane);
+        for (int counter = 0; counter < COUNTER_COUNT; counter++)
+            total->of[counter] += lane->counters.of[counter];
+        total->of[POOL_MISSES] += lane->cache.misses;
+        cached += lane->cache.bytes;
+        lane_unlock(lane);
+    }
+    if (engine->pool)
+        pool_usage(engine->pool, &total->of[POOL_BYTES], &total->of[POOL_USED_BYTES]);
+    total->of[POOL_USED_BYTES] -= min_u64(cached, total->of[POOL_USED_BYTES]);
+    total->of[PEERS_LOST] = atomic_load(&engine->peers.lost_count);
+}

@@ -1,0 +1,60 @@
+/* The engine: a port's protocol state, with no threads, sleeping or providers of its own.
+ *
+ * A parcel goes   sender.c -> outbox.c -> a link -> inbox.c -> receiver.c -> its handler,
+ * and through arrival.c and reader.c if some of it was left at the sender. lane.c drives them all.
+ * Nothing here blocks, so the simulator runs it just as a port does. */
+#pragma once
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "base/options.h"
+#include "engine/actions.h"
+#include "engine/collective.h"
+#include "engine/events.h"
+#include "engine/peers.h"
+#include "wire/card.h"
+
+struct link;
+
+/* What the engine needs from whoever runs it. These may be called under a lane's lock. */
+struct engine_host {
+    uint64_t (*now)(struct engine_host *host);
+    /* A lane that was armed for sleep has work. */
+    void (*wake)(struct engine_host *host);
+};
+
+struct engine {
+    struct lane *lanes;
+    unsigned lane_count;
+    struct options options;
+    struct engine_host *host;
+    struct log log;
+    parcel_peer rank;
+    size_t ranks;
+    struct wire_card card;
+    struct pool *pool;
+    atomic_bool oversize_sending, oversize_receiving; /* each budget's one oversize place */
+    struct actions actions;
+    struct watchers watchers;
+    struct peers peers;
+    struct collective collectives[COLLECTIVE_KINDS];
+};
+
+struct engine_setup {
+    parcel_peer rank;
+    size_t ranks;
+    uint64_t incarnation;
+    const char *fabric;
+    struct link **links; /* one for each of options.lanes; the engine owns them even if it fails */
+};
+
+/* After this, options, actions and watchers may be set. */
+void engine_init(struct engine *engine, struct engine_host *host);
+/* Builds the lanes. Every rank must then be introduced (peers.h) before any progress. */
+int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error);
+/* Fails whatever is left, runs the last completions, and frees everything. */
+void engine_destroy(struct engine *engine);
+
+/* This port's card, to be freed by the caller, or NULL. */
+unsigned char *engine_write_card(const struct engine *engine, size_t *size);
+void engine_read_counters(struct engine *engine, struct counters *total);

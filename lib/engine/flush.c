@@ -1,0 +1,170 @@
+/* Both ends of a flush. */
+#include "engine/flush.h"
+
+#include "base/error.h"
+#include "engine/stream.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+bool flush_take_note(struct stream *stream, const struct wire_note *note)
+{
+    struct flush_state *state = &stream->flush;
+    if (note->kind == WIRE_NOTE_FLUSH)
+        state->wanted = max_u64(state->wanted, note->a);
+    else if (note->a <= stream->outbox.parcels)
+        state->confirmed = max_u64(state->confirmed, note->a);
+    else
+        return false;
+    return true;
+}
+
+void flush_report(struct stream *stream)
+{
+    struct flush_state *state = &stream->flush;
+    if (likely(state->reported >= state->wanted) || state->reported == stream->receiver.handled)
+        return;
+    if (!outbox_promise_note(stream)) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return;
+    }
+    state->reported = stream->receiver.handled;
+    outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_HANDLED, .a = state->reported});
+}
+
+void flush_note_bounce(struct stream *stream, parcel_action action, bool has_completion)
+{
+    stream->flush.bounced++;
+    if (has_completion)
+        return;
+    stream->flush.unknown_action = action;
+    stream->flush.has_untold_bounce = true;
+    events_raise(stream, PARCEL_EVENT_NO_ACTION);
+}
+
+void flush_abandon(struct stream *stream)
+{
+    if (stream->flush.confirmed < stream->outbox.parcels || stream->flush.has_untold_bounce)
+        stream->lane->unflushed = stream->peer;
+}
+
+/* Where a failure should be written: only the first is kept. */
+static parcel_error *first_failure(struct flush *flush)
+{
+    return flush->failure.code == 0 ? &flush->failure : NULL;
+}
+
+static bool add_goal(struct flush *flush, struct stream *stream)
+{
+    struct flush_state *state = &stream->flush;
+    uint64_t parcels = stream->outbox.parcels;
+    if (state->confirmed == parcels && !state->has_untold_bounce)
+        return true;
+    if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
+        struct flush_goal *goals =
+            realloc(flush->goals, max_u64(2 * flush->goal_count, 1) * sizeof *goals);
+        if (!goals)
+            return false;
+        flush->goals = goals;
+    }
+    if (state->asked < parcels) {
+        if (!outbox_promise_note(stream))
+            return false;
+        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_FLUSH, .a = parcels});
+        state->asked = parcels;
+    }
+    stream_hold(stream);
+    flush->goals[flush->goal_count++] = (struct flush_goal){stream, parcels};
+    return true;
+}
+
+static bool add_route(struct flush *flush, const struct route *route)
+{
+    for (uint32_t channel = 0; route && channel < route->channels; channel++)
+        if (route->streams[channel] && !add_goal(flush, route->streams[channel]))
+            return false;
+    return true;
+}
+
+static void add_lane(struct flush *flush, struct lane *lane)
+{
+    bool all = flush->peer == PARCEL_ALL_PEERS;
+    size_t end =
+        all ? lane->route_count : min_u64((uint32_t)flush->peer + UINT64_C(1), lane->route_count);
+    for (size_t slot = all ? 0 : (uint32_t)flush->peer; slot < end; slot++)
+        if (!add_route(flush, lane->routes[slot]))
+            fail_plainly(first_failure(flush), PARCEL_ENOMEM);
+    if (all && lane->unflushed) {
+        peer_explain_status(lane->unflushed, first_failure(flush));
+        lane->unflushed = NULL;
+    }
+}
+
+void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
+{
+    *flush = (struct flush){.peer = peer};
+    if (peer != PARCEL_ALL_PEERS && peers_check(engine, peer, &flush->failure) < 0)
+        return;
+    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+        lane_lock(lane);
+        add_lane(flush, lane);
+        lane_unlock(lane);
+    }
+    /* A peer buried since the first check has left no stream to wait for. */
+    if (peer != PARCEL_ALL_PEERS)
+        peers_check(engine, peer, first_failure(flush));
+}
+
+static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
+{
+    struct stream *stream = goal->stream;
+    bool is_reached = stream->flush.confirmed >= goal->parcels;
+    if (!is_reached && !stream->buried)
+        return false;
+    if (!is_reached) {
+        peer_explain_status(stream->peer, first_failure(flush));
+        if (stream->lane->unflushed == stream->peer)
+            stream->lane->unflushed = NULL;
+    } else if (stream->flush.has_untold_bounce) {
+        peer_explain_no_action(stream->peer->id, stream->flush.unknown_action,
+                               first_failure(flush));
+        stream->flush.has_untold_bounce = false;
+    }
+    stream_drop(stream);
+    return true;
+}
+
+bool flush_is_over(struct flush *flush)
+{
+    bool settled = true;
+    while (settled && flush->goal_count > 0) {
+        struct flush_goal *goal = &flush->goals[flush->goal_count - 1];
+        struct lane *lane = goal->stream->lane;
+        lane_lock(lane);
+        settled = settle_goal(flush, goal);
+        lane_unlock(lane);
+        flush->goal_count -= settled;
+    }
+    return settled;
+}
+
+int flush_end(struct flush *flush, parcel_error *error)
+{
+    while (flush->goal_count > 0) {
+        const struct flush_goal *goal = &flush->goals[--flush->goal_count];
+        struct stream *stream = goal->stream;
+        struct lane *lane = stream->lane;
+        lane_lock(lane);
+        if (stream->flush.confirmed < goal->parcels)
+            fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
+                      "timed out waiting for peer %" PRIu64 " to handle %" PRIu64
+                      " parcels on channel %" PRIu32,
+                      stream->peer->id, goal->parcels - stream->flush.confirmed, stream->channel);
+        stream_drop(stream);
+        lane_unlock(lane);
+    }
+    free(flush->goals);
+    if (error && flush->failure.code < 0)
+        *error = flush->failure;
+    return flush->failure.code;
+}

@@ -1,0 +1,42 @@
+/* Flush: asks receivers how many parcels they have handled, until that is all that we had sent. */
+#pragma once
+
+#include "wire/format.h"
+
+#include <parcel/parcel.h>
+
+struct engine;
+struct stream;
+
+struct flush_state {
+    uint64_t asked, confirmed; /* of the parcels that we sent */
+    uint64_t wanted, reported; /* of the parcels that we receive */
+    uint64_t bounced;          /* ours that met no handler */
+    parcel_action unknown_action;
+    bool has_untold_bounce; /* no completion reported it, so the next flush must */
+};
+
+struct flush_goal {
+    struct stream *stream;
+    uint64_t parcels;
+};
+
+/* One caller's flush. */
+struct flush {
+    parcel_peer peer;
+    struct flush_goal *goals;
+    size_t goal_count;
+    parcel_error failure; /* the first; its code is 0 while there is none */
+};
+
+/* These three take the lanes' locks themselves. flush_end must follow flush_begin. */
+void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer);
+bool flush_is_over(struct flush *flush);
+/* Returns the result; if it is not over, a time-out that says what was missing. */
+int flush_end(struct flush *flush, parcel_error *error);
+
+bool flush_take_note(struct stream *stream, const struct wire_note *note);
+void flush_note_bounce(struct stream *stream, parcel_action action, bool has_completion);
+/* Tells the peer how far its parcels have got, if it has asked. */
+void flush_report(struct stream *stream);
+void flush_abandon(struct stream *stream);

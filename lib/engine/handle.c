@@ -1,0 +1,238 @@
+/* Reading, keeping and fetching received parcels. */
+#include "engine/handle.h"
+
+#include "engine/arrival.h"
+#include "engine/completion.h"
+#include "engine/stream.h"
+
+/* A parcel_fetch under way; its ranges follow. */
+struct user_fetch {
+    struct completion completion;
+    struct fetch fetch;
+    uint64_t send; /* the sender is told of this id when the reads are over */
+};
+
+parcel_peer parcel_source(const parcel *p)
+{
+    return p->source;
+}
+
+parcel_action parcel_action_of(const parcel *p)
+{
+    return p->action;
+}
+
+uint32_t parcel_channel(const parcel *p)
+{
+    return p->channel;
+}
+
+const void *parcel_body(const parcel *p)
+{
+    return p->body;
+}
+
+size_t parcel_body_size(const parcel *p)
+{
+    return p->body_size;
+}
+
+size_t parcel_chunk_count(const parcel *p)
+{
+    return p->chunk_count;
+}
+
+const parcel_chunk *parcel_chunks(const parcel *p)
+{
+    return p->chunks;
+}
+
+static struct arrival *arrival_of(parcel *p)
+{
+    return container_of(p, struct arrival, parcel);
+}
+
+static struct lane *lane_of(parcel *p)
+{
+    return p->is_arrival ? arrival_of(p)->lane : p->stream->lane;
+}
+
+/* ---- Keeping ---- */
+
+static struct arrival *hold_for_user(parcel *p)
+{
+    if (!p->is_arrival)
+        return arrival_copy_of(p);
+    if (!arrival_own_bytes(arrival_of(p)))
+        return NULL;
+    arrival_of(p)->holds++;
+    return arrival_of(p);
+}
+
+parcel *parcel_keep(parcel *p)
+{
+    struct lane *lane = lane_of(p);
+    if (!lane) {
+        arrival_of(p)->holds++;
+        return p;
+    }
+    lane_lock(lane);
+    struct arrival *arrival = hold_for_user(p);
+    if (arrival && arrival->handles++ == 0) {
+        list_append(&lane->kept, &arrival->in_order);
+        if (arrival->parcel.stream)
+            stream_begin_work(arrival->parcel.stream);
+    }
+    lane_count(lane, PARCELS_KEPT, arrival != NULL);
+    lane_unlock(lane);
+    return arrival ? &arrival->parcel : NULL;
+}
+
+static void detach(struct arrival *arrival)
+{
+    if (!arrival->parcel.stream)
+        return;
+    stream_end_work(arrival->parcel.stream);
+    arrival_detach(arrival);
+}
+
+/* A drain may be waiting for just this, and no packet need come of it. */
+static void unlock_after_letting_go(struct lane *lane)
+{
+    if (lane->engine->collectives[COLLECTIVE_DRAIN].is_awaited)
+        atomic_fetch_or(&lane->chores, CHORE_LOOK_AGAIN);
+    lane_unlock(lane);
+}
+
+void parcel_detach(parcel *kept)
+{
+    struct lane *lane = kept->is_arrival ? lane_of(kept) : NULL;
+    if (!lane)
+        return;
+    lane_lock(lane);
+    if (arrival_of(kept)->handles > 0)
+        detach(arrival_of(kept));
+    unlock_after_letting_go(lane);
+}
+
+void parcel_release(parcel *kept)
+{
+    if (!kept)
+        return;
+    assert(kept->is_arrival && "only a handle from parcel_keep can be released");
+    struct arrival *arrival = arrival_of(kept);
+    struct lane *lane = arrival->lane;
+    if (!lane) {
+        arrival_drop(arrival);
+        return;
+    }
+    lane_lock(lane);
+    if (--arrival->handles == 0) {
+        list_remove(&arrival->in_order);
+        if (kept->stream)
+            stream_end_work(kept->stream);
+    }
+    lane_discount(lane, PARCELS_KEPT, 1);
+    arrival_drop(arrival);
+    unlock_after_letting_go(lane);
+}
+
+void handles_orphan(struct lane *lane)
+{
+    while (!list_empty(&lane->kept)) {
+        struct arrival *arrival = container_of(list_pop(&lane->kept), struct arrival, in_order);
+        detach(arrival);
+        arrival->lane = NULL;
+        pool_hold(arrival->pool);
+    }
+}
+
+/* ---- Fetching ---- */
+
+static void fetch_doomed(struct fetch *fetch)
+{
+    struct completion *completion = &container_of(fetch, struct user_fetch, fetch)->completion;
+    completion_settle(completion, completion->stream->peer->status);
+}
+
+static void finish(struct user_fetch *mine, int status)
+{
+    completion_settle(&mine->completion, status);
+    completion_let_go(&mine->completion);
+}
+
+static void fetch_ended(struct fetch *fetch, int status)
+{
+    struct user_fetch *mine = container_of(fetch, struct user_fetch, fetch);
+    receiver_answer(mine->completion.stream, mine->send);
+    finish(mine, status);
+}
+
+static int check_fetch(const parcel *p, const parcel_chunk *into)
+{
+    if (p->chunk_count > 0 && !into)
+        return PARCEL_EINVAL;
+    for (size_t i = 0; i < p->chunk_count; i++)
+        if (p->chunks[i].data || into[i].flags ||
+            (into[i].data && into[i].size < p->chunks[i].size))
+            return PARCEL_EINVAL;
+    return 0;
+}
+
+/* Copies the chunks that rode along, and lists the rest. */
+static void sort_chunks(const struct arrival *arrival, const parcel_chunk *into,
+                        struct fetch *fetch)
+{
+    struct wire_manifest manifest = arrival_manifest(arrival);
+    for (size_t i = 0; i < manifest.chunk_count; i++) {
+        struct wire_extent extent = wire_extent_at(&manifest, i + 1);
+        if (into[i].data && wire_extent_rides(extent))
+            memcpy(into[i].data, manifest.bytes + extent.address, wire_extent_size(extent));
+        else if (into[i].data)
+            fetch->ranges[fetch->range_count++] = (struct range){into[i].data, extent};
+    }
+}
+
+static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion)
+{
+    struct stream *stream = p->stream;
+    struct arrival *arrival = p->chunk_count > 0 ? arrival_of(p) : NULL;
+    if (!stream || (arrival && arrival->fetched))
+        return PARCEL_ESTATE;
+    if (!peer_lives(stream->peer))
+        return stream->peer->status;
+    size_t most_ranges = arrival && arrival->remainder.chunks > 0 ? p->chunk_count : 0;
+    struct user_fetch *mine =
+        stream_take_memory(stream, sizeof *mine + most_ranges * sizeof(struct range));
+    if (!mine)
+        return PARCEL_ENOMEM;
+    completion_begin(&mine->completion, stream, completion);
+    mine->fetch =
+        (struct fetch){.ranges = (void *)(mine + 1), .doomed = fetch_doomed, .ended = fetch_ended};
+    if (arrival) {
+        arrival->fetched = true;
+        sort_chunks(arrival, into, &mine->fetch);
+    }
+    if (arrival && mine->fetch.range_count > 0) {
+        mine->send = arrival->send;
+        arrival->owes_note = false; /* the promised note is now the fetch's to send */
+        reader_fetch(stream, &mine->fetch, FETCH_BACKGROUND);
+        return 0;
+    }
+    if (arrival)
+        arrival_answer(arrival);
+    finish(mine, 0);
+    return 0;
+}
+
+int parcel_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion)
+{
+    struct lane *lane = lane_of(p);
+    int status = completion ? check_fetch(p, into) : PARCEL_EINVAL;
+    if (status < 0 || !lane)
+        return status < 0 ? status : PARCEL_ESTATE;
+    lane_lock(lane);
+    status = start_fetch(p, into, completion);
+    lane_unlock(lane);
+    return status;
+}

@@ -1,0 +1,265 @@
+/* Sorts packets into their streams, and into order. */
+#include "engine/inbox.h"
+
+#include "engine/stream.h"
+
+#include <inttypes.h>
+
+/* A copy's bytes follow its link_packet. A packet's `owner` is its rail, or NULL for a copy. */
+#define COPY_OFFSET round_up(sizeof(struct link_packet), WIRE_ALIGNMENT)
+
+static struct link_packet *packet_at(struct list *node)
+{
+    return container_of(node, struct link_packet, in_engine);
+}
+
+void inbox_init(struct inbox *inbox)
+{
+    list_init(&inbox->early);
+    list_init(&inbox->ready);
+}
+
+static void discard(struct lane *lane, struct link_packet *packet)
+{
+    struct rail *rail = packet->owner;
+    if (rail)
+        rail->link->methods->recycle(rail->link, packet);
+    else
+        cache_give(&lane->cache, packet);
+}
+
+static void drop(struct lane *lane, struct link_packet *packet, const char *what)
+{
+    log_line(&lane->engine->log, LOG_LEVEL_DEBUG, "dropped %s", what);
+    lane_count(lane, PACKETS_DROPPED, 1);
+    discard(lane, packet);
+}
+
+static bool take_note(struct stream *stream, const struct wire_note *note)
+{
+    switch (note->kind) {
+    case WIRE_NOTE_DONE:
+    case WIRE_NOTE_NO_ACTION:
+        return sender_take_note(stream, note);
+    case WIRE_NOTE_FLUSH:
+    case WIRE_NOTE_HANDLED:
+        return flush_take_note(stream, note);
+    case WIRE_NOTE_GATHER:
+    case WIRE_NOTE_RESULT:
+    case WIRE_NOTE_GOODBYE:
+        return collective_take_note(stream, note);
+    default:
+        return false;
+    }
+}
+
+/* The packet is the next in sequence. */
+static void accept_next(struct stream *stream, struct link_packet *packet,
+                        const struct wire_packet *parsed)
+{
+    stream->credit.received++;
+    for (unsigned index = 0; index < parsed->header.note_count; index++) {
+        struct wire_note note = wire_note_at(parsed, index);
+        if (!take_note(stream, &note)) {
+            stream_reject(stream, "a note that answers nothing");
+            break;
+        }
+    }
+    if (packet->charge == 0) {
+        discard(stream->lane, packet);
+        return;
+    }
+    list_append(&stream->inbox.ready, &packet->in_engine);
+    stream->inbox.borrowed += packet->owner != NULL;
+}
+
+static void accept_early_ones(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    while (!list_empty(&inbox->early) &&
+           packet_at(inbox->early.next)->sequence == stream->credit.received) {
+        struct link_packet *packet = packet_at(list_pop(&inbox->early));
+        struct wire_packet parsed;
+        inbox->borrowed -= packet->owner != NULL;
+        wire_parse_packet(packet->data, packet->size, &parsed); /* checked when it came */
+        accept_next(stream, packet, &parsed);
+    }
+}
+
+/* Where an early packet belongs, or NULL if its number has been seen. */
+static struct list *place_for(struct stream *stream, uint32_t sequence)
+{
+    struct list *early = &stream->inbox.early;
+    if (comes_after(stream->credit.received, sequence))
+        return NULL;
+    struct list *before = early->previous;
+    while (before != early && comes_after(packet_at(before)->sequence, sequence))
+        before = before->previous;
+    return before != early && packet_at(before)->sequence == sequence ? NULL : before->next;
+}
+
+static void take_numbered(struct stream *stream, struct link_packet *packet,
+                          const struct wire_packet *parsed)
+{
+    struct credit *credit = &stream->credit;
+    const struct wire_header *header = &parsed->header;
+    bool is_next = header->sequence == credit->received;
+    struct list *place = is_next ? NULL : place_for(stream, header->sequence);
+    if (unlikely(!is_next && !place)) {
+        drop(stream->lane, packet, "a repeated packet");
+        return;
+    }
+    if (unlikely(header->sequence - credit->received >= CREDIT_MAX_PACKETS ||
+                 header->charge > credit->limit_told - credit->arrived)) {
+        stream_reject(stream, "more than its credit allows");
+        discard(stream->lane, packet);
+        return;
+    }
+    credit->arrived += header->charge;
+    packet->sequence = header->sequence;
+    packet->charge = header->charge;
+    packet->records_end = (size_t)(parsed->records.end - packet->data);
+    if (likely(is_next)) {
+        accept_next(stream, packet, parsed);
+        accept_early_ones(stream);
+    } else {
+        list_insert_before(place, &packet->in_engine);
+        stream->inbox.borrowed++;
+    }
+    stream_schedule_receive(stream);
+}
+
+static bool is_from(const struct peer *peer, const struct rail *rail,
+                    const struct wire_header *header)
+{
+    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail &&
+           peer_lives(peer);
+}
+
+/* Fails with ENOMEM, or with something else for a packet that is not ours. */
+static int find_stream(struct rail *rail, const struct wire_header *header, struct stream **stream)
+{
+    struct lane *lane = rail->lane;
+    const struct route *route =
+        header->source < lane->route_count ? lane->routes[header->source] : NULL;
+    *stream = route && header->channel < route->channels ? route->streams[header->channel] : NULL;
+    if (likely(*stream))
+        return is_from((*stream)->peer, rail, header) ? 0 : PARCEL_EINVAL;
+    const struct peer *peer = peers_at(&lane->engine->peers, header->source);
+    if (!is_from(peer, rail, header) || lane_of_channel(lane->engine, header->channel) != lane)
+        return PARCEL_EINVAL;
+    return stream_open(lane, peer->id, header->channel, stream, NULL);
+}
+
+static void route(struct link_packet *packet)
+{
+    struct rail *rail = packet->owner;
+    struct lane *lane = rail->lane;
+    struct wire_packet parsed;
+    struct stream *stream = NULL;
+    const char *flaw = wire_parse_packet(packet->data, packet->size, &parsed);
+    int status = flaw ? PARCEL_EINVAL : find_stream(rail, &parsed.header, &stream);
+    if (unlikely(status < 0)) {
+        if (status == PARCEL_ENOMEM)
+            list_append(&lane->unrouted, &packet->in_engine);
+        else
+            drop(lane, packet, flaw ? flaw : "a packet from no living peer");
+        return;
+    }
+    if (unlikely(!credit_learn(stream, &parsed.header))) {
+        stream_reject(stream, "an acknowledgement of a packet never sent");
+        discard(lane, packet);
+        return;
+    }
+    if (unlikely(stream->outbox.lacks_credit))
+        stream_schedule_transmit(stream);
+    if (unlikely(parsed.header.flags & WIRE_PROBE))
+        outbox_signal(stream, WIRE_ANSWER);
+    if (unlikely(parsed.header.flags & WIRE_ANSWER))
+        stream->watchdog.answered = true;
+    if (parsed.header.flags & WIRE_NUMBERED)
+        take_numbered(stream, packet, &parsed);
+    else
+        discard(lane, packet);
+}
+
+void inbox_take(struct rail *rail, struct link_packet *packet)
+{
+    lane_count(rail->lane, PACKETS_RECEIVED, 1);
+    lane_count(rail->lane, BYTES_RECEIVED, packet->size);
+    packet->owner = rail;
+    route(packet);
+}
+
+void inbox_route_again(struct lane *lane)
+{
+    struct list waiting;
+    list_move(&waiting, &lane->unrouted);
+    while (!list_empty(&waiting))
+        route(packet_at(list_pop(&waiting)));
+}
+
+static void discard_all(struct lane *lane, struct list *packets)
+{
+    while (!list_empty(packets))
+        discard(lane, packet_at(list_pop(packets)));
+}
+
+void inbox_forget_unrouted(struct lane *lane)
+{
+    discard_all(lane, &lane->unrouted);
+}
+
+void inbox_abandon(struct stream *stream)
+{
+    discard_all(stream->lane, &stream->inbox.early);
+    discard_all(stream->lane, &stream->inbox.ready);
+    stream->inbox.borrowed = 0;
+}
+
+struct link_packet *inbox_next(struct stream *stream, struct wire_cursor *records)
+{
+    if (list_empty(&stream->inbox.ready))
+        return NULL;
+    struct link_packet *packet = packet_at(list_pop(&stream->inbox.ready));
+    stream->inbox.borrowed -= packet->owner != NULL;
+    *records = (struct wire_cursor){packet->data + sizeof(struct wire_header),
+                                    packet->data + packet->records_end};
+    return packet;
+}
+
+void inbox_finish(struct stream *stream, struct link_packet *packet)
+{
+    stream->credit.consumed += packet->charge;
+    discard(stream->lane, packet);
+}
+
+/* Goes from the back, where the newest and so the borrowed ones are. */
+static bool copy_out(struct stream *stream, struct list *packets)
+{
+    for (struct list *node = packets->previous; node != packets && stream->inbox.borrowed > 0;
+         node = node->previous) {
+        struct link_packet *packet = packet_at(node);
+        if (!packet->owner)
+            continue;
+        struct link_packet *copy = stream_take_memory(stream, COPY_OFFSET + packet->size);
+        if (!copy)
+            return false;
+        *copy = *packet;
+        copy->owner = NULL;
+        copy->data = memcpy((unsigned char *)copy + COPY_OFFSET, packet->data, packet->size);
+        list_insert_before(node, &copy->in_engine);
+        list_remove(node);
+        discard(stream->lane, packet);
+        stream->inbox.borrowed--;
+        node = &copy->in_engine;
+    }
+    return true;
+}
+
+void inbox_return_buffers(struct stream *stream)
+{
+    if (stream->inbox.borrowed > 0 &&
+        !(copy_out(stream, &stream->inbox.early) && copy_out(stream, &stream->inbox.ready)))
+        stream_lacks(stream, SHORT_OF_MEMORY);
+}

@@ -1,0 +1,226 @@
+/* A lane's life, and the pass that moves everything on it along. */
+#include "engine/lane.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "engine/completion.h"
+#include "engine/handle.h"
+#include "engine/stream.h"
+#include "self/self.h"
+
+#include <stdlib.h>
+
+enum {
+    EVENTS_PER_POLL = 16,
+    STREAMS_PER_PASS = 64,
+    PASSES_PER_CLOCK_READING = 64,
+};
+
+_Thread_local bool inside_callback;
+
+/* Registers the pool's first arena now, so that a low memory-lock limit is reported at start. */
+static int prime_pool(struct lane *lane, parcel_error *error)
+{
+    struct rail *rail = &lane->rails[RAIL_FABRIC];
+    void *block = pool_take(lane->cache.pool, 1);
+    if (!block)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    int status = rail_add_arena(rail, block);
+    pool_give(lane->cache.pool, block);
+    return status < 0 ? fail(error, status, "%s", rail->link->trouble.text) : 0;
+}
+
+int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, parcel_error *error)
+{
+    const struct options *options = &engine->options;
+    *lane = (struct lane){
+        .engine = engine,
+        .pass = 1,
+        .send_budget = {options->send_budget / options->lanes, 0, &engine->oversize_sending},
+        .receive_budget = {options->receive_budget / 2 / options->lanes, 0,
+                           &engine->oversize_receiving},
+        .window_growth = options->receive_budget / 4 / options->lanes,
+    };
+    struct list *lists[] = {&lane->to_receive,  &lane->to_transmit, &lane->completions,
+                            &lane->eventful,    &lane->to_retry,    &lane->want_room,
+                            &lane->want_memory, &lane->unrouted,    &lane->watched,
+                            &lane->streams,     &lane->kept};
+    for (size_t i = 0; i < count_of(lists); i++)
+        list_init(lists[i]);
+    cache_init(&lane->cache, engine->pool, (unsigned)options->lanes);
+    rail_init(&lane->rails[RAIL_FABRIC], lane, fabric);
+    rail_init(&lane->rails[RAIL_SELF], lane, self_link_open());
+    return lane->rails[RAIL_SELF].link ? prime_pool(lane, error)
+                                       : fail_plainly(error, PARCEL_ENOMEM);
+}
+
+void lane_shut(struct lane *lane)
+{
+    lane_lock(lane);
+    lane->armed = false;
+    inbox_forget_unrouted(lane);
+    streams_bury_lost(lane);
+    for (int rail = 0; rail < RAIL_COUNT; rail++)
+        rail_close(&lane->rails[rail]);
+    while (!list_empty(&lane->completions) || !list_empty(&lane->eventful)) {
+        completions_run(lane);
+        events_announce(lane);
+    }
+    peers_announce(lane);
+    lane_unlock(lane);
+}
+
+void lane_destroy(struct lane *lane)
+{
+    handles_orphan(lane);
+    assert(list_empty(&lane->streams));
+    for (int rail = 0; rail < RAIL_COUNT; rail++)
+        rail_destroy(&lane->rails[rail]);
+    cache_empty(&lane->cache);
+    ids_destroy(&lane->sends);
+    free(lane->routes);
+}
+
+void lanes_assign(struct engine *engine, enum chore chore)
+{
+    for (unsigned index = 0; index < engine->lane_count; index++)
+        atomic_fetch_or(&engine->lanes[index].chores, chore);
+    engine->host->wake(engine->host);
+}
+
+static void do_chores(struct lane *lane)
+{
+    unsigned chores = atomic_exchange(&lane->chores, 0);
+    if (chores & CHORE_OFFER_ROOM)
+        backlog_offer_room(lane);
+    if (chores & CHORE_OFFER_MEMORY)
+        receiver_offer_memory(lane);
+    if (chores & CHORE_BURY_PEERS) {
+        streams_bury_lost(lane);
+        peers_announce(lane);
+    }
+    lane_note_progress(lane);
+}
+
+static void poll_rail(struct rail *rail)
+{
+    struct link_event events[EVENTS_PER_POLL];
+    int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);
+    if (count > 0)
+        lane_note_progress(rail->lane);
+    for (struct link_event *event = events; event < events + count; event++) {
+        if (event->packet)
+            inbox_take(rail, event->packet);
+        else
+            rail_end(container_of(event->op, struct posted, op), event->status);
+    }
+}
+
+static void retry(struct lane *lane)
+{
+    while (!list_empty(&lane->to_retry)) {
+        struct stream *stream = container_of(list_pop(&lane->to_retry), struct stream, in_retry);
+        stream_schedule_receive(stream);
+        stream_schedule_transmit(stream);
+    }
+    inbox_route_again(lane);
+}
+
+static void tick_if_due(struct lane *lane)
+{
+    lane->clock_is_stale = false;
+    uint64_t now = lane->engine->host->now(lane->engine->host);
+    if (now < lane->next_tick)
+        return;
+    lane->next_tick = now + WATCHDOG_TICK;
+    list_each (node, &lane->watched)
+        watchdog_tick(container_of(node, struct stream, watchdog.in_lane));
+}
+
+static void transmit(struct lane *lane)
+{
+    while (!list_empty(&lane->to_transmit)) {
+        struct stream *stream =
+            container_of(list_pop(&lane->to_transmit), struct stream, in_transmit);
+        if (!peer_lives(stream->peer))
+            continue;
+        reader_pump(stream);
+        outbox_pump(stream);
+    }
+}
+
+void lane_push(struct lane *lane)
+{
+    list_each (node, &lane->to_retry)
+        stream_schedule_transmit(container_of(node, struct stream, in_retry));
+    transmit(lane);
+}
+
+static bool has_retries(const struct lane *lane)
+{
+    return !list_empty(&lane->to_retry) || !list_empty(&lane->unrouted);
+}
+
+bool lane_progress(struct lane *lane)
+{
+    assert(lock_is_held(&lane->lock));
+    uint64_t before = lane_progress_mark(lane);
+    lane->pass++;
+    /* Batched parcels go first, or they would wait for this pass's handlers. */
+    if (!list_empty(&lane->to_transmit))
+        transmit(lane);
+    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++)
+        if (!rail->link->has_nothing)
+            poll_rail(rail);
+    if (unlikely(has_retries(lane)))
+        retry(lane);
+    for (int i = 0; i < STREAMS_PER_PASS && !list_empty(&lane->to_receive); i++)
+        receiver_run(container_of(list_pop(&lane->to_receive), struct stream, in_receive));
+    if (!list_empty(&lane->completions))
+        completions_run(lane);
+    if (unlikely(atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+        do_chores(lane);
+    if (unlikely(!list_empty(&lane->eventful)))
+        events_announce(lane);
+    if (unlikely(lane->pass % PASSES_PER_CLOCK_READING == 0 || lane->clock_is_stale))
+        tick_if_due(lane);
+    if (!list_empty(&lane->to_transmit))
+        transmit(lane);
+    return lane_progress_mark(lane) != before;
+}
+
+static bool has_work(struct lane *lane)
+{
+    return !list_empty(&lane->to_receive) || !list_empty(&lane->to_transmit) ||
+           !list_empty(&lane->completions) || !list_empty(&lane->eventful) ||
+           !lane->rails[RAIL_SELF].link->has_nothing || atomic_load(&lane->chores) != 0;
+}
+
+bool lane_arm(struct lane *lane, struct rest *rest)
+{
+    if (has_work(lane))
+        return false;
+    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++) {
+        if (!rail->link->methods->arm(rail->link))
+            return false;
+        rest->needs_naps |= rail->link->needs_naps;
+    }
+    rest->needs_naps |= has_retries(lane);
+    lane->armed = true;
+    lane->armed_for_retries = has_retries(lane);
+    lane->armed_for_tick = !list_empty(&lane->watched);
+    lane->clock_is_stale = true;
+    if (lane->armed_for_tick)
+        rest->until = min_u64(rest->until, lane->next_tick);
+    return true;
+}
+
+void lane_wake_if_needed(struct lane *lane)
+{
+    bool unforeseen = (has_retries(lane) && !lane->armed_for_retries) ||
+                      (!list_empty(&lane->watched) && !lane->armed_for_tick);
+    if (!unforeseen && !has_work(lane))
+        return;
+    lane->armed = false;
+    lane->engine->host->wake(lane->engine->host);
+}

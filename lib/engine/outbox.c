@@ -1,0 +1,410 @@
+/* Fills packets with records and notes, and hands them to the link. */
+#include "engine/outbox.h"
+
+#include "engine/stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    HEADER_SIZE = sizeof(struct wire_header),
+    SMALLEST_BATCH = 512,
+    /* Far more than an honest peer can cause: each note answers a send in its backlog. */
+    MAX_WAITING_NOTES = 1 << 22,
+};
+
+void outbox_init(struct stream *stream)
+{
+    struct outbox *outbox = &stream->outbox;
+    list_init(&outbox->queue);
+    list_init(&outbox->failed);
+    outbox->batch_size = SMALLEST_BATCH;
+    outbox->packet_limit = stream->rail->link->traits.packet_size;
+    if (stream->peer->rail != RAIL_SELF)
+        outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
+}
+
+size_t outbox_record_limit(const struct stream *stream)
+{
+    size_t limit = min_u64(stream->outbox.packet_limit - HEADER_SIZE,
+                           stream->credit.window / CREDIT_PARTS - WIRE_PARCEL_CHARGE);
+    return limit & ~(size_t)(WIRE_ALIGNMENT - 1);
+}
+
+/* ---- Packets ---- */
+
+static void packet_ended(struct posted *posted, int status);
+
+static struct packet *packet_create(struct stream *stream, size_t capacity)
+{
+    struct packet *packet = stream_take_memory(stream, sizeof *packet);
+    unsigned char *bytes = packet ? stream_take_memory(stream, capacity) : NULL;
+    if (!bytes) {
+        stream_give_memory(stream, packet);
+        return NULL;
+    }
+    *packet = (struct packet){.bytes = bytes,
+                              .size = HEADER_SIZE,
+                              .capacity = (uint32_t)capacity,
+                              .max_charge = stream->credit.window / CREDIT_PARTS,
+                              .stream = stream,
+                              .posted.ended = packet_ended};
+    list_init(&packet->in_outbox);
+    stream_hold(stream);
+    return packet;
+}
+
+static void packet_destroy(struct packet *packet)
+{
+    struct stream *stream = packet->stream;
+    list_remove(&packet->in_outbox);
+    stream->outbox.sending_notes -= packet->has_notes;
+    if (packet->tail_owner)
+        sender_tail_left(packet->tail_owner);
+    rail_unpin(stream->rail, packet->pin);
+    backlog_repay(stream, &packet->loan);
+    stream_give_memory(stream, packet->bytes);
+    stream_give_memory(stream, packet);
+    stream_drop(stream);
+}
+
+static struct packet *first_of(struct list *packets)
+{
+    return container_of(packets->next, struct packet, in_outbox);
+}
+
+/* The receiver drops a number that it has seen, so sending again never delivers twice. */
+static void packet_ended(struct posted *posted, int status)
+{
+    struct packet *packet = container_of(posted, struct packet, posted);
+    struct stream *stream = packet->stream;
+    if (status < 0 && peer_lives(stream->peer) && ++packet->attempts == RAIL_ATTEMPTS)
+        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    if (status == 0 || !peer_lives(stream->peer)) {
+        packet_destroy(packet);
+        return;
+    }
+    lane_count(stream->lane, RETRIES, 1);
+    list_append(&stream->outbox.failed, &packet->in_outbox);
+    stream_retry_later(stream);
+}
+
+/* ---- Headers and notes ---- */
+
+/* Writes the header, and as many notes as fit after the `size` bytes. Returns the new size. */
+static size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size, size_t capacity,
+                    uint32_t charge)
+{
+    const struct outbox *outbox = &stream->outbox;
+    const struct credit *credit = &stream->credit;
+    size_t notes = 0;
+    if (outbox->note_count > 0 && credit_allows(credit, 0)) {
+        notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES),
+                        (capacity - size) / sizeof(struct wire_note));
+        memcpy(bytes + size, outbox->notes + outbox->first_note, notes * sizeof(struct wire_note));
+    }
+    struct wire_header header = {
+        .version = WIRE_VERSION,
+        .flags = (uint8_t)(outbox->header_flags | (charge > 0 || notes > 0 ? WIRE_NUMBERED : 0)),
+        .note_count = (uint8_t)notes,
+        .window_log2 = credit->own_window_log2,
+        .source = stream->peer->our_slot,
+        .token = stream->peer->token,
+        .channel = stream->channel,
+        .sequence = credit->sent,
+        .charge = charge,
+        .received = credit->received,
+        .limit = credit_limit_due(credit),
+    };
+    memcpy(bytes, &header, sizeof header);
+    return size + notes * sizeof(struct wire_note);
+}
+
+/* The link has taken a stamped packet, so what its header says now counts as said. */
+static void take_as_sent(struct stream *stream, const unsigned char *bytes)
+{
+    struct outbox *outbox = &stream->outbox;
+    struct credit *credit = &stream->credit;
+    struct wire_header header;
+    memcpy(&header, bytes, sizeof header);
+    credit->received_told = header.received;
+    credit->limit_told = header.limit;
+    outbox->header_due = false;
+    outbox->header_flags = 0;
+    lane_note_progress(stream->lane);
+    if (!(header.flags & WIRE_NUMBERED))
+        return;
+    credit->sent++;
+    credit->charged += header.charge;
+    outbox->note_count -= header.note_count;
+    outbox->first_note = outbox->note_count > 0 ? outbox->first_note + header.note_count : 0;
+    if (unlikely(!list_linked(&stream->watchdog.in_lane)))
+        watchdog_watch(stream);
+}
+
+bool outbox_promise_note(struct stream *stream)
+{
+    struct outbox *outbox = &stream->outbox;
+    size_t needed = outbox->note_count + outbox->notes_promised + 1;
+    if (outbox->first_note + needed > outbox->note_capacity) {
+        if (needed > MAX_WAITING_NOTES)
+            return false;
+        size_t capacity = max_u64(2 * needed, outbox->note_capacity);
+        struct wire_note *notes = realloc(outbox->notes, capacity * sizeof *notes);
+        if (!notes)
+            return false;
+        memmove(notes, notes + outbox->first_note, outbox->note_count * sizeof *notes);
+        outbox->notes = notes;
+        outbox->note_capacity = capacity;
+        outbox->first_note = 0;
+    }
+    outbox->notes_promised++;
+    return true;
+}
+
+void outbox_forgo_note(struct stream *stream)
+{
+    stream->outbox.notes_promised--;
+}
+
+void outbox_note(struct stream *stream, struct wire_note promised)
+{
+    struct outbox *outbox = &stream->outbox;
+    assert(outbox->notes_promised > 0);
+    outbox->notes_promised--;
+    outbox->notes[outbox->first_note + outbox->note_count++] = promised;
+    stream_schedule_transmit(stream);
+}
+
+void outbox_signal(struct stream *stream, unsigned flags)
+{
+    stream->outbox.header_due = true;
+    stream->outbox.header_flags |= (uint8_t)flags;
+    stream_schedule_transmit(stream);
+}
+
+/* ---- Posting ---- */
+
+static int inject(struct stream *stream, const unsigned char *bytes, size_t size)
+{
+    struct link *link = stream->rail->link;
+    int status = link->methods->inject(link, stream->address, bytes, size);
+    if (likely(status == 0)) {
+        lane_count(stream->lane, PACKETS_INJECTED, 1);
+        lane_count(stream->lane, BYTES_INJECTED, size);
+    }
+    return status;
+}
+
+static int send_with_completion(struct packet *packet, size_t size)
+{
+    struct stream *stream = packet->stream;
+    struct link *link = stream->rail->link;
+    bool gathers = packet->tail_owner != NULL;
+    if (!packet->pin && rail_pin_locally(stream->rail, packet->bytes, packet->capacity, LINK_SOURCE,
+                                         &packet->pin) < 0) {
+        stream_lacks(stream, SHORT_OF_PINS);
+        return PARCEL_EAGAIN;
+    }
+    struct link_piece pieces[] = {pin_piece(packet->pin, packet->bytes, size), packet->tail};
+    int status =
+        link->methods->send(link, stream->address, pieces, gathers ? 2 : 1, &packet->posted.op);
+    if (status < 0)
+        return status;
+    rail_track(stream->rail, &packet->posted);
+    lane_count(stream->lane, gathers ? PACKETS_GATHERED : PACKETS_SENT, 1);
+    lane_count(stream->lane, gathers ? BYTES_GATHERED : BYTES_SENT, size + packet->tail.size);
+    return 0;
+}
+
+/* Returns false if the link put it off. */
+static bool post(struct packet *packet)
+{
+    struct stream *stream = packet->stream;
+    /* Notes end a packet, so they cannot come between a record and its tail. */
+    size_t size = stamp(stream, packet->bytes, packet->size,
+                        packet->tail_owner ? packet->size : packet->capacity, packet->charge);
+    bool injects = !packet->tail_owner && size <= stream->rail->link->traits.inject_size;
+    int status = injects ? inject(stream, packet->bytes, size) : send_with_completion(packet, size);
+    if (!stream_link_accepted(stream, status, &stream->outbox.refusals))
+        return false;
+    take_as_sent(stream, packet->bytes);
+    packet->has_notes = size > packet->size;
+    stream->outbox.sending_notes += packet->has_notes;
+    packet->size = (uint32_t)size;
+    list_remove(&packet->in_outbox);
+    if (injects)
+        packet_destroy(packet);
+    return true;
+}
+
+static bool post_failed_again(struct stream *stream)
+{
+    while (!list_empty(&stream->outbox.failed)) {
+        struct packet *packet = first_of(&stream->outbox.failed);
+        if (!stream_link_accepted(stream, send_with_completion(packet, packet->size),
+                                  &stream->outbox.refusals))
+            return false;
+        list_remove(&packet->in_outbox);
+    }
+    return true;
+}
+
+static bool has_credit_for(struct stream *stream, uint32_t charge)
+{
+    struct outbox *outbox = &stream->outbox;
+    if (credit_allows(&stream->credit, charge))
+        return true;
+    lane_count(stream->lane, STALLS_CREDIT, !outbox->lacks_credit);
+    outbox->lacks_credit = true;
+    watchdog_watch(stream);
+    return false;
+}
+
+/* Posts queued packets, stopping at `stop`. Returns false if the link put one off. */
+static bool post_queue(struct stream *stream, const struct packet *stop)
+{
+    struct outbox *outbox = &stream->outbox;
+    while (!list_empty(&outbox->queue)) {
+        struct packet *packet = first_of(&outbox->queue);
+        if (packet == stop || !has_credit_for(stream, packet->charge))
+            break;
+        bool was_open = packet == outbox->open;
+        bool was_roomy = packet->size < packet->capacity / 4;
+        if (!post(packet))
+            return false;
+        outbox->busy_pass = stream->lane->pass;
+        outbox->lacks_credit = false;
+        if (was_open)
+            outbox->open = NULL;
+        if (was_open && was_roomy && outbox->batch_size > SMALLEST_BATCH)
+            outbox->batch_size /= 2;
+    }
+    return true;
+}
+
+/* Sends the notes and credit that found no packet of parcels to ride in. */
+static void post_control(struct stream *stream)
+{
+    struct outbox *outbox = &stream->outbox;
+    while ((outbox->note_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
+        size_t notes = min_u64(outbox->note_count, WIRE_MAX_NOTES);
+        struct packet *packet = packet_create(
+            stream, min_u64(HEADER_SIZE + notes * sizeof(struct wire_note), outbox->packet_limit));
+        if (!packet) {
+            stream_lacks(stream, SHORT_OF_MEMORY);
+            return;
+        }
+        if (!post(packet)) {
+            packet_destroy(packet);
+            return;
+        }
+    }
+    if (outbox->note_count == 0 && list_empty(&outbox->queue))
+        outbox->lacks_credit = false;
+}
+
+void outbox_pump(struct stream *stream)
+{
+    if (post_failed_again(stream) && post_queue(stream, NULL))
+        post_control(stream);
+}
+
+/* ---- Accepting parcels ---- */
+
+static bool leaves_at_once(const struct stream *stream, enum outbox_urgency urgency)
+{
+    return stream->outbox.busy_pass != stream->lane->pass || urgency == OUTBOX_NOW ||
+           !stream->lane->engine->options.batching;
+}
+
+bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size,
+                   enum outbox_urgency urgency)
+{
+    struct outbox *outbox = &stream->outbox;
+    size_t capacity = min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
+    size_t size = HEADER_SIZE + record_size;
+    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) ||
+        !credit_allows(&stream->credit, outbox_charge(record_size)))
+        return false;
+    if (inject(stream, bytes, stamp(stream, bytes, size, capacity, outbox_charge(record_size))) < 0)
+        return false;
+    take_as_sent(stream, bytes);
+    outbox->busy_pass = stream->lane->pass;
+    outbox->parcels++;
+    return true;
+}
+
+static size_t next_capacity(struct stream *stream, size_t record_size)
+{
+    struct outbox *outbox = &stream->outbox;
+    size_t wanted = HEADER_SIZE + record_size;
+    if (stream->lane->engine->options.batching) {
+        if (outbox->open && outbox->batch_size < stream->rail->link->traits.batch_size)
+            outbox->batch_size *= 2;
+        wanted = max_u64(wanted, min_u64(outbox->batch_size, stream->credit.window / CREDIT_PARTS));
+    }
+    return min_u64(pool_block_size(wanted), outbox->packet_limit);
+}
+
+int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bool admitted,
+                   unsigned char **record)
+{
+    struct outbox *outbox = &stream->outbox;
+    struct packet *packet = outbox->open;
+    if (!packet || !packet_has_room(packet, record_size)) {
+        size_t capacity = next_capacity(stream, written);
+        size_t cost = pool_block_size(capacity) + pool_block_size(sizeof *packet);
+        struct loan loan;
+        if (admitted)
+            loan = backlog_overdraw(stream, cost);
+        else if (!backlog_admit(stream, cost, &loan))
+            return PARCEL_EAGAIN;
+        packet = packet_create(stream, capacity);
+        if (!packet) {
+            backlog_repay(stream, &loan);
+            return PARCEL_ENOMEM;
+        }
+        packet->loan = loan;
+        list_append(&outbox->queue, &packet->in_outbox);
+        outbox->open = packet;
+    }
+    packet->charge += outbox_charge(record_size);
+    *record = packet->bytes + packet->size;
+    return 0;
+}
+
+void outbox_commit(struct stream *stream, size_t written, const struct link_piece *tail,
+                   struct send *tail_owner, enum outbox_urgency urgency)
+{
+    struct outbox *outbox = &stream->outbox;
+    struct packet *packet = outbox->open;
+    packet->size += (uint32_t)written;
+    outbox->parcels++;
+    if (tail_owner) {
+        packet->tail = *tail;
+        packet->tail_owner = tail_owner;
+    }
+    if (tail_owner || !stream->lane->engine->options.batching)
+        outbox->open = NULL;
+    if (list_linked(&stream->in_retry) && urgency != OUTBOX_NOW)
+        return; /* the link is busy, and the next pass will come back to it */
+    post_queue(stream, leaves_at_once(stream, urgency) ? NULL : outbox->open);
+    if (outbox->open && !outbox->lacks_credit)
+        stream_schedule_transmit(stream);
+}
+
+void outbox_abandon(struct stream *stream)
+{
+    struct outbox *outbox = &stream->outbox;
+    outbox->open = NULL;
+    while (!list_empty(&outbox->queue))
+        packet_destroy(first_of(&outbox->queue));
+    while (!list_empty(&outbox->failed))
+        packet_destroy(first_of(&outbox->failed));
+}
+
+void outbox_destroy(struct stream *stream)
+{
+    free(stream->outbox.notes);
+}

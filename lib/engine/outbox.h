@@ -1,0 +1,114 @@
+/* A stream's outgoing packets: batching, and posting them as credit and the link allow.
+ *
+ *   open --(full, or a pass comes)--> queued --(credit)--> posted --(completion)--> freed
+ *                                                            ^  |
+ *                                                            +--+ failed: same number, sent again
+ *
+ * A packet gets its header, its number and any waiting notes only as it is posted. */
+#pragma once
+
+#include "engine/rail.h"
+#include "memory/budget.h"
+#include "wire/format.h"
+
+struct send;
+struct stream;
+
+struct packet {
+    unsigned char *bytes;
+    uint32_t size; /* so far, with the header */
+    uint32_t capacity;
+    uint32_t charge, max_charge;
+    struct list in_outbox;
+    struct loan loan;
+    struct stream *stream;
+    struct pin *pin;
+    struct link_piece tail;  /* sent after `bytes`, from where it lies */
+    struct send *tail_owner; /* told when the link is done with it */
+    unsigned attempts;
+    bool has_notes;
+    struct posted posted;
+};
+
+struct outbox {
+    struct packet *open; /* the last in the queue, if it may take more parcels */
+    uint64_t parcels;    /* accepted so far */
+    uint64_t busy_pass;  /* the pass in which a parcel last left */
+    struct list queue, failed;
+    size_t batch_size; /* follows the traffic, so that light streams hold little memory */
+    size_t packet_limit;
+
+    struct wire_note *notes;
+    size_t first_note, note_count, notes_promised, note_capacity;
+    size_t sending_notes; /* packets with notes that the link has not finished with */
+    bool header_due;      /* a packet must go, even with nothing but a header */
+    uint8_t header_flags; /* for the next one */
+    bool lacks_credit;
+    unsigned refusals; /* posts in a row that ended in an error */
+};
+
+enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
+
+/* The largest packet that is built on the stack when nothing is ahead of it. */
+enum { OUTBOX_DIRECT_SIZE = 256 };
+
+void outbox_init(struct stream *stream);
+void outbox_abandon(struct stream *stream);
+void outbox_destroy(struct stream *stream);
+
+/* The largest record that the link, the peer and the window allow. It never shrinks. */
+size_t outbox_record_limit(const struct stream *stream);
+
+/* Injects one parcel's record, which follows room for a header in OUTBOX_DIRECT_SIZE `bytes`.
+ * False if it has to be queued instead. */
+bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size,
+                   enum outbox_urgency urgency);
+
+/* Finds room for a record in the open packet or a new one; `written` leaves out its tail.
+ * `admitted` skips the backlog's limit. Fails with EAGAIN or ENOMEM. Otherwise outbox_commit must
+ * follow, under the same lock. */
+int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bool admitted,
+                   unsigned char **record);
+/* A `tail` follows the `written` bytes on the wire; `tail_owner` then gets sender_tail_left. */
+void outbox_commit(struct stream *stream, size_t written, const struct link_piece *tail,
+                   struct send *tail_owner, enum outbox_urgency urgency);
+
+/* Notes cannot be allowed to fail, so the room for one is promised beforehand. */
+bool outbox_promise_note(struct stream *stream);
+void outbox_note(struct stream *stream, struct wire_note promised);
+void outbox_forgo_note(struct stream *stream);
+/* Has a header sent with the next pass, with `flags`. */
+void outbox_signal(struct stream *stream, unsigned flags);
+
+/* Posts all that can go now. */
+void outbox_pump(struct stream *stream);
+
+static inline bool outbox_has_notes_to_send(const struct outbox *outbox)
+{
+    return outbox->note_count > 0 || outbox->sending_notes > 0;
+}
+
+static inline uint32_t outbox_charge(size_t record_size)
+{
+    return (uint32_t)record_size + WIRE_PARCEL_CHARGE;
+}
+
+static inline bool packet_has_room(const struct packet *packet, size_t record_size)
+{
+    return record_size <= packet->capacity - packet->size &&
+           packet->charge + outbox_charge(record_size) <= packet->max_charge;
+}
+
+/* The fast path: accepts a parcel into the open packet, which is already due to leave.
+ * Returns where to write its record, or NULL. */
+static inline unsigned char *outbox_append(struct outbox *outbox, size_t record_size)
+{
+    struct packet *packet = outbox->open;
+    if (!packet || !packet_has_room(packet, record_size))
+        return NULL;
+    unsigned char *record = packet->bytes + packet->size;
+    packet->size += (uint32_t)record_size;
+    packet->charge += outbox_charge(record_size);
+    outbox->parcels++;
+    return record;
+}

@@ -1,0 +1,49 @@
+/* Reads what a peer left in its own memory, in pieces that the link can take.
+ *
+ * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
+ * reads then. So bytes count only once a later read has found the sender's seal unbroken. One such
+ * read vouches for every fetch before it. */
+#pragma once
+
+#include "base/list.h"
+#include "wire/format.h"
+
+struct stream;
+
+struct range {
+    unsigned char *into;
+    struct wire_extent from; /* never empty */
+};
+
+struct fetch {
+    struct range *ranges; /* used up as they are posted */
+    size_t range_count;
+    /* The peer is lost. Called first, and perhaps long before `ended`. May be NULL. */
+    void (*doomed)(struct fetch *fetch);
+    /* Nothing more will be written. The status is 0 or the peer's. */
+    void (*ended)(struct fetch *fetch, int status);
+
+    struct list in_reader;
+    size_t reads; /* in flight */
+    uint64_t seal_needed;
+};
+
+/* Parcels that are holding up their stream go ahead of the chunks that handlers asked for. */
+enum fetch_priority { FETCH_BLOCKING, FETCH_BACKGROUND, FETCH_PRIORITIES };
+
+struct reader {
+    struct list waiting[FETCH_PRIORITIES];
+    struct list posted;  /* fetches with nothing left to post */
+    struct list failed;  /* reads to post again */
+    size_t reads, bytes; /* in flight */
+    size_t piece_size;
+    struct wire_seal seal;
+    uint64_t seals_wanted, seals_posted, seals_confirmed;
+    unsigned refusals;
+};
+
+void reader_init(struct stream *stream);
+/* The peer must be alive. The reads go out when the stream next transmits. */
+void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
+void reader_pump(struct stream *stream);
+void reader_abandon(struct stream *stream);

@@ -1,0 +1,314 @@
+/* Takes parcels out of packets, and delivers them to their handlers. */
+#include "engine/receiver.h"
+
+#include "engine/arrival.h"
+#include "engine/stream.h"
+
+/* After this many steps other streams get their turn. */
+enum { STEPS_PER_RUN = 4096 };
+/* Reading further ahead than this only pushes parcels out of the cache before they are used. */
+#define MAX_READ_AHEAD (4 * MIB)
+
+void receiver_init(struct receiver *receiver)
+{
+    list_init(&receiver->queue);
+    list_init(&receiver->waiting);
+    list_init(&receiver->in_lane);
+}
+
+static struct arrival *first_in_queue(struct receiver *receiver)
+{
+    return list_empty(&receiver->queue)
+               ? NULL
+               : container_of(receiver->queue.next, struct arrival, in_order);
+}
+
+/* ---- The receive budget ---- */
+
+bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan)
+{
+    struct receiver *receiver = &stream->receiver;
+    struct lane *lane = stream->lane;
+    struct budget *budget = &lane->receive_budget;
+    if (size == 0)
+        return true;
+    if (receiver->read_ahead >= MAX_READ_AHEAD)
+        return false; /* a delivery will bring us back */
+    if (!budget_lend(budget, &receiver->share,
+                     budget_terms(budget, &receiver->share, size, budget->capacity, SIZE_MAX), size,
+                     loan)) {
+        lane_count(lane, STALLS_MEMORY, !list_linked(&receiver->in_lane));
+        list_append_once(&lane->want_memory, &receiver->in_lane);
+        return false;
+    }
+    receiver->read_ahead += size;
+    lane_count(lane, HELD_BYTES, size);
+    return true;
+}
+
+void receiver_offer_memory(struct lane *lane)
+{
+    while (!list_empty(&lane->want_memory))
+        stream_schedule_receive(
+            container_of(list_pop(&lane->want_memory), struct stream, receiver.in_lane));
+}
+
+void receiver_repay(struct stream *stream, struct loan *loan)
+{
+    struct lane *lane = stream->lane;
+    bool was_oversize = loan->oversize;
+    if (loan->size == 0)
+        return;
+    lane_discount(lane, HELD_BYTES, loan->size);
+    budget_repay(&lane->receive_budget, &stream->receiver.share, loan);
+    if (was_oversize)
+        lanes_assign(lane->engine, CHORE_OFFER_MEMORY);
+    else
+        receiver_offer_memory(lane);
+}
+
+/* ---- Delivery ---- */
+
+void receiver_answer(struct stream *stream, uint64_t send)
+{
+    if (send)
+        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_DONE, .a = send});
+    else
+        outbox_forgo_note(stream);
+}
+
+static void count_handled(struct stream *stream, uint64_t count)
+{
+    stream->receiver.handled += count;
+    lane_count(stream->lane, PARCELS_HANDLED, count);
+}
+
+/* Uses a promised note. */
+static void bounce(struct stream *stream, parcel_action action, uint64_t send)
+{
+    outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_NO_ACTION, .a = send, .b = action});
+    stream->receiver.handled++;
+    stream->receiver.unknown++;
+    lane_count(stream->lane, PARCELS_NO_ACTION, 1);
+}
+
+static void handle(struct stream *stream, const struct action *action, struct parcel *p)
+{
+    lane_leave_for_callback(stream->lane);
+    action->handler(p, action->arg);
+    lane_return_from_callback(stream->lane);
+    count_handled(stream, 1);
+}
+
+static struct parcel parcel_from(struct stream *stream)
+{
+    return (struct parcel){
+        .source = stream->peer->id, .channel = stream->channel, .stream = stream};
+}
+
+/* The fast path: runs the packet's plain records with the lock left once. False if there are none.
+ */
+static bool handle_plain_run(struct stream *stream)
+{
+    const struct actions *actions = &stream->lane->engine->actions;
+    struct wire_cursor records = stream->receiver.records;
+    struct wire_head head;
+    const struct action *action =
+        wire_peek_plain(&records, &head) ? actions_find(actions, head.action) : NULL;
+    if (!action)
+        return false;
+    struct parcel p = parcel_from(stream);
+    uint64_t count = 0;
+    lane_leave_for_callback(stream->lane);
+    do {
+        p.action = head.action;
+        p.body = records.at + sizeof head;
+        p.body_size = head.shape;
+        action->handler(&p, action->arg);
+        count++;
+        wire_skip(&records, head.shape);
+    } while (wire_peek_plain(&records, &head) &&
+             (action = actions_find(actions, head.action)) != NULL);
+    lane_return_from_callback(stream->lane);
+    stream->receiver.records = records;
+    count_handled(stream, count);
+    return true;
+}
+
+/* The note goes before the handler runs, so that it can ride with the handler's reply. */
+static void handle_in_place(struct stream *stream, const struct wire_record *record)
+{
+    const struct action *action = actions_find(&stream->lane->engine->actions, record->action);
+    if (!action) {
+        bounce(stream, record->action, record->tags.send);
+        return;
+    }
+    struct parcel p = parcel_from(stream);
+    p.action = record->action;
+    p.body = record->bytes;
+    p.body_size = record->size;
+    receiver_answer(stream, record->tags.send);
+    handle(stream, action, &p);
+}
+
+static void dequeue(struct arrival *arrival)
+{
+    list_remove(&arrival->in_order);
+    list_remove(&arrival->in_waiting);
+    arrival->parcel.stream->receiver.read_ahead -= arrival->loan.size;
+}
+
+static void deliver(struct stream *stream, struct arrival *arrival)
+{
+    const struct action *action =
+        actions_find(&stream->lane->engine->actions, arrival->parcel.action);
+    bool suits = action && arrival->state == ARRIVAL_READY &&
+                 (arrival->parcel.chunk_count == 0 || action->two_phase == arrival->two_phase);
+    dequeue(arrival);
+    arrival->state = ARRIVAL_DELIVERED;
+    if (suits) {
+        if (!arrival->two_phase || arrival->remainder.chunks == 0)
+            arrival_answer(arrival);
+        reader_pump(stream); /* the next parcels are read while this one is handled */
+        handle(stream, action, &arrival->parcel);
+    } else {
+        arrival->owes_note = false;
+        bounce(stream, arrival->parcel.action, arrival->send);
+    }
+    arrival_drop(arrival);
+}
+
+/* ---- The loop ---- */
+
+void receiver_resume(struct arrival *arrival)
+{
+    struct stream *stream = arrival->parcel.stream;
+    if (arrival->state != ARRIVAL_READY)
+        list_prepend(&stream->receiver.waiting, &arrival->in_waiting);
+    stream_schedule_receive(stream);
+}
+
+/* Memory goes to arrivals strictly in order, or a later one could starve the one it waits for. */
+static void advance_waiting(struct stream *stream)
+{
+    struct receiver *receiver = &stream->receiver;
+    while (!list_empty(&receiver->waiting)) {
+        struct arrival *arrival = container_of(receiver->waiting.next, struct arrival, in_waiting);
+        if (arrival->state == ARRIVAL_WANTS_MEMORY) {
+            /* An earlier parcel's handler may yet add the action, so only the first is sent back.
+             */
+            const struct action *action =
+                actions_find(&stream->lane->engine->actions, arrival->parcel.action);
+            if (!action && arrival != first_in_queue(receiver))
+                return;
+            if (!action) {
+                deliver(stream, arrival);
+                continue;
+            }
+            arrival->two_phase = action->two_phase;
+        }
+        enum arrival_result result = arrival_advance(arrival);
+        if (result == ARRIVAL_SHORT)
+            stream_lacks(stream, SHORT_OF_MEMORY);
+        if (result != ARRIVAL_OK)
+            return;
+        list_remove(&arrival->in_waiting);
+    }
+}
+
+/* Returns false if the record has to stay where it is. */
+static bool take_record(struct stream *stream)
+{
+    struct receiver *receiver = &stream->receiver;
+    bool is_next = list_empty(&receiver->queue);
+    if (likely(is_next && handle_plain_run(stream)))
+        return true;
+    struct wire_cursor after = receiver->records;
+    struct wire_record record;
+    const char *flaw = wire_parse_record(&after, stream->lane->engine->options.max_parcel, &record);
+    if (flaw) {
+        stream_reject(stream, flaw);
+        return false;
+    }
+    struct arrival *arrival = NULL;
+    bool in_place = is_next && !(record.flags & WIRE_MANIFEST);
+    if (in_place ? !outbox_promise_note(stream)
+                 : arrival_create(stream, &record, is_next, &arrival) != ARRIVAL_OK) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return false;
+    }
+    receiver->records = after;
+    if (in_place) {
+        handle_in_place(stream, &record);
+        return true;
+    }
+    list_append(&receiver->queue, &arrival->in_order);
+    if (arrival->state != ARRIVAL_READY)
+        list_append(&receiver->waiting, &arrival->in_waiting);
+    else if (is_next)
+        deliver(stream, arrival);
+    return true;
+}
+
+static void finish_packet(struct stream *stream)
+{
+    inbox_finish(stream, stream->receiver.packet);
+    stream->receiver.packet = NULL;
+}
+
+static bool step(struct stream *stream)
+{
+    struct receiver *receiver = &stream->receiver;
+    if (unlikely(!list_empty(&receiver->queue))) {
+        advance_waiting(stream);
+        struct arrival *first = first_in_queue(receiver);
+        if (first && first->state == ARRIVAL_READY) {
+            deliver(stream, first);
+            return true;
+        }
+    }
+    if (!receiver->packet)
+        receiver->packet = inbox_next(stream, &receiver->records);
+    if (!receiver->packet || !take_record(stream))
+        return false;
+    if (receiver->records.at == receiver->records.end)
+        finish_packet(stream);
+    return true;
+}
+
+void receiver_run(struct stream *stream)
+{
+    struct receiver *receiver = &stream->receiver;
+    if (!receiver->running) {
+        int steps = 0;
+        receiver->running = true;
+        stream_hold(stream);
+        while (peer_lives(stream->peer) && step(stream) && ++steps < STEPS_PER_RUN)
+            continue;
+        receiver->running = false;
+        if (steps == STEPS_PER_RUN)
+            stream_schedule_receive(stream);
+        if (unlikely(stream->buried))
+            receiver_abandon(stream);
+    } else {
+        stream_hold(stream);
+    }
+    inbox_return_buffers(stream);
+    flush_report(stream);
+    credit_review(stream);
+    stream_drop(stream);
+}
+
+void receiver_abandon(struct stream *stream)
+{
+    struct receiver *receiver = &stream->receiver;
+    list_remove(&receiver->in_lane);
+    if (receiver->running)
+        return; /* that thread will be back here */
+    if (receiver->packet)
+        finish_packet(stream);
+    for (struct arrival *arrival; (arrival = first_in_queue(receiver)) != NULL;) {
+        dequeue(arrival);
+        arrival_drop(arrival);
+    }
+}

@@ -1,0 +1,41 @@
+/* Runs a stream's handlers: one at a time, in order, on whichever thread gets there first.
+ *
+ * Parcels are handled straight from their packet while nothing is ahead of them. Behind one that
+ * has to be read, they queue as arrivals (arrival.h), and the reads of those that follow start
+ * early. */
+#pragma once
+
+#include "base/list.h"
+#include "memory/budget.h"
+#include "wire/parse.h"
+
+struct arrival;
+struct lane;
+struct stream;
+
+struct receiver {
+    struct link_packet *packet; /* the one being read, if any */
+    struct wire_cursor records;
+    uint64_t handled;    /* parcels finished with, in any way */
+    uint64_t unknown;    /* of those, the ones sent back for want of a handler */
+    bool running;        /* a thread is in here, perhaps with the lock left */
+    struct list queue;   /* arrivals, in order */
+    struct list waiting; /* those that want something, the most urgent first */
+    struct share share;
+    size_t read_ahead;   /* budget held by arrivals not yet delivered */
+    struct list in_lane; /* while it waits for budget */
+};
+
+void receiver_init(struct receiver *receiver);
+/* Handles what can be handled. It leaves the lane's lock while handlers run. */
+void receiver_run(struct stream *stream);
+void receiver_abandon(struct stream *stream);
+void receiver_offer_memory(struct lane *lane);
+
+/* For arrivals. */
+bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan);
+void receiver_repay(struct stream *stream, struct loan *loan);
+/* A read of the arrival's has ended. */
+void receiver_resume(struct arrival *arrival);
+/* Uses a promised note to say that the send with this id is done, or forgoes it for id 0. */
+void receiver_answer(struct stream *stream, uint64_t send);

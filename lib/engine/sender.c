@@ -1,0 +1,419 @@
+/* The sender's state machine. */
+#include "engine/sender.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "engine/completion.h"
+#include "engine/stream.h"
+#include "wire/layout.h"
+
+#include <inttypes.h>
+
+enum { AWAITS_NOTE = 1 << 0, AWAITS_TAIL = 1 << 1 };
+
+/* One block: this struct, and then the three arrays. */
+struct send {
+    struct completion completion;
+    struct list in_stream;
+    unsigned awaits;
+    uint64_t id; /* while it awaits a note */
+    struct loan loan;
+    unsigned char *staging; /* a spilled manifest, then copies of pieces that were not lent */
+    struct wire_extent *remote;
+    struct pin **pins;
+    void **given; /* pool blocks to free at the end */
+    size_t pin_count, given_count;
+};
+
+void sender_init(struct sender *sender)
+{
+    list_init(&sender->sends);
+}
+
+/* ---- The end of a send ---- */
+
+static void release_resources(struct send *send)
+{
+    struct stream *stream = send->completion.stream;
+    if (send->id)
+        ids_remove(&stream->lane->sends, send->id);
+    for (size_t i = 0; i < send->pin_count; i++)
+        rail_unpin(stream->rail, send->pins[i]);
+    for (size_t i = 0; i < send->given_count; i++)
+        stream_give_memory(stream, send->given[i]);
+    stream_give_memory(stream, send->staging);
+    backlog_repay(stream, &send->loan);
+    list_remove(&send->in_stream);
+}
+
+/* Every transition happens here. */
+static void stop_awaiting(struct send *send, unsigned what, int status)
+{
+    send->awaits &= ~what;
+    if (!(send->awaits & AWAITS_NOTE))
+        completion_settle(&send->completion, status);
+    if (send->awaits == 0) {
+        release_resources(send);
+        completion_let_go(&send->completion);
+    }
+}
+
+void sender_tail_left(struct send *send)
+{
+    stop_awaiting(send, AWAITS_TAIL, 0);
+}
+
+bool sender_take_note(struct stream *stream, const struct wire_note *note)
+{
+    bool bounced = note->kind == WIRE_NOTE_NO_ACTION;
+    struct send *send = ids_find(&stream->lane->sends, note->a);
+    bool matches = send && send->completion.stream == stream && send->awaits & AWAITS_NOTE;
+    if (!matches && !(bounced && note->a == 0))
+        return false;
+    if (bounced)
+        flush_note_bounce(stream, (parcel_action)note->b, send && send->completion.callbacks.done);
+    if (send)
+        stop_awaiting(send, AWAITS_NOTE, bounced ? PARCEL_ENOACTION : 0);
+    return true;
+}
+
+void sender_abandon(struct stream *stream)
+{
+    /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
+    if (stream->sender.seal_word)
+        atomic_store((_Atomic uint64_t *)stream->sender.seal_word, 0);
+    list_each (node, &stream->sender.sends)
+        stop_awaiting(container_of(node, struct send, in_stream), AWAITS_NOTE,
+                      stream->peer->status);
+}
+
+void sender_destroy(struct stream *stream)
+{
+    rail_unpin(stream->rail, stream->sender.seal_pin);
+    stream_give_memory(stream, stream->sender.seal_word);
+}
+
+/* ---- Arranging for the pieces that stay behind ---- */
+
+static int make_seal(struct stream *stream)
+{
+    struct sender *sender = &stream->sender;
+    if (sender->seal_word)
+        return 0;
+    void *word = stream_take_memory(stream, sizeof sender->seal.value);
+    if (!word)
+        return fail_plainly(&stream->rail->link->trouble, PARCEL_ENOMEM);
+    int status =
+        rail_pin(stream->rail, word, sizeof sender->seal.value, LINK_SOURCE, &sender->seal_pin);
+    if (status < 0) {
+        stream_give_memory(stream, word);
+        return status;
+    }
+    uint64_t unique[] = {stream->peer->token, stream->channel};
+    sender->seal =
+        (struct wire_seal){pin_address(sender->seal_pin, word), pin_key(sender->seal_pin),
+                           text_hash(unique, sizeof unique) | 1};
+    sender->seal_word = memcpy(word, &sender->seal.value, sizeof sender->seal.value);
+    return 0;
+}
+
+static bool lends_buffers(const parcel_message *message)
+{
+    return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
+}
+
+static size_t staging_size(const parcel_message *message, const struct wire_plan *plan)
+{
+    return (plan->flags & WIRE_SPILLED ? plan->manifest_size : 0) +
+           (lends_buffers(message) ? 0 : plan->remainder.body + plan->remainder.chunks);
+}
+
+static struct wire_extent extent_of(const struct pin *pin, const void *data, size_t size)
+{
+    return (struct wire_extent){size, pin_address(pin, data), pin_key(pin)};
+}
+
+static int add_pin(struct send *send, const void *data, size_t size)
+{
+    int status = rail_pin(send->completion.stream->rail, data, size, LINK_SOURCE,
+                          &send->pins[send->pin_count]);
+    send->pin_count += status == 0;
+    return status;
+}
+
+/* The staging block's pin, if there is one, comes first. */
+static int expose(struct send *send, const parcel_message *message, const struct wire_plan *plan)
+{
+    int status = make_seal(send->completion.stream);
+    if (status == 0 && send->staging)
+        status = add_pin(send, send->staging, staging_size(message, plan));
+    struct wire_extent *extent = send->remote;
+    for (size_t piece = 0; status == 0 && lends_buffers(message) && piece <= message->chunk_count;
+         piece++) {
+        parcel_chunk bytes = wire_piece(message, piece);
+        if (!wire_piece_rides(plan, piece, bytes.size) &&
+            (status = add_pin(send, bytes.data, bytes.size)) == 0)
+            *extent++ = extent_of(send->pins[send->pin_count - 1], bytes.data, bytes.size);
+    }
+    return status;
+}
+
+/* It touches only the send, so a copy of any size can run with the lane unlocked. */
+static void fill_staging(struct send *send, const parcel_message *message,
+                         const struct wire_plan *plan)
+{
+    unsigned char *at = send->staging + (plan->flags & WIRE_SPILLED ? plan->manifest_size : 0);
+    struct wire_extent *extent = send->remote;
+    for (size_t piece = 0; !lends_buffers(message) && piece <= message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(message, piece);
+        if (wire_piece_rides(plan, piece, bytes.size))
+            continue;
+        memcpy(at, bytes.data, bytes.size);
+        *extent++ = extent_of(send->pins[0], at, bytes.size);
+        at += round_up(bytes.size, WIRE_ALIGNMENT);
+    }
+    if (plan->flags & WIRE_SPILLED)
+        wire_write_manifest(send->staging, plan, message, send->remote);
+}
+
+/* ---- Accepting a parcel ---- */
+
+static enum outbox_urgency urgency_of(const parcel_message *message)
+{
+    return message->flags & PARCEL_NOW ? OUTBOX_NOW : OUTBOX_BATCH;
+}
+
+static int explain_refusal(int status, parcel_error *error)
+{
+    return status == PARCEL_EAGAIN ? status : fail_plainly(error, status);
+}
+
+static int send_create(struct stream *stream, const parcel_message *message,
+                       const struct wire_plan *plan, struct send **created)
+{
+    size_t pins = plan->remote_count + 2; /* and the staging block's, and the tail's */
+    size_t given = message->flags & PARCEL_GIVE ? 1 + message->chunk_count : 0;
+    size_t size = sizeof(struct send) + plan->remote_count * sizeof(struct wire_extent) +
+                  (pins + given) * sizeof(void *);
+    size_t staging = staging_size(message, plan);
+    struct loan loan;
+    if (!backlog_admit(stream, pool_block_size(size) + (staging ? pool_block_size(staging) : 0),
+                       &loan))
+        return PARCEL_EAGAIN;
+    struct send *send = stream_take_memory(stream, size);
+    if (!send) {
+        backlog_repay(stream, &loan);
+        return PARCEL_ENOMEM;
+    }
+    *send = (struct send){.loan = loan, .remote = (void *)(send + 1)};
+    send->pins = (void *)(send->remote + plan->remote_count);
+    send->given = (void *)(send->pins + pins);
+    list_init(&send->in_stream);
+    /* The user's callbacks are added on acceptance, so that a refusal runs none. */
+    completion_begin(&send->completion, stream, &(parcel_completion){0});
+    *created = send;
+    if (plan->flags & WIRE_TAGGED && (send->id = ids_add(&stream->lane->sends, send)) == 0)
+        return PARCEL_ENOMEM;
+    if (staging && (send->staging = stream_take_memory(stream, staging)) == NULL)
+        return PARCEL_ENOMEM;
+    return 0;
+}
+
+/* Registrations are limited, and the stream's earlier sends will give theirs back. */
+static int explain_pin_refusal(struct stream *stream, int status, parcel_error *error)
+{
+    if (status != PARCEL_ENOMEM || list_empty(&stream->sender.sends))
+        return fail(error, status, "%s", stream->rail->link->trouble.text);
+    backlog_await_room(stream, 1);
+    return PARCEL_EAGAIN;
+}
+
+static int prepare(struct send *send, const parcel_message *message, const struct wire_plan *plan,
+                   parcel_error *error)
+{
+    struct stream *stream = send->completion.stream;
+    if (plan->remote_count == 0 && !send->staging)
+        return 0;
+    int status = expose(send, message, plan);
+    if (status < 0)
+        return explain_pin_refusal(stream, status, error);
+    if (!send->staging)
+        return 0;
+    lane_unlock(stream->lane);
+    fill_staging(send, message, plan);
+    lane_lock(stream->lane);
+    return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
+}
+
+static int enqueue(struct send *send, const parcel_message *message, struct wire_plan *plan)
+{
+    struct stream *stream = send->completion.stream;
+    struct engine *engine = stream->lane->engine;
+    struct link_piece tail = {0};
+    if (plan->gathered != WIRE_NO_PIECE) {
+        parcel_chunk bytes = wire_piece(message, plan->gathered);
+        struct pin **pin = &send->pins[send->pin_count];
+        if (rail_pin_locally(stream->rail, bytes.data, bytes.size, LINK_SOURCE, pin) == 0) {
+            tail = pin_piece(*pin, bytes.data, bytes.size);
+            send->pin_count++;
+        } else {
+            plan->gathered = WIRE_NO_PIECE;
+        }
+    }
+    unsigned char *record = NULL;
+    int status =
+        outbox_reserve(stream, plan->record_size, plan->record_size - tail.size, true, &record);
+    if (status < 0)
+        return status;
+
+    struct wire_arrangement arranged = {
+        .tags.send = send->id, .seal = stream->sender.seal, .remote = send->remote};
+    if (plan->flags & WIRE_SPILLED)
+        arranged.manifest = extent_of(send->pins[0], send->staging, plan->manifest_size);
+    size_t written = wire_write_record(record, plan, message, &arranged);
+    for (size_t piece = 0; message->flags & PARCEL_GIVE && piece <= message->chunk_count; piece++)
+        send->given[send->given_count++] = wire_piece(message, piece).data;
+    send->awaits = (send->id ? AWAITS_NOTE : 0U) | (tail.size ? AWAITS_TAIL : 0U);
+    send->completion.callbacks = message->completion;
+    send->completion.action = message->action;
+    if (engine->options.timing)
+        send->completion.started = engine->host->now(engine->host);
+    list_append(&stream->sender.sends, &send->in_stream);
+    bool is_over = send->awaits == 0;
+    outbox_commit(stream, written, &tail, tail.size ? send : NULL, urgency_of(message));
+    if (is_over)
+        stop_awaiting(send, 0, 0);
+    return 0;
+}
+
+static int post_followed(struct stream *stream, const parcel_message *message,
+                         struct wire_plan *plan, parcel_error *error)
+{
+    struct send *send = NULL;
+    int status = send_create(stream, message, plan, &send);
+    if (status < 0)
+        explain_refusal(status, error);
+    else if ((status = prepare(send, message, plan, error)) == 0 &&
+             (status = enqueue(send, message, plan)) < 0)
+        fail_plainly(error, status);
+    if (status < 0 && send)
+        stop_awaiting(send, 0, status);
+    return status;
+}
+
+static int post_copied(struct stream *stream, const parcel_message *message,
+                       const struct wire_plan *plan, parcel_error *error)
+{
+    unsigned char *record = NULL;
+    int status = outbox_reserve(stream, plan->record_size, plan->record_size, false, &record);
+    if (status < 0)
+        return explain_refusal(status, error);
+    outbox_commit(stream, wire_write_record(record, plan, message, &(struct wire_arrangement){0}),
+                  NULL, NULL, urgency_of(message));
+    return 0;
+}
+
+static int check_pieces(const struct stream *stream, const parcel_message *message,
+                        parcel_error *error)
+{
+    uint64_t allowed = stream->peer->max_parcel;
+    if (message->chunk_count > WIRE_MAX_CHUNKS || (message->chunk_count > 0 && !message->chunks))
+        return fail(error, PARCEL_EINVAL,
+                    "a parcel needs an array of its chunks, and may have %d at most",
+                    WIRE_MAX_CHUNKS);
+    for (size_t piece = 0; piece <= message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(message, piece);
+        if ((!bytes.data && bytes.size > 0) || bytes.flags)
+            return fail(error, PARCEL_EINVAL,
+                        "the body or a chunk has a size but no data, or unknown flags");
+        if (message->flags & PARCEL_GIVE && bytes.data &&
+            !pool_is_block(stream->lane->cache.pool, bytes.data))
+            return fail(error, PARCEL_EINVAL,
+                        "PARCEL_GIVE needs the body and every chunk to come from parcel_alloc");
+        if (bytes.size > allowed)
+            return fail_peer(error, PARCEL_ETOOBIG, stream->peer->id,
+                             "the parcel is larger than peer %" PRIu64
+                             " accepts: its max_parcel is %s",
+                             stream->peer->id, text_of_size(stream->peer->max_parcel).text);
+        allowed -= bytes.size;
+    }
+    return 0;
+}
+
+static int post_on(struct stream *stream, const parcel_message *message, parcel_error *error)
+{
+    const struct link_traits *traits = &stream->rail->link->traits;
+    int status = check_pieces(stream, message, error);
+    if (status < 0)
+        return status;
+    struct wire_limits limits = {outbox_record_limit(stream), traits->small_chunk};
+    struct wire_plan plan = wire_plan(message, completion_is_wanted(&message->completion), limits);
+    if (!lends_buffers(message) && !(plan.flags & WIRE_TAGGED))
+        return post_copied(stream, message, &plan, error);
+    size_t largest = lends_buffers(message) ? wire_gather_candidate(&plan, message) : WIRE_NO_PIECE;
+    if (largest != WIRE_NO_PIECE && wire_piece(message, largest).size >= traits->gather_size)
+        plan.gathered = largest;
+    return post_followed(stream, message, &plan, error);
+}
+
+/* The fast path, for a copied body with no chunks: into the open packet, or straight to the link.
+ */
+static inline bool post_plain(struct stream *stream, parcel_action action, const void *body,
+                              size_t size, enum outbox_urgency urgency)
+{
+    if (!stream || !peer_lives(stream->peer) || size > stream->peer->max_parcel ||
+        (!body && size > 0))
+        return false;
+    size_t record_size = wire_plain_size(size);
+    unsigned char *record =
+        urgency == OUTBOX_BATCH ? outbox_append(&stream->outbox, record_size) : NULL;
+    if (record) {
+        wire_write_plain(record, action, body, size);
+        return true;
+    }
+    _Alignas(WIRE_ALIGNMENT) unsigned char packet[OUTBOX_DIRECT_SIZE];
+    if (record_size > sizeof packet - sizeof(struct wire_header))
+        return false;
+    wire_write_plain(packet + sizeof(struct wire_header), action, body, size);
+    return outbox_inject(stream, packet, record_size, urgency);
+}
+
+static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
+{
+    struct stream *stream = NULL;
+    int status = stream_open(lane, message->to, message->channel, &stream, error);
+    return status < 0 ? status : post_on(stream, message, error);
+}
+
+int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error)
+{
+    const uint64_t *reserved = message->reserved;
+    if (message->flags & ~(uint64_t)(PARCEL_NOW | PARCEL_GIVE) ||
+        reserved[0] | reserved[1] | reserved[2] | reserved[3])
+        return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
+    struct lane *lane = lane_of_channel(engine, message->channel);
+    bool is_plain = message->chunk_count == 0 && !lends_buffers(message);
+    int status = 0;
+    lane_lock(lane);
+    if (!is_plain || !post_plain(stream_find(lane, message->to, message->channel), message->action,
+                                 message->body, message->body_size, urgency_of(message)))
+        status = post_slowly(lane, message, error);
+    lane_count(lane, PARCELS_SENT, status == 0);
+    lane_unlock(lane);
+    return status;
+}
+
+int sender_send(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
+                size_t size)
+{
+    struct lane *lane = engine->lanes;
+    int status = 0;
+    lane_lock(lane);
+    if (unlikely(!post_plain(stream_find(lane, to, 0), action, body, size, OUTBOX_BATCH)))
+        status = post_slowly(
+            lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size},
+            NULL);
+    lane_count(lane, PARCELS_SENT, status == 0);
+    lane_unlock(lane);
+    return status;
+}

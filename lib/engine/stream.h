@@ -1,0 +1,119 @@
+/* A stream: both directions of one channel with one peer. It is made on first contact, and each of
+ * its parts belongs to the module of that name. */
+#pragma once
+
+#include "engine/backlog.h"
+#include "engine/credit.h"
+#include "engine/flush.h"
+#include "engine/inbox.h"
+#include "engine/lane.h"
+#include "engine/outbox.h"
+#include "engine/reader.h"
+#include "engine/receiver.h"
+#include "engine/sender.h"
+#include "engine/watchdog.h"
+
+struct stream {
+    struct lane *lane;
+    struct peer *peer;
+    struct rail *rail;
+    uint64_t address; /* of the peer's lane for this channel */
+    uint32_t channel;
+    unsigned holds; /* by its route until the peer is buried, and by whatever points to it */
+    bool buried;
+
+    struct outbox outbox;
+    struct credit credit;
+    struct inbox inbox;
+    struct receiver receiver;
+    struct sender sender;
+    struct backlog backlog;
+    struct reader reader;
+    struct flush_state flush;
+    struct watchdog watchdog;
+    struct stream_events events;
+
+    /* Local work that a drain waits for, since its callbacks may send. Both only grow. */
+    uint64_t work_begun, work_ended;
+    struct list in_lane, in_receive, in_transmit, in_retry;
+};
+
+/* A lane's streams with one peer. */
+struct route {
+    parcel_peer id;
+    uint32_t channels;
+    struct stream *streams[];
+};
+
+/* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
+int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, struct stream **stream,
+                parcel_error *error);
+void stream_destroy(struct stream *stream);
+/* Ends the work of every stream whose peer no longer lives. */
+void streams_bury_lost(struct lane *lane);
+
+/* The peer has broken the protocol; `offence` is a phrase from the parser. */
+void stream_reject(struct stream *stream, const char *offence);
+/* Takes a post's status. A refusal is tried again on later passes; `refusals` counts the errors in
+ * a row, and too many fail the peer. */
+bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals);
+/* Memory or a registration was refused: tries again on later passes, until the watchdog gives up.
+ */
+void stream_lacks(struct stream *stream, enum shortage shortage);
+
+/* NULL if there is none yet. */
+static inline struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel)
+{
+    uint32_t slot = (uint32_t)id;
+    const struct route *route = likely(slot < lane->route_count) ? lane->routes[slot] : NULL;
+    return likely(route && route->id == id && channel < route->channels) ? route->streams[channel]
+                                                                         : NULL;
+}
+
+static inline void stream_hold(struct stream *stream)
+{
+    stream->holds++;
+}
+
+static inline void stream_drop(struct stream *stream)
+{
+    if (--stream->holds == 0)
+        stream_destroy(stream);
+}
+
+static inline void stream_begin_work(struct stream *stream)
+{
+    stream->work_begun++;
+    stream_hold(stream);
+}
+
+static inline void stream_end_work(struct stream *stream)
+{
+    stream->work_ended++;
+    stream_drop(stream);
+}
+
+static inline void stream_schedule_receive(struct stream *stream)
+{
+    list_append_once(&stream->lane->to_receive, &stream->in_receive);
+}
+
+static inline void stream_schedule_transmit(struct stream *stream)
+{
+    list_append_once(&stream->lane->to_transmit, &stream->in_transmit);
+}
+
+static inline void stream_retry_later(struct stream *stream)
+{
+    list_append_once(&stream->lane->to_retry, &stream->in_retry);
+}
+
+static inline void *stream_take_memory(struct stream *stream, size_t size)
+{
+    return cache_take(&stream->lane->cache, size);
+}
+
+static inline void stream_give_memory(struct stream *stream, void *memory)
+{
+    cache_give(&stream->lane->cache, memory);
+}

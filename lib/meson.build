@@ -1,0 +1,104 @@
+library_sources = files(
+  'base/counters.c',
+  'base/error.c',
+  'base/ids.c',
+  'base/lock.c',
+  'base/log.c',
+  'base/options.c',
+  'base/text.c',
+  'base/thread.c',
+  'boot/job.c',
+  'engine/actions.c',
+  'engine/arrival.c',
+  'engine/backlog.c',
+  'engine/collective.c',
+  'engine/completion.c',
+  'engine/credit.c',
+  'engine/engine.c',
+  'engine/events.c',
+  'engine/flush.c',
+  'engine/handle.c',
+  'engine/inbox.c',
+  'engine/lane.c',
+  'engine/outbox.c',
+  'engine/peers.c',
+  'engine/rail.c',
+  'engine/reader.c',
+  'engine/receiver.c',
+  'engine/sender.c',
+  'engine/stream.c',
+  'engine/watchdog.c',
+  'memory/cache.c',
+  'memory/pool.c',
+  'port/inquiry.c',
+  'port/memory.c',
+  'port/port.c',
+  'port/sending.c',
+  'port/waiting.c',
+  'progress/descriptor.c',
+  'progress/pollers.c',
+  'progress/sleepers.c',
+  'progress/topology.c',
+  'progress/wait.c',
+  'store/client.c',
+  'store/protocol.c',
+  'store/server.c',
+  'wire/card.c',
+  'wire/layout.c',
+  'wire/parse.c',
+)
+
+# libfabric is loaded at run time, so only its headers are used here.
+library_dependencies = [libfabric.partial_dependency(compile_args: true), hwloc, threads, dl]
+
+# The tools and tests link to this, to reach what the libraries hide.
+internals_library = static_library(
+  'parcel-internals',
+  library_sources,
+  provider_sources,
+  include_directories: private_includes,
+  dependencies: library_dependencies,
+  c_args: '-fno-semantic-interposition',
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+internals_dep = declare_dependency(
+  link_with: internals_library,
+  include_directories: private_includes,
+  dependencies: library_dependencies,
+)
+
+version_script = files('parcel.map')
+shared_parcel = shared_library(
+  'parcel',
+  link_whole: internals_library,
+  dependencies: library_dependencies,
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'parcel.map', '-Wl,--gc-sections'],
+  link_depends: version_script,
+  version: meson.project_version(),
+  install: true,
+)
+parcel_dep = declare_dependency(link_with: shared_parcel, include_directories: public_includes)
+meson.override_dependency('parcel', parcel_dep)
+
+# The static library is one object with its internal names made local, so that they cannot clash
+# with a program's own.
+joined = custom_target(
+  output: 'joined.o',
+  input: internals_library.extract_all_objects(recursive: true),
+  command: [cc.cmd_array(), '-r', '-nostdlib', '-o', '@OUTPUT@', '@INPUT@'],
+)
+localised = custom_target(
+  output: 'parcel.o',
+  input: joined,
+  command: [find_program('objcopy'), '--localize-hidden', '@INPUT@', '@OUTPUT@'],
+)
+static_library('parcel', localised, link_language: 'c', install: true)
+
+import('pkgconfig').generate(
+  name: 'parcel',
+  description: 'Active messages with zero-copy chunks, over libfabric',
+  libraries: ['-L${libdir}', '-lparcel'],
+  libraries_private: ['-pthread', '-ldl'],
+  requires_private: 'hwloc',
+)

@@ -1,0 +1,99 @@
+/* The public functions for options, counters and reports. */
+#include "base/error.h"
+#include "base/text.h"
+#include "port/port.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error)
+{
+    if (!name || !value)
+        return fail(error, PARCEL_EINVAL, "an option needs a name and a value");
+    lock_acquire(&port->lock);
+    int status = port->state == PORT_NEW ? options_set(&port->engine.options, name, value, error)
+                                         : fail(error, PARCEL_ESTATE,
+                                                "options cannot change once the port has started");
+    lock_release(&port->lock);
+    return status;
+}
+
+int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
+{
+    if (!name || !value)
+        return PARCEL_EINVAL;
+    int status = 0;
+    lock_acquire(&port->lock);
+    if (strcasecmp(name, "fabric") == 0 && port_has_started(port))
+        status =
+            (size_t)snprintf(value, size, "%s", port->fabric.summary) < size ? 0 : PARCEL_EINVAL;
+    else
+        status = options_get(&port->engine.options, name, value, size);
+    lock_release(&port->lock);
+    return status;
+}
+
+static struct counters read_counters(parcel_port *port)
+{
+    struct counters counters = {0};
+    if (port_has_started(port))
+        engine_read_counters(&port->engine, &counters);
+    return counters;
+}
+
+int parcel_counter(parcel_port *port, const char *name, uint64_t *value)
+{
+    char trimmed[64];
+    if (!name || !value || !text_trim(name, trimmed, sizeof trimmed))
+        return PARCEL_EINVAL;
+    for (int counter = 0; counter < COUNTER_COUNT; counter++)
+        if (strcasecmp(trimmed, counter_names[counter].name) == 0) {
+            *value = read_counters(port).of[counter];
+            return 0;
+        }
+    return PARCEL_EINVAL;
+}
+
+static void report_counters(parcel_port *port, FILE *out)
+{
+    struct counters counters = read_counters(port);
+    for (int counter = 0; counter < COUNTER_COUNT; counter++)
+        fprintf(out, "  %-24s %12" PRIu64 "  %s\n", counter_names[counter].name,
+                counters.of[counter], counter_names[counter].meaning);
+}
+
+/* A port that has not started has no topology yet, so the report loads its own. */
+static void report_machine(parcel_port *port, const struct options *options, bool providers,
+                           FILE *out)
+{
+    struct topology loaded = {0};
+    struct topology *topology = port_has_started(port) ? &port->topology : &loaded;
+    parcel_error error;
+    struct ofi_request request = port_fabric_request(options, topology, 1);
+    if (topology == &loaded && topology_load(&loaded, (unsigned)options->pollers, &error) < 0)
+        fprintf(out, "  %s\n", error.text);
+    else if (providers)
+        ofi_report(&request, out);
+    else
+        topology_report(topology, out);
+    topology_destroy(&loaded);
+}
+
+int parcel_report(parcel_port *port, const char *topic, FILE *out)
+{
+    if (!topic || !out)
+        return PARCEL_EINVAL;
+    lock_acquire(&port->lock);
+    struct options options = port->engine.options;
+    lock_release(&port->lock);
+    if (strcasecmp(topic, "options") == 0)
+        options_report(&options, out);
+    else if (strcasecmp(topic, "counters") == 0)
+        report_counters(port, out);
+    else if (strcasecmp(topic, "providers") == 0 || strcasecmp(topic, "topology") == 0)
+        report_machine(port, &options, strcasecmp(topic, "providers") == 0, out);
+    else
+        return PARCEL_EINVAL;
+    return 0;
+}

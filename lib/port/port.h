@@ -1,0 +1,48 @@
+/* A port: an engine, and the threads and descriptors that drive it. */
+#pragma once
+
+#include "engine/engine.h"
+#include "ofi/ofi.h"
+#include "progress/descriptor.h"
+#include "progress/pollers.h"
+
+enum port_state { PORT_NEW, PORT_STARTING, PORT_FAILED, PORT_RUNNING, PORT_CLOSING };
+
+struct parcel_port {
+    _Atomic enum port_state state;
+    atomic_bool is_stopped;
+    struct engine engine;
+    struct engine_host host;
+    struct waiting waiting;
+    struct pollers pollers;
+    struct descriptor descriptor;
+    struct topology topology;
+    struct ofi_description fabric;
+    struct lock lock; /* for the options, and for `regions` */
+    struct list regions;
+    _Atomic uint64_t registered_arenas; /* on every lane */
+    atomic_bool is_woken;               /* by a parcel_wake that no parcel_progress has answered */
+    atomic_uint wakes;
+};
+
+static inline bool port_is_running(const parcel_port *port)
+{
+    return atomic_load_explicit(&port->state, memory_order_acquire) == PORT_RUNNING;
+}
+
+/* While it closes, last callbacks may still free memory and read counters. */
+static inline bool port_has_started(const parcel_port *port)
+{
+    return atomic_load(&port->state) >= PORT_RUNNING;
+}
+
+/* These fail with ESTATE, and say why. */
+int port_check_running(const parcel_port *port, parcel_error *error);
+int port_check_may_block(const parcel_port *port, parcel_error *error);
+
+/* What the port's options ask of libfabric. */
+struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
+                                       size_t ranks);
+/* The drain and goodbye that come before a close. */
+int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error);
+void port_free_regions(parcel_port *port);

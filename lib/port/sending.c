@@ -1,0 +1,55 @@
+/* The public sending functions, and waiting for room on top of them. */
+#include "base/error.h"
+#include "engine/sender.h"
+#include "port/port.h"
+
+#include <inttypes.h>
+
+int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                size_t size)
+{
+    if (unlikely(!port_is_running(port)))
+        return PARCEL_ESTATE;
+    return sender_send(&port->engine, to, action, body, size);
+}
+
+struct attempt {
+    struct engine *engine;
+    const parcel_message *message;
+    parcel_error *error;
+    int status;
+};
+
+static bool is_answered(void *arg)
+{
+    struct attempt *attempt = arg;
+    attempt->status = sender_post(attempt->engine, attempt->message, attempt->error);
+    return attempt->status != PARCEL_EAGAIN;
+}
+
+int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                parcel_error *error)
+{
+    int status =
+        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
+    if (status < 0)
+        return status;
+    struct attempt attempt = {&port->engine, message, error, 0};
+    if (likely(is_answered(&attempt)) ||
+        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, &attempt, timeout_ms)))
+        return attempt.status;
+    return fail_peer(error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT, message->to,
+                     "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
+                     timeout_ms == 0 ? "there is no room in" : "timed out waiting for room in",
+                     message->to, message->channel);
+}
+
+void parcel_push(parcel_port *port)
+{
+    for (unsigned index = 0; port_is_running(port) && index < port->engine.lane_count; index++) {
+        struct lane *lane = &port->engine.lanes[index];
+        lane_lock(lane);
+        lane_push(lane);
+        lane_unlock(lane);
+    }
+}

@@ -1,0 +1,39 @@
+/* Where this process runs, from hwloc: its cores, their memory, and the NICs near them. */
+#pragma once
+
+#include <parcel/parcel.h>
+#include <pthread.h>
+
+enum { FOOTPRINT_WORDS = 8 };
+
+/* What ranks tell each other, to learn whether they are competing for cores. */
+struct footprint {
+    uint64_t host;
+    uint64_t threads;
+    uint64_t cpus[FOOTPRINT_WORDS]; /* a bit for each, folded if there are more */
+};
+
+struct topology {
+    struct hwloc_topology *machine;
+    struct hwloc_bitmap_s *cpus; /* those that the process was given */
+    struct footprint footprint;
+    double load;              /* the job's threads that will run on our cpus */
+    unsigned earlier_pollers; /* of lower ranks that share them */
+};
+
+/* topology_destroy must follow, even after a failure. */
+int topology_load(struct topology *topology, unsigned pollers, parcel_error *error);
+void topology_destroy(struct topology *topology);
+
+/* Accounts for another rank of the job. */
+void topology_add_rank(struct topology *topology, const struct footprint *other, bool is_earlier);
+bool topology_is_oversubscribed(const struct topology *topology);
+
+/* Higher is nearer; 0 for a device that is not near our cpus, or not known. */
+int topology_nearness(const struct topology *topology, unsigned domain, unsigned bus,
+                      unsigned device, unsigned function);
+/* Asks that the range be placed in memory near our cpus. */
+void topology_place_memory(const struct topology *topology, void *base, size_t size);
+/* Gives a polling thread a core of its own, if there is one to spare. Returns its index, or -1. */
+int topology_bind_poller(const struct topology *topology, pthread_t thread, unsigned index);
+void topology_report(const struct topology *topology, FILE *out);

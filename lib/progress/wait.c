@@ -1,0 +1,159 @@
+/* Drives lanes until a condition holds. */
+#include "progress/wait.h"
+
+#include "base/clock.h"
+
+#include <poll.h>
+#include <sched.h>
+
+enum {
+    IDLE_PASSES_PER_CLOCK_READING = 32,
+    /* A nap is this fraction of the time already spent idle, which bounds the delay that it adds.
+     */
+    NAPS_PER_IDLE_TIME = 16,
+};
+/* Longer than a round trip on any provider, so a conversation never pays for a yield. */
+#define PURE_SPIN (30 * MICROSECOND)
+#define SHORTEST_NAP (20 * MICROSECOND)
+#define LONGEST_NAP (4 * MILLISECOND)
+
+void waiting_init(struct waiting *waiting, struct engine *engine)
+{
+    *waiting = (struct waiting){.engine = engine, .idleness.since = clock_now()};
+    sleepers_init(&waiting->sleepers);
+}
+
+void waiting_destroy(struct waiting *waiting)
+{
+    sleepers_destroy(&waiting->sleepers);
+}
+
+bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
+{
+    struct engine *engine = waiting->engine;
+    bool got_on = false;
+    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step) {
+        struct lane *lane = &engine->lanes[index];
+        if (insists)
+            lane_lock(lane);
+        else if (!lock_try_politely(&lane->lock))
+            continue;
+        if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
+            lane->armed = false;
+        bool lane_got_on = lane_progress(lane);
+        lane_unlock(lane);
+        if (lane_got_on)
+            sleepers_ring_those_with_conditions(&waiting->sleepers);
+        got_on |= lane_got_on;
+    }
+    return got_on;
+}
+
+uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes)
+{
+    uint64_t mark = 0;
+    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step)
+        mark += lane_progress_mark(&waiting->engine->lanes[index]);
+    return mark;
+}
+
+/* Threads may race here, which at worst restarts the spin. */
+static uint64_t idle_time(const struct waiting *waiting, struct lane_set lanes, uint64_t now)
+{
+    uint64_t mark = waiting_mark(waiting, lanes);
+    if (mark != atomic_load_explicit(&lanes.idleness->mark, memory_order_relaxed)) {
+        atomic_store_explicit(&lanes.idleness->mark, mark, memory_order_relaxed);
+        atomic_store_explicit(&lanes.idleness->since, now, memory_order_relaxed);
+    }
+    return time_until(now, atomic_load_explicit(&lanes.idleness->since, memory_order_relaxed));
+}
+
+static uint64_t nap_after(uint64_t idle)
+{
+    return min_u64(max_u64(idle / NAPS_PER_IDLE_TIME, SHORTEST_NAP), LONGEST_NAP);
+}
+
+bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, uint64_t *wake_at)
+{
+    struct rest rest = {.until = *wake_at};
+    bool armed = true;
+    for (unsigned index = lanes.first; armed && index < waiting->engine->lane_count;
+         index += lanes.step) {
+        struct lane *lane = &waiting->engine->lanes[index];
+        lane_lock(lane);
+        armed = lane_arm(lane, &rest);
+        lock_release(&lane->lock);
+    }
+    *wake_at = rest.needs_naps
+                   ? min_u64(rest.until, now + nap_after(idle_time(waiting, lanes, now)))
+                   : rest.until;
+    return armed;
+}
+
+static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int bell,
+                     uint64_t duration)
+{
+    struct pollfd watched[1 + MAX_LANES] = {{.fd = bell, .events = POLLIN}};
+    nfds_t count = 1;
+    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step) {
+        const struct link *link = waiting->engine->lanes[index].rails[RAIL_FABRIC].link;
+        watched[count++] = (struct pollfd){.fd = link->descriptor, .events = POLLIN};
+    }
+    struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
+    ppoll(watched, count, &timeout, NULL);
+}
+
+/* Returns whether the condition came true instead. It is tested after the lanes are armed: a thread
+ * that makes it true later takes a lane's lock afterwards, and so sees that we are enlisted. */
+static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, uint64_t now,
+                              uint64_t deadline)
+{
+    struct sleeper *sleeper = sleepers_take(&waiting->sleepers);
+    if (sleeper)
+        sleepers_enlist(&waiting->sleepers, sleeper, wait->has_condition);
+    else
+        deadline = min_u64(deadline, now + LONGEST_NAP);
+    bool armed = waiting_arm(waiting, wait->lanes, now, &deadline);
+    bool is_done = wait->until(wait->arg);
+    if (armed && !is_done)
+        sleep_on(waiting, wait->lanes, sleeper ? sleeper->bell : -1, time_until(deadline, now));
+    if (sleeper)
+        sleepers_give(&waiting->sleepers, sleeper);
+    return is_done;
+}
+
+bool waiting_run(struct waiting *waiting, const struct wait *wait)
+{
+    if (wait->until(wait->arg))
+        return true;
+    uint64_t deadline = deadline_after(wait->timeout_ms);
+    uint64_t pure_spin = waiting->is_oversubscribed ? 0 : PURE_SPIN;
+    unsigned spins_left = 0;
+    for (;;) {
+        /* Insisting now and then keeps busy senders from shutting progress out. */
+        bool got_on = waiting_pass(waiting, wait->lanes, spins_left == 0);
+        if (wait->until(wait->arg))
+            return true;
+        if (!got_on && spins_left > 0) {
+            spins_left--;
+            continue;
+        }
+        uint64_t now = clock_now();
+        uint64_t idle = idle_time(waiting, wait->lanes, now);
+        if (now >= deadline)
+            return false;
+        spins_left = 0;
+        if (got_on || idle < min_u64(pure_spin, waiting->engine->options.spin))
+            spins_left = pure_spin ? IDLE_PASSES_PER_CLOCK_READING : 0;
+        else if (idle < waiting->engine->options.spin)
+            sched_yield();
+        else if (sleep_unless_done(waiting, wait, now, deadline))
+            return true;
+    }
+}
+
+bool waiting_until(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms)
+{
+    return waiting_run(waiting,
+                       &(struct wait){waiting_all_lanes(waiting), until, arg, true, timeout_ms});
+}

@@ -1,0 +1,115 @@
+/* The wire format, and nothing else. Every field is little-endian.
+ *
+ *   packet    header | record... | note...
+ *   record    head | [tags] | body                      a parcel with no chunks
+ *             head | [tags] | contents | manifest       chunks, or a body too large to ride along
+ *             head | [tags] | contents | spill          the manifest is too large, and is read
+ * first manifest  extent of the body | extent of each chunk | the bytes that ride along
+ *
+ * The header is 40 bytes and a record's head is 8, so that what follows each head is aligned to 16.
+ */
+#pragma once
+
+#include <assert.h>
+#include <stdint.h>
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
+              "the wire structs are copied as they lie in a 64-bit little-endian host");
+
+enum {
+    WIRE_VERSION = 1,
+    WIRE_ALIGNMENT = 16,
+    WIRE_MAX_CHUNKS = 1 << 28,
+    WIRE_MAX_NOTES = 255,
+    WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
+    WIRE_MIN_WINDOW_LOG2 = 11,
+    WIRE_MAX_WINDOW_LOG2 = 22,
+};
+
+enum wire_packet_flag {
+    WIRE_NUMBERED = 1 << 0, /* has records or notes, and uses up `sequence` */
+    WIRE_PROBE = 1 << 1,    /* asks for an answer, to learn what has arrived */
+    WIRE_ANSWER = 1 << 2,
+};
+
+struct wire_header {
+    uint8_t version;
+    uint8_t flags;
+    uint8_t note_count;
+    uint8_t window_log2; /* the window for the opposite direction */
+    uint32_t source;     /* the sender's slot in the receiver's table of peers */
+    uint64_t token;      /* both ports' random incarnations, combined */
+    uint32_t channel;
+    uint32_t sequence;
+    uint32_t charge;   /* the credit that the records use */
+    uint32_t received; /* opposite direction: the next sequence number expected */
+    uint32_t limit;    /* opposite direction: the total charge allowed so far */
+    uint32_t zero;
+};
+
+enum wire_record_flag {
+    WIRE_TAGGED = 1 << 0,
+    WIRE_MANIFEST = 1 << 1,
+    WIRE_SPILLED = 1 << 2, /* only with WIRE_MANIFEST */
+};
+
+enum { WIRE_SIZE_BITS = 24 };
+
+struct wire_head {
+    uint32_t action;
+    uint32_t shape; /* the bytes that follow, unpadded, with the flags above WIRE_SIZE_BITS */
+};
+
+struct wire_tags {
+    uint64_t send; /* the id to return in a WIRE_NOTE_DONE, or 0 */
+    uint64_t zero;
+};
+
+/* A word of the sender's that holds `value` for as long as its buffers may be believed. */
+struct wire_seal {
+    uint64_t address, key, value;
+};
+
+struct wire_contents {
+    struct wire_seal seal;
+    uint64_t chunk_count;
+};
+
+/* In an extent's size: the bytes are in the manifest, at offset `address`. */
+#define WIRE_RIDES_ALONG (UINT64_C(1) << 63)
+
+struct wire_extent {
+    uint64_t size, address, key;
+};
+
+/* Bytes left at the sender, with each piece padded to the alignment. */
+struct wire_remainder {
+    uint64_t body, chunks;
+};
+
+struct wire_spill {
+    struct wire_extent manifest;
+    struct wire_remainder remainder; /* lets the receiver budget for the whole parcel at once */
+};
+
+/* Notes need no credit, and take effect on arrival, ahead of the parcels still waiting. */
+enum wire_note_kind {
+    WIRE_NOTE_DONE = 1,  /* a: the id from the tags */
+    WIRE_NOTE_NO_ACTION, /* a: the id from the tags, or 0; b: the action */
+    WIRE_NOTE_FLUSH,     /* a: report progress until this many parcels are handled */
+    WIRE_NOTE_HANDLED,   /* a: parcels handled so far */
+    WIRE_NOTE_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
+    WIRE_NOTE_RESULT,    /* down the tree, with the same fields */
+    WIRE_NOTE_GOODBYE,
+};
+
+struct wire_note {
+    uint16_t kind;
+    uint16_t collective;
+    uint32_t round;
+    uint64_t a, b, c;
+};
+
+static_assert(sizeof(struct wire_header) == 40 && sizeof(struct wire_head) == 8, "alignment");
+static_assert(sizeof(struct wire_tags) == 16 && sizeof(struct wire_contents) == 32, "alignment");
+static_assert(sizeof(struct wire_spill) == 40 && sizeof(struct wire_note) == 32, "no padding");

@@ -1,0 +1,145 @@
+/* Decides which of a parcel's bytes ride in its record, and writes the record. */
+#include "wire/layout.h"
+
+static size_t padded(size_t size)
+{
+    return round_up(size, WIRE_ALIGNMENT);
+}
+
+static size_t table_size(size_t chunk_count)
+{
+    return padded((1 + chunk_count) * sizeof(struct wire_extent));
+}
+
+/* The bytes between a record's head and its body, manifest or spill. */
+static size_t preamble_size(unsigned flags)
+{
+    return (flags & WIRE_TAGGED ? sizeof(struct wire_tags) : 0) +
+           (flags & WIRE_MANIFEST ? sizeof(struct wire_contents) : 0);
+}
+
+static struct wire_plan plan_manifest(const parcel_message *message, bool tagged, bool body_rides,
+                                      size_t riding_chunk)
+{
+    struct wire_plan plan = {.manifest_size = table_size(message->chunk_count),
+                             .body_rides = body_rides,
+                             .riding_chunk = riding_chunk,
+                             .gathered = WIRE_NO_PIECE};
+    for (size_t piece = 0; piece <= message->chunk_count; piece++) {
+        size_t size = wire_piece(message, piece).size;
+        if (wire_piece_rides(&plan, piece, size)) {
+            plan.manifest_size += padded(size);
+        } else {
+            *(piece == 0 ? &plan.remainder.body : &plan.remainder.chunks) += padded(size);
+            plan.remote_count++;
+        }
+    }
+    plan.flags = WIRE_MANIFEST | (tagged || plan.remote_count > 0 ? WIRE_TAGGED : 0U);
+    plan.record_size = wire_plain_size(preamble_size(plan.flags) + plan.manifest_size);
+    return plan;
+}
+
+struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits)
+{
+    struct wire_plan plan = {
+        .flags = tagged ? WIRE_TAGGED : 0, .body_rides = true, .gathered = WIRE_NO_PIECE};
+    if (message->chunk_count == 0)
+        plan.record_size = wire_plain_size(preamble_size(plan.flags) + message->body_size);
+    else
+        plan = plan_manifest(message, tagged, true, SIZE_MAX);
+    if (plan.record_size <= limits.record)
+        return plan;
+
+    /* Large chunks stay behind first, since a two-phase handler cannot start without the body. */
+    bool body_is_large = message->body_size > limits.record;
+    plan = plan_manifest(message, tagged, !body_is_large, limits.small_chunk);
+    if (plan.record_size <= limits.record)
+        return plan;
+    if (!body_is_large && message->body_size > 0) {
+        struct wire_plan without_body = plan_manifest(message, tagged, false, limits.small_chunk);
+        if (without_body.record_size <= limits.record)
+            return without_body;
+    }
+    plan.flags |= WIRE_TAGGED | WIRE_SPILLED;
+    plan.record_size = WIRE_MIN_RECORD;
+    return plan;
+}
+
+size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message)
+{
+    size_t best = WIRE_NO_PIECE;
+    size_t best_size = 0;
+    for (size_t piece = 0; piece <= message->chunk_count && !(plan->flags & WIRE_SPILLED);
+         piece++) {
+        size_t size = wire_piece(message, piece).size;
+        if (size > best_size && wire_piece_rides(plan, piece, size)) {
+            best = piece;
+            best_size = size;
+        }
+    }
+    return best;
+}
+
+static unsigned char *put(unsigned char *at, const void *bytes, size_t size)
+{
+    if (size > 0)
+        memcpy(at, bytes, size);
+    return at + size;
+}
+
+/* Zeroes from `at` to the next aligned distance from `start`. */
+static unsigned char *pad(const unsigned char *start, unsigned char *at)
+{
+    size_t used = (size_t)(at - start);
+    memset(at, 0, padded(used) - used);
+    return at + (padded(used) - used);
+}
+
+size_t wire_write_manifest(unsigned char *manifest, const struct wire_plan *plan,
+                           const parcel_message *message, const struct wire_extent *remote)
+{
+    unsigned char *entry = manifest;
+    unsigned char *at = manifest + table_size(message->chunk_count);
+    for (size_t piece = 0; piece <= message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(message, piece);
+        struct wire_extent extent = {.size = bytes.size | WIRE_RIDES_ALONG};
+        if (!wire_piece_rides(plan, piece, bytes.size)) {
+            extent = *remote++;
+        } else if (piece == plan->gathered) {
+            extent.address = plan->manifest_size - padded(bytes.size);
+        } else {
+            extent.address = (uint64_t)(at - manifest);
+            at = pad(manifest, put(at, bytes.data, bytes.size));
+        }
+        entry = put(entry, &extent, sizeof extent);
+    }
+    pad(manifest, entry);
+    return (size_t)(at - manifest);
+}
+
+size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
+                         const parcel_message *message, const struct wire_arrangement *arranged)
+{
+    unsigned char *const after_head = record + sizeof(struct wire_head);
+    unsigned char *at = after_head;
+    bool gathers = plan->gathered != WIRE_NO_PIECE;
+    if (plan->flags & WIRE_TAGGED)
+        at = put(at, &arranged->tags, sizeof arranged->tags);
+    if (plan->flags & WIRE_MANIFEST)
+        at = put(at, &(struct wire_contents){arranged->seal, message->chunk_count},
+                 sizeof(struct wire_contents));
+
+    if (plan->flags & WIRE_SPILLED)
+        at = put(at, &(struct wire_spill){arranged->manifest, plan->remainder},
+                 sizeof(struct wire_spill));
+    else if (plan->flags & WIRE_MANIFEST)
+        at += wire_write_manifest(at, plan, message, arranged->remote);
+    else if (!gathers)
+        at = put(at, message->body, message->body_size);
+
+    size_t size =
+        (size_t)(at - after_head) + (gathers ? wire_piece(message, plan->gathered).size : 0);
+    struct wire_head head = {message->action, (uint32_t)size | plan->flags << WIRE_SIZE_BITS};
+    put(record, &head, sizeof head);
+    return (size_t)((gathers ? at : pad(record, at)) - record);
+}

@@ -1,0 +1,86 @@
+/* Sizes a parcel's record and lays it out. The fit check and the writer share one plan. */
+#pragma once
+
+#include "base/util.h"
+#include "wire/format.h"
+
+#include <parcel/parcel.h>
+#include <string.h>
+
+/* A parcel's pieces are its body (piece 0) and then its chunks. */
+#define WIRE_NO_PIECE SIZE_MAX
+
+/* The record that every parcel can be reduced to. */
+#define WIRE_MIN_RECORD                                                                            \
+    (sizeof(struct wire_head) + sizeof(struct wire_tags) + sizeof(struct wire_contents) +          \
+     sizeof(struct wire_spill))
+
+struct wire_limits {
+    size_t record;      /* the largest record: a multiple of 16, and at least WIRE_MIN_RECORD */
+    size_t small_chunk; /* when not everything fits, chunks up to this size still ride along */
+};
+
+struct wire_plan {
+    unsigned flags;       /* enum wire_record_flag */
+    size_t record_size;   /* padded */
+    size_t manifest_size; /* padded */
+    bool body_rides;
+    size_t riding_chunk; /* chunks up to this size ride along */
+    size_t remote_count; /* pieces left at the sender */
+    struct wire_remainder remainder;
+    size_t gathered; /* a piece that the link appends from the caller's memory, or WIRE_NO_PIECE */
+};
+
+/* What the sender has arranged for a plan. */
+struct wire_arrangement {
+    struct wire_tags tags;
+    struct wire_seal seal;
+    const struct wire_extent *remote; /* one for each piece left at the sender, in order */
+    struct wire_extent manifest;      /* where a spilled manifest can be read */
+};
+
+static inline parcel_chunk wire_piece(const parcel_message *message, size_t piece)
+{
+    if (piece == 0)
+        return (parcel_chunk){.data = without_const(message->body), .size = message->body_size};
+    return message->chunks[piece - 1];
+}
+
+static inline bool wire_piece_rides(const struct wire_plan *plan, size_t piece, size_t size)
+{
+    return piece == 0 ? plan->body_rides : size <= plan->riding_chunk;
+}
+
+static inline size_t wire_plain_size(size_t body_size)
+{
+    return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
+}
+
+/* The fast path: an untagged parcel with no chunks, in wire_plain_size bytes at `record`. */
+static inline void wire_write_plain(unsigned char *record, parcel_action action, const void *body,
+                                    size_t size)
+{
+    struct wire_head head = {action, (uint32_t)size};
+    /* Padding is zeroed first, so that no old bytes of the buffer reach the peer. */
+    memset(record + wire_plain_size(size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
+    memcpy(record, &head, sizeof head);
+    if (size == sizeof(uint64_t))
+        memcpy(record + sizeof head, body, sizeof(uint64_t)); /* one move in place of a call */
+    else if (size > 0)
+        memcpy(record + sizeof head, body, size);
+}
+
+/* The sizes must add up to less than 2^60. A parcel that leaves bytes behind is always tagged. */
+struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits);
+
+/* The largest piece that could be gathered, or WIRE_NO_PIECE. Set plan->gathered to take it up. */
+size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message);
+
+/* Writes at most plan->record_size bytes, and returns how many. A gathered piece must follow them
+ * directly, and ends the packet. */
+size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
+                         const parcel_message *message, const struct wire_arrangement *arranged);
+
+/* Writes a spilled manifest: plan->manifest_size bytes. */
+size_t wire_write_manifest(unsigned char *manifest, const struct wire_plan *plan,
+                           const parcel_message *message, const struct wire_extent *remote);

@@ -1,0 +1,83 @@
+/* Parses packets, trusting nothing. Each function returns NULL, or a phrase saying what is wrong.
+ */
+#pragma once
+
+#include "base/util.h"
+#include "wire/format.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+/* The records of a packet that have not been read yet. */
+struct wire_cursor {
+    const unsigned char *at, *end;
+};
+
+struct wire_packet {
+    struct wire_header header;
+    struct wire_cursor records; /* the notes begin at its end */
+};
+
+struct wire_record {
+    uint32_t action;
+    unsigned flags;
+    struct wire_tags tags;
+    struct wire_contents contents;
+    struct wire_spill spill;
+    const unsigned char *bytes; /* the body or the manifest, unless spilled */
+    size_t size;
+};
+
+struct wire_manifest {
+    const unsigned char *bytes;
+    size_t size;
+    size_t chunk_count;
+};
+
+const char *wire_parse_packet(const unsigned char *bytes, size_t size, struct wire_packet *packet);
+struct wire_note wire_note_at(const struct wire_packet *packet, unsigned index);
+
+/* Reads the next record, and moves the cursor past it. */
+const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
+                              struct wire_record *record);
+
+/* Checks every extent, and adds up what is left at the sender. */
+const char *wire_check_manifest(const struct wire_manifest *manifest, uint64_t max_parcel,
+                                struct wire_remainder *remainder);
+
+/* The extent of the body (piece 0) or of a chunk, in a manifest that has been checked. */
+static inline struct wire_extent wire_extent_at(const struct wire_manifest *manifest, size_t piece)
+{
+    struct wire_extent extent;
+    memcpy(&extent, manifest->bytes + piece * sizeof extent, sizeof extent);
+    return extent;
+}
+
+static inline bool wire_extent_rides(struct wire_extent extent)
+{
+    return extent.size & WIRE_RIDES_ALONG;
+}
+
+static inline size_t wire_extent_size(struct wire_extent extent)
+{
+    return extent.size & ~WIRE_RIDES_ALONG;
+}
+
+/* The fast path: true if the next record is whole, untagged and has no chunks. Flags make `shape`
+ * larger than any packet, so one comparison checks both. */
+static inline bool wire_peek_plain(const struct wire_cursor *cursor, struct wire_head *head)
+{
+    size_t left = (size_t)(cursor->end - cursor->at);
+    if (left < sizeof *head)
+        return false;
+    memcpy(head, cursor->at, sizeof *head);
+    return head->shape <= left - sizeof *head;
+}
+
+/* Moves past a record with `size` bytes after its head. A packet's last one may lack its padding.
+ */
+static inline void wire_skip(struct wire_cursor *cursor, size_t size)
+{
+    cursor->at += min_u64(round_up(sizeof(struct wire_head) + size, WIRE_ALIGNMENT),
+                          (size_t)(cursor->end - cursor->at));
+}

@@ -1,0 +1,41 @@
+project(
+  'libparcel',
+  'c',
+  version: '0.1.0',
+  license: 'BSD-3-Clause',
+  meson_version: '>=1.0.0',
+  default_options: ['c_std=c11', 'buildtype=debugoptimized', 'warning_level=3'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  cc.get_supported_arguments(
+    '-Wcast-qual',
+    '-Wconversion',
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wundef',
+    '-Wvla',
+    '-Wwrite-strings',
+  ),
+  language: 'c',
+)
+
+libfabric = dependency('libfabric', version: '>=1.17', include_type: 'system')
+hwloc = dependency('hwloc', version: '>=2.1', include_type: 'system')
+threads = dependency('threads')
+dl = dependency('dl')
+
+public_includes = include_directories('include')
+private_includes = include_directories('include', 'lib', 'providers')
+install_subdir('include/parcel', install_dir: get_option('includedir'))
+
+subdir('providers')
+subdir('lib')
+subdir('tools')
+subdir('bench')
+subdir('examples')
+subdir('test')

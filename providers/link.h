@@ -1,0 +1,109 @@
+/* A link: a way to move packets and read remote memory. It is all the engine knows of a provider.
+ *
+ * Each lane has links of its own, and calls them only under its lock. A link may reorder packets
+ * and completions. Calls return 0, PARCEL_EAGAIN (nothing was done: poll, then try again), or
+ * another code with the reason in `trouble`. */
+#pragma once
+
+#include "base/list.h"
+
+#include <parcel/parcel.h>
+#include <sys/uio.h>
+
+enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 2 };
+
+/* What a link can do, and the thresholds that suit it. */
+struct link_traits {
+    size_t inject_size; /* the largest inject */
+    size_t packet_size; /* the largest packet, either way */
+    size_t batch_size;  /* how full a packet of many parcels should get */
+    size_t packet_cost; /* provider memory that a packet in flight can hold, whatever its size */
+    size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
+    size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
+    size_t read_size;   /* the largest read */
+    bool needs_local_pins; /* for what it sends from and reads into */
+    bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
+    bool reads_in_order;   /* reads from one peer take their bytes in the order posted */
+};
+
+enum link_access {
+    LINK_SOURCE = 1 << 0, /* sent from, or read by peers */
+    LINK_TARGET = 1 << 1, /* read into */
+};
+
+struct link_pin {
+    void *handle;
+    void *descriptor;
+    uint64_t key;
+    uintptr_t origin; /* subtract it from a pointer to get the address that peers read */
+};
+
+struct link_piece {
+    void *data;
+    size_t size;
+    void *descriptor; /* from a pin, if the link needs local ones */
+};
+
+/* A send or read in flight. It is the link's from a successful post to its event. */
+struct link_op {
+    void *provider_context[8];
+    union { /* for the link's use */
+        struct list in_link;
+        struct {
+            struct iovec iov[LINK_MAX_PIECES];
+            void *descriptors[LINK_MAX_PIECES];
+        };
+    };
+};
+
+/* A received packet, aligned to 16. It is the engine's from its event until recycled. */
+struct link_packet {
+    unsigned char *data;
+    size_t size;
+    /* The rest is for the engine's use. */
+    struct list in_engine;
+    void *owner;
+    uint32_t sequence, charge;
+    size_t records_end;
+};
+
+/* Either a packet or the end of an operation. A failure is the last event of its poll. */
+struct link_event {
+    struct link_packet *packet;
+    struct link_op *op;
+    int status;
+};
+
+struct link;
+
+struct link_methods {
+    /* Makes an address from another link's name. No traffic results. */
+    int (*resolve)(struct link *link, const void *name, size_t size, uint64_t *address);
+    /* The bytes are free on return. There is no event, even if the packet is lost. */
+    int (*inject)(struct link *link, uint64_t to, const void *data, size_t size);
+    int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+                struct link_op *op);
+    int (*read)(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
+                uint64_t key, struct link_op *op);
+    /* Returns the number of events, which is never negative. */
+    int (*poll)(struct link *link, struct link_event *events, int most);
+    void (*recycle)(struct link *link, struct link_packet *packet);
+    /* Both are NULL for a link that reads by plain address. */
+    int (*pin)(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
+    void (*unpin)(struct link *link, struct link_pin *pin);
+    /* Prepares for sleep, or returns false if the link must be polled first. */
+    bool (*arm)(struct link *link);
+    /* Frees the link with its pins and packets. Operations in flight end with no event. */
+    void (*close)(struct link *link);
+};
+
+struct link {
+    const struct link_methods *methods;
+    struct link_traits traits;
+    int descriptor;   /* readable when an armed link has work, or -1 */
+    bool needs_naps;  /* nothing tells a sleeper of a packet, so it must wake up and look */
+    bool has_nothing; /* a link may set this to be skipped by idle polls */
+    unsigned char name[LINK_MAX_NAME];
+    size_t name_size;
+    parcel_error trouble;
+};

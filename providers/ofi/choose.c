@@ -1,0 +1,210 @@
+/* Asks libfabric what it has, and picks from the answer. */
+#include "ofi/choose.h"
+
+#include "base/error.h"
+#include "ofi/profile.h"
+
+#include <ctype.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+struct fi_info *ofi_query(const struct ofi_library *library, const char *provider)
+{
+    struct fi_info *found = NULL;
+    struct fi_info *hints = library->dupinfo(NULL);
+    if (!hints)
+        return NULL;
+    /* No ordering is asked for: packets are numbered, and shm reads faster without it. */
+    hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->domain_attr->mr_mode =
+        FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN; /* each lane has a domain, under its lock */
+    hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
+    if (!provider || hints->fabric_attr->prov_name)
+        library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
+    library->freeinfo(hints);
+    return found;
+}
+
+struct fi_info *ofi_query_installed(const struct ofi_library *library)
+{
+    struct fi_info *found = NULL;
+    library->getinfo(OFI_API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
+    return found;
+}
+
+bool ofi_is_first_of_provider(const struct fi_info *list, const struct fi_info *entry)
+{
+    while (strcmp(list->fabric_attr->prov_name, entry->fabric_attr->prov_name) != 0)
+        list = list->next;
+    return list == entry;
+}
+
+enum reach {
+    REACHES_LINK,
+    REACHES_NETWORK_BY_IPV6,
+    REACHES_NETWORK,
+    REACHES_HOST_BY_IPV6,
+    REACHES_HOST
+};
+
+static enum reach reach_of(const struct fi_info *info)
+{
+    bool is_ip = info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
+                 info->addr_format == FI_SOCKADDR_IN6;
+    const struct sockaddr_in *v4 = info->src_addr;
+    const struct sockaddr_in6 *v6 = info->src_addr;
+    if (is_ip && v4 && v4->sin_family == AF_INET)
+        return ntohl(v4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET ? REACHES_HOST
+                                                                                : REACHES_NETWORK;
+    if (!is_ip || !v6 || v6->sin6_family != AF_INET6)
+        return REACHES_NETWORK;
+    if (IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr))
+        return REACHES_HOST_BY_IPV6;
+    return IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr) ? REACHES_LINK : REACHES_NETWORK_BY_IPV6;
+}
+
+/* The right reach matters most, and then the NIC nearest to our cores. */
+static int merit_of(const struct fi_info *info, const struct ofi_request *request)
+{
+    enum { PER_STEP_OF_REACH = 1000 };
+    int reach = (int)reach_of(info);
+    if (!request->stays_on_host && reach >= REACHES_HOST_BY_IPV6)
+        reach -= REACHES_HOST + 1;
+    const struct fi_bus_attr *bus = info->nic ? info->nic->bus_attr : NULL;
+    if (!bus || bus->bus_type != FI_BUS_PCI)
+        return reach * PER_STEP_OF_REACH;
+    const struct fi_pci_attr *pci = &bus->attr.pci;
+    struct pci_address address = {pci->domain_id, pci->bus_id, pci->device_id, pci->function_id};
+    return reach * PER_STEP_OF_REACH + request->nearness(request->nearness_arg, address);
+}
+
+/* Asking for a core provider also brings the layers over it; `exact` leaves those out. */
+static bool is_of(const struct fi_info *info, const char *provider, bool exact)
+{
+    return !exact || strcmp(info->fabric_attr->prov_name, provider) == 0;
+}
+
+static const struct fi_info *best_of(const struct fi_info *list, const char *provider, bool exact,
+                                     const struct ofi_request *request)
+{
+    const struct fi_info *best = NULL;
+    bool any_interface = strcmp(request->interface, "auto") == 0;
+    for (const struct fi_info *info = list; info; info = info->next)
+        if (is_of(info, provider, exact) &&
+            (any_interface || strcasecmp(info->domain_attr->name, request->interface) == 0) &&
+            (!best || merit_of(info, request) > merit_of(best, request)))
+            best = info;
+    return best;
+}
+
+static void append_once(parcel_error *list, const char *name)
+{
+    size_t length = strlen(name);
+    for (const char *at = list->text; (at = strstr(at, name)) != NULL; at++)
+        if ((at == list->text || at[-1] == ' ') && (at[length] == ',' || at[length] == '\0'))
+            return;
+    error_append(list, "%s%s", list->text[0] ? ", " : "", name);
+}
+
+static bool is_installed(const struct ofi_library *library, const char *name)
+{
+    struct fi_info *installed = ofi_query_installed(library);
+    const struct fi_info *info = installed;
+    size_t length = strcspn(name, ";");
+    while (info && !(strncmp(info->fabric_attr->prov_name, name, length) == 0 &&
+                     info->fabric_attr->prov_name[length] == '\0'))
+        info = info->next;
+    bool found = info != NULL;
+    library->freeinfo(installed);
+    return found;
+}
+
+static int refuse_provider(const struct ofi_library *library, const char *name, parcel_error *error)
+{
+    parcel_error usable = {0};
+    struct fi_info *all = ofi_query(library, NULL);
+    for (const struct fi_info *info = all; info; info = info->next) {
+        const char *public_name = ofi_profile_for(info->fabric_attr->prov_name)->public_name;
+        append_once(&usable, public_name ? public_name : info->fabric_attr->prov_name);
+    }
+    library->freeinfo(all);
+    const char *why = "libfabric offers no such provider on this host";
+    if (strcmp(name, "auto") == 0)
+        why = "no network provider is usable";
+    else if (is_installed(library, name))
+        why = "it has no device here that offers reliable datagrams and remote reads";
+    const char *filter = getenv("FI_PROVIDER");
+    fail(error, PARCEL_EFABRIC, "provider \"%s\" is not available: %s; the usable providers are %s",
+         name, why, usable.text[0] ? usable.text : "none");
+    if (filter)
+        error_append(error, " (with FI_PROVIDER=%s)", filter);
+    return PARCEL_EFABRIC;
+}
+
+int ofi_choose(const struct ofi_library *library, const struct ofi_request *request,
+               struct fi_info **chosen, parcel_error *error)
+{
+    char name[64] = "";
+    for (size_t from = 0, to = 0; request->provider[from] && to < sizeof name - 1; from++)
+        if (!isspace((unsigned char)request->provider[from]))
+            name[to++] = (char)tolower((unsigned char)request->provider[from]);
+    const char *const as_given[] = {name, NULL};
+    const char *const *ours = ofi_candidates_for(name);
+    parcel_error interfaces = {0};
+
+    for (const char *const *candidate = ours ? ours : as_given; *candidate; candidate++) {
+        struct fi_info *list = ofi_query(library, *candidate);
+        const struct fi_info *best = best_of(list, *candidate, ours != NULL, request);
+        bool found = best != NULL;
+        *chosen = found ? library->dupinfo(best) : NULL;
+        for (const struct fi_info *info = list; info; info = info->next)
+            if (is_of(info, *candidate, ours != NULL))
+                append_once(&interfaces, info->domain_attr->name);
+        library->freeinfo(list);
+        if (found)
+            return *chosen ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+    }
+    if (interfaces.text[0] == '\0')
+        return refuse_provider(library, name, error);
+    return fail(error, PARCEL_EFABRIC, "provider %s has no interface \"%s\"; it has %s", name,
+                request->interface, interfaces.text);
+}
+
+struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_request *request)
+{
+    struct link_traits traits = ofi_profile_for(info->fabric_attr->prov_name)->traits;
+    size_t largest = info->ep_attr->max_msg_size;
+    traits.packet_size =
+        min_u64(request->packet_size ? request->packet_size : traits.packet_size, largest);
+    traits.read_size = min_u64(request->read_size ? request->read_size : traits.read_size, largest);
+    traits.batch_size = min_u64(traits.batch_size, traits.packet_size);
+    traits.inject_size =
+        min_u64(min_u64(traits.inject_size, info->tx_attr->inject_size), traits.packet_size);
+    if (info->tx_attr->iov_limit < LINK_MAX_PIECES)
+        traits.gather_size = SIZE_MAX;
+    traits.needs_local_pins = info->domain_attr->mr_mode & FI_MR_LOCAL;
+    traits.pins_lock_pages = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
+    return traits;
+}
+
+void ofi_describe(const struct ofi_library *library, const struct fi_info *info,
+                  struct ofi_description *description)
+{
+    const char *provider = info->fabric_attr->prov_name;
+    const char *public_name = ofi_profile_for(provider)->public_name;
+    uint32_t version = library->version();
+    snprintf(description->provider, sizeof description->provider, "%s",
+             public_name ? public_name : provider);
+    snprintf(description->interface, sizeof description->interface, "%s", info->domain_attr->name);
+    snprintf(description->protocol, sizeof description->protocol, "%.20s (protocol %u.%u)",
+             provider, info->ep_attr->protocol & 0xffU, info->ep_attr->protocol_version & 0xffU);
+    snprintf(description->summary, sizeof description->summary, "%s on %s, libfabric %u.%u",
+             provider, info->domain_attr->name, FI_MAJOR(version), FI_MINOR(version));
+}

@@ -1,0 +1,30 @@
+/* libfabric's entry points, loaded at run time.
+ *
+ * Loading it, and opening some providers, installs signal handlers that exit the process. Linking
+ * to it would run that code before main, where nothing could undo it. */
+#pragma once
+
+#include <parcel/parcel.h>
+#include <rdma/fabric.h>
+#include <signal.h>
+
+/* The oldest release supported. Asking for it gives the same behaviour on every later one. */
+#define OFI_API_VERSION FI_VERSION(1, 17)
+
+enum { OFI_GUARDED_SIGNALS = 6 };
+
+struct ofi_library {
+    uint32_t (*version)(void);
+    int (*getinfo)(uint32_t version, const char *node, const char *service, uint64_t flags,
+                   const struct fi_info *hints, struct fi_info **info);
+    struct fi_info *(*dupinfo)(const struct fi_info *info);
+    void (*freeinfo)(struct fi_info *info);
+    int (*fabric)(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context);
+    const char *(*strerror)(int code);
+    struct sigaction dispositions[OFI_GUARDED_SIGNALS];
+};
+
+/* Brackets all set-up, one thread at a time. Leaving puts the process's signal handlers back, and
+ * must follow a successful entry. The functions stay valid afterwards. */
+int ofi_library_enter(struct ofi_library *library, parcel_error *error);
+void ofi_library_leave(struct ofi_library *library);

@@ -1,0 +1,93 @@
+/* Registers memory, in whichever way the provider's mr_mode asks for. */
+#include "base/error.h"
+#include "ofi/endpoint.h"
+
+#include <stdlib.h>
+
+enum { KEY_ATTEMPTS = 8 };
+
+struct region {
+    struct list in_endpoint;
+    struct fid_mr *mr;
+};
+
+/* As wide as the provider allows, less bit 31, which rxm keeps for itself. */
+static bool choose_key(struct endpoint *endpoint, uint64_t *key)
+{
+    const struct fi_domain_attr *domain = endpoint->info->domain_attr;
+    *key = 0;
+    if (domain->mr_mode & FI_MR_PROV_KEY)
+        return true;
+    if (!random_take(&endpoint->random, key))
+        return false;
+    if (domain->mr_key_size < sizeof *key)
+        *key &= (UINT64_C(1) << 8 * domain->mr_key_size) - 1;
+    *key &= ~(UINT64_C(1) << 31);
+    return true;
+}
+
+static int open_region(struct endpoint *endpoint, void *base, size_t size, uint64_t access,
+                       struct fid_mr **mr)
+{
+    int result = -FI_ENOKEY;
+    uint64_t key;
+    for (int attempt = 0;
+         attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(endpoint, &key); attempt++)
+        result = fi_mr_reg(endpoint->domain, base, size, access, 0, key, 0, mr, NULL);
+    if (result < 0)
+        return endpoint_fail(endpoint, "fi_mr_reg", result);
+    if (!(endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
+        return 0;
+    result = fi_mr_bind(*mr, &endpoint->ep->fid, 0);
+    if (result == 0)
+        result = fi_mr_enable(*mr);
+    if (result == 0)
+        return 0;
+    fi_close(&(*mr)->fid);
+    return endpoint_fail(endpoint, "binding a region to its endpoint", result);
+}
+
+int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64_t fi_access,
+                      struct link_pin *pin)
+{
+    struct region *region = malloc(sizeof *region);
+    if (!region)
+        return fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
+    int status = open_region(endpoint, base, size, fi_access, &region->mr);
+    if (status < 0) {
+        free(region);
+        return status;
+    }
+    list_append(&endpoint->regions, &region->in_endpoint);
+    bool by_address = endpoint->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    *pin = (struct link_pin){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
+                             by_address ? 0 : (uintptr_t)base};
+    return 0;
+}
+
+/* Peers are never given the right to write. */
+int endpoint_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin)
+{
+    uint64_t fi_access = (access & LINK_SOURCE ? FI_SEND | FI_REMOTE_READ : 0) |
+                         (access & LINK_TARGET ? FI_READ : 0);
+    return endpoint_register(endpoint_of(link), base, size, fi_access, pin);
+}
+
+static void close_region(struct region *region)
+{
+    list_remove(&region->in_endpoint);
+    fi_close(&region->mr->fid);
+    free(region);
+}
+
+void endpoint_unpin(struct link *link, struct link_pin *pin)
+{
+    (void)link;
+    close_region(pin->handle);
+}
+
+void endpoint_unpin_all(struct endpoint *endpoint)
+{
+    list_each (node, &endpoint->regions)
+        close_region(container_of(node, struct region, in_endpoint));
+}

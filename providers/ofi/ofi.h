@@ -1,0 +1,32 @@
+/* The libfabric link, as the rest of the library sees it. No fi_* type leaves this directory. */
+#pragma once
+
+#include "link.h"
+
+struct pci_address {
+    unsigned domain, bus, device, function;
+};
+
+struct ofi_request {
+    const char *provider, *interface; /* the options of those names */
+    bool stays_on_host;               /* so loopback will do, and nothing else should be opened */
+    size_t peers;                     /* addresses to expect */
+    size_t packet_size, read_size;    /* or 0 for the profile's */
+    /* How close a NIC is to this process: higher is nearer. */
+    int (*nearness)(void *arg, struct pci_address address);
+    void *nearness_arg;
+};
+
+struct ofi_description {
+    char provider[64]; /* what users call it */
+    char interface[64];
+    char protocol[40]; /* both ends must have the same */
+    char summary[192];
+};
+
+/* Opens `count` links, or none. */
+int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
+             struct ofi_description *description, parcel_error *error);
+
+/* Prints the usable providers with their limits, the one chosen, and why the others are not. */
+void ofi_report(const struct ofi_request *request, FILE *out);

@@ -1,0 +1,78 @@
+/* The providers' profiles. docs/providers.md gives the reasons for the figures. */
+#include "ofi/profile.h"
+
+#include <string.h>
+
+/* A read costs three trips through the kernel's network stack, so packets are large. Replies to
+ * reads share one socket, which keeps them in order. */
+#define NATIVE_TCP_TRAITS                                                                          \
+    {                                                                                              \
+        .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 64 * KIB,                      \
+        .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                   \
+        .read_size = 4 * MIB, .reads_in_order = true                                               \
+    }
+
+/* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
+#define RXM_TRAITS                                                                                 \
+    {                                                                                              \
+        .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB,                       \
+        .packet_cost = 16 * KIB, .gather_size = 2 * KIB, .small_chunk = 2 * KIB,                   \
+        .read_size = 4 * MIB                                                                       \
+    }
+
+static const struct ofi_profile profiles[] = {
+    {.provider = "tcp", .traits = NATIVE_TCP_TRAITS, .receive_buffers = 48},
+    /* The same provider under its name in 1.17. */
+    {.provider = "net",
+     .public_name = "tcp",
+     .traits = NATIVE_TCP_TRAITS,
+     .receive_buffers = 48,
+     .waiting = OFI_WAITS_BY_WAITSET},
+    {.provider = "tcp;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
+    {.provider = "verbs;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
+    /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
+     * lock held, so it is kept short. */
+    {.provider = "shm",
+     .traits = {.inject_size = KIB,
+                .packet_size = 4 * KIB,
+                .batch_size = 4 * KIB,
+                .packet_cost = 32 * KIB,
+                .gather_size = KIB,
+                .small_chunk = KIB,
+                .read_size = 4 * MIB},
+     .receive_buffers = 256,
+     .max_peers = 256,
+     .waiting = OFI_CANNOT_WAIT,
+     .uses_shared_memory_files = true,
+     .reads_fail_anonymously = true},
+    {.traits = {.inject_size = 256,
+                .packet_size = 8 * KIB,
+                .batch_size = 8 * KIB,
+                .packet_cost = 16 * KIB,
+                .gather_size = 2 * KIB,
+                .small_chunk = 2 * KIB,
+                .read_size = 4 * MIB},
+     .receive_buffers = 128},
+};
+
+const struct ofi_profile *ofi_profile_for(const char *provider)
+{
+    const struct ofi_profile *profile = profiles;
+    while (profile->provider && strcmp(profile->provider, provider) != 0)
+        profile++;
+    return profile;
+}
+
+const char *const *ofi_candidates_for(const char *name)
+{
+    /* shm is left out of auto: it cannot sleep, and a killed peer can wedge it. */
+    static const char *const automatic[] = {"cxi", "efa", "opx",         "verbs;ofi_rxm",
+                                            "tcp", "net", "tcp;ofi_rxm", NULL};
+    static const char *const tcp[] = {"tcp", "net", "tcp;ofi_rxm", NULL};
+    static const char *const verbs[] = {"verbs;ofi_rxm", NULL};
+    if (strcmp(name, "auto") == 0)
+        return automatic;
+    if (strcmp(name, "tcp") == 0)
+        return tcp;
+    return strcmp(name, "verbs") == 0 ? verbs : NULL;
+}

@@ -1,0 +1,26 @@
+/* What differs between providers and cannot be learnt from fi_getinfo. */
+#pragma once
+
+#include "link.h"
+
+enum ofi_waiting {
+    OFI_WAITS_BY_TRYWAIT, /* a descriptor armed by fi_trywait, where the provider offers one */
+    OFI_WAITS_BY_WAITSET, /* its fi_trywait leaves the descriptor readable; fi_wait clears it */
+    OFI_CANNOT_WAIT,
+};
+
+struct ofi_profile {
+    const char *provider;      /* libfabric's name; NULL matches any */
+    const char *public_name;   /* ours, if it differs */
+    struct link_traits traits; /* ceilings, which the provider's own limits may lower */
+    size_t receive_buffers;
+    size_t max_peers; /* or 0 */
+    enum ofi_waiting waiting;
+    bool uses_shared_memory_files;
+    bool reads_fail_anonymously; /* with an error entry that has no context */
+};
+
+const struct ofi_profile *ofi_profile_for(const char *provider);
+
+/* libfabric's names for one of ours, best first and ended by NULL; or NULL if it is not ours. */
+const char *const *ofi_candidates_for(const char *name);

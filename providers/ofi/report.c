@@ -1,0 +1,103 @@
+/* The providers' part of parcel-info. */
+#include "base/text.h"
+#include "ofi/choose.h"
+#include "ofi/profile.h"
+
+#include <string.h>
+
+static bool is_candidate(const char *asked, const char *provider)
+{
+    for (const char *const *name = ofi_candidates_for(asked); name && *name; name++)
+        if (strcmp(*name, provider) == 0)
+            return true;
+    return false;
+}
+
+static const char *verdict_on(const char *provider, const struct fi_info *chosen,
+                              const struct ofi_request *request)
+{
+    if (chosen && strcmp(provider, chosen->fabric_attr->prov_name) == 0)
+        return "chosen";
+    if (strcmp(request->provider, "auto") != 0 && !is_candidate(request->provider, provider))
+        return "not the one that the provider option names";
+    if (is_candidate("auto", provider))
+        return chosen ? "a faster one is available" : "it lacks the interface asked for";
+    if (strcmp(provider, "shm") == 0)
+        return "only on request: it cannot sleep, and a killed peer can wedge it";
+    return "only on request: it is neither RDMA hardware nor tcp";
+}
+
+static void report_usable(const struct fi_info *first, const char *verdict,
+                          const struct ofi_request *request, FILE *out)
+{
+    const char *provider = first->fabric_attr->prov_name;
+    struct link_traits traits = ofi_traits(first, request);
+    size_t largest = first->ep_attr->max_msg_size;
+    fprintf(out, "  %s: %s\n      interfaces:", provider, verdict);
+    for (const struct fi_info *info = first; info; info = info->next) {
+        const struct fi_info *earlier = first;
+        while (strcmp(earlier->fabric_attr->prov_name, provider) != 0 ||
+               strcmp(earlier->domain_attr->name, info->domain_attr->name) != 0)
+            if ((earlier = earlier->next) == NULL)
+                break;
+        if (earlier == info)
+            fprintf(out, " %s", info->domain_attr->name);
+    }
+    fprintf(out, "\n      inject %s, packet %s, read %s, largest message %s, %zu iovs%s\n",
+            text_of_size(traits.inject_size).text, text_of_size(traits.packet_size).text,
+            text_of_size(traits.read_size).text,
+            largest >> 62 ? "unlimited" : text_of_size(largest).text, first->tx_attr->iov_limit,
+            traits.pins_lock_pages ? ", pins memory" : "");
+}
+
+static bool has_provider(const struct fi_info *list, const char *core)
+{
+    size_t length = strlen(core);
+    for (; list; list = list->next)
+        if (strcspn(list->fabric_attr->prov_name, ";") == length &&
+            strncmp(list->fabric_attr->prov_name, core, length) == 0)
+            return true;
+    return false;
+}
+
+static void report_unusable(const struct ofi_library *library, const struct fi_info *usable,
+                            FILE *out)
+{
+    struct fi_info *installed = ofi_query_installed(library);
+    for (const struct fi_info *info = installed; info; info = info->next) {
+        const char *name = info->fabric_attr->prov_name;
+        bool is_layer = strncmp(name, "ofi_", 4) == 0 || strncmp(name, "off_", 4) == 0;
+        if (!is_layer && !has_provider(usable, name))
+            fprintf(out,
+                    "  %s: unusable: no device here offers reliable datagrams and remote reads\n",
+                    name);
+    }
+    library->freeinfo(installed);
+}
+
+void ofi_report(const struct ofi_request *request, FILE *out)
+{
+    struct ofi_library library;
+    struct fi_info *chosen = NULL;
+    struct ofi_description description;
+    parcel_error error;
+    if (ofi_library_enter(&library, &error) < 0) {
+        fprintf(out, "  %s\n", error.text);
+        return;
+    }
+    if (ofi_choose(&library, request, &chosen, &error) == 0) {
+        ofi_describe(&library, chosen, &description);
+        fprintf(out, "  provider=%s chooses %s\n", request->provider, description.summary);
+    } else {
+        fprintf(out, "  %s\n", error.text);
+    }
+    struct fi_info *usable = ofi_query(&library, NULL);
+    for (const struct fi_info *info = usable; info; info = info->next)
+        if (ofi_is_first_of_provider(usable, info))
+            report_usable(info, verdict_on(info->fabric_attr->prov_name, chosen, request), request,
+                          out);
+    report_unusable(&library, usable, out);
+    library.freeinfo(usable);
+    library.freeinfo(chosen);
+    ofi_library_leave(&library);
+}

@@ -1,0 +1,169 @@
+/* The data path: posts to the endpoint, and reads its completion queue. */
+#include "ofi/endpoint.h"
+
+#include <assert.h>
+#include <rdma/fi_rma.h>
+#include <stdlib.h>
+
+enum { ENTRIES_PER_READ = 16 };
+
+static_assert(sizeof(struct fi_context2) <= sizeof((struct link_op *)NULL)->provider_context,
+              "every operation embeds the provider's context");
+
+static int status_of(struct endpoint *endpoint, const char *call, ssize_t result)
+{
+    if (likely(result == 0))
+        return 0;
+    return result == -FI_EAGAIN ? PARCEL_EAGAIN : endpoint_fail(endpoint, call, result);
+}
+
+int endpoint_inject(struct link *link, uint64_t to, const void *data, size_t size)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    return status_of(endpoint, "fi_inject", fi_inject(endpoint->ep, data, size, to));
+}
+
+int endpoint_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+                  struct link_op *op)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    if (count == 1)
+        return status_of(
+            endpoint, "fi_send",
+            fi_send(endpoint->ep, pieces->data, pieces->size, pieces->descriptor, to, op));
+    /* The arrays live in the operation, as FI_ASYNC_IOV requires. */
+    for (size_t i = 0; i < count; i++) {
+        op->iov[i] = (struct iovec){pieces[i].data, pieces[i].size};
+        op->descriptors[i] = pieces[i].descriptor;
+    }
+    return status_of(endpoint, "fi_sendv",
+                     fi_sendv(endpoint->ep, op->iov, op->descriptors, count, to, op));
+}
+
+int endpoint_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
+                  uint64_t key, struct link_op *op)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    ssize_t result =
+        fi_read(endpoint->ep, into->data, into->size, into->descriptor, from, address, key, op);
+    if (result == 0 && endpoint->profile->reads_fail_anonymously)
+        list_append(&endpoint->reads, &op->in_link);
+    return status_of(endpoint, "fi_read", result);
+}
+
+long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive)
+{
+    return fi_recv(endpoint->ep, receive->packet.data, endpoint->link.traits.packet_size,
+                   endpoint->buffers_pin.descriptor, FI_ADDR_UNSPEC, &receive->context);
+}
+
+void endpoint_recycle(struct link *link, struct link_packet *packet)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    if (unlikely(endpoint_post_receive(endpoint, container_of(packet, struct receive, packet)) !=
+                 0))
+        list_append(&endpoint->unposted, &packet->in_engine);
+}
+
+static void post_receives_again(struct endpoint *endpoint)
+{
+    struct list waiting;
+    list_move(&waiting, &endpoint->unposted);
+    while (!list_empty(&waiting))
+        endpoint_recycle(&endpoint->link,
+                         container_of(list_pop(&waiting), struct link_packet, in_engine));
+}
+
+/* Told by its address, since the flags of an error entry cannot be relied on. */
+static struct receive *as_receive(const struct endpoint *endpoint, void *context)
+{
+    return (uintptr_t)context - (uintptr_t)endpoint->receives <
+                   endpoint->receive_count * sizeof(struct receive)
+               ? context
+               : NULL;
+}
+
+static struct link_event operation_ended(struct endpoint *endpoint, struct link_op *op,
+                                         uint64_t flags, int status)
+{
+    if (flags & FI_READ && endpoint->profile->reads_fail_anonymously)
+        list_remove(&op->in_link);
+    return (struct link_event){.op = op, .status = status};
+}
+
+static int take_error(struct endpoint *endpoint, struct link_event *event)
+{
+    char details[256];
+    struct fi_cq_err_entry entry = {.err_data = details, .err_data_size = sizeof details};
+    if (fi_cq_readerr(endpoint->cq, &entry, 0) != 1)
+        return 0;
+    struct receive *receive = as_receive(endpoint, entry.op_context);
+    if (receive) {
+        /* A packet cut off by a broken connection. Its sender will notice the gap. */
+        endpoint_recycle(&endpoint->link, &receive->packet);
+        return 0;
+    }
+    int status = endpoint_fail(endpoint, "a transfer", -labs(entry.err));
+    if (!entry.op_context) {
+        endpoint->has_failed_reads = endpoint->profile->reads_fail_anonymously;
+        return 0;
+    }
+    uint64_t flags = 0;
+    list_each (node, &endpoint->reads)
+        if (node == &((struct link_op *)entry.op_context)->in_link)
+            flags = FI_READ;
+    *event = operation_ended(endpoint, entry.op_context, flags, status);
+    return 1;
+}
+
+/* Such reads finish inside their call, so any still open when the queue is empty have failed. */
+static int take_failed_read(struct endpoint *endpoint, struct link_event *event)
+{
+    endpoint->has_failed_reads = !list_empty(&endpoint->reads);
+    if (!endpoint->has_failed_reads)
+        return 0;
+    *event = operation_ended(endpoint, container_of(endpoint->reads.next, struct link_op, in_link),
+                             FI_READ, PARCEL_EFABRIC);
+    return 1;
+}
+
+int endpoint_poll(struct link *link, struct link_event *events, int most)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    struct fi_cq_msg_entry entries[ENTRIES_PER_READ];
+    if (unlikely(!list_empty(&endpoint->unposted)))
+        post_receives_again(endpoint);
+    ssize_t count = fi_cq_read(endpoint->cq, entries, min_u64((size_t)most, ENTRIES_PER_READ));
+    if (count == -FI_EAVAIL)
+        return take_error(endpoint, events);
+    if (count <= 0)
+        return unlikely(endpoint->has_failed_reads) ? take_failed_read(endpoint, events) : 0;
+    int taken = 0;
+    for (const struct fi_cq_msg_entry *entry = entries; entry < entries + count; entry++) {
+        struct receive *receive = as_receive(endpoint, entry->op_context);
+        if (receive) {
+            receive->packet.size = entry->len;
+            events[taken++] = (struct link_event){.packet = &receive->packet};
+        } else if (entry->op_context) {
+            events[taken++] = operation_ended(endpoint, entry->op_context, entry->flags, 0);
+        }
+    }
+    return taken;
+}
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+bool endpoint_arm(struct link *link)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    struct fid *queue = &endpoint->cq->fid;
+    if (!list_empty(&endpoint->unposted) || endpoint->has_failed_reads)
+        return false;
+    if (link->needs_naps)
+        return true;
+    if (!endpoint->waitset)
+        return fi_trywait(endpoint->fabric, &queue, 1) == FI_SUCCESS;
+    /* This clears the signal, and then looks at the queue. */
+    return fi_wait(endpoint->waitset, 0) == -FI_ETIMEDOUT;
+}
+#pragma GCC diagnostic pop

@@ -1,4 +1,5 @@
 library_sources = files(
+  'base/biased_lock.c',
   'base/counters.c',
   'base/error.c',
   'base/ids.c',
@@ -51,6 +52,13 @@ library_sources = files(
 # libfabric is loaded at run time, so only its headers are used here.
 library_dependencies = [libfabric.partial_dependency(compile_args: true), hwloc, threads, dl]
 
+# GCC otherwise clears structs with `rep stos`, which takes longer than a whole small send.
+speed_arguments = cc.get_supported_arguments(
+  '-fno-plt',
+  '-fno-semantic-interposition',
+  '-mstringop-strategy=libcall',
+)
+
 # The tools and tests link to this, to reach what the libraries hide.
 internals_library = static_library(
   'parcel-internals',
@@ -58,7 +66,7 @@ internals_library = static_library(
   provider_sources,
   include_directories: private_includes,
   dependencies: library_dependencies,
-  c_args: '-fno-semantic-interposition',
+  c_args: speed_arguments,
   gnu_symbol_visibility: 'hidden',
   pic: true,
 )

@@ -63,8 +63,7 @@ struct link_packet {
     /* The rest is for the engine's use. */
     struct list in_engine;
     void *owner;
-    uint32_t sequence, charge;
-    size_t records_end;
+    uint32_t sequence, charge, record_count, records_end;
 };
 
 /* Either a packet or the end of an operation. A failure is the last event of its poll. */

@@ -38,7 +38,6 @@ static inline void lock_acquire(struct lock *lock)
         lock_acquire_slowly(lock);
 }
 
-/* Sequentially consistent: the test for sleeping threads that follows a pass relies on it. */
 static inline void lock_release(struct lock *lock)
 {
     if (unlikely(atomic_exchange(&lock->state, LOCK_FREE) == LOCK_HELD_WITH_SLEEPERS))

@@ -50,7 +50,7 @@ void backlog_repay(struct stream *stream, struct loan *loan)
     if (was_oversize)
         lanes_assign(lane->engine, CHORE_OFFER_ROOM);
     else if (!list_empty(&lane->want_room))
-        atomic_fetch_or(&lane->chores, CHORE_OFFER_ROOM);
+        lane->own_chores |= CHORE_OFFER_ROOM;
 }
 
 static void stop_waiting(struct stream *stream)

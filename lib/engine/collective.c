@@ -84,7 +84,7 @@ static bool tell(struct engine *engine, parcel_peer rank, struct wire_note note)
     struct stream *stream = NULL;
     int status = stream_open(engine->lanes, rank, 0, &stream, NULL);
     if (status == PARCEL_ENOMEM || (status == 0 && !outbox_promise_note(stream))) {
-        atomic_fetch_or(&engine->lanes->chores, CHORE_LOOK_AGAIN);
+        engine->lanes->own_chores |= CHORE_LOOK_AGAIN;
         return false;
     }
     if (status == 0) {
@@ -205,7 +205,7 @@ bool collective_is_over(struct engine *engine, enum collective_kind kind)
     if (collective->phase == COLLECTIVE_DECIDED)
         spread(engine, kind);
     if (collective->phase == COLLECTIVE_GATHERING && collective->round != round)
-        atomic_fetch_or(&engine->lanes->chores, CHORE_LOOK_AGAIN);
+        engine->lanes->own_chores |= CHORE_LOOK_AGAIN;
     /* The caller may stop polling once it leaves, and must not strand its children. */
     if (collective->phase == COLLECTIVE_LEAVING && first_being_told(engine) == PARCEL_NO_PEER)
         collective->phase = COLLECTIVE_IDLE;

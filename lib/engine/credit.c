@@ -9,7 +9,7 @@ static uint32_t packets_in(const struct stream *stream, uint32_t window)
                              CREDIT_MAX_PACKETS);
 }
 
-static void set_window(struct stream *stream, unsigned window_log2)
+void credit_set_window(struct stream *stream, unsigned window_log2)
 {
     stream->credit.window = UINT32_C(1) << window_log2;
     stream->credit.packet_window = packets_in(stream, stream->credit.window);
@@ -27,7 +27,7 @@ static void set_own_window(struct stream *stream, unsigned window_log2)
 
 void credit_init(struct stream *stream)
 {
-    set_window(stream, stream->peer->first_window_log2);
+    credit_set_window(stream, stream->peer->first_window_log2);
     set_own_window(stream, stream->lane->engine->card.window_log2);
     stream->credit.limit = stream->credit.window;
     stream->credit.limit_told = UINT32_C(1) << stream->credit.own_window_log2;
@@ -38,20 +38,6 @@ void credit_destroy(struct stream *stream)
     size_t first = (size_t)1 << stream->lane->engine->card.window_log2;
     stream->lane->window_growth +=
         CREDIT_MEMORY_FACTOR * (((size_t)1 << stream->credit.own_window_log2) - first);
-}
-
-bool credit_learn(struct stream *stream, const struct wire_header *header)
-{
-    struct credit *credit = &stream->credit;
-    if (unlikely(comes_after(header->received, credit->sent)))
-        return false;
-    if (comes_after(header->received, credit->acknowledged))
-        credit->acknowledged = header->received;
-    if (comes_after(header->limit, credit->limit))
-        credit->limit = header->limit;
-    if (unlikely(UINT32_C(1) << header->window_log2 > credit->window))
-        set_window(stream, header->window_log2);
-    return true;
 }
 
 /* Growth must leave as much again for other streams, so late starters still get some. */

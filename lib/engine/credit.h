@@ -39,8 +39,8 @@ struct credit {
 void credit_init(struct stream *stream);
 void credit_destroy(struct stream *stream);
 
-/* Takes in what a header says of our packets. False if it acknowledges one never sent. */
-bool credit_learn(struct stream *stream, const struct wire_header *header);
+/* The window that the peer allows us. */
+void credit_set_window(struct stream *stream, unsigned window_log2);
 /* Tells the peer, if enough has been received or freed since it was last told. */
 void credit_review(struct stream *stream);
 void credit_hold(struct stream *stream, size_t bytes);
@@ -55,6 +55,17 @@ static inline bool credit_allows(const struct credit *credit, uint32_t charge)
 {
     return credit->sent - credit->acknowledged < credit->packet_window &&
            charge <= credit->limit - credit->charged;
+}
+
+/* Takes in what a header says of our packets. A total that could not be ahead is an old one. */
+static inline void credit_learn(struct credit *credit, const struct wire_header *header)
+{
+    uint32_t packets = (header->received - credit->acknowledged) & WIRE_16_BITS;
+    uint32_t bytes = ((header->limit - credit->limit / WIRE_ALIGNMENT) & WIRE_24_BITS) * WIRE_ALIGNMENT;
+    if (packets <= credit->sent - credit->acknowledged)
+        credit->acknowledged += packets;
+    if (credit->limit + bytes - credit->charged <= UINT32_C(1) << WIRE_MAX_WINDOW_LOG2)
+        credit->limit += bytes;
 }
 
 /* The limit that the next header will carry. */

@@ -100,7 +100,7 @@ static void detach(struct arrival *arrival)
 static void unlock_after_letting_go(struct lane *lane)
 {
     if (lane->engine->collectives[COLLECTIVE_DRAIN].is_awaited)
-        atomic_fetch_or(&lane->chores, CHORE_LOOK_AGAIN);
+        lane->own_chores |= CHORE_LOOK_AGAIN;
     lane_unlock(lane);
 }
 

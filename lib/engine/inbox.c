@@ -103,22 +103,25 @@ static void take_numbered(struct stream *stream, struct link_packet *packet,
 {
     struct credit *credit = &stream->credit;
     const struct wire_header *header = &parsed->header;
-    bool is_next = header->sequence == credit->received;
-    struct list *place = is_next ? NULL : place_for(stream, header->sequence);
+    int32_t ahead = (int16_t)(uint16_t)(header->sequence - credit->received);
+    uint32_t sequence = credit->received + (uint32_t)ahead;
+    uint32_t charge = wire_charge((uint32_t)(parsed->records.end - parsed->records.at), header->record_count);
+    bool is_next = sequence == credit->received;
+    struct list *place = is_next ? NULL : place_for(stream, sequence);
     if (unlikely(!is_next && !place)) {
         drop(stream->lane, packet, "a repeated packet");
         return;
     }
-    if (unlikely(header->sequence - credit->received >= CREDIT_MAX_PACKETS ||
-                 header->charge > credit->limit_told - credit->arrived)) {
+    if (unlikely(sequence - credit->received >= CREDIT_MAX_PACKETS || charge > credit->limit_told - credit->arrived)) {
         stream_reject(stream, "more than its credit allows");
         discard(stream->lane, packet);
         return;
     }
-    credit->arrived += header->charge;
-    packet->sequence = header->sequence;
-    packet->charge = header->charge;
-    packet->records_end = (size_t)(parsed->records.end - packet->data);
+    credit->arrived += charge;
+    packet->sequence = sequence;
+    packet->charge = charge;
+    packet->record_count = header->record_count;
+    packet->records_end = (uint32_t)(parsed->records.end - packet->data);
     if (likely(is_next)) {
         accept_next(stream, packet, parsed);
         accept_early_ones(stream);
@@ -166,11 +169,9 @@ static void route(struct link_packet *packet)
             drop(lane, packet, flaw ? flaw : "a packet from no living peer");
         return;
     }
-    if (unlikely(!credit_learn(stream, &parsed.header))) {
-        stream_reject(stream, "an acknowledgement of a packet never sent");
-        discard(lane, packet);
-        return;
-    }
+    credit_learn(&stream->credit, &parsed.header);
+    if (unlikely(UINT32_C(1) << parsed.header.window_log2 > stream->credit.window))
+        credit_set_window(stream, parsed.header.window_log2);
     if (unlikely(stream->outbox.lacks_credit))
         stream_schedule_transmit(stream);
     if (unlikely(parsed.header.flags & WIRE_PROBE))

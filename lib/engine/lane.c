@@ -47,6 +47,7 @@ int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, par
                             &lane->streams,     &lane->kept};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
+    biased_lock_allow(&lane->lock);
     cache_init(&lane->cache, engine->pool, (unsigned)options->lanes);
     rail_init(&lane->rails[RAIL_FABRIC], lane, fabric);
     rail_init(&lane->rails[RAIL_SELF], lane, self_link_open());
@@ -90,7 +91,8 @@ void lanes_assign(struct engine *engine, enum chore chore)
 
 static void do_chores(struct lane *lane)
 {
-    unsigned chores = atomic_exchange(&lane->chores, 0);
+    unsigned chores = lane->own_chores | (atomic_load(&lane->chores) ? atomic_exchange(&lane->chores, 0) : 0);
+    lane->own_chores = 0;
     if (chores & CHORE_OFFER_ROOM)
         backlog_offer_room(lane);
     if (chores & CHORE_OFFER_MEMORY)
@@ -114,6 +116,13 @@ static void poll_rail(struct rail *rail)
         else
             rail_end(container_of(event->op, struct posted, op), event->status);
     }
+}
+
+void lane_poll(struct lane *lane)
+{
+    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++)
+        if (!rail->link->has_nothing)
+            poll_rail(rail);
 }
 
 static void retry(struct lane *lane)
@@ -163,22 +172,19 @@ static bool has_retries(const struct lane *lane)
 
 bool lane_progress(struct lane *lane)
 {
-    assert(lock_is_held(&lane->lock));
     uint64_t before = lane_progress_mark(lane);
     lane->pass++;
     /* Batched parcels go first, or they would wait for this pass's handlers. */
     if (!list_empty(&lane->to_transmit))
         transmit(lane);
-    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++)
-        if (!rail->link->has_nothing)
-            poll_rail(rail);
+    lane_poll(lane);
     if (unlikely(has_retries(lane)))
         retry(lane);
     for (int i = 0; i < STREAMS_PER_PASS && !list_empty(&lane->to_receive); i++)
         receiver_run(container_of(list_pop(&lane->to_receive), struct stream, in_receive));
     if (!list_empty(&lane->completions))
         completions_run(lane);
-    if (unlikely(atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+    if (unlikely(lane->own_chores | atomic_load_explicit(&lane->chores, memory_order_relaxed)))
         do_chores(lane);
     if (unlikely(!list_empty(&lane->eventful)))
         events_announce(lane);
@@ -193,7 +199,7 @@ static bool has_work(struct lane *lane)
 {
     return !list_empty(&lane->to_receive) || !list_empty(&lane->to_transmit) ||
            !list_empty(&lane->completions) || !list_empty(&lane->eventful) ||
-           !lane->rails[RAIL_SELF].link->has_nothing || atomic_load(&lane->chores) != 0;
+           !lane->rails[RAIL_SELF].link->has_nothing || lane->own_chores || atomic_load(&lane->chores);
 }
 
 bool lane_arm(struct lane *lane, struct rest *rest)

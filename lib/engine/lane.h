@@ -2,13 +2,14 @@
  * Unless it says otherwise, every function in the engine that touches a lane needs that lock. */
 #pragma once
 
+#include "base/biased_lock.h"
 #include "base/ids.h"
 #include "engine/engine.h"
 #include "engine/rail.h"
 #include "memory/budget.h"
 #include "memory/cache.h"
 
-/* Work that any thread can ask of a lane without its lock. */
+/* Work for the next pass, which any thread can ask for without the lane's lock. */
 enum chore {
     CHORE_BURY_PEERS = 1 << 0,   /* a peer has been lost */
     CHORE_OFFER_ROOM = 1 << 1,   /* send budget has been freed */
@@ -17,10 +18,11 @@ enum chore {
 };
 
 struct lane {
-    _Alignas(CACHE_LINE) struct lock lock;
+    _Alignas(CACHE_LINE) struct biased_lock lock;
     bool armed; /* a thread may be asleep, trusting the lane to wake it */
     bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
     bool clock_is_stale;
+    unsigned own_chores; /* asked for under the lock */
     atomic_uint chores;
     uint64_t pass;             /* counts passes; parcels sent within one are batched */
     _Atomic uint64_t progress; /* grows with everything that gets done; readable with no lock */
@@ -63,6 +65,8 @@ void lane_destroy(struct lane *lane);
 /* One pass: polls the links, runs callbacks, and sends what is due. It leaves the lock while user
  * code runs. Returns whether anything got done. */
 bool lane_progress(struct lane *lane);
+/* Takes in what the links have, and runs no callback. */
+void lane_poll(struct lane *lane);
 /* The sending part of a pass alone. */
 void lane_push(struct lane *lane);
 /* Returns false if the lane needs a pass first. Otherwise it tightens `rest`, and promises to call
@@ -84,14 +88,14 @@ static inline struct lane *lane_of_channel(const struct engine *engine, uint32_t
 
 static inline void lane_lock(struct lane *lane)
 {
-    lock_acquire(&lane->lock);
+    biased_lock_acquire(&lane->lock);
 }
 
 static inline void lane_unlock(struct lane *lane)
 {
     if (unlikely(lane->armed))
         lane_wake_if_needed(lane);
-    lock_release(&lane->lock);
+    biased_lock_release(&lane->lock);
 }
 
 static inline uint64_t lane_progress_mark(const struct lane *lane)

@@ -8,6 +8,7 @@
 
 enum {
     HEADER_SIZE = sizeof(struct wire_header),
+    NOTE_SIZE = sizeof(struct wire_note),
     SMALLEST_BATCH = 512,
     /* Far more than an honest peer can cause: each note answers a send in its backlog. */
     MAX_WAITING_NOTES = 1 << 22,
@@ -46,7 +47,7 @@ static struct packet *packet_create(struct stream *stream, size_t capacity)
     *packet = (struct packet){.bytes = bytes,
                               .size = HEADER_SIZE,
                               .capacity = (uint32_t)capacity,
-                              .max_charge = stream->credit.window / CREDIT_PARTS,
+                              
                               .stream = stream,
                               .posted.ended = packet_ended};
     list_init(&packet->in_outbox);
@@ -66,6 +67,26 @@ static void packet_destroy(struct packet *packet)
     stream_give_memory(stream, packet->bytes);
     stream_give_memory(stream, packet);
     stream_drop(stream);
+}
+
+static uint32_t charge_of(const struct packet *packet)
+{
+    return wire_charge(packet->size - HEADER_SIZE + (uint32_t)packet->tail.size, packet->record_count);
+}
+
+/* Brings the open packet up to date with what the fast path has appended. */
+static void catch_up(struct outbox *outbox)
+{
+    if (!outbox->open)
+        return;
+    outbox->open->size = (uint32_t)(outbox->cursor - outbox->open->bytes);
+    outbox->open->record_count = (uint32_t)(outbox->parcels - outbox->parcels_before);
+}
+
+static void close_packet(struct outbox *outbox)
+{
+    outbox->open = NULL;
+    outbox->room = 0;
 }
 
 static struct packet *first_of(struct list *packets)
@@ -91,53 +112,56 @@ static void packet_ended(struct posted *posted, int status)
 
 /* ---- Headers and notes ---- */
 
-/* Writes the header, and as many notes as fit after the `size` bytes. Returns the new size. */
-static size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size, size_t capacity,
-                    uint32_t charge)
+static inline struct wire_header header_for(const struct stream *stream, uint32_t record_count, size_t note_count)
 {
-    const struct outbox *outbox = &stream->outbox;
     const struct credit *credit = &stream->credit;
-    size_t notes = 0;
-    if (outbox->note_count > 0 && credit_allows(credit, 0)) {
-        notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES),
-                        (capacity - size) / sizeof(struct wire_note));
-        memcpy(bytes + size, outbox->notes + outbox->first_note, notes * sizeof(struct wire_note));
-    }
-    struct wire_header header = {
+    bool is_numbered = record_count > 0 || note_count > 0;
+    return (struct wire_header){
         .version = WIRE_VERSION,
-        .flags = (uint8_t)(outbox->header_flags | (charge > 0 || notes > 0 ? WIRE_NUMBERED : 0)),
-        .note_count = (uint8_t)notes,
-        .window_log2 = credit->own_window_log2,
-        .source = stream->peer->our_slot,
+        .flags = (stream->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
+        .window_log2 = credit->own_window_log2 & 31U,
+        .note_count = (uint8_t)note_count,
+        .channel = (uint8_t)stream->channel,
+        .sequence = (uint16_t)credit->sent,
+        .received = (uint16_t)credit->received,
         .token = stream->peer->token,
-        .channel = stream->channel,
-        .sequence = credit->sent,
-        .charge = charge,
-        .received = credit->received,
-        .limit = credit_limit_due(credit),
+        .source = stream->peer->our_slot & WIRE_24_BITS,
+        .limit = credit_limit_due(credit) / WIRE_ALIGNMENT & WIRE_24_BITS,
+        .record_count = (uint16_t)record_count,
     };
-    memcpy(bytes, &header, sizeof header);
-    return size + notes * sizeof(struct wire_note);
 }
 
-/* The link has taken a stamped packet, so what its header says now counts as said. */
-static void take_as_sent(struct stream *stream, const unsigned char *bytes)
+/* Writes the header, and as many notes as fit after the `size` bytes. Returns how many did. */
+static inline size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size, size_t capacity, uint32_t record_count)
+{
+    const struct outbox *outbox = &stream->outbox;
+    size_t notes = 0;
+    if (outbox->note_count > 0 && credit_allows(&stream->credit, 0)) {
+        notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES), (capacity - size) / NOTE_SIZE);
+        memcpy(bytes + size, outbox->notes + outbox->first_note, notes * NOTE_SIZE);
+    }
+    *(struct wire_header *)(void *)bytes = header_for(stream, record_count, notes);
+    return notes;
+}
+
+/* The link has taken a packet just stamped, so what its header says now counts as said. */
+static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t notes)
 {
     struct outbox *outbox = &stream->outbox;
     struct credit *credit = &stream->credit;
-    struct wire_header header;
-    memcpy(&header, bytes, sizeof header);
-    credit->received_told = header.received;
-    credit->limit_told = header.limit;
+    credit->received_told = credit->received;
+    credit->limit_told = credit_limit_due(credit);
     outbox->header_due = false;
     outbox->header_flags = 0;
     lane_note_progress(stream->lane);
-    if (!(header.flags & WIRE_NUMBERED))
+    if (charge == 0 && notes == 0)
         return;
     credit->sent++;
-    credit->charged += header.charge;
-    outbox->note_count -= header.note_count;
-    outbox->first_note = outbox->note_count > 0 ? outbox->first_note + header.note_count : 0;
+    credit->charged += charge;
+    if (notes > 0) {
+        outbox->note_count -= notes;
+        outbox->first_note = outbox->note_count > 0 ? outbox->first_note + notes : 0;
+    }
     if (unlikely(!list_linked(&stream->watchdog.in_lane)))
         watchdog_watch(stream);
 }
@@ -222,14 +246,16 @@ static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
     /* Notes end a packet, so they cannot come between a record and its tail. */
-    size_t size = stamp(stream, packet->bytes, packet->size,
-                        packet->tail_owner ? packet->size : packet->capacity, packet->charge);
+    size_t notes = stamp(stream, packet->bytes, packet->size, packet->tail_owner ? packet->size : packet->capacity, packet->record_count);
+    size_t size = packet->size + notes * NOTE_SIZE;
     bool injects = !packet->tail_owner && size <= stream->rail->link->traits.inject_size;
     int status = injects ? inject(stream, packet->bytes, size) : send_with_completion(packet, size);
     if (!stream_link_accepted(stream, status, &stream->outbox.refusals))
         return false;
-    take_as_sent(stream, packet->bytes);
-    packet->has_notes = size > packet->size;
+    packet->sequence = stream->credit.sent;
+    packet->has_notes = notes > 0;
+    take_as_sent(stream, charge_of(packet), notes);
+    packet->is_numbered = stream->credit.sent != packet->sequence;
     stream->outbox.sending_notes += packet->has_notes;
     packet->size = (uint32_t)size;
     list_remove(&packet->in_outbox);
@@ -242,6 +268,12 @@ static bool post_failed_again(struct stream *stream)
 {
     while (!list_empty(&stream->outbox.failed)) {
         struct packet *packet = first_of(&stream->outbox.failed);
+        /* One that has arrived after all could be too old for the receiver to recognise. */
+        if (!packet->is_numbered || comes_after(stream->credit.acknowledged, packet->sequence)) {
+            stream->outbox.header_due = true;
+            packet_destroy(packet);
+            continue;
+        }
         if (!stream_link_accepted(stream, send_with_completion(packet, packet->size),
                                   &stream->outbox.refusals))
             return false;
@@ -265,9 +297,10 @@ static bool has_credit_for(struct stream *stream, uint32_t charge)
 static bool post_queue(struct stream *stream, const struct packet *stop)
 {
     struct outbox *outbox = &stream->outbox;
+    catch_up(outbox);
     while (!list_empty(&outbox->queue)) {
         struct packet *packet = first_of(&outbox->queue);
-        if (packet == stop || !has_credit_for(stream, packet->charge))
+        if (packet == stop || !has_credit_for(stream, charge_of(packet)))
             break;
         bool was_open = packet == outbox->open;
         bool was_roomy = packet->size < packet->capacity / 4;
@@ -276,7 +309,7 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
         outbox->busy_pass = stream->lane->pass;
         outbox->lacks_credit = false;
         if (was_open)
-            outbox->open = NULL;
+            close_packet(outbox);
         if (was_open && was_roomy && outbox->batch_size > SMALLEST_BATCH)
             outbox->batch_size /= 2;
     }
@@ -290,7 +323,7 @@ static void post_control(struct stream *stream)
     while ((outbox->note_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
         size_t notes = min_u64(outbox->note_count, WIRE_MAX_NOTES);
         struct packet *packet = packet_create(
-            stream, min_u64(HEADER_SIZE + notes * sizeof(struct wire_note), outbox->packet_limit));
+            stream, min_u64(HEADER_SIZE + notes * NOTE_SIZE, outbox->packet_limit));
         if (!packet) {
             stream_lacks(stream, SHORT_OF_MEMORY);
             return;
@@ -310,6 +343,16 @@ void outbox_pump(struct stream *stream)
         post_control(stream);
 }
 
+void outbox_pump_full_packets(struct stream *stream)
+{
+    post_queue(stream, stream->outbox.open);
+}
+
+bool outbox_is_held_up(const struct stream *stream)
+{
+    return stream->outbox.lacks_credit || !credit_allows(&stream->credit, 0) || list_linked(&stream->in_retry);
+}
+
 /* ---- Accepting parcels ---- */
 
 static bool leaves_at_once(const struct stream *stream, enum outbox_urgency urgency)
@@ -324,12 +367,13 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
     struct outbox *outbox = &stream->outbox;
     size_t capacity = min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
     size_t size = HEADER_SIZE + record_size;
-    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) ||
-        !credit_allows(&stream->credit, outbox_charge(record_size)))
+    uint32_t charge = wire_charge((uint32_t)record_size, 1);
+    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) || !credit_allows(&stream->credit, charge))
         return false;
-    if (inject(stream, bytes, stamp(stream, bytes, size, capacity, outbox_charge(record_size))) < 0)
+    size_t notes = stamp(stream, bytes, size, capacity, 1);
+    if (inject(stream, bytes, size + notes * NOTE_SIZE) < 0)
         return false;
-    take_as_sent(stream, bytes);
+    take_as_sent(stream, charge, notes);
     outbox->busy_pass = stream->lane->pass;
     outbox->parcels++;
     return true;
@@ -347,12 +391,18 @@ static size_t next_capacity(struct stream *stream, size_t record_size)
     return min_u64(pool_block_size(wanted), outbox->packet_limit);
 }
 
+static uint32_t charge_left(const struct stream *stream, const struct packet *packet)
+{
+    return stream->credit.window / CREDIT_PARTS - charge_of(packet);
+}
+
 int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bool admitted,
                    unsigned char **record)
 {
     struct outbox *outbox = &stream->outbox;
     struct packet *packet = outbox->open;
-    if (!packet || !packet_has_room(packet, record_size)) {
+    catch_up(outbox);
+    if (!packet || record_size > packet->capacity - packet->size || wire_charge((uint32_t)record_size, 1) > charge_left(stream, packet)) {
         size_t capacity = next_capacity(stream, written);
         size_t cost = pool_block_size(capacity) + pool_block_size(sizeof *packet);
         struct loan loan;
@@ -368,8 +418,8 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bo
         packet->loan = loan;
         list_append(&outbox->queue, &packet->in_outbox);
         outbox->open = packet;
+        outbox->parcels_before = outbox->parcels;
     }
-    packet->charge += outbox_charge(record_size);
     *record = packet->bytes + packet->size;
     return 0;
 }
@@ -379,14 +429,17 @@ void outbox_commit(struct stream *stream, size_t written, const struct link_piec
 {
     struct outbox *outbox = &stream->outbox;
     struct packet *packet = outbox->open;
-    packet->size += (uint32_t)written;
+    outbox->cursor = packet->bytes + packet->size + written;
     outbox->parcels++;
+    catch_up(outbox);
+    /* The smallest records cost the most credit for their size, so this room is safe for any. */
+    outbox->room = min_u64(packet->capacity - packet->size, charge_left(stream, packet) / wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
     if (tail_owner) {
         packet->tail = *tail;
         packet->tail_owner = tail_owner;
     }
     if (tail_owner || !stream->lane->engine->options.batching)
-        outbox->open = NULL;
+        close_packet(outbox);
     if (list_linked(&stream->in_retry) && urgency != OUTBOX_NOW)
         return; /* the link is busy, and the next pass will come back to it */
     post_queue(stream, leaves_at_once(stream, urgency) ? NULL : outbox->open);
@@ -397,7 +450,7 @@ void outbox_commit(struct stream *stream, size_t written, const struct link_piec
 void outbox_abandon(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    outbox->open = NULL;
+    close_packet(outbox);
     while (!list_empty(&outbox->queue))
         packet_destroy(first_of(&outbox->queue));
     while (!list_empty(&outbox->failed))

@@ -18,7 +18,8 @@ struct packet {
     unsigned char *bytes;
     uint32_t size; /* so far, with the header */
     uint32_t capacity;
-    uint32_t charge, max_charge;
+    uint32_t record_count;
+    uint32_t sequence; /* once posted */
     struct list in_outbox;
     struct loan loan;
     struct stream *stream;
@@ -26,13 +27,18 @@ struct packet {
     struct link_piece tail;  /* sent after `bytes`, from where it lies */
     struct send *tail_owner; /* told when the link is done with it */
     unsigned attempts;
-    bool has_notes;
+    bool has_notes, is_numbered;
     struct posted posted;
 };
 
 struct outbox {
-    struct packet *open; /* the last in the queue, if it may take more parcels */
-    uint64_t parcels;    /* accepted so far */
+    /* The fast path appends to the open packet through these alone; the packet catches up later. */
+    unsigned char *cursor;
+    size_t room;
+    uint64_t parcels; /* accepted so far */
+
+    struct packet *open;     /* the last in the queue, if it may take more parcels */
+    uint64_t parcels_before; /* the open packet's */
     uint64_t busy_pass;  /* the pass in which a parcel last left */
     struct list queue, failed;
     size_t batch_size; /* follows the traffic, so that light streams hold little memory */
@@ -52,6 +58,11 @@ enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
 /* The largest packet that is built on the stack when nothing is ahead of it. */
 enum { OUTBOX_DIRECT_SIZE = 256 };
 
+union direct_packet {
+    struct wire_header header;
+    _Alignas(WIRE_ALIGNMENT) unsigned char bytes[OUTBOX_DIRECT_SIZE];
+};
+
 void outbox_init(struct stream *stream);
 void outbox_abandon(struct stream *stream);
 void outbox_destroy(struct stream *stream);
@@ -59,7 +70,7 @@ void outbox_destroy(struct stream *stream);
 /* The largest record that the link, the peer and the window allow. It never shrinks. */
 size_t outbox_record_limit(const struct stream *stream);
 
-/* Injects one parcel's record, which follows room for a header in OUTBOX_DIRECT_SIZE `bytes`.
+/* Injects one parcel's record, which follows the header of a direct_packet's `bytes`.
  * False if it has to be queued instead. */
 bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size,
                    enum outbox_urgency urgency);
@@ -82,33 +93,25 @@ void outbox_signal(struct stream *stream, unsigned flags);
 
 /* Posts all that can go now. */
 void outbox_pump(struct stream *stream);
+/* The same, but leaves the open packet to fill. */
+void outbox_pump_full_packets(struct stream *stream);
+/* Whether the next packet would have to wait for credit, or for the link. */
+bool outbox_is_held_up(const struct stream *stream);
 
 static inline bool outbox_has_notes_to_send(const struct outbox *outbox)
 {
     return outbox->note_count > 0 || outbox->sending_notes > 0;
 }
 
-static inline uint32_t outbox_charge(size_t record_size)
-{
-    return (uint32_t)record_size + WIRE_PARCEL_CHARGE;
-}
-
-static inline bool packet_has_room(const struct packet *packet, size_t record_size)
-{
-    return record_size <= packet->capacity - packet->size &&
-           packet->charge + outbox_charge(record_size) <= packet->max_charge;
-}
-
 /* The fast path: accepts a parcel into the open packet, which is already due to leave.
  * Returns where to write its record, or NULL. */
 static inline unsigned char *outbox_append(struct outbox *outbox, size_t record_size)
 {
-    struct packet *packet = outbox->open;
-    if (!packet || !packet_has_room(packet, record_size))
+    if (record_size > outbox->room)
         return NULL;
-    unsigned char *record = packet->bytes + packet->size;
-    packet->size += (uint32_t)record_size;
-    packet->charge += outbox_charge(record_size);
+    unsigned char *record = outbox->cursor;
+    outbox->cursor += record_size;
+    outbox->room -= record_size;
     outbox->parcels++;
     return record;
 }

@@ -127,8 +127,7 @@ static bool handle_plain_run(struct stream *stream)
         action->handler(&p, action->arg);
         count++;
         wire_skip(&records, head.shape);
-    } while (wire_peek_plain(&records, &head) &&
-             (action = actions_find(actions, head.action)) != NULL);
+    } while (wire_peek_plain(&records, &head) && (action = actions_find_again(actions, action, head.action)) != NULL);
     lane_return_from_callback(stream->lane);
     stream->receiver.records = records;
     count_handled(stream, count);
@@ -226,6 +225,8 @@ static bool take_record(struct stream *stream)
     struct wire_cursor after = receiver->records;
     struct wire_record record;
     const char *flaw = wire_parse_record(&after, stream->lane->engine->options.max_parcel, &record);
+    if (!flaw && receiver->packet->record_count == 0)
+        flaw = "more parcels than it paid for";
     if (flaw) {
         stream_reject(stream, flaw);
         return false;
@@ -238,6 +239,7 @@ static bool take_record(struct stream *stream)
         return false;
     }
     receiver->records = after;
+    receiver->packet->record_count--;
     if (in_place) {
         handle_in_place(stream, &record);
         return true;

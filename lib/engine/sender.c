@@ -356,33 +356,55 @@ static int post_on(struct stream *stream, const parcel_message *message, parcel_
     return post_followed(stream, message, &plan, error);
 }
 
-/* The fast path, for a copied body with no chunks: into the open packet, or straight to the link.
- */
-static inline bool post_plain(struct stream *stream, parcel_action action, const void *body,
-                              size_t size, enum outbox_urgency urgency)
+static inline bool takes_plain(const struct stream *stream, const void *body, size_t size)
 {
-    if (!stream || !peer_lives(stream->peer) || size > stream->peer->max_parcel ||
-        (!body && size > 0))
-        return false;
-    size_t record_size = wire_plain_size(size);
-    unsigned char *record =
-        urgency == OUTBOX_BATCH ? outbox_append(&stream->outbox, record_size) : NULL;
-    if (record) {
+    return likely(stream && peer_lives(stream->peer) && size <= stream->peer->max_parcel && (body || size == 0));
+}
+
+/* The fastest path, for a copied body with no chunks: into the open packet. */
+static inline bool append_plain(struct stream *stream, parcel_action action, const void *body, size_t size)
+{
+    unsigned char *record = outbox_append(&stream->outbox, wire_plain_size(size));
+    if (record)
         wire_write_plain(record, action, body, size);
-        return true;
-    }
-    _Alignas(WIRE_ALIGNMENT) unsigned char packet[OUTBOX_DIRECT_SIZE];
-    if (record_size > sizeof packet - sizeof(struct wire_header))
+    return record != NULL;
+}
+
+/* The next fastest: from the stack straight to the link. */
+static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size, enum outbox_urgency urgency)
+{
+    union direct_packet packet;
+    if (wire_plain_size(size) > sizeof packet - sizeof packet.header)
         return false;
-    wire_write_plain(packet + sizeof(struct wire_header), action, body, size);
-    return outbox_inject(stream, packet, record_size, urgency);
+    wire_write_plain(packet.bytes + sizeof packet.header, action, body, size);
+    return outbox_inject(stream, packet.bytes, wire_plain_size(size), urgency);
+}
+
+__attribute__((always_inline)) static inline bool post_plain(struct stream *stream, parcel_action action, const void *body, size_t size, enum outbox_urgency urgency)
+{
+    return takes_plain(stream, body, size) && ((urgency == OUTBOX_BATCH && append_plain(stream, action, body, size)) || inject_plain(stream, action, body, size, urgency));
+}
+
+static bool is_plain(const parcel_message *message)
+{
+    return message->chunk_count == 0 && !lends_buffers(message);
 }
 
 static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
 {
     struct stream *stream = NULL;
     int status = stream_open(lane, message->to, message->channel, &stream, error);
-    return status < 0 ? status : post_on(stream, message, error);
+    if (status < 0)
+        return status;
+    /* Credit may be waiting in the link. Without it, a caller that only sends would fill the whole
+     * backlog while the receiver sat idle. */
+    if (outbox_is_held_up(stream)) {
+        lane_poll(lane);
+        outbox_pump_full_packets(stream);
+        if (is_plain(message) && post_plain(stream, message->action, message->body, message->body_size, urgency_of(message)))
+            return 0;
+    }
+    return post_on(stream, message, error);
 }
 
 int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error)
@@ -392,15 +414,20 @@ int sender_post(struct engine *engine, const parcel_message *message, parcel_err
         reserved[0] | reserved[1] | reserved[2] | reserved[3])
         return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
     struct lane *lane = lane_of_channel(engine, message->channel);
-    bool is_plain = message->chunk_count == 0 && !lends_buffers(message);
     int status = 0;
     lane_lock(lane);
-    if (!is_plain || !post_plain(stream_find(lane, message->to, message->channel), message->action,
+    if (!is_plain(message) || !post_plain(stream_find(lane, message->to, message->channel), message->action,
                                  message->body, message->body_size, urgency_of(message)))
         status = post_slowly(lane, message, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);
     return status;
+}
+
+/* Apart, so that the fast path needs no room for a message on its stack. */
+__attribute__((noinline)) static int send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
+{
+    return post_slowly(lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
 }
 
 int sender_send(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
@@ -410,9 +437,7 @@ int sender_send(struct engine *engine, parcel_peer to, parcel_action action, con
     int status = 0;
     lane_lock(lane);
     if (unlikely(!post_plain(stream_find(lane, to, 0), action, body, size, OUTBOX_BATCH)))
-        status = post_slowly(
-            lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size},
-            NULL);
+        status = send_slowly(lane, to, action, body, size);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);
     return status;

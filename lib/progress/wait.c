@@ -36,7 +36,7 @@ bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
         struct lane *lane = &engine->lanes[index];
         if (insists)
             lane_lock(lane);
-        else if (!lock_try_politely(&lane->lock))
+        else if (!biased_lock_try_politely(&lane->lock))
             continue;
         if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
             lane->armed = false;
@@ -82,7 +82,7 @@ bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, u
         struct lane *lane = &waiting->engine->lanes[index];
         lane_lock(lane);
         armed = lane_arm(lane, &rest);
-        lock_release(&lane->lock);
+        biased_lock_release(&lane->lock);
     }
     *wake_at = rest.needs_naps
                    ? min_u64(rest.until, now + nap_after(idle_time(waiting, lanes, now)))

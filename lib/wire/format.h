@@ -1,4 +1,4 @@
-/* The wire format, and nothing else. Every field is little-endian.
+/* The wire format, and nothing else. Fields are little-endian, and bit-fields fill from bit 0.
  *
  *   packet    header | record... | note...
  *   record    head | [tags] | body                      a parcel with no chunks
@@ -6,7 +6,8 @@
  *             head | [tags] | contents | spill          the manifest is too large, and is read
  * first manifest  extent of the body | extent of each chunk | the bytes that ride along
  *
- * The header is 40 bytes and a record's head is 8, so that what follows each head is aligned to 16.
+ * The header is 24 bytes and a record's head is 8, so that what follows each head is aligned to 16.
+ * With any more, the smallest packet would cost another cache line in libfabric's shm provider.
  */
 #pragma once
 
@@ -32,20 +33,32 @@ enum wire_packet_flag {
     WIRE_ANSWER = 1 << 2,
 };
 
+/* Running totals are cut to their low bits, and are widened again from the last value known. */
 struct wire_header {
-    uint8_t version;
-    uint8_t flags;
-    uint8_t note_count;
-    uint8_t window_log2; /* the window for the opposite direction */
-    uint32_t source;     /* the sender's slot in the receiver's table of peers */
-    uint64_t token;      /* both ports' random incarnations, combined */
-    uint32_t channel;
-    uint32_t sequence;
-    uint32_t charge;   /* the credit that the records use */
-    uint32_t received; /* opposite direction: the next sequence number expected */
-    uint32_t limit;    /* opposite direction: the total charge allowed so far */
-    uint32_t zero;
+    uint64_t version : 8;
+    uint64_t flags : 3;
+    uint64_t window_log2 : 5; /* the window for the opposite direction */
+    uint64_t note_count : 8;
+    uint64_t channel : 8;
+    uint64_t sequence : 16;
+    uint64_t received : 16; /* opposite direction: the next sequence number expected */
+
+    uint64_t token; /* both ports' random incarnations, combined */
+
+    uint64_t source : 24;       /* the sender's slot in the receiver's table of peers */
+    uint64_t limit : 24;        /* opposite direction: the total charge allowed, in units of 16 */
+    uint64_t record_count : 16;
 };
+
+#define WIRE_16_BITS 0xffffU
+#define WIRE_24_BITS 0xffffffU
+
+/* The credit that a packet's records use. It is a multiple of 16. */
+static inline uint32_t wire_charge(uint32_t record_bytes, uint32_t record_count)
+{
+    uint32_t padded = (record_bytes + WIRE_ALIGNMENT - 1) & ~(uint32_t)(WIRE_ALIGNMENT - 1);
+    return padded + record_count * WIRE_PARCEL_CHARGE;
+}
 
 enum wire_record_flag {
     WIRE_TAGGED = 1 << 0,
@@ -110,6 +123,6 @@ struct wire_note {
     uint64_t a, b, c;
 };
 
-static_assert(sizeof(struct wire_header) == 40 && sizeof(struct wire_head) == 8, "alignment");
+static_assert(sizeof(struct wire_header) == 24 && sizeof(struct wire_head) == 8, "alignment");
 static_assert(sizeof(struct wire_tags) == 16 && sizeof(struct wire_contents) == 32, "alignment");
 static_assert(sizeof(struct wire_spill) == 40 && sizeof(struct wire_note) == 32, "no padding");

@@ -56,6 +56,18 @@ static inline size_t wire_plain_size(size_t body_size)
     return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
 }
 
+/* One or two words are moved in place, since a call would cost more than they do. */
+static inline void wire_copy_body(unsigned char *to, const unsigned char *from, size_t size)
+{
+    const size_t word = sizeof(uint64_t);
+    if (size >= word && size <= 2 * word) {
+        memcpy(to, from, word);
+        memcpy(to + size - word, from + size - word, word);
+    } else if (size > 0) {
+        memcpy(to, from, size);
+    }
+}
+
 /* The fast path: an untagged parcel with no chunks, in wire_plain_size bytes at `record`. */
 static inline void wire_write_plain(unsigned char *record, parcel_action action, const void *body,
                                     size_t size)
@@ -64,10 +76,7 @@ static inline void wire_write_plain(unsigned char *record, parcel_action action,
     /* Padding is zeroed first, so that no old bytes of the buffer reach the peer. */
     memset(record + wire_plain_size(size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
     memcpy(record, &head, sizeof head);
-    if (size == sizeof(uint64_t))
-        memcpy(record + sizeof head, body, sizeof(uint64_t)); /* one move in place of a call */
-    else if (size > 0)
-        memcpy(record + sizeof head, body, size);
+    wire_copy_body(record + sizeof head, body, size);
 }
 
 /* The sizes must add up to less than 2^60. A parcel that leaves bytes behind is always tagged. */

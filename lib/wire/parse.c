@@ -3,29 +3,6 @@
 
 static const char too_large[] = "a parcel above max_parcel";
 
-const char *wire_parse_packet(const unsigned char *bytes, size_t size, struct wire_packet *packet)
-{
-    struct wire_header *header = &packet->header;
-    if (size < sizeof *header || size >> WIRE_SIZE_BITS)
-        return "a packet of impossible size";
-    memcpy(header, bytes, sizeof *header);
-    if (header->version != WIRE_VERSION)
-        return "a packet of another wire version";
-    size_t rest = size - sizeof *header;
-    size_t notes = header->note_count * sizeof(struct wire_note);
-    if (notes > rest)
-        return "more notes than the packet holds";
-    if (header->flags & ~(WIRE_NUMBERED | WIRE_PROBE | WIRE_ANSWER) ||
-        (rest > 0) != !!(header->flags & WIRE_NUMBERED))
-        return "a packet whose flags contradict it";
-    if (header->window_log2 < WIRE_MIN_WINDOW_LOG2 || header->window_log2 > WIRE_MAX_WINDOW_LOG2)
-        return "a window out of range";
-    if (header->charge < rest - notes || (header->charge > 0 && rest == notes))
-        return "a packet whose charge does not match its parcels";
-    packet->records = (struct wire_cursor){bytes + sizeof *header, bytes + size - notes};
-    return NULL;
-}
-
 struct wire_note wire_note_at(const struct wire_packet *packet, unsigned index)
 {
     struct wire_note note;

@@ -1,0 +1,75 @@
+/* A lock that costs no atomic instruction while one thread keeps taking it. All zeroes is unlocked.
+ *
+ * The two atomic instructions of an ordinary lock take longer than all the rest of a small send. So
+ * after a long streak the lock is *biased* to its thread, which from then on only raises a flag and
+ * checks that the bias still stands. Any other thread takes the bias away, and pays with a
+ * membarrier system call for the fence that the owner left out. */
+#pragma once
+
+#include "base/lock.h"
+
+enum { BIAS_SEATS = 8 };
+
+/* A seat is never given to another thread, so a former owner can only ever touch its own flag. */
+struct bias_seat {
+    const void *thread;
+    atomic_bool inside;
+};
+
+struct biased_lock {
+    struct bias_seat *_Atomic owner;
+    struct bias_seat *entered_by; /* the holder's seat, or NULL if it holds `plain` */
+    struct lock plain;
+    const void *last_thread;
+    unsigned streak, streak_needed; /* 0 is never */
+    struct bias_seat seats[BIAS_SEATS];
+};
+
+/* Lets the lock become biased, if the kernel can take a bias away. Call it before first use. */
+void biased_lock_allow(struct biased_lock *lock);
+/* With `plain` held: ends any bias, and counts the streak. */
+void biased_lock_take_over(struct biased_lock *lock);
+
+static inline bool biased_lock_enter_as_owner(struct biased_lock *lock)
+{
+    struct bias_seat *seat = atomic_load_explicit(&lock->owner, memory_order_acquire);
+    if (!seat || seat->thread != __builtin_thread_pointer())
+        return false;
+    atomic_store_explicit(&seat->inside, true, memory_order_relaxed);
+    /* Either a rival's membarrier shows it this store, or this load shows us the rival. */
+    atomic_signal_fence(memory_order_seq_cst);
+    if (likely(atomic_load_explicit(&lock->owner, memory_order_acquire) == seat)) {
+        lock->entered_by = seat;
+        return true;
+    }
+    atomic_store_explicit(&seat->inside, false, memory_order_release);
+    return false;
+}
+
+static inline void biased_lock_acquire(struct biased_lock *lock)
+{
+    if (likely(biased_lock_enter_as_owner(lock)))
+        return;
+    lock_acquire(&lock->plain);
+    biased_lock_take_over(lock);
+}
+
+/* Takes the lock only if no other thread holds it, waits for it or owns it. */
+static inline bool biased_lock_try_politely(struct biased_lock *lock)
+{
+    if (likely(biased_lock_enter_as_owner(lock)))
+        return true;
+    if (atomic_load_explicit(&lock->owner, memory_order_relaxed) || !lock_try_politely(&lock->plain))
+        return false;
+    biased_lock_take_over(lock);
+    return true;
+}
+
+static inline void biased_lock_release(struct biased_lock *lock)
+{
+    struct bias_seat *seat = lock->entered_by;
+    if (likely(seat))
+        atomic_store_explicit(&seat->inside, false, memory_order_release);
+    else
+        lock_release(&lock->plain);
+}

@@ -4,7 +4,7 @@ project(
   version: '0.1.0',
   license: 'BSD-3-Clause',
   meson_version: '>=1.0.0',
-  default_options: ['c_std=c11', 'buildtype=debugoptimized', 'warning_level=3'],
+  default_options: ['c_std=c11', 'optimization=3', 'debug=true', 'warning_level=3'],
 )
 
 cc = meson.get_compiler('c')

@@ -1,7 +1,6 @@
 bench_includes = include_directories('.')
 bench_common = static_library('bench-common', 'results.c', 'settings.c', dependencies: launch_dep)
 
-# The shared library comes first, so that every parcel_* call goes to it as a user's would.
 parcel_bench = executable(
   'parcel-bench',
   'bench.c',

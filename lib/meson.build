@@ -1,4 +1,5 @@
-library_sources = files(
+# What the launcher and the benchmarks need too.
+support_sources = files(
   'base/biased_lock.c',
   'base/counters.c',
   'base/error.c',
@@ -8,6 +9,12 @@ library_sources = files(
   'base/options.c',
   'base/text.c',
   'base/thread.c',
+  'store/client.c',
+  'store/protocol.c',
+  'store/server.c',
+)
+
+library_sources = files(
   'boot/job.c',
   'engine/actions.c',
   'engine/arrival.c',
@@ -41,9 +48,6 @@ library_sources = files(
   'progress/sleepers.c',
   'progress/topology.c',
   'progress/wait.c',
-  'store/client.c',
-  'store/protocol.c',
-  'store/server.c',
   'wire/card.c',
   'wire/layout.c',
   'wire/parse.c',
@@ -59,9 +63,19 @@ speed_arguments = cc.get_supported_arguments(
   '-mstringop-strategy=libcall',
 )
 
-# The tools and tests link to this, to reach what the libraries hide.
+# A parcel passes through several files, and inlining across them nearly doubles the rate.
+link_time_arguments = []
+relinking_arguments = []
+if cc.get_id() == 'gcc' and get_option('optimization') != '0' and get_option('b_sanitize') == 'none'
+  link_time_arguments = ['-flto=auto']
+  relinking_arguments = ['-flto=auto', '-flinker-output=nolto-rel']
+  speed_arguments += ['-flto=auto', '-ffat-lto-objects']
+endif
+
+# The tests link to this, to reach what the libraries hide.
 internals_library = static_library(
   'parcel-internals',
+  support_sources,
   library_sources,
   provider_sources,
   include_directories: private_includes,
@@ -72,6 +86,7 @@ internals_library = static_library(
 )
 internals_dep = declare_dependency(
   link_with: internals_library,
+  link_args: '-fno-lto',
   include_directories: private_includes,
   dependencies: library_dependencies,
 )
@@ -81,7 +96,10 @@ shared_parcel = shared_library(
   'parcel',
   link_whole: internals_library,
   dependencies: library_dependencies,
-  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'parcel.map', '-Wl,--gc-sections'],
+  link_args: [
+    link_time_arguments,
+    '-Wl,--version-script=' + meson.current_source_dir() / 'parcel.map',
+  ],
   link_depends: version_script,
   version: meson.project_version(),
   install: true,
@@ -94,7 +112,7 @@ meson.override_dependency('parcel', parcel_dep)
 joined = custom_target(
   output: 'joined.o',
   input: internals_library.extract_all_objects(recursive: true),
-  command: [cc.cmd_array(), '-r', '-nostdlib', '-o', '@OUTPUT@', '@INPUT@'],
+  command: [cc.cmd_array(), relinking_arguments, '-r', '-nostdlib', '-o', '@OUTPUT@', '@INPUT@'],
 )
 localised = custom_target(
   output: 'parcel.o',

@@ -1,11 +1,11 @@
-provider_sources = files(
+shm_files_source = files('ofi/shm_files.c')
+provider_sources = shm_files_source + files(
   'ofi/choose.c',
   'ofi/endpoint.c',
   'ofi/library.c',
   'ofi/memory.c',
   'ofi/profile.c',
   'ofi/report.c',
-  'ofi/shm_files.c',
   'ofi/transfer.c',
   'self/self.c',
 )

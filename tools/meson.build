@@ -1,7 +1,15 @@
 launch_dep = declare_dependency(
-  link_with: static_library('launch', 'launch.c', 'placement.c', dependencies: internals_dep),
-  include_directories: '.',
-  dependencies: internals_dep,
+  link_with: static_library(
+    'launch',
+    'launch.c',
+    'placement.c',
+    support_sources,
+    shm_files_source,
+    include_directories: private_includes,
+    dependencies: hwloc,
+  ),
+  include_directories: ['.', private_includes],
+  dependencies: [hwloc, threads],
 )
 
 # Installed tools find the library beside them, whatever the prefix.

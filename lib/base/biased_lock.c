@@ -9,9 +9,17 @@
 #include <unistd.h>
 
 /* Each revocation doubles the streak needed, until the system calls are lost in the noise. */
-enum { FIRST_STREAK = 64, LONGEST_STREAK = 1 << 14, SPINS_BEFORE_YIELD = 200, YIELDS_BEFORE_NAP = 50 };
+enum {
+    FIRST_STREAK = 64,
+    LONGEST_STREAK = 1 << 14,
+    SPINS_BEFORE_YIELD = 200,
+    YIELDS_BEFORE_NAP = 50
+};
 
-static bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 0; }
+static bool membarrier(int command)
+{
+    return syscall(SYS_membarrier, command, 0, 0) == 0;
+}
 
 void biased_lock_allow(struct biased_lock *lock)
 {

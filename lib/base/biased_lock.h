@@ -59,7 +59,8 @@ static inline bool biased_lock_try_politely(struct biased_lock *lock)
 {
     if (likely(biased_lock_enter_as_owner(lock)))
         return true;
-    if (atomic_load_explicit(&lock->owner, memory_order_relaxed) || !lock_try_politely(&lock->plain))
+    if (atomic_load_explicit(&lock->owner, memory_order_relaxed) ||
+        !lock_try_politely(&lock->plain))
         return false;
     biased_lock_take_over(lock);
     return true;

@@ -38,7 +38,8 @@ static inline struct action *actions_find(const struct actions *actions, parcel_
 }
 
 /* For a run of parcels, most of which have the same action as the last. */
-static inline const struct action *actions_find_again(const struct actions *actions, const struct action *last, parcel_action id)
+static inline const struct action *actions_find_again(const struct actions *actions,
+                                                      const struct action *last, parcel_action id)
 {
     bool is_same = last->id == id && atomic_load_explicit(&last->active, memory_order_relaxed);
     return likely(is_same) ? last : actions_find(actions, id);

@@ -61,7 +61,8 @@ static inline bool credit_allows(const struct credit *credit, uint32_t charge)
 static inline void credit_learn(struct credit *credit, const struct wire_header *header)
 {
     uint32_t packets = (header->received - credit->acknowledged) & WIRE_16_BITS;
-    uint32_t bytes = ((header->limit - credit->limit / WIRE_ALIGNMENT) & WIRE_24_BITS) * WIRE_ALIGNMENT;
+    uint32_t bytes =
+        ((header->limit - credit->limit / WIRE_ALIGNMENT) & WIRE_24_BITS) * WIRE_ALIGNMENT;
     if (packets <= credit->sent - credit->acknowledged)
         credit->acknowledged += packets;
     if (credit->limit + bytes - credit->charged <= UINT32_C(1) << WIRE_MAX_WINDOW_LOG2)

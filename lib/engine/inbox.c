@@ -53,6 +53,12 @@ static bool take_note(struct stream *stream, const struct wire_note *note)
     }
 }
 
+static void queue_for_receiver(struct stream *stream, struct link_packet *packet)
+{
+    list_append(&stream->inbox.ready, &packet->in_engine);
+    stream->inbox.borrowed += packet->owner != NULL;
+}
+
 /* The packet is the next in sequence. */
 static void accept_next(struct stream *stream, struct link_packet *packet,
                         const struct wire_packet *parsed)
@@ -65,12 +71,10 @@ static void accept_next(struct stream *stream, struct link_packet *packet,
             break;
         }
     }
-    if (packet->charge == 0) {
+    if (packet->charge == 0)
         discard(stream->lane, packet);
-        return;
-    }
-    list_append(&stream->inbox.ready, &packet->in_engine);
-    stream->inbox.borrowed += packet->owner != NULL;
+    else
+        queue_for_receiver(stream, packet);
 }
 
 static void accept_early_ones(struct stream *stream)
@@ -105,14 +109,16 @@ static void take_numbered(struct stream *stream, struct link_packet *packet,
     const struct wire_header *header = &parsed->header;
     int32_t ahead = (int16_t)(uint16_t)(header->sequence - credit->received);
     uint32_t sequence = credit->received + (uint32_t)ahead;
-    uint32_t charge = wire_charge((uint32_t)(parsed->records.end - parsed->records.at), header->record_count);
+    uint32_t charge =
+        wire_charge((uint32_t)(parsed->records.end - parsed->records.at), header->record_count);
     bool is_next = sequence == credit->received;
     struct list *place = is_next ? NULL : place_for(stream, sequence);
     if (unlikely(!is_next && !place)) {
         drop(stream->lane, packet, "a repeated packet");
         return;
     }
-    if (unlikely(sequence - credit->received >= CREDIT_MAX_PACKETS || charge > credit->limit_told - credit->arrived)) {
+    if (unlikely(sequence - credit->received >= CREDIT_MAX_PACKETS ||
+                 charge > credit->limit_told - credit->arrived)) {
         stream_reject(stream, "more than its credit allows");
         discard(stream->lane, packet);
         return;
@@ -132,20 +138,22 @@ static void take_numbered(struct stream *stream, struct link_packet *packet,
     stream_schedule_receive(stream);
 }
 
-static bool is_from(const struct peer *peer, const struct rail *rail,
-                    const struct wire_header *header)
+static bool is_from(const struct peer *peer, const struct rail *rail, const struct wire_header *header)
 {
-    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail &&
-           peer_lives(peer);
+    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail && peer_lives(peer);
+}
+
+static struct stream *known_stream(const struct lane *lane, const struct wire_header *header)
+{
+    const struct route *route = header->source < lane->route_count ? lane->routes[header->source] : NULL;
+    return route && header->channel < route->channels ? route->streams[header->channel] : NULL;
 }
 
 /* Fails with ENOMEM, or with something else for a packet that is not ours. */
 static int find_stream(struct rail *rail, const struct wire_header *header, struct stream **stream)
 {
     struct lane *lane = rail->lane;
-    const struct route *route =
-        header->source < lane->route_count ? lane->routes[header->source] : NULL;
-    *stream = route && header->channel < route->channels ? route->streams[header->channel] : NULL;
+    *stream = known_stream(lane, header);
     if (likely(*stream))
         return is_from((*stream)->peer, rail, header) ? 0 : PARCEL_EINVAL;
     const struct peer *peer = peers_at(&lane->engine->peers, header->source);
@@ -154,7 +162,7 @@ static int find_stream(struct rail *rail, const struct wire_header *header, stru
     return stream_open(lane, peer->id, header->channel, stream, NULL);
 }
 
-static void route(struct link_packet *packet)
+__attribute__((noinline)) static void route(struct link_packet *packet)
 {
     struct rail *rail = packet->owner;
     struct lane *lane = rail->lane;
@@ -184,12 +192,42 @@ static void route(struct link_packet *packet)
         discard(lane, packet);
 }
 
+/* The fast path, in the manner of TCP's header prediction: the next packet of a known stream, with
+ * parcels and nothing else to say. Any other is left untouched for route(). */
+static inline bool take_expected(struct rail *rail, struct link_packet *packet)
+{
+    struct wire_header header;
+    if (packet->size <= sizeof header)
+        return false;
+    memcpy(&header, packet->data, sizeof header);
+    struct stream *stream = known_stream(rail->lane, &header);
+    if (!stream || stream->rail != rail || stream->peer->token != header.token)
+        return false;
+    struct credit *credit = &stream->credit;
+    uint32_t charge = wire_charge((uint32_t)(packet->size - sizeof header), header.record_count);
+    if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED || header.note_count != 0 ||
+        header.record_count == 0 || UINT32_C(1) << header.window_log2 != credit->window ||
+        header.sequence != (uint16_t)credit->received || charge > credit->limit_told - credit->arrived ||
+        !list_empty(&stream->inbox.early) || stream->outbox.lacks_credit)
+        return false;
+    credit_learn(credit, &header);
+    credit->arrived += charge;
+    credit->received++;
+    packet->charge = charge;
+    packet->record_count = header.record_count;
+    packet->records_end = (uint32_t)packet->size;
+    queue_for_receiver(stream, packet);
+    stream_schedule_receive(stream);
+    return true;
+}
+
 void inbox_take(struct rail *rail, struct link_packet *packet)
 {
     lane_count(rail->lane, PACKETS_RECEIVED, 1);
     lane_count(rail->lane, BYTES_RECEIVED, packet->size);
     packet->owner = rail;
-    route(packet);
+    if (!take_expected(rail, packet))
+        route(packet);
 }
 
 void inbox_route_again(struct lane *lane)

@@ -91,7 +91,8 @@ void lanes_assign(struct engine *engine, enum chore chore)
 
 static void do_chores(struct lane *lane)
 {
-    unsigned chores = lane->own_chores | (atomic_load(&lane->chores) ? atomic_exchange(&lane->chores, 0) : 0);
+    unsigned chores =
+        lane->own_chores | (atomic_load(&lane->chores) ? atomic_exchange(&lane->chores, 0) : 0);
     lane->own_chores = 0;
     if (chores & CHORE_OFFER_ROOM)
         backlog_offer_room(lane);
@@ -199,7 +200,8 @@ static bool has_work(struct lane *lane)
 {
     return !list_empty(&lane->to_receive) || !list_empty(&lane->to_transmit) ||
            !list_empty(&lane->completions) || !list_empty(&lane->eventful) ||
-           !lane->rails[RAIL_SELF].link->has_nothing || lane->own_chores || atomic_load(&lane->chores);
+           !lane->rails[RAIL_SELF].link->has_nothing || lane->own_chores ||
+           atomic_load(&lane->chores);
 }
 
 bool lane_arm(struct lane *lane, struct rest *rest)

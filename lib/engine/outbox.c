@@ -47,7 +47,7 @@ static struct packet *packet_create(struct stream *stream, size_t capacity)
     *packet = (struct packet){.bytes = bytes,
                               .size = HEADER_SIZE,
                               .capacity = (uint32_t)capacity,
-                              
+
                               .stream = stream,
                               .posted.ended = packet_ended};
     list_init(&packet->in_outbox);
@@ -71,7 +71,8 @@ static void packet_destroy(struct packet *packet)
 
 static uint32_t charge_of(const struct packet *packet)
 {
-    return wire_charge(packet->size - HEADER_SIZE + (uint32_t)packet->tail.size, packet->record_count);
+    return wire_charge(packet->size - HEADER_SIZE + (uint32_t)packet->tail.size,
+                       packet->record_count);
 }
 
 /* Brings the open packet up to date with what the fast path has appended. */
@@ -112,7 +113,8 @@ static void packet_ended(struct posted *posted, int status)
 
 /* ---- Headers and notes ---- */
 
-static inline struct wire_header header_for(const struct stream *stream, uint32_t record_count, size_t note_count)
+static inline struct wire_header header_for(const struct stream *stream, uint32_t record_count,
+                                            size_t note_count)
 {
     const struct credit *credit = &stream->credit;
     bool is_numbered = record_count > 0 || note_count > 0;
@@ -132,7 +134,8 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
 }
 
 /* Writes the header, and as many notes as fit after the `size` bytes. Returns how many did. */
-static inline size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size, size_t capacity, uint32_t record_count)
+static inline size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size,
+                           size_t capacity, uint32_t record_count)
 {
     const struct outbox *outbox = &stream->outbox;
     size_t notes = 0;
@@ -246,7 +249,9 @@ static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
     /* Notes end a packet, so they cannot come between a record and its tail. */
-    size_t notes = stamp(stream, packet->bytes, packet->size, packet->tail_owner ? packet->size : packet->capacity, packet->record_count);
+    size_t notes =
+        stamp(stream, packet->bytes, packet->size,
+              packet->tail_owner ? packet->size : packet->capacity, packet->record_count);
     size_t size = packet->size + notes * NOTE_SIZE;
     bool injects = !packet->tail_owner && size <= stream->rail->link->traits.inject_size;
     int status = injects ? inject(stream, packet->bytes, size) : send_with_completion(packet, size);
@@ -322,8 +327,8 @@ static void post_control(struct stream *stream)
     struct outbox *outbox = &stream->outbox;
     while ((outbox->note_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
         size_t notes = min_u64(outbox->note_count, WIRE_MAX_NOTES);
-        struct packet *packet = packet_create(
-            stream, min_u64(HEADER_SIZE + notes * NOTE_SIZE, outbox->packet_limit));
+        struct packet *packet =
+            packet_create(stream, min_u64(HEADER_SIZE + notes * NOTE_SIZE, outbox->packet_limit));
         if (!packet) {
             stream_lacks(stream, SHORT_OF_MEMORY);
             return;
@@ -350,7 +355,8 @@ void outbox_pump_full_packets(struct stream *stream)
 
 bool outbox_is_held_up(const struct stream *stream)
 {
-    return stream->outbox.lacks_credit || !credit_allows(&stream->credit, 0) || list_linked(&stream->in_retry);
+    return stream->outbox.lacks_credit || !credit_allows(&stream->credit, 0) ||
+           list_linked(&stream->in_retry);
 }
 
 /* ---- Accepting parcels ---- */
@@ -368,7 +374,8 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
     size_t capacity = min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
     size_t size = HEADER_SIZE + record_size;
     uint32_t charge = wire_charge((uint32_t)record_size, 1);
-    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) || !credit_allows(&stream->credit, charge))
+    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) ||
+        !credit_allows(&stream->credit, charge))
         return false;
     size_t notes = stamp(stream, bytes, size, capacity, 1);
     if (inject(stream, bytes, size + notes * NOTE_SIZE) < 0)
@@ -402,7 +409,8 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bo
     struct outbox *outbox = &stream->outbox;
     struct packet *packet = outbox->open;
     catch_up(outbox);
-    if (!packet || record_size > packet->capacity - packet->size || wire_charge((uint32_t)record_size, 1) > charge_left(stream, packet)) {
+    if (!packet || record_size > packet->capacity - packet->size ||
+        wire_charge((uint32_t)record_size, 1) > charge_left(stream, packet)) {
         size_t capacity = next_capacity(stream, written);
         size_t cost = pool_block_size(capacity) + pool_block_size(sizeof *packet);
         struct loan loan;
@@ -433,7 +441,9 @@ void outbox_commit(struct stream *stream, size_t written, const struct link_piec
     outbox->parcels++;
     catch_up(outbox);
     /* The smallest records cost the most credit for their size, so this room is safe for any. */
-    outbox->room = min_u64(packet->capacity - packet->size, charge_left(stream, packet) / wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
+    outbox->room =
+        min_u64(packet->capacity - packet->size,
+                charge_left(stream, packet) / wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
     if (tail_owner) {
         packet->tail = *tail;
         packet->tail_owner = tail_owner;

@@ -39,7 +39,7 @@ struct outbox {
 
     struct packet *open;     /* the last in the queue, if it may take more parcels */
     uint64_t parcels_before; /* the open packet's */
-    uint64_t busy_pass;  /* the pass in which a parcel last left */
+    uint64_t busy_pass;      /* the pass in which a parcel last left */
     struct list queue, failed;
     size_t batch_size; /* follows the traffic, so that light streams hold little memory */
     size_t packet_limit;

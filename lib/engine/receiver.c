@@ -127,7 +127,8 @@ static bool handle_plain_run(struct stream *stream)
         action->handler(&p, action->arg);
         count++;
         wire_skip(&records, head.shape);
-    } while (wire_peek_plain(&records, &head) && (action = actions_find_again(actions, action, head.action)) != NULL);
+    } while (wire_peek_plain(&records, &head) &&
+             (action = actions_find_again(actions, action, head.action)) != NULL);
     lane_return_from_callback(stream->lane);
     stream->receiver.records = records;
     count_handled(stream, count);

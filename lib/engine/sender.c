@@ -358,11 +358,13 @@ static int post_on(struct stream *stream, const parcel_message *message, parcel_
 
 static inline bool takes_plain(const struct stream *stream, const void *body, size_t size)
 {
-    return likely(stream && peer_lives(stream->peer) && size <= stream->peer->max_parcel && (body || size == 0));
+    return likely(stream && peer_lives(stream->peer) && size <= stream->peer->max_parcel &&
+                  (body || size == 0));
 }
 
 /* The fastest path, for a copied body with no chunks: into the open packet. */
-static inline bool append_plain(struct stream *stream, parcel_action action, const void *body, size_t size)
+static inline bool append_plain(struct stream *stream, parcel_action action, const void *body,
+                                size_t size)
 {
     unsigned char *record = outbox_append(&stream->outbox, wire_plain_size(size));
     if (record)
@@ -371,7 +373,8 @@ static inline bool append_plain(struct stream *stream, parcel_action action, con
 }
 
 /* The next fastest: from the stack straight to the link. */
-static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size, enum outbox_urgency urgency)
+static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size,
+                         enum outbox_urgency urgency)
 {
     union direct_packet packet;
     if (wire_plain_size(size) > sizeof packet - sizeof packet.header)
@@ -380,9 +383,14 @@ static bool inject_plain(struct stream *stream, parcel_action action, const void
     return outbox_inject(stream, packet.bytes, wire_plain_size(size), urgency);
 }
 
-__attribute__((always_inline)) static inline bool post_plain(struct stream *stream, parcel_action action, const void *body, size_t size, enum outbox_urgency urgency)
+__attribute__((always_inline)) static inline bool post_plain(struct stream *stream,
+                                                             parcel_action action, const void *body,
+                                                             size_t size,
+                                                             enum outbox_urgency urgency)
 {
-    return takes_plain(stream, body, size) && ((urgency == OUTBOX_BATCH && append_plain(stream, action, body, size)) || inject_plain(stream, action, body, size, urgency));
+    return takes_plain(stream, body, size) &&
+           ((urgency == OUTBOX_BATCH && append_plain(stream, action, body, size)) ||
+            inject_plain(stream, action, body, size, urgency));
 }
 
 static bool is_plain(const parcel_message *message)
@@ -401,7 +409,8 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
     if (outbox_is_held_up(stream)) {
         lane_poll(lane);
         outbox_pump_full_packets(stream);
-        if (is_plain(message) && post_plain(stream, message->action, message->body, message->body_size, urgency_of(message)))
+        if (is_plain(message) && post_plain(stream, message->action, message->body,
+                                            message->body_size, urgency_of(message)))
             return 0;
     }
     return post_on(stream, message, error);
@@ -416,8 +425,9 @@ int sender_post(struct engine *engine, const parcel_message *message, parcel_err
     struct lane *lane = lane_of_channel(engine, message->channel);
     int status = 0;
     lane_lock(lane);
-    if (!is_plain(message) || !post_plain(stream_find(lane, message->to, message->channel), message->action,
-                                 message->body, message->body_size, urgency_of(message)))
+    if (!is_plain(message) ||
+        !post_plain(stream_find(lane, message->to, message->channel), message->action,
+                    message->body, message->body_size, urgency_of(message)))
         status = post_slowly(lane, message, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);
@@ -425,9 +435,11 @@ int sender_post(struct engine *engine, const parcel_message *message, parcel_err
 }
 
 /* Apart, so that the fast path needs no room for a message on its stack. */
-__attribute__((noinline)) static int send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
+__attribute__((noinline)) static int
+send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
 {
-    return post_slowly(lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
+    return post_slowly(
+        lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
 }
 
 int sender_send(struct engine *engine, parcel_peer to, parcel_action action, const void *body,

@@ -45,8 +45,8 @@ struct wire_header {
 
     uint64_t token; /* both ports' random incarnations, combined */
 
-    uint64_t source : 24;       /* the sender's slot in the receiver's table of peers */
-    uint64_t limit : 24;        /* opposite direction: the total charge allowed, in units of 16 */
+    uint64_t source : 24; /* the sender's slot in the receiver's table of peers */
+    uint64_t limit : 24;  /* opposite direction: the total charge allowed, in units of 16 */
     uint64_t record_count : 16;
 };
 

@@ -34,7 +34,8 @@ struct wire_manifest {
     size_t chunk_count;
 };
 
-static inline const char *wire_parse_packet(const unsigned char *bytes, size_t size, struct wire_packet *packet)
+static inline const char *wire_parse_packet(const unsigned char *bytes, size_t size,
+                                            struct wire_packet *packet)
 {
     struct wire_header *header = &packet->header;
     if (size < sizeof *header || size >> WIRE_SIZE_BITS)
@@ -44,7 +45,8 @@ static inline const char *wire_parse_packet(const unsigned char *bytes, size_t s
         return "a packet of another wire version";
     size_t rest = size - sizeof *header;
     size_t notes = header->note_count * sizeof(struct wire_note);
-    if (notes > rest || (header->record_count > 0) != (rest > notes) || (rest > 0) != !!(header->flags & WIRE_NUMBERED))
+    if (notes > rest || (header->record_count > 0) != (rest > notes) ||
+        (rest > 0) != !!(header->flags & WIRE_NUMBERED))
         return "a packet whose header contradicts its size";
     if (header->window_log2 < WIRE_MIN_WINDOW_LOG2 || header->window_log2 > WIRE_MAX_WINDOW_LOG2)
         return "a window out of range";

@@ -37,7 +37,7 @@ static const struct option table[] = {
     {FIELD(bind_pollers), SWITCH, "on", 0, 1,
      "bind each polling thread to a core, if the process has cores to spare"},
     {FIELD(spin), DURATION, "200 us", 0, 10 * SECOND,
-     "how long an idle thread polls before it sleeps"},
+     "how long an idle thread polls before it sleeps; 16 times that during a transfer"},
     {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
     {FIELD(backlog), SIZE, "4 MiB", 4 * KIB, TIB,
      "memory for unsent parcels to one peer and channel, before \"try again\""},

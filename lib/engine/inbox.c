@@ -138,14 +138,17 @@ static void take_numbered(struct stream *stream, struct link_packet *packet,
     stream_schedule_receive(stream);
 }
 
-static bool is_from(const struct peer *peer, const struct rail *rail, const struct wire_header *header)
+static bool is_from(const struct peer *peer, const struct rail *rail,
+                    const struct wire_header *header)
 {
-    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail && peer_lives(peer);
+    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail &&
+           peer_lives(peer);
 }
 
 static struct stream *known_stream(const struct lane *lane, const struct wire_header *header)
 {
-    const struct route *route = header->source < lane->route_count ? lane->routes[header->source] : NULL;
+    const struct route *route =
+        header->source < lane->route_count ? lane->routes[header->source] : NULL;
     return route && header->channel < route->channels ? route->streams[header->channel] : NULL;
 }
 
@@ -207,8 +210,9 @@ static inline bool take_expected(struct rail *rail, struct link_packet *packet)
     uint32_t charge = wire_charge((uint32_t)(packet->size - sizeof header), header.record_count);
     if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED || header.note_count != 0 ||
         header.record_count == 0 || UINT32_C(1) << header.window_log2 != credit->window ||
-        header.sequence != (uint16_t)credit->received || charge > credit->limit_told - credit->arrived ||
-        !list_empty(&stream->inbox.early) || stream->outbox.lacks_credit)
+        header.sequence != (uint16_t)credit->received ||
+        charge > credit->limit_told - credit->arrived || !list_empty(&stream->inbox.early) ||
+        stream->outbox.lacks_credit)
         return false;
     credit_learn(credit, &header);
     credit->arrived += charge;

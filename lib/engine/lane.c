@@ -105,7 +105,7 @@ static void do_chores(struct lane *lane)
     lane_note_progress(lane);
 }
 
-static void poll_rail(struct rail *rail)
+__attribute__((always_inline)) static inline void poll_rail(struct rail *rail)
 {
     struct link_event events[EVENTS_PER_POLL];
     int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);

@@ -26,6 +26,7 @@ struct lane {
     atomic_uint chores;
     uint64_t pass;             /* counts passes; parcels sent within one are batched */
     _Atomic uint64_t progress; /* grows with everything that gets done; readable with no lock */
+    atomic_uint transfers;     /* sends and reads under way; readable with no lock */
     struct engine *engine;
     struct route **routes; /* by peer slot; NULL until contacted */
     size_t route_count;
@@ -106,6 +107,12 @@ static inline uint64_t lane_progress_mark(const struct lane *lane)
 static inline void lane_note_progress(struct lane *lane)
 {
     atomic_store_explicit(&lane->progress, lane_progress_mark(lane) + 1, memory_order_release);
+}
+
+static inline void lane_count_transfer(struct lane *lane, bool begins)
+{
+    unsigned count = atomic_load_explicit(&lane->transfers, memory_order_relaxed);
+    atomic_store_explicit(&lane->transfers, begins ? count + 1 : count - 1, memory_order_relaxed);
 }
 
 static inline void lane_leave_for_callback(struct lane *lane)

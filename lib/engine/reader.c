@@ -74,6 +74,7 @@ static void read_destroy(struct read *read)
 static void read_retire(struct read *read)
 {
     struct reader *reader = &read->stream->reader;
+    lane_count_transfer(read->stream->lane, false);
     reader->reads--;
     reader->bytes -= read->range.from.size;
     if (read->fetch)
@@ -153,6 +154,7 @@ static bool start_read(struct stream *stream, struct fetch *fetch, struct range 
             reader->piece_size /= 2;
         stream_lacks(stream, SHORT_OF_PINS);
     } else if (post(read)) {
+        lane_count_transfer(stream->lane, true);
         reader->reads++;
         reader->bytes += range.from.size;
         return true;

@@ -44,6 +44,7 @@ static void release_resources(struct send *send)
     stream_give_memory(stream, send->staging);
     backlog_repay(stream, &send->loan);
     list_remove(&send->in_stream);
+    lane_count_transfer(stream->lane, false);
 }
 
 /* Every transition happens here. */
@@ -209,6 +210,7 @@ static int send_create(struct stream *stream, const parcel_message *message,
     send->pins = (void *)(send->remote + plan->remote_count);
     send->given = (void *)(send->pins + pins);
     list_init(&send->in_stream);
+    lane_count_transfer(stream->lane, true);
     /* The user's callbacks are added on acceptance, so that a refusal runs none. */
     completion_begin(&send->completion, stream, &(parcel_completion){0});
     *created = send;
@@ -373,7 +375,7 @@ static inline bool append_plain(struct stream *stream, parcel_action action, con
 }
 
 /* The next fastest: from the stack straight to the link. */
-static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size,
+__attribute__((flatten)) static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size,
                          enum outbox_urgency urgency)
 {
     union direct_packet packet;

@@ -11,6 +11,7 @@ enum {
     /* A nap is this fraction of the time already spent idle, which bounds the delay that it adds.
      */
     NAPS_PER_IDLE_TIME = 16,
+    SPINS_PER_TRANSFER = 16,
 };
 /* Longer than a round trip on any provider, so a conversation never pays for a yield. */
 #define PURE_SPIN (30 * MICROSECOND)
@@ -122,19 +123,35 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
     return is_done;
 }
 
+/* A large transfer raises no event until it ends, and waking for each part would slow its sender. */
+static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
+{
+    const struct engine *engine = waiting->engine;
+    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step)
+        if (atomic_load_explicit(&engine->lanes[index].transfers, memory_order_relaxed) > 0)
+            return engine->options.spin * SPINS_PER_TRANSFER;
+    return engine->options.spin;
+}
+
 bool waiting_run(struct waiting *waiting, const struct wait *wait)
 {
     if (wait->until(wait->arg))
         return true;
     uint64_t deadline = deadline_after(wait->timeout_ms);
-    uint64_t pure_spin = waiting->is_oversubscribed ? 0 : PURE_SPIN;
+    uint64_t pure_spin = waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
     unsigned spins_left = 0;
     for (;;) {
         /* Insisting now and then keeps busy senders from shutting progress out. */
         bool got_on = waiting_pass(waiting, wait->lanes, spins_left == 0);
         if (wait->until(wait->arg))
             return true;
-        if (!got_on && spins_left > 0) {
+        if (got_on) {
+            if (wait->timeout_ms == 0 || (deadline != NEVER && clock_roughly_now() >= deadline))
+                return false;
+            spins_left = pure_spin ? IDLE_PASSES_PER_CLOCK_READING : 0;
+            continue;
+        }
+        if (spins_left > 0) {
             spins_left--;
             continue;
         }
@@ -142,10 +159,9 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
         uint64_t idle = idle_time(waiting, wait->lanes, now);
         if (now >= deadline)
             return false;
-        spins_left = 0;
-        if (got_on || idle < min_u64(pure_spin, waiting->engine->options.spin))
-            spins_left = pure_spin ? IDLE_PASSES_PER_CLOCK_READING : 0;
-        else if (idle < waiting->engine->options.spin)
+        if (idle < pure_spin)
+            spins_left = IDLE_PASSES_PER_CLOCK_READING;
+        else if (idle < spin_time(waiting, wait->lanes))
             sched_yield();
         else if (sleep_unless_done(waiting, wait, now, deadline))
             return true;

@@ -21,6 +21,7 @@ struct bench {
 /* Each calls bench_start. */
 void pair_run(struct bench *bench);
 void soak_run(struct bench *bench);
+void idle_run(struct bench *bench);
 
 void bench_start(struct bench *bench);
 _Noreturn void bench_fail(const struct bench *bench, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -13,6 +13,7 @@ static const char usage[] =
     "  pingpong   half a round trip between two ranks: mean, p50 and p99\n"
     "  stream     one way, timed until the last parcel has been handled\n"
     "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
+    "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
     "\n"
     "Started alone, it starts and pins two ranks. Use parcel-run for a larger soak.\n"
     "\n"
@@ -23,7 +24,7 @@ static const char usage[] =
     "  --pollers N      polling threads\n"
     "  --memory KIND    where the buffers come from: heap (the default) or pool\n"
     "  --verify         write and check every byte; the times include that\n"
-    "  --seconds S      how long to soak; default: 10\n"
+    "  --seconds S      how long to soak or idle; default: 10\n"
     "  --seed N         the soak's random seed\n"
     "  --json           print JSON Lines\n"
     "\n"
@@ -54,6 +55,7 @@ static void configure(struct bench *bench)
     uint64_t needed = bench->settings.threads * (bench->settings.test == TEST_SOAK ? 2 : 1);
     snprintf(channels, sizeof channels, "%u", (unsigned)needed);
     apply(bench, "provider", bench->settings.provider);
+    apply(bench, "pollers", bench->settings.test == TEST_IDLE ? "1" : NULL);
     apply(bench, "pollers", bench->settings.pollers);
     apply(bench, "channels", needed > get_count(bench, "channels") ? channels : NULL);
     bench->has_pollers = get_count(bench, "pollers") > 0;
@@ -77,6 +79,8 @@ int main(int argc, char **argv)
     text_parse_count(rank, &bench.rank);
     if (bench.settings.test == TEST_SOAK)
         soak_run(&bench);
+    else if (bench.settings.test == TEST_IDLE)
+        idle_run(&bench);
     else
         pair_run(&bench);
     parcel_error error;

@@ -50,12 +50,18 @@ static void print_json_text(const char *name, const char *text)
     putchar('"');
 }
 
-static void print_json(const struct settings *settings, const struct result *result,
-                       struct figures figures)
+static void begin_json(const struct settings *settings, const struct result *result)
 {
     printf("{\"test\": \"%s\"", settings->test_name);
     print_json_text("provider", result->provider);
+    print_json_text("fabric", result->fabric);
     printf(", \"ranks\": %zu", result->ranks);
+}
+
+static void print_json(const struct settings *settings, const struct result *result,
+                       struct figures figures)
+{
+    begin_json(settings, result);
     if (settings->test != TEST_SOAK)
         printf(", \"size\": %" PRIu64, result->size);
     if (result->sample_count > 0)
@@ -66,7 +72,6 @@ static void print_json(const struct settings *settings, const struct result *res
            figures.msgs_per_s, figures.bytes_per_s, result->parcels,
            (double)result->nanoseconds / 1e9,
            settings->verify || settings->test == TEST_SOAK ? "true" : "false");
-    print_json_text("fabric", result->fabric);
     puts("}");
 }
 
@@ -91,10 +96,23 @@ static void print_row(const struct settings *settings, const struct result *resu
     printf(" %12.1f\n", figures.bytes_per_s / 1e6);
 }
 
+static void print_idle(const struct settings *settings, const struct result *result)
+{
+    double percent = 100.0 * (double)result->processor_ns / (double)result->nanoseconds;
+    if (!settings->json) {
+        printf("idle over %s (%s): %.3f%% of a core\n", result->provider, result->fabric, percent);
+        return;
+    }
+    begin_json(settings, result);
+    printf(", \"cpu_percent\": %.4f}\n", percent);
+}
+
 void results_print(const struct settings *settings, const struct result *result, bool is_first)
 {
     struct figures figures = figures_of(settings, result);
-    if (settings->json)
+    if (settings->test == TEST_IDLE)
+        print_idle(settings, result);
+    else if (settings->json)
         print_json(settings, result, figures);
     else
         print_row(settings, result, figures, is_first);

@@ -9,6 +9,7 @@ struct result {
     size_t ranks;
     uint64_t size;
     uint64_t parcels, bytes, nanoseconds;
+    uint64_t processor_ns; /* for the idle test */
     /* For a ping-pong: whole round trips, which results_print sorts. */
     uint32_t *samples_ns;
     size_t sample_count;

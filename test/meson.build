@@ -1,0 +1,82 @@
+criterion = dependency('criterion', required: get_option('tests'), include_type: 'system')
+if not criterion.found()
+  subdir_done()
+endif
+
+test_includes = [include_directories('.'), bench_includes, private_includes]
+cargo_source = files('support/cargo.c')
+
+unit = executable(
+  'unit-tests',
+  'unit/budget_test.c',
+  'unit/lock_test.c',
+  'unit/options_test.c',
+  'unit/pool_test.c',
+  'unit/topology_test.c',
+  'unit/wire_test.c',
+  cargo_source,
+  include_directories: test_includes,
+  c_args: '-DSOURCE_DIRECTORY="@0@"'.format(meson.current_source_dir()),
+  dependencies: [criterion, internals_dep],
+)
+test('unit', unit, suite: 'unit', timeout: 300, verbose: true)
+
+scenarios = executable(
+  'scenarios',
+  'ranks/delivery.c',
+  'ranks/lifetime.c',
+  'ranks/pressure.c',
+  'ranks/rank.c',
+  'ranks/receiving.c',
+  'ranks/sending.c',
+  'ranks/waiting.c',
+  cargo_source,
+  '../lib/base/text.c',
+  include_directories: test_includes,
+  dependencies: [parcel_dep, threads],
+)
+
+programs = [
+  scenarios,
+  parcel_run,
+  parcel_info,
+  parcel_bench,
+  parcel_bench_bare,
+  example_hello,
+  example_nqueens,
+]
+runner_dep = declare_dependency(
+  sources: 'jobs/run.c',
+  compile_args: '-DBUILD_DIRECTORY="@0@"'.format(meson.project_build_root()),
+  include_directories: test_includes,
+  dependencies: criterion,
+)
+
+# Each job is several busy processes, so the tests of a suite run one at a time.
+provider_tests = executable('provider-tests', 'jobs/provider_test.c', dependencies: runner_dep)
+foreach provider : ['shm', 'tcp']
+  test(
+    provider,
+    provider_tests,
+    args: '--jobs=1',
+    env: {'PARCEL_PROVIDER': provider},
+    depends: programs,
+    suite: 'providers',
+    timeout: 0,
+    verbose: true,
+  )
+endforeach
+
+tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runner_dep)
+test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
+
+if get_option('b_sanitize') == 'none' and not meson.is_subproject()
+  test(
+    'install',
+    find_program('install_test.sh'),
+    args: [meson.project_source_root(), meson.project_build_root()],
+    suite: 'tools',
+    is_parallel: false,
+    timeout: 300,
+  )
+endif

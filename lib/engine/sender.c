@@ -375,8 +375,9 @@ static inline bool append_plain(struct stream *stream, parcel_action action, con
 }
 
 /* The next fastest: from the stack straight to the link. */
-__attribute__((flatten)) static bool inject_plain(struct stream *stream, parcel_action action, const void *body, size_t size,
-                         enum outbox_urgency urgency)
+__attribute__((flatten)) static bool inject_plain(struct stream *stream, parcel_action action,
+                                                  const void *body, size_t size,
+                                                  enum outbox_urgency urgency)
 {
     union direct_packet packet;
     if (wire_plain_size(size) > sizeof packet - sizeof packet.header)

@@ -123,7 +123,8 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
     return is_done;
 }
 
-/* A large transfer raises no event until it ends, and waking for each part would slow its sender. */
+/* A large transfer raises no event until it ends, and waking for each part would slow its sender.
+ */
 static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
 {
     const struct engine *engine = waiting->engine;
@@ -138,7 +139,8 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
     if (wait->until(wait->arg))
         return true;
     uint64_t deadline = deadline_after(wait->timeout_ms);
-    uint64_t pure_spin = waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
+    uint64_t pure_spin =
+        waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
     unsigned spins_left = 0;
     for (;;) {
         /* Insisting now and then keeps busy senders from shutting progress out. */

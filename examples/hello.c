@@ -1,0 +1,22 @@
+#include <parcel/parcel.h>
+
+enum { GREET };
+
+static void greet(parcel *p, void *arg)
+{
+    (void)arg;
+    printf("rank %d says %s\n", (int)parcel_source(p), (const char *)parcel_body(p));
+}
+
+int main(void)
+{
+    parcel_error error;
+    parcel_port *port = parcel_create();
+    parcel_on(port, GREET, greet, NULL);
+    if (parcel_start(port, 10000, &error) < 0) {
+        fprintf(stderr, "%s\n", error.text);
+        return 1;
+    }
+    parcel_send(port, (parcel_rank(port) + 1) % parcel_ranks(port), GREET, "hello", 6);
+    return parcel_close(port, 10000, NULL) < 0; /* once every greeting has been handled */
+}

@@ -1,0 +1,110 @@
+/* The scenarios, as jobs of real processes on the provider that PARCEL_PROVIDER names. */
+#include "run.h"
+
+/* TEST_MOST_RANKS keeps jobs small where each process is dear. */
+static unsigned many(unsigned ranks)
+{
+    return (unsigned)min_u64(ranks, setting("TEST_MOST_RANKS", ranks));
+}
+
+SCENARIO_TEST(delivery, sizes_around_every_threshold, 2)
+SCENARIO_TEST(delivery, any_number_of_chunks, 2)
+SCENARIO_TEST(delivery, smallest_settings_still_deliver, 2)
+SCENARIO_TEST(delivery, parcels_above_the_providers_limit, 2)
+SCENARIO_TEST(delivery, parcels_beyond_four_gibibytes, 2)
+SCENARIO_TEST(delivery, parcel_over_the_cap_is_refused, 2)
+
+SCENARIO_TEST(sending, each_protocol_really_runs, 2)
+SCENARIO_TEST(sending, pool_and_regions_need_no_registration, 2)
+SCENARIO_TEST(sending, pool_stops_at_its_cap_and_recovers, 1)
+SCENARIO_TEST(sending, given_buffers_go_back_to_the_pool, 2)
+SCENARIO_TEST(sending, parcels_share_packets_until_pushed, 2)
+SCENARIO_TEST(sending, batching_can_be_switched_off, 2)
+SCENARIO_TEST(sending, poller_sends_what_was_batched, 2)
+SCENARIO_TEST(sending, bad_sends_are_refused_with_no_effect, 1)
+SCENARIO_TEST(sending, unknown_action_is_reported_to_its_sender, 2)
+
+SCENARIO_TEST(receiving, deferred_fetch_holds_up_nothing, 2)
+SCENARIO_TEST(receiving, unfetched_chunks_are_declined, 2)
+SCENARIO_TEST(receiving, kept_parcels_hold_up_a_drain, 2)
+SCENARIO_TEST(receiving, detached_parcels_outlive_the_port, 2)
+SCENARIO_TEST(receiving, handler_can_change_the_actions, 2)
+SCENARIO_TEST(receiving, callbacks_cannot_block_and_sends_run_none, 1)
+
+SCENARIO_TEST(waiting, flush_waits_for_the_handler, 2)
+SCENARIO_TEST(waiting, barrier_waits_for_every_rank, many(7))
+SCENARIO_TEST(waiting, idle_in_the_library, 2)
+SCENARIO_TEST(waiting, idle_in_the_callers_epoll, 2)
+SCENARIO_TEST(waiting, idle_with_polling_threads, 2)
+SCENARIO_TEST(waiting, ring_with_default_settings, many(8))
+SCENARIO_TEST(waiting, ring_that_sleeps_at_once, 3)
+SCENARIO_TEST(waiting, ring_of_sleeping_pollers, 3)
+SCENARIO_TEST(waiting, ring_in_the_callers_epoll, 3)
+SCENARIO_TEST(waiting, wake_reaches_every_kind_of_wait, 1)
+
+SCENARIO_TEST(lifetime, send_to_an_absent_rank_does_not_block, 2)
+SCENARIO_TEST(lifetime, missing_ranks_are_named, 4)
+SCENARIO_TEST(lifetime, different_providers_are_refused, 2)
+SCENARIO_TEST(lifetime, wrong_job_key_is_refused, 2)
+SCENARIO_TEST(lifetime, last_parcel_before_close_arrives, 4)
+SCENARIO_TEST(lifetime, handler_can_request_shutdown, 2)
+SCENARIO_TEST(lifetime, close_fails_what_is_left, 2)
+SCENARIO_TEST(lifetime, buffer_taken_back_is_never_accepted, 2)
+SCENARIO_TEST(lifetime, cycles_leave_nothing_behind, 2)
+SCENARIO_TEST(lifetime, signal_handlers_are_left_alone, 2)
+SCENARIO_TEST(lifetime, two_ports_in_one_process_stay_apart, 2)
+
+SCENARIO_TEST(pressure, hoarded_small_parcels_stay_within_budget, many(8))
+SCENARIO_TEST(pressure, hoarded_large_parcels_stay_within_budget, many(8))
+SCENARIO_TEST(pressure, full_channel_stalls_only_itself, 2)
+SCENARIO_TEST(pressure, smallest_pools_do_not_deadlock, many(16))
+SCENARIO_TEST(pressure, absent_rank_does_not_block_other_pairs, 3)
+SCENARIO_TEST(pressure, threads_all_send_and_poll, 2)
+
+Test(lifetime, first_contact_between_all_ranks)
+{
+    for (uint64_t launch = 0; launch < quick_or_thorough(2, 200); launch++)
+        run_scenario("first_contact_between_all_ranks", many(8));
+}
+
+Test(lifetime, close_waits_for_forwarded_parcels)
+{
+    run_scenario("close_waits_for_forwarded_parcels", 2);
+    run_scenario("close_waits_for_forwarded_parcels", 3);
+    run_scenario("close_waits_for_forwarded_parcels", many(8));
+}
+
+static void run_verified(const char *test, const char *flags)
+{
+    const char *largest = is_slow_machine() ? "9M" : "64M";
+    expect(run("parcel-bench %s --verify --iters 4 --sizes 0,1,8,1K,4K,64K,1M,%s %s", test, largest,
+               flags),
+           0, is_slow_machine() ? "9 MiB" : "64 MiB");
+}
+
+Test(programs, verified_pingpong)
+{
+    run_verified("pingpong", "");
+    run_verified("pingpong", "--pollers 1 --memory pool");
+}
+
+Test(programs, verified_stream)
+{
+    run_verified("stream", "");
+    run_verified("stream", "--pollers 1 --threads 2");
+}
+
+Test(programs, soak)
+{
+    expect(run("parcel-run -n %u parcel-bench soak --seconds %d --seed %d", many(8),
+               (int)quick_or_thorough(2, 20), (int)test_seed()),
+           0, "every byte checked");
+    expect(run("PARCEL_LANES=2 parcel-bench soak --seconds 1 --threads 3 --pollers 2"), 0, "mixed");
+}
+
+Test(programs, work_stealing_counts_queens)
+{
+    int queens = is_slow_machine() ? 11 : 14;
+    const struct outcome *outcome = run("parcel-run -n 3 \"$BUILD/examples/nqueens\" %d 2", queens);
+    expect(outcome, 0, queens == 14 ? "14 queens: 365596 solutions" : "11 queens: 2680 solutions");
+}

@@ -1,0 +1,26 @@
+/* Runs the built programs for a test, under a watchdog. */
+#pragma once
+
+#include "base/util.h"
+#include "support/setting.h"
+
+#include <criterion/criterion.h>
+
+struct outcome {
+    int status;
+    char output[32768]; /* both streams */
+};
+
+/* Runs a shell command, with $BUILD set to the build directory, the tools on the PATH, and
+ * $TEST_DIRECTORY empty. The result lasts until the next call. */
+const struct outcome *run(const char *format, ...) PRINTF_LIKE(1, 2);
+/* `words` must be in its output. */
+void expect(const struct outcome *outcome, int status, const char *words);
+/* Runs one of ranks/ on the provider that PARCEL_PROVIDER names. */
+void run_scenario(const char *name, unsigned ranks);
+
+#define SCENARIO_TEST(suite, name, ranks)                                                          \
+    Test(suite, name)                                                                              \
+    {                                                                                              \
+        run_scenario(#name, ranks);                                                                \
+    }

@@ -1,0 +1,212 @@
+/* Handlers, keeping, and the two phases of a receive. */
+#include "rank.h"
+
+#include "pattern.h"
+
+#include <pthread.h>
+
+enum { KEEP, COUNT, LATER };
+
+static atomic_ulong handled, completed, kept_count;
+static parcel *kept[8];
+
+static void keep_parcel(parcel *p, void *arg)
+{
+    (void)arg;
+    kept[kept_count] = parcel_keep(p);
+    CHECK(kept[kept_count]);
+    kept_count++;
+}
+
+static struct cargo *lend(parcel_action action, struct shape shape)
+{
+    struct cargo *cargo = cargo_create(shape);
+    parcel_message message = cargo_message(cargo);
+    cargo_fill(cargo);
+    message.to = 1;
+    message.action = action;
+    message.completion = count_success(&completed);
+    post(message);
+    return cargo;
+}
+
+static const struct shape two_large_chunks = {
+    .seed = 7, .body_size = 40, .chunk_count = 2, .chunk_size = MIB};
+
+static void *fetch_second_chunk(void *arg)
+{
+    struct cargo *into = arg;
+    parcel_completion completion = count_success(&completed);
+    into->chunks[0].data = NULL;
+    into->chunks[1].size--;
+    FAILS(parcel_fetch(kept[0], into->chunks, &completion), PARCEL_EINVAL, NULL);
+    into->chunks[1].size++;
+    OK(parcel_fetch(kept[0], into->chunks, &completion));
+    FAILS(parcel_fetch(kept[0], into->chunks, &completion), PARCEL_ESTATE, NULL);
+    parcel_release(kept[0]);
+    return NULL;
+}
+
+SCENARIO(deferred_fetch_holds_up_nothing)
+{
+    create("");
+    OK(parcel_on_body(port, KEEP, keep_parcel, NULL));
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    start();
+    struct cargo *cargo = rank == 0 ? lend(KEEP, two_large_chunks) : cargo_create(two_large_chunks);
+    if (rank == 0) {
+        OK(parcel_send(port, 1, COUNT, NULL, 0));
+        OK(parcel_flush(port, 1, PATIENCE_MS, &error));
+        CHECK_EQUAL(completed, 0);
+    }
+    barrier();
+    if (rank == 1) {
+        pthread_t thread;
+        CHECK(handled == 1 && shape_matches(two_large_chunks, kept[0]) &&
+              counter("bytes_read") == 0);
+        CHECK(pthread_create(&thread, NULL, fetch_second_chunk, cargo) == 0);
+        await_count(&completed, 1);
+        pthread_join(thread, NULL);
+        CHECK(shape_matches_chunks(two_large_chunks, cargo->chunks) &&
+              counter("bytes_read") == MIB);
+    }
+    await_count(&completed, 1);
+    cargo_destroy(cargo);
+}
+
+SCENARIO(unfetched_chunks_are_declined)
+{
+    create("");
+    OK(parcel_on_body(port, COUNT, count_parcel, &handled));
+    start();
+    if (rank == 0) {
+        struct cargo *cargo = lend(COUNT, two_large_chunks);
+        await_count(&completed, 1);
+        cargo_destroy(cargo);
+    }
+    drain();
+    CHECK(handled == rank && counter("bytes_read") == 0);
+}
+
+static const struct shape keepsakes[] = {
+    {.seed = 1},
+    {.seed = 2, .body_size = 100},
+    {.seed = 3, .body_size = 9, .chunk_count = 3, .chunk_size = 50},
+    {.seed = 4, .body_size = MIB, .chunk_count = 2, .chunk_size = MIB},
+    {.seed = 5, .chunk_count = 9000, .chunk_size = 9},
+};
+
+/* Afterwards enough traffic follows to reuse every buffer that the kept parcels came in. */
+static void keep_one_of_each(void)
+{
+    static unsigned char filler[3000];
+    create("");
+    OK(parcel_on(port, KEEP, keep_parcel, NULL));
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    start();
+    for (size_t i = 0; rank == 0 && i < count_of(keepsakes); i++) {
+        struct cargo *cargo = lend(KEEP, keepsakes[i]);
+        await_count(&completed, i + 1);
+        cargo_destroy(cargo);
+    }
+    for (int i = 0; rank == 0 && i < 600; i++)
+        post((parcel_message){.to = 1,
+                              .action = COUNT,
+                              .flags = PARCEL_NOW,
+                              .body = filler,
+                              .body_size = sizeof filler});
+    OK(parcel_flush(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error));
+    barrier();
+    CHECK_EQUAL(kept_count, rank == 1 ? count_of(keepsakes) : 0);
+    CHECK_EQUAL(counter("parcels_kept"), kept_count);
+}
+
+static void check_and_release_kept(void)
+{
+    for (size_t i = 0; i < kept_count; i++) {
+        CHECK(shape_matches(keepsakes[i], kept[i]) && parcel_source(kept[i]) == 0);
+        parcel_release(kept[i]);
+    }
+}
+
+SCENARIO(kept_parcels_hold_up_a_drain)
+{
+    keep_one_of_each();
+    FAILS(parcel_drain(port, BRIEF_MS, &error), PARCEL_ETIMEDOUT,
+          rank == 1 ? "5 kept parcels" : "waiting for rank 1");
+    CHECK(rank == 0 || counter("held_bytes") > 3 * MIB);
+    barrier();
+    check_and_release_kept();
+    drain();
+    CHECK_EQUAL(counter("held_bytes") + counter("parcels_kept"), 0);
+}
+
+SCENARIO(detached_parcels_outlive_the_port)
+{
+    keep_one_of_each();
+    for (size_t i = 0; i < kept_count; i++)
+        parcel_detach(kept[i]);
+    CHECK_EQUAL(counter("held_bytes"), 0);
+    finish();
+    check_and_release_kept();
+}
+
+static void add_later_action(parcel *p, void *arg)
+{
+    (void)p;
+    OK(parcel_on(port, LATER, count_parcel, arg));
+    FAILS(parcel_on(port, LATER, count_parcel, arg), PARCEL_EEXIST, NULL);
+    OK(parcel_on(port, COUNT, NULL, NULL));
+}
+
+/* The parcels behind the first have arrived, and wait, before its handler adds their action. */
+SCENARIO(handler_can_change_the_actions)
+{
+    static unsigned char bytes[4 * MIB];
+    create("backlog=64M");
+    OK(parcel_on(port, COUNT, add_later_action, &handled));
+    start();
+    if (rank == 0) {
+        OK(parcel_send(port, 1, COUNT, bytes, sizeof bytes));
+        OK(parcel_send(port, 1, LATER, bytes, 8));
+        OK(parcel_send(port, 1, LATER, bytes, MIB));
+        OK(parcel_flush(port, 1, PATIENCE_MS, &error));
+        OK(parcel_send(port, 1, COUNT, NULL, 0));
+        FAILS(parcel_flush(port, 1, PATIENCE_MS, &error), PARCEL_ENOACTION, NULL);
+    }
+    drain();
+    CHECK_EQUAL(handled, 2 * rank);
+    CHECK(parcel_action_named("a.library") >> 31 &&
+          parcel_action_named("a.library") != parcel_action_named("another"));
+}
+
+static void try_to_block(parcel *p, void *count)
+{
+    parcel_message message = {.to = rank, .action = COUNT};
+    FAILS(parcel_post(port, &message, 1, &error), PARCEL_ESTATE, "from a callback");
+    FAILS(parcel_flush(port, 0, 1, &error), PARCEL_ESTATE, "from a callback");
+    FAILS(parcel_barrier(port, 1, &error), PARCEL_ESTATE, "from a callback");
+    FAILS(parcel_drain(port, 1, &error), PARCEL_ESTATE, "from a callback");
+    FAILS(parcel_close(port, 1, &error), PARCEL_ESTATE, "from a callback");
+    FAILS(parcel_progress(port, 0), PARCEL_ESTATE, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, 1), PARCEL_ESTATE, NULL);
+    OK(parcel_post(port, &message, 0, &error));
+    CHECK_EQUAL(handled, 0);
+    count_parcel(p, count);
+}
+
+SCENARIO(callbacks_cannot_block_and_sends_run_none)
+{
+    create("");
+    OK(parcel_on(port, LATER, try_to_block, &kept_count));
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    start();
+    OK(parcel_post(
+        port,
+        &(parcel_message){.to = rank, .action = LATER, .completion = count_success(&completed)}, 0,
+        &error));
+    parcel_push(port);
+    CHECK_EQUAL(kept_count + completed, 0);
+    drain();
+    CHECK(kept_count == 1 && completed == 1 && handled == 1);
+}

@@ -1,0 +1,31 @@
+/* What the environment asks of a test run. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+enum { STATUS_SKIPPED = 77 };
+
+static inline uint64_t setting(const char *name, uint64_t fallback)
+{
+    const char *text = getenv(name);
+    return text && *text ? strtoull(text, NULL, 10) : fallback;
+}
+
+static inline uint64_t test_seed(void)
+{
+    return setting("TEST_SEED", 1);
+}
+
+/* TEST_THOROUGH=1 gives the scenarios their full counts and times. */
+static inline uint64_t quick_or_thorough(uint64_t quick, uint64_t thorough)
+{
+    return setting("TEST_THOROUGH", 0) ? thorough : quick;
+}
+
+/* TEST_SLOW=1 says that a sanitizer or an emulator distorts time and memory. */
+static inline bool is_slow_machine(void)
+{
+    return setting("TEST_SLOW", 0);
+}

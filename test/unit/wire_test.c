@@ -1,0 +1,219 @@
+/* Properties of the packet code, over seeded random parcels. */
+#include "pattern.h"
+#include "support/cargo.h"
+#include "support/setting.h"
+#include "wire/card.h"
+#include "wire/layout.h"
+#include "wire/parse.h"
+
+#include <criterion/criterion.h>
+#include <inttypes.h>
+
+#define EXPECT(claim) expect(claim, #claim)
+
+enum { MOST_CHUNKS = 64 };
+
+static uint64_t current_case;
+
+static void expect(bool holds, const char *claim)
+{
+    if (!holds)
+        cr_assert_fail("case %" PRIu64 " of TEST_SEED=%" PRIu64 ": %s", current_case, test_seed(), claim);
+}
+
+/* A parcel as its sender would put it on the wire. Remote addresses are piece numbers. */
+struct encoded {
+    struct cargo *cargo;
+    parcel_message message;
+    struct wire_limits limits;
+    struct wire_plan plan;
+    unsigned char *record, *manifest; /* each exactly as large as planned, for the sanitizer */
+    size_t size;
+};
+
+static struct encoded encode_random(uint64_t *state)
+{
+    struct shape shape = {*state, pattern_size(state, 13), pattern_size(state, 6),
+                          pattern_size(state, 12), true};
+    struct encoded e = {
+        .cargo = cargo_create(shape),
+        .limits = {WIRE_MIN_RECORD + 16 * pattern_size(state, 9), pattern_size(state, 10)}};
+    struct wire_extent remote[1 + MOST_CHUNKS];
+    size_t remote_count = 0;
+    cargo_fill(e.cargo);
+    e.message = cargo_message(e.cargo);
+    e.message.action = (parcel_action)*state;
+    e.plan = wire_plan(&e.message, pattern_below(state, 2), e.limits);
+    if (pattern_below(state, 2))
+        e.plan.gathered = wire_gather_candidate(&e.plan, &e.message);
+    for (size_t piece = 0; piece <= shape.chunk_count; piece++)
+        if (!wire_piece_rides(&e.plan, piece, wire_piece(&e.message, piece).size))
+            remote[remote_count++] =
+                (struct wire_extent){wire_piece(&e.message, piece).size, piece, 99};
+    EXPECT(remote_count == e.plan.remote_count && e.plan.record_size <= e.limits.record);
+
+    e.record = malloc(e.plan.record_size);
+    e.size = wire_write_record(e.record, &e.plan, &e.message,
+                               &(struct wire_arrangement){.tags.send = 5,
+                                                          .remote = remote,
+                                                          .manifest.size = e.plan.manifest_size});
+    if (e.plan.gathered != WIRE_NO_PIECE) {
+        parcel_chunk tail = wire_piece(&e.message, e.plan.gathered);
+        EXPECT(e.size + tail.size <= e.plan.record_size);
+        memcpy(e.record + e.size, tail.data, tail.size);
+        e.size += tail.size;
+    }
+    EXPECT(e.size <= e.plan.record_size &&
+           (e.size == e.plan.record_size || e.plan.gathered != WIRE_NO_PIECE));
+    if (e.plan.flags & WIRE_SPILLED) {
+        e.manifest = malloc(e.plan.manifest_size);
+        EXPECT(wire_write_manifest(e.manifest, &e.plan, &e.message, remote) ==
+               e.plan.manifest_size);
+    }
+    return e;
+}
+
+static void discard(struct encoded *e)
+{
+    free(e->record);
+    free(e->manifest);
+    cargo_destroy(e->cargo);
+}
+
+static void check_manifest(const struct encoded *e, const struct wire_manifest *manifest)
+{
+    struct wire_remainder remainder;
+    EXPECT(wire_check_manifest(manifest, e->cargo->total, &remainder) == NULL);
+    EXPECT(remainder.body == e->plan.remainder.body &&
+           remainder.chunks == e->plan.remainder.chunks);
+    for (size_t piece = 0; piece <= manifest->chunk_count; piece++) {
+        struct wire_extent extent = wire_extent_at(manifest, piece);
+        parcel_chunk sent = wire_piece(&e->message, piece);
+        EXPECT(wire_extent_size(extent) == sent.size);
+        if (wire_extent_rides(extent))
+            EXPECT(memcmp(manifest->bytes + extent.address, sent.data, sent.size) == 0);
+        else
+            EXPECT(extent.address == piece && extent.key == 99);
+    }
+    EXPECT(e->cargo->total == 0 ||
+           wire_check_manifest(manifest, e->cargo->total - 1, &remainder) != NULL);
+}
+
+Test(wire, what_is_written_fits_its_plan_and_parses_back)
+{
+    unsigned shapes_seen = 0;
+    for (current_case = 0; current_case < 20000; current_case++) {
+        uint64_t state = pattern_mix(test_seed(), current_case);
+        struct encoded e = encode_random(&state);
+        struct wire_cursor cursor = {e.record, e.record + e.size};
+        struct wire_record record;
+        EXPECT(wire_parse_record(&cursor, e.cargo->total, &record) == NULL &&
+               cursor.at == cursor.end);
+        EXPECT(record.action == e.message.action &&
+               record.contents.chunk_count == e.message.chunk_count);
+        EXPECT(record.tags.send == (e.plan.flags & WIRE_TAGGED ? 5 : 0));
+        EXPECT(e.manifest ||
+               ((size_t)(record.bytes - e.record) + sizeof(struct wire_header)) % WIRE_ALIGNMENT ==
+                   0);
+        if (e.manifest)
+            check_manifest(&e, &(struct wire_manifest){e.manifest, record.spill.manifest.size,
+                                                       e.message.chunk_count});
+        else if (record.flags & WIRE_MANIFEST)
+            check_manifest(
+                &e, &(struct wire_manifest){record.bytes, record.size, e.message.chunk_count});
+        else
+            EXPECT(record.size == e.message.body_size &&
+                   memcmp(record.bytes, e.message.body, record.size) == 0);
+        shapes_seen |= 1U << record.flags;
+        discard(&e);
+    }
+    cr_assert_eq(shapes_seen, 0x8f, "every kind of record must have come up");
+}
+
+/* Whatever the parser accepts lies within the bytes that it was given. */
+Test(wire, damaged_records_stay_in_bounds)
+{
+    uint64_t refused = 0;
+    for (current_case = 0; current_case < 20000; current_case++) {
+        uint64_t state = pattern_mix(test_seed(), current_case);
+        struct encoded e = encode_random(&state);
+        e.record[pattern_below(&state, min_u64(e.size, 128))] ^=
+            (unsigned char)(1 + pattern_below(&state, 255));
+        struct wire_cursor cursor = {
+            e.record, e.record + e.size - (current_case % 4 ? 0 : pattern_below(&state, e.size))};
+        struct wire_record record;
+        struct wire_remainder remainder;
+        const char *flaw = wire_parse_record(&cursor, MIB, &record);
+        struct wire_manifest manifest = {record.bytes, record.size, record.contents.chunk_count};
+        bool has_manifest = !flaw && (record.flags & ~(unsigned)WIRE_TAGGED) == WIRE_MANIFEST;
+        EXPECT(flaw || (record.bytes + record.size <= cursor.end && cursor.at <= cursor.end &&
+                        cursor.at > e.record));
+        EXPECT(flaw || record.spill.manifest.size <= MIB + 40 * (record.contents.chunk_count + 2));
+        if (has_manifest)
+            flaw = wire_check_manifest(&manifest, MIB, &remainder);
+        for (size_t piece = 0; has_manifest && !flaw && piece <= manifest.chunk_count; piece++) {
+            struct wire_extent extent = wire_extent_at(&manifest, piece);
+            EXPECT(wire_extent_rides(extent)
+                       ? extent.address + wire_extent_size(extent) <= manifest.size
+                       : extent.size <= MIB);
+        }
+        refused += flaw != NULL;
+        discard(&e);
+    }
+    cr_assert_gt(refused, 1000);
+}
+
+Test(wire, plain_records_are_the_same_from_both_writers)
+{
+    unsigned char body[200];
+    pattern_fill(body, sizeof body, 1);
+    for (size_t size = 0; size <= sizeof body; size++) {
+        unsigned char fast[256];
+        unsigned char planned[256];
+        parcel_message message = {.action = 3, .body = body, .body_size = size};
+        struct wire_plan plan = wire_plan(&message, false, (struct wire_limits){sizeof planned, 0});
+        memset(fast, 1, sizeof fast);
+        memset(planned, 2, sizeof planned);
+        wire_write_plain(fast, 3, body, size);
+        cr_assert_eq(wire_write_record(planned, &plan, &message, NULL), wire_plain_size(size));
+        cr_assert_arr_eq(fast, planned, wire_plain_size(size), "size %zu", size);
+    }
+}
+
+Test(wire, header_has_the_documented_bytes)
+{
+    static const unsigned char bytes[24 + 16] = {1, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
+                                                 0, 0,           0, 0, 8, 0, 0, 9, 0, 0, 1, 0};
+    struct wire_packet packet;
+    cr_assert_null(wire_parse_packet(bytes, sizeof bytes, &packet));
+    struct wire_header h = packet.header;
+    cr_assert(h.flags == WIRE_NUMBERED && h.window_log2 == 12 && h.channel == 4 &&
+              h.sequence == 5 && h.received == 6);
+    cr_assert(h.token == 7 && h.source == 8 && h.limit == 9 && h.record_count == 1);
+    cr_assert_not_null(wire_parse_packet(bytes, 24, &packet));
+    cr_assert_not_null(wire_parse_packet(bytes, 23, &packet));
+}
+
+Test(wire, cards_of_another_version_or_provider_are_refused_by_name)
+{
+    const struct wire_card ours = {WIRE_CARD_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, "shm"};
+    const struct wire_name names[] = {{(const unsigned char *)"one", 3},
+                                      {(const unsigned char *)"other", 5}};
+    unsigned char bytes[256];
+    struct wire_card theirs = ours;
+    parcel_error error;
+    size_t size = wire_write_card(bytes, &ours, names);
+    cr_assert_eq(wire_parse_card(bytes, size, &ours, &theirs, &error), 0);
+    cr_assert_arr_eq(wire_card_name(bytes + sizeof ours, 1).bytes, "other", 5);
+    for (size_t shorter = 0; shorter < size; shorter++)
+        cr_assert_eq(wire_parse_card(bytes, shorter, &ours, &theirs, &error), PARCEL_EJOB);
+
+    theirs = ours;
+    theirs.version = 2;
+    wire_parse_card(bytes, wire_write_card(bytes, &theirs, names), &ours, &theirs, &error);
+    cr_assert_str_eq(error.text, "speaks wire version 2, but this port speaks version 1");
+    theirs = ours;
+    theirs.fabric[0] = 'o';
+    wire_parse_card(bytes, wire_write_card(bytes, &theirs, names), &ours, &theirs, &error);
+    cr_assert_str_eq(error.text, "uses provider ohm, but this port uses shm");
+}

@@ -13,6 +13,11 @@ static enum loan_terms terms_for(const struct stream *stream, size_t size, bool 
                         overdraws ? SIZE_MAX : most);
 }
 
+bool backlog_can_spare(const struct stream *stream, size_t size)
+{
+    return terms_for(stream, size, false, SIZE_MAX) == LOAN_FITS;
+}
+
 void backlog_await_room(struct stream *stream, size_t size)
 {
     stream->backlog.wanted = size;

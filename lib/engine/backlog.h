@@ -15,6 +15,8 @@ struct backlog {
 
 /* False means "try again", and a PARCEL_EVENT_ROOM will follow. */
 bool backlog_admit(struct stream *stream, size_t size, struct loan *loan);
+/* Whether that much would be admitted as an ordinary loan. */
+bool backlog_can_spare(const struct stream *stream, size_t size);
 /* For memory that belongs to a parcel already admitted. */
 struct loan backlog_overdraw(struct stream *stream, size_t size);
 void backlog_repay(struct stream *stream, struct loan *loan);

@@ -386,16 +386,25 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
     return true;
 }
 
+static size_t cost_of(size_t capacity)
+{
+    return pool_block_size(capacity) + pool_block_size(sizeof(struct packet));
+}
+
+/* Room for later parcels is asked for only while the backlog can spare it. */
 static size_t next_capacity(struct stream *stream, size_t record_size)
 {
     struct outbox *outbox = &stream->outbox;
-    size_t wanted = HEADER_SIZE + record_size;
+    size_t needed = pool_block_size(HEADER_SIZE + record_size);
+    size_t wanted = 0;
     if (stream->lane->engine->options.batching) {
         if (outbox->open && outbox->batch_size < stream->rail->link->traits.batch_size)
             outbox->batch_size *= 2;
-        wanted = max_u64(wanted, min_u64(outbox->batch_size, stream->credit.window / CREDIT_PARTS));
+        wanted = min_u64(outbox->batch_size, stream->credit.window / CREDIT_PARTS);
     }
-    return min_u64(pool_block_size(wanted), outbox->packet_limit);
+    while (wanted > needed && !backlog_can_spare(stream, cost_of(wanted)))
+        wanted /= 2;
+    return min_u64(max_u64(wanted, needed), outbox->packet_limit);
 }
 
 static uint32_t charge_left(const struct stream *stream, const struct packet *packet)
@@ -412,7 +421,7 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bo
     if (!packet || record_size > packet->capacity - packet->size ||
         wire_charge((uint32_t)record_size, 1) > charge_left(stream, packet)) {
         size_t capacity = next_capacity(stream, written);
-        size_t cost = pool_block_size(capacity) + pool_block_size(sizeof *packet);
+        size_t cost = cost_of(capacity);
         struct loan loan;
         if (admitted)
             loan = backlog_overdraw(stream, cost);

@@ -35,11 +35,11 @@ static bool has_pins(const struct rail *rail)
     return !rail->closed && rail->link->methods->pin;
 }
 
-static int make_pin(struct rail *rail, const void *base, size_t size, unsigned access,
-                    struct pin **made)
+/* Takes over the memory at `pin`, which may be NULL. */
+static int make_pin(struct rail *rail, struct pin *pin, const void *base, size_t size,
+                    unsigned access, struct pin **made)
 {
     struct link *link = rail->link;
-    struct pin *pin = cache_take(&rail->lane->cache, sizeof *pin);
     if (!pin)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
     *pin = (struct pin){.base = (uintptr_t)base, .size = size, .access = access, .users = 1};
@@ -98,7 +98,8 @@ int rail_add_region(struct rail *rail, void *base, size_t size, unsigned access)
         return fail_plainly(&rail->link->trouble, PARCEL_ENOMEM);
     rail->lasting = lasting;
     struct pin *pin = NULL;
-    int status = make_pin(rail, base, size, access, &pin);
+    /* From the heap, since one lasting block would keep a whole arena from merging. */
+    int status = make_pin(rail, malloc(sizeof *pin), base, size, access, &pin);
     if (status < 0)
         return status;
     memmove(&lasting[place + 1], &lasting[place],
@@ -148,7 +149,8 @@ int rail_pin(struct rail *rail, const void *data, size_t size, unsigned access, 
         (*pin)->users++;
         return 0;
     }
-    int status = make_pin(rail, data, size, access, pin);
+    int status =
+        make_pin(rail, cache_take(&rail->lane->cache, sizeof **pin), data, size, access, pin);
     lane_count(rail->lane, REGISTRATIONS_ON_DEMAND, status == 0);
     return status;
 }

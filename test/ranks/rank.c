@@ -50,7 +50,8 @@ void check_status(const char *file, int line, const char *call, int status, int 
                 explained ? error.text : parcel_strerror(status));
     if (words && !(explained && strstr(error.text, words)))
         fail_at(file, line, "%s said \"%s\", without \"%s\"", call, error.text, words);
-    error.code = 0;
+    if (words)
+        error.code = 0;
 }
 
 void check_order(const char *file, int line, const char *claim, uint64_t low, uint64_t high,

@@ -19,7 +19,7 @@ static void warm_up(void)
 {
     OK(parcel_send(port, 1 - rank, COUNT, NULL, 0));
     drain();
-    handled = 0;
+    handled--; /* the other rank may have sent more already */
 }
 
 static void lend_and_flush(void *data, size_t size)

@@ -18,7 +18,8 @@ static uint64_t current_case;
 static void expect(bool holds, const char *claim)
 {
     if (!holds)
-        cr_assert_fail("case %" PRIu64 " of TEST_SEED=%" PRIu64 ": %s", current_case, test_seed(), claim);
+        cr_assert_fail("case %" PRIu64 " of TEST_SEED=%" PRIu64 ": %s", current_case, test_seed(),
+                       claim);
 }
 
 /* A parcel as its sender would put it on the wire. Remote addresses are piece numbers. */

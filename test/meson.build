@@ -21,6 +21,26 @@ unit = executable(
 )
 test('unit', unit, suite: 'unit', timeout: 300, verbose: true)
 
+wrapped = []
+foreach function : ['malloc', 'calloc', 'realloc', 'aligned_alloc', 'strdup', 'free']
+  wrapped += '-Wl,--wrap=' + function
+endforeach
+simulator = executable(
+  'simulator',
+  'sim/ledger.c',
+  'sim/link.c',
+  'sim/memory.c',
+  'sim/sim_test.c',
+  'sim/traffic.c',
+  'sim/world.c',
+  cargo_source,
+  include_directories: test_includes,
+  dependencies: [criterion, internals_dep],
+  c_args: '-fno-builtin-malloc',
+  link_args: wrapped,
+)
+test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
+
 scenarios = executable(
   'scenarios',
   'ranks/delivery.c',

@@ -1,0 +1,335 @@
+/* Remembers every parcel accepted, and checks each thing that the engine says of it. */
+#include "ledger.h"
+
+#include "engine/sender.h"
+#include "support/cargo.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { WHOLE, TWO_PHASE, UNKNOWN };
+enum { MOST_KEPT = 6, MOST_NESTING = 3 };
+
+struct entry {
+    struct list in_line;
+    struct shape shape;
+    parcel_action action;
+    uint64_t place; /* in its line */
+    unsigned hops;
+    bool is_handled;
+};
+
+/* The parcels from one port to another on one channel. */
+struct line {
+    struct list entries;
+    struct list *next; /* the last whose handler has started */
+    uint64_t accepted;
+    bool is_in_handler;
+};
+
+/* A send that lends its buffers, or a fetch. */
+struct operation {
+    struct sim_port *port;
+    struct cargo *cargo;
+    const struct entry *entry;
+    bool is_fetch, has_release, has_outcome;
+};
+
+struct keepsake {
+    parcel *p;
+    const struct entry *entry;
+    bool is_detached, wants_fetch;
+};
+
+static struct line lines[MOST_PORTS][MOST_PORTS][CHANNELS];
+static struct keepsake kept[MOST_PORTS][MOST_KEPT];
+static size_t kept_count[MOST_PORTS];
+static uint64_t open_operations;
+static unsigned nesting;
+
+static size_t rank_of(const struct sim_port *port)
+{
+    return (size_t)(port - world.ports);
+}
+
+static bool peers_may_be_lost(void)
+{
+    return world.weather.loss || world.weather.death;
+}
+
+static struct entry *entry_at(struct list *node)
+{
+    return container_of(node, struct entry, in_line);
+}
+
+static struct cargo *make_cargo(struct shape shape)
+{
+    bool was_fallible = allocations.is_fallible;
+    allocations.is_fallible = false;
+    struct cargo *cargo = cargo_create(shape);
+    allocations.is_fallible = was_fallible;
+    return cargo;
+}
+
+/* While a callback runs, other threads may do anything with the port, and time goes on. */
+static void act_as_another_thread(struct sim_port *port)
+{
+    if (nesting == MOST_NESTING || !port->is_open || !chance(100))
+        return;
+    nesting++;
+    world.now += below(world.weather.packet_delay + 1);
+    if (below(4) == 0)
+        ledger_use_kept(port);
+    else
+        port_pass(port, (unsigned)below(port->engine.lane_count));
+    nesting--;
+}
+
+/* ---- Completions ---- */
+
+static void on_release(void *arg)
+{
+    struct operation *operation = arg;
+    REQUIRE(operation->has_outcome, "buffers were released before the outcome");
+    sim_links_must_not_hold(operation->port, operation->cargo->body, operation->cargo->total);
+    cargo_destroy(operation->cargo);
+    free(operation);
+    open_operations--;
+}
+
+static void on_done(const parcel_error *error, void *arg)
+{
+    struct operation *operation = arg;
+    const struct entry *entry = operation->entry;
+    REQUIRE(!operation->has_outcome, "an operation had two outcomes");
+    operation->has_outcome = true;
+    if (error && error->code == PARCEL_ENOACTION)
+        REQUIRE(entry->action == UNKNOWN, "a parcel with a handler was sent back");
+    else if (error)
+        REQUIRE(peers_may_be_lost() && error->text[0],
+                "an operation failed between living peers: %s", error->text);
+    else if (operation->is_fetch)
+        REQUIRE(shape_matches_chunks(entry->shape, operation->cargo->chunks),
+                "a fetch succeeded with the wrong bytes");
+    else
+        REQUIRE(entry->action != UNKNOWN, "a parcel with no handler succeeded");
+    act_as_another_thread(operation->port);
+    if (!operation->has_release)
+        on_release(operation);
+}
+
+static parcel_completion begin_operation(struct sim_port *port, struct cargo *cargo,
+                                         const struct entry *entry, bool is_fetch)
+{
+    struct operation *operation = sim_allocate(sizeof *operation);
+    *operation = (struct operation){port, cargo, entry, is_fetch, below(2), false};
+    open_operations++;
+    return (parcel_completion){on_done, operation->has_release ? on_release : NULL, operation};
+}
+
+/* A refused operation has no effect, so its buffers are free at once. */
+static void forget_operation(parcel_completion completion)
+{
+    ((struct operation *)completion.arg)->has_outcome = true;
+    on_release(completion.arg);
+}
+
+/* ---- Sending ---- */
+
+static struct shape random_shape(void)
+{
+    uint64_t kind = below(20);
+    unsigned bits = kind < 8 ? 6 : kind < 18 ? 12 : 16;
+    size_t chunk_count = below(2) ? 0 : below(10) == 0 ? below(120) : below(4);
+    return (struct shape){below(UINT64_MAX), pattern_size(&world.random, bits), chunk_count,
+                          pattern_size(&world.random, chunk_count > 4 ? 9 : bits), below(2)};
+}
+
+int ledger_send(struct sim_port *port, parcel_peer to, uint32_t channel, unsigned hops)
+{
+    struct line *line = &lines[rank_of(port)][to][channel];
+    struct entry *entry = sim_allocate(sizeof *entry);
+    *entry = (struct entry){.shape = random_shape(),
+                            .action = chance(20) ? UNKNOWN : (parcel_action)below(2),
+                            .place = line->accepted + 1,
+                            .hops = hops};
+    struct cargo *cargo = make_cargo(entry->shape);
+    parcel_message message = cargo_message(cargo);
+    cargo_fill(cargo);
+    message.to = to;
+    message.channel = channel;
+    message.action = entry->action;
+    message.flags = chance(100) ? PARCEL_NOW : 0;
+    if (below(2))
+        message.completion = begin_operation(port, cargo, entry, false);
+
+    int status = sender_post(&port->engine, &message, NULL);
+    REQUIRE(status == 0 || status == PARCEL_EAGAIN ||
+                (status == PARCEL_ENOMEM &&
+                 (world.weather.allocation_failure || world.weather.pin_failure)) ||
+                ((status == PARCEL_EPEER || status == PARCEL_ECLOSED) && peers_may_be_lost()),
+            "a send was refused: %s", parcel_strerror(status));
+    if (!message.completion.done)
+        cargo_destroy(cargo);
+    else if (status < 0)
+        forget_operation(message.completion);
+    if (status < 0) {
+        free(entry);
+        return status;
+    }
+    line->accepted++;
+    list_append(&line->entries, &entry->in_line);
+    return 0;
+}
+
+/* ---- Receiving ---- */
+
+static void fetch(struct sim_port *port, parcel *p, const struct entry *entry)
+{
+    struct cargo *cargo = make_cargo(entry->shape);
+    for (size_t i = 0; i < entry->shape.chunk_count; i++)
+        if (chance(100))
+            cargo->chunks[i].data = NULL;
+    parcel_completion completion = begin_operation(port, cargo, entry, true);
+    int status = parcel_fetch(p, cargo->chunks, &completion);
+    REQUIRE(status == 0 || (status == PARCEL_ENOMEM && world.weather.allocation_failure) ||
+                (status == PARCEL_EPEER && peers_may_be_lost()),
+            "a fetch was refused: %s", parcel_strerror(status));
+    if (status < 0)
+        forget_operation(completion);
+}
+
+bool ledger_has_kept(const struct sim_port *port)
+{
+    return kept_count[rank_of(port)] > 0;
+}
+
+bool ledger_use_kept(struct sim_port *port)
+{
+    size_t *count = &kept_count[rank_of(port)];
+    if (*count == 0)
+        return false;
+    struct keepsake *keepsake = &kept[rank_of(port)][below(*count)];
+    REQUIRE(shape_matches(keepsake->entry->shape, keepsake->p), "a kept parcel has changed");
+    if (keepsake->wants_fetch && port->is_open) {
+        fetch(port, keepsake->p, keepsake->entry);
+        keepsake->wants_fetch = false;
+    } else if (!keepsake->is_detached && below(4) == 0) {
+        parcel_detach(keepsake->p);
+        keepsake->is_detached = true;
+    } else {
+        parcel_release(keepsake->p);
+        *keepsake = kept[rank_of(port)][--*count];
+    }
+    return true;
+}
+
+static struct entry *next_with_a_handler(struct line *line)
+{
+    do {
+        line->next = line->next->next;
+        REQUIRE(line->next != &line->entries,
+                "a parcel arrived that was not sent, or arrived twice");
+    } while (entry_at(line->next)->action == UNKNOWN);
+    return entry_at(line->next);
+}
+
+static void on_parcel(parcel *p, void *arg)
+{
+    struct sim_port *port = arg;
+    size_t rank = rank_of(port);
+    struct line *line = &lines[parcel_source(p)][rank][parcel_channel(p)];
+    struct entry *entry = next_with_a_handler(line);
+    REQUIRE(!line->is_in_handler, "two handlers of one channel ran at once");
+    REQUIRE(parcel_action_of(p) == entry->action && shape_matches(entry->shape, p),
+            "a parcel arrived damaged or out of order");
+    for (size_t i = 0; i < parcel_chunk_count(p); i++)
+        REQUIRE((parcel_chunks(p)[i].data != NULL) == (entry->action == WHOLE),
+                "a chunk came in the wrong phase");
+    line->is_in_handler = true;
+    bool wants_fetch = entry->action == TWO_PHASE && !chance(100);
+    parcel *handle = kept_count[rank] < MOST_KEPT && chance(250) ? parcel_keep(p) : NULL;
+    if (handle)
+        kept[rank][kept_count[rank]++] = (struct keepsake){handle, entry, false, wants_fetch};
+    else if (wants_fetch)
+        fetch(port, p, entry);
+    if (entry->hops > 0)
+        ledger_send(port, below(world.port_count), (uint32_t)below(CHANNELS), entry->hops - 1);
+    act_as_another_thread(port);
+    REQUIRE(shape_matches(entry->shape, p), "a parcel changed while its handler ran");
+    line->is_in_handler = false;
+    entry->is_handled = true;
+}
+
+void ledger_attach(struct sim_port *port)
+{
+    actions_set(&port->engine.actions, WHOLE, on_parcel, port, false);
+    actions_set(&port->engine.actions, TWO_PHASE, on_parcel, port, true);
+}
+
+/* ---- Checks ---- */
+
+struct marks ledger_marks(const struct sim_port *port)
+{
+    struct marks marks = {0};
+    for (size_t to = 0; to < world.port_count; to++)
+        for (size_t channel = 0; channel < CHANNELS; channel++)
+            marks.of[to][channel] = lines[rank_of(port)][to][channel].accepted;
+    return marks;
+}
+
+static bool is_handled_up_to(struct line *line, uint64_t place)
+{
+    list_each (node, &line->entries)
+        if (entry_at(node)->place <= place && entry_at(node)->action != UNKNOWN &&
+            !entry_at(node)->is_handled)
+            return false;
+    return true;
+}
+
+void ledger_check_flushed(const struct sim_port *port, parcel_peer peer, const struct marks *marks)
+{
+    for (size_t to = 0; to < world.port_count; to++)
+        for (size_t channel = 0; channel < CHANNELS && (peer == to || peer == PARCEL_ALL_PEERS);
+             channel++)
+            REQUIRE(is_handled_up_to(&lines[rank_of(port)][to][channel], marks->of[to][channel]),
+                    "a flush returned before a parcel was handled");
+}
+
+void ledger_check_drained(void)
+{
+    for (size_t from = 0; from < world.port_count; from++) {
+        struct marks marks = ledger_marks(&world.ports[from]);
+        ledger_check_flushed(&world.ports[from], PARCEL_ALL_PEERS, &marks);
+        for (size_t i = 0; i < kept_count[from]; i++)
+            REQUIRE(kept[from][i].is_detached, "a drain returned while a parcel was kept");
+    }
+    REQUIRE(open_operations == 0, "a drain returned before every completion had run");
+}
+
+static struct line *line_number(size_t number)
+{
+    return &lines[number / CHANNELS / MOST_PORTS][number / CHANNELS % MOST_PORTS]
+                 [number % CHANNELS];
+}
+
+void ledger_open(void)
+{
+    for (size_t number = 0; number < sizeof lines / sizeof(struct line); number++) {
+        struct line *line = line_number(number);
+        *line = (struct line){.next = &line->entries};
+        list_init(&line->entries);
+    }
+}
+
+void ledger_close(void)
+{
+    REQUIRE(open_operations == 0, "%" PRIu64 " operations never handed their buffers back",
+            open_operations);
+    for (size_t rank = 0; rank < world.port_count; rank++)
+        while (ledger_use_kept(&world.ports[rank]))
+            continue;
+    for (size_t number = 0; number < sizeof lines / sizeof(struct line); number++)
+        list_each (node, &line_number(number)->entries)
+            free(entry_at(node));
+}

@@ -1,0 +1,389 @@
+/* The simulated link. It does all that link.h allows, and fails the run if the engine does more.
+ *
+ * A send or read happens at one moment and completes at a later one. It touches its buffers only
+ * when it happens, so a buffer that was handed back early gives wrong bytes. */
+#include "sim.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "wire/format.h"
+
+#include <stdlib.h>
+
+struct flying {
+    struct link_packet packet;
+    struct list node;
+    uint64_t due;
+    _Alignas(16) unsigned char bytes[];
+};
+
+struct transfer {
+    struct list node;
+    struct link_op *op;
+    uint64_t peer, address, key;
+    struct link_piece pieces[LINK_MAX_PIECES];
+    size_t piece_count; /* 0 for a read, whose target is pieces[0] */
+    uint64_t due;
+    bool has_happened;
+    int status;
+};
+
+struct region {
+    struct list node;
+    unsigned char *base;
+    size_t size;
+    unsigned access;
+    uint64_t key;
+};
+
+struct sim_link {
+    struct link link;
+    size_t port;
+    struct list arriving, transfers; /* by due time */
+    struct list lent;                /* packets that the engine has */
+    size_t lent_count;
+    struct list regions;
+    uint64_t refuses_until, last_read_due;
+};
+
+static struct sim_link *sim_of(struct link *link)
+{
+    return container_of(link, struct sim_link, link);
+}
+
+struct link *sim_link_base(struct sim_link *link)
+{
+    return &link->link;
+}
+
+static struct flying *flying_at(struct list *node)
+{
+    return container_of(node, struct flying, node);
+}
+
+static struct transfer *transfer_at(struct list *node)
+{
+    return container_of(node, struct transfer, node);
+}
+
+static struct region *region_at(struct list *node)
+{
+    return container_of(node, struct region, node);
+}
+
+/* NULL once its port has closed. */
+static struct sim_link *link_at(uint64_t address)
+{
+    return world.ports[address >> 8].links[address & 0xff];
+}
+
+static uint64_t after_delay(uint64_t longest)
+{
+    return world.now +
+           (world.weather.is_lockstep ? 1 : below(longest / (1 + below(8) * below(8)) + 1));
+}
+
+static bool is_refusing(struct sim_link *link)
+{
+    if (chance(world.weather.refusal))
+        link->refuses_until = after_delay(200 * MICROSECOND) + 1;
+    return world.now < link->refuses_until;
+}
+
+static void check_piece(struct sim_link *link, const struct link_piece *piece, unsigned access)
+{
+    bool is_covered = !link->link.traits.needs_local_pins;
+    list_each (node, &link->regions) {
+        const struct region *region = region_at(node);
+        const unsigned char *data = piece->data;
+        is_covered |= region == piece->descriptor && region->access & access &&
+                      data >= region->base && data + piece->size <= region->base + region->size;
+    }
+    REQUIRE(is_covered, "a buffer of %zu bytes has no registration that allows its use",
+            piece->size);
+}
+
+static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
+{
+    struct sim_link *target = link_at(to);
+    if (!target)
+        return;
+    struct flying *flying =
+        sim_allocate(sizeof *flying + pieces[0].size + (count > 1 ? pieces[1].size : 0));
+    flying->packet.data = flying->bytes;
+    for (size_t i = 0; i < count; flying->packet.size += pieces[i++].size)
+        memcpy(flying->bytes + flying->packet.size, pieces[i].data, pieces[i].size);
+    REQUIRE(flying->packet.size <= target->link.traits.packet_size,
+            "a packet of %zu bytes is larger than its receive buffer", flying->packet.size);
+    flying->due = after_delay(world.weather.packet_delay);
+    struct list *before = target->arriving.previous;
+    while (world.weather.reorders && before != &target->arriving &&
+           flying_at(before)->due > flying->due)
+        before = before->previous;
+    list_insert_before(before->next, &flying->node);
+}
+
+static void schedule(struct sim_link *link, struct transfer *transfer, uint64_t due)
+{
+    struct list *before = link->transfers.previous;
+    while (before != &link->transfers && transfer_at(before)->due > due)
+        before = before->previous;
+    transfer->due = due;
+    list_insert_before(before->next, &transfer->node);
+}
+
+static int break_down(struct sim_link *link, const char *what)
+{
+    return fail(&link->link.trouble, PARCEL_EFABRIC, "a simulated %s failed", what);
+}
+
+static int sim_inject(struct link *base, uint64_t to, const void *data, size_t size)
+{
+    REQUIRE(size <= base->traits.inject_size, "an inject of %zu bytes is too large", size);
+    if (is_refusing(sim_of(base)))
+        return PARCEL_EAGAIN;
+    if (chance(world.weather.send_failure))
+        return break_down(sim_of(base), "inject");
+    /* Losing a bare header must do no harm, so that happens in any bad weather. */
+    bool is_bare = size == sizeof(struct wire_header);
+    if (!chance(is_bare ? world.weather.send_failure : world.weather.loss))
+        launch(to, &(struct link_piece){without_const(data), size, NULL}, 1);
+    return 0;
+}
+
+static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
+{
+    list_each (node, &link->transfers)
+        REQUIRE(transfer_at(node)->op != wanted.op, "an operation was posted twice");
+    if (is_refusing(link))
+        return PARCEL_EAGAIN;
+    struct transfer *transfer = sim_allocate(sizeof *transfer);
+    *transfer = wanted;
+    memset(transfer->op, 0xc7, sizeof *transfer->op);
+    schedule(link, transfer, due);
+    return 0;
+}
+
+static int sim_send(struct link *base, uint64_t to, const struct link_piece *pieces, size_t count,
+                    struct link_op *op)
+{
+    struct transfer transfer = {.op = op, .peer = to, .piece_count = count};
+    REQUIRE(count == 1 || base->traits.gather_size != SIZE_MAX, "this link cannot gather");
+    for (size_t i = 0; i < count; i++) {
+        check_piece(sim_of(base), &pieces[i], LINK_SOURCE);
+        transfer.pieces[i] = pieces[i];
+    }
+    return post(sim_of(base), transfer,
+                after_delay(world.weather.reorders ? world.weather.packet_delay : 0));
+}
+
+static int sim_read(struct link *base, uint64_t from, const struct link_piece *into,
+                    uint64_t address, uint64_t key, struct link_op *op)
+{
+    struct sim_link *link = sim_of(base);
+    REQUIRE(into->size > 0 && into->size <= base->traits.read_size, "a read of %zu bytes",
+            into->size);
+    check_piece(link, into, LINK_TARGET);
+    uint64_t due = after_delay(world.weather.packet_delay);
+    link->last_read_due = base->traits.reads_in_order ? max_u64(due, link->last_read_due) : due;
+    return post(link,
+                (struct transfer){
+                    .op = op, .peer = from, .address = address, .key = key, .pieces = {*into}},
+                link->last_read_due);
+}
+
+/* The owner may have taken this memory back, which only the seal can tell the reader. */
+__attribute__((no_sanitize_address)) static void
+copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t size)
+{
+    for (size_t i = 0; i < size; i++)
+        to[i] = from[i];
+}
+
+static int perform_read(struct sim_link *link, const struct transfer *read)
+{
+    const struct link_piece *into = &read->pieces[0];
+    struct sim_link *source = link_at(read->peer);
+    const struct region *found = NULL;
+    bool is_disowned =
+        !source || peers_check(&world.ports[source->port].engine, link->port, NULL) < 0;
+    for (struct list *node = source ? source->regions.next : NULL;
+         source && node != &source->regions; node = node->next)
+        if (region_at(node)->key == read->key)
+            found = region_at(node);
+    bool is_valid = found && found->access & LINK_SOURCE && read->address <= found->size &&
+                    into->size <= found->size - read->address;
+    REQUIRE(is_valid || is_disowned, "a read of memory that its owner does not expose");
+    if (!is_valid || chance(world.weather.read_failure)) {
+        memset(into->data, 0xbb, into->size);
+        return is_valid || below(2) ? break_down(link, "read") : 0; /* shm checks no keys */
+    }
+    if (is_disowned)
+        copy_regardless(into->data, found->base + read->address, into->size);
+    else
+        memcpy(into->data, found->base + read->address, into->size);
+    return 0;
+}
+
+static void perform(struct sim_link *link, struct transfer *transfer)
+{
+    transfer->has_happened = true;
+    if (transfer->piece_count == 0) {
+        check_piece(link, &transfer->pieces[0], LINK_TARGET);
+        transfer->status = perform_read(link, transfer);
+        return;
+    }
+    for (size_t i = 0; i < transfer->piece_count; i++)
+        check_piece(link, &transfer->pieces[i], LINK_SOURCE);
+    if (chance(world.weather.send_failure))
+        transfer->status = break_down(link, "send");
+    if (transfer->status == 0 || below(2)) /* an error does not mean that it was not delivered */
+        launch(transfer->peer, transfer->pieces, transfer->piece_count);
+}
+
+static bool has_gathered_send_in_hand(const struct sim_link *link)
+{
+    for (struct list *node = link->transfers.next; node != &link->transfers; node = node->next)
+        if (transfer_at(node)->has_happened && transfer_at(node)->piece_count > 1)
+            return true;
+    return false;
+}
+
+static bool has_packet_due(const struct sim_link *link)
+{
+    return !list_empty(&link->arriving) && link->lent_count < world.weather.receive_buffers;
+}
+
+static int sim_poll(struct link *base, struct link_event *events, int most)
+{
+    struct sim_link *link = sim_of(base);
+    int count = 0;
+    while (count < most && has_packet_due(link) &&
+           flying_at(link->arriving.next)->due <= world.now) {
+        struct flying *flying = flying_at(list_pop(&link->arriving));
+        list_append(&link->lent, &flying->node);
+        link->lent_count++;
+        world.acks_before_completions += flying->bytes[2] > 0 && has_gathered_send_in_hand(link);
+        events[count++] = (struct link_event){.packet = &flying->packet};
+    }
+    while (count < most && !list_empty(&link->transfers) &&
+           transfer_at(link->transfers.next)->due <= world.now) {
+        struct transfer *transfer = transfer_at(list_pop(&link->transfers));
+        if (!transfer->has_happened) {
+            perform(link, transfer);
+            schedule(link, transfer, after_delay(world.weather.completion_delay));
+            continue;
+        }
+        const unsigned char *context = (const unsigned char *)transfer->op;
+        REQUIRE(context[0] == 0xc7 && memcmp(context, context + 1, sizeof *transfer->op - 1) == 0,
+                "an operation changed while the link had it");
+        events[count++] = (struct link_event){.op = transfer->op, .status = transfer->status};
+        free(transfer);
+        if (events[count - 1].status < 0)
+            break;
+    }
+    return count;
+}
+
+uint64_t sim_link_due(const struct sim_link *link)
+{
+    return min_u64(has_packet_due(link) ? flying_at(link->arriving.next)->due : NEVER,
+                   list_empty(&link->transfers) ? NEVER : transfer_at(link->transfers.next)->due);
+}
+
+static void sim_recycle(struct link *base, struct link_packet *packet)
+{
+    struct flying *flying = container_of(packet, struct flying, packet);
+    sim_of(base)->lent_count--;
+    list_remove(&flying->node);
+    explicit_bzero(flying->bytes, packet->size);
+    free(flying);
+}
+
+static int sim_pin(struct link *base, void *data, size_t size, unsigned access,
+                   struct link_pin *pin)
+{
+    if (allocations.is_fallible && chance(world.weather.pin_failure))
+        return fail(&base->trouble, PARCEL_ENOMEM, "a simulated registration failed");
+    struct region *region = sim_allocate(sizeof *region);
+    *region =
+        (struct region){.base = data, .size = size, .access = access, .key = below(UINT64_MAX)};
+    list_append(&sim_of(base)->regions, &region->node);
+    *pin = (struct link_pin){region, region, region->key, (uintptr_t)data};
+    return 0;
+}
+
+static void sim_unpin(struct link *base, struct link_pin *pin)
+{
+    (void)base;
+    list_remove(&((struct region *)pin->handle)->node);
+    free(pin->handle);
+}
+
+static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size)
+{
+    return a_size > 0 && b_size > 0 && (uintptr_t)a < (uintptr_t)b + b_size &&
+           (uintptr_t)b < (uintptr_t)a + a_size;
+}
+
+void sim_links_must_not_hold(const struct sim_port *port, const void *data, size_t size)
+{
+    for (size_t lane = 0; lane < count_of(port->links) && port->links[lane]; lane++) {
+        list_each (node, &port->links[lane]->transfers)
+            for (size_t i = 0; i < LINK_MAX_PIECES; i++)
+                REQUIRE(!overlap(transfer_at(node)->pieces[i].data,
+                                 transfer_at(node)->pieces[i].size, data, size),
+                        "a buffer was handed back while the link had it");
+        list_each (node, &port->links[lane]->regions)
+            REQUIRE(!overlap(region_at(node)->base, region_at(node)->size, data, size),
+                    "a buffer was handed back while still registered");
+    }
+}
+
+static int sim_resolve(struct link *base, const void *name, size_t size, uint64_t *address)
+{
+    REQUIRE(size == base->name_size, "a name of %zu bytes", size);
+    memcpy(address, name, sizeof *address);
+    return 0;
+}
+
+static bool sim_arm(struct link *base)
+{
+    return sim_link_due(sim_of(base)) > world.now;
+}
+
+static void sim_close(struct link *base)
+{
+    struct sim_link *link = sim_of(base);
+    uint64_t address;
+    memcpy(&address, base->name, sizeof address);
+    world.ports[link->port].links[address & 0xff] = NULL;
+    REQUIRE(link->lent_count == 0, "the engine still has a receive buffer");
+    list_each (node, &link->arriving)
+        free(flying_at(node));
+    list_each (node, &link->transfers)
+        free(transfer_at(node));
+    list_each (node, &link->regions)
+        free(region_at(node));
+    free(link);
+}
+
+struct sim_link *sim_link_open(size_t port, unsigned lane)
+{
+    static const struct link_methods methods = {sim_resolve, sim_inject,  sim_send, sim_read,
+                                                sim_poll,    sim_recycle, sim_pin,  sim_unpin,
+                                                sim_arm,     sim_close};
+    struct sim_link *link = sim_allocate(sizeof *link);
+    uint64_t address = port << 8 | lane;
+    link->link = (struct link){.methods = &methods,
+                               .traits = world.weather.traits,
+                               .descriptor = -1,
+                               .name_size = sizeof address};
+    memcpy(link->link.name, &address, sizeof address);
+    link->port = port;
+    list_init(&link->arriving);
+    list_init(&link->transfers);
+    list_init(&link->lent);
+    list_init(&link->regions);
+    return link;
+}

@@ -1,0 +1,165 @@
+/* Runs the simulator: random schedules, a very large job, and the cost of the small path. */
+#include "sim.h"
+
+#include "base/clock.h"
+#include "engine/sender.h"
+#include "support/setting.h"
+
+#include <criterion/criterion.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <sys/resource.h>
+
+static void name_the_seed(int number)
+{
+    sim_fail("the engine died of signal %d",
+             number); // NOLINT(*-signal-handler,cert-sig30-c,cert-msc54-cpp): it is dying anyway
+}
+
+/* A sanitizer that finds a fault aborts too, given abort_on_error. */
+Test(simulation, every_schedule_keeps_the_contract)
+{
+    uint64_t schedules =
+        setting("TEST_SCHEDULES", quick_or_thorough(is_slow_machine() ? 1000 : 4000, 100000));
+    signal(SIGABRT, name_the_seed);
+    if (!is_slow_machine())
+        signal(SIGSEGV, name_the_seed);
+    for (uint64_t i = 0; i < schedules; i++)
+        traffic_run(test_seed() + i);
+
+    const uint64_t *of = world.totals.of;
+    printf("%" PRIu64 " schedules: %" PRIu64 " parcels, %" PRIu64 " retries, %" PRIu64
+           " failed allocations, %" PRIu64 " lost peers\n",
+           schedules, of[PARCELS_HANDLED], of[RETRIES], world.allocations_failed, of[PEERS_LOST]);
+    static const enum counter must_occur[] = {
+        PARCELS_NO_ACTION,       PACKETS_INJECTED, PACKETS_SENT,
+        PACKETS_GATHERED,        PACKETS_DROPPED,  READS,
+        STALLS_BACKLOG,          STALLS_CREDIT,    STALLS_LINK,
+        STALLS_MEMORY,           RETRIES,          POOL_MISSES,
+        REGISTRATIONS_ON_DEMAND, PEERS_LOST};
+    for (size_t i = 0; i < count_of(must_occur) && schedules >= 1000; i++)
+        cr_expect_gt(of[must_occur[i]], 0, "no schedule had any %s",
+                     counter_names[must_occur[i]].name);
+    cr_assert(schedules < 1000 ||
+              (world.acks_before_completions > 0 && world.allocations_failed > 0));
+}
+
+/* ---- Calm weather, in lockstep ---- */
+
+static uint64_t handled;
+
+static void count_parcel(parcel *p, void *arg)
+{
+    (void)p, (void)arg;
+    handled++;
+}
+
+static void configure_plainly(struct sim_port *port)
+{
+    actions_set(&port->engine.actions, 0, count_parcel, NULL, false);
+}
+
+static void open_calm_world(size_t port_count)
+{
+    world.weather = (struct weather){.is_lockstep = true,
+                                     .receive_buffers = 64,
+                                     .traits = {.inject_size = 256,
+                                                .packet_size = 4096,
+                                                .batch_size = 4096,
+                                                .packet_cost = 4096,
+                                                .gather_size = KIB,
+                                                .read_size = MIB}};
+    world_open(0, port_count, configure_plainly);
+}
+
+static bool pass_barrier(struct sim_port *port)
+{
+    return collective_is_over(&port->engine, COLLECTIVE_BARRIER);
+}
+
+static bool drain_and_close(struct sim_port *port)
+{
+    if (!collective_is_over(&port->engine, COLLECTIVE_DRAIN) ||
+        collective_say_goodbye(&port->engine) != FAREWELL_OVER)
+        return false;
+    REQUIRE(collective_end(&port->engine, COLLECTIVE_DRAIN, NULL) == 0, "the drain failed");
+    world_close_port(port);
+    return true;
+}
+
+/* A round lets every port act once, and what it sends arrives in the next. */
+static uint64_t rounds_for(enum collective_kind kind, bool (*is_through)(struct sim_port *port))
+{
+    uint64_t rounds = 0;
+    for (size_t rank = 0; rank < world.port_count; rank++)
+        collective_begin(&world.ports[rank].engine, kind, NULL);
+    for (size_t waiting = 1; waiting > 0; rounds++, world.now++) {
+        REQUIRE(rounds < 1000, "the collective does not end");
+        waiting = 0;
+        for (struct sim_port *port = world.ports; port < world.ports + world.port_count; port++)
+            if (port->is_open) {
+                port_pass_all(port);
+                waiting += !is_through(port);
+            }
+    }
+    return rounds;
+}
+
+Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
+{
+    size_t ports = setting("TEST_PORTS", quick_or_thorough(400, 4096));
+    uint64_t start = clock_now();
+    int64_t bytes_before = allocations.bytes;
+    open_calm_world(ports);
+    for (size_t rank = 0; rank < ports; rank++) {
+        cr_assert_eq(sender_send(&world.ports[rank].engine, (rank + 1) % ports, 0, "right", 5), 0);
+        cr_assert_eq(
+            sender_send(&world.ports[rank].engine, (rank + ports - 1) % ports, 0, "left", 4), 0);
+    }
+    uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
+    /* All of a port's heap is charged to its peers here, so this overstates their cost. */
+    uint64_t bytes_per_peer = (uint64_t)(allocations.bytes - bytes_before) / ports / ports;
+    uint64_t close_rounds = rounds_for(COLLECTIVE_DRAIN, drain_and_close);
+    world_close();
+
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    printf("%zu ports: barrier %" PRIu64 " rounds, close %" PRIu64 " rounds, %" PRIu64
+           " B per peer, %.2f s, peak %ld MiB\n",
+           ports, barrier_rounds, close_rounds, bytes_per_peer, (double)(clock_now() - start) / 1e9,
+           usage.ru_maxrss / 1024);
+    cr_assert_eq(handled, 2 * ports);
+    cr_assert_leq(barrier_rounds, 2 * log2_ceil(ports));
+    cr_assert_leq(close_rounds, 4 * log2_ceil(ports));
+    cr_assert_lt(bytes_per_peer, 512);
+}
+
+static void exchange_small_parcels(int rounds)
+{
+    for (int round = 0; round < rounds; round++, world.now++)
+        for (size_t rank = 0; rank < 2; rank++) {
+            for (int i = 0; i < round % 50; i++)
+                REQUIRE(
+                    sender_send(&world.ports[rank].engine, 1 - rank, 0, &world, 8 + (size_t)i) == 0,
+                    "a send was refused");
+            port_pass_all(&world.ports[rank]);
+        }
+}
+
+Test(simulation, small_parcels_need_no_allocation_or_registration)
+{
+    struct counters before;
+    struct counters after;
+    open_calm_world(2);
+    exchange_small_parcels(100);
+    engine_read_counters(&world.ports[0].engine, &before);
+    uint64_t calls = allocations.calls;
+    exchange_small_parcels(1000);
+    engine_read_counters(&world.ports[0].engine, &after);
+    cr_assert_gt(handled, 50000);
+    cr_assert_eq(allocations.calls, calls);
+    cr_assert(after.of[REGISTRATIONS] == before.of[REGISTRATIONS] &&
+              after.of[POOL_BYTES] == before.of[POOL_BYTES]);
+    rounds_for(COLLECTIVE_DRAIN, drain_and_close);
+    world_close();
+}

@@ -1,0 +1,146 @@
+/* Opens and closes the simulated ports, and runs their lanes as threads would. */
+#include "sim.h"
+
+#include "base/clock.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+struct world world;
+static int64_t blocks_before;
+
+void sim_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fprintf(stderr, "replay with TEST_SEED=%" PRIu64 " TEST_SCHEDULES=1: ", world.seed);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    _Exit(1);
+}
+
+static uint64_t host_now(struct engine_host *host)
+{
+    (void)host;
+    return world.now;
+}
+
+static void host_wake(struct engine_host *host)
+{
+    container_of(host, struct sim_port, host)->is_asleep = false;
+}
+
+static void open_port(size_t rank, void (*configure)(struct sim_port *port))
+{
+    struct sim_port *port = &world.ports[rank];
+    struct link *links[count_of(port->links)];
+    parcel_error error;
+    port->host = (struct engine_host){.now = host_now, .wake = host_wake};
+    engine_init(&port->engine, &port->host);
+    configure(port);
+    for (unsigned lane = 0; lane < port->engine.options.lanes; lane++) {
+        port->links[lane] = sim_link_open(rank, lane);
+        links[lane] = sim_link_base(port->links[lane]);
+    }
+    struct engine_setup setup = {rank, world.port_count, below(UINT64_MAX), "simulated", links};
+    REQUIRE(engine_open(&port->engine, &setup, &error) == 0, "%s", error.text);
+    port->is_open = true;
+}
+
+void world_open(uint64_t seed, size_t port_count, void (*configure)(struct sim_port *port))
+{
+    parcel_error error;
+    blocks_before = allocations.blocks;
+    world.seed = seed;
+    world.now = 0;
+    world.port_count = port_count;
+    world.ports = sim_allocate(port_count * sizeof *world.ports);
+    for (size_t rank = 0; rank < port_count; rank++)
+        open_port(rank, configure);
+    struct {
+        unsigned char *bytes;
+        size_t size;
+    } *cards = sim_allocate(port_count * sizeof *cards);
+    for (size_t rank = 0; rank < port_count; rank++)
+        cards[rank].bytes = engine_write_card(&world.ports[rank].engine, &cards[rank].size);
+    for (size_t rank = 0; rank < port_count; rank++)
+        for (size_t other = 0; other < port_count; other++)
+            REQUIRE(peers_introduce(&world.ports[rank].engine, other, cards[other].bytes,
+                                    cards[other].size, &error) == 0,
+                    "%s", error.text);
+    for (size_t rank = 0; rank < port_count; rank++)
+        free(cards[rank].bytes);
+    free(cards);
+}
+
+void world_close_port(struct sim_port *port)
+{
+    struct pool *pool = port->engine.pool;
+    struct counters counters;
+    uint64_t open;
+    uint64_t used;
+    engine_read_counters(&port->engine, &counters);
+    for (int counter = 0; counter < COUNTER_COUNT; counter++)
+        world.totals.of[counter] += counters.of[counter];
+    port->is_open = false;
+    pool_hold(pool);
+    engine_destroy(&port->engine);
+    pool_usage(pool, &open, &used);
+    REQUIRE(used == 0 || pool->owners > 1, "%" PRIu64 " bytes of the pool have leaked", used);
+    pool_drop(pool);
+}
+
+void world_close(void)
+{
+    free(world.ports);
+    REQUIRE(allocations.blocks == blocks_before, "%" PRId64 " heap blocks have leaked",
+            allocations.blocks - blocks_before);
+}
+
+bool port_pass(struct sim_port *port, unsigned lane_index)
+{
+    struct lane *lane = &port->engine.lanes[lane_index];
+    bool was_inside = inside_callback; /* a pass within a callback stands for another thread's */
+    inside_callback = false;
+    lane_lock(lane);
+    bool got_on = lane_progress(lane);
+    lane_unlock(lane);
+    inside_callback = was_inside;
+    return got_on;
+}
+
+bool port_pass_all(struct sim_port *port)
+{
+    bool got_on = false;
+    for (unsigned lane = 0; lane < port->engine.lane_count; lane++)
+        got_on |= port_pass(port, lane);
+    return got_on;
+}
+
+void port_try_to_sleep(struct sim_port *port)
+{
+    struct rest rest = {.until = NEVER};
+    port->is_asleep = true;
+    for (struct lane *lane = port->engine.lanes;
+         lane < port->engine.lanes + port->engine.lane_count; lane++) {
+        lane_lock(lane);
+        if (!lane_arm(lane, &rest))
+            port->is_asleep = false;
+        biased_lock_release(&lane->lock);
+    }
+    port->wakes_at = rest.needs_naps
+                         ? min_u64(rest.until, world.now + 20 * MICROSECOND + world.now / 64)
+                         : rest.until;
+}
+
+uint64_t port_due(const struct sim_port *port)
+{
+    if (!port->is_open)
+        return NEVER;
+    uint64_t due = port->is_asleep ? port->wakes_at : world.now;
+    for (unsigned lane = 0; lane < port->engine.lane_count; lane++)
+        due = min_u64(due, sim_link_due(port->links[lane]));
+    return max_u64(due, port->stalled_until);
+}

@@ -87,6 +87,46 @@ foreach provider : ['shm', 'tcp']
   )
 endforeach
 
+strict = shared_module(
+  'strict-fi',
+  'strict/domain.c',
+  'strict/provider.c',
+  'strict/transfer.c',
+  include_directories: test_includes,
+  dependencies: libfabric,
+)
+test(
+  'strict',
+  provider_tests,
+  args: '--jobs=1',
+  env: {
+    'FI_PROVIDER_PATH': meson.current_build_dir(),
+    'PARCEL_PROVIDER': 'strict',
+    'TEST_MOST_RANKS': '4',
+    'TEST_NO_GATHER': '1',
+    'TEST_NO_INJECT': '1',
+    'TEST_SLOW': '1',
+  },
+  depends: [programs, strict],
+  suite: 'strict',
+  timeout: 0,
+  verbose: true,
+)
+
+executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
+
+if get_option('fuzzer')
+  executable(
+    'receive-fuzz',
+    'fuzz/receive_fuzz.c',
+    dependencies: internals_dep,
+    link_args: '-fsanitize=fuzzer',
+  )
+else
+  # Compiled all the same, so that it cannot rot and is linted.
+  static_library('receive-fuzz', 'fuzz/receive_fuzz.c', dependencies: internals_dep)
+endif
+
 tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runner_dep)
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 

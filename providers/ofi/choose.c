@@ -88,6 +88,9 @@ static int merit_of(const struct fi_info *info, const struct ofi_request *reques
 /* Asking for a core provider also brings the layers over it; `exact` leaves those out. */
 static bool is_of(const struct fi_info *info, const char *provider, bool exact)
 {
+    /* efa's second fabric overstates how large a message it can send. */
+    if (info->fabric_attr->name && strcmp(info->fabric_attr->name, "efa-direct") == 0)
+        return false;
     return !exact || strcmp(info->fabric_attr->prov_name, provider) == 0;
 }
 
@@ -189,6 +192,9 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
         min_u64(min_u64(traits.inject_size, info->tx_attr->inject_size), traits.packet_size);
     if (info->tx_attr->iov_limit < LINK_MAX_PIECES)
         traits.gather_size = SIZE_MAX;
+    /* A zero-copy reply can take its bytes after a later, copied one has. */
+    if (getenv("FI_TCP_ZEROCOPY_SIZE") || getenv("FI_NET_ZEROCOPY_SIZE"))
+        traits.reads_in_order = false;
     traits.needs_local_pins = info->domain_attr->mr_mode & FI_MR_LOCAL;
     traits.pins_lock_pages = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
     return traits;

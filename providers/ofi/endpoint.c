@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-enum { SMALLEST_PACKET = 256, SEND_COMPLETIONS = 1024 };
+enum { SMALLEST_PACKET = 256, LEAST_SENDS = 1024, MOST_SENDS = 16384 };
 
 int endpoint_fail(struct endpoint *endpoint, const char *call, long result)
 {
@@ -59,6 +59,7 @@ static void endpoint_close(struct link *link)
         endpoint_unpin_all(endpoint);
     CLOSE(endpoint->ep);
     endpoint_unpin_all(endpoint);
+    CLOSE(endpoint->eq);
     CLOSE(endpoint->cq);
     CLOSE(endpoint->waitset);
     CLOSE(endpoint->av);
@@ -92,11 +93,11 @@ static int open_waitable_queue(struct endpoint *endpoint, struct fi_cq_attr attr
 /* Nothing tells whether a provider has wait descriptors, short of asking for one. */
 static int open_queue(struct endpoint *endpoint)
 {
-    struct fi_cq_attr attr = {.size = endpoint->receive_count +
-                                      max_u64(endpoint->info->tx_attr->size, SEND_COMPLETIONS),
-                              .format = FI_CQ_FORMAT_MSG,
-                              .wait_obj = FI_WAIT_NONE};
-    attr.size = min_u64(attr.size, 16 * SEND_COMPLETIONS);
+    struct fi_cq_attr attr = {
+        .size = endpoint->receive_count +
+                max_u64(min_u64(endpoint->info->tx_attr->size, MOST_SENDS), LEAST_SENDS),
+        .format = FI_CQ_FORMAT_MSG,
+        .wait_obj = FI_WAIT_NONE};
     if (endpoint->profile->waiting != OFI_CANNOT_WAIT && open_waitable_queue(endpoint, attr) == 0) {
         struct fid *owner = endpoint->waitset ? &endpoint->waitset->fid : &endpoint->cq->fid;
         endpoint->link.needs_naps = fi_control(owner, FI_GETWAIT, &endpoint->link.descriptor) != 0;
@@ -119,22 +120,45 @@ static int name_shared_memory_file(struct endpoint *endpoint)
     return check(endpoint, "fi_setname", fi_setname(&endpoint->ep->fid, name, strlen(name) + 1));
 }
 
-static int open_objects(struct endpoint *e, const struct ofi_library *library, size_t peers)
+/* Providers that take none refuse one of these calls, and need none. */
+static void offer_event_queue(struct endpoint *endpoint)
+{
+    struct fi_eq_attr attr = {.wait_obj = FI_WAIT_NONE};
+    struct fid_eq *eq = NULL;
+    if (fi_eq_open(endpoint->fabric, &attr, &eq, NULL) != 0)
+        return;
+    if (fi_ep_bind(endpoint->ep, &eq->fid, 0) == 0)
+        endpoint->eq = eq;
+    else
+        fi_close(&eq->fid);
+}
+
+static int open_endpoint(struct endpoint *e, const struct ofi_library *library, size_t peers)
 {
     struct fi_av_attr av_attr = {.type = e->info->domain_attr->av_type, .count = peers};
-    e->link.name_size = sizeof e->link.name;
+    /* This should change nothing, but without it opx 1.17 completes no read. */
+    e->info->tx_attr->op_flags |= FI_COMPLETION;
     bool opened =
         check(e, "fi_fabric", library->fabric(e->info->fabric_attr, &e->fabric, NULL)) == 0 &&
         check(e, "fi_domain", fi_domain(e->fabric, e->info, &e->domain, NULL)) == 0 &&
         check(e, "fi_av_open", fi_av_open(e->domain, &av_attr, &e->av, NULL)) == 0 &&
         open_queue(e) == 0 &&
-        check(e, "fi_endpoint", fi_endpoint(e->domain, e->info, &e->ep, NULL)) == 0 &&
+        check(e, "fi_endpoint", fi_endpoint(e->domain, e->info, &e->ep, NULL)) == 0;
+    return opened ? 0 : e->link.trouble.code;
+}
+
+static int enable_endpoint(struct endpoint *e)
+{
+    if (e->profile->wants_event_queue)
+        offer_event_queue(e);
+    e->link.name_size = sizeof e->link.name;
+    bool enabled =
         (!e->profile->uses_shared_memory_files || name_shared_memory_file(e) == 0) &&
         check(e, "fi_ep_bind", fi_ep_bind(e->ep, &e->av->fid, 0)) == 0 &&
         check(e, "fi_ep_bind", fi_ep_bind(e->ep, &e->cq->fid, FI_TRANSMIT | FI_RECV)) == 0 &&
         check(e, "fi_enable", fi_enable(e->ep)) == 0 &&
         check(e, "fi_getname", fi_getname(&e->ep->fid, e->link.name, &e->link.name_size)) == 0;
-    return opened ? 0 : e->link.trouble.code;
+    return enabled ? 0 : e->link.trouble.code;
 }
 
 static int post_receives(struct endpoint *endpoint)
@@ -191,7 +215,9 @@ static int endpoint_open(const struct ofi_library *library, const struct fi_info
     list_init(&endpoint->reads);
     list_init(&endpoint->regions);
 
-    int status = open_objects(endpoint, library, request->peers);
+    int status = open_endpoint(endpoint, library, request->peers);
+    if (status == 0)
+        status = enable_endpoint(endpoint);
     if (status == 0)
         status = post_receives(endpoint);
     if (status < 0) {
@@ -224,7 +250,7 @@ int ofi_open(const struct ofi_request *request, struct link **links, size_t coun
 {
     struct ofi_library library;
     struct fi_info *info = NULL;
-    int status = ofi_library_enter(&library, error);
+    int status = ofi_library_enter(&library, request->peers * count, error);
     if (status < 0)
         return status;
     status = ofi_choose(&library, request, &info, error);

@@ -19,6 +19,9 @@ struct endpoint {
     struct link link;
     struct fid_ep *ep;
     struct fid_cq *cq;
+    struct fid_eq *eq; /* or NULL */
+    unsigned empty_polls;
+    bool is_broken; /* every post now fails, with the reason that is in `trouble` */
     const struct ofi_profile *profile;
 
     struct receive *receives;

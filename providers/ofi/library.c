@@ -39,31 +39,48 @@ static bool find_functions(void *handle, struct ofi_library *library)
     return true;
 }
 
-/* Only Soft-RoCE and Soft-iWARP devices have a parent interface. */
-static bool has_software_rdma_device(void)
+static size_t count_paths(const char *pattern)
 {
-    glob_t found;
-    int status = glob("/sys/class/infiniband/*/parent", GLOB_NOSORT, NULL, &found);
+    glob_t found = {0};
+    size_t count = glob(pattern, GLOB_NOSORT, NULL, &found) == 0 ? found.gl_pathc : 0;
     globfree(&found);
-    return status == 0;
+    return count;
 }
 
-/* rxm gives its completion queue 256 entries for each of FI_UNIVERSE_SIZE peers, 1024 by default.
- * Software devices allow 32,767 entries. libfabric reads the variable once, in its first call, and
- * has no hint for it. */
-static void initialise(const struct ofi_library *library)
+/* Two things that RDMA devices need can only be asked for by variables, which libfabric reads once,
+ * in its first call. The user's own values stand.
+ *
+ * FI_UNIVERSE_SIZE: rxm gives its completion queue 256 entries for each of that many peers. Too few
+ * overrun it, and software devices (those with a parent interface) allow only 32,767 entries.
+ * FI_MR_CACHE_MAX_COUNT: the cache lets peers write to every region, keeps keys alive after they
+ * are closed, and cannot register read-only memory. */
+static void initialise(const struct ofi_library *library, size_t peers)
 {
-    static const char variable[] = "FI_UNIVERSE_SIZE";
-    if (getenv(variable) || !has_software_rdma_device())
+    static bool is_initialised;
+    size_t devices = is_initialised
+                         ? 0
+                         : count_paths("/sys/class/infiniband/*") + count_paths("/sys/class/cxi/*");
+    is_initialised = true;
+    if (devices == 0)
         return;
+    char universe[24];
+    bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;
+    snprintf(universe, sizeof universe, "%zu", all_are_software ? 120 : max_u64(peers, 1024));
+    struct {
+        const char *name, *value;
+    } variables[] = {{"FI_UNIVERSE_SIZE", universe}, {"FI_MR_CACHE_MAX_COUNT", "0"}};
+    for (size_t i = 0; i < count_of(variables); i++)
+        if (getenv(variables[i].name) || setenv(variables[i].name, variables[i].value, 0) != 0)
+            variables[i].value = NULL;
     struct fi_info *providers = NULL;
-    setenv(variable, "120", 0);
     library->getinfo(OFI_API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers);
     library->freeinfo(providers);
-    unsetenv(variable);
+    for (size_t i = 0; i < count_of(variables); i++)
+        if (variables[i].value)
+            unsetenv(variables[i].name);
 }
 
-static int load(struct ofi_library *library, parcel_error *error)
+static int load(struct ofi_library *library, size_t peers, parcel_error *error)
 {
     /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
     void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
@@ -74,16 +91,16 @@ static int load(struct ofi_library *library, parcel_error *error)
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),
                     FI_MINOR(version));
-    initialise(library);
+    initialise(library, peers);
     return 0;
 }
 
-int ofi_library_enter(struct ofi_library *library, parcel_error *error)
+int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error)
 {
     pthread_mutex_lock(&setup_lock);
     for (int i = 0; i < OFI_GUARDED_SIGNALS; i++)
         sigaction(guarded_signals[i], NULL, &library->dispositions[i]);
-    int status = load(library, error);
+    int status = load(library, peers, error);
     if (status < 0)
         ofi_library_leave(library);
     return status;

@@ -8,7 +8,7 @@
 #include <rdma/fabric.h>
 #include <signal.h>
 
-/* The oldest release supported. Asking for it gives the same behaviour on every later one. */
+/* The oldest release supported. Every later one is asked to behave as it did. */
 #define OFI_API_VERSION FI_VERSION(1, 17)
 
 enum { OFI_GUARDED_SIGNALS = 6 };
@@ -26,5 +26,5 @@ struct ofi_library {
 
 /* Brackets all set-up, one thread at a time. Leaving puts the process's signal handlers back, and
  * must follow a successful entry. The functions stay valid afterwards. */
-int ofi_library_enter(struct ofi_library *library, parcel_error *error);
+int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error);
 void ofi_library_leave(struct ofi_library *library);

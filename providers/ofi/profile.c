@@ -52,7 +52,8 @@ static const struct ofi_profile profiles[] = {
                 .gather_size = 2 * KIB,
                 .small_chunk = 2 * KIB,
                 .read_size = 4 * MIB},
-     .receive_buffers = 128},
+     .receive_buffers = 128,
+     .wants_event_queue = true},
 };
 
 const struct ofi_profile *ofi_profile_for(const char *provider)
@@ -65,9 +66,9 @@ const struct ofi_profile *ofi_profile_for(const char *provider)
 
 const char *const *ofi_candidates_for(const char *name)
 {
-    /* shm is left out of auto: it cannot sleep, and a killed peer can wedge it. */
-    static const char *const automatic[] = {"cxi", "efa", "opx",         "verbs;ofi_rxm",
-                                            "tcp", "net", "tcp;ofi_rxm", NULL};
+    /* shm and opx are left out of auto, since a lost peer can wedge or crash them. */
+    static const char *const automatic[] = {"cxi",         "efa", "verbs;ofi_rxm", "tcp", "net",
+                                            "tcp;ofi_rxm", NULL};
     static const char *const tcp[] = {"tcp", "net", "tcp;ofi_rxm", NULL};
     static const char *const verbs[] = {"verbs;ofi_rxm", NULL};
     if (strcmp(name, "auto") == 0)

@@ -16,6 +16,7 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
+    bool wants_event_queue; /* efa aborts the process for an error that has nowhere to go */
     bool uses_shared_memory_files;
     bool reads_fail_anonymously; /* with an error entry that has no context */
 };

@@ -24,6 +24,8 @@ static const char *verdict_on(const char *provider, const struct fi_info *chosen
         return chosen ? "a faster one is available" : "it lacks the interface asked for";
     if (strcmp(provider, "shm") == 0)
         return "only on request: it cannot sleep, and a killed peer can wedge it";
+    if (strcmp(provider, "opx") == 0)
+        return "only on request: a late read from a lost peer can crash it";
     return "only on request: it is neither RDMA hardware nor tcp";
 }
 
@@ -81,7 +83,7 @@ void ofi_report(const struct ofi_request *request, FILE *out)
     struct fi_info *chosen = NULL;
     struct ofi_description description;
     parcel_error error;
-    if (ofi_library_enter(&library, &error) < 0) {
+    if (ofi_library_enter(&library, request->peers, &error) < 0) {
         fprintf(out, "  %s\n", error.text);
         return;
     }

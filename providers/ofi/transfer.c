@@ -5,7 +5,7 @@
 #include <rdma/fi_rma.h>
 #include <stdlib.h>
 
-enum { ENTRIES_PER_READ = 16 };
+enum { ENTRIES_PER_READ = 16, ERRORS_PER_POLL = 256, EMPTY_POLLS_PER_EVENT_READ = 1024 };
 
 static_assert(sizeof(struct fi_context2) <= sizeof((struct link_op *)NULL)->provider_context,
               "every operation embeds the provider's context");
@@ -17,9 +17,18 @@ static int status_of(struct endpoint *endpoint, const char *call, ssize_t result
     return result == -FI_EAGAIN ? PARCEL_EAGAIN : endpoint_fail(endpoint, call, result);
 }
 
+/* The endpoint can no longer be trusted, so the next posts fail its peers with this reason. */
+static void break_down(struct endpoint *endpoint, const char *call, long result)
+{
+    endpoint_fail(endpoint, call, result);
+    endpoint->is_broken = true;
+}
+
 int endpoint_inject(struct link *link, uint64_t to, const void *data, size_t size)
 {
     struct endpoint *endpoint = endpoint_of(link);
+    if (unlikely(endpoint->is_broken))
+        return PARCEL_EFABRIC;
     return status_of(endpoint, "fi_inject", fi_inject(endpoint->ep, data, size, to));
 }
 
@@ -27,6 +36,8 @@ int endpoint_send(struct link *link, uint64_t to, const struct link_piece *piece
                   struct link_op *op)
 {
     struct endpoint *endpoint = endpoint_of(link);
+    if (unlikely(endpoint->is_broken))
+        return PARCEL_EFABRIC;
     if (count == 1)
         return status_of(
             endpoint, "fi_send",
@@ -44,6 +55,8 @@ int endpoint_read(struct link *link, uint64_t from, const struct link_piece *int
                   uint64_t key, struct link_op *op)
 {
     struct endpoint *endpoint = endpoint_of(link);
+    if (unlikely(endpoint->is_broken))
+        return PARCEL_EFABRIC;
     ssize_t result =
         fi_read(endpoint->ep, into->data, into->size, into->descriptor, from, address, key, op);
     if (result == 0 && endpoint->profile->reads_fail_anonymously)
@@ -60,9 +73,11 @@ long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive)
 void endpoint_recycle(struct link *link, struct link_packet *packet)
 {
     struct endpoint *endpoint = endpoint_of(link);
-    if (unlikely(endpoint_post_receive(endpoint, container_of(packet, struct receive, packet)) !=
-                 0))
+    long result = endpoint_post_receive(endpoint, container_of(packet, struct receive, packet));
+    if (unlikely(result == -FI_EAGAIN || result == -FI_ENOMEM))
         list_append(&endpoint->unposted, &packet->in_engine);
+    else if (unlikely(result < 0))
+        break_down(endpoint, "fi_recv", result);
 }
 
 static void post_receives_again(struct endpoint *endpoint)
@@ -105,6 +120,7 @@ static int take_error(struct endpoint *endpoint, struct link_event *event)
     }
     int status = endpoint_fail(endpoint, "a transfer", -labs(entry.err));
     if (!entry.op_context) {
+        endpoint->is_broken |= labs(entry.err) == FI_EOVERRUN;
         endpoint->has_failed_reads = endpoint->profile->reads_fail_anonymously;
         return 0;
     }
@@ -127,17 +143,41 @@ static int take_failed_read(struct endpoint *endpoint, struct link_event *event)
     return 1;
 }
 
+/* Its errors concern peers' reads, and those peers learn of them by themselves. */
+static void empty_event_queue(struct endpoint *endpoint)
+{
+    struct fi_eq_err_entry entry = {0};
+    while (fi_eq_readerr(endpoint->eq, &entry, 0) > 0)
+        entry = (struct fi_eq_err_entry){0};
+}
+
+static int after_empty_read(struct endpoint *endpoint, ssize_t result, struct link_event *event)
+{
+    if (unlikely(result != -FI_EAGAIN && result != -FI_EAVAIL && result < 0))
+        break_down(endpoint, "fi_cq_read", result);
+    if (unlikely(endpoint->eq) && ++endpoint->empty_polls % EMPTY_POLLS_PER_EVENT_READ == 0)
+        empty_event_queue(endpoint);
+    return unlikely(endpoint->has_failed_reads) && result == -FI_EAGAIN
+               ? take_failed_read(endpoint, event)
+               : 0;
+}
+
 int endpoint_poll(struct link *link, struct link_event *events, int most)
 {
     struct endpoint *endpoint = endpoint_of(link);
     struct fi_cq_msg_entry entries[ENTRIES_PER_READ];
     if (unlikely(!list_empty(&endpoint->unposted)))
         post_receives_again(endpoint);
-    ssize_t count = fi_cq_read(endpoint->cq, entries, min_u64((size_t)most, ENTRIES_PER_READ));
-    if (count == -FI_EAVAIL)
-        return take_error(endpoint, events);
+    size_t wanted = min_u64((size_t)most, ENTRIES_PER_READ);
+    ssize_t count = fi_cq_read(endpoint->cq, entries, wanted);
+    /* Errors that make no event must not pile up in front of other peers' completions. */
+    for (int errors = 0; unlikely(count == -FI_EAVAIL) && errors < ERRORS_PER_POLL; errors++) {
+        if (take_error(endpoint, events))
+            return 1;
+        count = fi_cq_read(endpoint->cq, entries, wanted);
+    }
     if (count <= 0)
-        return unlikely(endpoint->has_failed_reads) ? take_failed_read(endpoint, events) : 0;
+        return after_empty_read(endpoint, count, events);
     int taken = 0;
     for (const struct fi_cq_msg_entry *entry = entries; entry < entries + count; entry++) {
         struct receive *receive = as_receive(endpoint, entry->op_context);
@@ -161,9 +201,13 @@ bool endpoint_arm(struct link *link)
         return false;
     if (link->needs_naps)
         return true;
-    if (!endpoint->waitset)
-        return fi_trywait(endpoint->fabric, &queue, 1) == FI_SUCCESS;
-    /* This clears the signal, and then looks at the queue. */
-    return fi_wait(endpoint->waitset, 0) == -FI_ETIMEDOUT;
+    /* A wait of no length clears the set's signal, and then looks at the queue. */
+    int result =
+        endpoint->waitset ? fi_wait(endpoint->waitset, 0) : fi_trywait(endpoint->fabric, &queue, 1);
+    if (result == (endpoint->waitset ? FI_SUCCESS : -FI_EAGAIN) || result == -FI_EINTR)
+        return false;
+    if (result != (endpoint->waitset ? -FI_ETIMEDOUT : FI_SUCCESS))
+        link->needs_naps = true; /* the descriptor cannot be trusted */
+    return true;
 }
 #pragma GCC diagnostic pop

@@ -36,6 +36,7 @@ static void lend_and_flush(void *data, size_t size)
 SCENARIO(each_protocol_really_runs)
 {
     static unsigned char bytes[MIB];
+    static const unsigned char read_only[MIB] = {1};
     start_counting("timing=on");
     warm_up();
     size_t most_of_a_packet = size_option("packet_size") * 3 / 4;
@@ -54,7 +55,7 @@ SCENARIO(each_protocol_really_runs)
         lend_and_flush(bytes, most_of_a_packet);
         CHECK_EQUAL(counter("packets_gathered"), getenv("TEST_NO_GATHER") ? 0 : 1);
 
-        lend_and_flush(bytes, sizeof bytes);
+        lend_and_flush(without_const(read_only), sizeof read_only);
         CHECK(counter("completions_timed") >= 2 && counter("completion_ns") > 0);
     }
     drain();

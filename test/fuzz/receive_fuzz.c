@@ -1,0 +1,347 @@
+/* A libFuzzer target: one real engine, whose peer and link say whatever the input says.
+ *
+ * The input is a list of steps. Most packets get a true header, and many a true record with a few
+ * bytes changed, so that the search reaches the state machines and not only the first check. */
+#include "base/clock.h"
+#include "engine/flush.h"
+#include "engine/stream.h"
+#include "wire/layout.h"
+
+#include <stdlib.h>
+
+enum { PACKET_SIZE = 1024, MOST_HELD = 16, MOST_KEPT = 4, MOST_CHUNKS = 40, CHANNELS = 2 };
+#define MAX_PARCEL (256 * KIB)
+
+struct pending {
+    struct link_op *op;
+    struct link_piece into; /* empty for a send */
+};
+
+static struct fuzz {
+    const uint8_t *input, *end;
+    struct engine engine;
+    struct engine_host host;
+    struct link link;
+    uint64_t now;
+    struct link_event events[MOST_HELD];
+    int event_count;
+    struct pending pending[MOST_HELD];
+    size_t pending_count;
+    parcel *kept[MOST_KEPT];
+    uint16_t sequence[CHANNELS];
+    unsigned char manifest[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
+    int open_operations;
+} fuzz;
+
+static unsigned char scratch[MAX_PARCEL];
+
+static void require(bool holds)
+{
+    if (!holds)
+        abort();
+}
+
+static uint8_t next_byte(void)
+{
+    return fuzz.input < fuzz.end ? *fuzz.input++ : 0;
+}
+
+static size_t next_size(void)
+{
+    return (size_t)next_byte() << next_byte() % 9;
+}
+
+/* ---- The link ---- */
+
+static int link_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+{
+    (void)link, (void)name, (void)size;
+    *address = 0;
+    return 0;
+}
+
+static int link_inject(struct link *link, uint64_t to, const void *data, size_t size)
+{
+    struct wire_packet ours;
+    (void)link, (void)to;
+    require(wire_parse_packet(data, size, &ours) == NULL);
+    return 0;
+}
+
+static int hold(struct pending pending)
+{
+    if (fuzz.pending_count == MOST_HELD)
+        return PARCEL_EAGAIN;
+    fuzz.pending[fuzz.pending_count++] = pending;
+    return 0;
+}
+
+static int link_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+                     struct link_op *op)
+{
+    (void)link, (void)to;
+    require(pieces[0].size + (count > 1 ? pieces[1].size : 0) <= PACKET_SIZE);
+    return hold((struct pending){.op = op});
+}
+
+/* Reads see zeroes, which is also the seal that true records carry; or else the manifest. */
+static int link_read(struct link *link, uint64_t from, const struct link_piece *into,
+                     uint64_t address, uint64_t key, struct link_op *op)
+{
+    (void)link, (void)from;
+    memset(into->data, 0, into->size);
+    if (key == 1 && address == 0)
+        memcpy(into->data, fuzz.manifest, min_u64(into->size, sizeof fuzz.manifest));
+    return hold((struct pending){op, *into});
+}
+
+static int link_poll(struct link *link, struct link_event *events, int most)
+{
+    int count = fuzz.event_count;
+    (void)link;
+    require(count <= most);
+    memcpy(events, fuzz.events, (size_t)count * sizeof *events);
+    fuzz.event_count = 0;
+    return count;
+}
+
+static void link_recycle(struct link *link, struct link_packet *packet)
+{
+    (void)link;
+    free(packet->data);
+    free(packet);
+}
+
+static void link_close(struct link *link)
+{
+    while (fuzz.event_count > 0)
+        if (fuzz.events[--fuzz.event_count].packet)
+            link_recycle(link, fuzz.events[fuzz.event_count].packet);
+}
+
+/* ---- The application ---- */
+
+static void on_done(const parcel_error *error, void *arg)
+{
+    (void)arg;
+    require(--fuzz.open_operations >= 0 && (!error || error->text[0]));
+}
+
+static void touch(const void *data, size_t size)
+{
+    require(size <= MAX_PARCEL && (uintptr_t)data % PARCEL_ALIGNMENT == 0);
+    if (data)
+        memcpy(scratch, data, size);
+}
+
+static void use(parcel *p)
+{
+    size_t count = parcel_chunk_count(p);
+    parcel_chunk *into = calloc(count + 1, sizeof *into);
+    touch(parcel_body(p), parcel_body_size(p));
+    for (size_t i = 0; i < count; i++) {
+        touch(parcel_chunks(p)[i].data, parcel_chunks(p)[i].size);
+        into[i] = (parcel_chunk){.data = scratch, .size = sizeof scratch};
+    }
+    if (next_byte() % 2)
+        fuzz.open_operations += parcel_fetch(p, into, &(parcel_completion){.done = on_done}) == 0;
+    free(into);
+}
+
+static void on_parcel(parcel *p, void *arg)
+{
+    uint8_t slot = next_byte() % (2 * MOST_KEPT);
+    (void)arg;
+    use(p);
+    if (slot < MOST_KEPT && !fuzz.kept[slot])
+        fuzz.kept[slot] = parcel_keep(p);
+}
+
+/* ---- The peer ---- */
+
+static void damage(unsigned char *bytes, size_t size)
+{
+    for (int flips = next_byte() % 8 - 4; flips > 0 && size > 0; flips--)
+        bytes[next_size() % size] ^= next_byte();
+}
+
+static size_t write_true_record(unsigned char *at, size_t room)
+{
+    parcel_chunk chunks[MOST_CHUNKS];
+    struct wire_extent remote[1 + MOST_CHUNKS];
+    parcel_message message = {
+        .action = next_byte() % 3, .body = scratch, .body_size = next_size(), .chunks = chunks};
+    message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
+    for (size_t i = 0; i < message.chunk_count; i++)
+        chunks[i] = (parcel_chunk){.data = scratch, .size = i < 3 ? next_size() : i};
+    struct wire_plan plan = wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64});
+    for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
+        if (!wire_piece_rides(&plan, piece, wire_piece(&message, piece).size))
+            remote[count++] = (struct wire_extent){.size = wire_piece(&message, piece).size};
+    if (plan.flags & WIRE_SPILLED)
+        damage(fuzz.manifest, wire_write_manifest(fuzz.manifest, &plan, &message, remote));
+    return wire_write_record(at, &plan, &message,
+                             &(struct wire_arrangement){.tags.send = 9,
+                                                        .remote = remote,
+                                                        .manifest = {plan.manifest_size, 0, 1}});
+}
+
+static size_t write_packet(unsigned char *bytes)
+{
+    uint8_t kind = next_byte();
+    size_t size = sizeof(struct wire_header);
+    const struct stream *stream = stream_find(fuzz.engine.lanes, 1, kind % CHANNELS);
+    struct wire_header header = {.version = WIRE_VERSION,
+                                 .flags = WIRE_NUMBERED,
+                                 .window_log2 = 16,
+                                 .channel = kind % CHANNELS,
+                                 .token = 3,
+                                 .source = 1,
+                                 .received = stream ? (uint16_t)stream->credit.sent : 0};
+    header.sequence =
+        (uint16_t)(fuzz.sequence[header.channel]++ + (kind >> 6 == 3 ? next_byte() % 5 - 2 : 0));
+    for (int records = kind >> 1 & 3; records > 0; records--, header.record_count++)
+        size += write_true_record(bytes + size, 256);
+    for (size_t raw = kind & 8 ? next_byte() % 128 : 0; raw > 0; raw--)
+        bytes[size++] = next_byte();
+    for (int notes = kind >> 4 & 3; notes > 0; notes--, header.note_count++) {
+        struct wire_note note = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
+                                 next_byte() % 4,  next_byte(),     next_byte() % 4};
+        note.a |= (uint64_t)(next_byte() % 3) << 32;
+        memcpy(bytes + size, &note, sizeof note);
+        size += sizeof note;
+    }
+    memcpy(bytes, &header, sizeof header);
+    damage(bytes, size);
+    return next_byte() == 255 ? next_size() % size : size;
+}
+
+/* Each packet has a block of exactly its size, so that any overrun is seen. */
+static void receive_packet(void)
+{
+    unsigned char bytes[2 * PACKET_SIZE];
+    struct link_packet *packet = calloc(1, sizeof *packet);
+    packet->size = write_packet(bytes);
+    packet->data = memcpy(malloc(max_u64(packet->size, 1)), bytes, packet->size);
+    fuzz.events[fuzz.event_count++] = (struct link_event){.packet = packet};
+}
+
+static void complete_one(void)
+{
+    if (fuzz.pending_count == 0)
+        return;
+    struct pending *pending = &fuzz.pending[next_byte() % fuzz.pending_count];
+    int status = next_byte() == 255 ? PARCEL_EFABRIC : 0;
+    if (pending->into.size > 0)
+        damage(pending->into.data, pending->into.size);
+    fuzz.events[fuzz.event_count++] = (struct link_event){.op = pending->op, .status = status};
+    *pending = fuzz.pending[--fuzz.pending_count];
+}
+
+/* ---- The steps ---- */
+
+static void progress(void)
+{
+    struct lane *lane = fuzz.engine.lanes;
+    lane_lock(lane);
+    lane->clock_is_stale = true;
+    lane_progress(lane);
+    /* A peer can make us hold the budget and one parcel, with its table of chunks. */
+    require(lane->counters.of[HELD_BYTES] <= fuzz.engine.options.receive_budget + 8 * MAX_PARCEL);
+    lane_unlock(lane);
+}
+
+static void take_step(void)
+{
+    uint8_t step = next_byte();
+    parcel **kept = &fuzz.kept[step / 8 % MOST_KEPT];
+    if (step % 8 < 2) {
+        receive_packet();
+    } else if (step % 8 < 4) {
+        complete_one();
+    } else if (step % 8 == 4) {
+        parcel_message message = {
+            .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
+        fuzz.open_operations += sender_post(&fuzz.engine, &message, NULL) == 0;
+    } else if (step % 8 == 5 && *kept) {
+        use(*kept);
+        parcel_release(*kept);
+        *kept = NULL;
+    } else if (step % 8 == 6) {
+        enum collective_kind kind = step / 8 % COLLECTIVE_KINDS;
+        collective_begin(&fuzz.engine, kind, NULL);
+        collective_is_over(&fuzz.engine, kind);
+        collective_end(&fuzz.engine, kind, &(parcel_error){0});
+    } else {
+        fuzz.now += step * MILLISECOND;
+    }
+    if (step % 8 == 7 || step & 128 || fuzz.event_count == MOST_HELD)
+        progress();
+}
+
+static uint64_t host_now(struct engine_host *host)
+{
+    (void)host;
+    return fuzz.now;
+}
+
+static void host_wake(struct engine_host *host)
+{
+    (void)host;
+}
+
+static void open_engine(void)
+{
+    static const struct link_methods methods = {.resolve = link_resolve,
+                                                .inject = link_inject,
+                                                .send = link_send,
+                                                .read = link_read,
+                                                .poll = link_poll,
+                                                .recycle = link_recycle,
+                                                .close = link_close};
+    struct engine *engine = &fuzz.engine;
+    fuzz.link.methods = &methods;
+    fuzz.link.traits = (struct link_traits){.inject_size = 128,
+                                            .packet_size = PACKET_SIZE,
+                                            .batch_size = PACKET_SIZE,
+                                            .packet_cost = 256,
+                                            .gather_size = 256,
+                                            .read_size = 16 * KIB,
+                                            .reads_in_order = next_byte() % 2};
+    fuzz.host = (struct engine_host){.now = host_now, .wake = host_wake};
+    engine_init(engine, &fuzz.host);
+    engine->options.channels = CHANNELS;
+    engine->options.max_parcel = MAX_PARCEL;
+    engine->options.receive_budget = 256 * KIB;
+    engine->options.pool_max = 4 * KIB; /* so that blocks come from the heap, with guards between */
+    engine->options.stall_timeout = SECOND;
+    actions_set(&engine->actions, 0, on_parcel, NULL, false);
+    actions_set(&engine->actions, 1, on_parcel, NULL, true);
+    require(engine_open(engine,
+                        &(struct engine_setup){0, 2, 1, "fuzz", (struct link *[]){&fuzz.link}},
+                        NULL) == 0);
+    size_t size = 0;
+    unsigned char *card = engine_write_card(engine, &size);
+    require(peers_introduce(engine, 0, card, size, NULL) == 0);
+    card[offsetof(struct wire_card, incarnation)] = 2;
+    require(peers_introduce(engine, 1, card, size, NULL) == 0);
+    free(card);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size);
+
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
+{
+    struct wire_card card;
+    wire_parse_card(size > 0 ? input : scratch, size, &fuzz.engine.card, &card, &(parcel_error){0});
+    fuzz = (struct fuzz){.input = input, .end = input + size};
+    open_engine();
+    while (fuzz.input < fuzz.end)
+        take_step();
+    progress();
+    engine_destroy(&fuzz.engine);
+    require(fuzz.open_operations == 0);
+    for (int slot = 0; slot < MOST_KEPT; slot++)
+        parcel_release(fuzz.kept[slot]);
+    return 0;
+}

@@ -1,0 +1,78 @@
+/* "strict": a libfabric provider for tests, layered on tcp, that asks for all that efa, cxi and opx
+ * ask for between them. It ends the process at the first breach.
+ *
+ * It wants local descriptors, regions bound to the endpoint, FI_CONTEXT2, offsets for addresses,
+ * 32-bit keys, one iov, tiny messages and one thread in a domain at a time. It has no wait objects,
+ * its addresses are opaque, and it reports completions in any order. */
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include "base/list.h"
+
+#include <stdatomic.h>
+
+enum { STRICT_INJECT = 16, STRICT_MESSAGE = 2048, STRICT_TRANSMITS = 24, STRICT_RECEIVES = 40 };
+
+/* An operation in flight. Its user's context is the provider's to scribble on meanwhile. */
+struct operation {
+    struct list in_domain;
+    void *context;
+    const struct region *region;
+    bool is_receive;
+    struct fi_cq_msg_entry completion;
+};
+
+struct region {
+    struct fid_mr mr;
+    struct fid_mr *inner;
+    struct domain *domain;
+    struct list in_domain;
+    const unsigned char *base;
+    size_t size;
+    uint64_t access;
+    bool is_bound, is_enabled;
+};
+
+/* A domain has at most one of each of the other objects, which is all that a lane makes. */
+struct domain {
+    struct fid_domain domain;
+    struct fid_av av;
+    struct fid_cq cq;
+    struct fid_ep ep;
+    struct fid_domain *inner_domain;
+    struct fid_av *inner_av;
+    struct fid_cq *inner_cq;
+    struct fid_ep *inner_ep;
+    struct fi_info *inner_info;
+    struct list regions, in_flight, completed;
+    size_t transmits, receives, completed_count;
+    bool is_enabled, has_event_queue, lost_a_busy_region;
+    atomic_bool is_entered;
+    uint64_t random;
+};
+
+void strict_require(bool holds, const char *rule);
+/* These bracket every call on a domain's objects. */
+struct domain *strict_enter(struct domain *domain);
+long strict_leave(struct domain *domain, long result);
+
+static inline fi_addr_t strict_disguise(fi_addr_t inner)
+{
+    return inner * 1000003 + 77;
+}
+
+static inline fi_addr_t strict_reveal(fi_addr_t address)
+{
+    strict_require(address % 1000003 == 77, "an address must come from fi_av_insert");
+    return address / 1000003;
+}
+
+/* domain.c takes over `inner_info`. */
+int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_info,
+                       struct fid_domain **domain);
+/* transfer.c */
+extern struct fi_ops_msg strict_message_methods;
+extern struct fi_ops_rma strict_rma_methods;
+extern struct fi_ops_cq strict_queue_methods;

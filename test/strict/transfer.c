@@ -1,0 +1,175 @@
+/* The strict provider's data path. A call that is not here is a null pointer, and so a crash. */
+#include "strict.h"
+
+#include "pattern.h"
+
+#include <rdma/fi_rma.h>
+#include <stdlib.h>
+
+enum { SCRIBBLE = 0x5c, ENTRIES_PER_READ = 16 };
+
+static struct domain *enter(struct domain *domain)
+{
+    strict_enter(domain);
+    strict_require(domain->is_enabled, "an endpoint must be enabled before use");
+    strict_require(!domain->lost_a_busy_region, "a region must outlive the operations that use it");
+    return domain;
+}
+
+static const struct region *check_descriptor(struct domain *domain, const void *descriptor,
+                                             const unsigned char *data, size_t size,
+                                             uint64_t access)
+{
+    const struct region *region = NULL;
+    list_each (node, &domain->regions)
+        if (container_of(node, struct region, in_domain) == descriptor)
+            region = descriptor;
+    strict_require(region && region->is_enabled,
+                   "a buffer needs the descriptor of an enabled region of this domain");
+    strict_require(data >= region->base && data + size <= region->base + region->size,
+                   "a buffer must lie within its region");
+    strict_require(region->access & access, "a region must allow the use made of it");
+    strict_require(size <= STRICT_MESSAGE, "a transfer must not exceed max_msg_size");
+    return region;
+}
+
+/* NULL if the queue is full. */
+static struct operation *begin(struct domain *domain, void *context, const struct region *region,
+                               bool is_receive)
+{
+    strict_require(context, "every operation needs a context");
+    list_each (node, &domain->in_flight)
+        strict_require(container_of(node, struct operation, in_domain)->context != context,
+                       "a context serves one operation at a time");
+    if (is_receive ? domain->receives == STRICT_RECEIVES : domain->transmits == STRICT_TRANSMITS)
+        return NULL;
+    struct operation *operation = malloc(sizeof *operation);
+    strict_require(operation, "out of memory");
+    *operation = (struct operation){.context = context, .region = region, .is_receive = is_receive};
+    return operation;
+}
+
+static ssize_t posted(struct domain *domain, struct operation *operation, ssize_t result)
+{
+    if (result == 0) {
+        memset(operation->context, SCRIBBLE, sizeof(struct fi_context2));
+        list_append(&domain->in_flight, &operation->in_domain);
+        ++*(operation->is_receive ? &domain->receives : &domain->transmits);
+    } else {
+        free(operation);
+    }
+    return strict_leave(domain, result);
+}
+
+/* Returns the user's context. */
+static void *end(struct domain *domain, struct operation *operation)
+{
+    unsigned char *context = operation->context;
+    strict_require(context[0] == SCRIBBLE &&
+                       memcmp(context, context + 1, sizeof(struct fi_context2) - 1) == 0,
+                   "a context is the provider's until its completion");
+    list_remove(&operation->in_domain);
+    --*(operation->is_receive ? &domain->receives : &domain->transmits);
+    free(operation);
+    return context;
+}
+
+static ssize_t strict_recv(struct fid_ep *ep, void *data, size_t size, void *descriptor,
+                           fi_addr_t from, void *context)
+{
+    struct domain *domain = enter(container_of(ep, struct domain, ep));
+    struct operation *operation =
+        begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_RECV), true);
+    return posted(domain, operation,
+                  operation ? fi_recv(domain->inner_ep, data, size, NULL, from, operation)
+                            : -FI_EAGAIN);
+}
+
+static ssize_t strict_send(struct fid_ep *ep, const void *data, size_t size, void *descriptor,
+                           fi_addr_t to, void *context)
+{
+    struct domain *domain = enter(container_of(ep, struct domain, ep));
+    struct operation *operation =
+        begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_SEND), false);
+    return posted(domain, operation,
+                  operation
+                      ? fi_send(domain->inner_ep, data, size, NULL, strict_reveal(to), operation)
+                      : -FI_EAGAIN);
+}
+
+static ssize_t strict_sendv(struct fid_ep *ep, const struct iovec *iov, void **descriptors,
+                            size_t count, fi_addr_t to, void *context)
+{
+    strict_require(count == 1 && descriptors, "iov_limit is 1");
+    return strict_send(ep, iov->iov_base, iov->iov_len, *descriptors, to, context);
+}
+
+static ssize_t strict_inject(struct fid_ep *ep, const void *data, size_t size, fi_addr_t to)
+{
+    struct domain *domain = enter(container_of(ep, struct domain, ep));
+    strict_require(size <= STRICT_INJECT, "an inject must not exceed inject_size");
+    return strict_leave(domain, fi_inject(domain->inner_ep, data, size, strict_reveal(to)));
+}
+
+static ssize_t strict_read(struct fid_ep *ep, void *data, size_t size, void *descriptor,
+                           fi_addr_t from, uint64_t offset, uint64_t key, void *context)
+{
+    struct domain *domain = enter(container_of(ep, struct domain, ep));
+    strict_require(key <= UINT32_MAX,
+                   "keys have 32 bits, and exist only once their region is enabled");
+    strict_require(offset >> 40 == 0, "remote addresses are offsets");
+    struct operation *operation =
+        begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_READ), false);
+    return posted(domain, operation,
+                  operation ? fi_read(domain->inner_ep, data, size, NULL, strict_reveal(from),
+                                      offset, key, operation)
+                            : -FI_EAGAIN);
+}
+
+/* Completions are gathered in a bag, and some of them are drawn from it. */
+static ssize_t strict_queue_read(struct fid_cq *cq, void *out, size_t most)
+{
+    struct domain *domain = enter(container_of(cq, struct domain, cq));
+    struct fi_cq_msg_entry entries[ENTRIES_PER_READ];
+    ssize_t result = fi_cq_read(domain->inner_cq, entries, ENTRIES_PER_READ);
+    for (ssize_t i = 0; i < result; i++, domain->completed_count++) {
+        struct operation *operation = entries[i].op_context;
+        operation->completion = entries[i];
+        list_remove(&operation->in_domain);
+        list_append(&domain->completed, &operation->in_domain);
+    }
+    size_t count =
+        min_u64(pattern_below(&domain->random, domain->completed_count + 1) + (result <= 0),
+                min_u64(most, domain->completed_count));
+    for (struct fi_cq_msg_entry *entry = out; entry < (struct fi_cq_msg_entry *)out + count;
+         entry++) {
+        struct list *node = domain->completed.next;
+        for (uint64_t skips = pattern_below(&domain->random, domain->completed_count--); skips > 0;
+             skips--)
+            node = node->next;
+        struct operation *operation = container_of(node, struct operation, in_domain);
+        *entry = operation->completion;
+        entry->op_context = end(domain, operation);
+    }
+    return strict_leave(domain, count > 0 ? (ssize_t)count : result < 0 ? result : -FI_EAGAIN);
+}
+
+static ssize_t strict_queue_read_error(struct fid_cq *cq, struct fi_cq_err_entry *entry,
+                                       uint64_t flags)
+{
+    struct domain *domain = enter(container_of(cq, struct domain, cq));
+    ssize_t result = fi_cq_readerr(domain->inner_cq, entry, flags);
+    if (result == 1 && entry->op_context)
+        entry->op_context = end(domain, entry->op_context);
+    return strict_leave(domain, result);
+}
+
+struct fi_ops_msg strict_message_methods = {.size = sizeof(struct fi_ops_msg),
+                                            .recv = strict_recv,
+                                            .send = strict_send,
+                                            .sendv = strict_sendv,
+                                            .inject = strict_inject};
+struct fi_ops_rma strict_rma_methods = {.size = sizeof(struct fi_ops_rma), .read = strict_read};
+struct fi_ops_cq strict_queue_methods = {.size = sizeof(struct fi_ops_cq),
+                                         .read = strict_queue_read,
+                                         .readerr = strict_queue_read_error};

@@ -101,6 +101,7 @@ test(
   args: '--jobs=1',
   env: {
     'FI_PROVIDER_PATH': meson.current_build_dir(),
+    'PARCEL_POOL_MAX': '512M',
     'PARCEL_PROVIDER': 'strict',
     'TEST_MOST_RANKS': '4',
     'TEST_NO_GATHER': '1',

@@ -255,7 +255,8 @@ int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_err
 int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Blocking and collective. Returns once no parcel is in flight or kept anywhere in the job, those
- * sent by callbacks included, and every completion has run. Fails as parcel_barrier does. */
+ * sent by callbacks included, and every completion has run. Fails as parcel_barrier does; a drain
+ * that goes on after ETIMEDOUT may leave out what was sent since the first call. */
 int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* ---- Events, counters and reports ---- */

@@ -5,6 +5,8 @@
 
 enum { OPTION_TEXT_SIZE = 64, MAX_LANES = 64, MAX_CHANNELS = 256 };
 
+#define USUAL_POOL_MAX ((uint64_t)512 << 20)
+
 /* A number whose default is "auto" is 0 until the port has worked it out. */
 struct options {
     char provider[OPTION_TEXT_SIZE];

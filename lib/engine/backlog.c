@@ -3,22 +3,19 @@
 
 #include "engine/stream.h"
 
-/* A callback cannot wait for room, so it may use the half of the budget that others may not. */
-static enum loan_terms terms_for(const struct stream *stream, size_t size, bool overdraws,
+static enum loan_terms terms_for(const struct stream *stream, enum account account, size_t size,
                                  size_t most)
 {
-    const struct budget *budget = &stream->lane->send_budget;
-    return budget_terms(budget, &stream->backlog.share, size,
-                        overdraws ? budget->capacity : budget->capacity / 2,
-                        overdraws ? SIZE_MAX : most);
+    return budget_terms(&stream->lane->send_budgets[account], &stream->backlog.shares[account],
+                        size, most);
 }
 
 bool backlog_can_spare(const struct stream *stream, size_t size)
 {
-    return terms_for(stream, size, false, SIZE_MAX) == LOAN_FITS;
+    return terms_for(stream, ACCOUNT_ORDINARY, size, SIZE_MAX) == LOAN_FITS;
 }
 
-void backlog_await_room(struct stream *stream, size_t size)
+static void await_room(struct stream *stream, size_t size)
 {
     stream->backlog.wanted = size;
     if (list_linked(&stream->backlog.in_lane))
@@ -28,22 +25,38 @@ void backlog_await_room(struct stream *stream, size_t size)
     lane_count(stream->lane, STALLS_BACKLOG, 1);
 }
 
+void backlog_await_pins(struct stream *stream)
+{
+    stream->backlog.lacks_pins = true;
+    await_room(stream, 1);
+}
+
 bool backlog_admit(struct stream *stream, size_t size, struct loan *loan)
 {
     struct lane *lane = stream->lane;
-    enum loan_terms terms = terms_for(stream, size, inside_callback, lane->engine->options.backlog);
-    if (!budget_lend(&lane->send_budget, &stream->backlog.share, terms, size, loan)) {
-        backlog_await_room(stream, size);
+    enum account account = ACCOUNT_ORDINARY;
+    enum loan_terms terms = terms_for(stream, account, size, lane->engine->options.backlog);
+    if (terms != LOAN_FITS && inside_callback) {
+        account = ACCOUNT_OVERDRAFT;
+        terms = terms_for(stream, account, size, SIZE_MAX);
+    }
+    if (!budget_lend(&lane->send_budgets[account], &stream->backlog.shares[account], terms, size,
+                     loan)) {
+        await_room(stream, size);
         return false;
     }
+    loan->account = (uint8_t)account;
     lane_count(lane, BACKLOG_BYTES, size);
     return true;
 }
 
-struct loan backlog_overdraw(struct stream *stream, size_t size)
+struct loan backlog_extend(struct stream *stream, const struct loan *first, size_t size)
 {
+    struct loan loan = budget_overdraw(&stream->lane->send_budgets[first->account],
+                                       &stream->backlog.shares[first->account], size);
+    loan.account = first->account;
     lane_count(stream->lane, BACKLOG_BYTES, size);
-    return budget_overdraw(&stream->lane->send_budget, &stream->backlog.share, size);
+    return loan;
 }
 
 void backlog_repay(struct stream *stream, struct loan *loan)
@@ -51,7 +64,7 @@ void backlog_repay(struct stream *stream, struct loan *loan)
     struct lane *lane = stream->lane;
     bool was_oversize = loan->oversize;
     lane_discount(lane, BACKLOG_BYTES, loan->size);
-    budget_repay(&lane->send_budget, &stream->backlog.share, loan);
+    budget_repay(&lane->send_budgets[loan->account], &stream->backlog.shares[loan->account], loan);
     if (was_oversize)
         lanes_assign(lane->engine, CHORE_OFFER_ROOM);
     else if (!list_empty(&lane->want_room))
@@ -70,8 +83,9 @@ void backlog_offer_room(struct lane *lane)
 {
     list_each (node, &lane->want_room) {
         struct stream *stream = container_of(node, struct stream, backlog.in_lane);
-        if (terms_for(stream, stream->backlog.wanted, false, lane->engine->options.backlog / 2) !=
-            LOAN_REFUSED)
+        if (!stream->backlog.lacks_pins &&
+            terms_for(stream, ACCOUNT_ORDINARY, stream->backlog.wanted,
+                      lane->engine->options.backlog / 2) != LOAN_REFUSED)
             stop_waiting(stream);
     }
 }

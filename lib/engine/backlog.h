@@ -7,21 +7,25 @@
 struct lane;
 struct stream;
 
+/* The send budget's halves. A callback cannot wait for room, so it alone may use the second. */
+enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNTS };
+
 struct backlog {
-    struct share share;
+    struct share shares[ACCOUNTS];
     struct list in_lane; /* while a refused sender waits for room */
     size_t wanted;       /* the size last refused */
+    bool lacks_pins;     /* there is no room until one of the stream's sends has ended */
 };
 
 /* False means "try again", and a PARCEL_EVENT_ROOM will follow. */
 bool backlog_admit(struct stream *stream, size_t size, struct loan *loan);
 /* Whether that much would be admitted as an ordinary loan. */
 bool backlog_can_spare(const struct stream *stream, size_t size);
-/* For memory that belongs to a parcel already admitted. */
-struct loan backlog_overdraw(struct stream *stream, size_t size);
+/* For more memory that belongs to a parcel already admitted, on the loan `first`. */
+struct loan backlog_extend(struct stream *stream, const struct loan *first, size_t size);
 void backlog_repay(struct stream *stream, struct loan *loan);
-/* Promises a PARCEL_EVENT_ROOM once more of the backlog has gone. */
-void backlog_await_room(struct stream *stream, size_t size);
+/* Promises a PARCEL_EVENT_ROOM once `lacks_pins` has been cleared. */
+void backlog_await_pins(struct stream *stream);
 
 void backlog_offer_room(struct lane *lane);
 void backlog_abandon(struct stream *stream);

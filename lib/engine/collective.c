@@ -144,7 +144,7 @@ static void gather(struct engine *engine, enum collective_kind kind)
     if (first_missing(engine, collective->heard) != PARCEL_NO_PEER)
         return;
     lane_unlock(engine->lanes);
-    uint64_t open = kind == COLLECTIVE_DRAIN ? count_work(engine, &wave) : 0;
+    uint64_t open = kind != COLLECTIVE_BARRIER ? count_work(engine, &wave) : 0;
     lane_lock(engine->lanes);
     parcel_peer lost = engine->peers.first_lost_rank;
     wave.lost = lost == PARCEL_NO_PEER ? 0 : lost + 1;
@@ -191,7 +191,7 @@ int collective_begin(struct engine *engine, enum collective_kind kind, parcel_er
     return 0;
 }
 
-bool collective_is_over(struct engine *engine, enum collective_kind kind)
+static bool advance(struct engine *engine, enum collective_kind kind)
 {
     struct collective *collective = &engine->collectives[kind];
     lane_lock(engine->lanes);
@@ -212,6 +212,15 @@ bool collective_is_over(struct engine *engine, enum collective_kind kind)
     bool is_over = collective->phase == COLLECTIVE_IDLE;
     lane_unlock(engine->lanes);
     return is_over;
+}
+
+bool collective_is_over(struct engine *engine, enum collective_kind kind)
+{
+    if (kind == COLLECTIVE_CLOSE) {
+        advance(engine, COLLECTIVE_BARRIER);
+        advance(engine, COLLECTIVE_DRAIN);
+    }
+    return advance(engine, kind);
 }
 
 static int explain_loss(struct engine *engine, parcel_peer rank, parcel_error *error)
@@ -255,7 +264,7 @@ static int explain_wait(struct engine *engine, enum collective_kind kind, uint64
 int collective_end(struct engine *engine, enum collective_kind kind, parcel_error *error)
 {
     struct collective *collective = &engine->collectives[kind];
-    uint64_t open = kind == COLLECTIVE_DRAIN ? count_work(engine, &(struct wave){0}) : 0;
+    uint64_t open = kind != COLLECTIVE_BARRIER ? count_work(engine, &(struct wave){0}) : 0;
     int status = 0;
     lane_lock(engine->lanes);
     if (collective->phase != COLLECTIVE_IDLE)
@@ -272,7 +281,7 @@ static enum farewell farewell_to_parent(struct engine *engine, struct collective
     parcel_peer parent = parent_of(engine->rank);
     if (!collective->said_goodbye)
         collective->said_goodbye =
-            tell(engine, parent, note_of(WIRE_NOTE_GOODBYE, COLLECTIVE_DRAIN, 0, (struct wave){0}));
+            tell(engine, parent, note_of(WIRE_NOTE_GOODBYE, COLLECTIVE_CLOSE, 0, (struct wave){0}));
     if (!collective->said_goodbye || is_telling(engine, parent))
         return FAREWELL_NEEDED;
     const struct stream *stream = stream_find(engine->lanes, parent, 0);
@@ -283,7 +292,7 @@ static enum farewell farewell_to_parent(struct engine *engine, struct collective
 
 enum farewell collective_say_goodbye(struct engine *engine)
 {
-    struct collective *collective = &engine->collectives[COLLECTIVE_DRAIN];
+    struct collective *collective = &engine->collectives[COLLECTIVE_CLOSE];
     lane_lock(engine->lanes);
     enum farewell farewell =
         engine->rank == 0 ? FAREWELL_OVER : farewell_to_parent(engine, collective);

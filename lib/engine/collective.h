@@ -14,7 +14,8 @@
 struct engine;
 struct stream;
 
-enum collective_kind { COLLECTIVE_BARRIER, COLLECTIVE_DRAIN, COLLECTIVE_KINDS };
+/* A close is a drain of its own kind, so that it is never taken for one that timed out. */
+enum collective_kind { COLLECTIVE_BARRIER, COLLECTIVE_DRAIN, COLLECTIVE_CLOSE, COLLECTIVE_KINDS };
 
 enum collective_phase {
     COLLECTIVE_IDLE,
@@ -44,7 +45,8 @@ struct collective {
 
 /* Enters one, or goes back into one that timed out. Fails with ESTATE if a caller is in it. */
 int collective_begin(struct engine *engine, enum collective_kind kind, parcel_error *error);
-/* Moves it along. Only this does, so a wave waits at a rank whose caller has left. */
+/* Moves it along, and a close moves those that timed out too. Nothing else does, so a wave waits at
+ * a rank whose caller has left. */
 bool collective_is_over(struct engine *engine, enum collective_kind kind);
 /* Returns the result; if it is not over, a time-out that says what was missing. */
 int collective_end(struct engine *engine, enum collective_kind kind, parcel_error *error);

@@ -51,6 +51,8 @@ static void fill_card(struct engine *engine, const struct engine_setup *setup)
 
 static int open_lanes(struct engine *engine, struct link **links, parcel_error *error)
 {
+    if (engine->options.pool_max == 0)
+        engine->options.pool_max = USUAL_POOL_MAX;
     engine->pool = pool_create(engine->options.pool_max);
     if (!engine->pool)
         return fail(error, PARCEL_ENOMEM,

@@ -155,12 +155,13 @@ int flush_end(struct flush *flush, parcel_error *error)
         struct stream *stream = goal->stream;
         struct lane *lane = stream->lane;
         lane_lock(lane);
-        if (stream->flush.confirmed < goal->parcels)
+        if (!settle_goal(flush, goal)) {
             fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
                       "timed out waiting for peer %" PRIu64 " to handle %" PRIu64
                       " parcels on channel %" PRIu32,
                       stream->peer->id, goal->parcels - stream->flush.confirmed, stream->channel);
-        stream_drop(stream);
+            stream_drop(stream);
+        }
         lane_unlock(lane);
     }
     free(flush->goals);

@@ -96,14 +96,6 @@ static void detach(struct arrival *arrival)
     arrival_detach(arrival);
 }
 
-/* A drain may be waiting for just this, and no packet need come of it. */
-static void unlock_after_letting_go(struct lane *lane)
-{
-    if (lane->engine->collectives[COLLECTIVE_DRAIN].is_awaited)
-        lane->own_chores |= CHORE_LOOK_AGAIN;
-    lane_unlock(lane);
-}
-
 void parcel_detach(parcel *kept)
 {
     struct lane *lane = kept->is_arrival ? lane_of(kept) : NULL;
@@ -112,7 +104,8 @@ void parcel_detach(parcel *kept)
     lane_lock(lane);
     if (arrival_of(kept)->handles > 0)
         detach(arrival_of(kept));
-    unlock_after_letting_go(lane);
+    lane_nudge_collectives(lane);
+    lane_unlock(lane);
 }
 
 void parcel_release(parcel *kept)
@@ -134,7 +127,8 @@ void parcel_release(parcel *kept)
     }
     lane_discount(lane, PARCELS_KEPT, 1);
     arrival_drop(arrival);
-    unlock_after_letting_go(lane);
+    lane_nudge_collectives(lane);
+    lane_unlock(lane);
 }
 
 void handles_orphan(struct lane *lane)

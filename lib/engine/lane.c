@@ -33,10 +33,12 @@ static int prime_pool(struct lane *lane, parcel_error *error)
 int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, parcel_error *error)
 {
     const struct options *options = &engine->options;
+    struct budget half_for_sends = {options->send_budget / 2 / options->lanes, 0,
+                                    &engine->oversize_sending};
     *lane = (struct lane){
         .engine = engine,
         .pass = 1,
-        .send_budget = {options->send_budget / options->lanes, 0, &engine->oversize_sending},
+        .send_budgets = {half_for_sends, half_for_sends},
         .receive_budget = {options->receive_budget / 2 / options->lanes, 0,
                            &engine->oversize_receiving},
         .window_growth = options->receive_budget / 4 / options->lanes,

@@ -4,6 +4,7 @@
 
 #include "base/biased_lock.h"
 #include "base/ids.h"
+#include "engine/backlog.h"
 #include "engine/engine.h"
 #include "engine/rail.h"
 #include "memory/budget.h"
@@ -42,7 +43,7 @@ struct lane {
     struct rail rails[RAIL_COUNT];
     struct cache cache;
     struct ids sends;
-    struct budget send_budget, receive_budget;
+    struct budget send_budgets[ACCOUNTS], receive_budget;
     size_t window_growth; /* receive budget left for widening windows */
     struct list streams;
     struct list kept;       /* arrivals that the user has handles to */
@@ -107,6 +108,14 @@ static inline uint64_t lane_progress_mark(const struct lane *lane)
 static inline void lane_note_progress(struct lane *lane)
 {
     atomic_store_explicit(&lane->progress, lane_progress_mark(lane) + 1, memory_order_release);
+}
+
+/* For a change that a barrier or drain may be waiting for, and that no packet need follow. */
+static inline void lane_nudge_collectives(struct lane *lane)
+{
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+        if (atomic_load_explicit(&lane->engine->collectives[kind].is_awaited, memory_order_relaxed))
+            lane->own_chores |= CHORE_LOOK_AGAIN;
 }
 
 static inline void lane_count_transfer(struct lane *lane, bool begins)

@@ -59,7 +59,10 @@ static void packet_destroy(struct packet *packet)
 {
     struct stream *stream = packet->stream;
     list_remove(&packet->in_outbox);
-    stream->outbox.sending_notes -= packet->has_notes;
+    if (packet->has_notes) {
+        stream->outbox.sending_notes--;
+        lane_nudge_collectives(stream->lane);
+    }
     if (packet->tail_owner)
         sender_tail_left(packet->tail_owner);
     rail_unpin(stream->rail, packet->pin);
@@ -162,6 +165,7 @@ static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t n
     credit->sent++;
     credit->charged += charge;
     if (notes > 0) {
+        lane_nudge_collectives(stream->lane);
         outbox->note_count -= notes;
         outbox->first_note = outbox->note_count > 0 ? outbox->first_note + notes : 0;
     }
@@ -239,6 +243,8 @@ static int send_with_completion(struct packet *packet, size_t size)
     if (status < 0)
         return status;
     rail_track(stream->rail, &packet->posted);
+    if (packet->record_count > 0)
+        watchdog_note_supply(&stream->watchdog);
     lane_count(stream->lane, gathers ? PACKETS_GATHERED : PACKETS_SENT, 1);
     lane_count(stream->lane, gathers ? BYTES_GATHERED : BYTES_SENT, size + packet->tail.size);
     return 0;
@@ -412,8 +418,8 @@ static uint32_t charge_left(const struct stream *stream, const struct packet *pa
     return stream->credit.window / CREDIT_PARTS - charge_of(packet);
 }
 
-int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bool admitted,
-                   unsigned char **record)
+int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
+                   const struct loan *admitted, unsigned char **record)
 {
     struct outbox *outbox = &stream->outbox;
     struct packet *packet = outbox->open;
@@ -424,7 +430,7 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bo
         size_t cost = cost_of(capacity);
         struct loan loan;
         if (admitted)
-            loan = backlog_overdraw(stream, cost);
+            loan = backlog_extend(stream, admitted, cost);
         else if (!backlog_admit(stream, cost, &loan))
             return PARCEL_EAGAIN;
         packet = packet_create(stream, capacity);

@@ -76,10 +76,10 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
                    enum outbox_urgency urgency);
 
 /* Finds room for a record in the open packet or a new one; `written` leaves out its tail.
- * `admitted` skips the backlog's limit. Fails with EAGAIN or ENOMEM. Otherwise outbox_commit must
- * follow, under the same lock. */
-int outbox_reserve(struct stream *stream, size_t record_size, size_t written, bool admitted,
-                   unsigned char **record);
+ * A parcel with an `admitted` loan is not refused. Fails with EAGAIN or ENOMEM. Otherwise
+ * outbox_commit must follow, under the same lock. */
+int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
+                   const struct loan *admitted, unsigned char **record);
 /* A `tail` follows the `written` bytes on the wire; `tail_owner` then gets sender_tail_left. */
 void outbox_commit(struct stream *stream, size_t written, const struct link_piece *tail,
                    struct send *tail_owner, enum outbox_urgency urgency);

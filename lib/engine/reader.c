@@ -86,6 +86,7 @@ static void read_succeeded(struct read *read)
 {
     struct stream *stream = read->stream;
     struct reader *reader = &stream->reader;
+    watchdog_note_supply(&stream->watchdog);
     if (!read->fetch && read->seal_value == reader->seal.value)
         reader->seals_confirmed++;
     else if (!read->fetch)

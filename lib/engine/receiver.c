@@ -35,8 +35,7 @@ bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan)
     if (receiver->read_ahead >= MAX_READ_AHEAD)
         return false; /* a delivery will bring us back */
     if (!budget_lend(budget, &receiver->share,
-                     budget_terms(budget, &receiver->share, size, budget->capacity, SIZE_MAX), size,
-                     loan)) {
+                     budget_terms(budget, &receiver->share, size, SIZE_MAX), size, loan)) {
         lane_count(lane, STALLS_MEMORY, !list_linked(&receiver->in_lane));
         list_append_once(&lane->want_memory, &receiver->in_lane);
         return false;
@@ -106,6 +105,14 @@ static struct parcel parcel_from(struct stream *stream)
         .source = stream->peer->id, .channel = stream->channel, .stream = stream};
 }
 
+static inline void pay_for(struct stream *stream, uint64_t records)
+{
+    uint32_t *paid = &stream->receiver.packet->record_count;
+    if (unlikely(records > *paid))
+        stream_reject(stream, "more parcels than it paid credit for");
+    *paid -= (uint32_t)records;
+}
+
 /* The fast path: runs the packet's plain records with the lock left once. False if there are none.
  */
 static bool handle_plain_run(struct stream *stream)
@@ -115,7 +122,8 @@ static bool handle_plain_run(struct stream *stream)
     struct wire_head head;
     const struct action *action =
         wire_peek_plain(&records, &head) ? actions_find(actions, head.action) : NULL;
-    if (!action)
+    /* Only the slow path checks max_parcel, which is seldom less than a packet. */
+    if (!action || (size_t)(records.end - records.at) > stream->lane->engine->options.max_parcel)
         return false;
     struct parcel p = parcel_from(stream);
     uint64_t count = 0;
@@ -132,6 +140,7 @@ static bool handle_plain_run(struct stream *stream)
     lane_return_from_callback(stream->lane);
     stream->receiver.records = records;
     count_handled(stream, count);
+    pay_for(stream, count);
     return true;
 }
 
@@ -226,8 +235,6 @@ static bool take_record(struct stream *stream)
     struct wire_cursor after = receiver->records;
     struct wire_record record;
     const char *flaw = wire_parse_record(&after, stream->lane->engine->options.max_parcel, &record);
-    if (!flaw && receiver->packet->record_count == 0)
-        flaw = "more parcels than it paid for";
     if (flaw) {
         stream_reject(stream, flaw);
         return false;
@@ -240,7 +247,7 @@ static bool take_record(struct stream *stream)
         return false;
     }
     receiver->records = after;
-    receiver->packet->record_count--;
+    pay_for(stream, 1);
     if (in_place) {
         handle_in_place(stream, &record);
         return true;

@@ -42,6 +42,8 @@ static void release_resources(struct send *send)
     for (size_t i = 0; i < send->given_count; i++)
         stream_give_memory(stream, send->given[i]);
     stream_give_memory(stream, send->staging);
+    if (list_linked(&send->in_stream)) /* it was accepted */
+        stream->backlog.lacks_pins = false;
     backlog_repay(stream, &send->loan);
     list_remove(&send->in_stream);
     lane_count_transfer(stream->lane, false);
@@ -226,7 +228,7 @@ static int explain_pin_refusal(struct stream *stream, int status, parcel_error *
 {
     if (status != PARCEL_ENOMEM || list_empty(&stream->sender.sends))
         return fail(error, status, "%s", stream->rail->link->trouble.text);
-    backlog_await_room(stream, 1);
+    backlog_await_pins(stream);
     return PARCEL_EAGAIN;
 }
 
@@ -263,8 +265,8 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
         }
     }
     unsigned char *record = NULL;
-    int status =
-        outbox_reserve(stream, plan->record_size, plan->record_size - tail.size, true, &record);
+    int status = outbox_reserve(stream, plan->record_size, plan->record_size - tail.size,
+                                &send->loan, &record);
     if (status < 0)
         return status;
 
@@ -307,7 +309,7 @@ static int post_copied(struct stream *stream, const parcel_message *message,
                        const struct wire_plan *plan, parcel_error *error)
 {
     unsigned char *record = NULL;
-    int status = outbox_reserve(stream, plan->record_size, plan->record_size, false, &record);
+    int status = outbox_reserve(stream, plan->record_size, plan->record_size, NULL, &record);
     if (status < 0)
         return explain_refusal(status, error);
     outbox_commit(stream, wire_write_record(record, plan, message, &(struct wire_arrangement){0}),

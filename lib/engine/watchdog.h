@@ -23,3 +23,9 @@ struct watchdog {
 
 void watchdog_watch(struct stream *stream);
 void watchdog_tick(struct stream *stream);
+
+/* A transfer has got the memory that it needed, so any shortage only slows the stream. */
+static inline void watchdog_note_supply(struct watchdog *watchdog)
+{
+    watchdog->short_ticks = 0;
+}

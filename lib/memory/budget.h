@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct budget {
     size_t capacity, used;
@@ -22,19 +23,19 @@ struct share {
 struct loan {
     size_t size;
     bool oversize;
+    uint8_t account; /* for a lender with several budgets */
 };
 
 enum loan_terms { LOAN_REFUSED, LOAN_FITS, LOAN_OVERSIZE };
 
-/* What budget_lend would say now. Only `usable` bytes of the capacity count, and a share that has
- * reached `most` gets no more. */
+/* What budget_lend would say now. A share that has reached `most` gets no more. */
 static inline enum loan_terms budget_terms(const struct budget *budget, const struct share *share,
-                                           size_t size, size_t usable, size_t most)
+                                           size_t size, size_t most)
 {
-    size_t left = usable > budget->used ? usable - budget->used : 0;
+    size_t left = budget->capacity > budget->used ? budget->capacity - budget->used : 0;
     if (share->held + size <= left && share->held < most)
         return LOAN_FITS;
-    bool needs_the_place = share->held == 0 || size > usable / 2;
+    bool needs_the_place = share->held == 0 || size > budget->capacity / 2;
     return needs_the_place && !atomic_load(budget->oversize_taken) ? LOAN_OVERSIZE : LOAN_REFUSED;
 }
 
@@ -43,7 +44,7 @@ static inline struct loan budget_overdraw(struct budget *budget, struct share *s
 {
     budget->used += size;
     share->held += size;
-    return (struct loan){size, false};
+    return (struct loan){.size = size};
 }
 
 static inline bool budget_lend(struct budget *budget, struct share *share, enum loan_terms terms,
@@ -55,7 +56,7 @@ static inline bool budget_lend(struct budget *budget, struct share *share, enum 
     }
     if (terms == LOAN_REFUSED || atomic_exchange(budget->oversize_taken, true))
         return false;
-    *loan = (struct loan){size, true};
+    *loan = (struct loan){.size = size, .oversize = true};
     return true;
 }
 

@@ -78,7 +78,7 @@ static void fit_pool_to_locked_memory(struct options *options, const struct log 
     if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur == RLIM_INFINITY)
         return;
     uint64_t affordable = max_u64(locked.rlim_cur / 4 / options->lanes, 64 * KIB);
-    if (affordable >= options->pool_max)
+    if (affordable >= USUAL_POOL_MAX)
         return;
     options->pool_max = UINT64_C(1) << log2_floor(affordable);
     log_line(log, LOG_LEVEL_WARN,
@@ -102,7 +102,7 @@ static int open_engine(parcel_port *port, const struct job *job, parcel_error *e
     snprintf(options->interface, sizeof options->interface, "%s", port->fabric.interface);
     options->packet_size = links[0]->traits.packet_size;
     options->read_size = links[0]->traits.read_size;
-    if (links[0]->traits.pins_lock_pages)
+    if (links[0]->traits.pins_lock_pages && options->pool_max == 0)
         fit_pool_to_locked_memory(options, &port->engine.log);
     return engine_open(&port->engine, &setup, error);
 }

@@ -116,14 +116,15 @@ int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_err
     return flush_end(&flush, error);
 }
 
-static bool barrier_is_over(void *engine)
-{
-    return collective_is_over(engine, COLLECTIVE_BARRIER);
-}
+struct gathering {
+    struct engine *engine;
+    enum collective_kind kind;
+};
 
-static bool drain_is_over(void *engine)
+static bool is_over(void *arg)
 {
-    return collective_is_over(engine, COLLECTIVE_DRAIN);
+    const struct gathering *gathering = arg;
+    return collective_is_over(gathering->engine, gathering->kind);
 }
 
 static int run_collective(parcel_port *port, enum collective_kind kind, int timeout_ms,
@@ -132,8 +133,7 @@ static int run_collective(parcel_port *port, enum collective_kind kind, int time
     int status = port_check_may_block(port, error);
     if (status < 0 || (status = collective_begin(&port->engine, kind, error)) < 0)
         return status;
-    waiting_until(&port->waiting, kind == COLLECTIVE_BARRIER ? barrier_is_over : drain_is_over,
-                  &port->engine, timeout_ms);
+    waiting_until(&port->waiting, is_over, &(struct gathering){&port->engine, kind}, timeout_ms);
     return collective_end(&port->engine, kind, error);
 }
 
@@ -166,7 +166,7 @@ static int milliseconds_until(uint64_t deadline)
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
-    int status = parcel_drain(port, timeout_ms, error);
+    int status = run_collective(port, COLLECTIVE_CLOSE, timeout_ms, error);
     if (status < 0 && status != PARCEL_EPEER)
         return status;
     if (!waiting_until(&port->waiting, may_leave, &port->engine, milliseconds_until(deadline)) &&

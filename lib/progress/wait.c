@@ -12,6 +12,7 @@ enum {
      */
     NAPS_PER_IDLE_TIME = 16,
     SPINS_PER_TRANSFER = 16,
+    PASSES_PER_INSISTENCE = 32,
 };
 /* Longer than a round trip on any provider, so a conversation never pays for a yield. */
 #define PURE_SPIN (30 * MICROSECOND)
@@ -142,9 +143,10 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
     uint64_t pure_spin =
         waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
     unsigned spins_left = 0;
-    for (;;) {
-        /* Insisting now and then keeps busy senders from shutting progress out. */
-        bool got_on = waiting_pass(waiting, wait->lanes, spins_left == 0);
+    for (unsigned passes = 1;; passes++) {
+        /* Insisting now and then keeps other threads from shutting a lane's progress out. */
+        bool got_on = waiting_pass(waiting, wait->lanes,
+                                   spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0);
         if (wait->until(wait->arg))
             return true;
         if (got_on) {

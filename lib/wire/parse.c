@@ -65,6 +65,8 @@ const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
         return cut_short;
     if (record->contents.chunk_count > WIRE_MAX_CHUNKS)
         return "too many chunks";
+    if (!(record->flags & WIRE_MANIFEST) && record->size > max_parcel)
+        return too_large;
     wire_skip(cursor, size);
     return record->flags & WIRE_SPILLED ? check_spill(record, max_parcel) : NULL;
 }

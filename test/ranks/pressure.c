@@ -254,6 +254,40 @@ SCENARIO(absent_rank_does_not_block_other_pairs)
     signal_as("done", rank);
 }
 
+static void flood_absent_rank(parcel *p, void *count)
+{
+    static unsigned char bytes[1000];
+    while (parcel_send(port, 1, COUNT, bytes, sizeof bytes) == 0)
+        continue;
+    count_parcel(p, count);
+}
+
+SCENARIO(overdraft_leaves_room_for_other_sends)
+{
+    static unsigned char bytes[1000];
+    create("send_budget=1M,backlog=64K");
+    OK(parcel_on(port, REQUEST, flood_absent_rank, &replies));
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    start();
+    if (rank == 1) {
+        await_outside("done");
+        return;
+    }
+    OK(parcel_send(port, 0, REQUEST, NULL, 0));
+    await_count(&replies, 1);
+    CHECK(counter("backlog_bytes") > 200 * KIB);
+    for (int i = 0; i < 20; i++)
+        OK(parcel_post(port,
+                       &(parcel_message){.action = COUNT,
+                                         .channel = 1,
+                                         .body = bytes,
+                                         .body_size = sizeof bytes,
+                                         .completion = count_success(&replies)},
+                       0, &error));
+    await_count(&replies, 21);
+    signal_outside("done");
+}
+
 /* ---- Many threads ---- */
 
 enum { THREADS = 8 };

@@ -91,7 +91,7 @@ static void wait_elsewhere(int timeout_ms)
 /* The quick bound only tells sleeping from spinning; `parcel-bench idle` gives the figure. */
 static void check_idle(void (*wait)(int timeout_ms))
 {
-    uint64_t duration = quick_or_thorough(is_slow_machine() ? 2000 : 300, 10000) * MILLISECOND;
+    uint64_t duration = quick_or_thorough(is_slow_machine() ? 700 : 300, 10000) * MILLISECOND;
     uint64_t used_before = processor_time();
     for (uint64_t end = clock_now() + duration, now; (now = clock_now()) < end;)
         wait((int)((end - now) / MILLISECOND) + 1);
@@ -214,4 +214,53 @@ SCENARIO(wake_reaches_every_kind_of_wait)
         await_count(&answered, turn);
     }
     pthread_join(thread, NULL);
+}
+
+/* Rank 1 gives up on a drain, at any stage of it, and sends more before it closes. */
+SCENARIO(close_after_a_timed_out_drain_loses_nothing)
+{
+    static unsigned char bytes[MIB];
+    for (int attempts = 1; attempts <= 6; attempts++) {
+        create("");
+        OK(parcel_on(port, COUNT, count_parcel, &handled));
+        start();
+        barrier();
+        for (int attempt = 0; rank == 1 && attempt < attempts && parcel_drain(port, 0, NULL) < 0;
+             attempt++)
+            compute_for(5);
+        if (rank == 0)
+            drain();
+        else
+            post((parcel_message){.body = bytes, .body_size = sizeof bytes});
+        finish();
+        CHECK_EQUAL(handled, rank == 0 ? (uint64_t)attempts : 0);
+    }
+}
+
+static void keep_lane_busy(parcel *p, void *arg)
+{
+    (void)p, (void)arg;
+    if (handled < 1000)
+        OK(parcel_send(port, 0, TOKEN, NULL, 0));
+}
+
+static void *send_on_second_lane(void *arg)
+{
+    for (int i = 0; i < 1000; i++)
+        OK(parcel_post(port, &(parcel_message){.channel = 1}, 0, &error));
+    return arg;
+}
+
+/* The second lane's lock is left biased to a thread that has gone. */
+SCENARIO(busy_lane_does_not_starve_another)
+{
+    pthread_t thread;
+    create("lanes=2");
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    OK(parcel_on(port, TOKEN, keep_lane_busy, NULL));
+    start();
+    CHECK(pthread_create(&thread, NULL, send_on_second_lane, NULL) == 0 &&
+          pthread_join(thread, NULL) == 0);
+    OK(parcel_send(port, 0, TOKEN, NULL, 0));
+    await_count(&handled, 1000);
 }

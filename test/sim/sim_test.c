@@ -79,10 +79,10 @@ static bool pass_barrier(struct sim_port *port)
 
 static bool drain_and_close(struct sim_port *port)
 {
-    if (!collective_is_over(&port->engine, COLLECTIVE_DRAIN) ||
+    if (!collective_is_over(&port->engine, COLLECTIVE_CLOSE) ||
         collective_say_goodbye(&port->engine) != FAREWELL_OVER)
         return false;
-    REQUIRE(collective_end(&port->engine, COLLECTIVE_DRAIN, NULL) == 0, "the drain failed");
+    REQUIRE(collective_end(&port->engine, COLLECTIVE_CLOSE, NULL) == 0, "the drain failed");
     world_close_port(port);
     return true;
 }
@@ -119,7 +119,7 @@ Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
     uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
     /* All of a port's heap is charged to its peers here, so this overstates their cost. */
     uint64_t bytes_per_peer = (uint64_t)(allocations.bytes - bytes_before) / ports / ports;
-    uint64_t close_rounds = rounds_for(COLLECTIVE_DRAIN, drain_and_close);
+    uint64_t close_rounds = rounds_for(COLLECTIVE_CLOSE, drain_and_close);
     world_close();
 
     struct rusage usage;
@@ -160,6 +160,6 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     cr_assert_eq(allocations.calls, calls);
     cr_assert(after.of[REGISTRATIONS] == before.of[REGISTRATIONS] &&
               after.of[POOL_BYTES] == before.of[POOL_BYTES]);
-    rounds_for(COLLECTIVE_DRAIN, drain_and_close);
+    rounds_for(COLLECTIVE_CLOSE, drain_and_close);
     world_close();
 }

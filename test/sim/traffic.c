@@ -172,7 +172,7 @@ static void begin_something(struct sim_port *port, struct program *program)
         collective_begin(&port->engine, COLLECTIVE_BARRIER, NULL);
         program->stage = IN_BARRIER;
     } else if (program->sends_left == 0) {
-        collective_begin(&port->engine, COLLECTIVE_DRAIN, NULL);
+        collective_begin(&port->engine, COLLECTIVE_CLOSE, NULL);
         program->stage = DRAINING;
     }
 }
@@ -199,7 +199,7 @@ static void end_collective(struct sim_port *port, struct program *program,
          other++)
         REQUIRE(programs[other].barriers_entered >= program->barriers_entered,
                 "a barrier returned before rank %zu entered it", other);
-    if (status == 0 && kind == COLLECTIVE_DRAIN && !peers_may_be_lost())
+    if (status == 0 && kind == COLLECTIVE_CLOSE && !peers_may_be_lost())
         ledger_check_drained();
     program->stage = kind == COLLECTIVE_BARRIER ? SENDING : LEAVING;
     program->leaves_by = NEVER;
@@ -209,7 +209,7 @@ static void end_collective(struct sim_port *port, struct program *program,
 static bool run_program(struct sim_port *port, struct program *program)
 {
     enum collective_kind kind =
-        program->stage == IN_BARRIER ? COLLECTIVE_BARRIER : COLLECTIVE_DRAIN;
+        program->stage == IN_BARRIER ? COLLECTIVE_BARRIER : COLLECTIVE_CLOSE;
     if (program->stage == SENDING) {
         if (program->awaits_room)
             return false;

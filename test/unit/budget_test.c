@@ -9,8 +9,7 @@ static struct budget budget = {1000, 0, &oversize_taken};
 
 static bool borrow(struct share *share, size_t size, struct loan *loan)
 {
-    return budget_lend(&budget, share,
-                       budget_terms(&budget, share, size, budget.capacity, SIZE_MAX), size, loan);
+    return budget_lend(&budget, share, budget_terms(&budget, share, size, SIZE_MAX), size, loan);
 }
 
 Test(budget, hoarders_leave_room_for_a_newcomer)

@@ -132,6 +132,7 @@ tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runne
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 
 if get_option('b_sanitize') == 'none' and not meson.is_subproject()
+  test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), parcel_info], suite: 'tools')
   test(
     'install',
     find_program('install_test.sh'),

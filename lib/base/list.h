@@ -78,6 +78,8 @@ static inline void list_move(struct list *to, struct list *from)
 }
 
 /* The body may remove the node that it is visiting, but no other. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `node` is declared here
 #define list_each(node, head)                                                                      \
     for (struct list *node = (head)->next, *node##_after = node->next; node != (head);             \
          node = node##_after, node##_after = node->next)
+// NOLINTEND(bugprone-macro-parentheses)

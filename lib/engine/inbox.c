@@ -83,7 +83,7 @@ static void accept_early_ones(struct stream *stream)
     while (!list_empty(&inbox->early) &&
            packet_at(inbox->early.next)->sequence == stream->credit.received) {
         struct link_packet *packet = packet_at(list_pop(&inbox->early));
-        struct wire_packet parsed;
+        struct wire_packet parsed = {0};
         inbox->borrowed -= packet->owner != NULL;
         wire_parse_packet(packet->data, packet->size, &parsed); /* checked when it came */
         accept_next(stream, packet, &parsed);

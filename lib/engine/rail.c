@@ -40,8 +40,10 @@ static int make_pin(struct rail *rail, struct pin *pin, const void *base, size_t
                     unsigned access, struct pin **made)
 {
     struct link *link = rail->link;
-    if (!pin)
-        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    if (!pin) {
+        fail_plainly(&link->trouble, PARCEL_ENOMEM);
+        return PARCEL_ENOMEM;
+    }
     *pin = (struct pin){.base = (uintptr_t)base, .size = size, .access = access, .users = 1};
     int status = link->methods->pin(link, without_const(base), size, access, &pin->link);
     if (status < 0) {

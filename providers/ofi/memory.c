@@ -26,37 +26,45 @@ static bool choose_key(struct endpoint *endpoint, uint64_t *key)
     return true;
 }
 
-static int open_region(struct endpoint *endpoint, void *base, size_t size, uint64_t access,
-                       struct fid_mr **mr)
+static int bind_region(struct endpoint *endpoint, struct fid_mr *mr)
 {
+    int result = fi_mr_bind(mr, &endpoint->ep->fid, 0);
+    return result < 0 ? result : fi_mr_enable(mr);
+}
+
+/* NULL on failure, with the reason in `trouble`. */
+static struct fid_mr *open_region(struct endpoint *endpoint, void *base, size_t size,
+                                  uint64_t access)
+{
+    struct fid_mr *mr = NULL;
     int result = -FI_ENOKEY;
     uint64_t key;
     for (int attempt = 0;
          attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(endpoint, &key); attempt++)
-        result = fi_mr_reg(endpoint->domain, base, size, access, 0, key, 0, mr, NULL);
-    if (result < 0)
-        return endpoint_fail(endpoint, "fi_mr_reg", result);
-    if (!(endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
-        return 0;
-    result = fi_mr_bind(*mr, &endpoint->ep->fid, 0);
-    if (result == 0)
-        result = fi_mr_enable(*mr);
-    if (result == 0)
-        return 0;
-    fi_close(&(*mr)->fid);
-    return endpoint_fail(endpoint, "binding a region to its endpoint", result);
+        result = fi_mr_reg(endpoint->domain, base, size, access, 0, key, 0, &mr, NULL);
+    if (result < 0) {
+        endpoint_fail(endpoint, "fi_mr_reg", result);
+        return NULL;
+    }
+    if (endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT &&
+        (result = bind_region(endpoint, mr)) < 0) {
+        fi_close(&mr->fid);
+        endpoint_fail(endpoint, "binding a region to its endpoint", result);
+        return NULL;
+    }
+    return mr;
 }
 
 int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64_t fi_access,
                       struct link_pin *pin)
 {
-    struct region *region = malloc(sizeof *region);
+    struct region *region = calloc(1, sizeof *region);
     if (!region)
         return fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
-    int status = open_region(endpoint, base, size, fi_access, &region->mr);
-    if (status < 0) {
+    region->mr = open_region(endpoint, base, size, fi_access);
+    if (!region->mr) {
         free(region);
-        return status;
+        return endpoint->link.trouble.code;
     }
     list_append(&endpoint->regions, &region->in_endpoint);
     bool by_address = endpoint->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;

@@ -12,8 +12,8 @@
 
 static void name_the_seed(int number)
 {
-    sim_fail("the engine died of signal %d",
-             number); // NOLINT(*-signal-handler,cert-sig30-c,cert-msc54-cpp): it is dying anyway
+    // NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): the process is dying anyway
+    sim_fail("the engine died of signal %d", number);
 }
 
 /* A sanitizer that finds a fault aborts too, given abort_on_error. */
@@ -108,6 +108,7 @@ static uint64_t rounds_for(enum collective_kind kind, bool (*is_through)(struct 
 Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
 {
     size_t ports = setting("TEST_PORTS", quick_or_thorough(400, 4096));
+    REQUIRE(ports > 1, "TEST_PORTS must be at least 2");
     uint64_t start = clock_now();
     int64_t bytes_before = allocations.bytes;
     open_calm_world(ports);

@@ -17,16 +17,16 @@ enum stage { SENDING, FLUSHING, IN_BARRIER, DRAINING, LEAVING, GONE };
 
 struct program {
     enum stage stage;
+    uint32_t channel;
+    parcel_peer to;
     uint64_t sends_left;
     unsigned barriers_left, barriers_entered;
-    bool awaits_room, was_told_of_loss;
-    parcel_peer to;
-    uint32_t channel;
     struct flush flush;
     struct marks marks;
     uint64_t leaves_by;
     uint64_t learns_loss_at[MOST_PORTS]; /* as a liveness channel would tell it */
     unsigned losses[MOST_PORTS];
+    bool awaits_room, was_told_of_loss;
 };
 
 static struct program programs[MOST_PORTS];

@@ -13,10 +13,8 @@ struct fabric {
     struct fid_fabric *inner;
 };
 
-void strict_require(bool holds, const char *rule)
+void strict_breach(const char *rule)
 {
-    if (holds)
-        return;
     fprintf(stderr, "strict provider: %s\n", rule);
     abort();
 }

@@ -53,7 +53,9 @@ struct domain {
     uint64_t random;
 };
 
-void strict_require(bool holds, const char *rule);
+_Noreturn void strict_breach(const char *rule);
+#define strict_require(holds, rule) ((holds) ? (void)0 : strict_breach(rule))
+
 /* These bracket every call on a domain's objects. */
 struct domain *strict_enter(struct domain *domain);
 long strict_leave(struct domain *domain, long result);
@@ -71,7 +73,7 @@ static inline fi_addr_t strict_reveal(fi_addr_t address)
 
 /* domain.c takes over `inner_info`. */
 int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_info,
-                       struct fid_domain **domain);
+                       struct fid_domain **opened);
 /* transfer.c */
 extern struct fi_ops_msg strict_message_methods;
 extern struct fi_ops_rma strict_rma_methods;

@@ -126,6 +126,14 @@ static ssize_t strict_read(struct fid_ep *ep, void *data, size_t size, void *des
                             : -FI_EAGAIN);
 }
 
+static struct operation *draw(struct domain *domain)
+{
+    for (uint64_t skips = pattern_below(&domain->random, domain->completed_count--); skips > 0;
+         skips--)
+        list_append(&domain->completed, list_pop(&domain->completed));
+    return container_of(list_pop(&domain->completed), struct operation, in_domain);
+}
+
 /* Completions are gathered in a bag, and some of them are drawn from it. */
 static ssize_t strict_queue_read(struct fid_cq *cq, void *out, size_t most)
 {
@@ -143,11 +151,7 @@ static ssize_t strict_queue_read(struct fid_cq *cq, void *out, size_t most)
                 min_u64(most, domain->completed_count));
     for (struct fi_cq_msg_entry *entry = out; entry < (struct fi_cq_msg_entry *)out + count;
          entry++) {
-        struct list *node = domain->completed.next;
-        for (uint64_t skips = pattern_below(&domain->random, domain->completed_count--); skips > 0;
-             skips--)
-            node = node->next;
-        struct operation *operation = container_of(node, struct operation, in_domain);
+        struct operation *operation = draw(domain);
         *entry = operation->completion;
         entry->op_context = end(domain, operation);
     }

@@ -146,6 +146,7 @@ static void *carve(struct pool *pool, struct arena *arena, unsigned order)
 {
     unsigned found = order + (unsigned)__builtin_ctzll(arena->stocked >> order);
     unsigned char *block = (void *)arena->free[found].next;
+    assert(block);
     unstock(pool, arena, block, found);
     while (found-- > order)
         stock(pool, arena, block + ((size_t)1 << found), found);

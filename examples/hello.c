@@ -15,6 +15,7 @@ int main(void)
     parcel_on(port, GREET, greet, NULL);
     if (parcel_start(port, 10000, &error) < 0) {
         fprintf(stderr, "%s\n", error.text);
+        parcel_close(port, 0, NULL);
         return 1;
     }
     parcel_send(port, (parcel_rank(port) + 1) % parcel_ranks(port), GREET, "hello", 6);

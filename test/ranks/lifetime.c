@@ -194,6 +194,7 @@ SCENARIO(close_fails_what_is_left)
     start();
     barrier();
     if (rank == 0) {
+        await_outside("absent");
         for (size_t i = 0; i < count_of(endings); i++)
             post((parcel_message){.to = 1,
                                   .body = bytes,
@@ -204,6 +205,7 @@ SCENARIO(close_fails_what_is_left)
             CHECK(endings[i].outcomes == 1 && endings[i].releases == 1);
         signal_outside("closed");
     } else {
+        signal_outside("absent");
         await_outside("closed");
         CHECK(parcel_close(port, BRIEF_MS, NULL) < 0);
     }

@@ -23,6 +23,7 @@ struct link_traits {
     size_t read_size;   /* the largest read */
     bool needs_local_pins; /* for what it sends from and reads into */
     bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
+    bool can_wedge;        /* a peer's death can leave a call into it spinning for ever */
     bool reads_in_order;   /* reads from one peer take their bytes in the order posted */
 };
 
@@ -78,6 +79,8 @@ struct link;
 struct link_methods {
     /* Makes an address from another link's name. No traffic results. */
     int (*resolve)(struct link *link, const void *name, size_t size, uint64_t *address);
+    /* Undoes one resolve, once nothing is in flight to the address. May be NULL. */
+    void (*forget)(struct link *link, uint64_t address);
     /* The bytes are free on return. There is no event, even if the packet is lost. */
     int (*inject)(struct link *link, uint64_t to, const void *data, size_t size);
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,

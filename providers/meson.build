@@ -1,5 +1,6 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
+  'ofi/addresses.c',
   'ofi/choose.c',
   'ofi/endpoint.c',
   'ofi/library.c',

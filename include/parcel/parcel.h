@@ -10,6 +10,7 @@
  *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else.
  *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
  *    fills it with a sentence. It may be NULL.
+ *  - After parcel_abort, whatever needs a peer fails with PARCEL_EABORTED.
  *  - Zero every struct that you pass in before setting its fields.
  */
 #ifndef PARCEL_PARCEL_H
@@ -31,8 +32,11 @@ typedef struct parcel_port parcel_port;
 typedef struct parcel parcel;
 /* Memory registered with parcel_register. */
 typedef struct parcel_region parcel_region;
-/* Another port, or this one. The ranks of a job are peers 0 to parcel_ranks() - 1. */
+/* Another port, or this one. The ranks of a job are peers 0 to parcel_ranks() - 1. Ports
+ * that connect from outside the job are *guests*, with larger ids that are never reused. */
 typedef uint64_t parcel_peer;
+/* Names a call, for parcel_cancel. Never 0. */
+typedef uint64_t parcel_call_id;
 /* Names a handler. Ids below 2^31 are the application's; parcel_action_named makes the rest. */
 typedef uint32_t parcel_action;
 
@@ -44,20 +48,25 @@ typedef uint32_t parcel_action;
 /* ---- Errors ---- */
 
 enum {
-    PARCEL_EAGAIN = -1,    /* the backlog is full: make progress, then try again */
-    PARCEL_ETIMEDOUT = -2, /* the time-out expired */
-    PARCEL_EINVAL = -3,    /* a bad argument, option or environment variable */
-    PARCEL_ESTATE = -4,    /* not allowed now: before start, after it, or inside a callback */
-    PARCEL_ENOMEM = -5,    /* out of memory, or of memory that may be pinned */
-    PARCEL_ETOOBIG = -6,   /* larger than the receiver's max_parcel option */
-    PARCEL_EEXIST = -7,    /* the action or the memory is already registered */
-    PARCEL_ENOACTION = -8, /* the receiver has no handler for the action */
-    PARCEL_EPEER = -9,     /* the peer is lost */
-    PARCEL_EFABRIC = -10,  /* the provider is missing or has failed */
-    PARCEL_EJOB = -11,     /* the job's ranks could not be found, or do not match */
-    PARCEL_ECLOSED = -12,  /* the port closed first */
-    PARCEL_ESTOPPED = -13, /* parcel_stop was called */
-    PARCEL_ESYSTEM = -14   /* the operating system refused a thread or a descriptor */
+    PARCEL_EAGAIN = -1,     /* the backlog is full: make progress, then try again */
+    PARCEL_ETIMEDOUT = -2,  /* the time-out expired */
+    PARCEL_EINVAL = -3,     /* a bad argument, option or environment variable */
+    PARCEL_ESTATE = -4,     /* not allowed now: before start, after it, or inside a callback */
+    PARCEL_ENOMEM = -5,     /* out of memory, or of memory that may be pinned */
+    PARCEL_ETOOBIG = -6,    /* larger than the receiver's max_parcel option */
+    PARCEL_EEXIST = -7,     /* the action or the memory is already registered */
+    PARCEL_ENOACTION = -8,  /* the receiver has no handler for the action */
+    PARCEL_EPEER = -9,      /* the peer is lost, or has left */
+    PARCEL_EFABRIC = -10,   /* the provider is missing or has failed */
+    PARCEL_EJOB = -11,      /* the job's ranks could not be found, or do not match */
+    PARCEL_ECLOSED = -12,   /* the port closed first */
+    PARCEL_ESTOPPED = -13,  /* parcel_stop was called */
+    PARCEL_ESYSTEM = -14,   /* the operating system refused a thread or a descriptor */
+    PARCEL_EREMOTE = -15,   /* the call's handler answered with an error of its own */
+    PARCEL_ENOREPLY = -16,  /* the call's handler let it go without an answer */
+    PARCEL_ECANCELED = -17, /* parcel_cancel was called */
+    PARCEL_EABORTED = -18,  /* parcel_abort was called on this port */
+    PARCEL_EREFUSED = -19   /* the other port would not connect: another key, version or provider */
 };
 
 typedef struct parcel_error {
@@ -79,7 +88,8 @@ parcel_port *parcel_create(void);
 int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error);
 
 /* Writes an option's value as text. After start, "provider" and the options that default to "auto"
- * give what is really in use, and "fabric" describes it in libfabric's terms.
+ * give what is really in use, "fabric" describes it in libfabric's terms, and "address" is what
+ * guests give to parcel_connect.
  * Fails with EINVAL for an unknown name or too small a buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
@@ -88,14 +98,36 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
  * Fails with EINVAL, ESTATE, EFABRIC, EJOB, ENOMEM, ESYSTEM or ETIMEDOUT. */
 int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
 
-/* Blocking and collective. Drains the job, fails whatever is left with ECLOSED, detaches kept
- * parcels, and frees the port with its pool memory and regions. The port is freed whatever the
- * result, except for ESTATE inside a callback. Fails as parcel_drain does. NULL is ignored. */
+/* Blocking and collective. Drains the job, disconnects the guests, fails whatever is left with
+ * ECLOSED, detaches kept parcels, and frees the port with its pool memory and regions. The port is
+ * freed whatever the result, except for ESTATE inside a callback. Fails as parcel_drain does. NULL
+ * is ignored. */
 int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* Fails all of this port's work with EABORTED, now and from now on, wakes every waiter, and tells
+ * the peers `reason`. Completions run in the next progress, or in parcel_close, which must follow.
+ */
+void parcel_abort(parcel_port *port, const char *reason);
 
 /* This port's rank, and the number of ranks. Both are 0 before start. */
 parcel_peer parcel_rank(const parcel_port *port);
 size_t parcel_ranks(const parcel_port *port);
+
+/* ---- Guests ---- */
+
+/* Blocking. Connects to a port that has the `listen` option, at its "address" or any "host:port"
+ * for it. While nothing listens there, it keeps trying. Each port becomes a guest of the other.
+ * Fails with ETIMEDOUT, EREFUSED, EINVAL, ESTATE, ENOMEM or ESYSTEM. */
+int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, int timeout_ms,
+                   parcel_error *error);
+
+/* Blocking. Flushes a guest, waits for this port's calls and transfers with it, and then leaves it.
+ * It is left even after ETIMEDOUT. Also fails as parcel_flush does. */
+int parcel_disconnect(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
+
+/* Returns 0 for a peer that is not known to have gone, EPEER for one that is lost or has left, and
+ * EINVAL for an id that never was one. A rank is watched only from its first contact. */
+int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error);
 
 /* ---- Sending ---- */
 
@@ -118,8 +150,9 @@ typedef struct parcel_completion {
 } parcel_completion;
 
 enum {
-    PARCEL_NOW = 1 << 0, /* leave at once instead of waiting to share a packet */
-    PARCEL_GIVE = 1 << 1 /* body and chunks each came from parcel_alloc; the library frees them */
+    PARCEL_NOW = 1 << 0,  /* leave at once instead of waiting to share a packet */
+    PARCEL_GIVE = 1 << 1, /* body and chunks each came from parcel_alloc; the library frees them */
+    PARCEL_FETCH_REPLY = 1 << 2 /* for a call: its reply comes as under parcel_on_body */
 };
 
 typedef struct parcel_message {
@@ -194,12 +227,46 @@ int parcel_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *c
  * NULL if memory is short. */
 parcel *parcel_keep(parcel *p);
 
-/* Gives back a kept parcel's credit and declines its unfetched chunks. Its memory stays yours until
- * parcel_release, even after the port has closed. */
+/* Gives back a kept parcel's credit, declines its unfetched chunks, and fails its caller if it is
+ * an unanswered call. Its memory stays yours until parcel_release, even after the port has closed.
+ */
 void parcel_detach(parcel *kept);
 
 /* Ends a handle from parcel_keep. NULL is ignored. */
 void parcel_release(parcel *kept);
+
+/* ---- Calls ---- */
+
+/* Runs exactly once for each call, with either a reply or an error. The reply is like a handler's
+ * parcel, and may be kept. The error is ETIMEDOUT, ECANCELED, ENOACTION, ENOREPLY, EREMOTE, EPEER,
+ * EABORTED or ECLOSED. */
+typedef void parcel_reply_handler(parcel *reply, const parcel_error *error, void *arg);
+
+/* Sends `request` as parcel_post does with a time-out of 0, and has `handler` run when the reply
+ * comes, or after `deadline_ms`. The request's own completion, if any, hands its buffers back,
+ * which can be later. `id` may be NULL. Never blocks. Fails as parcel_post does. */
+int parcel_call(parcel_port *port, const parcel_message *request, int deadline_ms,
+                parcel_reply_handler *handler, void *arg, parcel_call_id *id, parcel_error *error);
+
+/* Blocking. Waits for room, calls, and waits for the reply, which is kept: release it. `reply` may
+ * be NULL. Fails as parcel_post does, or with a reply handler's errors. */
+int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,
+                     int timeout_ms, parcel_error *error);
+
+/* Ends a call with ECANCELED. The peer may still run it; its reply is then dropped.
+ * Fails with ESTATE if the call's outcome is already decided. */
+int parcel_cancel(parcel_port *port, parcel_call_id id);
+
+/* Whether `p` is a call that has not been answered yet. */
+bool parcel_wants_reply(parcel *p);
+
+/* Answers a call: once, from its handler or later from a kept handle. The reply's `to`, `action`
+ * and `channel` are ignored, and it never meets a full backlog. Never blocks. Fails with ESTATE (no
+ * reply is wanted), EINVAL, ETOOBIG, ENOMEM, EFABRIC or EPEER. */
+int parcel_reply(parcel *request, const parcel_message *reply, parcel_error *error);
+
+/* Answers a call with EREMOTE and `text`, of which the caller sees about 400 bytes. */
+int parcel_reply_error(parcel *request, const char *text);
 
 /* ---- Memory ---- */
 
@@ -254,7 +321,7 @@ int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_err
  * Also fails with EPEER, ENOMEM or ESTATE (another thread is in it). */
 int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error);
 
-/* Blocking and collective. Returns once no parcel is in flight or kept anywhere in the job, those
+/* Blocking and collective. Returns once no parcel between ranks is in flight or kept, those
  * sent by callbacks included, and every completion has run. Fails as parcel_barrier does; a drain
  * that goes on after ETIMEDOUT may leave out what was sent since the first call. */
 int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error);
@@ -263,9 +330,11 @@ int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Later releases may add kinds: ignore those you do not know. */
 typedef enum parcel_event_kind {
-    PARCEL_EVENT_ROOM = 1,  /* a peer and channel that said EAGAIN has room again */
-    PARCEL_EVENT_NO_ACTION, /* the peer had no handler for parcels sent without a completion */
-    PARCEL_EVENT_PEER_LOST  /* the peer has failed, and parcels to it may not have been handled */
+    PARCEL_EVENT_ROOM = 1,    /* a peer and channel that said EAGAIN has room again */
+    PARCEL_EVENT_NO_ACTION,   /* the peer had no handler for parcels sent without a completion */
+    PARCEL_EVENT_PEER_LOST,   /* the peer has failed, and parcels to it may not have been handled */
+    PARCEL_EVENT_PEER_JOINED, /* a guest has connected, or been connected to */
+    PARCEL_EVENT_PEER_LEFT    /* a guest has disconnected or closed, or been disconnected */
 } parcel_event_kind;
 
 typedef struct parcel_event {

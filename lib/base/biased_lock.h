@@ -74,3 +74,12 @@ static inline void biased_lock_release(struct biased_lock *lock)
     else
         lock_release(&lock->plain);
 }
+
+/* For a thread that must not wait. The answer may be stale at once. */
+static inline bool biased_lock_seems_held(struct biased_lock *lock)
+{
+    bool is_held = lock_is_held(&lock->plain);
+    for (int seat = 0; seat < BIAS_SEATS; seat++)
+        is_held |= atomic_load_explicit(&lock->seats[seat].inside, memory_order_relaxed);
+    return is_held;
+}

@@ -34,6 +34,14 @@ static inline uint64_t time_until(uint64_t deadline, uint64_t now)
     return deadline > now ? deadline - now : 0;
 }
 
+/* As a time-out, rounded up. */
+static inline int milliseconds_until(uint64_t deadline)
+{
+    return deadline == NEVER
+               ? -1
+               : (int)((time_until(deadline, clock_now()) + MILLISECOND - 1) / MILLISECOND);
+}
+
 static inline struct timespec timespec_of(uint64_t nanoseconds)
 {
     return (struct timespec){(time_t)(nanoseconds / SECOND), (long)(nanoseconds % SECOND)};

@@ -30,6 +30,8 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [REGISTRATIONS] = {"registrations", "memory registrations of every kind"},
     [REGISTRATIONS_ON_DEMAND] = {"registrations_on_demand", "registrations made for one transfer"},
     [PEERS_LOST] = {"peers_lost", "peers that have failed"},
+    [GUESTS] = {"guests", "guests whose state is held, now"},
+    [LATE_REPLIES] = {"late_replies", "replies dropped because their call had ended"},
     [COMPLETIONS_TIMED] = {"completions_timed", "sends timed under the timing option"},
     [COMPLETION_NS] = {"completion_ns", "their total time from send to completion"},
 };

@@ -17,12 +17,17 @@ static const char *const descriptions[] = {
     [-PARCEL_ETOOBIG] = "the parcel is larger than the receiver's max_parcel option",
     [-PARCEL_EEXIST] = "already registered",
     [-PARCEL_ENOACTION] = "the receiver has no handler for the action",
-    [-PARCEL_EPEER] = "the peer is lost",
+    [-PARCEL_EPEER] = "the peer is lost, or has left",
     [-PARCEL_EFABRIC] = "the fabric provider is missing or has failed",
     [-PARCEL_EJOB] = "the job's ranks could not be found, or do not match",
     [-PARCEL_ECLOSED] = "the port closed first",
     [-PARCEL_ESTOPPED] = "the port was asked to stop",
     [-PARCEL_ESYSTEM] = "the operating system refused a resource",
+    [-PARCEL_EREMOTE] = "the call's handler answered with an error",
+    [-PARCEL_ENOREPLY] = "the call's handler gave no answer",
+    [-PARCEL_ECANCELED] = "the call was cancelled",
+    [-PARCEL_EABORTED] = "the port was aborted",
+    [-PARCEL_EREFUSED] = "the other port refused to connect",
 };
 
 const char *parcel_strerror(int code)

@@ -11,7 +11,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum kind { TEXT, COUNT, SIZE, DURATION, SWITCH, LEVEL };
+enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, LEVEL };
 
 struct option {
     const char *name;
@@ -29,6 +29,11 @@ static const struct option table[] = {
     {FIELD(provider), TEXT, "auto", 0, 0, "auto, verbs, tcp, shm, or any other libfabric provider"},
     {FIELD(interface), TEXT, "auto", 0, 0,
      "the network interface or device, as parcel-info names it"},
+    {FIELD(listen), TEXT, "none", 0, 0,
+     "a host:port at which guests may connect; port 0 takes a free one"},
+    {FIELD(access_key), SECRET, "none", 0, 0,
+     "a secret that both ends of a guest's connection must share; needed to listen beyond "
+     "loopback"},
     {FIELD(lanes), COUNT, "1", 1, MAX_LANES,
      "endpoints, each with its own lock; channel c uses lane c mod lanes"},
     {FIELD(channels), COUNT, "8", 1, MAX_CHANNELS, "channels to each peer"},
@@ -53,6 +58,8 @@ static const struct option table[] = {
     {FIELD(packet_size), SIZE, "auto", 256, MIB,
      "the largest packet; what does not fit is read by the receiver"},
     {FIELD(read_size), SIZE, "auto", 256, GIB, "the largest single remote read"},
+    {FIELD(peer_timeout), DURATION, "30 s", 0, 86400 * SECOND,
+     "how long a peer may be stopped or cut off before it is lost; 0 is for ever, for debuggers"},
     {FIELD(stall_timeout), DURATION, "30 s", 0, 86400 * SECOND,
      "how long the path to a peer may be stuck before the peer is failed; 0 is for ever"},
     {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
@@ -67,6 +74,11 @@ static const char *const job_variables[] = {"RANK", "SIZE", "STORE", "KEY"};
 static bool may_be_auto(const struct option *option)
 {
     return strcmp(option->fallback, "auto") == 0;
+}
+
+static bool is_text(const struct option *option)
+{
+    return option->kind == TEXT || option->kind == SECRET;
 }
 
 static uint64_t bit_of(const struct option *option)
@@ -134,8 +146,9 @@ static bool store(struct options *options, const struct option *option, const ch
     if (!text_trim(value, text, sizeof text) || text[0] == '\0')
         return false;
     bool is_auto = may_be_auto(option) && strcasecmp(text, "auto") == 0;
-    if (option->kind == TEXT) {
-        snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : text);
+    if (is_text(option)) {
+        bool is_none = strcmp(option->fallback, "none") == 0 && strcasecmp(text, "none") == 0;
+        snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : is_none ? "" : text);
         return true;
     }
     uint64_t number = 0;
@@ -149,14 +162,15 @@ static bool store(struct options *options, const struct option *option, const ch
 static int refuse_value(const struct option *option, const char *name, const char *value,
                         parcel_error *error)
 {
-    static const char *const takes[] = {[TEXT] = "a name of 1 to 63 characters",
+    static const char *const takes[] = {[TEXT] = "1 to 127 characters",
+                                        [SECRET] = "1 to 127 characters",
                                         [COUNT] = "a whole number",
                                         [SIZE] = "a size",
                                         [DURATION] = "a time with a unit (us, ms, s)",
                                         [SWITCH] = "on or off",
                                         [LEVEL] = "off, warn, info or debug"};
-    fail(error, PARCEL_EINVAL, "%s cannot be \"%.80s\": it takes %s", name, value,
-         takes[option->kind]);
+    fail(error, PARCEL_EINVAL, "%s cannot be \"%.80s\": it takes %s", name,
+         option->kind == SECRET ? "..." : value, takes[option->kind]);
     if (option->kind == COUNT || option->kind == SIZE || option->kind == DURATION)
         error_append(error, " from %s to %s%s", print_number(option->kind, option->least).text,
                      print_number(option->kind, option->most).text,
@@ -197,7 +211,11 @@ int options_get(const struct options *options, const char *name, char *value, si
         return PARCEL_EINVAL;
     const char *text = (const char *)options + option->offset;
     struct words words;
-    if (option->kind != TEXT) {
+    if (is_text(option) && text[0] == '\0') {
+        text = "none";
+    } else if (option->kind == SECRET) {
+        text = "(set)";
+    } else if (option->kind != TEXT) {
         uint64_t number;
         memcpy(&number, text, sizeof number);
         words = print_number(option->kind, number);

@@ -3,7 +3,7 @@
 
 #include <parcel/parcel.h>
 
-enum { OPTION_TEXT_SIZE = 64, MAX_LANES = 64, MAX_CHANNELS = 256 };
+enum { OPTION_TEXT_SIZE = 128, MAX_LANES = 64, MAX_CHANNELS = 128 };
 
 #define USUAL_POOL_MAX ((uint64_t)512 << 20)
 
@@ -11,9 +11,11 @@ enum { OPTION_TEXT_SIZE = 64, MAX_LANES = 64, MAX_CHANNELS = 256 };
 struct options {
     char provider[OPTION_TEXT_SIZE];
     char interface[OPTION_TEXT_SIZE];
+    char listen[OPTION_TEXT_SIZE];     /* empty for none, */
+    char access_key[OPTION_TEXT_SIZE]; /* and so is this */
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
-    uint64_t packet_size, read_size, stall_timeout, timing, log;
+    uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, log;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };
 

@@ -66,7 +66,7 @@ void arrival_answer(struct arrival *arrival)
     if (!arrival->owes_note)
         return;
     arrival->owes_note = false;
-    receiver_answer(stream, arrival->send);
+    receiver_answer(stream, arrival->tags.send);
 }
 
 void arrival_detach(struct arrival *arrival)
@@ -75,6 +75,7 @@ void arrival_detach(struct arrival *arrival)
     if (!stream)
         return;
     arrival_answer(arrival);
+    receiver_end_call(&arrival->parcel);
     receiver_repay(stream, &arrival->loan);
     credit_let_go(stream, arrival->credit_held);
     arrival->parcel.stream = NULL;
@@ -270,7 +271,7 @@ static enum arrival_result take_in(struct arrival *arrival, const struct wire_re
                                    bool is_next)
 {
     struct stream *stream = arrival->parcel.stream;
-    arrival->send = record->tags.send;
+    arrival->tags = record->tags;
     arrival->has_manifest = record->flags & WIRE_MANIFEST;
     arrival->parcel.chunk_count = record->contents.chunk_count;
     arrival->spill = record->spill.manifest;
@@ -280,7 +281,7 @@ static enum arrival_result take_in(struct arrival *arrival, const struct wire_re
     if (arrival->spill.size || arrival->remainder.body || arrival->remainder.chunks)
         stream->reader.seal = record->contents.seal;
 
-    const struct action *action = actions_find(&stream->lane->engine->actions, record->action);
+    const struct action *action = receiver_action_for(stream, record->action, record->tags.call);
     arrival->two_phase = action && action->two_phase;
     bool is_ready = arrival_cost(arrival) == 0 && (action || arrival->parcel.chunk_count == 0);
     if (!arrival->spill.size && !(is_ready && is_next) && !copy_bytes(arrival))
@@ -295,7 +296,7 @@ enum arrival_result arrival_create(struct stream *stream, const struct wire_reco
     if (!arrival)
         return ARRIVAL_SHORT;
     enum arrival_result result = take_in(arrival, record, is_next);
-    if (result == ARRIVAL_OK && !outbox_promise_note(stream))
+    if (result == ARRIVAL_OK && !receiver_promise_notes(&arrival->parcel, record->tags))
         result = ARRIVAL_SHORT;
     if (result != ARRIVAL_OK) {
         arrival_drop(arrival);

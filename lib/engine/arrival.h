@@ -27,6 +27,8 @@ struct parcel {
     parcel_chunk *chunks;
     size_t chunk_count;
     struct stream *stream; /* NULL once detached */
+    uint64_t call; /* the id of a call that is owed an answer, for which a note is promised; or 0 */
+    struct parcel *heir; /* the kept copy of a call on the stack, which now owes its answer */
     bool is_arrival;
 };
 
@@ -52,7 +54,7 @@ struct arrival {
     void *payload;   /* the block for what was read */
     struct wire_extent spill;
     struct wire_remainder remainder;
-    uint64_t send; /* the sender's id for it, or 0 */
+    struct wire_tags tags;
     struct loan loan;
     size_t credit_held;
 

@@ -34,6 +34,10 @@ void backlog_await_pins(struct stream *stream)
 bool backlog_admit(struct stream *stream, size_t size, struct loan *loan)
 {
     struct lane *lane = stream->lane;
+    if (stream->kind == STREAM_REPLIES) {
+        *loan = backlog_extend(stream, &(struct loan){.account = ACCOUNT_REPLIES}, size);
+        return true;
+    }
     enum account account = ACCOUNT_ORDINARY;
     enum loan_terms terms = terms_for(stream, account, size, lane->engine->options.backlog);
     if (terms != LOAN_FITS && inside_callback) {

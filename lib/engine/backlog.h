@@ -7,8 +7,9 @@
 struct lane;
 struct stream;
 
-/* The send budget's halves. A callback cannot wait for room, so it alone may use the second. */
-enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNTS };
+/* The send budget's halves. A callback cannot wait for room, so it alone may use the second.
+ * Replies are never refused, and count against neither. */
+enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNT_REPLIES, ACCOUNTS };
 
 struct backlog {
     struct share shares[ACCOUNTS];

@@ -27,7 +27,7 @@ static unsigned child_count(const struct engine *engine)
 
 static bool is_lost(struct engine *engine, parcel_peer rank)
 {
-    return engine->peers.first_lost_rank != PARCEL_NO_PEER && peers_check(engine, rank, NULL) < 0;
+    return peers_check(engine, rank, NULL) < 0;
 }
 
 /* The first living child that has no bit in `mask`, or PARCEL_NO_PEER. */
@@ -50,7 +50,8 @@ bool collective_take_note(struct stream *stream, const struct wire_note *note)
 {
     struct engine *engine = stream->lane->engine;
     parcel_peer from = stream->peer->id;
-    if (stream->channel != 0 || note->collective >= COLLECTIVE_KINDS || note->c > engine->ranks)
+    if (stream_number(stream->channel, stream->kind) != 0 || note->collective >= COLLECTIVE_KINDS ||
+        note->c > engine->ranks)
         return false;
     struct collective *collective = &engine->collectives[note->collective];
     struct wave wave = {note->a, note->b, note->c};
@@ -82,7 +83,7 @@ bool collective_take_note(struct stream *stream, const struct wire_note *note)
 static bool tell(struct engine *engine, parcel_peer rank, struct wire_note note)
 {
     struct stream *stream = NULL;
-    int status = stream_open(engine->lanes, rank, 0, &stream, NULL);
+    int status = stream_open(engine->lanes, rank, 0, STREAM_PARCELS, &stream, NULL);
     if (status == PARCEL_ENOMEM || (status == 0 && !outbox_promise_note(stream))) {
         engine->lanes->own_chores |= CHORE_LOOK_AGAIN;
         return false;
@@ -104,7 +105,7 @@ static struct wire_note note_of(enum wire_note_kind what, enum collective_kind k
 /* Whether the link has yet to finish with something that we told this rank. */
 static bool is_telling(struct engine *engine, parcel_peer rank)
 {
-    const struct stream *stream = stream_find(engine->lanes, rank, 0);
+    const struct stream *stream = stream_find(engine->lanes, rank, 0, STREAM_PARCELS);
     return stream && peer_lives(stream->peer) && outbox_has_notes_to_send(&stream->outbox);
 }
 
@@ -125,7 +126,7 @@ static uint64_t count_work(struct engine *engine, struct wave *wave)
         lane_lock(lane);
         list_each (node, &lane->streams) {
             const struct stream *stream = container_of(node, struct stream, in_lane);
-            if (stream->buried)
+            if (stream->buried || peer_is_guest(stream->peer))
                 continue;
             wave->begun += stream->outbox.parcels + stream->work_begun;
             wave->ended += stream->receiver.handled - stream->receiver.unknown +
@@ -147,6 +148,9 @@ static void gather(struct engine *engine, enum collective_kind kind)
     uint64_t open = kind != COLLECTIVE_BARRIER ? count_work(engine, &wave) : 0;
     lane_lock(engine->lanes);
     parcel_peer lost = engine->peers.first_lost_rank;
+    for (unsigned index = 0; index < child_count(engine) && lost == PARCEL_NO_PEER; index++)
+        if (!(collective->heard >> index & 1))
+            lost = child_of(engine, index); /* it has left without taking part */
     wave.lost = lost == PARCEL_NO_PEER ? 0 : lost + 1;
     add_wave(&wave, collective->gathered);
     if (open > 0 && !wave.lost)
@@ -184,6 +188,13 @@ int collective_begin(struct engine *engine, enum collective_kind kind, parcel_er
     if (atomic_exchange(&collective->is_awaited, true))
         return fail(error, PARCEL_ESTATE, "another thread is already in this port's %s",
                     kind == COLLECTIVE_BARRIER ? "barrier" : "drain");
+    engine->gatherings++;
+    /* A child that is waited for must be watched, even if it has never sent anything. */
+    for (unsigned index = 0; index < child_count(engine); index++) {
+        struct peer *child = peers_hold_slot(engine, (uint32_t)child_of(engine, index));
+        peer_contact(engine, child);
+        peer_drop(engine, child);
+    }
     lane_lock(engine->lanes);
     if (collective->phase == COLLECTIVE_IDLE)
         collective->phase = COLLECTIVE_GATHERING;
@@ -220,15 +231,25 @@ bool collective_is_over(struct engine *engine, enum collective_kind kind)
         advance(engine, COLLECTIVE_BARRIER);
         advance(engine, COLLECTIVE_DRAIN);
     }
-    return advance(engine, kind);
+    return engine_is_aborted(engine) || advance(engine, kind);
 }
 
 static int explain_loss(struct engine *engine, parcel_peer rank, parcel_error *error)
 {
     int status = peers_check(engine, rank, error);
-    return status < 0 ? status
-                      : fail_peer(error, PARCEL_EPEER, rank,
-                                  "peer %" PRIu64 " is lost, as another rank has found", rank);
+    if (status == 0)
+        status = fail_peer(error, PARCEL_EPEER, rank,
+                           "peer %" PRIu64 " is lost, as another rank has found", rank);
+    const char *separator = "; so are ranks";
+    for (uint32_t other = 0; other < engine->ranks && status == PARCEL_EPEER; other++) {
+        struct peer *peer = peers_hold_slot(engine, other);
+        if (other != rank && !peer_lives(peer) && !peer->has_left) {
+            error_append(error, "%s %" PRIu32, separator, other);
+            separator = ",";
+        }
+        peer_drop(engine, peer);
+    }
+    return status;
 }
 
 static int explain_wait(struct engine *engine, enum collective_kind kind, uint64_t open,
@@ -267,11 +288,14 @@ int collective_end(struct engine *engine, enum collective_kind kind, parcel_erro
     uint64_t open = kind != COLLECTIVE_BARRIER ? count_work(engine, &(struct wave){0}) : 0;
     int status = 0;
     lane_lock(engine->lanes);
-    if (collective->phase != COLLECTIVE_IDLE)
+    if (engine_is_aborted(engine))
+        status = engine_explain_abort(engine, error);
+    else if (collective->phase != COLLECTIVE_IDLE)
         status = explain_wait(engine, kind, open, error);
     else if (collective->result.lost)
         status = explain_loss(engine, collective->result.lost - 1, error);
     lane_unlock(engine->lanes);
+    engine->gatherings--;
     collective->is_awaited = false;
     return status;
 }
@@ -284,7 +308,7 @@ static enum farewell farewell_to_parent(struct engine *engine, struct collective
             tell(engine, parent, note_of(WIRE_NOTE_GOODBYE, COLLECTIVE_CLOSE, 0, (struct wave){0}));
     if (!collective->said_goodbye || is_telling(engine, parent))
         return FAREWELL_NEEDED;
-    const struct stream *stream = stream_find(engine->lanes, parent, 0);
+    const struct stream *stream = stream_find(engine->lanes, parent, 0, STREAM_PARCELS);
     return stream && peer_lives(stream->peer) && stream->credit.acknowledged != stream->credit.sent
                ? FAREWELL_COURTEOUS
                : FAREWELL_OVER;

@@ -1,7 +1,10 @@
 /* Runs completion callbacks, outside the lock and each exactly once. */
 #include "engine/completion.h"
 
+#include "base/error.h"
 #include "engine/stream.h"
+
+#include <inttypes.h>
 
 void completion_begin(struct completion *completion, struct stream *stream,
                       const parcel_completion *callbacks)
@@ -54,10 +57,18 @@ void completion_let_go(struct completion *completion)
 static void report_failure(const struct completion *completion)
 {
     parcel_error error;
-    if (completion->status == PARCEL_ENOACTION)
-        peer_explain_no_action(completion->stream->peer->id, completion->action, &error);
+    parcel_peer peer = completion->stream->peer->id;
+    int status = completion->status;
+    if (status == PARCEL_ENOACTION)
+        peer_explain_no_action(peer, completion->action, &error);
+    else if (status == PARCEL_ETIMEDOUT || status == PARCEL_ECANCELED || status == PARCEL_ENOREPLY)
+        fail_peer(&error, status, peer, "the call to action %" PRIu32 " of peer %" PRIu64 " %s",
+                  completion->action, peer,
+                  status == PARCEL_ETIMEDOUT   ? "timed out waiting for its reply"
+                  : status == PARCEL_ECANCELED ? "was cancelled"
+                                               : "was let go with no reply");
     else
-        peer_explain_status(completion->stream->peer, &error);
+        stream_explain_end(completion->stream, &error);
     completion->callbacks.done(&error, completion->callbacks.arg);
 }
 

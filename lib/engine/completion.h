@@ -33,7 +33,7 @@ static inline bool completion_is_wanted(const parcel_completion *callbacks)
 
 void completion_begin(struct completion *completion, struct stream *stream,
                       const parcel_completion *callbacks);
-/* Only the first outcome counts. The status is 0, ENOACTION, or the peer's. */
+/* Only the first outcome counts. The status is 0, ENOACTION, a call's, or the peer's. */
 void completion_settle(struct completion *completion, int status);
 /* Nothing will touch the buffers again. */
 void completion_let_go(struct completion *completion);

@@ -25,17 +25,26 @@ static void set_own_window(struct stream *stream, unsigned window_log2)
     credit->consumed_at_growth = credit->consumed;
 }
 
+static unsigned first_own_window(const struct stream *stream)
+{
+    if (stream->kind == STREAM_REPLIES)
+        return WIRE_REPLY_WINDOW_LOG2;
+    return peer_is_guest(stream->peer) ? WIRE_GUEST_WINDOW_LOG2
+                                       : stream->lane->engine->card.window_log2;
+}
+
 void credit_init(struct stream *stream)
 {
-    credit_set_window(stream, stream->peer->first_window_log2);
-    set_own_window(stream, stream->lane->engine->card.window_log2);
+    credit_set_window(stream, stream->kind == STREAM_REPLIES ? WIRE_REPLY_WINDOW_LOG2
+                                                             : stream->peer->first_window_log2);
+    set_own_window(stream, first_own_window(stream));
     stream->credit.limit = stream->credit.window;
     stream->credit.limit_told = UINT32_C(1) << stream->credit.own_window_log2;
 }
 
 void credit_destroy(struct stream *stream)
 {
-    size_t first = (size_t)1 << stream->lane->engine->card.window_log2;
+    size_t first = (size_t)1 << first_own_window(stream);
     stream->lane->window_growth +=
         CREDIT_MEMORY_FACTOR * (((size_t)1 << stream->credit.own_window_log2) - first);
 }
@@ -70,13 +79,14 @@ void credit_review(struct stream *stream)
 
 void credit_hold(struct stream *stream, size_t bytes)
 {
-    stream->credit.held += bytes;
+    stream->credit.held +=
+        stream->kind == STREAM_PARCELS ? bytes : 0; /* kept replies stall nothing */
     lane_count(stream->lane, HELD_BYTES, bytes);
 }
 
 void credit_let_go(struct stream *stream, size_t bytes)
 {
-    stream->credit.held -= bytes;
+    stream->credit.held -= stream->kind == STREAM_PARCELS ? bytes : 0;
     lane_discount(stream->lane, HELD_BYTES, bytes);
     credit_review(stream);
 }

@@ -85,7 +85,7 @@ int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_
 
 void engine_destroy(struct engine *engine)
 {
-    peers_close_all(engine);
+    peers_end_all(engine, PARCEL_ECLOSED);
     /* A last completion may still use any lane, so none is freed until all have run theirs. */
     for (unsigned index = 0; index < engine->lane_count; index++)
         lane_shut(&engine->lanes[index]);
@@ -97,6 +97,22 @@ void engine_destroy(struct engine *engine)
     peers_destroy(&engine->peers);
     actions_destroy(&engine->actions);
     watchers_destroy(&engine->watchers);
+}
+
+void engine_abort(struct engine *engine, const char *reason)
+{
+    if (atomic_exchange(&engine->is_aborting, true))
+        return;
+    fail(&engine->abort_reason, PARCEL_EABORTED, "%s", reason);
+    peers_end_all(engine, PARCEL_EABORTED);
+    lanes_assign(engine, CHORE_REVIEW_PEERS);
+    if (engine->host->peers_changed)
+        engine->host->peers_changed(engine->host);
+}
+
+int engine_explain_abort(const struct engine *engine, parcel_error *error)
+{
+    return fail(error, PARCEL_EABORTED, "the port was aborted: %s", engine->abort_reason.text);
 }
 
 unsigned char *engine_write_card(const struct engine *engine, size_t *size)
@@ -128,5 +144,6 @@ void engine_read_counters(struct engine *engine, struct counters *total)
     if (engine->pool)
         pool_usage(engine->pool, &total->of[POOL_BYTES], &total->of[POOL_USED_BYTES]);
     total->of[POOL_USED_BYTES] -= min_u64(cached, total->of[POOL_USED_BYTES]);
+    total->of[GUESTS] = atomic_load(&engine->peers.guest_count);
     total->of[PEERS_LOST] = atomic_load(&engine->peers.lost_count);
 }

@@ -21,6 +21,10 @@ struct engine_host {
     uint64_t (*now)(struct engine_host *host);
     /* A lane that was armed for sleep has work. */
     void (*wake)(struct engine_host *host);
+    /* These two may be NULL. A rank has been contacted, and should be watched from now on. */
+    void (*contacted)(struct engine_host *host, struct peer *rank);
+    /* A peer has ended, and should be told if it does not know. */
+    void (*peers_changed)(struct engine_host *host);
 };
 
 struct engine {
@@ -34,6 +38,9 @@ struct engine {
     struct wire_card card;
     struct pool *pool;
     atomic_bool oversize_sending, oversize_receiving; /* each budget's one oversize place */
+    atomic_uint gatherings; /* threads waiting in a barrier, a drain or a parting */
+    atomic_bool is_aborting;
+    parcel_error abort_reason; /* written once, before the peers are ended */
     struct actions actions;
     struct watchers watchers;
     struct peers peers;
@@ -54,6 +61,15 @@ void engine_init(struct engine *engine, struct engine_host *host);
 int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error);
 /* Fails whatever is left, runs the last completions, and frees everything. */
 void engine_destroy(struct engine *engine);
+
+/* Takes no lane's lock, so that it works even if a link has wedged. */
+void engine_abort(struct engine *engine, const char *reason);
+int engine_explain_abort(const struct engine *engine, parcel_error *error);
+
+static inline bool engine_is_aborted(const struct engine *engine)
+{
+    return atomic_load(&engine->peers.ending) == PARCEL_EABORTED;
+}
 
 /* This port's card, to be freed by the caller, or NULL. */
 unsigned char *engine_write_card(const struct engine *engine, size_t *size);

@@ -42,10 +42,20 @@ void flush_note_bounce(struct stream *stream, parcel_action action, bool has_com
     events_raise(stream, PARCEL_EVENT_NO_ACTION);
 }
 
+static void set_unflushed(struct lane *lane, struct peer *peer)
+{
+    if (peer)
+        peer_hold(peer);
+    if (lane->unflushed)
+        peer_drop(lane->engine, lane->unflushed);
+    lane->unflushed = peer;
+}
+
 void flush_abandon(struct stream *stream)
 {
-    if (stream->flush.confirmed < stream->outbox.parcels || stream->flush.has_untold_bounce)
-        stream->lane->unflushed = stream->peer;
+    if (stream->kind == STREAM_PARCELS &&
+        (stream->flush.confirmed < stream->outbox.parcels || stream->flush.has_untold_bounce))
+        set_unflushed(stream->lane, stream->peer);
 }
 
 /* Where a failure should be written: only the first is kept. */
@@ -80,30 +90,33 @@ static bool add_goal(struct flush *flush, struct stream *stream)
 
 static bool add_route(struct flush *flush, const struct route *route)
 {
-    for (uint32_t channel = 0; route && channel < route->channels; channel++)
-        if (route->streams[channel] && !add_goal(flush, route->streams[channel]))
+    if (route && flush->peer == FLUSH_ALL_GUESTS &&
+        !(peer_is_guest(route->peer) && peer_lives(route->peer)))
+        return true;
+    for (size_t number = 0; route && number < route->stream_count; number++)
+        if (route->streams[number] && !add_goal(flush, route->streams[number]))
             return false;
     return true;
 }
 
 static void add_lane(struct flush *flush, struct lane *lane)
 {
-    bool all = flush->peer == PARCEL_ALL_PEERS;
+    bool all = flush->peer >= FLUSH_ALL_GUESTS;
     size_t end =
         all ? lane->route_count : min_u64((uint32_t)flush->peer + UINT64_C(1), lane->route_count);
     for (size_t slot = all ? 0 : (uint32_t)flush->peer; slot < end; slot++)
         if (!add_route(flush, lane->routes[slot]))
             fail_plainly(first_failure(flush), PARCEL_ENOMEM);
-    if (all && lane->unflushed) {
-        peer_explain_status(lane->unflushed, first_failure(flush));
-        lane->unflushed = NULL;
+    if (flush->peer == PARCEL_ALL_PEERS && lane->unflushed) {
+        peer_explain_status(lane->engine, lane->unflushed, first_failure(flush));
+        set_unflushed(lane, NULL);
     }
 }
 
 void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
 {
     *flush = (struct flush){.peer = peer};
-    if (peer != PARCEL_ALL_PEERS && peers_check(engine, peer, &flush->failure) < 0)
+    if (peer < FLUSH_ALL_GUESTS && peers_check(engine, peer, &flush->failure) < 0)
         return;
     for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
@@ -111,7 +124,7 @@ void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
         lane_unlock(lane);
     }
     /* A peer buried since the first check has left no stream to wait for. */
-    if (peer != PARCEL_ALL_PEERS)
+    if (peer < FLUSH_ALL_GUESTS)
         peers_check(engine, peer, first_failure(flush));
 }
 
@@ -121,10 +134,10 @@ static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
     bool is_reached = stream->flush.confirmed >= goal->parcels;
     if (!is_reached && !stream->buried)
         return false;
-    if (!is_reached) {
-        peer_explain_status(stream->peer, first_failure(flush));
+    if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
+        stream_explain_end(stream, first_failure(flush));
         if (stream->lane->unflushed == stream->peer)
-            stream->lane->unflushed = NULL;
+            set_unflushed(stream->lane, NULL);
     } else if (stream->flush.has_untold_bounce) {
         peer_explain_no_action(stream->peer->id, stream->flush.unknown_action,
                                first_failure(flush));
@@ -146,6 +159,36 @@ bool flush_is_over(struct flush *flush)
         flush->goal_count -= settled;
     }
     return settled;
+}
+
+static bool is_quiet(struct stream *stream)
+{
+    if (stream->work_begun != stream->work_ended || outbox_has_notes_to_send(&stream->outbox))
+        return false;
+    /* The goodbye goes another way, and must not overtake our last notes. */
+    if (stream->credit.acknowledged != stream->credit.sent &&
+        stream->flush.probed != stream->credit.sent) {
+        stream->flush.probed = stream->credit.sent;
+        outbox_signal(stream, WIRE_PROBE);
+    }
+    return stream->credit.acknowledged == stream->credit.sent;
+}
+
+parcel_peer flush_first_busy_guest(struct engine *engine, parcel_peer guest)
+{
+    parcel_peer busy = PARCEL_NO_PEER;
+    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+        lane_lock(lane);
+        list_each (node, &lane->streams) {
+            struct stream *stream = container_of(node, struct stream, in_lane);
+            bool is_meant =
+                guest == FLUSH_ALL_GUESTS ? peer_is_guest(stream->peer) : stream->peer->id == guest;
+            if (is_meant && peer_lives(stream->peer) && !is_quiet(stream))
+                busy = stream->peer->id;
+        }
+        lane_unlock(lane);
+    }
+    return busy;
 }
 
 int flush_end(struct flush *flush, parcel_error *error)

@@ -8,10 +8,13 @@
 struct engine;
 struct stream;
 
+#define FLUSH_ALL_GUESTS (PARCEL_NO_PEER - 1)
+
 struct flush_state {
     uint64_t asked, confirmed; /* of the parcels that we sent */
     uint64_t wanted, reported; /* of the parcels that we receive */
     uint64_t bounced;          /* ours that met no handler */
+    uint32_t probed;           /* the packets sent when a parting last asked what had arrived */
     parcel_action unknown_action;
     bool has_untold_bounce; /* no completion reported it, so the next flush must */
 };
@@ -34,6 +37,10 @@ void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer);
 bool flush_is_over(struct flush *flush);
 /* Returns the result; if it is not over, a time-out that says what was missing. */
 int flush_end(struct flush *flush, parcel_error *error);
+
+/* Of one guest or all: one with which this port still has calls, transfers, kept parcels or
+ * unacknowledged packets; or PARCEL_NO_PEER. It takes the lanes' locks itself. */
+parcel_peer flush_first_busy_guest(struct engine *engine, parcel_peer guest);
 
 bool flush_take_note(struct stream *stream, const struct wire_note *note);
 void flush_note_bounce(struct stream *stream, parcel_action action, bool has_completion);

@@ -1,6 +1,7 @@
-/* Reading, keeping and fetching received parcels. */
+/* Reading, keeping, answering and fetching received parcels. */
 #include "engine/handle.h"
 
+#include "base/error.h"
 #include "engine/arrival.h"
 #include "engine/completion.h"
 #include "engine/stream.h"
@@ -61,8 +62,19 @@ static struct lane *lane_of(parcel *p)
 
 static struct arrival *hold_for_user(parcel *p)
 {
-    if (!p->is_arrival)
-        return arrival_copy_of(p);
+    if (p->heir)
+        p = p->heir;
+    if (!p->is_arrival) {
+        struct arrival *copy = arrival_copy_of(p);
+        if (copy && p->call) {
+            /* It is held for the handler too, which may still answer through its own pointer. */
+            copy->holds++;
+            copy->parcel.call = p->call;
+            p->call = 0;
+            p->heir = &copy->parcel;
+        }
+        return copy;
+    }
     if (!arrival_own_bytes(arrival_of(p)))
         return NULL;
     arrival_of(p)->holds++;
@@ -141,6 +153,74 @@ void handles_orphan(struct lane *lane)
     }
 }
 
+/* ---- Replying ---- */
+
+static parcel *debtor_of(parcel *p)
+{
+    return p->heir ? p->heir : p;
+}
+
+bool parcel_wants_reply(parcel *p)
+{
+    struct lane *lane = lane_of(p);
+    if (!lane)
+        return false;
+    lane_lock(lane);
+    bool wants_reply = debtor_of(p)->call != 0;
+    lane_unlock(lane);
+    return wants_reply;
+}
+
+static int send_reply(parcel *request, const parcel_message *reply, parcel_error *error)
+{
+    struct stream *stream = request->stream;
+    struct stream *replies = NULL;
+    uint64_t call = request->call;
+    if (!call)
+        return fail(error, PARCEL_ESTATE, "the parcel is not a call, or has been answered");
+    int status = stream_open(stream->lane, stream->peer->id, stream->channel, STREAM_REPLIES,
+                             &replies, error);
+    if (status < 0)
+        return status;
+    /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
+    request->call = 0;
+    stream_hold(stream);
+    status = sender_post_on(replies, reply, call, error);
+    if (status == 0)
+        outbox_forgo_note(stream);
+    else if (request->stream)
+        request->call = call;
+    else
+        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_NO_REPLY, .c = call});
+    stream_drop(stream);
+    return status;
+}
+
+static int answer(parcel *request, parcel_message reply, enum wire_reply_action action,
+                  parcel_error *error)
+{
+    struct lane *lane = lane_of(request);
+    if (!lane)
+        return fail(error, PARCEL_ESTATE, "the parcel's port has closed");
+    reply.action = action;
+    lane_lock(lane);
+    int status = send_reply(debtor_of(request), &reply, error);
+    lane_unlock(lane);
+    return status;
+}
+
+int parcel_reply(parcel *request, const parcel_message *reply, parcel_error *error)
+{
+    return answer(request, *reply, WIRE_REPLY, error);
+}
+
+int parcel_reply_error(parcel *request, const char *text)
+{
+    parcel_message reply = {.body = text,
+                            .body_size = strnlen(text, sizeof((parcel_error *)NULL)->text)};
+    return answer(request, reply, WIRE_REPLY_ERROR, NULL);
+}
+
 /* ---- Fetching ---- */
 
 static void fetch_doomed(struct fetch *fetch)
@@ -208,7 +288,7 @@ static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_complet
         sort_chunks(arrival, into, &mine->fetch);
     }
     if (arrival && mine->fetch.range_count > 0) {
-        mine->send = arrival->send;
+        mine->send = arrival->tags.send;
         arrival->owes_note = false; /* the promised note is now the fetch's to send */
         reader_fetch(stream, &mine->fetch, FETCH_BACKGROUND);
         return 0;

@@ -38,8 +38,13 @@ static void drop(struct lane *lane, struct link_packet *packet, const char *what
 static bool take_note(struct stream *stream, const struct wire_note *note)
 {
     switch (note->kind) {
-    case WIRE_NOTE_DONE:
+    case WIRE_NOTE_NO_REPLY:
+        calls_refused(stream, note->c, PARCEL_ENOREPLY);
+        return true;
     case WIRE_NOTE_NO_ACTION:
+        calls_refused(stream, note->c, PARCEL_ENOACTION);
+        return sender_take_note(stream, note);
+    case WIRE_NOTE_DONE:
         return sender_take_note(stream, note);
     case WIRE_NOTE_FLUSH:
     case WIRE_NOTE_HANDLED:
@@ -149,20 +154,27 @@ static struct stream *known_stream(const struct lane *lane, const struct wire_he
 {
     const struct route *route =
         header->source < lane->route_count ? lane->routes[header->source] : NULL;
-    return route && header->channel < route->channels ? route->streams[header->channel] : NULL;
+    return route && header->channel < route->stream_count ? route->streams[header->channel] : NULL;
 }
 
-/* Fails with ENOMEM, or with something else for a packet that is not ours. */
+/* Fails with ENOMEM if the packet must wait, for memory or for its guest's handshake to end; or
+ * with something else for a packet that is not ours. */
 static int find_stream(struct rail *rail, const struct wire_header *header, struct stream **stream)
 {
     struct lane *lane = rail->lane;
     *stream = known_stream(lane, header);
     if (likely(*stream))
         return is_from((*stream)->peer, rail, header) ? 0 : PARCEL_EINVAL;
-    const struct peer *peer = peers_at(&lane->engine->peers, header->source);
-    if (!is_from(peer, rail, header) || lane_of_channel(lane->engine, header->channel) != lane)
-        return PARCEL_EINVAL;
-    return stream_open(lane, peer->id, header->channel, stream, NULL);
+    struct peer *peer = peers_hold_slot(lane->engine, header->source);
+    uint32_t channel = header->channel / STREAM_KINDS;
+    int status = !peer && peers_is_joining(lane->engine, header->source, header->token)
+                     ? PARCEL_ENOMEM
+                     : PARCEL_EINVAL;
+    if (is_from(peer, rail, header) && lane_of_channel(lane->engine, channel) == lane)
+        status = stream_open(lane, peer->id, channel, header->channel % STREAM_KINDS, stream, NULL);
+    if (peer)
+        peer_drop(lane->engine, peer);
+    return status;
 }
 
 __attribute__((noinline)) static void route(struct link_packet *packet)

@@ -57,6 +57,14 @@ int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, par
                                        : fail_plainly(error, PARCEL_ENOMEM);
 }
 
+static void announce_peers(struct lane *lane)
+{
+    lane_leave_for_callback(lane);
+    while (peers_announce_one(lane->engine))
+        continue;
+    lane_return_from_callback(lane);
+}
+
 void lane_shut(struct lane *lane)
 {
     lane_lock(lane);
@@ -69,7 +77,7 @@ void lane_shut(struct lane *lane)
         completions_run(lane);
         events_announce(lane);
     }
-    peers_announce(lane);
+    announce_peers(lane);
     lane_unlock(lane);
 }
 
@@ -81,6 +89,7 @@ void lane_destroy(struct lane *lane)
         rail_destroy(&lane->rails[rail]);
     cache_empty(&lane->cache);
     ids_destroy(&lane->sends);
+    calls_destroy(&lane->calls);
     free(lane->routes);
 }
 
@@ -100,9 +109,9 @@ static void do_chores(struct lane *lane)
         backlog_offer_room(lane);
     if (chores & CHORE_OFFER_MEMORY)
         receiver_offer_memory(lane);
-    if (chores & CHORE_BURY_PEERS) {
+    if (chores & CHORE_REVIEW_PEERS) {
         streams_bury_lost(lane);
-        peers_announce(lane);
+        announce_peers(lane);
     }
     lane_note_progress(lane);
 }
@@ -142,6 +151,7 @@ static void tick_if_due(struct lane *lane)
 {
     lane->clock_is_stale = false;
     uint64_t now = lane->engine->host->now(lane->engine->host);
+    calls_expire(lane, now);
     if (now < lane->next_tick)
         return;
     lane->next_tick = now + WATCHDOG_TICK;
@@ -183,16 +193,20 @@ bool lane_progress(struct lane *lane)
     lane_poll(lane);
     if (unlikely(has_retries(lane)))
         retry(lane);
+    /* Before the handlers, so that a guest is announced before its first parcel. */
+    if (unlikely(atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+        do_chores(lane);
     for (int i = 0; i < STREAMS_PER_PASS && !list_empty(&lane->to_receive); i++)
         receiver_run(container_of(list_pop(&lane->to_receive), struct stream, in_receive));
+    if (unlikely(lane->pass % PASSES_PER_CLOCK_READING == 0 || lane->clock_is_stale ||
+                 lane->calls.deadlines.count > 0))
+        tick_if_due(lane);
     if (!list_empty(&lane->completions))
         completions_run(lane);
-    if (unlikely(lane->own_chores | atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+    if (unlikely(lane->own_chores))
         do_chores(lane);
     if (unlikely(!list_empty(&lane->eventful)))
         events_announce(lane);
-    if (unlikely(lane->pass % PASSES_PER_CLOCK_READING == 0 || lane->clock_is_stale))
-        tick_if_due(lane);
     if (!list_empty(&lane->to_transmit))
         transmit(lane);
     return lane_progress_mark(lane) != before;
@@ -222,13 +236,16 @@ bool lane_arm(struct lane *lane, struct rest *rest)
     lane->clock_is_stale = true;
     if (lane->armed_for_tick)
         rest->until = min_u64(rest->until, lane->next_tick);
+    lane->armed_until = timers_next_due(&lane->calls.deadlines);
+    rest->until = min_u64(rest->until, lane->armed_until);
     return true;
 }
 
 void lane_wake_if_needed(struct lane *lane)
 {
     bool unforeseen = (has_retries(lane) && !lane->armed_for_retries) ||
-                      (!list_empty(&lane->watched) && !lane->armed_for_tick);
+                      (!list_empty(&lane->watched) && !lane->armed_for_tick) ||
+                      timers_next_due(&lane->calls.deadlines) < lane->armed_until;
     if (!unforeseen && !has_work(lane))
         return;
     lane->armed = false;

@@ -5,6 +5,7 @@
 #include "base/biased_lock.h"
 #include "base/ids.h"
 #include "engine/backlog.h"
+#include "engine/calls.h"
 #include "engine/engine.h"
 #include "engine/rail.h"
 #include "memory/budget.h"
@@ -12,7 +13,7 @@
 
 /* Work for the next pass, which any thread can ask for without the lane's lock. */
 enum chore {
-    CHORE_BURY_PEERS = 1 << 0,   /* a peer has been lost */
+    CHORE_REVIEW_PEERS = 1 << 0, /* a peer has come or gone */
     CHORE_OFFER_ROOM = 1 << 1,   /* send budget has been freed */
     CHORE_OFFER_MEMORY = 1 << 2, /* receive budget has been freed */
     CHORE_LOOK_AGAIN = 1 << 3,   /* nothing but a pass, after which waiters test their conditions */
@@ -23,6 +24,7 @@ struct lane {
     bool armed; /* a thread may be asleep, trusting the lane to wake it */
     bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
     bool clock_is_stale;
+    uint64_t armed_until;
     unsigned own_chores; /* asked for under the lock */
     atomic_uint chores;
     uint64_t pass;             /* counts passes; parcels sent within one are batched */
@@ -43,11 +45,13 @@ struct lane {
     struct rail rails[RAIL_COUNT];
     struct cache cache;
     struct ids sends;
+    struct calls calls;
     struct budget send_budgets[ACCOUNTS], receive_budget;
     size_t window_growth; /* receive budget left for widening windows */
     struct list streams;
-    struct list kept;       /* arrivals that the user has handles to */
-    struct peer *unflushed; /* a lost peer whose loss no flush has reported */
+    struct list kept; /* arrivals that the user has handles to */
+    struct peer
+        *unflushed; /* held: a peer whose end, with parcels unhandled, no flush has reported */
     struct counters counters;
 };
 
@@ -110,12 +114,12 @@ static inline void lane_note_progress(struct lane *lane)
     atomic_store_explicit(&lane->progress, lane_progress_mark(lane) + 1, memory_order_release);
 }
 
-/* For a change that a barrier or drain may be waiting for, and that no packet need follow. */
+/* For a change that a barrier, drain or parting may be waiting for, and that no packet need follow.
+ */
 static inline void lane_nudge_collectives(struct lane *lane)
 {
-    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-        if (atomic_load_explicit(&lane->engine->collectives[kind].is_awaited, memory_order_relaxed))
-            lane->own_chores |= CHORE_LOOK_AGAIN;
+    if (atomic_load_explicit(&lane->engine->gatherings, memory_order_relaxed) > 0)
+        lane->own_chores |= CHORE_LOOK_AGAIN;
 }
 
 static inline void lane_count_transfer(struct lane *lane, bool begins)

@@ -126,7 +126,7 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
         .flags = (stream->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
         .window_log2 = credit->own_window_log2 & 31U,
         .note_count = (uint8_t)note_count,
-        .channel = (uint8_t)stream->channel,
+        .channel = (uint8_t)stream_number(stream->channel, stream->kind),
         .sequence = (uint16_t)credit->sent,
         .received = (uint16_t)credit->received,
         .token = stream->peer->token,

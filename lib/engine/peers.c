@@ -1,4 +1,4 @@
-/* Adds peers to the directory, and records their loss. */
+/* Adds peers to the directory, records how they end, and frees the guests that have gone. */
 #include "engine/peers.h"
 
 #include "base/error.h"
@@ -15,142 +15,336 @@ void peers_init(struct peers *peers)
     list_init(&peers->news);
 }
 
+static void peer_free(struct peer *peer)
+{
+    if (peer)
+        free(peer->reason);
+    free(peer);
+}
+
 void peers_destroy(struct peers *peers)
 {
-    for (size_t slot = 0; slot < peers->slot_count; slot++) {
-        if (peers->slots[slot])
-            free(peers->slots[slot]->reason);
-        free(peers->slots[slot]);
-    }
+    for (size_t slot = 0; slot < peers->slot_count; slot++)
+        peer_free(peers->slots[slot].peer);
     free(peers->slots);
 }
 
-static struct peer *peer_from_card(const struct engine *engine, const struct wire_card *card,
-                                   const unsigned char *names, size_t names_size)
+/* ---- Arrivals ---- */
+
+/* It is held once, for the directory. */
+static int peer_from_card(const struct engine *engine, const unsigned char *bytes, size_t size,
+                          struct peer **made, parcel_error *error)
 {
-    struct peer *peer = malloc(sizeof *peer + names_size);
+    struct wire_card card;
+    int status = wire_parse_card(bytes, size, &engine->card, &card, error);
+    if (status < 0)
+        return status;
+    struct peer *peer = *made = malloc(sizeof *peer + size - sizeof card);
     if (!peer)
-        return NULL;
+        return fail(error, PARCEL_ENOMEM, "could not be recorded: out of memory");
     *peer = (struct peer){
-        .token = card->incarnation + engine->card.incarnation,
-        .max_parcel = card->max_parcel,
-        .packet_size = card->packet_size,
-        .lanes = card->lanes,
-        .channels = (uint16_t)min_u64(card->channels, engine->card.channels),
-        .first_window_log2 = (uint8_t)card->window_log2,
+        .token = card.incarnation + engine->card.incarnation,
+        .max_parcel = card.max_parcel,
+        .packet_size = card.packet_size,
+        .lanes = card.lanes,
+        .channels = (uint16_t)min_u64(card.channels, engine->card.channels),
+        .first_window_log2 = (uint8_t)card.window_log2,
+        .rail = RAIL_FABRIC,
+        .holds = 1,
     };
     list_init(&peer->in_news);
-    memcpy(peer->names, names, names_size);
-    return peer;
+    memcpy(peer->names, bytes + sizeof card, size - sizeof card);
+    return 0;
+}
+
+static bool grow(struct peers *peers, size_t count)
+{
+    if (count > peers->capacity) {
+        size_t capacity = max_u64(count, 2 * peers->capacity);
+        struct peer_slot *slots = realloc(peers->slots, capacity * sizeof *slots);
+        if (!slots)
+            return false;
+        peers->slots = slots;
+        peers->capacity = capacity;
+    }
+    while (peers->slot_count < count)
+        peers->slots[peers->slot_count++] = (struct peer_slot){0};
+    return true;
 }
 
 int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char *card, size_t size,
                     parcel_error *error)
 {
-    struct peers *peers = &engine->peers;
-    struct wire_card theirs;
+    struct peer *peer = NULL;
     parcel_error mismatch;
-    if (wire_parse_card(card, size, &engine->card, &theirs, &mismatch) < 0)
-        return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
-    if (!peers->slots) {
-        peers->slots = calloc(engine->ranks, sizeof(struct peer *));
-        peers->slot_count = peers->slots ? engine->ranks : 0;
-    }
-    struct peer *peer =
-        peers->slots ? peer_from_card(engine, &theirs, card + sizeof theirs, size - sizeof theirs)
-                     : NULL;
-    if (!peer)
+    if (!grow(&engine->peers, engine->ranks))
         return fail_plainly(error, PARCEL_ENOMEM);
+    if (peer_from_card(engine, card, size, &peer, &mismatch) < 0 || !peer)
+        return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
     peer->id = rank;
     peer->our_slot = (uint32_t)engine->rank;
     peer->rail = rank == engine->rank ? RAIL_SELF : RAIL_FABRIC;
-    peers->slots[rank] = peer;
+    peer->was_announced = true;
+    engine->peers.slots[rank].peer = peer;
     return 0;
 }
 
-struct peer *peers_at(struct peers *peers, uint32_t slot)
+static bool seat(struct peers *peers, struct peer *guest)
 {
+    if (peers->first_free == 0) {
+        if (peers->slot_count == MAX_PEER_SLOTS || !grow(peers, peers->slot_count + 1))
+            return false;
+        peers->first_free = (uint32_t)peers->slot_count - 1;
+    }
+    struct peer_slot *slot = &peers->slots[peers->first_free];
+    guest->id = (uint64_t)++slot->generation << 32 | peers->first_free;
+    peers->first_free = slot->next_free;
+    slot->peer = guest;
+    peers->guest_count++;
+    return true;
+}
+
+int peers_admit(struct engine *engine, const unsigned char *card, size_t size, uint64_t token,
+                struct peer **guest, parcel_error *error)
+{
+    struct peers *peers = &engine->peers;
+    struct peer *peer = NULL;
+    int status = peer_from_card(engine, card, size, &peer, error);
+    if (!peer)
+        return status;
+    peer->token = token;
+    peer->first_window_log2 = WIRE_GUEST_WINDOW_LOG2;
+    peer->was_contacted = true;
+    peer->holds = 2;
     lock_acquire(&peers->lock);
-    struct peer *peer = slot < peers->slot_count ? peers->slots[slot] : NULL;
+    bool is_seated = peers->ending == 0 && seat(peers, peer);
+    lock_release(&peers->lock);
+    *guest = is_seated ? peer : NULL;
+    if (is_seated)
+        return 0;
+    free(peer);
+    return fail(error, PARCEL_ENOMEM, "came when this port could take no more guests");
+}
+
+/* The list holds the peer. */
+static void add_news(struct peers *peers, struct peer *peer, parcel_event_kind kind)
+{
+    if (!list_linked(&peer->in_news)) {
+        peer_hold(peer);
+        list_append(&peers->news, &peer->in_news);
+    }
+    peer->news |= (uint8_t)(1U << kind);
+}
+
+void peers_welcome(struct engine *engine, struct peer *guest, uint32_t our_slot)
+{
+    lock_acquire(&engine->peers.lock);
+    guest->our_slot = our_slot;
+    guest->was_announced = peer_lives(guest);
+    if (guest->was_announced)
+        add_news(&engine->peers, guest, PARCEL_EVENT_PEER_JOINED);
+    lock_release(&engine->peers.lock);
+    lanes_assign(engine, CHORE_REVIEW_PEERS);
+}
+
+void peer_contact(struct engine *engine, struct peer *peer)
+{
+    if (peer->id == engine->rank || peer->was_contacted ||
+        atomic_exchange(&peer->was_contacted, true))
+        return;
+    log_line(&engine->log, LOG_LEVEL_DEBUG, "first contact with rank %" PRIu64, peer->id);
+    if (engine->host->contacted)
+        engine->host->contacted(engine->host, peer);
+}
+
+/* ---- Holding ---- */
+
+struct peer *peers_hold_slot(struct engine *engine, uint32_t slot)
+{
+    struct peers *peers = &engine->peers;
+    lock_acquire(&peers->lock);
+    struct peer *peer = slot < peers->slot_count ? peers->slots[slot].peer : NULL;
+    if (peer && peer->was_announced)
+        peer_hold(peer);
+    else
+        peer = NULL;
     lock_release(&peers->lock);
     return peer;
 }
 
+bool peers_is_joining(struct engine *engine, uint32_t slot, uint64_t token)
+{
+    struct peers *peers = &engine->peers;
+    lock_acquire(&peers->lock);
+    const struct peer *peer = slot < peers->slot_count ? peers->slots[slot].peer : NULL;
+    bool is_joining = peer && peer->token == token && peer_lives(peer);
+    lock_release(&peers->lock);
+    return is_joining;
+}
+
+static int explain_absence(struct engine *engine, parcel_peer id, parcel_error *error)
+{
+    struct peers *peers = &engine->peers;
+    uint32_t slot = (uint32_t)id;
+    lock_acquire(&peers->lock);
+    bool was_a_guest =
+        slot < peers->slot_count && id >> 32 != 0 && id >> 32 <= peers->slots[slot].generation;
+    lock_release(&peers->lock);
+    if (was_a_guest)
+        return fail_peer(error, PARCEL_EPEER, id, "peer %" PRIu64 " has gone", id);
+    return fail(error, PARCEL_EINVAL, "there is no peer %" PRIu64 "; the job's ranks are 0 to %zu",
+                id, engine->ranks - 1);
+}
+
+int peers_hold(struct engine *engine, parcel_peer id, struct peer **peer, parcel_error *error)
+{
+    struct peer *found = peers_hold_slot(engine, (uint32_t)id);
+    *peer = found && found->id == id && peer_lives(found) ? found : NULL;
+    if (*peer)
+        return 0;
+    int status = found && found->id == id ? peer_explain_status(engine, found, error)
+                                          : explain_absence(engine, id, error);
+    if (found)
+        peer_drop(engine, found);
+    return status;
+}
+
 int peers_check(struct engine *engine, parcel_peer id, parcel_error *error)
 {
-    const struct peer *peer = peers_at(&engine->peers, (uint32_t)id);
-    if (!peer || peer->id != id)
-        return fail(error, PARCEL_EINVAL,
-                    "there is no peer %" PRIu64 "; the job's ranks are 0 to %zu", id,
-                    engine->ranks - 1);
-    return peer_lives(peer) ? 0 : peer_explain_status(peer, error);
+    struct peer *peer = NULL;
+    int status = peers_hold(engine, id, &peer, error);
+    if (peer)
+        peer_drop(engine, peer);
+    return status;
+}
+
+/* Under the lock, since a holder can appear from the directory until the peer is out of it. */
+void peer_drop(struct engine *engine, struct peer *peer)
+{
+    struct peers *peers = &engine->peers;
+    lock_acquire(&peers->lock);
+    bool is_last = --peer->holds == 0;
+    if (is_last) {
+        struct peer_slot *slot = &peers->slots[(uint32_t)peer->id];
+        slot->peer = NULL;
+        peers->guest_count--;
+        if (slot->generation < INT32_MAX) { /* or else it is retired, so that no id comes twice */
+            slot->next_free = peers->first_free;
+            peers->first_free = (uint32_t)peer->id;
+        }
+    }
+    lock_release(&peers->lock);
+    if (is_last)
+        peer_free(peer);
+}
+
+/* ---- Departures ---- */
+
+/* With no reason, it has left. */
+static void end(struct engine *engine, struct peer *peer, const char *reason)
+{
+    struct peers *peers = &engine->peers;
+    lock_acquire(&peers->lock);
+    bool is_new = peer_lives(peer);
+    if (is_new) {
+        peer->reason = reason ? strdup(reason) : NULL;
+        peer->has_left = !reason;
+        atomic_store(&peer->status, PARCEL_EPEER);
+        peers->lost_count += reason && peer->was_announced;
+        if (peer->was_announced && (reason || peer_is_guest(peer)))
+            add_news(peers, peer, reason ? PARCEL_EVENT_PEER_LOST : PARCEL_EVENT_PEER_LEFT);
+        if (reason && !peer_is_guest(peer) && peers->first_lost_rank == PARCEL_NO_PEER)
+            peers->first_lost_rank = peer->id;
+        peer->holds -= peer_is_guest(peer); /* the directory's; our caller has another */
+    }
+    lock_release(&peers->lock);
+    if (!is_new)
+        return;
+    if (reason)
+        log_line(&engine->log, LOG_LEVEL_WARN, "peer %" PRIu64 " is lost: %s", peer->id, reason);
+    lanes_assign(engine, CHORE_REVIEW_PEERS);
+    if (engine->host->peers_changed)
+        engine->host->peers_changed(engine->host);
 }
 
 void peer_fail(struct engine *engine, struct peer *peer, const char *format, ...)
 {
-    struct peers *peers = &engine->peers;
     char reason[sizeof((parcel_error *)NULL)->text];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(reason, sizeof reason, format, arguments);
     va_end(arguments);
-
-    lock_acquire(&peers->lock);
-    bool is_news = peer_lives(peer);
-    if (is_news) {
-        peer->reason = strdup(reason);
-        atomic_store(&peer->status, PARCEL_EPEER);
-        list_append(&peers->news, &peer->in_news);
-        peers->lost_count++;
-        if (peers->first_lost_rank == PARCEL_NO_PEER)
-            peers->first_lost_rank = peer->id;
-    }
-    lock_release(&peers->lock);
-    if (!is_news)
-        return;
-    log_line(&engine->log, LOG_LEVEL_WARN, "peer %" PRIu64 " is lost: %s", peer->id, reason);
-    lanes_assign(engine, CHORE_BURY_PEERS);
+    end(engine, peer, reason);
 }
 
-void peers_close_all(struct engine *engine)
+void peer_leave(struct engine *engine, struct peer *peer)
+{
+    end(engine, peer, NULL);
+}
+
+void peers_end_all(struct engine *engine, int status)
 {
     struct peers *peers = &engine->peers;
     lock_acquire(&peers->lock);
+    if (peers->ending == 0)
+        peers->ending = status;
     for (size_t slot = 0; slot < peers->slot_count; slot++)
-        if (peers->slots[slot] && peer_lives(peers->slots[slot]))
-            atomic_store(&peers->slots[slot]->status, PARCEL_ECLOSED);
+        if (peers->slots[slot].peer && peer_lives(peers->slots[slot].peer))
+            atomic_store(&peers->slots[slot].peer->status, status);
     lock_release(&peers->lock);
 }
 
-static struct peer *take_news(struct peers *peers)
+bool peers_have_news(struct peers *peers)
 {
     lock_acquire(&peers->lock);
-    struct peer *peer = list_empty(&peers->news)
-                            ? NULL
-                            : container_of(list_pop(&peers->news), struct peer, in_news);
+    bool have_news = !list_empty(&peers->news);
     lock_release(&peers->lock);
-    return peer;
+    return have_news;
 }
 
-void peers_announce(struct lane *lane)
+/* A peer stays in the list while it is being announced, so that no other thread can tell of its
+ * departure before its arrival has been told. */
+bool peers_announce_one(struct engine *engine)
 {
-    struct engine *engine = lane->engine;
-    for (struct peer *peer; (peer = take_news(&engine->peers)) != NULL;) {
+    struct peers *peers = &engine->peers;
+    struct peer *peer = NULL;
+    lock_acquire(&peers->lock);
+    list_each (node, &peers->news)
+        if (!peer && !container_of(node, struct peer, in_news)->is_being_announced)
+            peer = container_of(node, struct peer, in_news);
+    while (peer && peer->news) {
+        parcel_event_kind kind = peer->news & 1U << PARCEL_EVENT_PEER_JOINED
+                                     ? PARCEL_EVENT_PEER_JOINED
+                                     : (parcel_event_kind)log2_floor(peer->news);
         parcel_error error;
-        peer_explain_status(peer, &error);
-        lane_leave_for_callback(lane);
+        peer->news &= (uint8_t) ~(1U << kind);
+        peer->is_being_announced = true;
+        lock_release(&peers->lock);
+        bool is_loss =
+            kind == PARCEL_EVENT_PEER_LOST && peer_explain_status(engine, peer, &error) < 0;
         watchers_tell(&engine->watchers,
-                      &(parcel_event){PARCEL_EVENT_PEER_LOST, peer->id, 0, &error});
-        lane_return_from_callback(lane);
+                      &(parcel_event){kind, peer->id, 0, is_loss ? &error : NULL});
+        lock_acquire(&peers->lock);
+        peer->is_being_announced = false;
     }
+    if (peer)
+        list_remove(&peer->in_news);
+    lock_release(&peers->lock);
+    if (peer)
+        peer_drop(engine, peer);
+    return peer != NULL;
 }
 
-int peer_explain_status(const struct peer *peer, parcel_error *error)
+int peer_explain_status(const struct engine *engine, const struct peer *peer, parcel_error *error)
 {
     int status = atomic_load(&peer->status);
+    if (status == PARCEL_EABORTED)
+        return engine_explain_abort(engine, error);
     if (status == PARCEL_ECLOSED)
         return fail_peer(error, status, peer->id,
                          "the port closed with work pending for peer %" PRIu64, peer->id);
+    if (peer->has_left)
+        return fail_peer(error, status, peer->id, "peer %" PRIu64 " has left", peer->id);
     return fail_peer(error, status, peer->id, "peer %" PRIu64 " is lost: %s", peer->id,
                      peer->reason ? peer->reason : "out of memory");
 }

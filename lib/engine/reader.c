@@ -87,6 +87,7 @@ static void read_succeeded(struct read *read)
     struct stream *stream = read->stream;
     struct reader *reader = &stream->reader;
     watchdog_note_supply(&stream->watchdog);
+    stream->watchdog.has_read = true;
     if (!read->fetch && read->seal_value == reader->seal.value)
         reader->seals_confirmed++;
     else if (!read->fetch)
@@ -126,6 +127,7 @@ static bool post(struct read *read)
     if (!stream_link_accepted(stream, status, &stream->reader.refusals))
         return false;
     rail_track(stream->rail, &read->posted);
+    watchdog_watch(stream);
     stream_hold(stream);
     lane_note_progress(stream->lane);
     if (read->fetch) {

@@ -34,8 +34,11 @@ bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan)
         return true;
     if (receiver->read_ahead >= MAX_READ_AHEAD)
         return false; /* a delivery will bring us back */
-    if (!budget_lend(budget, &receiver->share,
-                     budget_terms(budget, &receiver->share, size, SIZE_MAX), size, loan)) {
+    if (stream->kind == STREAM_REPLIES) {
+        *loan =
+            (struct loan){.size = size}; /* the caller asked for it, so it waits for no budget */
+    } else if (!budget_lend(budget, &receiver->share,
+                            budget_terms(budget, &receiver->share, size, SIZE_MAX), size, loan)) {
         lane_count(lane, STALLS_MEMORY, !list_linked(&receiver->in_lane));
         list_append_once(&lane->want_memory, &receiver->in_lane);
         return false;
@@ -59,6 +62,10 @@ void receiver_repay(struct stream *stream, struct loan *loan)
     if (loan->size == 0)
         return;
     lane_discount(lane, HELD_BYTES, loan->size);
+    if (stream->kind == STREAM_REPLIES) {
+        loan->size = 0;
+        return;
+    }
     budget_repay(&lane->receive_budget, &stream->receiver.share, loan);
     if (was_oversize)
         lanes_assign(lane->engine, CHORE_OFFER_MEMORY);
@@ -82,20 +89,63 @@ static void count_handled(struct stream *stream, uint64_t count)
     lane_count(stream->lane, PARCELS_HANDLED, count);
 }
 
-/* Uses a promised note. */
-static void bounce(struct stream *stream, parcel_action action, uint64_t send)
+const struct action *receiver_action_for(const struct stream *stream, parcel_action action,
+                                         uint64_t call)
 {
-    outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_NO_ACTION, .a = send, .b = action});
+    return stream->kind == STREAM_REPLIES ? calls_expected(stream, call)
+                                          : actions_find(&stream->lane->engine->actions, action);
+}
+
+bool receiver_promise_notes(parcel *p, struct wire_tags tags)
+{
+    bool is_call = tags.call && p->stream->kind == STREAM_PARCELS;
+    if (!outbox_promise_note(p->stream))
+        return false;
+    if (is_call && !outbox_promise_note(p->stream)) {
+        outbox_forgo_note(p->stream);
+        return false;
+    }
+    p->call = is_call ? tags.call : 0;
+    return true;
+}
+
+void receiver_end_call(parcel *p)
+{
+    if (p->call)
+        outbox_note(p->stream, (struct wire_note){.kind = WIRE_NOTE_NO_REPLY, .c = p->call});
+    p->call = 0;
+}
+
+/* For a parcel that nobody wants. It uses up the promised notes, and leaves the chunks unread. */
+static void bounce(parcel *p, struct wire_tags tags)
+{
+    struct stream *stream = p->stream;
     stream->receiver.handled++;
+    if (stream->kind == STREAM_REPLIES) {
+        receiver_answer(stream, tags.send);
+        lane_count(stream->lane, LATE_REPLIES, 1);
+        return;
+    }
+    if (p->call)
+        outbox_forgo_note(stream);
+    p->call = 0;
+    outbox_note(stream,
+                (struct wire_note){
+                    .kind = WIRE_NOTE_NO_ACTION, .a = tags.send, .b = p->action, .c = tags.call});
     stream->receiver.unknown++;
     lane_count(stream->lane, PARCELS_NO_ACTION, 1);
 }
 
-static void handle(struct stream *stream, const struct action *action, struct parcel *p)
+static void handle(struct stream *stream, const struct action *action, parcel *p,
+                   struct wire_tags tags)
 {
-    lane_leave_for_callback(stream->lane);
-    action->handler(p, action->arg);
-    lane_return_from_callback(stream->lane);
+    if (stream->kind == STREAM_REPLIES) {
+        calls_deliver(stream, tags.call, p);
+    } else {
+        lane_leave_for_callback(stream->lane);
+        action->handler(p, action->arg);
+        lane_return_from_callback(stream->lane);
+    }
     count_handled(stream, 1);
 }
 
@@ -144,20 +194,23 @@ static bool handle_plain_run(struct stream *stream)
     return true;
 }
 
-/* The note goes before the handler runs, so that it can ride with the handler's reply. */
-static void handle_in_place(struct stream *stream, const struct wire_record *record)
+/* The note goes before the handler runs, so that it can ride with what the handler sends. */
+static void handle_in_place(parcel *p, const struct wire_record *record)
 {
-    const struct action *action = actions_find(&stream->lane->engine->actions, record->action);
+    struct stream *stream = p->stream;
+    const struct action *action = receiver_action_for(stream, record->action, record->tags.call);
+    p->action = record->action;
+    p->body = record->bytes;
+    p->body_size = record->size;
     if (!action) {
-        bounce(stream, record->action, record->tags.send);
+        bounce(p, record->tags);
         return;
     }
-    struct parcel p = parcel_from(stream);
-    p.action = record->action;
-    p.body = record->bytes;
-    p.body_size = record->size;
     receiver_answer(stream, record->tags.send);
-    handle(stream, action, &p);
+    handle(stream, action, p, record->tags);
+    receiver_end_call(p);
+    if (p->heir)
+        arrival_drop(container_of(p->heir, struct arrival, parcel));
 }
 
 static void dequeue(struct arrival *arrival)
@@ -170,7 +223,7 @@ static void dequeue(struct arrival *arrival)
 static void deliver(struct stream *stream, struct arrival *arrival)
 {
     const struct action *action =
-        actions_find(&stream->lane->engine->actions, arrival->parcel.action);
+        receiver_action_for(stream, arrival->parcel.action, arrival->tags.call);
     bool suits = action && arrival->state == ARRIVAL_READY &&
                  (arrival->parcel.chunk_count == 0 || action->two_phase == arrival->two_phase);
     dequeue(arrival);
@@ -179,10 +232,10 @@ static void deliver(struct stream *stream, struct arrival *arrival)
         if (!arrival->two_phase || arrival->remainder.chunks == 0)
             arrival_answer(arrival);
         reader_pump(stream); /* the next parcels are read while this one is handled */
-        handle(stream, action, &arrival->parcel);
+        handle(stream, action, &arrival->parcel, arrival->tags);
     } else {
         arrival->owes_note = false;
-        bounce(stream, arrival->parcel.action, arrival->send);
+        bounce(&arrival->parcel, arrival->tags);
     }
     arrival_drop(arrival);
 }
@@ -207,7 +260,7 @@ static void advance_waiting(struct stream *stream)
             /* An earlier parcel's handler may yet add the action, so only the first is sent back.
              */
             const struct action *action =
-                actions_find(&stream->lane->engine->actions, arrival->parcel.action);
+                receiver_action_for(stream, arrival->parcel.action, arrival->tags.call);
             if (!action && arrival != first_in_queue(receiver))
                 return;
             if (!action) {
@@ -230,7 +283,7 @@ static bool take_record(struct stream *stream)
 {
     struct receiver *receiver = &stream->receiver;
     bool is_next = list_empty(&receiver->queue);
-    if (likely(is_next && handle_plain_run(stream)))
+    if (likely(is_next && stream->kind == STREAM_PARCELS && handle_plain_run(stream)))
         return true;
     struct wire_cursor after = receiver->records;
     struct wire_record record;
@@ -240,8 +293,9 @@ static bool take_record(struct stream *stream)
         return false;
     }
     struct arrival *arrival = NULL;
+    struct parcel p = parcel_from(stream);
     bool in_place = is_next && !(record.flags & WIRE_MANIFEST);
-    if (in_place ? !outbox_promise_note(stream)
+    if (in_place ? !receiver_promise_notes(&p, record.tags)
                  : arrival_create(stream, &record, is_next, &arrival) != ARRIVAL_OK) {
         stream_lacks(stream, SHORT_OF_MEMORY);
         return false;
@@ -249,7 +303,7 @@ static bool take_record(struct stream *stream)
     receiver->records = after;
     pay_for(stream, 1);
     if (in_place) {
-        handle_in_place(stream, &record);
+        handle_in_place(&p, &record);
         return true;
     }
     list_append(&receiver->queue, &arrival->in_order);

@@ -9,6 +9,9 @@
 #include "memory/budget.h"
 #include "wire/parse.h"
 
+#include <parcel/parcel.h>
+
+struct action;
 struct arrival;
 struct lane;
 struct stream;
@@ -33,6 +36,13 @@ void receiver_abandon(struct stream *stream);
 void receiver_offer_memory(struct lane *lane);
 
 /* For arrivals. */
+/* NULL if the parcel has no handler, or is a reply that nobody wants. */
+const struct action *receiver_action_for(const struct stream *stream, parcel_action action,
+                                         uint64_t call);
+/* Promises a note for the sender, and for a call one more, which makes `p` owe an answer. */
+bool receiver_promise_notes(parcel *p, struct wire_tags tags);
+/* Tells the caller if `p` is a call that will now never be answered. */
+void receiver_end_call(parcel *p);
 bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan);
 void receiver_repay(struct stream *stream, struct loan *loan);
 /* A read of the arrival's has ended. */

@@ -16,6 +16,7 @@ struct send {
     struct completion completion;
     struct list in_stream;
     unsigned awaits;
+    uint64_t call;
     uint64_t id; /* while it awaits a note */
     struct loan loan;
     unsigned char *staging; /* a spilled manifest, then copies of pieces that were not lent */
@@ -74,7 +75,8 @@ bool sender_take_note(struct stream *stream, const struct wire_note *note)
     if (!matches && !(bounced && note->a == 0))
         return false;
     if (bounced)
-        flush_note_bounce(stream, (parcel_action)note->b, send && send->completion.callbacks.done);
+        flush_note_bounce(stream, (parcel_action)note->b,
+                          note->c || (send && send->completion.callbacks.done));
     if (send)
         stop_awaiting(send, AWAITS_NOTE, bounced ? PARCEL_ENOACTION : 0);
     return true;
@@ -112,7 +114,7 @@ static int make_seal(struct stream *stream)
         stream_give_memory(stream, word);
         return status;
     }
-    uint64_t unique[] = {stream->peer->token, stream->channel};
+    uint64_t unique[] = {stream->peer->token, stream_number(stream->channel, stream->kind)};
     sender->seal =
         (struct wire_seal){pin_address(sender->seal_pin, word), pin_key(sender->seal_pin),
                            text_hash(unique, sizeof unique) | 1};
@@ -123,6 +125,12 @@ static int make_seal(struct stream *stream)
 static bool lends_buffers(const parcel_message *message)
 {
     return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
+}
+
+static bool needs_note(const parcel_message *message, const struct wire_plan *plan)
+{
+    return completion_is_wanted(&message->completion) || plan->remote_count > 0 ||
+           plan->flags & WIRE_SPILLED;
 }
 
 static size_t staging_size(const parcel_message *message, const struct wire_plan *plan)
@@ -216,7 +224,7 @@ static int send_create(struct stream *stream, const parcel_message *message,
     /* The user's callbacks are added on acceptance, so that a refusal runs none. */
     completion_begin(&send->completion, stream, &(parcel_completion){0});
     *created = send;
-    if (plan->flags & WIRE_TAGGED && (send->id = ids_add(&stream->lane->sends, send)) == 0)
+    if (needs_note(message, plan) && (send->id = ids_add(&stream->lane->sends, send)) == 0)
         return PARCEL_ENOMEM;
     if (staging && (send->staging = stream_take_memory(stream, staging)) == NULL)
         return PARCEL_ENOMEM;
@@ -226,7 +234,8 @@ static int send_create(struct stream *stream, const parcel_message *message,
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
 static int explain_pin_refusal(struct stream *stream, int status, parcel_error *error)
 {
-    if (status != PARCEL_ENOMEM || list_empty(&stream->sender.sends))
+    if (status != PARCEL_ENOMEM || list_empty(&stream->sender.sends) ||
+        stream->kind == STREAM_REPLIES)
         return fail(error, status, "%s", stream->rail->link->trouble.text);
     backlog_await_pins(stream);
     return PARCEL_EAGAIN;
@@ -246,7 +255,7 @@ static int prepare(struct send *send, const parcel_message *message, const struc
     lane_unlock(stream->lane);
     fill_staging(send, message, plan);
     lane_lock(stream->lane);
-    return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
+    return peer_lives(stream->peer) ? 0 : stream_explain_end(stream, error);
 }
 
 static int enqueue(struct send *send, const parcel_message *message, struct wire_plan *plan)
@@ -271,7 +280,7 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
         return status;
 
     struct wire_arrangement arranged = {
-        .tags.send = send->id, .seal = stream->sender.seal, .remote = send->remote};
+        .tags = {send->id, send->call}, .seal = stream->sender.seal, .remote = send->remote};
     if (plan->flags & WIRE_SPILLED)
         arranged.manifest = extent_of(send->pins[0], send->staging, plan->manifest_size);
     size_t written = wire_write_record(record, plan, message, &arranged);
@@ -290,11 +299,13 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
     return 0;
 }
 
-static int post_followed(struct stream *stream, const parcel_message *message,
+static int post_followed(struct stream *stream, const parcel_message *message, uint64_t call,
                          struct wire_plan *plan, parcel_error *error)
 {
     struct send *send = NULL;
     int status = send_create(stream, message, plan, &send);
+    if (send)
+        send->call = call;
     if (status < 0)
         explain_refusal(status, error);
     else if ((status = prepare(send, message, plan, error)) == 0 &&
@@ -305,15 +316,17 @@ static int post_followed(struct stream *stream, const parcel_message *message,
     return status;
 }
 
-static int post_copied(struct stream *stream, const parcel_message *message,
+static int post_copied(struct stream *stream, const parcel_message *message, uint64_t call,
                        const struct wire_plan *plan, parcel_error *error)
 {
     unsigned char *record = NULL;
     int status = outbox_reserve(stream, plan->record_size, plan->record_size, NULL, &record);
     if (status < 0)
         return explain_refusal(status, error);
-    outbox_commit(stream, wire_write_record(record, plan, message, &(struct wire_arrangement){0}),
-                  NULL, NULL, urgency_of(message));
+    outbox_commit(
+        stream,
+        wire_write_record(record, plan, message, &(struct wire_arrangement){.tags.call = call}),
+        NULL, NULL, urgency_of(message));
     return 0;
 }
 
@@ -344,20 +357,22 @@ static int check_pieces(const struct stream *stream, const parcel_message *messa
     return 0;
 }
 
-static int post_on(struct stream *stream, const parcel_message *message, parcel_error *error)
+static int post_on(struct stream *stream, const parcel_message *message, uint64_t call,
+                   parcel_error *error)
 {
     const struct link_traits *traits = &stream->rail->link->traits;
     int status = check_pieces(stream, message, error);
     if (status < 0)
         return status;
     struct wire_limits limits = {outbox_record_limit(stream), traits->small_chunk};
-    struct wire_plan plan = wire_plan(message, completion_is_wanted(&message->completion), limits);
-    if (!lends_buffers(message) && !(plan.flags & WIRE_TAGGED))
-        return post_copied(stream, message, &plan, error);
+    struct wire_plan plan =
+        wire_plan(message, call || completion_is_wanted(&message->completion), limits);
+    if (!lends_buffers(message) && !needs_note(message, &plan))
+        return post_copied(stream, message, call, &plan, error);
     size_t largest = lends_buffers(message) ? wire_gather_candidate(&plan, message) : WIRE_NO_PIECE;
     if (largest != WIRE_NO_PIECE && wire_piece(message, largest).size >= traits->gather_size)
         plan.gathered = largest;
-    return post_followed(stream, message, &plan, error);
+    return post_followed(stream, message, call, &plan, error);
 }
 
 static inline bool takes_plain(const struct stream *stream, const void *body, size_t size)
@@ -406,7 +421,7 @@ static bool is_plain(const parcel_message *message)
 static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
 {
     struct stream *stream = NULL;
-    int status = stream_open(lane, message->to, message->channel, &stream, error);
+    int status = stream_open(lane, message->to, message->channel, STREAM_PARCELS, &stream, error);
     if (status < 0)
         return status;
     /* Credit may be waiting in the link. Without it, a caller that only sends would fill the whole
@@ -418,21 +433,56 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
                                             message->body_size, urgency_of(message)))
             return 0;
     }
-    return post_on(stream, message, error);
+    return post_on(stream, message, 0, error);
+}
+
+static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)
+{
+    const uint64_t *reserved = message->reserved;
+    if (likely(!(message->flags & ~(PARCEL_NOW | PARCEL_GIVE | allowed)) &&
+               !(reserved[0] | reserved[1] | reserved[2] | reserved[3])))
+        return 0;
+    return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
+}
+
+/* The fast path for small requests and replies. */
+static bool post_tagged(struct stream *stream, const parcel_message *message, uint64_t call)
+{
+    union direct_packet packet;
+    if (!is_plain(message) || !takes_plain(stream, message->body, message->body_size))
+        return false;
+    size_t size = wire_tagged_size(message->body_size);
+    unsigned char *record =
+        urgency_of(message) == OUTBOX_BATCH ? outbox_append(&stream->outbox, size) : NULL;
+    if (!record && size > sizeof packet - sizeof packet.header)
+        return false;
+    wire_write_tagged(record ? record : packet.bytes + sizeof packet.header, message->action,
+                      (struct wire_tags){.call = call}, message->body, message->body_size);
+    return record || outbox_inject(stream, packet.bytes, size, urgency_of(message));
+}
+
+int sender_post_on(struct stream *stream, const parcel_message *message, uint64_t call,
+                   parcel_error *error)
+{
+    struct lane *lane = stream->lane;
+    int status =
+        check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
+    if (status == 0 && !post_tagged(stream, message, call))
+        status = post_on(stream, message, call, error);
+    lane_count(lane, PARCELS_SENT, status == 0);
+    return status;
 }
 
 int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error)
 {
-    const uint64_t *reserved = message->reserved;
-    if (message->flags & ~(uint64_t)(PARCEL_NOW | PARCEL_GIVE) ||
-        reserved[0] | reserved[1] | reserved[2] | reserved[3])
-        return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
+    if (check_flags(message, 0, error) < 0)
+        return PARCEL_EINVAL;
     struct lane *lane = lane_of_channel(engine, message->channel);
     int status = 0;
     lane_lock(lane);
     if (!is_plain(message) ||
-        !post_plain(stream_find(lane, message->to, message->channel), message->action,
-                    message->body, message->body_size, urgency_of(message)))
+        !post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
+                    message->action, message->body, message->body_size, urgency_of(message)))
         status = post_slowly(lane, message, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);
@@ -453,7 +503,8 @@ int sender_send(struct engine *engine, parcel_peer to, parcel_action action, con
     struct lane *lane = engine->lanes;
     int status = 0;
     lane_lock(lane);
-    if (unlikely(!post_plain(stream_find(lane, to, 0), action, body, size, OUTBOX_BATCH)))
+    if (unlikely(!post_plain(stream_find(lane, to, 0, STREAM_PARCELS), action, body, size,
+                             OUTBOX_BATCH)))
         status = send_slowly(lane, to, action, body, size);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);

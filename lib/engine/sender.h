@@ -30,6 +30,10 @@ int sender_send(struct engine *engine, parcel_peer to, parcel_action action, con
                 size_t size);
 int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error);
 
+/* `call` goes in the record's tags: the id of a request, or of the call that a reply answers. */
+int sender_post_on(struct stream *stream, const parcel_message *message, uint64_t call,
+                   parcel_error *error);
+
 void sender_init(struct sender *sender);
 /* A WIRE_NOTE_DONE or WIRE_NOTE_NO_ACTION has come. False if it matches no send. */
 bool sender_take_note(struct stream *stream, const struct wire_note *note);

@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct route *route_to(struct lane *lane, const struct peer *peer)
+/* A slot is not reused while any route holds its peer, so a route that is there is this peer's. */
+static struct route *route_to(struct lane *lane, struct peer *peer)
 {
     uint32_t slot = (uint32_t)peer->id;
     if (slot >= lane->route_count) {
@@ -20,32 +21,22 @@ static struct route *route_to(struct lane *lane, const struct peer *peer)
         lane->route_count = count;
     }
     if (!lane->routes[slot]) {
-        struct route *route = calloc(1, sizeof *route + peer->channels * sizeof(struct stream *));
+        size_t count = (size_t)peer->channels * STREAM_KINDS;
+        struct route *route = calloc(1, sizeof *route + count * sizeof(struct stream *));
         if (!route)
             return NULL;
-        route->id = peer->id;
-        route->channels = peer->channels;
+        *route = (struct route){.id = peer->id, .peer = peer, .stream_count = count};
+        peer_hold(peer);
         lane->routes[slot] = route;
     }
     return lane->routes[slot];
 }
 
-/* Channels that meet the same lane at both ends share one address. */
-static int find_address(struct rail *rail, const struct route *route, const struct peer *peer,
-                        uint32_t channel, uint64_t *address)
-{
-    for (uint32_t other = channel % peer->lanes; other < route->channels; other += peer->lanes)
-        if (route->streams[other]) {
-            *address = route->streams[other]->address;
-            return 0;
-        }
-    struct wire_name name = wire_card_name(peer->names, channel % peer->lanes);
-    return rail->link->methods->resolve(rail->link, name.bytes, name.size, address);
-}
-
 static void init(struct stream *stream)
 {
     list_append(&stream->lane->streams, &stream->in_lane);
+    peer_hold(stream->peer);
+    list_init(&stream->calls);
     list_init(&stream->in_receive);
     list_init(&stream->in_transmit);
     list_init(&stream->in_retry);
@@ -60,46 +51,53 @@ static void init(struct stream *stream)
     reader_init(stream);
 }
 
-static int create(struct lane *lane, struct peer *peer, uint32_t channel, struct stream **created,
-                  parcel_error *error)
+static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum stream_kind kind,
+                  struct stream **created, parcel_error *error)
 {
+    struct engine *engine = lane->engine;
     struct rail *rail = &lane->rails[peer->rail];
+    if (channel >= peer->channels)
+        return fail_peer(error, PARCEL_EINVAL, peer->id,
+                         "there is no channel %" PRIu32 " to peer %" PRIu64
+                         ", only 0 to %d: raise the channels option at both ends",
+                         channel, peer->id, peer->channels - 1);
     struct route *route = route_to(lane, peer);
     struct stream *stream = route ? malloc(sizeof *stream) : NULL;
     if (!stream)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *stream =
-        (struct stream){.lane = lane, .peer = peer, .rail = rail, .channel = channel, .holds = 1};
-    int status = find_address(rail, route, peer, channel, &stream->address);
-    if (status < 0) {
+    *stream = (struct stream){
+        .lane = lane, .peer = peer, .rail = rail, .channel = channel, .kind = kind, .holds = 1};
+    struct wire_name name = wire_card_name(peer->names, channel % peer->lanes);
+    if (rail->link->methods->resolve(rail->link, name.bytes, name.size, &stream->address) < 0) {
         free(stream);
-        peer_fail(lane->engine, peer, "%s", rail->link->trouble.text);
-        return peer_explain_status(peer, error);
+        peer_fail(engine, peer, "%s", rail->link->trouble.text);
+        return peer_explain_status(engine, peer, error);
     }
     init(stream);
-    route->streams[channel] = stream;
+    route->streams[stream_number(channel, kind)] = stream;
     *created = stream;
-    log_line(&lane->engine->log, LOG_LEVEL_DEBUG,
-             "first contact with peer %" PRIu64 " on channel %" PRIu32, peer->id, channel);
+    peer_contact(engine, peer);
     return 0;
 }
 
-int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, struct stream **stream,
-                parcel_error *error)
+int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
+                struct stream **stream, parcel_error *error)
 {
-    *stream = stream_find(lane, id, channel);
-    if (likely(*stream && peer_lives((*stream)->peer)))
-        return 0;
-    int status = peers_check(lane->engine, id, error);
-    if (status < 0)
+    *stream = stream_find(lane, id, channel, kind);
+    if (likely(*stream))
+        return peer_lives((*stream)->peer) ? 0 : stream_explain_end(*stream, error);
+    struct peer *peer = NULL;
+    int status = peers_hold(lane->engine, id, &peer, error);
+    if (!peer)
         return status;
-    struct peer *peer = peers_at(&lane->engine->peers, (uint32_t)id);
-    if (channel >= peer->channels)
-        return fail_peer(error, PARCEL_EINVAL, id,
-                         "there is no channel %" PRIu32 " to peer %" PRIu64
-                         ", only 0 to %d: raise the channels option at both ends",
-                         channel, id, peer->channels - 1);
-    return create(lane, peer, channel, stream, error);
+    status = create(lane, peer, channel, kind, stream, error);
+    peer_drop(lane->engine, peer);
+    return status;
+}
+
+int stream_explain_end(const struct stream *stream, parcel_error *error)
+{
+    return peer_explain_status(stream->lane->engine, stream->peer, error);
 }
 
 void stream_destroy(struct stream *stream)
@@ -112,6 +110,9 @@ void stream_destroy(struct stream *stream)
     credit_destroy(stream);
     outbox_destroy(stream);
     sender_destroy(stream);
+    if (!stream->rail->closed && stream->rail->link->methods->forget)
+        stream->rail->link->methods->forget(stream->rail->link, stream->address);
+    peer_drop(stream->lane->engine, stream->peer);
     free(stream);
 }
 
@@ -120,6 +121,7 @@ static void bury(struct stream *stream)
 {
     stream->buried = true;
     flush_abandon(stream);
+    calls_abandon(stream);
     sender_abandon(stream);
     outbox_abandon(stream);
     backlog_abandon(stream);
@@ -133,12 +135,13 @@ void streams_bury_lost(struct lane *lane)
 {
     for (size_t slot = 0; slot < lane->route_count; slot++) {
         struct route *route = lane->routes[slot];
-        if (!route || peer_lives(peers_at(&lane->engine->peers, (uint32_t)slot)))
+        if (!route || peer_lives(route->peer))
             continue;
         lane->routes[slot] = NULL;
-        for (uint32_t channel = 0; channel < route->channels; channel++)
-            if (route->streams[channel])
-                bury(route->streams[channel]);
+        for (size_t number = 0; number < route->stream_count; number++)
+            if (route->streams[number])
+                bury(route->streams[number]);
+        peer_drop(lane->engine, route->peer);
         free(route);
     }
 }
@@ -158,6 +161,7 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
     lane_count(stream->lane, status == PARCEL_EAGAIN ? STALLS_LINK : RETRIES, 1);
     if (status != PARCEL_EAGAIN && ++*refusals == RAIL_ATTEMPTS)
         peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    watchdog_watch(stream);
     stream_retry_later(stream);
     return false;
 }

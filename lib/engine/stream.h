@@ -13,12 +13,16 @@
 #include "engine/sender.h"
 #include "engine/watchdog.h"
 
+/* A channel has two streams, so that replies never wait for the credit of parcels and requests. */
+enum stream_kind { STREAM_PARCELS, STREAM_REPLIES, STREAM_KINDS };
+
 struct stream {
     struct lane *lane;
     struct peer *peer;
     struct rail *rail;
     uint64_t address; /* of the peer's lane for this channel */
     uint32_t channel;
+    enum stream_kind kind;
     unsigned holds; /* by its route until the peer is buried, and by whatever points to it */
     bool buried;
 
@@ -32,6 +36,7 @@ struct stream {
     struct flush_state flush;
     struct watchdog watchdog;
     struct stream_events events;
+    struct list calls; /* awaiting replies */
 
     /* Local work that a drain waits for, since its callbacks may send. Both only grow. */
     uint64_t work_begun, work_ended;
@@ -41,13 +46,16 @@ struct stream {
 /* A lane's streams with one peer. */
 struct route {
     parcel_peer id;
-    uint32_t channels;
-    struct stream *streams[];
+    struct peer *peer;
+    size_t stream_count;
+    struct stream *streams[]; /* by their numbers on the wire */
 };
 
 /* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
-int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, struct stream **stream,
-                parcel_error *error);
+int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
+                struct stream **stream, parcel_error *error);
+/* Says how the stream's peer ended, and returns its status. */
+int stream_explain_end(const struct stream *stream, parcel_error *error);
 void stream_destroy(struct stream *stream);
 /* Ends the work of every stream whose peer no longer lives. */
 void streams_bury_lost(struct lane *lane);
@@ -61,13 +69,20 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
  */
 void stream_lacks(struct stream *stream, enum shortage shortage);
 
+static inline size_t stream_number(uint32_t channel, enum stream_kind kind)
+{
+    return (size_t)channel * STREAM_KINDS + kind;
+}
+
 /* NULL if there is none yet. */
-static inline struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel)
+static inline struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel,
+                                         enum stream_kind kind)
 {
     uint32_t slot = (uint32_t)id;
+    size_t number = stream_number(channel, kind);
     const struct route *route = likely(slot < lane->route_count) ? lane->routes[slot] : NULL;
-    return likely(route && route->id == id && channel < route->channels) ? route->streams[channel]
-                                                                         : NULL;
+    return likely(route && route->id == id && number < route->stream_count) ? route->streams[number]
+                                                                            : NULL;
 }
 
 static inline void stream_hold(struct stream *stream)

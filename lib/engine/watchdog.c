@@ -35,16 +35,18 @@ static void check_quiet_stream(struct stream *stream)
 {
     struct watchdog *dog = &stream->watchdog;
     struct engine *engine = stream->lane->engine;
-    if (dog->answered) {
+    uint64_t its_lane = UINT64_C(1) << stream->channel % stream->peer->lanes % 64;
+    bool is_polling = atomic_fetch_and(&stream->peer->polling_lanes, ~its_lane) & its_lane;
+    /* It must be seen to poll, since a peer that is computing answers nothing either. */
+    dog->fruitless_ticks += dog->answered ? dog->acknowledged != dog->sent : is_polling;
+    if (dog->answered)
         dog->silent_ticks = 0;
-        dog->fruitless_ticks += dog->acknowledged != dog->sent;
-    }
+    else
+        stream->peer->is_doubted = true;
     if (is_too_long(engine, dog->fruitless_ticks))
         peer_fail(engine, stream->peer,
-                  "the fabric lost packet %" PRIu32 " of channel %" PRIu32
-                  ", which it still lacked after %s",
-                  dog->acknowledged, stream->channel,
-                  text_of_duration(engine->options.stall_timeout).text);
+                  "it is polling, but nothing has got through on channel %" PRIu32 " for %s",
+                  stream->channel, text_of_duration(engine->options.stall_timeout).text);
     /* Probes use no credit, so those to a peer that is not polling get ever rarer. */
     dog->silent_ticks++;
     if ((dog->silent_ticks & (dog->silent_ticks - 1)) == 0)
@@ -60,10 +62,13 @@ void watchdog_tick(struct stream *stream)
         return;
     }
     check_shortage(stream);
-    bool waits = credit->acknowledged != credit->sent || stream->outbox.lacks_credit;
-    bool moved = credit->acknowledged != dog->acknowledged || credit->sent != dog->sent;
-    if (credit->acknowledged != dog->acknowledged)
+    bool waits = credit->acknowledged != credit->sent || stream->outbox.lacks_credit ||
+                 stream->reader.reads > 0 || list_linked(&stream->in_retry);
+    bool advanced = credit->acknowledged != dog->acknowledged || dog->has_read;
+    bool moved = advanced || credit->sent != dog->sent;
+    if (advanced || !waits || (dog->answered && credit->acknowledged == credit->sent))
         dog->silent_ticks = dog->fruitless_ticks = 0;
+    dog->has_read = false;
     dog->acknowledged = credit->acknowledged;
     dog->sent = credit->sent;
     if (waits && !moved)

@@ -15,10 +15,10 @@ struct watchdog {
     struct list in_lane;
     uint32_t acknowledged, sent; /* as of the last tick */
     uint64_t silent_ticks;       /* since the peer last answered */
-    uint64_t fruitless_ticks;    /* in which it answered, and still lacked a packet */
+    uint64_t fruitless_ticks;    /* in which it was polling, and yet nothing got through */
     uint64_t short_ticks;
-    enum shortage shortage; /* met since the last tick */
-    bool answered;
+    enum shortage shortage;  /* met since the last tick */
+    bool answered, has_read; /* since the last tick */
 };
 
 void watchdog_watch(struct stream *stream);

@@ -28,6 +28,11 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
     if (strcasecmp(name, "fabric") == 0 && port_has_started(port))
         status =
             (size_t)snprintf(value, size, "%s", port->fabric.summary) < size ? 0 : PARCEL_EINVAL;
+    else if (strcasecmp(name, "address") == 0 && port_has_started(port) &&
+             port->tethers.takes_guests)
+        status = (size_t)snprintf(value, size, "%s", net_print(&port->tethers.address).text) < size
+                     ? 0
+                     : PARCEL_EINVAL;
     else
         status = options_get(&port->engine.options, name, value, size);
     lock_release(&port->lock);

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "boot/job.h"
+#include "engine/flush.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,14 +23,25 @@ static void host_wake(struct engine_host *host)
     sleepers_ring_all(&container_of(host, parcel_port, host)->waiting.sleepers);
 }
 
+static void host_contacted(struct engine_host *host, struct peer *rank)
+{
+    tethers_watch_rank(&container_of(host, parcel_port, host)->tethers, (uint32_t)rank->id);
+}
+
+static void host_peers_changed(struct engine_host *host)
+{
+    tethers_review(&container_of(host, parcel_port, host)->tethers);
+}
+
 parcel_port *parcel_create(void)
 {
     parcel_port *port = aligned_alloc(_Alignof(parcel_port), sizeof *port);
     if (!port)
         return NULL;
-    *port = (parcel_port){.host = {.now = host_now, .wake = host_wake}};
+    *port = (parcel_port){.host = {host_now, host_wake, host_contacted, host_peers_changed}};
     engine_init(&port->engine, &port->host);
     waiting_init(&port->waiting, &port->engine);
+    tethers_init(&port->tethers, &port->engine);
     list_init(&port->regions);
     options_read_environment(&port->engine.options, NULL); /* start reports what is wrong */
     return port;
@@ -86,6 +98,26 @@ static void fit_pool_to_locked_memory(struct options *options, const struct log 
              text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
 }
 
+/* A port that is alone and takes no guests needs no listener. */
+static int open_listener(parcel_port *port, const struct job *job, parcel_error *error)
+{
+    const struct options *options = &port->engine.options;
+    union net_address address;
+    if (options->listen[0] == '\0')
+        return job->ranks > 1 ? tethers_listen(&port->tethers, NULL, job->ranks, error) : 0;
+    if (net_parse(options->listen, &address, error) < 0)
+        return PARCEL_EINVAL;
+    if (net_is_wildcard(&address))
+        return fail(error, PARCEL_EINVAL,
+                    "listen cannot be \"%s\": the fabric needs one interface, so give its address",
+                    options->listen);
+    if (!net_is_loopback(&address) && options->access_key[0] == '\0')
+        return fail(error, PARCEL_EINVAL,
+                    "listening at %s would let anyone there run handlers: set access_key",
+                    options->listen);
+    return tethers_listen(&port->tethers, &address, job->ranks, error);
+}
+
 static int open_engine(parcel_port *port, const struct job *job, parcel_error *error)
 {
     struct options *options = &port->engine.options;
@@ -95,6 +127,10 @@ static int open_engine(parcel_port *port, const struct job *job, parcel_error *e
     if (!random_take(&(struct random){0}, &setup.incarnation))
         return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
     struct ofi_request request = port_fabric_request(options, &port->topology, job->ranks);
+    if (port->tethers.takes_guests) {
+        request.address = &port->tethers.address.any;
+        request.stays_on_host = net_is_loopback(&port->tethers.address);
+    }
     int status = ofi_open(&request, links, options->lanes, &port->fabric, error);
     if (status < 0)
         return status;
@@ -107,18 +143,23 @@ static int open_engine(parcel_port *port, const struct job *job, parcel_error *e
     return engine_open(&port->engine, &setup, error);
 }
 
-/* What ranks exchange is a card followed by a footprint. The card is first, as it has the version.
- */
+/* What ranks exchange is a card followed by this. The card is first, as it has the version. */
+struct whereabouts {
+    struct footprint footprint;
+    union net_address tether;
+};
+
 static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
                      parcel_error *error)
 {
     parcel_port *port = arg;
-    struct footprint footprint;
-    size_t card_size = size - min_u64(size, sizeof footprint);
+    struct whereabouts whereabouts;
+    size_t card_size = size - min_u64(size, sizeof whereabouts);
     int status = peers_introduce(&port->engine, rank, value, card_size, error);
     if (status == 0 && rank != port->engine.rank) {
-        memcpy(&footprint, value + card_size, sizeof footprint);
-        topology_add_rank(&port->topology, &footprint, rank < port->engine.rank);
+        memcpy(&whereabouts, value + card_size, sizeof whereabouts);
+        topology_add_rank(&port->topology, &whereabouts.footprint, rank < port->engine.rank);
+        port->tethers.rank_addresses[rank] = whereabouts.tether;
     }
     return status;
 }
@@ -128,14 +169,18 @@ static int meet_job(parcel_port *port, const struct job *job, uint64_t deadline,
 {
     size_t size = 0;
     unsigned char *card = engine_write_card(&port->engine, &size);
-    unsigned char *value = card ? realloc(card, size + sizeof(struct footprint)) : NULL;
+    unsigned char *value = card ? realloc(card, size + sizeof(struct whereabouts)) : NULL;
     if (!value) {
         free(card);
         return fail_plainly(error, PARCEL_ENOMEM);
     }
-    memcpy(value + size, &port->topology.footprint, sizeof(struct footprint));
-    int status =
-        job_exchange(job, value, size + sizeof(struct footprint), deadline, meet_rank, port, error);
+    struct whereabouts whereabouts;
+    memset(&whereabouts, 0, sizeof whereabouts);
+    whereabouts.footprint = port->topology.footprint;
+    whereabouts.tether = port->tethers.address;
+    memcpy(value + size, &whereabouts, sizeof whereabouts);
+    int status = job_exchange(job, value, size + sizeof(struct whereabouts), deadline, meet_rank,
+                              port, error);
     free(value);
     return status;
 }
@@ -149,10 +194,13 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
         return status;
     engine->log = (struct log){(enum log_level)engine->options.log, job.rank};
     if ((status = topology_load(&port->topology, (unsigned)engine->options.pollers, error)) < 0 ||
+        (status = open_listener(port, &job, error)) < 0 ||
         (status = open_engine(port, &job, error)) < 0)
         return status;
     topology_place_memory(&port->topology, engine->pool->base, engine->pool->size);
     if ((status = meet_job(port, &job, deadline, error)) < 0)
+        return status;
+    if (port->tethers.listener >= 0 && (status = tethers_start(&port->tethers, error)) < 0)
         return status;
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);
     log_line(&engine->log, LOG_LEVEL_INFO, "started as one of %zu ranks, with %s%s", job.ranks,
@@ -186,8 +234,14 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         return 0;
     if (inside_callback)
         return port_check_may_block(port, error);
+    uint64_t deadline = deadline_after(timeout_ms);
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
+    if (status == 0 && port->engine.peers.guest_count > 0)
+        status =
+            port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline), error);
     pollers_stop(&port->pollers, &port->waiting);
+    /* Ranks that have learnt of a loss in the drain all leave by agreement. */
+    tethers_close(&port->tethers, status == 0 || status == PARCEL_EPEER);
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);

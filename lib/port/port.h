@@ -5,6 +5,7 @@
 #include "ofi/ofi.h"
 #include "progress/descriptor.h"
 #include "progress/pollers.h"
+#include "tether/tethers.h"
 
 enum port_state { PORT_NEW, PORT_STARTING, PORT_FAILED, PORT_RUNNING, PORT_CLOSING };
 
@@ -16,6 +17,7 @@ struct parcel_port {
     struct waiting waiting;
     struct pollers pollers;
     struct descriptor descriptor;
+    struct tethers tethers;
     struct topology topology;
     struct ofi_description fabric;
     struct lock lock; /* for the options, and for `regions` */
@@ -43,6 +45,11 @@ int port_check_may_block(const parcel_port *port, parcel_error *error);
 /* What the port's options ask of libfabric. */
 struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
                                        size_t ranks);
+int port_explain_no_room(const parcel_message *message, int timeout_ms, parcel_error *error);
+int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
+/* What comes before leaving one guest, or FLUSH_ALL_GUESTS. */
+int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms,
+                            parcel_error *error);
 /* The drain and goodbye that come before a close. */
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error);
 void port_free_regions(parcel_port *port);

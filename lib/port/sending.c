@@ -27,6 +27,14 @@ static bool is_answered(void *arg)
     return attempt->status != PARCEL_EAGAIN;
 }
 
+int port_explain_no_room(const parcel_message *message, int timeout_ms, parcel_error *error)
+{
+    return fail_peer(error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT, message->to,
+                     "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
+                     timeout_ms == 0 ? "there is no room in" : "timed out waiting for room in",
+                     message->to, message->channel);
+}
+
 int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
                 parcel_error *error)
 {
@@ -38,10 +46,7 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
     if (likely(is_answered(&attempt)) ||
         (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, &attempt, timeout_ms)))
         return attempt.status;
-    return fail_peer(error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT, message->to,
-                     "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
-                     timeout_ms == 0 ? "there is no room in" : "timed out waiting for room in",
-                     message->to, message->channel);
+    return port_explain_no_room(message, timeout_ms, error);
 }
 
 void parcel_push(parcel_port *port)

@@ -17,6 +17,11 @@ struct news {
     unsigned wakes;
 };
 
+static int why_stopped(const parcel_port *port)
+{
+    return engine_is_aborted(&port->engine) ? PARCEL_EABORTED : PARCEL_ESTOPPED;
+}
+
 static bool take_wake(parcel_port *port)
 {
     return atomic_load(&port->is_woken) && atomic_exchange(&port->is_woken, false);
@@ -42,7 +47,7 @@ int parcel_progress(parcel_port *port, int timeout_ms)
     bool got_on =
         waiting_pass(waiting, waiting_all_lanes(waiting), true) ||
         (timeout_ms == 0 ? has_news(&news) : waiting_until(waiting, has_news, &news, timeout_ms));
-    return atomic_load(&port->is_stopped) ? PARCEL_ESTOPPED : got_on;
+    return atomic_load(&port->is_stopped) ? why_stopped(port) : got_on;
 }
 
 struct condition {
@@ -69,7 +74,7 @@ int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int time
         waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
     if (!waiting_until(&port->waiting, holds_or_stopped, &condition, timeout_ms))
         return PARCEL_ETIMEDOUT;
-    return condition.holds ? 0 : PARCEL_ESTOPPED;
+    return condition.holds ? 0 : why_stopped(port);
 }
 
 void parcel_wake(parcel_port *port)
@@ -83,6 +88,14 @@ void parcel_stop(parcel_port *port)
 {
     atomic_store(&port->is_stopped, true);
     parcel_wake(port);
+}
+
+void parcel_abort(parcel_port *port, const char *reason)
+{
+    if (!port_has_started(port))
+        return;
+    engine_abort(&port->engine, reason ? reason : "no reason was given");
+    parcel_stop(port);
 }
 
 int parcel_descriptor(parcel_port *port)
@@ -105,15 +118,21 @@ static bool is_flushed(void *flush)
     return flush_is_over(flush);
 }
 
-int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
+int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
 {
-    int status = port_check_may_block(port, error);
-    if (status < 0)
-        return status;
     struct flush flush;
     flush_begin(&flush, &port->engine, peer);
     waiting_until(&port->waiting, is_flushed, &flush, timeout_ms);
-    return flush_end(&flush, error);
+    int status = flush_end(&flush, error);
+    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
+}
+
+int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
+{
+    int status = port_check_may_block(port, error);
+    if (status == 0 && peer != PARCEL_ALL_PEERS)
+        status = peers_check(&port->engine, peer, error);
+    return status < 0 ? status : port_flush(port, peer, timeout_ms, error);
 }
 
 struct gathering {
@@ -155,12 +174,6 @@ static bool may_leave(void *engine)
 static bool has_left(void *engine)
 {
     return collective_say_goodbye(engine) == FAREWELL_OVER;
-}
-
-static int milliseconds_until(uint64_t deadline)
-{
-    return deadline == NEVER ? PARCEL_FOREVER
-                             : (int)(time_until(deadline, clock_now()) / MILLISECOND);
 }
 
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)

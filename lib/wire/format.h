@@ -25,6 +25,9 @@ enum {
     WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
     WIRE_MIN_WINDOW_LOG2 = 11,
     WIRE_MAX_WINDOW_LOG2 = 22,
+    WIRE_GUEST_WINDOW_LOG2 =
+        15, /* the first, whatever the card says: guests were not budgeted for */
+    WIRE_REPLY_WINDOW_LOG2 = 20, /* it needs no budget, since the caller asked for each reply */
 };
 
 enum wire_packet_flag {
@@ -75,8 +78,12 @@ struct wire_head {
 
 struct wire_tags {
     uint64_t send; /* the id to return in a WIRE_NOTE_DONE, or 0 */
-    uint64_t zero;
+    uint64_t call; /* the caller's id for this request, or for the call that this answers; or 0 */
 };
+
+/* Each channel is two on the wire: 2c for parcels and requests, and 2c + 1 for replies, so that
+ * replies never wait behind the parcels' credit. A reply's action is one of these. */
+enum wire_reply_action { WIRE_REPLY, WIRE_REPLY_ERROR };
 
 /* A word of the sender's that holds `value` for as long as its buffers may be believed. */
 struct wire_seal {
@@ -108,12 +115,13 @@ struct wire_spill {
 /* Notes need no credit, and take effect on arrival, ahead of the parcels still waiting. */
 enum wire_note_kind {
     WIRE_NOTE_DONE = 1,  /* a: the id from the tags */
-    WIRE_NOTE_NO_ACTION, /* a: the id from the tags, or 0; b: the action */
+    WIRE_NOTE_NO_ACTION, /* a: the id from the tags, or 0; b: the action; c: the call, or 0 */
     WIRE_NOTE_FLUSH,     /* a: report progress until this many parcels are handled */
     WIRE_NOTE_HANDLED,   /* a: parcels handled so far */
     WIRE_NOTE_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
     WIRE_NOTE_RESULT,    /* down the tree, with the same fields */
     WIRE_NOTE_GOODBYE,
+    WIRE_NOTE_NO_REPLY, /* c: the call */
 };
 
 struct wire_note {

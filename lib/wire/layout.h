@@ -79,6 +79,23 @@ static inline void wire_write_plain(unsigned char *record, parcel_action action,
     wire_copy_body(record + sizeof head, body, size);
 }
 
+static inline size_t wire_tagged_size(size_t body_size)
+{
+    return wire_plain_size(sizeof(struct wire_tags) + body_size);
+}
+
+/* The same with tags, in wire_tagged_size bytes. */
+static inline void wire_write_tagged(unsigned char *record, parcel_action action,
+                                     struct wire_tags tags, const void *body, size_t size)
+{
+    struct wire_head head = {action,
+                             (uint32_t)(sizeof tags + size) | WIRE_TAGGED << WIRE_SIZE_BITS};
+    memset(record + wire_tagged_size(size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
+    memcpy(record, &head, sizeof head);
+    memcpy(record + sizeof head, &tags, sizeof tags);
+    wire_copy_body(record + sizeof head + sizeof tags, body, size);
+}
+
 /* The sizes must add up to less than 2^60. A parcel that leaves bytes behind is always tagged. */
 struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits);
 

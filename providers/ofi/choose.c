@@ -2,6 +2,7 @@
 #include "ofi/choose.h"
 
 #include "base/error.h"
+#include "base/net.h"
 #include "ofi/profile.h"
 
 #include <ctype.h>
@@ -54,29 +55,42 @@ enum reach {
     REACHES_HOST
 };
 
+static bool is_ip(const struct fi_info *info)
+{
+    return info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
+           info->addr_format == FI_SOCKADDR_IN6;
+}
+
 static enum reach reach_of(const struct fi_info *info)
 {
-    bool is_ip = info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
-                 info->addr_format == FI_SOCKADDR_IN6;
     const struct sockaddr_in *v4 = info->src_addr;
     const struct sockaddr_in6 *v6 = info->src_addr;
-    if (is_ip && v4 && v4->sin_family == AF_INET)
+    if (is_ip(info) && v4 && v4->sin_family == AF_INET)
         return ntohl(v4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET ? REACHES_HOST
                                                                                 : REACHES_NETWORK;
-    if (!is_ip || !v6 || v6->sin6_family != AF_INET6)
+    if (!is_ip(info) || !v6 || v6->sin6_family != AF_INET6)
         return REACHES_NETWORK;
     if (IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr))
         return REACHES_HOST_BY_IPV6;
     return IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr) ? REACHES_LINK : REACHES_NETWORK_BY_IPV6;
 }
 
-/* The right reach matters most, and then the NIC nearest to our cores. */
+static bool has_host_address(const struct fi_info *info, const struct sockaddr *wanted)
+{
+    const struct sockaddr *own = is_ip(info) ? info->src_addr : NULL;
+    return own && wanted && net_same_host(own, wanted);
+}
+
+/* The address that guests were given matters most, then the right reach,
+ * and then the NIC nearest to our cores. */
 static int merit_of(const struct fi_info *info, const struct ofi_request *request)
 {
     enum { PER_STEP_OF_REACH = 1000 };
     int reach = (int)reach_of(info);
     if (!request->stays_on_host && reach >= REACHES_HOST_BY_IPV6)
         reach -= REACHES_HOST + 1;
+    if (has_host_address(info, request->address))
+        reach = REACHES_HOST + 1;
     const struct fi_bus_attr *bus = info->nic ? info->nic->bus_attr : NULL;
     if (!bus || bus->bus_type != FI_BUS_PCI)
         return reach * PER_STEP_OF_REACH;
@@ -154,7 +168,7 @@ static int refuse_provider(const struct ofi_library *library, const char *name, 
 int ofi_choose(const struct ofi_library *library, const struct ofi_request *request,
                struct fi_info **chosen, parcel_error *error)
 {
-    char name[64] = "";
+    char name[128] = "";
     for (size_t from = 0, to = 0; request->provider[from] && to < sizeof name - 1; from++)
         if (!isspace((unsigned char)request->provider[from]))
             name[to++] = (char)tolower((unsigned char)request->provider[from]);
@@ -206,6 +220,8 @@ void ofi_describe(const struct ofi_library *library, const struct fi_info *info,
     const char *provider = info->fabric_attr->prov_name;
     const char *public_name = ofi_profile_for(provider)->public_name;
     uint32_t version = library->version();
+    description->stays_on_host = reach_of(info) >= REACHES_HOST_BY_IPV6 ||
+                                 ofi_profile_for(provider)->uses_shared_memory_files;
     snprintf(description->provider, sizeof description->provider, "%s",
              public_name ? public_name : provider);
     snprintf(description->interface, sizeof description->interface, "%s", info->domain_attr->name);

@@ -33,21 +33,6 @@ static int check(struct endpoint *endpoint, const char *call, long result)
     return result < 0 ? endpoint_fail(endpoint, call, result) : 0;
 }
 
-static int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
-{
-    struct endpoint *endpoint = endpoint_of(link);
-    /* Providers read a whole address of their own format, or up to a NUL, whatever the peer sent.
-     */
-    _Alignas(16) unsigned char padded[LINK_MAX_NAME + 1] = {0};
-    memcpy(padded, name, min_u64(size, LINK_MAX_NAME));
-    fi_addr_t inserted = FI_ADDR_NOTAVAIL;
-    int result = fi_av_insert(endpoint->av, padded, 1, &inserted, 0, NULL);
-    *address = inserted;
-    return result == 1
-               ? 0
-               : endpoint_fail(endpoint, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
-}
-
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
 
 static void endpoint_close(struct link *link)
@@ -67,6 +52,7 @@ static void endpoint_close(struct link *link)
     CLOSE(endpoint->fabric);
     if (endpoint->buffers)
         munmap(endpoint->buffers, endpoint->buffers_size);
+    endpoint_free_addresses(endpoint);
     endpoint->freeinfo(endpoint->info);
     free(endpoint->receives);
     free(endpoint);
@@ -189,6 +175,7 @@ static int endpoint_open(const struct ofi_library *library, const struct fi_info
 {
     static const struct link_methods methods = {
         .resolve = endpoint_resolve,
+        .forget = endpoint_forget,
         .inject = endpoint_inject,
         .send = endpoint_send,
         .read = endpoint_read,

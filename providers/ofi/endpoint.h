@@ -1,6 +1,6 @@
 /* One libfabric link: an RDM endpoint with a domain, completion queue and address vector of its
- * own. endpoint.c opens and closes it, memory.c registers on it, and transfer.c moves data through
- * it. */
+ * own. endpoint.c opens and closes it, addresses.c and memory.c fill its tables, and transfer.c
+ * moves data through it. */
 #pragma once
 
 #include "base/random.h"
@@ -33,6 +33,7 @@ struct endpoint {
 
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
+    void *addresses_by_name, *addresses_by_number; /* trees of <search.h> */
     struct list regions;
     struct random random; /* for keys */
 
@@ -52,6 +53,10 @@ static inline struct endpoint *endpoint_of(struct link *link)
 
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
 int endpoint_fail(struct endpoint *endpoint, const char *call, long result);
+
+int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
+void endpoint_forget(struct link *link, uint64_t address);
+void endpoint_free_addresses(struct endpoint *endpoint);
 
 int endpoint_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
 int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64_t fi_access,

@@ -3,6 +3,8 @@
 
 #include "link.h"
 
+struct sockaddr;
+
 struct pci_address {
     unsigned domain, bus, device, function;
 };
@@ -10,6 +12,7 @@ struct pci_address {
 struct ofi_request {
     const char *provider, *interface; /* the options of those names */
     bool stays_on_host;               /* so loopback will do, and nothing else should be opened */
+    const struct sockaddr *address;   /* where guests will reach us, or NULL */
     size_t peers;                     /* addresses to expect */
     size_t packet_size, read_size;    /* or 0 for the profile's */
     /* How close a NIC is to this process: higher is nearer. */
@@ -22,6 +25,7 @@ struct ofi_description {
     char interface[64];
     char protocol[40]; /* both ends must have the same */
     char summary[192];
+    bool stays_on_host; /* it cannot reach another */
 };
 
 /* Opens `count` links, or none. */

@@ -16,7 +16,8 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
-    bool wants_event_queue; /* efa aborts the process for an error that has nowhere to go */
+    bool wants_event_queue;   /* efa aborts the process for an error that has nowhere to go */
+    bool cannot_forget_peers; /* fi_av_remove unmaps memory that queued commands still use */
     bool uses_shared_memory_files;
     bool reads_fail_anonymously; /* with an error entry that has no context */
 };

@@ -31,6 +31,7 @@ static struct fuzz {
     uint16_t sequence[CHANNELS];
     unsigned char manifest[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
     int open_operations;
+    size_t replies_asked; /* each may be as large as a parcel, beyond the budget */
 } fuzz;
 
 static unsigned char scratch[MAX_PARCEL];
@@ -143,6 +144,8 @@ static void use(parcel *p)
         touch(parcel_chunks(p)[i].data, parcel_chunks(p)[i].size);
         into[i] = (parcel_chunk){.data = scratch, .size = sizeof scratch};
     }
+    if (next_byte() % 4 == 0)
+        parcel_reply(p, &(parcel_message){.body = scratch, .body_size = next_size()}, NULL);
     if (next_byte() % 2)
         fuzz.open_operations += parcel_fetch(p, into, &(parcel_completion){.done = on_done}) == 0;
     free(into);
@@ -155,6 +158,13 @@ static void on_parcel(parcel *p, void *arg)
     use(p);
     if (slot < MOST_KEPT && !fuzz.kept[slot])
         fuzz.kept[slot] = parcel_keep(p);
+}
+
+static void on_reply(parcel *reply, const parcel_error *error, void *arg)
+{
+    on_done(error, arg);
+    if (reply)
+        on_parcel(reply, arg);
 }
 
 /* ---- The peer ---- */
@@ -180,17 +190,18 @@ static size_t write_true_record(unsigned char *at, size_t room)
             remote[count++] = (struct wire_extent){.size = wire_piece(&message, piece).size};
     if (plan.flags & WIRE_SPILLED)
         damage(fuzz.manifest, wire_write_manifest(fuzz.manifest, &plan, &message, remote));
-    return wire_write_record(at, &plan, &message,
-                             &(struct wire_arrangement){.tags.send = 9,
-                                                        .remote = remote,
-                                                        .manifest = {plan.manifest_size, 0, 1}});
+    return wire_write_record(
+        at, &plan, &message,
+        &(struct wire_arrangement){.tags = {9, (uint64_t)(next_byte() % 3) << 32 | next_byte() % 2},
+                                   .remote = remote,
+                                   .manifest = {plan.manifest_size, 0, 1}});
 }
 
 static size_t write_packet(unsigned char *bytes)
 {
     uint8_t kind = next_byte();
     size_t size = sizeof(struct wire_header);
-    const struct stream *stream = stream_find(fuzz.engine.lanes, 1, kind % CHANNELS);
+    const struct stream *stream = stream_find(fuzz.engine.lanes, 1, 0, kind % STREAM_KINDS);
     struct wire_header header = {.version = WIRE_VERSION,
                                  .flags = WIRE_NUMBERED,
                                  .window_log2 = 16,
@@ -208,6 +219,7 @@ static size_t write_packet(unsigned char *bytes)
         struct wire_note note = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
                                  next_byte() % 4,  next_byte(),     next_byte() % 4};
         note.a |= (uint64_t)(next_byte() % 3) << 32;
+        note.c |= (uint64_t)(next_byte() % 3) << 32;
         memcpy(bytes + size, &note, sizeof note);
         size += sizeof note;
     }
@@ -247,7 +259,8 @@ static void progress(void)
     lane->clock_is_stale = true;
     lane_progress(lane);
     /* A peer can make us hold the budget and one parcel, with its table of chunks. */
-    require(lane->counters.of[HELD_BYTES] <= fuzz.engine.options.receive_budget + 8 * MAX_PARCEL);
+    require(lane->counters.of[HELD_BYTES] <= fuzz.engine.options.receive_budget + 8 * MAX_PARCEL +
+                                                 fuzz.replies_asked * 4 * MAX_PARCEL);
     lane_unlock(lane);
 }
 
@@ -262,7 +275,11 @@ static void take_step(void)
     } else if (step % 8 == 4) {
         parcel_message message = {
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
-        fuzz.open_operations += sender_post(&fuzz.engine, &message, NULL) == 0;
+        if (step & 8)
+            fuzz.open_operations += sender_post(&fuzz.engine, &message, NULL) == 0;
+        else if (calls_start(&fuzz.engine, &message, (struct call_terms){step, on_reply, NULL},
+                             NULL, NULL) == 0)
+            fuzz.open_operations += 2, fuzz.replies_asked++;
     } else if (step % 8 == 5 && *kept) {
         use(*kept);
         parcel_release(*kept);

@@ -370,9 +370,9 @@ static void sim_close(struct link *base)
 
 struct sim_link *sim_link_open(size_t port, unsigned lane)
 {
-    static const struct link_methods methods = {sim_resolve, sim_inject,  sim_send, sim_read,
-                                                sim_poll,    sim_recycle, sim_pin,  sim_unpin,
-                                                sim_arm,     sim_close};
+    static const struct link_methods methods = {sim_resolve, NULL,     sim_inject,  sim_send,
+                                                sim_read,    sim_poll, sim_recycle, sim_pin,
+                                                sim_unpin,   sim_arm,  sim_close};
     struct sim_link *link = sim_allocate(sizeof *link);
     uint64_t address = port << 8 | lane;
     link->link = (struct link){.methods = &methods,

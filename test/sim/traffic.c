@@ -239,7 +239,9 @@ static void learn_of_losses(struct sim_port *port, struct program *program)
         if (program->learns_loss_at[peer] > world.now)
             continue;
         program->learns_loss_at[peer] = NEVER;
-        peer_fail(&port->engine, peers_at(&port->engine.peers, peer), "the simulator says so");
+        struct peer *lost = peers_hold_slot(&port->engine, peer);
+        peer_fail(&port->engine, lost, "the simulator says so");
+        peer_drop(&port->engine, lost);
     }
 }
 

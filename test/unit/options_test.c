@@ -88,6 +88,6 @@ Test(options, the_caller_overrides_the_environment)
 
 Test(options, every_error_code_has_a_description)
 {
-    for (int code = PARCEL_ESYSTEM; code <= 0; code++)
+    for (int code = PARCEL_EREFUSED; code <= 0; code++)
         cr_assert_str_neq(parcel_strerror(code), parcel_strerror(1));
 }

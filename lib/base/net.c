@@ -1,0 +1,77 @@
+/* Parses and prints addresses through getaddrinfo and getnameinfo. */
+#include "base/net.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <netdb.h>
+#include <string.h>
+
+int net_parse(const char *text, union net_address *address, parcel_error *error)
+{
+    char trimmed[NI_MAXHOST];
+    char *host = trimmed;
+    char *colon = text_trim(text, trimmed, sizeof trimmed) ? strrchr(trimmed, ':') : NULL;
+    uint64_t port = 0;
+    if (!colon || colon == host || !text_parse_count(colon + 1, &port) || port > UINT16_MAX ||
+        (host[0] == '[' ? colon[-1] != ']' : strchr(host, ':') != colon))
+        return fail(error, PARCEL_EINVAL,
+                    "\"%.100s\" is not an address: write host:port, or [IPv6]:port", text);
+    colon[host[0] == '[' ? -1 : 0] = '\0';
+    host += host[0] == '[';
+    struct addrinfo *found = NULL;
+    int result = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (result != 0)
+        return fail(error, PARCEL_EINVAL, "cannot find host \"%.100s\": %s", host,
+                    gai_strerror(result));
+    /* Both ends must make the same of a name that has addresses of both families. */
+    const struct addrinfo *chosen = found;
+    while (chosen->ai_family != AF_INET && chosen->ai_next)
+        chosen = chosen->ai_next;
+    *address = (union net_address){.v6 = {0}};
+    memcpy(address, chosen->ai_addr, min_u64(chosen->ai_addrlen, sizeof *address));
+    freeaddrinfo(found);
+    address->v4.sin_port = htons((uint16_t)port); /* in the same place for both families */
+    return 0;
+}
+
+socklen_t net_size(const union net_address *address)
+{
+    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+struct net_text net_print(const union net_address *address)
+{
+    char host[INET6_ADDRSTRLEN + 20] = "?";
+    struct net_text printed;
+    bool is_v6 = address->any.sa_family == AF_INET6;
+    getnameinfo(&address->any, net_size(address), host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    snprintf(printed.text, sizeof printed.text, "%s%s%s:%u", is_v6 ? "[" : "", host,
+             is_v6 ? "]" : "", ntohs(address->v4.sin_port));
+    return printed;
+}
+
+bool net_is_loopback(const union net_address *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+}
+
+bool net_is_wildcard(const union net_address *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
+    return IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+bool net_same_host(const struct sockaddr *a, const struct sockaddr *b)
+{
+    const union net_address *left = (const void *)a;
+    const union net_address *right = (const void *)b;
+    if (a->sa_family != b->sa_family)
+        return false;
+    if (a->sa_family == AF_INET)
+        return left->v4.sin_addr.s_addr == right->v4.sin_addr.s_addr;
+    return IN6_ARE_ADDR_EQUAL(&left->v6.sin6_addr, &right->v6.sin6_addr);
+}

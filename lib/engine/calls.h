@@ -1,0 +1,45 @@
+/* The caller's side of calls. A call is in its lane's table from its acceptance until the first of:
+ *
+ *   the reply is delivered | a note says that none will come | its deadline | cancel | the peer's
+ * end
+ *
+ * Whatever comes for it after that finds nothing there, and is dropped. */
+#pragma once
+
+#include "base/ids.h"
+#include "base/timers.h"
+#include "wire/format.h"
+
+#include <parcel/parcel.h>
+
+struct action;
+struct engine;
+struct lane;
+struct stream;
+
+struct calls {
+    struct ids ids;
+    struct timers deadlines;
+    size_t count;
+};
+
+struct call_terms {
+    int deadline_ms;
+    parcel_reply_handler *handler;
+    void *arg;
+};
+
+/* These two take the lane's lock themselves. */
+int calls_start(struct engine *engine, const parcel_message *request, struct call_terms terms,
+                parcel_call_id *id, parcel_error *error);
+int calls_cancel(struct engine *engine, parcel_call_id id);
+
+/* How the reply to a call is to be received, or NULL if it is no longer wanted. */
+const struct action *calls_expected(const struct stream *replies, uint64_t id);
+/* Hands over a reply that is expected. It leaves the lane's lock meanwhile. */
+void calls_deliver(struct stream *replies, uint64_t id, parcel *reply);
+/* The peer says that no reply will come. */
+void calls_refused(struct stream *stream, uint64_t id, int status);
+void calls_expire(struct lane *lane, uint64_t now);
+void calls_abandon(struct stream *stream);
+void calls_destroy(struct calls *calls);

@@ -1,0 +1,97 @@
+/* The public functions for peers from outside the job. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "engine/flush.h"
+#include "port/port.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+struct visiting {
+    const struct engine *engine;
+    const struct visit *visit;
+};
+
+static bool visit_is_over(void *arg)
+{
+    const struct visiting *visiting = arg;
+    return visiting->visit->is_over || engine_is_aborted(visiting->engine);
+}
+
+int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, int timeout_ms,
+                   parcel_error *error)
+{
+    union net_address where;
+    int status = port_check_may_block(port, error);
+    if (status == 0 && (!address || !peer))
+        return fail(error, PARCEL_EINVAL, "connecting needs an address, and a place for the peer");
+    if (status < 0 || (status = net_parse(address, &where, error)) < 0)
+        return status;
+    if (!net_is_loopback(&where) && port->fabric.stays_on_host)
+        return fail(error, PARCEL_EINVAL,
+                    "this port's fabric (%s) cannot reach %s: set its interface option",
+                    port->fabric.summary, net_print(&where).text);
+    if ((status = tethers_start(&port->tethers, error)) < 0)
+        return status;
+    struct visit *visit = tethers_begin_visit(&port->tethers, &where);
+    if (!visit)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    waiting_until(&port->waiting, visit_is_over, &(struct visiting){&port->engine, visit},
+                  timeout_ms);
+    status = tethers_end_visit(&port->tethers, visit, peer, error);
+    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
+}
+
+struct parting {
+    struct engine *engine;
+    parcel_peer guest, busy;
+};
+
+static bool is_quiet(void *arg)
+{
+    struct parting *parting = arg;
+    parting->busy = flush_first_busy_guest(parting->engine, parting->guest);
+    return parting->busy == PARCEL_NO_PEER;
+}
+
+int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms,
+                            parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    struct parting parting = {&port->engine, guest, PARCEL_NO_PEER};
+    int status = port_flush(port, guest, timeout_ms, error);
+    port->engine.gatherings++;
+    if (!waiting_until(&port->waiting, is_quiet, &parting, milliseconds_until(deadline)) &&
+        status == 0)
+        status =
+            fail_peer(error, PARCEL_ETIMEDOUT, parting.busy,
+                      "timed out waiting for calls, transfers or kept parcels of peer %" PRIu64,
+                      parting.busy);
+    port->engine.gatherings--;
+    return status;
+}
+
+int parcel_disconnect(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
+{
+    struct peer *guest = NULL;
+    int status = port_check_may_block(port, error);
+    if (status < 0 || (status = peers_hold(&port->engine, peer, &guest, error)) < 0)
+        return status;
+    if (peer_is_guest(guest)) {
+        status = port_settle_with_guests(port, peer, timeout_ms, error);
+        peer_leave(&port->engine, guest);
+        waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
+    } else {
+        status = fail_peer(
+            error, PARCEL_EINVAL, peer,
+            "peer %" PRIu64 " is a rank of the job, and only parcel_close leaves that", peer);
+    }
+    peer_drop(&port->engine, guest);
+    return status;
+}
+
+int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error)
+{
+    return port_has_started(port) ? peers_check(&port->engine, peer, error)
+                                  : port_check_running(port, error);
+}

@@ -1,0 +1,36 @@
+/* What goes over a tether: a TCP connection between two ports, beside their fabric.
+ *
+ *   between ranks   HELLO ->                                    then PING, PONG, and
+ *   with a guest    JOIN -> <- WELCOME  READY -> <- READY       at the end LEAVING or PARTED
+ *
+ * Either end may send PARTED at any time, with a sentence that says why. */
+#pragma once
+
+#include "base/options.h"
+
+enum frame_kind {
+    FRAME_HELLO = 1,
+    FRAME_JOIN,
+    FRAME_WELCOME,
+    FRAME_READY,
+    FRAME_PING,
+    FRAME_PONG,
+    FRAME_LEAVING,
+    FRAME_PARTED
+};
+
+#define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */
+
+enum { FRAME_MAX_PAYLOAD = 20 * 1024 }; /* an access key and a card with 64 lanes */
+
+/* The first four fields, and PARTED, keep their places in every version. */
+struct frame {
+    uint32_t magic;
+    uint16_t version; /* of the wire format */
+    uint16_t kind;
+    uint32_t payload_size; /* JOIN: the access key, in OPTION_TEXT_SIZE bytes, and a card.
+                              WELCOME: a card. PARTED: text. */
+    uint32_t slot;  /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there. */
+    uint64_t value; /* HELLO, WELCOME: the token. PING: whether to report the lanes.
+                       PONG: a bit for each lane that has polled since it was last asked. */
+};

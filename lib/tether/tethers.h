@@ -1,0 +1,65 @@
+/* Liveness and handshakes. libfabric says nothing when a peer dies, so each peer that has been
+ * contacted is also held by a socket, which the kernel closes with its process and over which pings
+ * find a silent one.
+ *
+ * One thread serves them. It never enters libfabric or takes a lane's lock, so it answers while the
+ * application computes, and goes on working if a link wedges. */
+#pragma once
+
+#include "base/net.h"
+#include "engine/engine.h"
+
+#include <pthread.h>
+
+/* A parcel_connect, shared with the thread. */
+struct visit {
+    struct list node;
+    union net_address address;
+    atomic_bool is_over;
+    atomic_bool is_abandoned; /* by its caller, so that the thread must free it */
+    parcel_peer peer;
+    parcel_error result;
+    atomic_int last_errno;
+};
+
+struct tethers {
+    struct engine *engine;
+    int listener, epoll, bell;
+    union net_address address;         /* the listener's */
+    union net_address *rank_addresses; /* by rank */
+    bool takes_guests;
+    const char *access_key;
+
+    struct lock lock; /* for what other threads ask of this one, down to `is_running` */
+    struct list new_visits;
+    uint32_t *new_ranks;
+    size_t new_rank_count;
+    bool must_stop;
+    bool is_running;
+
+    pthread_t thread;
+    struct list all;
+    size_t ranks_called; /* of `new_ranks` */
+    bool is_listener_paused;
+    uint64_t wedge_mark;
+    unsigned wedged_ticks;
+};
+
+void tethers_init(struct tethers *tethers, struct engine *engine);
+/* Opens the listener, at `address` or on loopback. `rank_addresses` must then be filled. */
+int tethers_listen(struct tethers *tethers, const union net_address *address, size_t ranks,
+                   parcel_error *error);
+/* Starts the thread, unless it runs already. */
+int tethers_start(struct tethers *tethers, parcel_error *error);
+/* Tells every peer that this port has left, or has closed with work unfinished, and frees all. */
+void tethers_close(struct tethers *tethers, bool leaves_cleanly);
+
+/* The engine's hooks. */
+void tethers_watch_rank(struct tethers *tethers, uint32_t rank);
+void tethers_review(struct tethers *tethers);
+
+/* NULL if memory is short. When the visit is over, the engine's host is woken. */
+struct visit *tethers_begin_visit(struct tethers *tethers, const union net_address *address);
+/* Frees it, and returns its result: a time-out, if it is not over. */
+int tethers_end_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
+                      parcel_error *error);

@@ -1,0 +1,91 @@
+/* Keeps each peer in the address vector once, for as long as anything uses it. Providers disagree
+ * on what inserting an address twice means, and a peer that reconnects comes with the same one. */
+#include "base/error.h"
+#include "ofi/endpoint.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct address {
+    /* Providers read a whole address of their own format, or up to a NUL, whatever the peer sent.
+     */
+    _Alignas(16) unsigned char name[LINK_MAX_NAME + 1];
+    fi_addr_t number;
+    unsigned users;
+};
+
+static int by_name(const void *a, const void *b)
+{
+    return memcmp(((const struct address *)a)->name, ((const struct address *)b)->name,
+                  LINK_MAX_NAME);
+}
+
+static int by_number(const void *a, const void *b)
+{
+    fi_addr_t left = ((const struct address *)a)->number;
+    fi_addr_t right = ((const struct address *)b)->number;
+    return (left > right) - (left < right);
+}
+
+static void discard(struct endpoint *endpoint, struct address *address)
+{
+    tdelete(address, &endpoint->addresses_by_name, by_name);
+    tdelete(address, &endpoint->addresses_by_number, by_number);
+    if (address->number != FI_ADDR_NOTAVAIL && !endpoint->profile->cannot_forget_peers)
+        fi_av_remove(endpoint->av, &address->number, 1, 0);
+    free(address);
+}
+
+static int insert(struct endpoint *endpoint, struct address *address)
+{
+    int result = fi_av_insert(endpoint->av, address->name, 1, &address->number, 0, NULL);
+    if (result != 1) {
+        address->number = FI_ADDR_NOTAVAIL;
+        return endpoint_fail(endpoint, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
+    }
+    bool is_listed = tsearch(address, &endpoint->addresses_by_name, by_name) &&
+                     tsearch(address, &endpoint->addresses_by_number, by_number);
+    return is_listed ? 0 : fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
+}
+
+int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    struct address *wanted = calloc(1, sizeof *wanted);
+    if (!wanted)
+        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    memcpy(wanted->name, name, min_u64(size, LINK_MAX_NAME));
+    struct address **known = tfind(wanted, &endpoint->addresses_by_name, by_name);
+    int status = known ? 0 : insert(endpoint, wanted);
+    if (status < 0) {
+        discard(endpoint, wanted);
+        return status;
+    }
+    struct address *entry = known ? *known : wanted;
+    if (known)
+        free(wanted);
+    entry->users++;
+    *address = entry->number;
+    return 0;
+}
+
+void endpoint_forget(struct link *link, uint64_t address)
+{
+    struct endpoint *endpoint = endpoint_of(link);
+    struct address **known =
+        tfind(&(struct address){.number = address}, &endpoint->addresses_by_number, by_number);
+    if (known && --(*known)->users == 0 && !endpoint->profile->cannot_forget_peers)
+        discard(endpoint, *known);
+}
+
+static void leave_alone(void *address)
+{
+    (void)address;
+}
+
+void endpoint_free_addresses(struct endpoint *endpoint)
+{
+    tdestroy(endpoint->addresses_by_number, leave_alone);
+    tdestroy(endpoint->addresses_by_name, free);
+}

@@ -39,6 +39,13 @@ void bench_start(struct bench *bench)
     parcel_get(bench->port, "fabric", bench->fabric, sizeof bench->fabric);
 }
 
+void bench_start_pair(struct bench *bench)
+{
+    bench_start(bench);
+    if (parcel_ranks(bench->port) != 2)
+        bench_fail(bench, "%s needs 2 ranks, and this job has %zu", bench->settings.test_name, parcel_ranks(bench->port));
+}
+
 void bench_await(const struct bench *bench, bool (*until)(void *arg), void *arg, const char *what)
 {
     uint64_t earlier = UINT64_MAX;

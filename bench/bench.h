@@ -22,8 +22,11 @@ struct bench {
 void pair_run(struct bench *bench);
 void soak_run(struct bench *bench);
 void idle_run(struct bench *bench);
+void call_run(struct bench *bench);
 
 void bench_start(struct bench *bench);
+/* The same, for a test that needs two ranks. */
+void bench_start_pair(struct bench *bench);
 _Noreturn void bench_fail(const struct bench *bench, const char *format, ...) PRINTF_LIKE(2, 3);
 /* `error` may be NULL. */
 void bench_check(const struct bench *bench, int status, const parcel_error *error);

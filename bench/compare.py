@@ -22,6 +22,7 @@ class Measure:
     field: str
     scale: float
     batching: str = "on"
+    baseline: tuple[str, str] | None = None  # a program and its test; else the same test, bare
 
 
 MEASURES = {
@@ -30,25 +31,32 @@ MEASURES = {
     "unbatched": Measure("8 B rate, batching off, M/s", "stream", "8", "msgs_per_s", 1e-6, "off"),
     "latency-4k": Measure("4 KiB latency, µs", "pingpong", "4K", "latency_us", 1),
     "latency-64k": Measure("64 KiB latency, µs", "pingpong", "64K", "latency_us", 1),
+    "call": Measure(
+        "8 B call, against our ping-pong, µs", "call", "8", "latency_us", 1, "on",
+        ("parcel-bench", "pingpong"),
+    ),
     "bandwidth": Measure("1 MiB bandwidth, GB/s", "stream", "1M", "bytes_per_s", 1e-9),
 }
 
 
-def run(program: Path, provider: str, measure: Measure) -> float:
-    command = [str(program), measure.test, "--provider", provider, "--sizes", measure.size, "--json"]
+def run(program: Path, test: str, provider: str, measure: Measure) -> float:
+    command = [str(program), test, "--provider", provider, "--sizes", measure.size, "--json"]
     environment = {**os.environ, "PARCEL_BATCHING": measure.batching}
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     return float(json.loads(output)[measure.field]) * measure.scale
 
 
 def race(directory: Path, provider: str, measure: Measure, turns: int) -> str:
-    programs = [directory / "parcel-bench", directory / "parcel-bench-bare"]
+    programs = [
+        ("parcel-bench", measure.test),
+        measure.baseline or ("parcel-bench-bare", measure.test),
+    ]
     ours: list[float] = []
     bare: list[float] = []
     for turn in range(turns):
         order = list(zip(programs, (ours, bare)))
-        for program, figures in order if turn % 2 else reversed(order):
-            figures.append(run(program, provider, measure))
+        for (program, test), figures in order if turn % 2 else reversed(order):
+            figures.append(run(directory / program, test, provider, measure))
     ratios = [mine / theirs for mine, theirs in zip(ours, bare)]
     low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return (
@@ -67,7 +75,7 @@ def main() -> None:
     if arguments.turns < 2:
         parser.error("--turns must be at least 2")
 
-    print("| provider | measure | libparcel | bare | ratio | its quartiles |")
+    print("| provider | measure | libparcel | baseline | ratio | its quartiles |")
     print("|---|---|---|---|---|---|")
     for provider in arguments.providers:
         for name in arguments.measures:

@@ -12,6 +12,7 @@ static const char usage[] =
     "Tests:\n"
     "  pingpong   half a round trip between two ranks: mean, p50 and p99\n"
     "  stream     one way, timed until the last parcel has been handled\n"
+    "  call       half the round trip of a call, and the rate of many at a time\n"
     "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
     "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
     "\n"
@@ -74,11 +75,13 @@ int main(int argc, char **argv)
     if (!rank) {
         unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers"));
         parcel_close(bench.port, 0, NULL);
-        return launch_job(&(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores});
+        return launch_job(&(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores, false});
     }
     text_parse_count(rank, &bench.rank);
     if (bench.settings.test == TEST_SOAK)
         soak_run(&bench);
+    else if (bench.settings.test == TEST_CALL)
+        call_run(&bench);
     else if (bench.settings.test == TEST_IDLE)
         idle_run(&bench);
     else

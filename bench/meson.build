@@ -4,6 +4,7 @@ bench_common = static_library('bench-common', 'results.c', 'settings.c', depende
 parcel_bench = executable(
   'parcel-bench',
   'bench.c',
+  'call.c',
   'idle.c',
   'main.c',
   'pair.c',

@@ -365,10 +365,7 @@ void pair_run(struct bench *bench)
                   parcel_on(bench->port, FINISHED, on_finished, &pair) == 0 &&
                   parcel_on(bench->port, STOP, on_stop, &pair) == 0;
     bench_check(bench, is_set ? 0 : PARCEL_ENOMEM, NULL);
-    bench_start(bench);
-    if (parcel_ranks(bench->port) != 2)
-        bench_fail(bench, "%s needs 2 ranks, and this job has %zu", bench->settings.test_name,
-                   parcel_ranks(bench->port));
+    bench_start_pair(bench);
     if (bench->rank == 0) {
         for (size_t index = 0; index < bench->settings.size_count; index++)
             measure(&pair, index);

@@ -11,6 +11,7 @@ struct result {
     uint64_t parcels, bytes, nanoseconds;
     uint64_t processor_ns; /* for the idle test */
     /* For a ping-pong: whole round trips, which results_print sorts. */
+    double one_way_ns; /* the mean, where it does not follow from the rate */
     uint32_t *samples_ns;
     size_t sample_count;
 };

@@ -122,7 +122,7 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         {"seed", required_argument, NULL, 'r'},     {"memory", required_argument, NULL, 'm'},
         {"verify", no_argument, NULL, 'v'},         {"json", no_argument, NULL, 'j'},
         {"help", no_argument, NULL, 'h'},           {0}};
-    static const char *const tests[] = {"pingpong", "stream", "soak", "idle", NULL};
+    static const char *const tests[] = {"pingpong", "stream", "soak", "idle", "call", NULL};
     *settings = (struct settings){.threads = 1, .duration_ns = 10 * SECOND, .seed = 1};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
@@ -137,7 +137,7 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         exit(STATUS_USAGE);
     }
     settings->test =
-        (enum test)parse_choice("the test", argv[optind], tests, "pingpong, stream, soak or idle");
+        (enum test)parse_choice("the test", argv[optind], tests, "pingpong, stream, call, soak or idle");
     settings->test_name = tests[settings->test];
 }
 

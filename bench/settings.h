@@ -7,7 +7,7 @@
 
 enum { MAX_SIZES = 128, MAX_THREADS = 64, STATUS_USAGE = 2 };
 
-enum test { TEST_PINGPONG, TEST_STREAM, TEST_SOAK, TEST_IDLE };
+enum test { TEST_PINGPONG, TEST_STREAM, TEST_SOAK, TEST_IDLE, TEST_CALL };
 
 struct settings {
     enum test test;

@@ -43,12 +43,17 @@ test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
 scenarios = executable(
   'scenarios',
+  'ranks/calls.c',
   'ranks/delivery.c',
+  'ranks/failure.c',
+  'ranks/guests.c',
   'ranks/lifetime.c',
+  'ranks/network.c',
   'ranks/pressure.c',
   'ranks/rank.c',
   'ranks/receiving.c',
   'ranks/sending.c',
+  'ranks/service.c',
   'ranks/waiting.c',
   cargo_source,
   '../lib/base/text.c',
@@ -63,6 +68,8 @@ programs = [
   parcel_bench,
   parcel_bench_bare,
   example_hello,
+  example_kv_client,
+  example_kv_server,
   example_nqueens,
 ]
 runner_dep = declare_dependency(

@@ -35,6 +35,7 @@ struct job {
     pid_t *pids; /* 0 once reaped */
     unsigned living;
     int status;
+    bool is_ending;
     uint64_t kill_at;
 };
 
@@ -75,17 +76,18 @@ static void signal_ranks(const struct job *job, int signal)
 static void end_job(struct job *job, int status, int signal)
 {
     signal_ranks(job, signal);
-    if (job->status != 0)
-        return;
-    job->status = status;
-    job->kill_at = clock_now() + GRACE;
+    if (job->status == 0)
+        job->status = status;
+    if (!job->is_ending)
+        job->kill_at = clock_now() + GRACE;
+    job->is_ending = true;
 }
 
 static void rank_ended(struct job *job, unsigned rank, int how)
 {
     job->pids[rank] = 0;
     job->living--;
-    if (how == 0 || job->status != 0)
+    if (how == 0 || job->is_ending)
         return;
     if (WIFSIGNALED(how))
         fprintf(stderr, "%s: rank %u was killed by signal %d (%s)\n", job->launch->name, rank,
@@ -93,7 +95,11 @@ static void rank_ended(struct job *job, unsigned rank, int how)
     else
         fprintf(stderr, "%s: rank %u exited with status %d\n", job->launch->name, rank,
                 WEXITSTATUS(how));
-    end_job(job, WIFSIGNALED(how) ? STATUS_SIGNALLED + WTERMSIG(how) : WEXITSTATUS(how), SIGTERM);
+    int status = WIFSIGNALED(how) ? STATUS_SIGNALLED + WTERMSIG(how) : WEXITSTATUS(how);
+    if (!job->launch->keeps_going)
+        end_job(job, status, SIGTERM);
+    else if (job->status == 0)
+        job->status = status;
 }
 
 static void take_signals(struct job *job, int signals)

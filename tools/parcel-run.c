@@ -9,25 +9,28 @@
 enum { MAX_RANKS = 4096, STATUS_USAGE = 2 };
 
 static const char usage[] =
-    "usage: parcel-run -n N [--bind] [--] PROGRAM [ARGUMENT...]\n"
+    "usage: parcel-run -n N [--bind] [--keep-going] [--] PROGRAM [ARGUMENT...]\n"
     "\n"
     "Starts N ranks of PROGRAM on this host, each with PARCEL_RANK and PARCEL_SIZE set.\n"
     "If one fails, the rest are ended and its exit status is returned.\n"
     "\n"
     "  -n, --ranks N   the number of ranks, from 1 to 4096\n"
-    "      --bind      give each rank its own share of the cores\n";
+    "      --bind      give each rank its own share of the cores\n"
+    "      --keep-going  let the other ranks run on when one fails\n";
 
 int main(int argc, char **argv)
 {
     static const struct option flags[] = {{"ranks", required_argument, NULL, 'n'},
                                           {"bind", no_argument, NULL, 'b'},
-                                          {"help", no_argument, NULL, 'h'},
+                                          {"keep-going", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'},
                                           {0}};
     struct launch launch = {.name = "parcel-run"};
     uint64_t ranks = 0;
     for (int flag; (flag = getopt_long(argc, argv, "+n:h", flags, NULL)) != -1;) {
         if (flag == 'b') {
             launch.cores_per_rank = UINT_MAX;
+        } else if (flag == 'k') {
+            launch.keeps_going = true;
         } else if (flag != 'n') {
             fputs(usage, flag == 'h' ? stdout : stderr);
             return flag == 'h' ? 0 : STATUS_USAGE;

@@ -401,6 +401,8 @@ int tethers_listen(struct tethers *tethers, const union net_address *address, si
         listen(tethers->listener, SOMAXCONN) != 0 ||
         getsockname(tethers->listener, &own->any, &(socklen_t){sizeof *own}) != 0)
         return fail_errno(error, PARCEL_ESYSTEM, doing);
+    /* Those connections must allow it too; but not before now, or two ports could draw one number. */
+    setsockopt(tethers->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     return 0;
 }
 

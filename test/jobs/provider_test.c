@@ -1,6 +1,8 @@
 /* The scenarios, as jobs of real processes on the provider that PARCEL_PROVIDER names. */
 #include "run.h"
 
+#include <string.h>
+
 /* TEST_MOST_RANKS keeps jobs small where each process is dear. */
 static unsigned many(unsigned ranks)
 {
@@ -110,4 +112,70 @@ Test(programs, work_stealing_counts_queens)
     int queens = is_slow_machine() ? 11 : 14;
     const struct outcome *outcome = run("parcel-run -n 3 \"$BUILD/examples/nqueens\" %d 2", queens);
     expect(outcome, 0, queens == 14 ? "14 queens: 365596 solutions" : "11 queens: 2680 solutions");
+}
+
+SCENARIO_TEST(calls, calls_around_every_threshold, 2)
+SCENARIO_TEST(calls, every_way_that_a_call_can_end, 2)
+SCENARIO_TEST(calls, deadlines_and_cancels_give_one_outcome_each, 2)
+SCENARIO_TEST(calls, close_ends_unanswered_calls, 2)
+SCENARIO_TEST(calls, abort_fails_everything_and_tells_the_peers, 2)
+SCENARIO_TEST(calls, calls_on_the_smallest_pools_survive_a_pause, many(16))
+
+SCENARIO_TEST(guests, guests_come_and_go, 1)
+SCENARIO_TEST(guests, refusals_name_their_cause, 1)
+SCENARIO_TEST(guests, interrupted_clients_leave_the_server_whole, 1)
+SCENARIO_TEST(guests, kills_at_random_moments_harm_no_survivor, 1)
+SCENARIO_TEST(guests, departed_clients_are_forgotten, 1)
+SCENARIO_TEST(guests, restarted_server_is_a_new_peer, 1)
+
+SCENARIO_TEST(network, silent_link_loses_the_peer_and_a_gap_does_not, 1)
+SCENARIO_TEST(network, broken_data_path_fails_the_peer, 1)
+SCENARIO_TEST(network, buffers_of_failed_transfers_are_left_alone, 1)
+
+SCENARIO_TEST(failure, load_and_computing_evict_nobody, many(4))
+SCENARIO_TEST(failure, detector_can_be_switched_off, 2)
+
+static void run_with_survivors(const char *name, unsigned ranks, unsigned survivors, uint64_t seed)
+{
+    const struct outcome *outcome = run("TEST_SEED=%d parcel-run -n %u --keep-going \"$BUILD/test/scenarios\" %s", (int)seed, ranks, name);
+    unsigned found = 0;
+    skip_if_asked(outcome);
+    for (const char *at = outcome->output; (at = strstr(at, "survived")) != NULL; at++)
+        found++;
+    expect(outcome, survivors < ranks ? 137 : 0, found == survivors && !strstr(outcome->output, "exited with") ? "" : "that the rest survived");
+}
+
+Test(failure, rank_killed_before_first_contact) { run_with_survivors("rank_killed_before_first_contact", 3, 2, test_seed()); }
+
+Test(failure, rank_killed_when_idle) { run_with_survivors("rank_killed_when_idle", 3, 2, test_seed()); }
+
+Test(failure, rank_killed_under_load) { run_with_survivors("rank_killed_under_load", 3, 2, test_seed()); }
+
+Test(failure, stopped_rank_is_lost_and_told_so) { run_with_survivors("stopped_rank_is_lost_and_told_so", 2, 2, test_seed()); }
+
+Test(failure, rank_killed_during_close)
+{
+    for (uint64_t launch = 0; launch < quick_or_thorough(2, 100); launch++)
+        run_with_survivors("rank_killed_during_close", many(8), many(8) - 1, 7 * test_seed() + launch);
+}
+
+/* On shm the survivor may be spinning inside libfabric, and must be told all the same. */
+Test(failure, soak_names_a_rank_that_dies)
+{
+    for (uint64_t launch = 0; launch < quick_or_thorough(1, 40); launch++)
+        expect(run("cd $TEST_DIRECTORY; parcel-run -n 2 --keep-going sh -c 'echo $$ >$PARCEL_RANK; PARCEL_LOG=debug exec parcel-bench soak --seconds 90' >log 2>&1 & "
+                   "until grep -qs 'first contact with rank' log; do sleep 0.1; done; sleep 0.3; kill -9 $(cat 1); wait; grep -v debug log"),
+               0, "parcel-bench: rank 0: peer 1 is lost");
+}
+
+Test(programs, verified_calls)
+{
+    expect(run("parcel-bench call --verify --iters 40 --sizes 0,8,4K,1M --threads 2 --json"), 0, "\"size\": 1048576, \"latency_us\"");
+}
+
+Test(programs, key_value_service)
+{
+    expect(run("cd $TEST_DIRECTORY; $BUILD/examples/kv-server 127.0.0.1:0 >address & until [ -s address ]; do sleep 0.1; done; "
+               "kv() { $BUILD/examples/kv-client $(cat address) \"$@\"; }; "
+               "kv put colour red && kv put colour blue && kv get colour && ! kv get shape && kv quit && wait $!"), 0, "blue\npeer 4294967297 answered: no such key");
 }

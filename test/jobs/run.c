@@ -47,12 +47,17 @@ void expect(const struct outcome *outcome, int status, const char *words)
               getenv("TEST_COMMAND"), status, words, outcome->status);
 }
 
+void skip_if_asked(const struct outcome *outcome)
+{
+    if (outcome->status == STATUS_SKIPPED)
+        cr_skip_test("%.*s", (int)strcspn(outcome->output, "\n"), outcome->output);
+}
+
 void run_scenario(const char *name, unsigned ranks)
 {
     const struct outcome *outcome =
         run("parcel-run -n %u \"$BUILD/test/scenarios\" %s", ranks, name);
-    if (outcome->status == STATUS_SKIPPED)
-        cr_skip_test("%.*s", (int)strcspn(outcome->output, "\n"), outcome->output);
+    skip_if_asked(outcome);
     expect(outcome, 0, "");
     cr_assert_str_empty(outcome->output, "the library must print nothing unasked: %s",
                         outcome->output);

@@ -16,6 +16,7 @@ struct outcome {
 const struct outcome *run(const char *format, ...) PRINTF_LIKE(1, 2);
 /* `words` must be in its output. */
 void expect(const struct outcome *outcome, int status, const char *words);
+void skip_if_asked(const struct outcome *outcome);
 /* Runs one of ranks/ on the provider that PARCEL_PROVIDER names. */
 void run_scenario(const char *name, unsigned ranks);
 

@@ -3,7 +3,6 @@
 
 #include "pattern.h"
 
-#include <dirent.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -258,17 +257,6 @@ SCENARIO(buffer_taken_back_is_never_accepted)
     }
     port = NULL;
     CHECK_EQUAL(completed, 1);
-}
-
-static uint64_t entries_in(const char *path, const char *part)
-{
-    DIR *directory = opendir(path);
-    uint64_t count = 0;
-    CHECK(directory);
-    for (const struct dirent *entry; (entry = readdir(directory)) != NULL;)
-        count += strstr(entry->d_name, part) != NULL;
-    closedir(directory);
-    return count;
 }
 
 static void cycle(void)

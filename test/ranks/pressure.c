@@ -42,20 +42,6 @@ static void release_hoard(void)
     free(hoard);
 }
 
-static uint64_t status_bytes(const char *field)
-{
-    char line[256];
-    uint64_t kibibytes = 0;
-    FILE *status = fopen("/proc/self/status", "r");
-    CHECK(status);
-    while (fgets(line, sizeof line, status))
-        if (strncmp(line, field, strlen(field)) == 0)
-            kibibytes = strtoull(line + strlen(field), NULL, 10);
-    fclose(status);
-    CHECK(kibibytes > 0);
-    return kibibytes * KIB;
-}
-
 static void signal_as(const char *what, parcel_peer who)
 {
     char name[64];

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -156,6 +157,31 @@ void compute_for(uint64_t milliseconds)
     struct timespec left = timespec_of(milliseconds * MILLISECOND);
     while (nanosleep(&left, &left) != 0)
         continue;
+}
+
+uint64_t entries_in(const char *path, const char *part)
+{
+    DIR *directory = opendir(path);
+    uint64_t count = 0;
+    CHECK(directory);
+    for (const struct dirent *entry; (entry = readdir(directory)) != NULL;)
+        count += strstr(entry->d_name, part) != NULL;
+    closedir(directory);
+    return count;
+}
+
+uint64_t status_bytes(const char *field)
+{
+    char line[256];
+    uint64_t kibibytes = 0;
+    FILE *status = fopen("/proc/self/status", "r");
+    CHECK(status);
+    while (fgets(line, sizeof line, status))
+        if (strncmp(line, field, strlen(field)) == 0)
+            kibibytes = strtoull(line + strlen(field), NULL, 10);
+    fclose(status);
+    CHECK(kibibytes > 0);
+    return kibibytes * KIB;
 }
 
 static void path_of(const char *name, char path[static PATH_MAX])

@@ -69,6 +69,10 @@ void post(parcel_message message);
 /* Stays out of the library, as a rank that is computing does. */
 void compute_for(uint64_t milliseconds);
 
+/* How many names in the directory contain `part`; and a field of /proc/self/status. */
+uint64_t entries_in(const char *path, const char *part);
+uint64_t status_bytes(const char *field);
+
 /* Ranks signal each other through files, so that one can wait without making progress. */
 void signal_outside(const char *name);
 void await_outside(const char *name);

@@ -13,8 +13,7 @@ struct shape {
 /* A shape's pieces lie one after another, starting at an odd address. */
 struct cargo {
     struct shape shape;
-    void *owner; /* for the test's use */
-    uint64_t label;
+    uint64_t spare[2]; /* for the test's use, with the same lifetime */
     size_t total;
     unsigned char *body;
     parcel_chunk chunks[];

@@ -1,0 +1,127 @@
+/* Ranks that are killed, stopped or busy. These jobs run with --keep-going, and each survivor says so. */
+#include "service.h"
+
+#include "base/clock.h"
+#include "pattern.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+static void close_and_survive(const char *words)
+{
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, words);
+    port = NULL;
+    printf("survived\n");
+}
+
+enum moment { BEFORE_CONTACT, WHEN_IDLE, UNDER_LOAD };
+
+/* With the time-out off, only the closing of its sockets can show that rank 1 has died. */
+static void kill_rank_one(enum moment moment)
+{
+    size_t large = is_slow_machine() ? 256 * KIB : 4 * MIB;
+    struct load doomed = {.to = 1, .request_sizes = {64, large}, .reply_sizes = {large, 64}};
+    struct load healthy = {.to = 2, .request_sizes = {64, large}, .reply_sizes = {64, 64}};
+    skip_on_shm();
+    publish_pid();
+    create_service("peer_timeout=off");
+    start();
+    signal_outside(rank == 1 ? "victim started" : "started");
+    if (rank != 0) {
+        FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS), PARCEL_ESTOPPED, NULL);
+        close_and_survive("peer 1 is lost");
+        return;
+    }
+    await_outside("victim started");
+    load_start(&healthy, 64);
+    if (moment == WHEN_IDLE)
+        census_of(1);
+    if (moment == UNDER_LOAD) {
+        load_start(&doomed, 64);
+        await_count(&doomed.succeeded, 10 + test_seed() % 20);
+    }
+    CHECK(kill(pid_of_rank(1), SIGKILL) == 0);
+    uint64_t killed_at = clock_now();
+    if (moment != UNDER_LOAD)
+        load_start(&doomed, 64);
+    await_count(&peers_lost, 1);
+    load_stop(&doomed);
+    CHECK_AT_MOST(clock_now() - killed_at, quick_or_thorough(60, 3) * SECOND);
+    CHECK(doomed.first_failure.code == PARCEL_EPEER && strstr(doomed.first_failure.text, "peer 1 is lost"));
+    FAILS(parcel_send(port, 1, QUIT, NULL, 0), PARCEL_EPEER, NULL);
+    FAILS(parcel_peer_state(port, 1, &error), PARCEL_EPEER, "peer 1 is lost");
+    await_count(&healthy.succeeded, healthy.succeeded + 70);
+    load_stop(&healthy);
+    CHECK(healthy.first_failure.code == 0 && peers_lost == 1 && last_loss.peer == 1);
+    OK(parcel_send(port, 2, QUIT, NULL, 0));
+    close_and_survive("peer 1 is lost");
+}
+
+SCENARIO(rank_killed_before_first_contact) { kill_rank_one(BEFORE_CONTACT); }
+
+SCENARIO(rank_killed_when_idle) { kill_rank_one(WHEN_IDLE); }
+
+SCENARIO(rank_killed_under_load) { kill_rank_one(UNDER_LOAD); }
+
+/* The seed picks the rank, and whether the others wait for it in a barrier before they close. */
+SCENARIO(rank_killed_during_close)
+{
+    char words[32];
+    parcel_peer victim = 1 + test_seed() % (ranks - 1);
+    skip_on_shm();
+    create_service("");
+    start();
+    barrier();
+    if (rank == victim) {
+        compute_for(test_seed() % 50);
+        raise(SIGKILL);
+    }
+    snprintf(words, sizeof words, "peer %d is lost", (int)victim);
+    if (test_seed() % 2)
+        FAILS(parcel_barrier(port, PATIENCE_MS, &error), PARCEL_EPEER, words);
+    close_and_survive(words);
+}
+
+SCENARIO(load_and_computing_evict_nobody)
+{
+    size_t size = quick_or_thorough(is_slow_machine() ? MIB : 16 * MIB, 64 * MIB);
+    struct load load = {.to = (rank + 1) % ranks, .request_sizes = {size, size}, .reply_sizes = {8, 8}};
+    uint64_t pause_ms = timeout_ms() * quick_or_thorough(3, 6) / 2;
+    create_service("stall_timeout=1s");
+    start();
+    load_start(&load, 2);
+    await_count(&load.succeeded, 1);
+    if (rank == 1)
+        compute_for(pause_ms);
+    FAILS(parcel_wait(port, NULL, NULL, (int)quick_or_thorough(rank == 1 ? 0 : pause_ms, 24000)), PARCEL_ETIMEDOUT, NULL);
+    load_stop(&load);
+    drain();
+    CHECK(peers_lost == 0 && load.first_failure.code == 0);
+}
+
+/* Returns whether rank 1 was lost while it was stopped. */
+static bool stop_rank_one(const char *settings, uint64_t most_ms)
+{
+    skip_on_shm();
+    publish_pid();
+    create_service(settings);
+    start();
+    barrier();
+    if (rank == 1)
+        return parcel_barrier(port, PATIENCE_MS, &error) < 0;
+    CHECK(kill(pid_of_rank(1), SIGSTOP) == 0);
+    uint64_t end = clock_now() + most_ms * MILLISECOND;
+    while (peers_lost == 0 && clock_now() < end)
+        OK(parcel_progress(port, 10));
+    CHECK(kill(pid_of_rank(1), SIGCONT) == 0);
+    return parcel_barrier(port, PATIENCE_MS, &error) < 0;
+}
+
+SCENARIO(stopped_rank_is_lost_and_told_so)
+{
+    CHECK(stop_rank_one("", quick_or_thorough(PATIENCE_MS, timeout_ms() + 1000)));
+    CHECK(strstr(error.text, "it has been silent for"));
+    close_and_survive(rank == 0 ? "peer 1 is lost: it has been silent" : "it has declared this port lost");
+}
+
+SCENARIO(detector_can_be_switched_off) { CHECK(!stop_rank_one("peer_timeout=0", timeout_ms() * quick_or_thorough(3, 6) / 2)); }

@@ -43,7 +43,8 @@ void bench_start_pair(struct bench *bench)
 {
     bench_start(bench);
     if (parcel_ranks(bench->port) != 2)
-        bench_fail(bench, "%s needs 2 ranks, and this job has %zu", bench->settings.test_name, parcel_ranks(bench->port));
+        bench_fail(bench, "%s needs 2 ranks, and this job has %zu", bench->settings.test_name,
+                   parcel_ranks(bench->port));
 }
 
 void bench_await(const struct bench *bench, bool (*until)(void *arg), void *arg, const char *what)

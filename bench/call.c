@@ -1,5 +1,6 @@
-/* call: rank 0 calls rank 1, which replies with as many bytes. One call at a time gives the latency,
- * and many at a time the rate. Payloads are bodies, copied into the receiver's own buffer. */
+/* call: rank 0 calls rank 1, which replies with as many bytes. One call at a time gives the
+ * latency, and many at a time the rate. Payloads are bodies, copied into the receiver's own buffer.
+ */
 #include "bench.h"
 
 #include "base/clock.h"
@@ -31,7 +32,8 @@ static void on_echo(parcel *request, void *arg)
 {
     struct calling *calling = arg;
     parcel_error error;
-    parcel_message reply = {.body = calling->callers[parcel_channel(request)].target, .body_size = parcel_body_size(request)};
+    parcel_message reply = {.body = calling->callers[parcel_channel(request)].target,
+                            .body_size = parcel_body_size(request)};
     memcpy(calling->callers[parcel_channel(request)].target, parcel_body(request), reply.body_size);
     bench_check(calling->bench, parcel_reply(request, &reply, &error), &error);
 }
@@ -48,11 +50,18 @@ static void make_call(struct caller *caller)
 {
     const struct calling *calling = caller->calling;
     parcel_error error;
-    parcel_message request = {.to = 1, .action = ECHO, .channel = caller->channel, .body = caller->source, .body_size = calling->size};
+    parcel_message request = {.to = 1,
+                              .action = ECHO,
+                              .channel = caller->channel,
+                              .body = caller->source,
+                              .body_size = calling->size};
     if (calling->bench->settings.verify)
         pattern_fill(caller->source, calling->size, caller->made);
     caller->made++;
-    bench_check(calling->bench, parcel_call(calling->bench->port, &request, PATIENCE_MS, on_reply, caller, NULL, &error), &error);
+    bench_check(
+        calling->bench,
+        parcel_call(calling->bench->port, &request, PATIENCE_MS, on_reply, caller, NULL, &error),
+        &error);
 }
 
 /* Replies on one channel are handled one at a time, so the calls made here need no lock. */
@@ -61,12 +70,15 @@ static void on_reply(parcel *reply, const parcel_error *error, void *arg)
     struct caller *caller = arg;
     const struct calling *calling = caller->calling;
     bench_check(calling->bench, error ? error->code : 0, error);
-    if (parcel_body_size(reply) != calling->size || (calling->bench->settings.verify && !pattern_holds(parcel_body(reply), calling->size, caller->answered)))
+    if (parcel_body_size(reply) != calling->size ||
+        (calling->bench->settings.verify &&
+         !pattern_holds(parcel_body(reply), calling->size, caller->answered)))
         bench_fail(calling->bench, "a reply arrived damaged, or for another call");
     memcpy(caller->target, parcel_body(reply), calling->size);
     if (calling->samples && caller->channel == 0) {
         uint64_t now = clock_now();
-        calling->samples[caller->answered] = (uint32_t)min_u64(now - caller->sampled_at, UINT32_MAX);
+        calling->samples[caller->answered] =
+            (uint32_t)min_u64(now - caller->sampled_at, UINT32_MAX);
         caller->sampled_at = now;
     }
     caller->answered++;
@@ -76,7 +88,10 @@ static void on_reply(parcel *reply, const parcel_error *error, void *arg)
         caller->is_finished = true;
 }
 
-static bool is_set(void *flag) { return *(atomic_bool *)flag; }
+static bool is_set(void *flag)
+{
+    return *(atomic_bool *)flag;
+}
 
 static void run_caller(void *arg, unsigned thread)
 {
@@ -111,7 +126,8 @@ static void measure(struct calling *calling, size_t index)
     run_round(calling, result.sample_count);
     calling->samples = NULL;
 
-    calling->depth = max_u64(min_u64(MOST_BYTES_IN_FLIGHT / max_u64(calling->size, 1), MOST_IN_FLIGHT), 1);
+    calling->depth =
+        max_u64(min_u64(MOST_BYTES_IN_FLIGHT / max_u64(calling->size, 1), MOST_IN_FLIGHT), 1);
     iterations = settings_warm_up(settings, run_round, calling);
     result.nanoseconds = run_round(calling, iterations);
     result.parcels = iterations * settings->threads;
@@ -137,8 +153,11 @@ void call_run(struct bench *bench)
     for (size_t index = 0; index < bench->settings.size_count; index++)
         largest = max_u64(largest, bench->settings.sizes[index]);
     for (uint32_t channel = 0; channel < bench->settings.threads; channel++)
-        calling.callers[channel] = (struct caller){.calling = &calling, .channel = channel,
-            .source = memset(bench_take_memory(bench, largest), 1, largest), .target = memset(bench_take_memory(bench, largest), 2, largest)};
+        calling.callers[channel] =
+            (struct caller){.calling = &calling,
+                            .channel = channel,
+                            .source = memset(bench_take_memory(bench, largest), 1, largest),
+                            .target = memset(bench_take_memory(bench, largest), 2, largest)};
     bench_drain(bench);
     for (size_t index = 0; bench->rank == 0 && index < bench->settings.size_count; index++)
         measure(&calling, index);

@@ -75,7 +75,8 @@ int main(int argc, char **argv)
     if (!rank) {
         unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers"));
         parcel_close(bench.port, 0, NULL);
-        return launch_job(&(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores, false});
+        return launch_job(
+            &(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores, false});
     }
     text_parse_count(rank, &bench.rank);
     if (bench.settings.test == TEST_SOAK)

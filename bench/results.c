@@ -31,7 +31,9 @@ static struct figures figures_of(const struct settings *settings, const struct r
                               .bytes_per_s = (double)result->bytes / seconds};
     if (result->sample_count > 0) {
         qsort(result->samples_ns, result->sample_count, sizeof *result->samples_ns, by_value);
-        figures.latency_us = result->one_way_ns > 0 ? result->one_way_ns / 1e3 : 1e6 * (double)settings->threads / figures.msgs_per_s;
+        figures.latency_us = result->one_way_ns > 0
+                                 ? result->one_way_ns / 1e3
+                                 : 1e6 * (double)settings->threads / figures.msgs_per_s;
         figures.p50_us = one_way_us(result, 50);
         figures.p99_us = one_way_us(result, 99);
     }
@@ -84,7 +86,8 @@ static void print_row(const struct settings *settings, const struct result *resu
                result->fabric, result->ranks,
                settings->verify || settings->test == TEST_SOAK ? ", every byte checked" : "");
         if (has_latency)
-            printf("%12s %12s %12s %12s %14s %12s\n", "size", "mean us", "p50 us", "p99 us", settings->test == TEST_CALL ? "calls/s" : "parcels/s", "MB/s");
+            printf("%12s %12s %12s %12s %14s %12s\n", "size", "mean us", "p50 us", "p99 us",
+                   settings->test == TEST_CALL ? "calls/s" : "parcels/s", "MB/s");
         else
             printf("%12s %14s %14s %12s\n", "size", "parcels", "parcels/s", "MB/s");
     }

@@ -136,8 +136,8 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         fprintf(stderr, "%s: name one test\n%s", program_invocation_short_name, usage);
         exit(STATUS_USAGE);
     }
-    settings->test =
-        (enum test)parse_choice("the test", argv[optind], tests, "pingpong, stream, call, soak or idle");
+    settings->test = (enum test)parse_choice("the test", argv[optind], tests,
+                                             "pingpong, stream, call, soak or idle");
     settings->test_name = tests[settings->test];
 }
 

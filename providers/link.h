@@ -23,6 +23,9 @@ struct link_traits {
     size_t read_size;   /* the largest read */
     bool needs_local_pins; /* for what it sends from and reads into */
     bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
+    /* It streams each read's reply from the source buffer, in line with the sends to that peer, and
+     * drops the connection at a stale key. Such a link needs no local pins. */
+    bool streams_reads;
     bool can_wedge;        /* a peer's death can leave a call into it spinning for ever */
     bool reads_in_order;   /* reads from one peer take their bytes in the order posted */
 };

@@ -9,7 +9,7 @@ struct launch {
     char *const *argv;
     unsigned ranks;
     unsigned cores_per_rank; /* at most; 0 leaves the ranks unbound */
-    bool keeps_going; /* the other ranks run on when one fails */
+    bool keeps_going;        /* the other ranks run on when one fails */
 };
 
 /* Returns 0, or the exit status of the first rank to fail (128 + the signal, if it was killed). */

@@ -22,7 +22,8 @@ int main(int argc, char **argv)
 {
     static const struct option flags[] = {{"ranks", required_argument, NULL, 'n'},
                                           {"bind", no_argument, NULL, 'b'},
-                                          {"keep-going", no_argument, NULL, 'k'}, {"help", no_argument, NULL, 'h'},
+                                          {"keep-going", no_argument, NULL, 'k'},
+                                          {"help", no_argument, NULL, 'h'},
                                           {0}};
     struct launch launch = {.name = "parcel-run"};
     uint64_t ranks = 0;

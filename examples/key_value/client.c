@@ -29,7 +29,8 @@ int main(int argc, char **argv)
     parcel_chunk value;
     parcel *reply = NULL;
     parcel_port *port = parcel_create();
-    bool succeeded = argc > 2 && parse(argc - 2, argv + 2, &request, &value) && parcel_start(port, KV_PATIENCE_MS, &error) == 0 &&
+    bool succeeded = argc > 2 && parse(argc - 2, argv + 2, &request, &value) &&
+                     parcel_start(port, KV_PATIENCE_MS, &error) == 0 &&
                      parcel_connect(port, argv[1], &request.to, KV_PATIENCE_MS, &error) == 0 &&
                      parcel_call_wait(port, &request, &reply, KV_PATIENCE_MS, &error) == 0;
     if (!succeeded)

@@ -1,5 +1,5 @@
-/* A key-value service for clients that come, go and crash. It prints its address, and serves until a
- * client says "quit".
+/* A key-value service for clients that come, go and crash. It prints its address, and serves until
+ * a client says "quit".
  *
  *     kv-server 127.0.0.1:7000 */
 #include "protocol.h"
@@ -37,7 +37,10 @@ static void put(parcel *request, void *arg)
     parcel_detach(kept); /* so that it holds none of the client's credit */
 }
 
-static void release_value(void *value) { parcel_release(value); }
+static void release_value(void *value)
+{
+    parcel_release(value);
+}
 
 /* The value is lent under a handle of its own, so a put may replace it meanwhile. */
 static void get(parcel *request, void *arg)
@@ -49,7 +52,9 @@ static void get(parcel *request, void *arg)
         parcel_reply_error(request, "no such key");
         return;
     }
-    parcel_message reply = {.chunks = parcel_chunks(value), .chunk_count = 1, .completion = {.release = release_value, .arg = value}};
+    parcel_message reply = {.chunks = parcel_chunks(value),
+                            .chunk_count = 1,
+                            .completion = {.release = release_value, .arg = value}};
     if (parcel_reply(request, &reply, NULL) < 0)
         parcel_release(value);
 }
@@ -68,7 +73,8 @@ int main(int argc, char **argv)
     parcel_on(port, KV_PUT, put, NULL);
     parcel_on(port, KV_GET, get, NULL);
     parcel_on(port, KV_QUIT, quit, port);
-    bool is_up = argc == 2 && parcel_set(port, "listen", argv[1], &error) == 0 && parcel_start(port, KV_PATIENCE_MS, &error) == 0 &&
+    bool is_up = argc == 2 && parcel_set(port, "listen", argv[1], &error) == 0 &&
+                 parcel_start(port, KV_PATIENCE_MS, &error) == 0 &&
                  parcel_get(port, "address", address, sizeof address) == 0;
     if (is_up) {
         puts(address);

@@ -93,6 +93,8 @@ static bool add_route(struct flush *flush, const struct route *route)
     if (route && flush->peer == FLUSH_ALL_GUESTS &&
         !(peer_is_guest(route->peer) && peer_lives(route->peer)))
         return true;
+    if (route && flush->peer == FLUSH_ALL_RANKS && peer_is_guest(route->peer))
+        return true;
     for (size_t number = 0; route && number < route->stream_count; number++)
         if (route->streams[number] && !add_goal(flush, route->streams[number]))
             return false;
@@ -101,7 +103,7 @@ static bool add_route(struct flush *flush, const struct route *route)
 
 static void add_lane(struct flush *flush, struct lane *lane)
 {
-    bool all = flush->peer >= FLUSH_ALL_GUESTS;
+    bool all = flush->peer >= FLUSH_ALL_RANKS;
     size_t end =
         all ? lane->route_count : min_u64((uint32_t)flush->peer + UINT64_C(1), lane->route_count);
     for (size_t slot = all ? 0 : (uint32_t)flush->peer; slot < end; slot++)
@@ -116,7 +118,7 @@ static void add_lane(struct flush *flush, struct lane *lane)
 void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
 {
     *flush = (struct flush){.peer = peer};
-    if (peer < FLUSH_ALL_GUESTS && peers_check(engine, peer, &flush->failure) < 0)
+    if (peer < FLUSH_ALL_RANKS && peers_check(engine, peer, &flush->failure) < 0)
         return;
     for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
@@ -124,7 +126,7 @@ void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
         lane_unlock(lane);
     }
     /* A peer buried since the first check has left no stream to wait for. */
-    if (peer < FLUSH_ALL_GUESTS)
+    if (peer < FLUSH_ALL_RANKS)
         peers_check(engine, peer, first_failure(flush));
 }
 
@@ -163,6 +165,9 @@ bool flush_is_over(struct flush *flush)
 
 static bool is_quiet(struct stream *stream)
 {
+    /* Unasked, so that the peer's next flush does not take what we handled for lost. */
+    stream->flush.wanted = max_u64(stream->flush.wanted, stream->receiver.handled);
+    flush_report(stream);
     if (stream->work_begun != stream->work_ended || outbox_has_notes_to_send(&stream->outbox))
         return false;
     /* The goodbye goes another way, and must not overtake our last notes. */

@@ -9,6 +9,7 @@ struct engine;
 struct stream;
 
 #define FLUSH_ALL_GUESTS (PARCEL_NO_PEER - 1)
+#define FLUSH_ALL_RANKS (PARCEL_NO_PEER - 2)
 
 struct flush_state {
     uint64_t asked, confirmed; /* of the parcels that we sent */

@@ -225,6 +225,7 @@ void reader_pump(struct stream *stream)
 void reader_abandon(struct stream *stream)
 {
     struct reader *reader = &stream->reader;
+    stream->rail->has_stale_reads |= reader->reads > 0 && stream->rail->link->traits.streams_reads;
     while (!list_empty(&reader->failed))
         read_retire(container_of(list_pop(&reader->failed), struct read, in_reader));
     for (int priority = 0; priority < FETCH_PRIORITIES; priority++)

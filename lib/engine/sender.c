@@ -9,7 +9,7 @@
 
 #include <inttypes.h>
 
-enum { AWAITS_NOTE = 1 << 0, AWAITS_TAIL = 1 << 1 };
+enum { AWAITS_NOTE = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
 
 /* One block: this struct, and then the three arrays. */
 struct send {
@@ -33,13 +33,18 @@ void sender_init(struct sender *sender)
 
 /* ---- The end of a send ---- */
 
+static void unpin_all(struct send *send)
+{
+    while (send->pin_count > 0)
+        rail_unpin(send->completion.stream->rail, send->pins[--send->pin_count]);
+}
+
 static void release_resources(struct send *send)
 {
     struct stream *stream = send->completion.stream;
     if (send->id)
         ids_remove(&stream->lane->sends, send->id);
-    for (size_t i = 0; i < send->pin_count; i++)
-        rail_unpin(stream->rail, send->pins[i]);
+    unpin_all(send);
     for (size_t i = 0; i < send->given_count; i++)
         stream_give_memory(stream, send->given[i]);
     stream_give_memory(stream, send->staging);
@@ -82,14 +87,46 @@ bool sender_take_note(struct stream *stream, const struct wire_note *note)
     return true;
 }
 
+static struct send *send_at(struct list *node) { return container_of(node, struct send, in_stream); }
+
+static void fence_ended(struct posted *fence, int status)
+{
+    struct stream *stream = container_of(fence, struct stream, sender.fence);
+    (void)status;
+    list_each (node, &stream->sender.sends)
+        stop_awaiting(send_at(node), AWAITS_FENCE, 0);
+    stream_drop(stream);
+}
+
+/* Freeing a buffer that the link is halfway through would garble its connection. So the keys are
+ * closed, and one more byte is sent: when that has gone, so has every reply before it. A link that
+ * will not take it has no connection, and is serving nothing. */
+static void post_fence(struct stream *stream)
+{
+    static unsigned char nothing;
+    struct link *link = stream->rail->link;
+    stream->rail->has_stale_reads = true;
+    list_each (node, &stream->sender.sends)
+        unpin_all(send_at(node));
+    stream->sender.fence.ended = fence_ended;
+    if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1, &stream->sender.fence.op) < 0)
+        return;
+    rail_track(stream->rail, &stream->sender.fence);
+    stream_hold(stream);
+    list_each (node, &stream->sender.sends)
+        send_at(node)->awaits |= AWAITS_FENCE;
+}
+
 void sender_abandon(struct stream *stream)
 {
+    struct sender *sender = &stream->sender;
     /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
-    if (stream->sender.seal_word)
-        atomic_store((_Atomic uint64_t *)stream->sender.seal_word, 0);
-    list_each (node, &stream->sender.sends)
-        stop_awaiting(container_of(node, struct send, in_stream), AWAITS_NOTE,
-                      stream->peer->status);
+    if (sender->seal_word)
+        atomic_store((_Atomic uint64_t *)sender->seal_word, 0);
+    if (sender->seal_word && !list_empty(&sender->sends) && stream->rail->link->traits.streams_reads)
+        post_fence(stream);
+    list_each (node, &sender->sends)
+        stop_awaiting(send_at(node), AWAITS_NOTE, stream->peer->status);
 }
 
 void sender_destroy(struct stream *stream)

@@ -1,14 +1,15 @@
 /* Accepts parcels, and follows those that need more than a copy into a packet.
  *
- * Such a send waits for up to two things, which may come in either order:
+ * Such a send waits for up to three things, which may come in any order:
  *
  *   AWAITS_NOTE   the receiver's word that it has the parcel, and has read what it wants
  *   AWAITS_TAIL   the link's completion, if the packet takes a piece from where it lies
+ *   AWAITS_FENCE  only if the peer has ended: a sign that the link has stopped serving its reads
  *
- * The outcome is known once the first is over, and the buffers are free once both are. */
+ * The outcome is known once the first is over, and the buffers are free once all are. */
 #pragma once
 
-#include "base/list.h"
+#include "engine/rail.h"
 #include "wire/format.h"
 
 #include <parcel/parcel.h>
@@ -23,6 +24,7 @@ struct sender {
     void *seal_word;
     struct pin *seal_pin;
     struct wire_seal seal;
+    struct posted fence;
 };
 
 /* These two take the lane's lock themselves. EAGAIN is too frequent to get a sentence. */

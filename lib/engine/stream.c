@@ -49,6 +49,12 @@ static void init(struct stream *stream)
     receiver_init(&stream->receiver);
     sender_init(&stream->sender);
     reader_init(stream);
+    /* A peer that comes back shares its old connection, which a stale read may yet tear down with
+     * our packets in it. An answered probe shows that none is left in line. */
+    if (stream->rail->has_stale_reads && peer_is_guest(stream->peer)) {
+        stream->credit.packet_window = 0;
+        outbox_signal(stream, WIRE_PROBE);
+    }
 }
 
 static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum stream_kind kind,

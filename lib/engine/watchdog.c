@@ -31,6 +31,11 @@ static void check_shortage(struct stream *stream)
     dog->shortage = SHORT_OF_NOTHING;
 }
 
+static bool is_owed_something(const struct stream *stream)
+{
+    return stream->credit.acknowledged != stream->credit.sent || stream->reader.reads > 0;
+}
+
 static void check_quiet_stream(struct stream *stream)
 {
     struct watchdog *dog = &stream->watchdog;
@@ -38,7 +43,7 @@ static void check_quiet_stream(struct stream *stream)
     uint64_t its_lane = UINT64_C(1) << stream->channel % stream->peer->lanes % 64;
     bool is_polling = atomic_fetch_and(&stream->peer->polling_lanes, ~its_lane) & its_lane;
     /* It must be seen to poll, since a peer that is computing answers nothing either. */
-    dog->fruitless_ticks += dog->answered ? dog->acknowledged != dog->sent : is_polling;
+    dog->fruitless_ticks += dog->answered ? is_owed_something(stream) : is_polling;
     if (dog->answered)
         dog->silent_ticks = 0;
     else
@@ -66,7 +71,7 @@ void watchdog_tick(struct stream *stream)
                  stream->reader.reads > 0 || list_linked(&stream->in_retry);
     bool advanced = credit->acknowledged != dog->acknowledged || dog->has_read;
     bool moved = advanced || credit->sent != dog->sent;
-    if (advanced || !waits || (dog->answered && credit->acknowledged == credit->sent))
+    if (advanced || !waits || (dog->answered && !is_owed_something(stream)))
         dog->silent_ticks = dog->fruitless_ticks = 0;
     dog->has_read = false;
     dog->acknowledged = credit->acknowledged;

@@ -236,12 +236,14 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         return port_check_may_block(port, error);
     uint64_t deadline = deadline_after(timeout_ms);
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
-    if (status == 0 && port->engine.peers.guest_count > 0)
-        status =
-            port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline), error);
-    pollers_stop(&port->pollers, &port->waiting);
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
-    tethers_close(&port->tethers, status == 0 || status == PARCEL_EPEER);
+    bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
+    if (leaves_cleanly && port->engine.peers.guest_count > 0) {
+        int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline), status == 0 ? error : NULL);
+        status = status < 0 || settled == PARCEL_ENOACTION ? status : settled;
+    }
+    pollers_stop(&port->pollers, &port->waiting);
+    tethers_close(&port->tethers, leaves_cleanly);
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);

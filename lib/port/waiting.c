@@ -179,7 +179,9 @@ static bool has_left(void *engine)
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
-    int status = run_collective(port, COLLECTIVE_CLOSE, timeout_ms, error);
+    /* A lost rank cuts the drain short, and the survivors must still get our parcels. */
+    port_flush(port, FLUSH_ALL_RANKS, timeout_ms, NULL);
+    int status = run_collective(port, COLLECTIVE_CLOSE, milliseconds_until(deadline), error);
     if (status < 0 && status != PARCEL_EPEER)
         return status;
     if (!waiting_until(&port->waiting, may_leave, &port->engine, milliseconds_until(deadline)) &&

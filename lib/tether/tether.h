@@ -6,7 +6,7 @@
 #include "tether/tethers.h"
 
 enum tether_state {
-    TETHER_RESTING, /* a visit between two attempts */
+    TETHER_RESTING, /* between two attempts to dial */
     TETHER_DIALLING,
     TETHER_STRANGER,   /* accepted, and nothing is known of it */
     TETHER_JOINING,    /* a visit has sent JOIN */

@@ -100,12 +100,16 @@ void tether_end_visit(struct tether *tether, const parcel_error *result)
     tethers->engine->host->wake(tethers->engine->host);
 }
 
+static void hear_out_others(struct tether *tether);
+
 static void connection_failed(struct tether *tether, int cause)
 {
     char buffer[128];
     parcel_error reason;
     if (tether->visit)
         tether->visit->last_errno = cause;
+    if (tether->peer && !peer_is_guest(tether->peer))
+        hear_out_others(tether);
     if (cause == 0 || cause == ECONNRESET || cause == ECONNREFUSED || cause == EPIPE)
         fail(&reason, 0, "its process has ended");
     else
@@ -116,15 +120,15 @@ static void connection_failed(struct tether *tether, int cause)
 static void dial(struct tether *tether, const union net_address *address)
 {
     int dialler = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    tether->state = TETHER_DIALLING;
-    if (dialler >= 0 &&
-        (connect(dialler, &address->any, net_size(address)) == 0 || errno == EINPROGRESS)) {
+    tether->state = dialler < 0 ? TETHER_RESTING : TETHER_DIALLING;
+    if (dialler < 0)
+        return; /* our own shortage is no fault of the peer's */
+    if (connect(dialler, &address->any, net_size(address)) == 0 || errno == EINPROGRESS) {
         adopt_socket(tether, dialler, EPOLLOUT);
         return;
     }
     int cause = errno;
-    if (dialler >= 0)
-        close(dialler);
+    close(dialler);
     connection_failed(tether, cause);
 }
 
@@ -138,6 +142,7 @@ static void finish_dialling(struct tether *tether)
     }
     watch(tether->tethers, EPOLL_CTL_MOD, tether->socket, EPOLLIN, tether);
     tether_connected(tether);
+    tether_review(tether);
 }
 
 /* Reads towards `size` bytes in all. False if they are not there yet, or the connection has ended.
@@ -189,7 +194,7 @@ static void tick_one(struct tether *tether)
     uint64_t timeout = tether->tethers->engine->options.peer_timeout;
     uint64_t silence = ++tether->silent_ticks * TICK;
     if (tether->state == TETHER_RESTING) {
-        dial(tether, &tether->visit->address);
+        dial(tether, tether->visit ? &tether->visit->address : &tether->tethers->rank_addresses[tether->peer->id]);
     } else if (!tether->peer || tether->visit) {
         if (silence > HANDSHAKE_TIME)
             tether_lost(tether, "it did not finish the handshake");
@@ -248,7 +253,7 @@ static void tick(struct tethers *tethers)
 
 static void accept_strangers(struct tethers *tethers)
 {
-    for (int count = 0; count < EVENTS_PER_ROUND; count++) {
+    for (int count = 0; count < SOMAXCONN; count++) {
         int stranger = accept4(tethers->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         struct tether *tether = stranger >= 0 ? tether_create(tethers, TETHER_STRANGER) : NULL;
         if (tether) {
@@ -263,6 +268,22 @@ static void accept_strangers(struct tethers *tethers)
             close(stranger);
         return;
     }
+}
+
+/* A rank that has left may have said so on a connection of its own, which is still to be read. */
+static void hear_out_others(struct tether *tether) // NOLINT(misc-no-recursion): one level deep
+{
+    struct tethers *tethers = tether->tethers;
+    if (tethers->is_hearing_out)
+        return;
+    tethers->is_hearing_out = true;
+    accept_strangers(tethers);
+    list_each (node, &tethers->all) {
+        struct tether *other = tether_at(node);
+        if (other != tether && (other->state == TETHER_STRANGER || (other->state == TETHER_HOLDING && other->peer == tether->peer)))
+            read_frames(other);
+    }
+    tethers->is_hearing_out = false;
 }
 
 static void call_rank(struct tethers *tethers, uint32_t rank)
@@ -314,6 +335,7 @@ static void free_the_cut(struct tethers *tethers)
         struct tether *tether = tether_at(node);
         if (tether->visit && tether->visit->is_abandoned) {
             tether_end_visit(tether, &(parcel_error){0});
+            tether_review(tether);
             tether_cut(tether);
         }
         if (tether->state == TETHER_CUT) {
@@ -401,7 +423,8 @@ int tethers_listen(struct tethers *tethers, const union net_address *address, si
         listen(tethers->listener, SOMAXCONN) != 0 ||
         getsockname(tethers->listener, &own->any, &(socklen_t){sizeof *own}) != 0)
         return fail_errno(error, PARCEL_ESYSTEM, doing);
-    /* Those connections must allow it too; but not before now, or two ports could draw one number. */
+    /* Those connections must allow it too; but not before now, or two ports could draw one number.
+     */
     setsockopt(tethers->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     return 0;
 }
@@ -505,7 +528,7 @@ void tethers_close(struct tethers *tethers, bool leaves_cleanly)
             tether_connected(tether); /* if it has not connected yet, nothing is sent */
         if (engine_is_aborted(tethers->engine))
             tether_part(tether, "it aborted: %s", tethers->engine->abort_reason.text);
-        else if (leaves_cleanly)
+        else if (leaves_cleanly || (tether->peer && peer_is_guest(tether->peer)))
             tether_send(tether, (struct frame){.kind = FRAME_LEAVING}, NULL);
         else
             tether_part(tether, "it closed its port with work unfinished");

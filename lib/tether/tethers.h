@@ -40,7 +40,7 @@ struct tethers {
     pthread_t thread;
     struct list all;
     size_t ranks_called; /* of `new_ranks` */
-    bool is_listener_paused;
+    bool is_listener_paused, is_hearing_out;
     uint64_t wedge_mark;
     unsigned wedged_ticks;
 };
@@ -51,7 +51,7 @@ int tethers_listen(struct tethers *tethers, const union net_address *address, si
                    parcel_error *error);
 /* Starts the thread, unless it runs already. */
 int tethers_start(struct tethers *tethers, parcel_error *error);
-/* Tells every peer that this port has left, or has closed with work unfinished, and frees all. */
+/* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
 void tethers_close(struct tethers *tethers, bool leaves_cleanly);
 
 /* The engine's hooks. */

@@ -143,12 +143,13 @@ static int take_failed_read(struct endpoint *endpoint, struct link_event *event)
     return 1;
 }
 
-/* Its errors concern peers' reads, and those peers learn of them by themselves. */
+/* Most of its errors concern a peer's read, and that peer learns of them by itself. */
 static void empty_event_queue(struct endpoint *endpoint)
 {
     struct fi_eq_err_entry entry = {0};
-    while (fi_eq_readerr(endpoint->eq, &entry, 0) > 0)
-        entry = (struct fi_eq_err_entry){0};
+    for (; fi_eq_readerr(endpoint->eq, &entry, 0) > 0; entry = (struct fi_eq_err_entry){0})
+        if (labs(entry.err) == FI_ENOBUFS || labs(entry.err) == FI_ENOMEM)
+            break_down(endpoint, "the endpoint", -labs(entry.err));
 }
 
 static int after_empty_read(struct endpoint *endpoint, ssize_t result, struct link_event *event)

@@ -137,45 +137,69 @@ SCENARIO_TEST(failure, detector_can_be_switched_off, 2)
 
 static void run_with_survivors(const char *name, unsigned ranks, unsigned survivors, uint64_t seed)
 {
-    const struct outcome *outcome = run("TEST_SEED=%d parcel-run -n %u --keep-going \"$BUILD/test/scenarios\" %s", (int)seed, ranks, name);
+    const struct outcome *outcome =
+        run("TEST_SEED=%d parcel-run -n %u --keep-going \"$BUILD/test/scenarios\" %s", (int)seed,
+            ranks, name);
     unsigned found = 0;
     skip_if_asked(outcome);
     for (const char *at = outcome->output; (at = strstr(at, "survived")) != NULL; at++)
         found++;
-    expect(outcome, survivors < ranks ? 137 : 0, found == survivors && !strstr(outcome->output, "exited with") ? "" : "that the rest survived");
+    expect(outcome, survivors < ranks ? 137 : 0,
+           found == survivors && !strstr(outcome->output, "exited with")
+               ? ""
+               : "that the rest survived");
 }
 
-Test(failure, rank_killed_before_first_contact) { run_with_survivors("rank_killed_before_first_contact", 3, 2, test_seed()); }
+Test(failure, rank_killed_before_first_contact)
+{
+    run_with_survivors("rank_killed_before_first_contact", 3, 2, test_seed());
+}
 
-Test(failure, rank_killed_when_idle) { run_with_survivors("rank_killed_when_idle", 3, 2, test_seed()); }
+Test(failure, rank_killed_when_idle)
+{
+    run_with_survivors("rank_killed_when_idle", 3, 2, test_seed());
+}
 
-Test(failure, rank_killed_under_load) { run_with_survivors("rank_killed_under_load", 3, 2, test_seed()); }
+Test(failure, rank_killed_under_load)
+{
+    run_with_survivors("rank_killed_under_load", 3, 2, test_seed());
+}
 
-Test(failure, stopped_rank_is_lost_and_told_so) { run_with_survivors("stopped_rank_is_lost_and_told_so", 2, 2, test_seed()); }
+Test(failure, stopped_rank_is_lost_and_told_so)
+{
+    run_with_survivors("stopped_rank_is_lost_and_told_so", 2, 2, test_seed());
+}
 
 Test(failure, rank_killed_during_close)
 {
     for (uint64_t launch = 0; launch < quick_or_thorough(2, 100); launch++)
-        run_with_survivors("rank_killed_during_close", many(8), many(8) - 1, 7 * test_seed() + launch);
+        run_with_survivors("rank_killed_during_close", many(8), many(8) - 1,
+                           7 * test_seed() + launch);
 }
 
 /* On shm the survivor may be spinning inside libfabric, and must be told all the same. */
 Test(failure, soak_names_a_rank_that_dies)
 {
     for (uint64_t launch = 0; launch < quick_or_thorough(1, 40); launch++)
-        expect(run("cd $TEST_DIRECTORY; parcel-run -n 2 --keep-going sh -c 'echo $$ >$PARCEL_RANK; PARCEL_LOG=debug exec parcel-bench soak --seconds 90' >log 2>&1 & "
-                   "until grep -qs 'first contact with rank' log; do sleep 0.1; done; sleep 0.3; kill -9 $(cat 1); wait; grep -v debug log"),
+        expect(run("cd $TEST_DIRECTORY; parcel-run -n 2 --keep-going sh -c 'echo $$ >$PARCEL_RANK; "
+                   "PARCEL_LOG=debug exec parcel-bench soak --seconds 90' >log 2>&1 & "
+                   "until grep -qs 'first contact with rank' log; do sleep 0.1; done; sleep 0.3; "
+                   "kill -9 $(cat 1); wait; grep -v debug log"),
                0, "parcel-bench: rank 0: peer 1 is lost");
 }
 
 Test(programs, verified_calls)
 {
-    expect(run("parcel-bench call --verify --iters 40 --sizes 0,8,4K,1M --threads 2 --json"), 0, "\"size\": 1048576, \"latency_us\"");
+    expect(run("parcel-bench call --verify --iters 40 --sizes 0,8,4K,1M --threads 2 --json"), 0,
+           "\"size\": 1048576, \"latency_us\"");
 }
 
 Test(programs, key_value_service)
 {
-    expect(run("cd $TEST_DIRECTORY; $BUILD/examples/kv-server 127.0.0.1:0 >address & until [ -s address ]; do sleep 0.1; done; "
+    expect(run("cd $TEST_DIRECTORY; $BUILD/examples/kv-server 127.0.0.1:0 >address & until [ -s "
+               "address ]; do sleep 0.1; done; "
                "kv() { $BUILD/examples/kv-client $(cat address) \"$@\"; }; "
-               "kv put colour red && kv put colour blue && kv get colour && ! kv get shape && kv quit && wait $!"), 0, "blue\npeer 4294967297 answered: no such key");
+               "kv put colour red && kv put colour blue && kv get colour && ! kv get shape && kv "
+               "quit && wait $!"),
+           0, "blue\npeer 4294967297 answered: no such key");
 }

@@ -13,7 +13,10 @@ static atomic_ulong ended, handled;
 
 static void mirror(parcel *p, void *arg)
 {
-    parcel_message reply = {.body = parcel_body(p), .body_size = parcel_body_size(p), .chunks = parcel_chunks(p), .chunk_count = parcel_chunk_count(p)};
+    parcel_message reply = {.body = parcel_body(p),
+                            .body_size = parcel_body_size(p),
+                            .chunks = parcel_chunks(p),
+                            .chunk_count = parcel_chunk_count(p)};
     (void)arg;
     CHECK(parcel_wants_reply(p));
     OK(parcel_reply(p, &reply, &error));
@@ -49,12 +52,18 @@ SCENARIO(calls_around_every_threshold)
     create("read_size=192K,lanes=2");
     OK(parcel_on(port, MIRROR, mirror, NULL));
     start();
-    const size_t thresholds[] = {128, 256, KIB, 8 * KIB, size_option("packet_size"), size_option("read_size")};
+    const size_t thresholds[] = {
+        128, 256, KIB, 8 * KIB, size_option("packet_size"), size_option("read_size")};
     for (parcel_peer to = 0; rank == 0 && to < ranks; to++) {
         for (size_t i = 0; i < count_of(thresholds); i++)
-            for (size_t size = thresholds[i] - min_u64(thresholds[i], 224); size <= thresholds[i] + 64; size += is_slow_machine() ? 29 : 1) {
+            for (size_t size = thresholds[i] - min_u64(thresholds[i], 224);
+                 size <= thresholds[i] + 64; size += is_slow_machine() ? 29 : 1) {
                 check_mirror(to, (struct shape){.seed = size, .body_size = size}, false);
-                check_mirror(to, (struct shape){.seed = size / 2, .body_size = 8, .chunk_count = 1, .chunk_size = size}, size % 2);
+                check_mirror(
+                    to,
+                    (struct shape){
+                        .seed = size / 2, .body_size = 8, .chunk_count = 1, .chunk_size = size},
+                    size % 2);
             }
         check_mirror(to, (struct shape){1, 0, 5, 100000, true}, true);
         check_mirror(to, (struct shape){2, 9, 10000, 40, true}, false);
@@ -88,7 +97,11 @@ static void *answer_later(void *arg)
     parcel_release(held[1]);
     await_count(&held_count, 3);
     await_count(&handled, 2);
-    OK(parcel_reply(held[2], &(parcel_message){.body = bytes, .body_size = sizeof bytes, .completion = count_success(&ended)}, &error));
+    OK(parcel_reply(held[2],
+                    &(parcel_message){.body = bytes,
+                                      .body_size = sizeof bytes,
+                                      .completion = count_success(&ended)},
+                    &error));
     parcel_release(held[2]);
     await_count(&ended, 1); /* a late reply frees what its sender held */
     return arg;
@@ -96,7 +109,8 @@ static void *answer_later(void *arg)
 
 static int call(parcel_action action, int deadline_ms, parcel **reply)
 {
-    return parcel_call_wait(port, &(parcel_message){.to = 1, .action = action}, reply, deadline_ms, &error);
+    return parcel_call_wait(port, &(parcel_message){.to = 1, .action = action}, reply, deadline_ms,
+                            &error);
 }
 
 SCENARIO(every_way_that_a_call_can_end)
@@ -109,11 +123,13 @@ SCENARIO(every_way_that_a_call_can_end)
     OK(parcel_on(port, HOLD, hold, NULL));
     start();
     if (rank == 1) {
-        CHECK(pthread_create(&thread, NULL, answer_later, NULL) == 0 && pthread_join(thread, NULL) == 0);
+        CHECK(pthread_create(&thread, NULL, answer_later, NULL) == 0 &&
+              pthread_join(thread, NULL) == 0);
         drain();
         return;
     }
-    FAILS(call(UNKNOWN, PATIENCE_MS, &reply), PARCEL_ENOACTION, "peer 1 has no handler for action 4");
+    FAILS(call(UNKNOWN, PATIENCE_MS, &reply), PARCEL_ENOACTION,
+          "peer 1 has no handler for action 4");
     FAILS(call(IGNORE, PATIENCE_MS, &reply), PARCEL_ENOREPLY, "action 1 of peer 1");
     FAILS(call(REFUSE, PATIENCE_MS, &reply), PARCEL_EREMOTE, "peer 1 answered: the disk?is full");
     OK(call(HOLD, PATIENCE_MS, &reply));
@@ -135,7 +151,7 @@ enum { DEPTH = 64, MOST_DELAYED = 65536 };
 static struct attempt {
     _Atomic parcel_call_id id;
     atomic_int outcomes;
-} *attempts;
+} * attempts;
 static atomic_ulong made, replied, cancelled;
 static uint64_t call_count;
 
@@ -149,7 +165,8 @@ static void delay(parcel *p, void *arg)
 {
     (void)arg;
     CHECK(delayed_count < MOST_DELAYED);
-    delayed[delayed_count++] = (struct delayed){parcel_keep(p), clock_now() + pattern_mix(test_seed(), handled++) % (4 * MILLISECOND)};
+    delayed[delayed_count++] = (struct delayed){
+        parcel_keep(p), clock_now() + pattern_mix(test_seed(), handled++) % (4 * MILLISECOND)};
 }
 
 static void answer_those_due(void)
@@ -167,7 +184,8 @@ static void on_outcome(parcel *reply, const parcel_error *failure, void *arg)
 {
     struct attempt *attempt = arg;
     CHECK(attempt->outcomes++ == 0);
-    CHECK(failure ? failure->code == PARCEL_ETIMEDOUT || failure->code == PARCEL_ECANCELED : *(const uint64_t *)parcel_body(reply) == (uint64_t)(attempt - attempts));
+    CHECK(failure ? failure->code == PARCEL_ETIMEDOUT || failure->code == PARCEL_ECANCELED
+                  : *(const uint64_t *)parcel_body(reply) == (uint64_t)(attempt - attempts));
     replied += !failure;
     cancelled -= failure && failure->code == PARCEL_ECANCELED;
     ended++;
@@ -198,7 +216,10 @@ SCENARIO(deadlines_and_cancels_give_one_outcome_each)
     for (uint64_t index = 0; rank == 0 && index < call_count; index++) {
         parcel_call_id id = 0;
         await_count(&ended, index < DEPTH ? 0 : index - DEPTH + 1);
-        OK(parcel_call(port, &(parcel_message){.to = 1, .action = HOLD, .body = &index, .body_size = sizeof index}, 2, on_outcome, &attempts[index], &id, &error));
+        OK(parcel_call(
+            port,
+            &(parcel_message){.to = 1, .action = HOLD, .body = &index, .body_size = sizeof index},
+            2, on_outcome, &attempts[index], &id, &error));
         attempts[index].id = id;
         made++;
         parcel_wake(port);
@@ -206,7 +227,8 @@ SCENARIO(deadlines_and_cancels_give_one_outcome_each)
     CHECK(rank == 1 || pthread_join(thread, NULL) == 0);
     drain();
     if (rank == 0)
-        CHECK(ended == call_count && cancelled == 0 && replied < call_count && counter("late_replies") == call_count - replied);
+        CHECK(ended == call_count && cancelled == 0 && replied < call_count &&
+              counter("late_replies") == call_count - replied);
     free(attempts);
 }
 
@@ -221,7 +243,8 @@ static void expect_code(parcel *reply, const parcel_error *failure, void *code)
 static void make_held_calls(const int *code, int deadline_ms)
 {
     for (int i = 0; i < 100; i++)
-        OK(parcel_call(port, &(parcel_message){.to = 1, .action = HOLD}, deadline_ms, expect_code, without_const(code), NULL, &error));
+        OK(parcel_call(port, &(parcel_message){.to = 1, .action = HOLD}, deadline_ms, expect_code,
+                       without_const(code), NULL, &error));
     OK(parcel_flush(port, 1, PATIENCE_MS, &error));
 }
 
@@ -243,7 +266,8 @@ SCENARIO(close_ends_unanswered_calls)
         CHECK_EQUAL(ended, 100);
     } else {
         await_count(&peers_lost, 1);
-        FAILS(parcel_reply(held[0], &(parcel_message){0}, &error), PARCEL_EPEER, "closed its port with work unfinished");
+        FAILS(parcel_reply(held[0], &(parcel_message){0}, &error), PARCEL_EPEER,
+              "closed its port with work unfinished");
         FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, "peer 0 is lost");
         release_held();
     }
@@ -276,7 +300,8 @@ SCENARIO(abort_fails_everything_and_tells_the_peers)
     } else {
         await_count(&peers_lost, 1);
         signal_outside("told");
-        FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, "it aborted: the mesh is tangled");
+        FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER,
+              "it aborted: the mesh is tangled");
         release_held();
     }
     port = NULL;
@@ -286,7 +311,8 @@ SCENARIO(abort_fails_everything_and_tells_the_peers)
 static void mirror_and_send(parcel *p, void *count)
 {
     mirror(p, NULL);
-    *(atomic_ulong *)count += parcel_send(port, (parcel_source(p) + 1) % ranks, COUNT, parcel_body(p), parcel_body_size(p)) == 0;
+    *(atomic_ulong *)count += parcel_send(port, (parcel_source(p) + 1) % ranks, COUNT,
+                                          parcel_body(p), parcel_body_size(p)) == 0;
 }
 
 static void count_reply(parcel *reply, const parcel_error *failure, void *count)
@@ -301,7 +327,8 @@ SCENARIO(calls_on_the_smallest_pools_survive_a_pause)
     uint64_t total = ranks * quick_or_thorough(is_slow_machine() ? 20 : 100, 1000);
     skip_on_shm();
     publish_pid();
-    snprintf(settings, sizeof settings, "channels=1,receive_budget=%zuK,send_budget=64K,backlog=4K,pool_max=64K", 24 * ranks);
+    snprintf(settings, sizeof settings,
+             "channels=1,receive_budget=%zuK,send_budget=64K,backlog=4K,pool_max=64K", 24 * ranks);
     create_service(settings);
     OK(parcel_on(port, MIRROR, mirror_and_send, &made));
     OK(parcel_on(port, COUNT, count_parcel, &handled));
@@ -316,7 +343,8 @@ SCENARIO(calls_on_the_smallest_pools_survive_a_pause)
     if (rank == 0) {
         uint64_t resumes_at = clock_now() + timeout_ms() / 2 * MILLISECOND;
         CHECK(kill(pid_of_rank(ranks - 1), SIGSTOP) == 0);
-        OK(parcel_call(port, &(parcel_message){.to = ranks - 1}, PATIENCE_MS, count_reply, &ended, NULL, &error));
+        OK(parcel_call(port, &(parcel_message){.to = ranks - 1}, PATIENCE_MS, count_reply, &ended,
+                       NULL, &error));
         check_mirror(1, (struct shape){.body_size = 100}, false);
         compute_for((uint64_t)milliseconds_until(resumes_at));
         CHECK(kill(pid_of_rank(ranks - 1), SIGCONT) == 0);

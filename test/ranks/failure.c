@@ -1,4 +1,5 @@
-/* Ranks that are killed, stopped or busy. These jobs run with --keep-going, and each survivor says so. */
+/* Ranks that are killed, stopped or busy. These jobs run with --keep-going, and each survivor says
+ * so. */
 #include "service.h"
 
 #include "base/clock.h"
@@ -47,7 +48,8 @@ static void kill_rank_one(enum moment moment)
     await_count(&peers_lost, 1);
     load_stop(&doomed);
     CHECK_AT_MOST(clock_now() - killed_at, quick_or_thorough(60, 3) * SECOND);
-    CHECK(doomed.first_failure.code == PARCEL_EPEER && strstr(doomed.first_failure.text, "peer 1 is lost"));
+    CHECK(doomed.first_failure.code == PARCEL_EPEER &&
+          strstr(doomed.first_failure.text, "peer 1 is lost"));
     FAILS(parcel_send(port, 1, QUIT, NULL, 0), PARCEL_EPEER, NULL);
     FAILS(parcel_peer_state(port, 1, &error), PARCEL_EPEER, "peer 1 is lost");
     await_count(&healthy.succeeded, healthy.succeeded + 70);
@@ -57,11 +59,20 @@ static void kill_rank_one(enum moment moment)
     close_and_survive("peer 1 is lost");
 }
 
-SCENARIO(rank_killed_before_first_contact) { kill_rank_one(BEFORE_CONTACT); }
+SCENARIO(rank_killed_before_first_contact)
+{
+    kill_rank_one(BEFORE_CONTACT);
+}
 
-SCENARIO(rank_killed_when_idle) { kill_rank_one(WHEN_IDLE); }
+SCENARIO(rank_killed_when_idle)
+{
+    kill_rank_one(WHEN_IDLE);
+}
 
-SCENARIO(rank_killed_under_load) { kill_rank_one(UNDER_LOAD); }
+SCENARIO(rank_killed_under_load)
+{
+    kill_rank_one(UNDER_LOAD);
+}
 
 /* The seed picks the rank, and whether the others wait for it in a barrier before they close. */
 SCENARIO(rank_killed_during_close)
@@ -85,7 +96,8 @@ SCENARIO(rank_killed_during_close)
 SCENARIO(load_and_computing_evict_nobody)
 {
     size_t size = quick_or_thorough(is_slow_machine() ? MIB : 16 * MIB, 64 * MIB);
-    struct load load = {.to = (rank + 1) % ranks, .request_sizes = {size, size}, .reply_sizes = {8, 8}};
+    struct load load = {
+        .to = (rank + 1) % ranks, .request_sizes = {size, size}, .reply_sizes = {8, 8}};
     uint64_t pause_ms = timeout_ms() * quick_or_thorough(3, 6) / 2;
     create_service("stall_timeout=1s");
     start();
@@ -93,7 +105,8 @@ SCENARIO(load_and_computing_evict_nobody)
     await_count(&load.succeeded, 1);
     if (rank == 1)
         compute_for(pause_ms);
-    FAILS(parcel_wait(port, NULL, NULL, (int)quick_or_thorough(rank == 1 ? 0 : pause_ms, 24000)), PARCEL_ETIMEDOUT, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, (int)quick_or_thorough(rank == 1 ? 0 : pause_ms, 24000)),
+          PARCEL_ETIMEDOUT, NULL);
     load_stop(&load);
     drain();
     CHECK(peers_lost == 0 && load.first_failure.code == 0);
@@ -121,7 +134,11 @@ SCENARIO(stopped_rank_is_lost_and_told_so)
 {
     CHECK(stop_rank_one("", quick_or_thorough(PATIENCE_MS, timeout_ms() + 1000)));
     CHECK(strstr(error.text, "it has been silent for"));
-    close_and_survive(rank == 0 ? "peer 1 is lost: it has been silent" : "it has declared this port lost");
+    close_and_survive(rank == 0 ? "peer 1 is lost: it has been silent"
+                                : "it has declared this port lost");
 }
 
-SCENARIO(detector_can_be_switched_off) { CHECK(!stop_rank_one("peer_timeout=0", timeout_ms() * quick_or_thorough(3, 6) / 2)); }
+SCENARIO(detector_can_be_switched_off)
+{
+    CHECK(!stop_rank_one("peer_timeout=0", timeout_ms() * quick_or_thorough(3, 6) / 2));
+}

@@ -16,7 +16,7 @@ static struct board {
     char addresses[SERVERS][64];
     atomic_bool must_stop, is_loaded;
     atomic_ulong turn, instances[SERVERS], seen[SERVERS][SERVERS];
-} *board;
+} * board;
 static const char *server_settings = "";
 
 static void serve(void)
@@ -58,7 +58,8 @@ static void visit_twice(void)
     OK(parcel_disconnect(port, load.to, PATIENCE_MS, &error));
     CHECK(load.succeeded == 4 && peers_joined == 1 && peers_left == 1);
     FAILS(parcel_peer_state(port, load.to, &error), PARCEL_EPEER, NULL);
-    FAILS(parcel_peer_state(port, load.to + (UINT64_C(9) << 32), &error), PARCEL_EINVAL, "there is no peer");
+    FAILS(parcel_peer_state(port, load.to + (UINT64_C(9) << 32), &error), PARCEL_EINVAL,
+          "there is no peer");
     FAILS(parcel_disconnect(port, 0, 0, &error), PARCEL_EINVAL, "a rank of the job");
     snprintf(by_name, sizeof by_name, " localhost%s\n", strchr(board->addresses[0], ':'));
     parcel_peer again = connect_to(by_name);
@@ -83,16 +84,23 @@ static void try_to_connect(const char *settings, int code, const char *words)
     parcel_peer server;
     create_service(settings);
     start();
-    FAILS(parcel_connect(port, board->addresses[0], &server, code == PARCEL_ETIMEDOUT ? 300 : PATIENCE_MS, &error), code, words);
+    FAILS(parcel_connect(port, board->addresses[0], &server,
+                         code == PARCEL_ETIMEDOUT ? 300 : PATIENCE_MS, &error),
+          code, words);
     finish();
 }
 
 static void say_and_expect(const void *bytes, size_t size, const char *words)
 {
     char answer[600] = "";
-    struct sockaddr_in address = {AF_INET, htons((uint16_t)strtol(strchr(board->addresses[0], ':') + 1, NULL, 10)), {htonl(INADDR_LOOPBACK)}, {0}};
+    struct sockaddr_in address = {
+        AF_INET,
+        htons((uint16_t)strtol(strchr(board->addresses[0], ':') + 1, NULL, 10)),
+        {htonl(INADDR_LOOPBACK)},
+        {0}};
     int stranger = socket(AF_INET, SOCK_STREAM, 0);
-    CHECK(connect(stranger, (struct sockaddr *)&address, sizeof address) == 0 && write(stranger, bytes, size) > 0);
+    CHECK(connect(stranger, (struct sockaddr *)&address, sizeof address) == 0 &&
+          write(stranger, bytes, size) > 0);
     ssize_t got = recv(stranger, answer, sizeof answer, MSG_WAITALL);
     CHECK(words ? got > 0 && memmem(answer, (size_t)got, words, strlen(words)) : got <= 0);
     close(stranger);
@@ -107,7 +115,9 @@ SCENARIO(refusals_name_their_cause)
     server_settings = "access_key=open sesame";
     pid_t server = start_server();
     try_to_connect("", PARCEL_EREFUSED, "another access_key");
-    try_to_connect(provider && strcmp(provider, "shm") == 0 ? "access_key=open sesame,provider=tcp" : "access_key=open sesame,provider=shm", PARCEL_EREFUSED, "uses provider");
+    try_to_connect(provider && strcmp(provider, "shm") == 0 ? "access_key=open sesame,provider=tcp"
+                                                            : "access_key=open sesame,provider=shm",
+                   PARCEL_EREFUSED, "uses provider");
     say_and_expect(later_version, sizeof later_version, "speaks wire version 2");
     say_and_expect(http, sizeof http, NULL);
     say_and_expect(huge, sizeof huge, NULL);
@@ -146,11 +156,15 @@ static void await_baseline(parcel_peer server, struct census baseline)
 {
     for (uint64_t deadline = deadline_after(PATIENCE_MS / 8);; parcel_wait(port, NULL, NULL, 10)) {
         struct census now = census_of(server);
-        if (now.guests <= baseline.guests && now.descriptors <= baseline.descriptors && now.held_bytes == 0 && now.backlog_bytes <= 1024 &&
+        if (now.guests <= baseline.guests && now.descriptors <= baseline.descriptors &&
+            now.held_bytes == 0 && now.backlog_bytes <= 1024 &&
             now.pool_used_bytes <= baseline.pool_used_bytes + 4096)
             return;
         if (clock_now() > deadline)
-            fail_at(__FILE__, __LINE__, "the server still has %d guests, %d descriptors (not %d) and %d pool bytes", (int)now.guests, (int)now.descriptors, (int)baseline.descriptors, (int)now.pool_used_bytes);
+            fail_at(__FILE__, __LINE__,
+                    "the server still has %d guests, %d descriptors (not %d) and %d pool bytes",
+                    (int)now.guests, (int)now.descriptors, (int)baseline.descriptors,
+                    (int)now.pool_used_bytes);
     }
 }
 
@@ -180,7 +194,8 @@ static void kill_clients(uint64_t count, size_t size, bool at_any_moment)
     for (uint64_t i = 0; i < count; i++) {
         board->is_loaded = false;
         pid_t victim = spawn(be_a_victim);
-        for (int waited = 0; !board->is_loaded && !(at_any_moment && i % 2); waited++, compute_for(1))
+        for (int waited = 0; !board->is_loaded && !(at_any_moment && i % 2);
+             waited++, compute_for(1))
             CHECK(waited < PATIENCE_MS);
         compute_for(pattern_below(&state, 51));
         kill_and_reap(victim, at_any_moment || i % 2 ? SIGKILL : SIGTERM);
@@ -190,9 +205,15 @@ static void kill_clients(uint64_t count, size_t size, bool at_any_moment)
     stop_server(server);
 }
 
-SCENARIO(interrupted_clients_leave_the_server_whole) { kill_clients(quick_or_thorough(6, 200), is_slow_machine() ? 4 * MIB : 64 * MIB, false); }
+SCENARIO(interrupted_clients_leave_the_server_whole)
+{
+    kill_clients(quick_or_thorough(6, 200), is_slow_machine() ? 4 * MIB : 64 * MIB, false);
+}
 
-SCENARIO(kills_at_random_moments_harm_no_survivor) { kill_clients(quick_or_thorough(is_slow_machine() ? 10 : 30, 500), 300000, true); }
+SCENARIO(kills_at_random_moments_harm_no_survivor)
+{
+    kill_clients(quick_or_thorough(is_slow_machine() ? 10 : 30, 500), 300000, true);
+}
 
 static void call_once_and_go(void)
 {
@@ -228,9 +249,11 @@ SCENARIO(departed_clients_are_forgotten)
     pid_t server = start_server();
     pid_t watcher = spawn(watch_the_server);
     await_outside("watching");
-    for (board->turn = 1; board->turn <= quick_or_thorough(is_slow_machine() ? 20 : 140, 2000); board->turn++) {
+    for (board->turn = 1; board->turn <= quick_or_thorough(is_slow_machine() ? 20 : 140, 2000);
+         board->turn++) {
         int status;
-        CHECK(waitpid(spawn(call_once_and_go), &status, 0) > 0 && status == (board->turn % 10 == 0 ? SIGKILL : 0));
+        CHECK(waitpid(spawn(call_once_and_go), &status, 0) > 0 &&
+              status == (board->turn % 10 == 0 ? SIGKILL : 0));
         if (board->turn == 10)
             signal_outside("warm");
     }
@@ -247,9 +270,11 @@ static size_t own_index;
 static void call_the_other(size_t index, parcel_peer *peer, uint64_t *pid)
 {
     parcel *reply = NULL;
-    if (*peer == PARCEL_NO_PEER && parcel_connect(port, board->addresses[index], peer, 50, NULL) < 0)
+    if (*peer == PARCEL_NO_PEER &&
+        parcel_connect(port, board->addresses[index], peer, 50, NULL) < 0)
         return;
-    int status = parcel_call_wait(port, &(parcel_message){.to = *peer, .action = CENSUS}, &reply, PATIENCE_MS, &error);
+    int status = parcel_call_wait(port, &(parcel_message){.to = *peer, .action = CENSUS}, &reply,
+                                  PATIENCE_MS, &error);
     if (status < 0) {
         FAILS(status, PARCEL_EPEER, NULL);
         *peer = PARCEL_NO_PEER;
@@ -287,7 +312,8 @@ static void serve_and_call(void)
 static void await_seen_by_all(pid_t first_server)
 {
     for (size_t index = 1; index < SERVERS; index++)
-        for (int waited = 0; board->seen[index][0] != (uint64_t)first_server; waited++, compute_for(1))
+        for (int waited = 0; board->seen[index][0] != (uint64_t)first_server;
+             waited++, compute_for(1))
             CHECK(waited < (int)quick_or_thorough(PATIENCE_MS / 4, timeout_ms()));
 }
 

@@ -6,6 +6,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <unistd.h>
 
@@ -55,11 +56,14 @@ static pid_t start_both_ends(void)
     const char *provider = getenv("PARCEL_PROVIDER");
     if (!provider || strcmp(provider, "tcp") != 0)
         skip("this is a test of tcp");
-    if (unshare(CLONE_NEWNET) != 0 || !shell("ip link set lo up && nft list ruleset && tc qdisc show >/dev/null"))
+    if (unshare(CLONE_NEWNET) != 0 ||
+        !shell("ip link set lo up && nft list ruleset && tc qdisc show >/dev/null"))
         skip("this needs the right to make network namespaces, and ip, tc and nft");
     pid_t server = spawn(serve_far_away);
     await_outside("apart");
-    CHECK(shell("ip link add name near type veth peer name far netns %d && ip address add 10.77.0.2/24 dev near && ip link set near up", (int)server));
+    CHECK(shell("ip link add name near type veth peer name far netns %d && ip address add "
+                "10.77.0.2/24 dev near && ip link set near up",
+                (int)server));
     signal_outside("wired");
     await_outside("listening");
     CHECK(shell("until ip link show near | grep -q 'state UP'; do sleep 0.05; done"));
@@ -77,20 +81,26 @@ static void stop_far_server(pid_t server)
     reap(server);
 }
 
-/* `which` is an nft match; with none, everything is dropped. */
-static void drop(const char *which)
+/* `spared` is nft rules for what still gets through. */
+static void drop(const char *spared)
 {
     CHECK(shell("nft 'table inet cut { chain in { type filter hook input priority 0; %s drop; }; "
-                "chain out { type filter hook output priority 0; %s drop; }; }'", which, which));
+                "chain out { type filter hook output priority 0; %s drop; }; }'",
+                spared, spared));
 }
 
-static void restore(void) { CHECK(shell("nft delete table inet cut")); }
+static void restore(void)
+{
+    CHECK(shell("nft delete table inet cut"));
+}
 
 SCENARIO(silent_link_loses_the_peer_and_a_gap_does_not)
 {
     pid_t server = start_both_ends();
     for (unsigned depth = 0; depth <= 2; depth += 2) {
-        struct load load = {.to = connect_to(address), .request_sizes = {16 * MIB, 8}, .reply_sizes = {8, 16 * MIB}};
+        struct load load = {.to = connect_to(address),
+                            .request_sizes = {16 * MIB, 8},
+                            .reply_sizes = {8, 16 * MIB}};
         uint64_t lost = peers_lost;
         census_of(load.to);
         load_start(&load, depth);
@@ -104,9 +114,12 @@ SCENARIO(silent_link_loses_the_peer_and_a_gap_does_not)
 
         drop("");
         uint64_t cut_at = clock_now();
-        FAILS(parcel_call_wait(port, &(parcel_message){.to = load.to, .action = CENSUS}, NULL, PATIENCE_MS, &error), PARCEL_EPEER, "silent");
+        FAILS(parcel_call_wait(port, &(parcel_message){.to = load.to, .action = CENSUS}, NULL,
+                               PATIENCE_MS, &error),
+              PARCEL_EPEER, "silent");
         load_stop(&load);
-        CHECK_AT_MOST(clock_now() - cut_at, quick_or_thorough(60000, timeout_ms() + 1000) * MILLISECOND);
+        CHECK_AT_MOST(clock_now() - cut_at,
+                      quick_or_thorough(60000, timeout_ms() + 1000) * MILLISECOND);
         parcel_wait(port, NULL, NULL, (int)quick_or_thorough(0, 28000));
         restore();
         parcel_peer again = connect_to(address);
@@ -123,11 +136,11 @@ SCENARIO(broken_data_path_fails_the_peer)
     pid_t server = start_both_ends();
     parcel_peer peer = connect_to(address);
     census_of(peer);
-    drop("tcp sport != 7000 tcp dport != 7000");
-    FAILS(parcel_call_wait(port, &(parcel_message){.to = peer, .action = CENSUS}, NULL, PATIENCE_MS, &error), PARCEL_EPEER, "nothing has got through");
-    restore();
-    settings = "access_key=test";
-    stop_far_server(server);
+    drop("tcp sport 7000 accept; tcp dport 7000 accept;");
+    FAILS(parcel_call_wait(port, &(parcel_message){.to = peer, .action = CENSUS}, NULL, PATIENCE_MS,
+                           &error),
+          PARCEL_EPEER, "nothing has got through");
+    kill_and_reap(server, SIGKILL);
 }
 
 static void mark(void *bytes)
@@ -152,7 +165,8 @@ static void expect_loss(const parcel_error *failure, void *arg)
 
 static void limit_rate(pid_t server, const char *verb, const char *limit)
 {
-    CHECK(shell("tc qdisc %s dev near root %s && nsenter -t %d -n tc qdisc %s dev far root %s", verb, limit, (int)server, verb, limit));
+    CHECK(shell("tc qdisc %s dev near root %s && nsenter -t %d -n tc qdisc %s dev far root %s",
+                verb, limit, (int)server, verb, limit));
 }
 
 /* First a source whose call times out, and then a target whose peer is given up. */
@@ -165,7 +179,11 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
     CHECK(chunk.data);
     pattern_fill(chunk.data, BIG, 1);
     limit_rate(server, "add", limit);
-    parcel_message request = {.to = peer, .action = SWALLOW, .chunks = &chunk, .chunk_count = 1, .completion = {.release = mark, .arg = chunk.data}};
+    parcel_message request = {.to = peer,
+                              .action = SWALLOW,
+                              .chunks = &chunk,
+                              .chunk_count = 1,
+                              .completion = {.release = mark, .arg = chunk.data}};
     OK(parcel_call(port, &request, 100, expect_time_out, NULL, NULL, &error));
     await_count(&done, 1);
     limit_rate(server, "del", "");
@@ -175,7 +193,13 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
 
     parcel *reply = NULL;
     struct cargo *empty = cargo_create((struct shape){.chunk_count = 1});
-    request = (parcel_message){.to = peer, .action = EXCHANGE, .flags = PARCEL_FETCH_REPLY, .body = (uint64_t[]){0, BIG}, .body_size = 16, .chunks = empty->chunks, .chunk_count = 1};
+    request = (parcel_message){.to = peer,
+                               .action = EXCHANGE,
+                               .flags = PARCEL_FETCH_REPLY,
+                               .body = (uint64_t[]){0, BIG},
+                               .body_size = 16,
+                               .chunks = empty->chunks,
+                               .chunk_count = 1};
     OK(parcel_call_wait(port, &request, &reply, PATIENCE_MS, &error));
     limit_rate(server, "add", limit);
     OK(parcel_fetch(reply, &chunk, &(parcel_completion){expect_loss, mark, chunk.data}));
@@ -185,7 +209,8 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
     limit_rate(server, "del", "");
     await_count(&released, 2);
     parcel_wait(port, NULL, NULL, (int)quick_or_thorough(300, 5000));
-    CHECK(*(unsigned char *)chunk.data == MARKER && memcmp(chunk.data, (char *)chunk.data + 1, BIG - 1) == 0);
+    CHECK(*(unsigned char *)chunk.data == MARKER &&
+          memcmp(chunk.data, (char *)chunk.data + 1, BIG - 1) == 0);
     stop_far_server(server);
     cargo_destroy(empty);
     free(chunk.data);

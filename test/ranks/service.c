@@ -16,21 +16,30 @@ struct request {
     uint64_t seed, reply_size;
 };
 
-uint64_t timeout_ms(void) { return is_slow_machine() ? 4000 : 2000; }
+uint64_t timeout_ms(void)
+{
+    return is_slow_machine() ? 4000 : 2000;
+}
 
 static struct cargo *one_chunk(uint64_t seed, size_t size)
 {
-    struct cargo *cargo = cargo_create((struct shape){.seed = seed, .chunk_count = 1, .chunk_size = size});
+    struct cargo *cargo =
+        cargo_create((struct shape){.seed = seed, .chunk_count = 1, .chunk_size = size});
     cargo_fill(cargo);
     return cargo;
 }
 
 static bool has_one_chunk(const parcel *p, uint64_t seed)
 {
-    return parcel_chunk_count(p) == 1 && shape_matches_chunks((struct shape){seed, 0, 1, parcel_chunks(p)->size, false}, parcel_chunks(p));
+    return parcel_chunk_count(p) == 1 &&
+           shape_matches_chunks((struct shape){seed, 0, 1, parcel_chunks(p)->size, false},
+                                parcel_chunks(p));
 }
 
-static void release_cargo(void *cargo) { cargo_destroy(cargo); }
+static void release_cargo(void *cargo)
+{
+    cargo_destroy(cargo);
+}
 
 static void on_exchange(parcel *p, void *arg)
 {
@@ -48,8 +57,10 @@ static void on_exchange(parcel *p, void *arg)
 
 static void on_census(parcel *p, void *arg)
 {
-    struct census census = {(uint64_t)getpid(), entries_in("/proc/self/fd", ""), counter("guests"), counter("pool_used_bytes"),
-                            counter("held_bytes"), counter("backlog_bytes"), status_bytes("VmRSS:")};
+    struct census census = {(uint64_t)getpid(),    entries_in("/proc/self/fd", ""),
+                            counter("guests"),     counter("pool_used_bytes"),
+                            counter("held_bytes"), counter("backlog_bytes"),
+                            status_bytes("VmRSS:")};
     (void)arg;
     parcel_reply(p, &(parcel_message){.body = &census, .body_size = sizeof census}, NULL);
 }
@@ -84,7 +95,8 @@ void create_service(const char *settings)
 struct census census_of(parcel_peer server)
 {
     parcel *reply = NULL;
-    OK(parcel_call_wait(port, &(parcel_message){.to = server, .action = CENSUS}, &reply, PATIENCE_MS, &error));
+    OK(parcel_call_wait(port, &(parcel_message){.to = server, .action = CENSUS}, &reply,
+                        PATIENCE_MS, &error));
     struct census census = *(const struct census *)parcel_body(reply);
     parcel_release(reply);
     return census;
@@ -115,7 +127,8 @@ static void on_exchanged(parcel *reply, const parcel_error *failure, void *arg)
 {
     struct exchange *exchange = arg;
     struct load *load = exchange->load;
-    CHECK(failure || (has_one_chunk(reply, ~exchange->request.seed) && parcel_chunks(reply)->size == exchange->request.reply_size));
+    CHECK(failure || (has_one_chunk(reply, ~exchange->request.seed) &&
+                      parcel_chunks(reply)->size == exchange->request.reply_size));
     if (!failure && !load->must_stop)
         call_once(load);
     end_exchange(exchange, failure);
@@ -126,11 +139,17 @@ static void call_once(struct load *load)
     uint64_t turn = load->made++;
     struct exchange *exchange = malloc(sizeof *exchange);
     CHECK(exchange);
-    *exchange = (struct exchange){load, {pattern_mix((uint64_t)getpid(), turn), load->reply_sizes[turn % 2]}};
+    *exchange = (struct exchange){
+        load, {pattern_mix((uint64_t)getpid(), turn), load->reply_sizes[turn % 2]}};
     struct cargo *cargo = one_chunk(exchange->request.seed, load->request_sizes[turn % 2]);
     memcpy(cargo->spare, &exchange->request, sizeof exchange->request);
-    parcel_message request = {.to = load->to, .action = EXCHANGE, .body = cargo->spare, .body_size = sizeof exchange->request,
-                              .chunks = cargo->chunks, .chunk_count = 1, .completion = {.release = release_cargo, .arg = cargo}};
+    parcel_message request = {.to = load->to,
+                              .action = EXCHANGE,
+                              .body = cargo->spare,
+                              .body_size = sizeof exchange->request,
+                              .chunks = cargo->chunks,
+                              .chunk_count = 1,
+                              .completion = {.release = release_cargo, .arg = cargo}};
     if (parcel_call(port, &request, PATIENCE_MS, on_exchanged, exchange, NULL, &error) < 0) {
         cargo_destroy(cargo);
         end_exchange(exchange, &error);
@@ -225,7 +244,10 @@ void ask_to_quit(const char *address)
     finish();
 }
 
-static void path_of_pid(parcel_peer owner, char name[static 32]) { snprintf(name, 32, "pid of %d", (int)owner); }
+static void path_of_pid(parcel_peer owner, char name[static 32])
+{
+    snprintf(name, 32, "pid of %d", (int)owner);
+}
 
 /* A link's target is written in one step, so a reader sees all of it or none. */
 void publish_pid(void)

@@ -201,7 +201,8 @@ __attribute__((noinline)) static void route(struct link_packet *packet)
         outbox_signal(stream, WIRE_ANSWER);
     if (unlikely(parsed.header.flags & WIRE_ANSWER)) {
         stream->watchdog.answered = true;
-        credit_set_window(stream, log2_floor(stream->credit.window)); /* lets packets go, if it was waited for */
+        credit_set_window(
+            stream, log2_floor(stream->credit.window)); /* lets packets go, if it was waited for */
     }
     if (parsed.header.flags & WIRE_NUMBERED)
         take_numbered(stream, packet, &parsed);

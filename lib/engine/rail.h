@@ -33,7 +33,7 @@ struct rail {
     struct pin **lasting; /* regions and pool arenas, sorted by address */
     size_t lasting_count;
     uint64_t refused_arenas; /* a bit for each that the link would not register */
-    bool has_stale_reads; /* a peer ended with reads under way, on a link that streams them */
+    bool has_stale_reads;    /* a peer ended with reads under way, on a link that streams them */
     bool closed;
 };
 

@@ -87,7 +87,10 @@ bool sender_take_note(struct stream *stream, const struct wire_note *note)
     return true;
 }
 
-static struct send *send_at(struct list *node) { return container_of(node, struct send, in_stream); }
+static struct send *send_at(struct list *node)
+{
+    return container_of(node, struct send, in_stream);
+}
 
 static void fence_ended(struct posted *fence, int status)
 {
@@ -109,7 +112,8 @@ static void post_fence(struct stream *stream)
     list_each (node, &stream->sender.sends)
         unpin_all(send_at(node));
     stream->sender.fence.ended = fence_ended;
-    if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1, &stream->sender.fence.op) < 0)
+    if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1,
+                            &stream->sender.fence.op) < 0)
         return;
     rail_track(stream->rail, &stream->sender.fence);
     stream_hold(stream);
@@ -123,7 +127,8 @@ void sender_abandon(struct stream *stream)
     /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
     if (sender->seal_word)
         atomic_store((_Atomic uint64_t *)sender->seal_word, 0);
-    if (sender->seal_word && !list_empty(&sender->sends) && stream->rail->link->traits.streams_reads)
+    if (sender->seal_word && !list_empty(&sender->sends) &&
+        stream->rail->link->traits.streams_reads)
         post_fence(stream);
     list_each (node, &sender->sends)
         stop_awaiting(send_at(node), AWAITS_NOTE, stream->peer->status);

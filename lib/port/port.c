@@ -239,7 +239,8 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
     bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
     if (leaves_cleanly && port->engine.peers.guest_count > 0) {
-        int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline), status == 0 ? error : NULL);
+        int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline),
+                                              status == 0 ? error : NULL);
         status = status < 0 || settled == PARCEL_ENOACTION ? status : settled;
     }
     pollers_stop(&port->pollers, &port->waiting);

@@ -194,7 +194,8 @@ static void tick_one(struct tether *tether)
     uint64_t timeout = tether->tethers->engine->options.peer_timeout;
     uint64_t silence = ++tether->silent_ticks * TICK;
     if (tether->state == TETHER_RESTING) {
-        dial(tether, tether->visit ? &tether->visit->address : &tether->tethers->rank_addresses[tether->peer->id]);
+        dial(tether, tether->visit ? &tether->visit->address
+                                   : &tether->tethers->rank_addresses[tether->peer->id]);
     } else if (!tether->peer || tether->visit) {
         if (silence > HANDSHAKE_TIME)
             tether_lost(tether, "it did not finish the handshake");
@@ -280,7 +281,8 @@ static void hear_out_others(struct tether *tether) // NOLINT(misc-no-recursion):
     accept_strangers(tethers);
     list_each (node, &tethers->all) {
         struct tether *other = tether_at(node);
-        if (other != tether && (other->state == TETHER_STRANGER || (other->state == TETHER_HOLDING && other->peer == tether->peer)))
+        if (other != tether && (other->state == TETHER_STRANGER ||
+                                (other->state == TETHER_HOLDING && other->peer == tether->peer)))
             read_frames(other);
     }
     tethers->is_hearing_out = false;

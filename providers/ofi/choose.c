@@ -198,7 +198,9 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
 {
     struct link_traits traits = ofi_profile_for(info->fabric_attr->prov_name)->traits;
     size_t largest = info->ep_attr->max_msg_size;
-    size_t largest_packet = ofi_profile_for(info->fabric_attr->prov_name)->has_fixed_packets ? min_u64(traits.packet_size, largest) : largest;
+    size_t largest_packet = ofi_profile_for(info->fabric_attr->prov_name)->has_fixed_packets
+                                ? min_u64(traits.packet_size, largest)
+                                : largest;
     traits.packet_size =
         min_u64(request->packet_size ? request->packet_size : traits.packet_size, largest_packet);
     traits.read_size = min_u64(request->read_size ? request->read_size : traits.read_size, largest);

@@ -9,7 +9,7 @@
     {                                                                                              \
         .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 64 * KIB,                      \
         .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                   \
-        .read_size = 4 * MIB, .reads_in_order = true, .streams_reads = true                                               \
+        .read_size = 4 * MIB, .reads_in_order = true, .streams_reads = true                        \
     }
 
 /* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
@@ -55,7 +55,9 @@ static const struct ofi_profile profiles[] = {
                 .small_chunk = 2 * KIB,
                 .read_size = 4 * MIB},
      .receive_buffers = 128,
-     .cannot_forget_peers = true, .has_fixed_packets = true, .wants_event_queue = true},
+     .cannot_forget_peers = true,
+     .has_fixed_packets = true,
+     .wants_event_queue = true},
 };
 
 const struct ofi_profile *ofi_profile_for(const char *provider)

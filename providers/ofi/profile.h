@@ -18,7 +18,7 @@ struct ofi_profile {
     enum ofi_waiting waiting;
     bool wants_event_queue;   /* efa aborts the process for an error that has nowhere to go */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
-    bool has_fixed_packets; /* efa 1.17 reports a longer send's failure once for each fragment */
+    bool has_fixed_packets;   /* efa 1.17 reports a longer send's failure once for each fragment */
     bool uses_shared_memory_files;
     bool reads_fail_anonymously; /* with an error entry that has no context */
 };

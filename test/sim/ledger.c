@@ -1,6 +1,7 @@
 /* Remembers every parcel accepted, and checks each thing that the engine says of it. */
 #include "ledger.h"
 
+#include "base/clock.h"
 #include "engine/sender.h"
 #include "support/cargo.h"
 
@@ -17,6 +18,14 @@ struct entry {
     uint64_t place; /* in its line */
     unsigned hops;
     bool is_handled;
+
+    /* For a call. */
+    bool is_call, fetches_reply, has_outcome, was_cancelled;
+    enum { UNANSWERED, ANSWERED, ANSWERED_WITH_ERROR } answer;
+    struct sim_port *caller;
+    struct shape reply;
+    uint64_t expires_at;
+    parcel_call_id id;
 };
 
 /* The parcels from one port to another on one channel. */
@@ -31,19 +40,21 @@ struct line {
 struct operation {
     struct sim_port *port;
     struct cargo *cargo;
-    const struct entry *entry;
+    const struct entry *entry; /* NULL for a reply or a fetch */
     bool is_fetch, has_release, has_outcome;
 };
 
 struct keepsake {
     parcel *p;
-    const struct entry *entry;
+    struct entry *entry;
     bool is_detached, wants_fetch;
 };
 
 static struct line lines[MOST_PORTS][MOST_PORTS][CHANNELS];
 static struct keepsake kept[MOST_PORTS][MOST_KEPT];
 static size_t kept_count[MOST_PORTS];
+static parcel_peer ids[MOST_PORTS][MOST_PORTS];
+static struct entry *latest_call[MOST_PORTS];
 static uint64_t open_operations;
 static unsigned nesting;
 
@@ -55,6 +66,20 @@ static size_t rank_of(const struct sim_port *port)
 static bool peers_may_be_lost(void)
 {
     return world.weather.loss || world.weather.death;
+}
+
+parcel_peer ledger_id(const struct sim_port *port, size_t other)
+{
+    return ids[rank_of(port)][other];
+}
+
+size_t ledger_rank_of(const struct sim_port *port, parcel_peer id)
+{
+    size_t rank = 0;
+    while (rank < world.port_count && rank != id && ledger_id(port, rank) != id)
+        rank++;
+    REQUIRE(rank < world.port_count, "a peer that never joined");
+    return rank;
 }
 
 static struct entry *entry_at(struct list *node)
@@ -104,15 +129,15 @@ static void on_done(const parcel_error *error, void *arg)
     REQUIRE(!operation->has_outcome, "an operation had two outcomes");
     operation->has_outcome = true;
     if (error && error->code == PARCEL_ENOACTION)
-        REQUIRE(entry->action == UNKNOWN, "a parcel with a handler was sent back");
+        REQUIRE(entry && entry->action == UNKNOWN, "a parcel with a handler was sent back");
     else if (error)
         REQUIRE(peers_may_be_lost() && error->text[0],
                 "an operation failed between living peers: %s", error->text);
     else if (operation->is_fetch)
-        REQUIRE(shape_matches_chunks(entry->shape, operation->cargo->chunks),
+        REQUIRE(shape_matches_chunks(operation->cargo->shape, operation->cargo->chunks),
                 "a fetch succeeded with the wrong bytes");
     else
-        REQUIRE(entry->action != UNKNOWN, "a parcel with no handler succeeded");
+        REQUIRE(!entry || entry->action != UNKNOWN, "a parcel with no handler succeeded");
     act_as_another_thread(operation->port);
     if (!operation->has_release)
         on_release(operation);
@@ -134,6 +159,22 @@ static void forget_operation(parcel_completion completion)
     on_release(completion.arg);
 }
 
+/* After a send: a copied or refused cargo is free. */
+static void take_back(struct cargo *cargo, parcel_completion completion, int status)
+{
+    if (!completion.done)
+        cargo_destroy(cargo);
+    else if (status < 0)
+        forget_operation(completion);
+}
+
+static bool is_excused(int status)
+{
+    if (status == PARCEL_ENOMEM)
+        return world.weather.allocation_failure || world.weather.pin_failure;
+    return (status == PARCEL_EPEER || status == PARCEL_ECLOSED) && peers_may_be_lost();
+}
+
 /* ---- Sending ---- */
 
 static struct shape random_shape(void)
@@ -145,7 +186,36 @@ static struct shape random_shape(void)
                           pattern_size(&world.random, chunk_count > 4 ? 9 : bits), below(2)};
 }
 
-int ledger_send(struct sim_port *port, parcel_peer to, uint32_t channel, unsigned hops)
+static void on_reply(parcel *reply, const parcel_error *error, void *arg);
+
+static int call(struct sim_port *port, struct entry *entry, parcel_message *message)
+{
+    int deadline_ms = below(3) == 0 ? (int)below(4) : below(2) ? 60000 : PARCEL_FOREVER;
+    entry->is_call = true;
+    entry->caller = port;
+    entry->reply = random_shape();
+    entry->fetches_reply = below(2);
+    entry->expires_at = deadline_ms < 0 ? NEVER : world.now + (uint64_t)deadline_ms * MILLISECOND;
+    message->flags |= entry->fetches_reply ? PARCEL_FETCH_REPLY : 0;
+    int status = calls_start(&port->engine, message,
+                             (struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
+    open_operations += status == 0;
+    if (status == 0)
+        latest_call[rank_of(port)] = entry;
+    return status;
+}
+
+void ledger_cancel(struct sim_port *port)
+{
+    struct entry *entry = latest_call[rank_of(port)];
+    if (!entry || calls_cancel(&port->engine, entry->id) < 0)
+        return;
+    REQUIRE(!entry->has_outcome && !entry->was_cancelled,
+            "a call was cancelled after it had ended");
+    entry->was_cancelled = true;
+}
+
+int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hops)
 {
     struct line *line = &lines[rank_of(port)][to][channel];
     struct entry *entry = sim_allocate(sizeof *entry);
@@ -156,23 +226,18 @@ int ledger_send(struct sim_port *port, parcel_peer to, uint32_t channel, unsigne
     struct cargo *cargo = make_cargo(entry->shape);
     parcel_message message = cargo_message(cargo);
     cargo_fill(cargo);
-    message.to = to;
+    message.to = ledger_id(port, to);
     message.channel = channel;
     message.action = entry->action;
     message.flags = chance(100) ? PARCEL_NOW : 0;
     if (below(2))
         message.completion = begin_operation(port, cargo, entry, false);
 
-    int status = sender_post(&port->engine, &message, NULL);
-    REQUIRE(status == 0 || status == PARCEL_EAGAIN ||
-                (status == PARCEL_ENOMEM &&
-                 (world.weather.allocation_failure || world.weather.pin_failure)) ||
-                ((status == PARCEL_EPEER || status == PARCEL_ECLOSED) && peers_may_be_lost()),
-            "a send was refused: %s", parcel_strerror(status));
-    if (!message.completion.done)
-        cargo_destroy(cargo);
-    else if (status < 0)
-        forget_operation(message.completion);
+    int status =
+        chance(300) ? call(port, entry, &message) : sender_post(&port->engine, &message, NULL);
+    REQUIRE(status == 0 || status == PARCEL_EAGAIN || is_excused(status), "a send was refused: %s",
+            parcel_strerror(status));
+    take_back(cargo, message.completion, status);
     if (status < 0) {
         free(entry);
         return status;
@@ -184,13 +249,13 @@ int ledger_send(struct sim_port *port, parcel_peer to, uint32_t channel, unsigne
 
 /* ---- Receiving ---- */
 
-static void fetch(struct sim_port *port, parcel *p, const struct entry *entry)
+static void fetch(struct sim_port *port, parcel *p, struct shape shape)
 {
-    struct cargo *cargo = make_cargo(entry->shape);
-    for (size_t i = 0; i < entry->shape.chunk_count; i++)
+    struct cargo *cargo = make_cargo(shape);
+    for (size_t i = 0; i < shape.chunk_count; i++)
         if (chance(100))
             cargo->chunks[i].data = NULL;
-    parcel_completion completion = begin_operation(port, cargo, entry, true);
+    parcel_completion completion = begin_operation(port, cargo, NULL, true);
     int status = parcel_fetch(p, cargo->chunks, &completion);
     REQUIRE(status == 0 || (status == PARCEL_ENOMEM && world.weather.allocation_failure) ||
                 (status == PARCEL_EPEER && peers_may_be_lost()),
@@ -199,9 +264,58 @@ static void fetch(struct sim_port *port, parcel *p, const struct entry *entry)
         forget_operation(completion);
 }
 
-bool ledger_has_kept(const struct sim_port *port)
+static void answer(struct sim_port *port, parcel *request, struct entry *entry)
 {
-    return kept_count[rank_of(port)] > 0;
+    if (chance(100)) {
+        entry->answer = parcel_reply_error(request, "no") == 0 ? ANSWERED_WITH_ERROR : UNANSWERED;
+        return;
+    }
+    struct cargo *cargo = make_cargo(entry->reply);
+    parcel_message reply = cargo_message(cargo);
+    cargo_fill(cargo);
+    if (below(2))
+        reply.completion = begin_operation(port, cargo, NULL, false);
+    int status = parcel_reply(request, &reply, NULL);
+    REQUIRE(status == 0 || is_excused(status), "a reply was refused: %s", parcel_strerror(status));
+    entry->answer = status == 0 ? ANSWERED : UNANSWERED;
+    take_back(cargo, reply.completion, status);
+}
+
+static bool is_right_outcome(const struct entry *entry, int code)
+{
+    switch (code) {
+    case 0:
+        return entry->answer == ANSWERED;
+    case PARCEL_EREMOTE:
+        return entry->answer == ANSWERED_WITH_ERROR;
+    case PARCEL_ENOREPLY:
+        return entry->answer == UNANSWERED && entry->action != UNKNOWN;
+    case PARCEL_ENOACTION:
+        return entry->action == UNKNOWN;
+    case PARCEL_ETIMEDOUT:
+        return world.now >= entry->expires_at;
+    case PARCEL_ECANCELED:
+        return true;
+    default:
+        return peers_may_be_lost();
+    }
+}
+
+static void on_reply(parcel *reply, const parcel_error *error, void *arg)
+{
+    struct entry *entry = arg;
+    int code = error ? error->code : 0;
+    REQUIRE(!entry->has_outcome, "a call had two outcomes");
+    REQUIRE(is_right_outcome(entry, code) && entry->was_cancelled == (code == PARCEL_ECANCELED),
+            "a call ended wrongly: %s", parcel_strerror(code));
+    REQUIRE(error || shape_matches(entry->reply, reply),
+            "a reply was damaged, or was another call's");
+    entry->has_outcome = true;
+    world.call_outcomes[-code]++;
+    if (!error && entry->fetches_reply)
+        fetch(entry->caller, reply, entry->reply);
+    act_as_another_thread(entry->caller);
+    open_operations--;
 }
 
 bool ledger_use_kept(struct sim_port *port)
@@ -212,8 +326,10 @@ bool ledger_use_kept(struct sim_port *port)
     struct keepsake *keepsake = &kept[rank_of(port)][below(*count)];
     REQUIRE(shape_matches(keepsake->entry->shape, keepsake->p), "a kept parcel has changed");
     if (keepsake->wants_fetch && port->is_open) {
-        fetch(port, keepsake->p, keepsake->entry);
+        fetch(port, keepsake->p, keepsake->entry->shape);
         keepsake->wants_fetch = false;
+    } else if (port->is_open && parcel_wants_reply(keepsake->p) && below(2)) {
+        answer(port, keepsake->p, keepsake->entry);
     } else if (!keepsake->is_detached && below(4) == 0) {
         parcel_detach(keepsake->p);
         keepsake->is_detached = true;
@@ -238,7 +354,7 @@ static void on_parcel(parcel *p, void *arg)
 {
     struct sim_port *port = arg;
     size_t rank = rank_of(port);
-    struct line *line = &lines[parcel_source(p)][rank][parcel_channel(p)];
+    struct line *line = &lines[ledger_rank_of(port, parcel_source(p))][rank][parcel_channel(p)];
     struct entry *entry = next_with_a_handler(line);
     REQUIRE(!line->is_in_handler, "two handlers of one channel ran at once");
     REQUIRE(parcel_action_of(p) == entry->action && shape_matches(entry->shape, p),
@@ -252,7 +368,11 @@ static void on_parcel(parcel *p, void *arg)
     if (handle)
         kept[rank][kept_count[rank]++] = (struct keepsake){handle, entry, false, wants_fetch};
     else if (wants_fetch)
-        fetch(port, p, entry);
+        fetch(port, p, entry->shape);
+    REQUIRE(parcel_wants_reply(p) == entry->is_call,
+            "a call was taken for a parcel, or a parcel for a call");
+    if (entry->is_call && chance(handle ? 300 : 900))
+        answer(port, p, entry);
     if (entry->hops > 0)
         ledger_send(port, below(world.port_count), (uint32_t)below(CHANNELS), entry->hops - 1);
     act_as_another_thread(port);
@@ -265,6 +385,39 @@ void ledger_attach(struct sim_port *port)
 {
     actions_set(&port->engine.actions, WHOLE, on_parcel, port, false);
     actions_set(&port->engine.actions, TWO_PHASE, on_parcel, port, true);
+}
+
+/* Returns the new guest, held. */
+static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_t token)
+{
+    struct peer *guest = NULL;
+    size_t size = 0;
+    unsigned char *card = engine_write_card(&other->engine, &size);
+    REQUIRE(peers_admit(&port->engine, card, size, token, &guest, NULL) == 0,
+            "a guest was refused");
+    free(card);
+    ids[rank_of(port)][rank_of(other)] = guest->id;
+    for (size_t channel = 0; channel < CHANNELS; channel++) {
+        struct line *line = &lines[rank_of(port)][rank_of(other)][channel];
+        line->next = line->entries.previous;
+        list_each (node, &line->entries)
+            entry_at(node)->is_handled = true;
+    }
+    return guest;
+}
+
+void ledger_rejoin(struct sim_port *a, struct sim_port *b)
+{
+    uint64_t token = below(UINT64_MAX);
+    allocations.is_fallible = false;
+    struct peer *b_at_a = admit(a, b, token);
+    struct peer *a_at_b = admit(b, a, token);
+    allocations.is_fallible = true;
+    peers_welcome(&a->engine, b_at_a, (uint32_t)a_at_b->id);
+    peers_welcome(&b->engine, a_at_b, (uint32_t)b_at_a->id);
+    peer_drop(&a->engine, b_at_a);
+    peer_drop(&b->engine, a_at_b);
+    world.rejoins++;
 }
 
 /* ---- Checks ---- */
@@ -315,6 +468,11 @@ static struct line *line_number(size_t number)
 
 void ledger_open(void)
 {
+    for (size_t rank = 0; rank < MOST_PORTS; rank++) {
+        latest_call[rank] = NULL;
+        for (size_t other = 0; other < MOST_PORTS; other++)
+            ids[rank][other] = other;
+    }
     for (size_t number = 0; number < sizeof lines / sizeof(struct line); number++) {
         struct line *line = line_number(number);
         *line = (struct line){.next = &line->entries};

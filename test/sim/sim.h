@@ -35,7 +35,8 @@ struct world {
     size_t port_count;
     /* What the run has met, so that a test can tell that its faults really happened. */
     struct counters totals;
-    uint64_t acks_before_completions, allocations_failed;
+    uint64_t acks_before_completions, allocations_failed, rejoins;
+    uint64_t call_outcomes[32]; /* by the negative of their code */
 };
 
 extern struct world world;

@@ -29,17 +29,29 @@ Test(simulation, every_schedule_keeps_the_contract)
 
     const uint64_t *of = world.totals.of;
     printf("%" PRIu64 " schedules: %" PRIu64 " parcels, %" PRIu64 " retries, %" PRIu64
-           " failed allocations, %" PRIu64 " lost peers\n",
-           schedules, of[PARCELS_HANDLED], of[RETRIES], world.allocations_failed, of[PEERS_LOST]);
+           " failed allocations, %" PRIu64 " lost peers, %" PRIu64 " rejoins\n",
+           schedules, of[PARCELS_HANDLED], of[RETRIES], world.allocations_failed, of[PEERS_LOST],
+           world.rejoins);
     static const enum counter must_occur[] = {
         PARCELS_NO_ACTION,       PACKETS_INJECTED, PACKETS_SENT,
         PACKETS_GATHERED,        PACKETS_DROPPED,  READS,
         STALLS_BACKLOG,          STALLS_CREDIT,    STALLS_LINK,
         STALLS_MEMORY,           RETRIES,          POOL_MISSES,
-        REGISTRATIONS_ON_DEMAND, PEERS_LOST};
+        REGISTRATIONS_ON_DEMAND, PEERS_LOST,       LATE_REPLIES};
     for (size_t i = 0; i < count_of(must_occur) && schedules >= 1000; i++)
         cr_expect_gt(of[must_occur[i]], 0, "no schedule had any %s",
                      counter_names[must_occur[i]].name);
+    static const int endings[] = {0,
+                                  PARCEL_EREMOTE,
+                                  PARCEL_ENOREPLY,
+                                  PARCEL_ENOACTION,
+                                  PARCEL_ETIMEDOUT,
+                                  PARCEL_ECANCELED,
+                                  PARCEL_EPEER,
+                                  PARCEL_ECLOSED};
+    for (size_t i = 0; i < count_of(endings) && schedules >= 1000; i++)
+        cr_expect_gt(world.call_outcomes[-endings[i]], 0, "no call ended with %d", endings[i]);
+    cr_assert(schedules < 1000 || world.rejoins > 0);
     cr_assert(schedules < 1000 ||
               (world.acks_before_completions > 0 && world.allocations_failed > 0));
 }

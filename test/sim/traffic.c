@@ -4,21 +4,19 @@
 #include "ledger.h"
 
 #include "base/clock.h"
-#include "engine/credit.h"
+#include "engine/stream.h"
 
 #include <inttypes.h>
 
 #define LONGEST_RUN (3600 * SECOND)
 enum { MOST_TURNS = 2000000 };
-/* The largest parcel that the ledger sends, with its table, as blocks round it up. */
-#define LARGEST_LOAN (512 * KIB)
 
 enum stage { SENDING, FLUSHING, IN_BARRIER, DRAINING, LEAVING, GONE };
 
 struct program {
     enum stage stage;
     uint32_t channel;
-    parcel_peer to;
+    parcel_peer to, flushed; /* ranks */
     uint64_t sends_left;
     unsigned barriers_left, barriers_entered;
     struct flush flush;
@@ -86,14 +84,30 @@ static void on_event(const parcel_event *event, void *arg)
 {
     struct sim_port *port = arg;
     struct program *program = program_of(port);
-    if (event->kind == PARCEL_EVENT_ROOM && event->peer == program->to &&
+    size_t other = ledger_rank_of(port, event->peer);
+    if (event->kind == PARCEL_EVENT_ROOM && other == program->to &&
         event->channel == program->channel)
         program->awaits_room = false;
     if (event->kind != PARCEL_EVENT_PEER_LOST)
         return;
     REQUIRE(peers_may_be_lost(), "%s", event->error->text);
-    REQUIRE(program->losses[event->peer]++ == 0, "a peer was lost twice");
-    tell_of_loss(event->peer, port->engine.rank);
+    REQUIRE(program->losses[other]++ == (event->peer != other), "a peer was lost twice");
+    tell_of_loss(other, port->engine.rank);
+}
+
+/* A pair rejoins once at most. */
+static void try_to_rejoin(struct sim_port *port)
+{
+    struct sim_port *other = &world.ports[below(world.port_count)];
+    size_t rank = port->engine.rank;
+    size_t other_rank = (size_t)(other - world.ports);
+    if (other == port || !other->is_open || program_of(port)->losses[other_rank] != 1 ||
+        program_of(other)->losses[rank] != 1 || ledger_id(port, other_rank) != other_rank)
+        return;
+    ledger_rejoin(port, other);
+    program_of(port)->learns_loss_at[other_rank] = program_of(other)->learns_loss_at[rank] = NEVER;
+    if (program_of(port)->stage == SENDING)
+        program_of(port)->sends_left += 10;
 }
 
 static void configure(struct sim_port *port)
@@ -117,18 +131,26 @@ static void configure(struct sim_port *port)
         program->learns_loss_at[peer] = NEVER;
 }
 
+/* Replies and the oversize parcels are outside the budgets. */
 static void check_memory(struct sim_port *port)
 {
     const struct options *options = &port->engine.options;
     uint64_t held = 0;
     uint64_t backlog = 0;
     for (unsigned lane = 0; lane < port->engine.lane_count; lane++) {
-        held += port->engine.lanes[lane].counters.of[HELD_BYTES];
-        backlog += port->engine.lanes[lane].counters.of[BACKLOG_BYTES];
+        const struct lane *its = &port->engine.lanes[lane];
+        held += its->receive_budget.used;
+        backlog +=
+            its->send_budgets[ACCOUNT_ORDINARY].used + its->send_budgets[ACCOUNT_OVERDRAFT].used;
+        list_each (node, &its->streams)
+            held += container_of(node, struct stream, in_lane)->credit.held;
     }
-    REQUIRE(held <= options->receive_budget + LARGEST_LOAN,
+    REQUIRE(held <= options->receive_budget + (uint64_t)world.port_count * CHANNELS *
+                                                  peers_may_be_lost() * CREDIT_MEMORY_FACTOR *
+                                                  (1U << WIRE_GUEST_WINDOW_LOG2),
             "a port holds %" PRIu64 " bytes of received parcels", held);
-    REQUIRE(backlog <= options->send_budget + LARGEST_LOAN,
+    REQUIRE(backlog <= options->send_budget +
+                           world.port_count * CHANNELS * 2 * world.weather.traits.packet_size,
             "a port holds %" PRIu64 " bytes of unsent parcels", backlog);
 }
 
@@ -164,8 +186,10 @@ static void begin_something(struct sim_port *port, struct program *program)
         program->sends_left -= status != PARCEL_EAGAIN;
     } else if (below(2)) {
         program->marks = ledger_marks(port);
+        program->flushed = below(2) ? PARCEL_ALL_PEERS : below(world.port_count);
         flush_begin(&program->flush, &port->engine,
-                    below(2) ? PARCEL_ALL_PEERS : below(world.port_count));
+                    program->flushed == PARCEL_ALL_PEERS ? PARCEL_ALL_PEERS
+                                                         : ledger_id(port, program->flushed));
         program->stage = FLUSHING;
     } else if (program->barriers_left > 0) {
         program->barriers_left--;
@@ -185,7 +209,7 @@ static void end_flush(struct sim_port *port, struct program *program)
     check_ending(status, &error);
     /* A loss is reported by one flush of all peers, and not again by later ones. */
     if (status == 0 && (program->flush.peer != PARCEL_ALL_PEERS || !program->was_told_of_loss))
-        ledger_check_flushed(port, program->flush.peer, &program->marks);
+        ledger_check_flushed(port, program->flushed, &program->marks);
     program->was_told_of_loss |= status < 0 && peers_may_be_lost();
     program->stage = SENDING;
 }
@@ -240,7 +264,9 @@ static void learn_of_losses(struct sim_port *port, struct program *program)
         if (program->learns_loss_at[peer] > world.now)
             continue;
         program->learns_loss_at[peer] = NEVER;
-        struct peer *lost = peers_hold_slot(&port->engine, peer);
+        struct peer *lost = NULL;
+        if (peers_hold(&port->engine, ledger_id(port, peer), &lost, NULL) < 0)
+            continue;
         peer_fail(&port->engine, lost, "the simulator says so");
         peer_drop(&port->engine, lost);
     }
@@ -255,6 +281,13 @@ static void take_turn(struct sim_port *port)
         leave(port);
         return;
     }
+    if (chance(30))
+        ledger_cancel(port);
+    if (world.port_count > 1 && chance(world.weather.loss))
+        tell_of_loss(port->engine.rank,
+                     (port->engine.rank + 1) % world.port_count); /* a false alarm */
+    if (peers_may_be_lost())
+        try_to_rejoin(port);
     if (chance(world.weather.stall))
         port->stalled_until = world.now + below(below(4) == 0 ? 20 * SECOND : MILLISECOND);
     bool is_busy = chance(200) && ledger_use_kept(port);

@@ -99,16 +99,6 @@ static int av_insert(struct fid_av *av, const void *names, size_t count, fi_addr
     return (int)strict_leave(domain, result);
 }
 
-static int
-av_remove(struct fid_av *av, fi_addr_t *addresses, size_t count,
-          uint64_t flags) // NOLINT(readability-non-const-parameter): libfabric's signature
-{
-    struct domain *domain = strict_enter(container_of(av, struct domain, av));
-    fi_addr_t inner = strict_reveal(*addresses);
-    strict_require(count == 1, "only single removals are modelled");
-    return (int)strict_leave(domain, fi_av_remove(domain->inner_av, &inner, 1, flags));
-}
-
 static int av_close(struct fid *fid)
 {
     struct domain *domain = container_of(fid, struct domain, av.fid);
@@ -120,8 +110,7 @@ static int domain_av(struct fid_domain *fid, struct fi_av_attr *attr, struct fid
                      void *context)
 {
     static struct fi_ops base_methods = {.size = sizeof base_methods, .close = av_close};
-    static struct fi_ops_av methods = {
-        .size = sizeof methods, .insert = av_insert, .remove = av_remove};
+    static struct fi_ops_av methods = {.size = sizeof methods, .insert = av_insert};
     struct domain *domain = container_of(fid, struct domain, domain);
     domain->av = (struct fid_av){{FI_CLASS_AV, context, &base_methods}, &methods};
     *av = &domain->av;

@@ -120,8 +120,12 @@ static bool stop_rank_one(const char *settings, uint64_t most_ms)
     create_service(settings);
     start();
     barrier();
-    if (rank == 1)
+    if (rank == 1) {
+        signal_outside("past the barrier");
         return parcel_barrier(port, PATIENCE_MS, &error) < 0;
+    }
+    while (!was_signalled("past the barrier"))
+        OK(parcel_progress(port, 1));
     CHECK(kill(pid_of_rank(1), SIGSTOP) == 0);
     uint64_t end = clock_now() + most_ms * MILLISECOND;
     while (peers_lost == 0 && clock_now() < end)

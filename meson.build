@@ -26,6 +26,7 @@ add_project_arguments(
 
 libfabric = dependency('libfabric', version: '>=1.17', include_type: 'system')
 hwloc = dependency('hwloc', version: '>=2.1', include_type: 'system')
+pmix = dependency('pmix', required: get_option('pmix'), include_type: 'system')
 threads = dependency('threads')
 dl = dependency('dl')
 

@@ -14,7 +14,10 @@ void bench_fail(const struct bench *bench, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "parcel-bench: rank %" PRIu64 ": %s\n", bench->rank, text);
+    if (bench->port && parcel_ranks(bench->port) > 0)
+        fprintf(stderr, "parcel-bench: rank %" PRIu64 ": %s\n", parcel_rank(bench->port), text);
+    else
+        fprintf(stderr, "parcel-bench: %s\n", text);
     _exit(1); /* other threads may be inside the library */
 }
 
@@ -35,6 +38,9 @@ void bench_start(struct bench *bench)
     parcel_error error;
     bench_check(bench, parcel_watch(bench->port, on_event, bench), NULL);
     bench_check(bench, parcel_start(bench->port, PATIENCE_MS, &error), &error);
+    bench->rank = parcel_rank(bench->port);
+    /* No handler of ours may run before the rank is known. */
+    bench_check(bench, parcel_barrier(bench->port, PATIENCE_MS, &error), &error);
     parcel_get(bench->port, "provider", bench->provider, sizeof bench->provider);
     parcel_get(bench->port, "fabric", bench->fabric, sizeof bench->fabric);
 }

@@ -18,7 +18,7 @@ static const char usage[] =
     "\n"
     "Started alone, it starts and pins two ranks. Use parcel-run for a larger soak.\n"
     "\n"
-    "  --provider P     auto, verbs, tcp, shm, or any libfabric provider\n"
+    "  --provider P     auto, local, verbs, tcp, shm, or any libfabric provider\n"
     "  --sizes LIST     such as 8,4K,1M; the default goes from 0 B to 64 MiB\n"
     "  --iters N        round trips or parcels for each size and thread; default: about 0.3 s\n"
     "  --threads N      sending threads, each on a channel of its own\n"
@@ -71,14 +71,12 @@ int main(int argc, char **argv)
         bench_fail(&bench, "out of memory");
     configure(&bench);
 
-    const char *rank = getenv("PARCEL_RANK");
-    if (!rank) {
+    if (!launch_has_happened()) {
         unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers"));
         parcel_close(bench.port, 0, NULL);
         return launch_job(
-            &(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, cores, false});
+            &(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, .cores_per_rank = cores});
     }
-    text_parse_count(rank, &bench.rank);
     if (bench.settings.test == TEST_SOAK)
         soak_run(&bench);
     else if (bench.settings.test == TEST_CALL)

@@ -1,5 +1,5 @@
 bench_includes = include_directories('.')
-bench_common = static_library('bench-common', 'results.c', 'settings.c', dependencies: launch_dep)
+bench_common = static_library('bench-common', 'results.c', 'settings.c', dependencies: tool_dep)
 
 parcel_bench = executable(
   'parcel-bench',
@@ -10,7 +10,7 @@ parcel_bench = executable(
   'pair.c',
   'soak.c',
   link_with: [shared_parcel, bench_common],
-  dependencies: launch_dep,
+  dependencies: tool_dep,
   install: true,
   install_rpath: tool_rpath,
 )
@@ -19,6 +19,6 @@ parcel_bench_bare = executable(
   'parcel-bench-bare',
   'bare.c',
   link_with: bench_common,
-  dependencies: [launch_dep, libfabric],
+  dependencies: [tool_dep, libfabric],
   install: true,
 )

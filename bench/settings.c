@@ -17,22 +17,6 @@
 #define MAX_SIZE (16 * GIB)
 #define MAX_ITERATIONS UINT64_C(1000000000000)
 
-static _Noreturn void refuse(const char *flag, const char *value, const char *takes)
-{
-    fprintf(stderr, "%s: %s cannot be \"%s\": it takes %s\n", program_invocation_short_name, flag,
-            value, takes);
-    exit(STATUS_USAGE);
-}
-
-static uint64_t parse_count(const char *flag, const char *text, uint64_t least, uint64_t most,
-                            const char *takes)
-{
-    uint64_t count;
-    if (!text_parse_count(text, &count) || count < least || count > most)
-        refuse(flag, text, takes);
-    return count;
-}
-
 static void parse_sizes(struct settings *settings, const char *list)
 {
     static const char takes[] = "up to 128 sizes of at most 16 GiB, such as 8,4K,1M";
@@ -46,23 +30,11 @@ static void parse_sizes(struct settings *settings, const char *list)
             continue;
         uint64_t size;
         if (settings->size_count == MAX_SIZES || !text_parse_size(item, &size) || size > MAX_SIZE)
-            refuse("--sizes", item, takes);
+            flag_refuse("--sizes", item, takes);
         settings->sizes[settings->size_count++] = size;
     }
     if (settings->size_count == 0)
-        refuse("--sizes", list, takes);
-}
-
-static uint64_t parse_seconds(const char *text)
-{
-    char with_unit[64];
-    uint64_t nanoseconds;
-    snprintf(with_unit, sizeof with_unit, "%s s", text);
-    if ((!text_parse_duration(with_unit, &nanoseconds) &&
-         !text_parse_duration(text, &nanoseconds)) ||
-        nanoseconds == 0 || nanoseconds > 1000000 * SECOND)
-        refuse("--seconds", text, "a positive number of seconds");
-    return nanoseconds;
+        flag_refuse("--sizes", list, takes);
 }
 
 static size_t parse_choice(const char *flag, const char *text, const char *const *choices,
@@ -72,7 +44,7 @@ static size_t parse_choice(const char *flag, const char *text, const char *const
     for (size_t i = 0; choices[i]; i++)
         if (text_trim(text, trimmed, sizeof trimmed) && strcasecmp(trimmed, choices[i]) == 0)
             return i;
-    refuse(flag, text, takes);
+    flag_refuse(flag, text, takes);
 }
 
 static void parse_flag(struct settings *settings, int flag, const char *value)
@@ -89,18 +61,16 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
         parse_sizes(settings, value);
         break;
     case 'i':
-        settings->iterations =
-            parse_count("--iters", value, 1, MAX_ITERATIONS, "a positive whole number");
+        settings->iterations = flag_count("--iters", value, 1, MAX_ITERATIONS);
         break;
     case 't':
-        settings->threads =
-            parse_count("--threads", value, 1, MAX_THREADS, "a number from 1 to 64");
+        settings->threads = flag_count("--threads", value, 1, MAX_THREADS);
         break;
     case 'S':
-        settings->duration_ns = parse_seconds(value);
+        settings->duration_ns = max_u64(flag_duration("--seconds", value), 1);
         break;
     case 'r':
-        settings->seed = parse_count("--seed", value, 0, UINT64_MAX, "a whole number");
+        settings->seed = flag_count("--seed", value, 0, UINT64_MAX);
         break;
     case 'm':
         settings->pool_memory = parse_choice("--memory", value, memories, "heap or pool") == 1;
@@ -126,10 +96,8 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
     *settings = (struct settings){.threads = 1, .duration_ns = 10 * SECOND, .seed = 1};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
-        if (flag == 'h' || flag == '?') {
-            fputs(usage, flag == 'h' ? stdout : stderr);
-            exit(flag == 'h' ? 0 : STATUS_USAGE);
-        }
+        if (flag == 'h' || flag == '?')
+            usage_exit(usage, flag == 'h');
         parse_flag(settings, flag, optarg);
     }
     if (optind != argc - 1) {

@@ -1,11 +1,9 @@
 /* The command line that parcel-bench and its baseline share. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "command_line.h"
 
-enum { MAX_SIZES = 128, MAX_THREADS = 64, STATUS_USAGE = 2 };
+enum { MAX_SIZES = 128, MAX_THREADS = 64 };
 
 enum test { TEST_PINGPONG, TEST_STREAM, TEST_SOAK, TEST_IDLE, TEST_CALL };
 

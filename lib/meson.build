@@ -1,8 +1,11 @@
 # What the launcher and the benchmarks need too.
 support_sources = files(
   'base/biased_lock.c',
+  'base/bytes.c',
   'base/counters.c',
   'base/error.c',
+  'base/files.c',
+  'base/host.c',
   'base/ids.c',
   'base/lock.c',
   'base/log.c',
@@ -11,13 +14,22 @@ support_sources = files(
   'base/text.c',
   'base/thread.c',
   'base/timers.c',
-  'store/client.c',
+  'boot/environment.c',
+  'boot/invent.c',
+  'store/address.c',
+  'store/keeper.c',
+  'store/keys.c',
   'store/protocol.c',
   'store/server.c',
+  'store/table.c',
+  'store/waits.c',
 )
 
 library_sources = files(
   'boot/job.c',
+  'boot/pmi.c',
+  pmix.found() ? 'boot/pmix.c' : 'boot/pmix_absent.c',
+  'boot/ticket.c',
   'engine/actions.c',
   'engine/arrival.c',
   'engine/backlog.c',
@@ -25,6 +37,7 @@ library_sources = files(
   'engine/collective.c',
   'engine/completion.c',
   'engine/credit.c',
+  'engine/dump.c',
   'engine/engine.c',
   'engine/events.c',
   'engine/flush.c',
@@ -44,15 +57,20 @@ library_sources = files(
   'port/calling.c',
   'port/guests.c',
   'port/inquiry.c',
+  'port/links.c',
   'port/memory.c',
   'port/port.c',
   'port/sending.c',
+  'port/start.c',
   'port/waiting.c',
   'progress/descriptor.c',
   'progress/pollers.c',
   'progress/sleepers.c',
   'progress/topology.c',
   'progress/wait.c',
+  'store/client.c',
+  'store/dial.c',
+  'store/operations.c',
   'tether/conversation.c',
   'tether/tethers.c',
   'wire/card.c',
@@ -60,8 +78,14 @@ library_sources = files(
   'wire/parse.c',
 )
 
-# libfabric is loaded at run time, so only its headers are used here.
-library_dependencies = [libfabric.partial_dependency(compile_args: true), hwloc, threads, dl]
+# libfabric and libpmix are loaded at run time, so only their headers are used here.
+library_dependencies = [
+  libfabric.partial_dependency(compile_args: true),
+  pmix.partial_dependency(compile_args: true),
+  hwloc,
+  threads,
+  dl,
+]
 
 # GCC otherwise clears structs with `rep stos`, which takes longer than a whole small send.
 speed_arguments = cc.get_supported_arguments(

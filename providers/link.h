@@ -5,6 +5,7 @@
  * another code with the reason in `trouble`. */
 #pragma once
 
+#include "base/counters.h"
 #include "base/list.h"
 
 #include <parcel/parcel.h>
@@ -21,6 +22,7 @@ struct link_traits {
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read */
+    size_t transmits;   /* how many sends and reads it holds for all peers together; 0 is any */
     bool needs_local_pins; /* for what it sends from and reads into */
     bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
     /* It streams each read's reply from the source buffer, in line with the sends to that peer, and
@@ -70,7 +72,8 @@ struct link_packet {
     uint32_t sequence, charge, record_count, records_end;
 };
 
-/* Either a packet or the end of an operation. A failure is the last event of its poll. */
+/* A packet, the end of an operation, or with neither only a sign that the link is at work.
+ * A failure is the last event of its poll. */
 struct link_event {
     struct link_packet *packet;
     struct link_op *op;
@@ -84,6 +87,8 @@ struct link_methods {
     int (*resolve)(struct link *link, const void *name, size_t size, uint64_t *address);
     /* Undoes one resolve, once nothing is in flight to the address. May be NULL. */
     void (*forget)(struct link *link, uint64_t address);
+    /* The peer there has ended: fails the operations that need not wait for it. May be NULL. */
+    void (*abandon)(struct link *link, uint64_t address);
     /* The bytes are free on return. There is no event, even if the packet is lost. */
     int (*inject)(struct link *link, uint64_t to, const void *data, size_t size);
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
@@ -93,7 +98,7 @@ struct link_methods {
     /* Returns the number of events, which is never negative. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);
-    /* Both are NULL for a link that reads by plain address. */
+    /* A pin stays where it is until unpinned. Both are NULL for a link that reads by address. */
     int (*pin)(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
     void (*unpin)(struct link *link, struct link_pin *pin);
     /* Prepares for sleep, or returns false if the link must be polled first. */
@@ -108,6 +113,8 @@ struct link {
     int descriptor;   /* readable when an armed link has work, or -1 */
     bool needs_naps;  /* nothing tells a sleeper of a packet, so it must wake up and look */
     bool has_nothing; /* a link may set this to be skipped by idle polls */
+    bool is_disarmed; /* since `arm`, it has got work that its descriptor will not show */
+    struct counters *counters; /* its lane's */
     unsigned char name[LINK_MAX_NAME];
     size_t name_size;
     parcel_error trouble;

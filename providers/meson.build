@@ -1,5 +1,10 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
+  'local/contacts.c',
+  'local/helping.c',
+  'local/local.c',
+  'local/reads.c',
+  'local/rings.c',
   'ofi/addresses.c',
   'ofi/choose.c',
   'ofi/endpoint.c',

@@ -63,8 +63,9 @@ scenarios = executable(
 
 programs = [
   scenarios,
-  parcel_run,
-  parcel_info,
+  tools['parcel-info'],
+  tools['parcel-run'],
+  tools['parcel-store'],
   parcel_bench,
   parcel_bench_bare,
   example_hello,
@@ -81,7 +82,7 @@ runner_dep = declare_dependency(
 
 # Each job is several busy processes, so the tests of a suite run one at a time.
 provider_tests = executable('provider-tests', 'jobs/provider_test.c', dependencies: runner_dep)
-foreach provider : ['shm', 'tcp']
+foreach provider : ['local', 'shm', 'tcp']
   test(
     provider,
     provider_tests,
@@ -139,7 +140,7 @@ tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runne
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 
 if get_option('b_sanitize') == 'none' and not meson.is_subproject()
-  test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), parcel_info], suite: 'tools')
+  test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), tools['parcel-info']], suite: 'tools')
   test(
     'install',
     find_program('install_test.sh'),

@@ -1,25 +1,34 @@
-launch_dep = declare_dependency(
-  link_with: static_library(
-    'launch',
-    'launch.c',
-    'placement.c',
-    support_sources,
-    shm_files_source,
-    include_directories: private_includes,
-    dependencies: hwloc,
-  ),
+tool_library = static_library(
+  'tool',
+  'command_line.c',
+  'descendants.c',
+  'launch.c',
+  'placement.c',
+  'relay.c',
+  'supervisor.c',
+  support_sources,
+  shm_files_source,
+  include_directories: private_includes,
+  dependencies: hwloc,
+)
+tool_dep = declare_dependency(
+  link_with: tool_library,
   include_directories: ['.', private_includes],
   dependencies: [hwloc, threads],
 )
 
-# Installed tools find the library beside them, whatever the prefix.
+# Installed tools find the libraries beside them, whatever the prefix.
 tool_rpath = '$ORIGIN' / '..' / get_option('libdir')
 
-parcel_run = executable('parcel-run', 'parcel-run.c', dependencies: launch_dep, install: true)
-parcel_info = executable(
-  'parcel-info',
-  'parcel-info.c',
-  dependencies: parcel_dep,
-  install: true,
-  install_rpath: tool_rpath,
-)
+tools = {}
+foreach name : ['parcel-info', 'parcel-run', 'parcel-store']
+  tools += {
+    name: executable(
+      name,
+      name + '.c',
+      dependencies: [tool_dep, parcel_dep],
+      install: true,
+      install_rpath: tool_rpath,
+    ),
+  }
+endforeach

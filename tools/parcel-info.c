@@ -1,45 +1,46 @@
 /* parcel-info: what a port would find here. */
-#include <parcel/parcel.h>
+#include "command_line.h"
 
 #include <getopt.h>
-#include <stdlib.h>
+#include <strings.h>
 
 static const char usage[] =
     "usage: parcel-info [--provider P] [TOPIC...]\n"
     "\n"
-    "Topics: providers, topology, options and counters; the first three by default.\n"
+    "Topics: providers, topology, options, counters and peers; the first three by default.\n"
+    "Under a launcher, peers shows the link that each rank uses for each other.\n"
     "PARCEL_* variables apply as they would to a program. The exit status is 1 if a port\n"
     "could not start with them.\n";
 
-/* The reports use a port that has not started, so that they show "auto" as it was asked for. */
-static bool can_start(const char *provider)
-{
-    parcel_error error = {.text = "out of memory"};
-    parcel_port *port = parcel_create();
-    bool started = port && (!provider || parcel_set(port, "provider", provider, &error) == 0) &&
-                   parcel_start(port, 10000, &error) == 0;
-    if (!started)
-        fprintf(stderr, "parcel-info: a port cannot start: %s\n", error.text);
-    parcel_close(port, 10000, NULL);
-    return started;
-}
+enum { PATIENCE_MS = 60000 };
 
+/* Most reports use a port that has not started, so that they show "auto" as it was asked for. */
 static int report(const char *provider, const char *const *topics, int count)
 {
-    parcel_port *port = parcel_create();
-    int status = port ? 0 : 1;
-    if (port && provider)
-        parcel_set(port, "provider", provider, NULL); /* can_start reports a bad one */
-    for (int i = 0; status == 0 && i < count; i++) {
+    parcel_error error;
+    parcel_port *unstarted = parcel_create();
+    parcel_port *started = parcel_create();
+    if (!unstarted || !started)
+        tool_fail(1, "out of memory");
+    int status = provider ? parcel_set(started, "provider", provider, &error) : 0;
+    if (status == 0 && provider)
+        parcel_set(unstarted, "provider", provider, NULL);
+    if (status == 0)
+        status = parcel_start(started, PATIENCE_MS, &error);
+    for (int i = 0; i < count; i++) {
         printf("%s%s:\n", i > 0 ? "\n" : "", topics[i]);
-        if (parcel_report(port, topics[i], stdout) < 0) {
-            fprintf(stderr, "parcel-info: there is no topic \"%s\"\n%s", topics[i], usage);
-            status = 2;
+        if (parcel_report(strcasecmp(topics[i], "peers") == 0 ? started : unstarted, topics[i],
+                          stdout) < 0) {
+            fprintf(stderr, "parcel-info: there is no topic \"%s\"\n", topics[i]);
+            usage_exit(usage, false);
         }
     }
     fflush(stdout);
-    parcel_close(port, 0, NULL);
-    return status == 0 && !can_start(provider) ? 1 : status;
+    parcel_close(unstarted, 0, NULL);
+    parcel_close(started, PATIENCE_MS, NULL);
+    if (status < 0)
+        tool_fail(1, "a port cannot start: %s", error.text);
+    return 0;
 }
 
 int main(int argc, char **argv)
@@ -49,10 +50,8 @@ int main(int argc, char **argv)
     static const char *const usual[] = {"providers", "topology", "options"};
     const char *provider = NULL;
     for (int flag; (flag = getopt_long(argc, argv, "p:h", flags, NULL)) != -1;) {
-        if (flag != 'p') {
-            fputs(usage, flag == 'h' ? stdout : stderr);
-            return flag == 'h' ? 0 : 2;
-        }
+        if (flag != 'p')
+            usage_exit(usage, flag == 'h');
         provider = optarg;
     }
     return optind < argc ? report(provider, (const char *const *)argv + optind, argc - optind)

@@ -1,51 +1,53 @@
 /* parcel-run: starts a job on this host. */
-#include "base/text.h"
+#include "command_line.h"
 #include "launch.h"
 
 #include <getopt.h>
 #include <limits.h>
-#include <stdio.h>
 
-enum { MAX_RANKS = 4096, STATUS_USAGE = 2 };
+enum { MAX_RANKS = 4096 };
 
 static const char usage[] =
-    "usage: parcel-run -n N [--bind] [--keep-going] [--] PROGRAM [ARGUMENT...]\n"
+    "usage: parcel-run -n N [FLAG...] [--] PROGRAM [ARGUMENT...]\n"
     "\n"
     "Starts N ranks of PROGRAM on this host, each with PARCEL_RANK and PARCEL_SIZE set.\n"
     "If one fails, the rest are ended and its exit status is returned.\n"
     "\n"
-    "  -n, --ranks N   the number of ranks, from 1 to 4096\n"
-    "      --bind      give each rank its own share of the cores\n"
-    "      --keep-going  let the other ranks run on when one fails\n";
+    "  -n, --ranks N     the number of ranks, from 1 to 4096\n"
+    "      --bind        give each rank its own share of the cores\n"
+    "      --label       pass on output in whole lines, each after its [rank]\n"
+    "      --keep-going  let the other ranks run on when one fails\n"
+    "      --timeout T   end the job after T (30, 500ms, 10min), with status 124\n"
+    "      --grace T     the time from SIGTERM to SIGKILL; default: 2 s\n";
 
 int main(int argc, char **argv)
 {
-    static const struct option flags[] = {{"ranks", required_argument, NULL, 'n'},
-                                          {"bind", no_argument, NULL, 'b'},
-                                          {"keep-going", no_argument, NULL, 'k'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option flags[] = {
+        {"ranks", required_argument, NULL, 'n'},   {"bind", no_argument, NULL, 'b'},
+        {"label", no_argument, NULL, 'l'},         {"keep-going", no_argument, NULL, 'k'},
+        {"timeout", required_argument, NULL, 't'}, {"grace", required_argument, NULL, 'g'},
+        {"help", no_argument, NULL, 'h'},          {0}};
     struct launch launch = {.name = "parcel-run"};
-    uint64_t ranks = 0;
     for (int flag; (flag = getopt_long(argc, argv, "+n:h", flags, NULL)) != -1;) {
-        if (flag == 'b') {
+        if (flag == 'n')
+            launch.ranks = (unsigned)flag_count("-n", optarg, 1, MAX_RANKS);
+        else if (flag == 'b')
             launch.cores_per_rank = UINT_MAX;
-        } else if (flag == 'k') {
+        else if (flag == 'l')
+            launch.labels = true;
+        else if (flag == 'k')
             launch.keeps_going = true;
-        } else if (flag != 'n') {
-            fputs(usage, flag == 'h' ? stdout : stderr);
-            return flag == 'h' ? 0 : STATUS_USAGE;
-        } else if (!text_parse_count(optarg, &ranks) || ranks < 1 || ranks > MAX_RANKS) {
-            fprintf(stderr, "parcel-run: -n cannot be \"%s\": it takes a number from 1 to %d\n",
-                    optarg, MAX_RANKS);
-            return STATUS_USAGE;
-        }
+        else if (flag == 't')
+            launch.timeout = flag_duration("--timeout", optarg);
+        else if (flag == 'g')
+            launch.grace = max_u64(flag_duration("--grace", optarg), 1);
+        else
+            usage_exit(usage, flag == 'h');
     }
-    if (ranks == 0 || optind == argc) {
-        fprintf(stderr, "parcel-run: %s is missing\n%s", ranks == 0 ? "-n" : "the program", usage);
-        return STATUS_USAGE;
+    if (launch.ranks == 0 || optind == argc) {
+        fprintf(stderr, "parcel-run: %s is missing\n", launch.ranks == 0 ? "-n" : "the program");
+        usage_exit(usage, false);
     }
-    launch.ranks = (unsigned)ranks;
     launch.program = argv[optind];
     launch.argv = argv + optind;
     return launch_job(&launch);

@@ -66,7 +66,10 @@ enum {
     PARCEL_ENOREPLY = -16,  /* the call's handler let it go without an answer */
     PARCEL_ECANCELED = -17, /* parcel_cancel was called */
     PARCEL_EABORTED = -18,  /* parcel_abort was called on this port */
-    PARCEL_EREFUSED = -19   /* the other port would not connect: another key, version or provider */
+    PARCEL_EREFUSED = -19,  /* the other end would not connect: another key, version or provider */
+    PARCEL_ENOENT = -20,    /* there is nothing of that name */
+    PARCEL_EDIFFERS = -21,  /* a key of the store does not hold what was expected */
+    PARCEL_ESTORE = -22     /* the connection to the store is lost */
 };
 
 typedef struct parcel_error {
@@ -93,9 +96,19 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
  * Fails with EINVAL for an unknown name or too small a buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
+/* Gives `size` bytes to every rank, and fills `all` with every rank's in order, as MPI_Allgather
+ * does. Returns 0 on success. */
+typedef int parcel_gather(const void *mine, void *all, size_t size, void *arg);
+
+/* Says which job the port is of, instead of its launcher: for a program that has MPI, or a start-up
+ * of its own. parcel_start calls `gather` twice, and cannot time it out. It may be NULL for a job
+ * of one. Fails with EINVAL or ESTATE. */
+int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gather *gather,
+                   void *arg, parcel_error *error);
+
 /* Blocking. Opens the fabric and finds the job's other ranks; a program started alone is a job of
  * one. No handler runs before this. After a failure, close the port.
- * Fails with EINVAL, ESTATE, EFABRIC, EJOB, ENOMEM, ESYSTEM or ETIMEDOUT. */
+ * Fails with EINVAL, ESTATE, EFABRIC, EJOB, EREFUSED, ESTORE, ENOMEM, ESYSTEM or ETIMEDOUT. */
 int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Blocking and collective. Drains the job, disconnects the guests, fails whatever is left with
@@ -355,7 +368,9 @@ int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg);
 /* Reads a counter. Fails with EINVAL for a name that parcel_report does not list. */
 int parcel_counter(parcel_port *port, const char *name, uint64_t *value);
 
-/* Prints "providers", "topology", "options" or "counters" for people. Fails with EINVAL. */
+/* Prints a topic for people: "providers", "topology", "options", "counters", "peers" with their
+ * links, or for a stuck job "state", which adds credits and the oldest pending operations. Fails
+ * with EINVAL. */
 int parcel_report(parcel_port *port, const char *topic, FILE *out);
 
 #pragma GCC visibility pop

@@ -28,6 +28,9 @@ static const char *const descriptions[] = {
     [-PARCEL_ECANCELED] = "the call was cancelled",
     [-PARCEL_EABORTED] = "the port was aborted",
     [-PARCEL_EREFUSED] = "the other port refused to connect",
+    [-PARCEL_ENOENT] = "there is nothing of that name",
+    [-PARCEL_EDIFFERS] = "the key holds another value than the one expected",
+    [-PARCEL_ESTORE] = "the store is lost",
 };
 
 const char *parcel_strerror(int code)

@@ -1,7 +1,8 @@
-/* Parses and prints addresses through getaddrinfo and getnameinfo. */
+/* Parses, prints and listens at addresses. */
 #include "base/net.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/text.h"
 
 #include <netdb.h>
@@ -74,4 +75,43 @@ bool net_same_host(const struct sockaddr *a, const struct sockaddr *b)
     if (a->sa_family == AF_INET)
         return left->v4.sin_addr.s_addr == right->v4.sin_addr.s_addr;
     return IN6_ARE_ADDR_EQUAL(&left->v6.sin6_addr, &right->v6.sin6_addr);
+}
+
+bool net_route_to(const union net_address *far, union net_address *own)
+{
+    union net_address found = {.v6 = {0}};
+    int probe = socket(far->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool leads_out = probe >= 0 && connect(probe, &far->any, net_size(far)) == 0 &&
+                     getsockname(probe, &found.any, &(socklen_t){sizeof found}) == 0 &&
+                     !net_is_loopback(&found);
+    close_if_open(probe);
+    found.v4.sin_port = 0;
+    if (leads_out)
+        *own = found;
+    return leads_out;
+}
+
+static void switch_option(int socket, int level, int option, bool on)
+{
+    setsockopt(socket, level, option, &(int){on}, sizeof(int));
+}
+
+int net_listen(struct sockaddr *address, socklen_t size)
+{
+    const union net_address *ip = address->sa_family == AF_UNIX ? NULL : (void *)address;
+    int listener = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (listener < 0)
+        return -1;
+    if (address->sa_family == AF_INET6)
+        switch_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, false);
+    /* A restarted server must not have to wait for its old connections to time out. */
+    switch_option(listener, SOL_SOCKET, SO_REUSEADDR, ip && ip->v4.sin_port != 0);
+    if (bind(listener, address, size) != 0 || listen(listener, SOMAXCONN) != 0 ||
+        (ip && getsockname(listener, address, &size) != 0)) {
+        close_if_open(listener);
+        return -1;
+    }
+    /* Those connections must allow it too; but not before now, or two could draw one port. */
+    switch_option(listener, SOL_SOCKET, SO_REUSEADDR, true);
+    return listener;
 }

@@ -26,7 +26,8 @@ struct option {
 #define TIB (1024 * GIB)
 
 static const struct option table[] = {
-    {FIELD(provider), TEXT, "auto", 0, 0, "auto, verbs, tcp, shm, or any other libfabric provider"},
+    {FIELD(provider), TEXT, "auto", 0, 0,
+     "auto, local, verbs, tcp, shm, or any other libfabric provider"},
     {FIELD(interface), TEXT, "auto", 0, 0,
      "the network interface or device, as parcel-info names it"},
     {FIELD(listen), TEXT, "none", 0, 0,
@@ -44,6 +45,8 @@ static const struct option table[] = {
     {FIELD(spin), DURATION, "200 us", 0, 10 * SECOND,
      "how long an idle thread polls before it sleeps; 16 times that during a transfer"},
     {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
+    {FIELD(cross_memory), SWITCH, "on", 0, 1,
+     "let the local link copy straight between processes, where the kernel allows"},
     {FIELD(backlog), SIZE, "4 MiB", 4 * KIB, TIB,
      "memory for unsent parcels to one peer and channel, before \"try again\""},
     {FIELD(send_budget), SIZE, "128 MiB", 64 * KIB, TIB,
@@ -63,6 +66,7 @@ static const struct option table[] = {
     {FIELD(stall_timeout), DURATION, "30 s", 0, 86400 * SECOND,
      "how long the path to a peer may be stuck before the peer is failed; 0 is for ever"},
     {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
+    {FIELD(print_counters), SWITCH, "off", 0, 1, "print the counters on standard error at close"},
     {FIELD(log), LEVEL, "off", 0, 3, "what to print on standard error: off, warn, info or debug"},
 };
 

@@ -13,9 +13,9 @@ struct options {
     char interface[OPTION_TEXT_SIZE];
     char listen[OPTION_TEXT_SIZE];     /* empty for none, */
     char access_key[OPTION_TEXT_SIZE]; /* and so is this */
-    uint64_t lanes, channels, pollers, bind_pollers, spin, batching;
+    uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
-    uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, log;
+    uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };
 

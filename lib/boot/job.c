@@ -1,133 +1,216 @@
-/* Start-up under parcel-run: the environment names a store, and the ranks meet there. */
+/* The meeting in the store. Its three barriers also keep one start's keys apart from the next's. */
 #include "boot/job.h"
 
+#include "base/clock.h"
 #include "base/error.h"
+#include "base/host.h"
 #include "base/text.h"
-#include "store/client.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_RANKS_NAMED = 16 };
+#define HOME "parcel/home" /* rank 0's place */
+#define SPREAD                                                                                     \
+    "parcel/spread" /* set by ranks elsewhere: the address at which they reached the store */
+#define CARDS "parcel/cards/"
+#define EXCUSE "parcel/excuse" /* why a rank could not start */
+#define TIME_FOR_LAST_WORDS SECOND
 
-int job_find(struct job *job, parcel_error *error)
+static int time_left(const struct job *job)
 {
-    enum { RANK, SIZE, STORE, KEY, VARIABLES };
-    static const char *const names[VARIABLES] = {"PARCEL_RANK", "PARCEL_SIZE", "PARCEL_STORE",
-                                                 "PARCEL_KEY"};
-    const char *values[VARIABLES];
-    const char *set = NULL;
-    const char *unset = NULL;
-    for (int i = VARIABLES - 1; i >= 0; i--) {
-        values[i] = getenv(names[i]);
-        *(values[i] && values[i][0] ? &set : &unset) = names[i];
-    }
-    *job = (struct job){.ranks = 1};
-    if (!set)
-        return 0;
-    if (unset)
-        return fail(
-            error, PARCEL_EJOB,
-            "%s is set but %s is not: start the job with parcel-run, or unset it for a job of one",
-            set, unset);
-    uint64_t ranks;
-    if (!text_parse_count(values[SIZE], &ranks) || ranks < 1 || ranks > JOB_MAX_RANKS)
-        return fail(error, PARCEL_EJOB,
-                    "PARCEL_SIZE cannot be \"%.40s\": it takes a number from 1 to %d", values[SIZE],
-                    JOB_MAX_RANKS);
-    if (!text_parse_count(values[RANK], &job->rank) || job->rank >= ranks)
-        return fail(error, PARCEL_EJOB,
-                    "PARCEL_RANK cannot be \"%.40s\": it takes a number from 0 to %" PRIu64,
-                    values[RANK], ranks - 1);
-    if (!text_trim(values[STORE], job->store, sizeof job->store) ||
-        !text_trim(values[KEY], job->key, sizeof job->key))
-        return fail(error, PARCEL_EJOB, "PARCEL_STORE or PARCEL_KEY is too long");
-    job->ranks = ranks;
-    return 0;
+    return milliseconds_until(job->deadline);
 }
 
-struct exchange {
+static int barrier(struct job *job, const char *name, parcel_error *error)
+{
+    return store_barrier(job->store, name, job->ticket.rank, job->ticket.ranks, STORE_NEEDS_HOST,
+                         job->deadline, error);
+}
+
+/* ---- Reaching the store ---- */
+
+static int serve(struct job *job, parcel_error *error)
+{
+    int status = store_server_open(job->ticket.serve_at, job->ticket.key, 0, &job->server, error);
+    if (status == 0 && (status = store_server_start(job->server, error)) < 0)
+        job_leave(job, 0);
+    return status;
+}
+
+int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error)
+{
+    struct ticket *ticket = &job->ticket;
+    parcel_error not_served = {0};
+    if (ticket->store[0] == '\0' && ticket_invent(ticket, error) < 0)
+        return PARCEL_ESYSTEM;
+    /* If the address is in use, or is not this host's, the store is somebody else's to serve. */
+    if (ticket->rank == 0 && !job->server && !job->has_met)
+        serve(job, &not_served);
+    int status = store_open(&(struct dialling){ticket->store, ticket->key, job->server, deadline},
+                            store, error);
+    if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
+        error_append(error, "; and rank 0 %s", not_served.text);
+    return status;
+}
+
+static int clear_the_ground(struct job *job, parcel_error *error)
+{
+    static const char *const stale[] = {SPREAD, EXCUSE};
+    uint64_t place = host_place();
+    int status = parcel_store_set(job->store, HOME, &place, sizeof place, time_left(job), error);
+    for (size_t i = 0; status == 0 && i < count_of(stale); i++)
+        if ((status = parcel_store_delete(job->store, stale[i], time_left(job), error)) ==
+            PARCEL_ENOENT)
+            status = 0;
+    return status;
+}
+
+static void hint_at_loopback(const struct job *job, parcel_error *error)
+{
+    const struct store_address *reached = &job->store->reached;
+    if (job->server && reached->any.sa_family != AF_UNIX && net_is_loopback(&reached->ip))
+        error_append(error, " (the store is at %s, which other hosts cannot reach)",
+                     job->store->address);
+}
+
+/* EAGAIN means that we reached the store of rank 0's last port, which is closing. */
+static int arrive(struct job *job, parcel_error *error)
+{
+    int status;
+    do {
+        store_free(job->store);
+        status = job_open_store(job, job->deadline, &job->store, error);
+        if (status == 0 && job->ticket.rank == 0)
+            status = clear_the_ground(job, error);
+        if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
+            hint_at_loopback(job, error);
+    } while (status == PARCEL_EAGAIN);
+    return status;
+}
+
+/* ---- Learning whether the job spans hosts ---- */
+
+/* Leaves `value` alone, and returns ENOENT, if the key is absent or of another size. */
+static int get_fixed(struct job *job, const char *key, void *value, size_t size,
+                     parcel_error *error)
+{
+    void *found = NULL;
+    size_t found_size = 0;
+    int status = parcel_store_get(job->store, key, &found, &found_size, time_left(job), error);
+    if (status == 0 && found_size != size)
+        status = fail(error, PARCEL_ENOENT, "the store's key \"%s\" is not the job's", key);
+    if (status == 0)
+        memcpy(value, found, size);
+    free(found);
+    return status;
+}
+
+static int survey(struct job *job, parcel_error *error)
+{
+    const struct store_address *reached = &job->store->reached;
+    union net_address store = {.v6 = {0}};
+    uint64_t home = 0;
+    if (reached->any.sa_family != AF_UNIX)
+        store = reached->ip;
+    int status = get_fixed(job, HOME, &home, sizeof home, error);
+    if (status == 0 && home != host_place())
+        status = parcel_store_set(job->store, SPREAD, &store, sizeof store, time_left(job), error);
+    if (status < 0 || (status = barrier(job, "parcel/survey", error)) < 0)
+        return status;
+    union net_address seen_from_afar = {.v6 = {0}};
+    status = get_fixed(job, SPREAD, &seen_from_afar, sizeof seen_from_afar, error);
+    job->spans_hosts = status == 0;
+    /* The interface that leads to the store leads to the others, unless it is loopback. */
+    if (job->spans_hosts && !net_route_to(&store, &job->address))
+        net_route_to(&seen_from_afar, &job->address);
+    return status == PARCEL_ENOENT ? 0 : status;
+}
+
+int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, parcel_error *error)
+{
+    *job = (struct job){.deadline = deadline};
+    int status = ticket_obtain(given, deadline, &job->ticket, &job->server, error);
+    if (status < 0 || job->ticket.ranks == 1)
+        return status;
+    status = arrive(job, error);
+    job->has_met = true;
+    return status < 0 ? status : survey(job, error);
+}
+
+/* ---- Swapping cards ---- */
+
+struct collection {
     const struct job *job;
-    struct store_client client;
-    struct store_reply reply;
-    bool heard[];
+    job_receiver *receive;
+    void *arg;
+    parcel_error *error;
+    size_t count;
+    int status;
 };
 
-static int name_missing_ranks(const struct exchange *exchange, parcel_error *error)
+static void collect(const char *key, const void *value, size_t size, void *arg)
 {
-    size_t missing = 0;
-    for (size_t rank = 0; rank < exchange->job->ranks; rank++) {
-        if (exchange->heard[rank])
-            continue;
-        if (missing == 0)
-            fail_peer(error, PARCEL_ETIMEDOUT, rank,
-                      "timed out waiting for these ranks to start: %zu", rank);
-        else if (missing < MOST_RANKS_NAMED)
-            error_append(error, ", %zu", rank);
-        missing++;
-    }
-    if (missing > MOST_RANKS_NAMED)
-        error_append(error, " and %zu more", missing - MOST_RANKS_NAMED);
-    return PARCEL_ETIMEDOUT;
+    struct collection *collection = arg;
+    char canonical[64];
+    uint64_t rank = strtoull(key + strlen(CARDS), NULL, 10);
+    snprintf(canonical, sizeof canonical, CARDS "%" PRIu64, rank);
+    /* A larger job may have used this store before. */
+    if (collection->status < 0 || rank >= collection->job->ticket.ranks ||
+        strcmp(key, canonical) != 0)
+        return;
+    collection->status = collection->receive(collection->arg, rank, value, size, collection->error);
+    collection->count++;
 }
 
-/* The store counts each rank's starts, since the library keeps no state between ports. */
-static int publish_and_ask(struct exchange *exchange, const void *value, size_t size,
-                           parcel_error *error)
+static int hear_excuse(struct job *job, parcel_error *error)
 {
-    struct store_client *client = &exchange->client;
+    void *excuse = NULL;
+    int status = parcel_store_get(job->store, EXCUSE, &excuse, NULL, time_left(job), error);
+    if (status == 0)
+        status = fail(error, PARCEL_EJOB, "%s", (const char *)excuse);
+    free(excuse);
+    return status == PARCEL_ENOENT ? 0 : status;
+}
+
+int job_exchange(struct job *job, const void *value, size_t size, job_receiver *receive, void *arg,
+                 parcel_error *error)
+{
+    struct collection collection = {job, receive, arg, error, 0, 0};
     char key[64];
-    uint64_t round = 0;
-    snprintf(key, sizeof key, "parcel/starts/%" PRIu64, exchange->job->rank);
-    int status = store_request(client, STORE_COUNT, 0, key, NULL, 0, error);
-    if (status < 0 || (status = store_receive(client, &exchange->reply, error)) < 0)
-        return status;
-    memcpy(&round, exchange->reply.value, min_u64(exchange->reply.size, sizeof round));
-    for (size_t step = 0; status == 0 && step < exchange->job->ranks; step++) {
-        size_t rank = (exchange->job->rank + step) % exchange->job->ranks;
-        snprintf(key, sizeof key, "parcel/card/%" PRIu64 "/%zu", round, rank);
-        if (step == 0)
-            status = store_request(client, STORE_SET, 0, key, value, size, error);
-        if (status == 0)
-            status = store_request(client, STORE_WAIT, (uint32_t)rank, key, NULL, 0, error);
-    }
-    return status;
-}
-
-static int collect(struct exchange *exchange, job_receiver *receive, void *arg, parcel_error *error)
-{
-    const struct store_reply *reply = &exchange->reply;
-    for (size_t count = 0; count < exchange->job->ranks; count++) {
-        int status = store_receive(&exchange->client, &exchange->reply, error);
-        if (status < 0)
-            return status == PARCEL_ETIMEDOUT ? name_missing_ranks(exchange, error) : status;
-        if (reply->tag >= exchange->job->ranks || exchange->heard[reply->tag])
-            return fail(error, PARCEL_EJOB,
-                        "the job's store answered a question that was not asked");
-        exchange->heard[reply->tag] = true;
-        status = receive(arg, reply->tag, reply->value, reply->size, error);
-        if (status < 0)
-            return status;
-    }
-    return 0;
-}
-
-int job_exchange(const struct job *job, const void *value, size_t size, uint64_t deadline,
-                 job_receiver *receive, void *arg, parcel_error *error)
-{
-    if (job->ranks == 1)
+    if (job->ticket.ranks == 1)
         return receive(arg, 0, value, size, error);
-    struct exchange *exchange = calloc(1, sizeof *exchange + job->ranks * sizeof(bool));
-    if (!exchange)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    exchange->job = job;
-    int status = store_connect(&exchange->client, job->store, job->key, deadline, error);
-    if (status == 0)
-        status = publish_and_ask(exchange, value, size, error);
-    if (status == 0)
-        status = collect(exchange, receive, arg, error);
-    store_disconnect(&exchange->client);
-    free(exchange);
-    return status;
+    snprintf(key, sizeof key, CARDS "%" PRIu64, job->ticket.rank);
+    int status = parcel_store_set(job->store, key, value, size, time_left(job), error);
+    if (status < 0 || (status = barrier(job, "parcel/cards", error)) < 0 ||
+        (status = hear_excuse(job, error)) < 0 ||
+        (status =
+             parcel_store_list(job->store, CARDS, collect, &collection, time_left(job), error)) < 0)
+        return status;
+    if (collection.status == 0 && collection.count < job->ticket.ranks)
+        return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
+    return collection.status;
+}
+
+void job_withdraw(struct job *job, const parcel_error *why)
+{
+    parcel_error excuse;
+    fail(&excuse, 0, "rank %" PRIu64 " could not start: %s", job->ticket.rank, why->text);
+    if (job->store && parcel_store_set(job->store, EXCUSE, excuse.text, strlen(excuse.text),
+                                       time_left(job), NULL) == 0)
+        barrier(job, "parcel/cards", NULL);
+}
+
+void job_end_start(struct job *job, bool has_succeeded)
+{
+    store_free(job->store);
+    job->store = NULL;
+    if (!has_succeeded)
+        job_leave(job, clock_now() + TIME_FOR_LAST_WORDS);
+}
+
+void job_leave(struct job *job, uint64_t deadline)
+{
+    store_server_close(job->server, deadline);
+    job->server = NULL;
 }

@@ -1,27 +1,34 @@
-/* Finds the job that this process belongs to, and swaps cards with its other ranks. */
+/* A port's job: the ranks meet in a store, learn whether they span hosts, and swap cards. */
 #pragma once
 
-#include "store/protocol.h"
-
-#include <parcel/parcel.h>
-
-enum { JOB_MAX_RANKS = 1 << 20 };
+#include "boot/ticket.h"
+#include "store/client.h"
 
 struct job {
-    parcel_peer rank;
-    size_t ranks;
-    char store[128]; /* empty for a program started alone */
-    char key[STORE_MAX_KEY];
+    struct ticket ticket;
+    struct store_server *server; /* if this port serves the store */
+    parcel_store *store;         /* until the cards have been swapped */
+    uint64_t deadline;
+    bool has_met, spans_hosts;
+    union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
 };
 
 /* A rank's value has arrived. A negative result ends the exchange. */
 typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
                          parcel_error *error);
 
-/* Reads PARCEL_RANK and its kin. Fails with EJOB if only some are set. */
-int job_find(struct job *job, parcel_error *error);
+/* Returns once every rank has come. job_end_start must follow, even after a failure. A process's
+ * nth start meets the nth of each other rank. */
+int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
+             parcel_error *error);
+/* Gives `value` to every rank and theirs to `receive`, our own included. */
+int job_exchange(struct job *job, const void *value, size_t size, job_receiver *receive, void *arg,
+                 parcel_error *error);
+/* Instead of an exchange: tells the others why this rank cannot start. */
+void job_withdraw(struct job *job, const parcel_error *why);
+void job_end_start(struct job *job, bool has_succeeded);
 
-/* Gives `value` to every rank and theirs to `receive`, our own included. A process's nth exchange
- * meets the nth of each other rank, so ports must be started in the same order everywhere. */
-int job_exchange(const struct job *job, const void *value, size_t size, uint64_t deadline,
-                 job_receiver *receive, void *arg, parcel_error *error);
+/* A new connection to the job's store. A job of one gets its store now. */
+int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error);
+/* If this port serves the store, it waits for the other processes' clients to leave. */
+void job_leave(struct job *job, uint64_t deadline);

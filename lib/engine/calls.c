@@ -58,8 +58,7 @@ static struct call *call_create(struct stream *stream, const parcel_message *req
     struct call *call = has_room ? stream_take_memory(stream, sizeof *call) : NULL;
     if (!call)
         return NULL;
-    completion_begin(&call->completion, stream, &(parcel_completion){0});
-    call->completion.action = request->action;
+    completion_begin(&call->completion, stream, OPERATION_CALL, request->action);
     call->deadline.place = 0;
     call->fetches_reply = request->flags & PARCEL_FETCH_REPLY;
     call->handler = terms.handler;

@@ -6,10 +6,15 @@
 
 #include <inttypes.h>
 
-void completion_begin(struct completion *completion, struct stream *stream,
-                      const parcel_completion *callbacks)
+void completion_begin(struct completion *completion, struct stream *stream, enum operation kind,
+                      parcel_action action)
 {
-    *completion = (struct completion){.stream = stream, .callbacks = *callbacks, .started = NEVER};
+    *completion = (struct completion){.stream = stream,
+                                      .started = NEVER,
+                                      .begun = clock_roughly_now(),
+                                      .action = action,
+                                      .kind = (uint8_t)kind};
+    list_append(&stream->operations, &completion->in_stream);
     stream_begin_work(stream);
 }
 
@@ -21,6 +26,7 @@ static void retire(struct completion *completion)
         lane_count(stream->lane, COMPLETIONS_TIMED, 1);
         lane_count(stream->lane, COMPLETION_NS, host->now(host) - completion->started);
     }
+    list_remove(&completion->in_stream);
     stream_give_memory(stream, completion);
     stream_end_work(stream);
 }

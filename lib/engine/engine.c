@@ -43,44 +43,61 @@ static void fill_card(struct engine *engine, const struct engine_setup *setup)
     card->version = WIRE_VERSION;
     card->lanes = (uint16_t)engine->options.lanes;
     card->channels = (uint16_t)engine->options.channels;
-    card->packet_size = (uint32_t)setup->links[0]->traits.packet_size;
     card->max_parcel = engine->options.max_parcel;
     card->incarnation = setup->incarnation;
-    snprintf(card->fabric, sizeof card->fabric, "%s", setup->fabric);
-}
-
-static int open_lanes(struct engine *engine, struct link **links, parcel_error *error)
-{
-    if (engine->options.pool_max == 0)
-        engine->options.pool_max = USUAL_POOL_MAX;
-    engine->pool = pool_create(engine->options.pool_max);
-    if (!engine->pool)
-        return fail(error, PARCEL_ENOMEM,
-                    "cannot reserve %s of address space for the pool: lower pool_max",
-                    text_of_size(engine->options.pool_max).text);
-    engine->lanes = aligned_alloc(CACHE_LINE, engine->options.lanes * sizeof *engine->lanes);
-    if (!engine->lanes)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    while (engine->lane_count < engine->options.lanes) {
-        unsigned index = engine->lane_count++;
-        int status = lane_open(&engine->lanes[index], engine, links[index], error);
-        if (status < 0)
-            return status;
-    }
-    return 0;
 }
 
 int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error)
 {
+    struct options *options = &engine->options;
     engine->rank = setup->rank;
     engine->ranks = setup->ranks;
     fill_card(engine, setup);
     int status = choose_first_window(engine, error);
-    if (status == 0)
-        status = open_lanes(engine, setup->links, error);
-    for (unsigned index = engine->lane_count; index < engine->options.lanes; index++)
-        setup->links[index]->methods->close(setup->links[index]);
+    if (status < 0)
+        return status;
+    if (options->pool_max == 0)
+        options->pool_max = USUAL_POOL_MAX;
+    engine->pool = pool_create(options->pool_max, setup->shares_pool);
+    if (!engine->pool)
+        return fail(error, PARCEL_ENOMEM,
+                    "cannot reserve %s of address space for the pool: lower pool_max",
+                    text_of_size(options->pool_max).text);
+    engine->lanes = aligned_alloc(CACHE_LINE, options->lanes * sizeof *engine->lanes);
+    if (!engine->lanes)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    while (status == 0 && engine->lane_count < options->lanes)
+        status = lane_open(&engine->lanes[engine->lane_count++], engine, error);
     return status;
+}
+
+static int add_links(struct engine *engine, int rail, struct link **links, parcel_error *error)
+{
+    int status = 0;
+    if (rail == RAIL_FABRIC || engine->card.packet_size == 0)
+        engine->card.packet_size = (uint32_t)links[0]->traits.packet_size;
+    for (unsigned index = 0; index < engine->lane_count; index++) {
+        struct lane *lane = &engine->lanes[index];
+        lane_lock(lane);
+        int result = lane_add_link(lane, rail, links[index], error);
+        lane_unlock(lane);
+        status = result < 0 ? result : status;
+    }
+    return status;
+}
+
+int engine_add_fabric(struct engine *engine, struct link **links, const char *protocol,
+                      parcel_error *error)
+{
+    snprintf(engine->card.fabric, sizeof engine->card.fabric, "%s", protocol);
+    return add_links(engine, RAIL_FABRIC, links, error);
+}
+
+int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
+                     parcel_error *error)
+{
+    engine->card.place = place;
+    return add_links(engine, RAIL_LOCAL, links, error);
 }
 
 void engine_destroy(struct engine *engine)
@@ -117,11 +134,14 @@ int engine_explain_abort(const struct engine *engine, parcel_error *error)
 
 unsigned char *engine_write_card(const struct engine *engine, size_t *size)
 {
-    struct wire_name names[MAX_LANES];
-    for (unsigned index = 0; index < engine->lane_count; index++) {
-        const struct link *link = engine->lanes[index].rails[RAIL_FABRIC].link;
-        names[index] = (struct wire_name){link->name, link->name_size};
-    }
+    struct wire_name names[2 * MAX_LANES];
+    struct wire_name *name = names;
+    for (int rail = RAIL_FABRIC; rail <= RAIL_LOCAL; rail++)
+        for (unsigned index = 0; index < engine->lane_count; index++) {
+            const struct link *link = engine->lanes[index].rails[rail].link;
+            *name++ =
+                link ? (struct wire_name){link->name, link->name_size} : (struct wire_name){0};
+        }
     *size = wire_write_card(NULL, &engine->card, names);
     unsigned char *card = malloc(*size);
     if (card)
@@ -144,6 +164,5 @@ void engine_read_counters(struct engine *engine, struct counters *total)
     if (engine->pool)
         pool_usage(engine->pool, &total->of[POOL_BYTES], &total->of[POOL_USED_BYTES]);
     total->of[POOL_USED_BYTES] -= min_u64(cached, total->of[POOL_USED_BYTES]);
-    total->of[GUESTS] = atomic_load(&engine->peers.guest_count);
-    total->of[PEERS_LOST] = atomic_load(&engine->peers.lost_count);
+    peers_count(&engine->peers, total);
 }

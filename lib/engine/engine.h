@@ -51,14 +51,19 @@ struct engine_setup {
     parcel_peer rank;
     size_t ranks;
     uint64_t incarnation;
-    const char *fabric;
-    struct link **links; /* one for each of options.lanes; the engine owns them even if it fails */
+    bool shares_pool; /* with a local link's peers */
 };
 
 /* After this, options, actions and watchers may be set. */
 void engine_init(struct engine *engine, struct engine_host *host);
-/* Builds the lanes. Every rank must then be introduced (peers.h) before any progress. */
+/* Builds the lanes. They then need links, and every rank an introduction (peers.h). */
 int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error);
+/* Each takes a link for every lane, and owns them even if it fails. A fabric may also be added
+ * later, while no guest is shaking hands. */
+int engine_add_fabric(struct engine *engine, struct link **links, const char *protocol,
+                      parcel_error *error);
+int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
+                     parcel_error *error);
 /* Fails whatever is left, runs the last completions, and frees everything. */
 void engine_destroy(struct engine *engine);
 

@@ -280,7 +280,8 @@ static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_complet
         stream_take_memory(stream, sizeof *mine + most_ranges * sizeof(struct range));
     if (!mine)
         return PARCEL_ENOMEM;
-    completion_begin(&mine->completion, stream, completion);
+    completion_begin(&mine->completion, stream, OPERATION_FETCH, p->action);
+    mine->completion.callbacks = *completion;
     mine->fetch =
         (struct fetch){.ranges = (void *)(mine + 1), .doomed = fetch_doomed, .ended = fetch_ended};
     if (arrival) {

@@ -14,14 +14,19 @@ enum {
     EVENTS_PER_POLL = 16,
     STREAMS_PER_PASS = 64,
     PASSES_PER_CLOCK_READING = 64,
+    PASSES_TO_FALL_QUIET = 2048,
+    PASSES_PER_UNUSED_POLL = 4096,
 };
+/* A poll of the network can be a system call, which takes as long as several local round trips. So
+ * while the local link is busy and the network is not, the network waits this long between polls.
+ */
+#define FABRIC_PAUSE (2 * MICROSECOND)
 
 _Thread_local bool inside_callback;
 
 /* Registers the pool's first arena now, so that a low memory-lock limit is reported at start. */
-static int prime_pool(struct lane *lane, parcel_error *error)
+static int prime_pool(struct lane *lane, struct rail *rail, parcel_error *error)
 {
-    struct rail *rail = &lane->rails[RAIL_FABRIC];
     void *block = pool_take(lane->cache.pool, 1);
     if (!block)
         return fail_plainly(error, PARCEL_ENOMEM);
@@ -30,7 +35,14 @@ static int prime_pool(struct lane *lane, parcel_error *error)
     return status < 0 ? fail(error, status, "%s", rail->link->trouble.text) : 0;
 }
 
-int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, parcel_error *error)
+int lane_add_link(struct lane *lane, int rail, struct link *link, parcel_error *error)
+{
+    rail_init(&lane->rails[rail], lane, link);
+    lane->descriptors[rail] = link->descriptor;
+    return prime_pool(lane, &lane->rails[rail], error);
+}
+
+int lane_open(struct lane *lane, struct engine *engine, parcel_error *error)
 {
     const struct options *options = &engine->options;
     struct budget half_for_sends = {options->send_budget / 2 / options->lanes, 0,
@@ -38,6 +50,7 @@ int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, par
     *lane = (struct lane){
         .engine = engine,
         .pass = 1,
+        .descriptors = {-1, -1},
         .send_budgets = {half_for_sends, half_for_sends},
         .receive_budget = {options->receive_budget / 2 / options->lanes, 0,
                            &engine->oversize_receiving},
@@ -51,10 +64,9 @@ int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, par
         list_init(lists[i]);
     biased_lock_allow(&lane->lock);
     cache_init(&lane->cache, engine->pool, (unsigned)options->lanes);
-    rail_init(&lane->rails[RAIL_FABRIC], lane, fabric);
-    rail_init(&lane->rails[RAIL_SELF], lane, self_link_open());
-    return lane->rails[RAIL_SELF].link ? prime_pool(lane, error)
-                                       : fail_plainly(error, PARCEL_ENOMEM);
+    for (int rail = 0; rail < RAIL_COUNT; rail++)
+        rail_init(&lane->rails[rail], lane, rail == RAIL_SELF ? self_link_open() : NULL);
+    return lane->rails[RAIL_SELF].link ? 0 : fail_plainly(error, PARCEL_ENOMEM);
 }
 
 static void announce_peers(struct lane *lane)
@@ -116,7 +128,8 @@ static void do_chores(struct lane *lane)
     lane_note_progress(lane);
 }
 
-__attribute__((always_inline)) static inline void poll_rail(struct rail *rail)
+/* Returns whether the link had anything. */
+__attribute__((always_inline)) static inline bool poll_rail(struct rail *rail)
 {
     struct link_event events[EVENTS_PER_POLL];
     int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);
@@ -125,16 +138,38 @@ __attribute__((always_inline)) static inline void poll_rail(struct rail *rail)
     for (struct link_event *event = events; event < events + count; event++) {
         if (event->packet)
             inbox_take(rail, event->packet);
-        else
-            rail_end(container_of(event->op, struct posted, op), event->status);
+        else if (event->op)
+            rail_end(rail, container_of(event->op, struct posted, op), event->status);
     }
+    return count > 0;
+}
+
+static void poll_fabric_beside_local(struct lane *lane)
+{
+    struct engine *engine = lane->engine;
+    bool pauses = lane->pass < lane->local_busy_until;
+    /* Even a fabric that no peer uses must turn strangers away, or it would keep us awake. */
+    if (!atomic_load_explicit(&engine->peers.need_fabric, memory_order_relaxed)
+            ? !lane->clock_is_stale && lane->pass % PASSES_PER_UNUSED_POLL != 0
+            : pauses && !lane->clock_is_stale &&
+                  engine->host->now(engine->host) < lane->fabric_due_at)
+        return;
+    bool had_any = poll_rail(&lane->rails[RAIL_FABRIC]);
+    lane->fabric_due_at = pauses && !had_any ? engine->host->now(engine->host) + FABRIC_PAUSE : 0;
 }
 
 void lane_poll(struct lane *lane)
 {
-    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++)
-        if (!rail->link->has_nothing)
-            poll_rail(rail);
+    if (!lane->rails[RAIL_LOCAL].link) {
+        poll_rail(&lane->rails[RAIL_FABRIC]);
+    } else {
+        if (lane->rails[RAIL_FABRIC].link)
+            poll_fabric_beside_local(lane);
+        if (poll_rail(&lane->rails[RAIL_LOCAL]))
+            lane->local_busy_until = lane->pass + PASSES_TO_FALL_QUIET;
+    }
+    if (unlikely(!lane->rails[RAIL_SELF].link->has_nothing))
+        poll_rail(&lane->rails[RAIL_SELF]);
 }
 
 static void retry(struct lane *lane)
@@ -224,16 +259,16 @@ bool lane_arm(struct lane *lane, struct rest *rest)
 {
     if (has_work(lane))
         return false;
+    lane->clock_is_stale = true;
     for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++) {
-        if (!rail->link->methods->arm(rail->link))
+        if (rail->link && !rail->link->methods->arm(rail->link))
             return false;
-        rest->needs_naps |= rail->link->needs_naps;
+        rest->needs_naps |= rail->link && rail->link->needs_naps;
     }
     rest->needs_naps |= has_retries(lane);
     lane->armed = true;
     lane->armed_for_retries = has_retries(lane);
     lane->armed_for_tick = !list_empty(&lane->watched);
-    lane->clock_is_stale = true;
     if (lane->armed_for_tick)
         rest->until = min_u64(rest->until, lane->next_tick);
     lane->armed_until = timers_next_due(&lane->calls.deadlines);
@@ -243,7 +278,9 @@ bool lane_arm(struct lane *lane, struct rest *rest)
 
 void lane_wake_if_needed(struct lane *lane)
 {
-    bool unforeseen = (has_retries(lane) && !lane->armed_for_retries) ||
+    const struct link *local = lane->rails[RAIL_LOCAL].link;
+    bool unforeseen = (local && local->is_disarmed) ||
+                      (has_retries(lane) && !lane->armed_for_retries) ||
                       (!list_empty(&lane->watched) && !lane->armed_for_tick) ||
                       timers_next_due(&lane->calls.deadlines) < lane->armed_until;
     if (!unforeseen && !has_work(lane))

@@ -43,6 +43,9 @@ struct lane {
     uint64_t next_tick;
 
     struct rail rails[RAIL_COUNT];
+    atomic_int descriptors[RAIL_SELF]; /* the links', or -1; readable with no lock */
+    uint64_t local_busy_until;         /* a pass */
+    uint64_t fabric_due_at;            /* while the local link is busy */
     struct cache cache;
     struct ids sends;
     struct calls calls;
@@ -61,12 +64,14 @@ struct rest {
     bool needs_naps; /* it is waiting for something that raises no signal */
 };
 
-/* Owns `fabric`, and needs lane_shut and lane_destroy, even if it fails. These three take no lock.
- */
-int lane_open(struct lane *lane, struct engine *engine, struct link *fabric, parcel_error *error);
+/* Needs lane_shut and lane_destroy, even if it fails. These three take no lock. */
+int lane_open(struct lane *lane, struct engine *engine, parcel_error *error);
 /* Ends all the lane's work, once no peer lives. */
 void lane_shut(struct lane *lane);
 void lane_destroy(struct lane *lane);
+
+/* Gives the lane its fabric or local link, which it owns even if this fails. */
+int lane_add_link(struct lane *lane, int rail, struct link *link, parcel_error *error);
 
 /* One pass: polls the links, runs callbacks, and sends what is due. It leaves the lock while user
  * code runs. Returns whether anything got done. */

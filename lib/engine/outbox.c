@@ -21,7 +21,7 @@ void outbox_init(struct stream *stream)
     list_init(&outbox->failed);
     outbox->batch_size = SMALLEST_BATCH;
     outbox->packet_limit = stream->rail->link->traits.packet_size;
-    if (stream->peer->rail != RAIL_SELF)
+    if (stream->peer->rail == RAIL_FABRIC)
         outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
 }
 
@@ -232,6 +232,8 @@ static int send_with_completion(struct packet *packet, size_t size)
     struct stream *stream = packet->stream;
     struct link *link = stream->rail->link;
     bool gathers = packet->tail_owner != NULL;
+    if (!rail_has_room(stream->rail, stream->posted))
+        return PARCEL_EAGAIN;
     if (!packet->pin && rail_pin_locally(stream->rail, packet->bytes, packet->capacity, LINK_SOURCE,
                                          &packet->pin) < 0) {
         stream_lacks(stream, SHORT_OF_PINS);
@@ -242,7 +244,7 @@ static int send_with_completion(struct packet *packet, size_t size)
         link->methods->send(link, stream->address, pieces, gathers ? 2 : 1, &packet->posted.op);
     if (status < 0)
         return status;
-    rail_track(stream->rail, &packet->posted);
+    rail_track(stream->rail, &packet->posted, &stream->posted);
     if (packet->record_count > 0)
         watchdog_note_supply(&stream->watchdog);
     lane_count(stream->lane, gathers ? PACKETS_GATHERED : PACKETS_SENT, 1);

@@ -32,14 +32,19 @@ void peers_destroy(struct peers *peers)
 /* ---- Arrivals ---- */
 
 /* It is held once, for the directory. */
-static int peer_from_card(const struct engine *engine, const unsigned char *bytes, size_t size,
-                          struct peer **made, parcel_error *error)
+static int peer_from_card(struct engine *engine, bool is_self, const unsigned char *bytes,
+                          size_t size, struct peer **made, parcel_error *error)
 {
     struct wire_card card;
     int status = wire_parse_card(bytes, size, &engine->card, &card, error);
     if (status < 0)
         return status;
-    struct peer *peer = *made = malloc(sizeof *peer + size - sizeof card);
+    const unsigned char *local_names =
+        wire_card_name(bytes + sizeof card, card.lanes).bytes - sizeof(uint16_t);
+    bool is_near = wire_cards_are_near(&card, &engine->card);
+    const unsigned char *names = is_near ? local_names : bytes + sizeof card;
+    size_t names_size = (size_t)((is_near ? bytes + size : local_names) - names);
+    struct peer *peer = *made = malloc(sizeof *peer + names_size);
     if (!peer)
         return fail(error, PARCEL_ENOMEM, "could not be recorded: out of memory");
     *peer = (struct peer){
@@ -49,11 +54,15 @@ static int peer_from_card(const struct engine *engine, const unsigned char *byte
         .lanes = card.lanes,
         .channels = (uint16_t)min_u64(card.channels, engine->card.channels),
         .first_window_log2 = (uint8_t)card.window_log2,
-        .rail = RAIL_FABRIC,
+        .rail = is_near ? RAIL_LOCAL : RAIL_FABRIC,
         .holds = 1,
     };
     list_init(&peer->in_news);
-    memcpy(peer->names, bytes + sizeof card, size - sizeof card);
+    memcpy(peer->names, names, names_size);
+    if (is_self)
+        peer->rail = RAIL_SELF;
+    if (peer->rail == RAIL_FABRIC)
+        engine->peers.need_fabric = true;
     return 0;
 }
 
@@ -79,11 +88,10 @@ int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char
     parcel_error mismatch;
     if (!grow(&engine->peers, engine->ranks))
         return fail_plainly(error, PARCEL_ENOMEM);
-    if (peer_from_card(engine, card, size, &peer, &mismatch) < 0 || !peer)
+    if (peer_from_card(engine, rank == engine->rank, card, size, &peer, &mismatch) < 0 || !peer)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
     peer->id = rank;
     peer->our_slot = (uint32_t)engine->rank;
-    peer->rail = rank == engine->rank ? RAIL_SELF : RAIL_FABRIC;
     peer->was_announced = true;
     engine->peers.slots[rank].peer = peer;
     return 0;
@@ -109,7 +117,7 @@ int peers_admit(struct engine *engine, const unsigned char *card, size_t size, u
 {
     struct peers *peers = &engine->peers;
     struct peer *peer = NULL;
-    int status = peer_from_card(engine, card, size, &peer, error);
+    int status = peer_from_card(engine, false, card, size, &peer, error);
     if (!peer)
         return status;
     peer->token = token;
@@ -300,6 +308,19 @@ bool peers_have_news(struct peers *peers)
     bool have_news = !list_empty(&peers->news);
     lock_release(&peers->lock);
     return have_news;
+}
+
+void peers_count(struct peers *peers, struct counters *counters)
+{
+    lock_acquire(&peers->lock);
+    for (size_t slot = 0; slot < peers->slot_count; slot++) {
+        const struct peer *peer = peers->slots[slot].peer;
+        if (peer && peer_lives(peer) && peer->rail != RAIL_SELF)
+            counters->of[peer->rail == RAIL_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
+    }
+    lock_release(&peers->lock);
+    counters->of[GUESTS] = atomic_load(&peers->guest_count);
+    counters->of[PEERS_LOST] = atomic_load(&peers->lost_count);
 }
 
 /* A peer stays in the list while it is being announced, so that no other thread can tell of its

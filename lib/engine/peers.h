@@ -2,6 +2,7 @@
  * It is off the fast path, and any thread may use it without a lane's lock. */
 #pragma once
 
+#include "base/counters.h"
 #include "base/list.h"
 #include "base/lock.h"
 
@@ -35,7 +36,7 @@ struct peer {
     atomic_bool was_contacted;
     bool was_announced, is_being_announced;
     _Atomic uint64_t polling_lanes;
-    unsigned char names[]; /* as in its card */
+    unsigned char names[]; /* from its card: those for our rail */
 };
 
 struct peer_slot {
@@ -52,7 +53,8 @@ struct peers {
     struct list news;
     atomic_uint lost_count, guest_count;
     _Atomic parcel_peer first_lost_rank;
-    atomic_int ending; /* ECLOSED or EABORTED, once no more peers are wanted */
+    atomic_bool need_fabric; /* some peer has, so far */
+    atomic_int ending;       /* ECLOSED or EABORTED, once no more peers are wanted */
 };
 
 void peers_init(struct peers *peers);
@@ -90,6 +92,8 @@ void peers_end_all(struct engine *engine, int status);
 /* Announces one arrival or departure, if there is one. It runs user code: no lock may be held. */
 bool peers_announce_one(struct engine *engine);
 bool peers_have_news(struct peers *peers);
+/* Adds the living peers to the counters of their links. */
+void peers_count(struct peers *peers, struct counters *counters);
 
 /* Each fills `error` and returns its code. */
 int peer_explain_status(const struct engine *engine, const struct peer *peer, parcel_error *error);

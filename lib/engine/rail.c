@@ -11,6 +11,8 @@ void rail_init(struct rail *rail, struct lane *lane, struct link *link)
 {
     *rail = (struct rail){.link = link, .lane = lane, .closed = !link};
     list_init(&rail->posted);
+    if (link)
+        link->counters = &lane->counters;
 }
 
 void rail_close(struct rail *rail)
@@ -20,7 +22,7 @@ void rail_close(struct rail *rail)
     rail->closed = true;
     rail->link = NULL;
     while (!list_empty(&rail->posted))
-        rail_end(container_of(rail->posted.next, struct posted, in_rail), PARCEL_ECLOSED);
+        rail_end(rail, container_of(rail->posted.next, struct posted, in_rail), PARCEL_ECLOSED);
 }
 
 void rail_destroy(struct rail *rail)
@@ -112,9 +114,9 @@ int rail_add_region(struct rail *rail, void *base, size_t size, unsigned access)
 
 void rail_remove_region(struct rail *rail, const void *base)
 {
-    if (!has_pins(rail))
-        return;
     size_t place = place_of(rail, base);
+    if (place == rail->lasting_count || rail->lasting[place]->base != (uintptr_t)base)
+        return;
     rail_unpin(rail, rail->lasting[place]);
     memmove(&rail->lasting[place], &rail->lasting[place + 1],
             (--rail->lasting_count - place) * sizeof(struct pin *));

@@ -5,7 +5,8 @@
 
 struct lane;
 
-enum { RAIL_FABRIC, RAIL_SELF, RAIL_COUNT };
+/* A lane may lack either of the first two. */
+enum { RAIL_FABRIC, RAIL_LOCAL, RAIL_SELF, RAIL_COUNT };
 
 /* How often a send or read is tried before its error fails the peer. */
 enum { RAIL_ATTEMPTS = 8 };
@@ -24,12 +25,14 @@ struct posted {
     struct link_op op;
     struct list in_rail;
     void (*ended)(struct posted *posted, int status);
+    unsigned *share; /* its stream's count of them */
 };
 
 struct rail {
     struct link *link;
     struct lane *lane;
     struct list posted;
+    size_t posted_count;
     struct pin **lasting; /* regions and pool arenas, sorted by address */
     size_t lasting_count;
     uint64_t refused_arenas; /* a bit for each that the link would not register */
@@ -53,18 +56,32 @@ void rail_unpin(struct rail *rail, struct pin *pin);
 
 /* Fails with EEXIST for an overlap. */
 int rail_add_region(struct rail *rail, void *base, size_t size, unsigned access);
+/* Harmless for one that the rail does not have. */
 void rail_remove_region(struct rail *rail, const void *base);
 /* Registers the pool arena that holds `block`, if it is not registered yet. */
 int rail_add_arena(struct rail *rail, const void *block);
 
-static inline void rail_track(struct rail *rail, struct posted *posted)
+/* A stream may hold no more of the link's transmits than are still free, so that a peer which has
+ * stopped polling leaves some for the others. */
+static inline bool rail_has_room(const struct rail *rail, unsigned share)
 {
-    list_append(&rail->posted, &posted->in_rail);
+    size_t most = rail->link->traits.transmits;
+    return most == 0 || share + rail->posted_count < most;
 }
 
-static inline void rail_end(struct posted *posted, int status)
+static inline void rail_track(struct rail *rail, struct posted *posted, unsigned *share)
+{
+    list_append(&rail->posted, &posted->in_rail);
+    rail->posted_count++;
+    posted->share = share;
+    ++*share;
+}
+
+static inline void rail_end(struct rail *rail, struct posted *posted, int status)
 {
     list_remove(&posted->in_rail);
+    rail->posted_count--;
+    --*posted->share;
     posted->ended(posted, status);
 }
 

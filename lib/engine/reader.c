@@ -122,11 +122,13 @@ static bool post(struct read *read)
     struct stream *stream = read->stream;
     struct link *link = stream->rail->link;
     struct link_piece into = pin_piece(read->pin, read->range.into, read->range.from.size);
-    int status = link->methods->read(link, stream->address, &into, read->range.from.address,
-                                     read->range.from.key, &read->posted.op);
+    int status = rail_has_room(stream->rail, stream->posted)
+                     ? link->methods->read(link, stream->address, &into, read->range.from.address,
+                                           read->range.from.key, &read->posted.op)
+                     : PARCEL_EAGAIN;
     if (!stream_link_accepted(stream, status, &stream->reader.refusals))
         return false;
-    rail_track(stream->rail, &read->posted);
+    rail_track(stream->rail, &read->posted, &stream->posted);
     watchdog_watch(stream);
     stream_hold(stream);
     lane_note_progress(stream->lane);

@@ -115,7 +115,7 @@ static void post_fence(struct stream *stream)
     if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1,
                             &stream->sender.fence.op) < 0)
         return;
-    rail_track(stream->rail, &stream->sender.fence);
+    rail_track(stream->rail, &stream->sender.fence, &stream->posted);
     stream_hold(stream);
     list_each (node, &stream->sender.sends)
         send_at(node)->awaits |= AWAITS_FENCE;
@@ -264,7 +264,7 @@ static int send_create(struct stream *stream, const parcel_message *message,
     list_init(&send->in_stream);
     lane_count_transfer(stream->lane, true);
     /* The user's callbacks are added on acceptance, so that a refusal runs none. */
-    completion_begin(&send->completion, stream, &(parcel_completion){0});
+    completion_begin(&send->completion, stream, OPERATION_SEND, message->action);
     *created = send;
     if (needs_note(message, plan) && (send->id = ids_add(&stream->lane->sends, send)) == 0)
         return PARCEL_ENOMEM;
@@ -330,7 +330,6 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
         send->given[send->given_count++] = wire_piece(message, piece).data;
     send->awaits = (send->id ? AWAITS_NOTE : 0U) | (tail.size ? AWAITS_TAIL : 0U);
     send->completion.callbacks = message->completion;
-    send->completion.action = message->action;
     if (engine->options.timing)
         send->completion.started = engine->host->now(engine->host);
     list_append(&stream->sender.sends, &send->in_stream);
@@ -346,14 +345,15 @@ static int post_followed(struct stream *stream, const parcel_message *message, u
 {
     struct send *send = NULL;
     int status = send_create(stream, message, plan, &send);
-    if (send)
-        send->call = call;
+    if (!send)
+        return explain_refusal(status, error);
+    send->call = call;
     if (status < 0)
         explain_refusal(status, error);
     else if ((status = prepare(send, message, plan, error)) == 0 &&
              (status = enqueue(send, message, plan)) < 0)
         fail_plainly(error, status);
-    if (status < 0 && send)
+    if (status < 0)
         stop_awaiting(send, 0, status);
     return status;
 }

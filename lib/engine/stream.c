@@ -37,6 +37,7 @@ static void init(struct stream *stream)
     list_append(&stream->lane->streams, &stream->in_lane);
     peer_hold(stream->peer);
     list_init(&stream->calls);
+    list_init(&stream->operations);
     list_init(&stream->in_receive);
     list_init(&stream->in_transmit);
     list_init(&stream->in_retry);
@@ -125,7 +126,10 @@ void stream_destroy(struct stream *stream)
 /* Operations that a link still holds, and kept parcels, end later and hold the stream till then. */
 static void bury(struct stream *stream)
 {
+    struct link *link = stream->rail->link;
     stream->buried = true;
+    if (link->methods->abandon)
+        link->methods->abandon(link, stream->address);
     flush_abandon(stream);
     calls_abandon(stream);
     sender_abandon(stream);

@@ -23,7 +23,8 @@ struct stream {
     uint64_t address; /* of the peer's lane for this channel */
     uint32_t channel;
     enum stream_kind kind;
-    unsigned holds; /* by its route until the peer is buried, and by whatever points to it */
+    unsigned holds;  /* by its route until the peer is buried, and by whatever points to it */
+    unsigned posted; /* operations that its link holds */
     bool buried;
 
     struct outbox outbox;
@@ -36,7 +37,8 @@ struct stream {
     struct flush_state flush;
     struct watchdog watchdog;
     struct stream_events events;
-    struct list calls; /* awaiting replies */
+    struct list calls;      /* awaiting replies */
+    struct list operations; /* every one with a completion, the oldest first */
 
     /* Local work that a drain waits for, since its callbacks may send. Both only grow. */
     uint64_t work_begun, work_ended;

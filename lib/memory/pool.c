@@ -1,9 +1,11 @@
 /* A buddy allocator over arenas that are opened as they are needed. */
 #include "memory/pool.h"
 
+#include "base/files.h"
 #include "memory/poison.h"
 
 #include <assert.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -57,20 +59,35 @@ static void destroy(struct pool *pool)
         munmap(pool->base, pool->size);
     if (pool->orders)
         munmap(pool->orders, pool->size >> POOL_MIN_ORDER);
+    close_if_open(pool->file);
     free(pool);
 }
 
-struct pool *pool_create(size_t most)
+/* Peers can map it only for reading. NULL if the system will not have it. */
+static void *reserve_shared(struct pool *pool)
+{
+    void *range = shared_file_create("parcel-pool", pool->size, &pool->file);
+    if (range) {
+        fcntl(pool->file, F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+        mprotect(range, pool->size, PROT_NONE);
+    }
+    return range;
+}
+
+struct pool *pool_create(size_t most, bool is_shared)
 {
     struct pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
     if (!pool)
         return NULL;
     unsigned order = (unsigned)min_u64(log2_floor(most), POOL_MAX_ORDER);
     *pool = (struct pool){.size = (size_t)1 << order,
+                          .file = -1,
                           .first_order = (unsigned)min_u64(order, FIRST_ARENA_ORDER),
                           .owners = 1};
     pool->arena_count = order - pool->first_order + 1;
-    pool->base = reserve(pool->size, PROT_NONE);
+    pool->base = is_shared ? reserve_shared(pool) : NULL;
+    if (!pool->base)
+        pool->base = reserve(pool->size, PROT_NONE);
     pool->orders = reserve(pool->size >> POOL_MIN_ORDER, PROT_READ | PROT_WRITE);
     if (!pool->base || !pool->orders) {
         destroy(pool);

@@ -16,6 +16,7 @@ enum { POOL_MIN_ORDER = 6, POOL_MAX_ORDER = 36, POOL_MAX_ARENAS = 20 };
 struct pool {
     unsigned char *base;
     size_t size;
+    int file;        /* that it is a mapping of, if peers may map it too; or -1 */
     uint8_t *orders; /* for the first 64 bytes of each block: its order, and whether it is free */
     unsigned first_order, arena_count;
     atomic_size_t owners;
@@ -31,7 +32,7 @@ struct span {
 
 /* `most` is rounded down to a power of two, and must be at least a page. NULL if memory is short.
  */
-struct pool *pool_create(size_t most);
+struct pool *pool_create(size_t most, bool is_shared);
 /* A detached parcel holds the pool, so that it can outlive its port. */
 void pool_hold(struct pool *pool);
 void pool_drop(struct pool *pool);

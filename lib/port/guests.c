@@ -27,11 +27,8 @@ int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, in
         return fail(error, PARCEL_EINVAL, "connecting needs an address, and a place for the peer");
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
-    if (!net_is_loopback(&where) && port->fabric.stays_on_host)
-        return fail(error, PARCEL_EINVAL,
-                    "this port's fabric (%s) cannot reach %s: set its interface option",
-                    port->fabric.summary, net_print(&where).text);
-    if ((status = tethers_start(&port->tethers, error)) < 0)
+    if ((status = port_reach_out(port, &where, error)) < 0 ||
+        (status = tethers_start(&port->tethers, error)) < 0)
         return status;
     struct visit *visit = tethers_begin_visit(&port->tethers, &where);
     if (!visit)

@@ -1,9 +1,11 @@
 /* The public functions for options, counters and reports. */
 #include "base/error.h"
 #include "base/text.h"
+#include "engine/dump.h"
 #include "port/port.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -26,8 +28,10 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
     int status = 0;
     lock_acquire(&port->lock);
     if (strcasecmp(name, "fabric") == 0 && port_has_started(port))
-        status =
-            (size_t)snprintf(value, size, "%s", port->fabric.summary) < size ? 0 : PARCEL_EINVAL;
+        status = (size_t)snprintf(value, size, "%s",
+                                  port->fabric.summary[0] ? port->fabric.summary : "none") < size
+                     ? 0
+                     : PARCEL_EINVAL;
     else if (strcasecmp(name, "address") == 0 && port_has_started(port) &&
              port->tethers.takes_guests)
         status = (size_t)snprintf(value, size, "%s", net_print(&port->tethers.address).text) < size
@@ -68,6 +72,34 @@ static void report_counters(parcel_port *port, FILE *out)
                 counters.of[counter], counter_names[counter].meaning);
 }
 
+/* It is written to memory first, since it is made under locks that a slow `out` must not hold. */
+static void report_state(parcel_port *port, bool has_lanes, FILE *out)
+{
+    char *text = NULL;
+    size_t size = 0;
+    FILE *memory = port_has_started(port) ? open_memstream(&text, &size) : NULL;
+    if (!memory) {
+        fputs(port_has_started(port) ? "  out of memory\n" : "  the port has not started\n", out);
+        return;
+    }
+    dump_peers(&port->engine, port->engine.peers.need_fabric ? port->fabric.provider : "", memory);
+    if (has_lanes)
+        dump_lanes(&port->engine, memory);
+    fclose(memory);
+    fwrite(text, 1, size, out);
+    free(text);
+}
+
+static void report_providers(const struct options *options, const struct ofi_request *request,
+                             FILE *out)
+{
+    fprintf(out, "  local: %s\n",
+            port_wants_local(options) ? "chosen for peers on this host"
+                                      : "not the one that the provider option names");
+    if (port_may_use_fabric(options))
+        ofi_report(request, out);
+}
+
 /* A port that has not started has no topology yet, so the report loads its own. */
 static void report_machine(parcel_port *port, const struct options *options, bool providers,
                            FILE *out)
@@ -79,7 +111,7 @@ static void report_machine(parcel_port *port, const struct options *options, boo
     if (topology == &loaded && topology_load(&loaded, (unsigned)options->pollers, &error) < 0)
         fprintf(out, "  %s\n", error.text);
     else if (providers)
-        ofi_report(&request, out);
+        report_providers(options, &request, out);
     else
         topology_report(topology, out);
     topology_destroy(&loaded);
@@ -96,6 +128,8 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
         options_report(&options, out);
     else if (strcasecmp(topic, "counters") == 0)
         report_counters(port, out);
+    else if (strcasecmp(topic, "peers") == 0 || strcasecmp(topic, "state") == 0)
+        report_state(port, strcasecmp(topic, "state") == 0, out);
     else if (strcasecmp(topic, "providers") == 0 || strcasecmp(topic, "topology") == 0)
         report_machine(port, &options, strcasecmp(topic, "providers") == 0, out);
     else

@@ -9,6 +9,7 @@ struct parcel_region {
     struct list in_port;
     unsigned char *base;
     size_t size;
+    unsigned access;
 };
 
 /* Threads on different cores use different lanes' caches. */
@@ -23,7 +24,8 @@ static void register_arena_everywhere(struct engine *engine, const void *block)
 {
     for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
-        rail_add_arena(&lane->rails[RAIL_FABRIC], block);
+        for (int rail = 0; rail < RAIL_SELF; rail++)
+            rail_add_arena(&lane->rails[rail], block);
         lane_unlock(lane);
     }
 }
@@ -72,33 +74,39 @@ void parcel_free(parcel_port *port, void *memory)
     lane_unlock(lane);
 }
 
-static void remove_from_lanes(struct engine *engine, const parcel_region *region,
-                              unsigned lane_count)
+static void remove_from_lanes(struct engine *engine, const parcel_region *region)
 {
-    for (struct lane *lane = engine->lanes; lane < engine->lanes + lane_count; lane++) {
+    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
-        rail_remove_region(&lane->rails[RAIL_FABRIC], region->base);
+        for (int rail = 0; rail < RAIL_SELF; rail++)
+            rail_remove_region(&lane->rails[rail], region->base);
         lane_unlock(lane);
     }
 }
 
-static int add_to_lanes(struct engine *engine, const parcel_region *region, unsigned access,
+static int add_to_lanes(struct engine *engine, int rail, const parcel_region *region,
                         parcel_error *error)
 {
-    for (unsigned index = 0; index < engine->lane_count; index++) {
+    int status = 0;
+    for (unsigned index = 0; status == 0 && index < engine->lane_count; index++) {
         struct lane *lane = &engine->lanes[index];
-        struct rail *rail = &lane->rails[RAIL_FABRIC];
         lane_lock(lane);
-        int status = rail_add_region(rail, region->base, region->size, access);
+        status = rail_add_region(&lane->rails[rail], region->base, region->size, region->access);
         if (status < 0)
-            fail(error, status, "%s", rail->link->trouble.text);
+            fail(error, status, "%s", lane->rails[rail].link->trouble.text);
         lane_unlock(lane);
-        if (status < 0) {
-            remove_from_lanes(engine, region, index);
-            return status;
-        }
     }
-    return 0;
+    return status;
+}
+
+int port_register_regions(parcel_port *port, parcel_error *error)
+{
+    int status = 0;
+    list_each (node, &port->regions)
+        if (status == 0)
+            status = add_to_lanes(&port->engine, RAIL_FABRIC,
+                                  container_of(node, parcel_region, in_port), error);
+    return status;
 }
 
 int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
@@ -117,12 +125,16 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
     parcel_region *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (parcel_region){.base = memory, .size = size};
+    *made = (parcel_region){.base = memory,
+                            .size = size,
+                            .access = LINK_SOURCE | (flags & PARCEL_READ_ONLY ? 0U : LINK_TARGET)};
     lock_acquire(&port->lock);
-    status = add_to_lanes(&port->engine, made,
-                          LINK_SOURCE | (flags & PARCEL_READ_ONLY ? 0U : LINK_TARGET), error);
+    for (int rail = 0; status == 0 && rail < RAIL_SELF; rail++)
+        status = add_to_lanes(&port->engine, rail, made, error);
     if (status == 0)
         list_append(&port->regions, &made->in_port);
+    else if (status != PARCEL_EEXIST) /* an overlap is found first, and may be at the same base */
+        remove_from_lanes(&port->engine, made);
     lock_release(&port->lock);
     if (status < 0)
         free(made);
@@ -135,7 +147,7 @@ void parcel_deregister(parcel_port *port, parcel_region *region)
     if (!region)
         return;
     lock_acquire(&port->lock);
-    remove_from_lanes(&port->engine, region, port->engine.lane_count);
+    remove_from_lanes(&port->engine, region);
     list_remove(&region->in_port);
     lock_release(&port->lock);
     free(region);

@@ -1,6 +1,7 @@
 /* A port: an engine, and the threads and descriptors that drive it. */
 #pragma once
 
+#include "boot/job.h"
 #include "engine/engine.h"
 #include "ofi/ofi.h"
 #include "progress/descriptor.h"
@@ -10,17 +11,21 @@
 enum port_state { PORT_NEW, PORT_STARTING, PORT_FAILED, PORT_RUNNING, PORT_CLOSING };
 
 struct parcel_port {
+    struct waiting waiting;
     _Atomic enum port_state state;
     atomic_bool is_stopped;
     struct engine engine;
     struct engine_host host;
-    struct waiting waiting;
     struct pollers pollers;
     struct descriptor descriptor;
     struct tethers tethers;
     struct topology topology;
-    struct ofi_description fabric;
-    struct lock lock; /* for the options, and for `regions` */
+    struct lock lock; /* for the options, and from here to `regions` */
+    struct given_job given_job;
+    struct job job;
+    parcel_store *store;           /* once asked for */
+    struct options asked;          /* the options as they were before the links filled them in */
+    struct ofi_description fabric; /* all zeroes until one is opened */
     struct list regions;
     _Atomic uint64_t registered_arenas; /* on every lane */
     atomic_bool is_woken;               /* by a parcel_wake that no parcel_progress has answered */
@@ -42,9 +47,18 @@ static inline bool port_has_started(const parcel_port *port)
 int port_check_running(const parcel_port *port, parcel_error *error);
 int port_check_may_block(const parcel_port *port, parcel_error *error);
 
-/* What the port's options ask of libfabric. */
+/* links.c. What some options ask of libfabric, for a port that stays on its host. */
 struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
                                        size_t ranks);
+bool port_wants_local(const struct options *options);
+bool port_may_use_fabric(const struct options *options);
+/* Opens the engine and its links. `own` is our address on the way to our peers, or NULL. */
+int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
+/* Makes sure that the port has a link that may reach a port at `far`. */
+int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);
+/* memory.c. With the port's lock held. */
+int port_register_regions(parcel_port *port, parcel_error *error);
+
 int port_explain_no_room(const parcel_message *message, int timeout_ms, parcel_error *error);
 int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
 /* What comes before leaving one guest, or FLUSH_ALL_GUESTS. */

@@ -2,7 +2,9 @@
 #include "progress/descriptor.h"
 
 #include "base/clock.h"
+#include "base/files.h"
 
+#include <errno.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
@@ -16,12 +18,30 @@ void descriptor_close(struct descriptor *descriptor, struct waiting *waiting)
 {
     if (!descriptor->sleeper)
         return;
-    if (descriptor->epoll >= 0)
-        close(descriptor->epoll);
-    if (descriptor->timer >= 0)
-        close(descriptor->timer);
+    close_if_open(descriptor->epoll);
+    close_if_open(descriptor->timer);
     sleepers_give(&waiting->sleepers, descriptor->sleeper);
     descriptor->sleeper = NULL;
+}
+
+/* Those that are watched already are refused, which does no harm. */
+static bool watch_links(const struct descriptor *descriptor, const struct engine *engine)
+{
+    bool watches = true;
+    for (unsigned index = 0; index < engine->lane_count; index++)
+        for (int rail = 0; rail < RAIL_SELF; rail++) {
+            int file = engine->lanes[index].descriptors[rail];
+            watches &= file < 0 || watch(descriptor->epoll, file) || errno == EEXIST;
+        }
+    return watches;
+}
+
+int descriptor_add_links(struct descriptor *descriptor, const struct waiting *waiting)
+{
+    lock_acquire(&descriptor->lock);
+    bool watches = !descriptor->sleeper || watch_links(descriptor, waiting->engine);
+    lock_release(&descriptor->lock);
+    return watches ? 0 : PARCEL_ESYSTEM;
 }
 
 static bool build(struct descriptor *descriptor, struct waiting *waiting)
@@ -32,11 +52,8 @@ static bool build(struct descriptor *descriptor, struct waiting *waiting)
     descriptor->epoll = epoll_create1(EPOLL_CLOEXEC);
     descriptor->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     bool built = watch(descriptor->epoll, descriptor->timer) &&
-                 watch(descriptor->epoll, descriptor->sleeper->bell);
-    for (unsigned index = 0; built && index < waiting->engine->lane_count; index++) {
-        const struct link *link = waiting->engine->lanes[index].rails[RAIL_FABRIC].link;
-        built = link->descriptor < 0 || watch(descriptor->epoll, link->descriptor);
-    }
+                 watch(descriptor->epoll, descriptor->sleeper->bell) &&
+                 watch_links(descriptor, waiting->engine);
     if (!built)
         descriptor_close(descriptor, waiting);
     return built;

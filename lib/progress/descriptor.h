@@ -12,6 +12,8 @@ struct descriptor {
 
 /* Returns the descriptor, or ESYSTEM. */
 int descriptor_open(struct descriptor *descriptor, struct waiting *waiting);
+/* The lanes have got more links. Fails with ESYSTEM. */
+int descriptor_add_links(struct descriptor *descriptor, const struct waiting *waiting);
 /* Fails with EAGAIN, or ESTATE if it is not open. */
 int descriptor_arm(struct descriptor *descriptor, struct waiting *waiting);
 void descriptor_close(struct descriptor *descriptor, struct waiting *waiting);

@@ -2,23 +2,9 @@
 #include "progress/topology.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/host.h"
 
-#include <fcntl.h>
 #include <hwloc.h>
-#include <unistd.h>
-
-/* Containers on one kernel share its cores whatever their host names, and share this id too. */
-static uint64_t host_identity(void)
-{
-    char id[64] = "";
-    int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-    if (file < 0 || read(file, id, sizeof id) <= 0)
-        gethostname(id, sizeof id);
-    if (file >= 0)
-        close(file);
-    return text_hash(id, sizeof id);
-}
 
 int topology_load(struct topology *topology, unsigned pollers, parcel_error *error)
 {
@@ -34,7 +20,7 @@ int topology_load(struct topology *topology, unsigned pollers, parcel_error *err
         hwloc_bitmap_fill(topology->cpus);
     hwloc_bitmap_and(topology->cpus, topology->cpus, hwloc_topology_get_allowed_cpuset(machine));
 
-    topology->footprint = (struct footprint){.host = host_identity(), .threads = 1 + pollers};
+    topology->footprint = (struct footprint){.host = host_kernel(), .threads = 1 + pollers};
     for (int cpu = hwloc_bitmap_first(topology->cpus); cpu >= 0;
          cpu = hwloc_bitmap_next(topology->cpus, cpu))
         topology->footprint.cpus[cpu / 64 % FOOTPRINT_WORDS] |= UINT64_C(1) << cpu % 64;

@@ -95,12 +95,12 @@ bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, u
 static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int bell,
                      uint64_t duration)
 {
-    struct pollfd watched[1 + MAX_LANES] = {{.fd = bell, .events = POLLIN}};
+    struct pollfd watched[1 + RAIL_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
     nfds_t count = 1;
-    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step) {
-        const struct link *link = waiting->engine->lanes[index].rails[RAIL_FABRIC].link;
-        watched[count++] = (struct pollfd){.fd = link->descriptor, .events = POLLIN};
-    }
+    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step)
+        for (int rail = 0; rail < RAIL_SELF; rail++)
+            watched[count++] =
+                (struct pollfd){waiting->engine->lanes[index].descriptors[rail], POLLIN, 0};
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
     ppoll(watched, count, &timeout, NULL);
 }

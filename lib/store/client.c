@@ -1,120 +1,251 @@
-/* Sends and receives the store's frames over a non-blocking socket. */
+/* Sends requests, and matches answers to them. */
 #include "store/client.h"
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "store/keeper.h"
 
-#include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static int fail_store(const struct store_client *client, const char *what, parcel_error *error)
-{
-    return fail(error, PARCEL_EJOB, "the job's store at %s %s", client->address, what);
-}
+#define SLICE MILLISECOND /* of a wait that has more to do than wait */
+#define TIME_TO_ASK_WHY (250 * MILLISECOND)
+#define MOST_UNSENT MIB
 
-/* With no events, it only pauses. */
-static int await(const struct store_client *client, short events, uint64_t at_most,
-                 parcel_error *error)
+int store_open(const struct dialling *dialling, parcel_store **store, parcel_error *error)
 {
-    uint64_t left = time_until(client->deadline, clock_now());
-    if (left == 0)
-        return fail(error, PARCEL_ETIMEDOUT, "timed out waiting for the job's store at %s",
-                    client->address);
-    struct timespec timeout = timespec_of(min_u64(left, at_most));
-    ppoll(&(struct pollfd){.fd = client->socket, .events = events}, events ? 1 : 0, &timeout, NULL);
+    *store = NULL;
+    if (keeper_check_access_key(dialling->access_key, error) < 0)
+        return PARCEL_EINVAL;
+    parcel_store *made = malloc(sizeof *made);
+    if (!made)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *made = (parcel_store){.is_of_host = dialling->is_of_host,
+                           .mutex = PTHREAD_MUTEX_INITIALIZER,
+                           .news = PTHREAD_COND_INITIALIZER};
+    list_init(&made->calls);
+    text_trim(dialling->access_key, made->access_key, sizeof made->access_key);
+    struct dialling tidied = *dialling;
+    tidied.access_key = made->access_key;
+    int result = store_dial(&tidied, &made->reached, error);
+    if (result < 0) {
+        free(made);
+        return result;
+    }
+    made->socket = result;
+    store_address_print(&made->reached, made->address);
+    *store = made;
     return 0;
 }
 
-static int transfer(struct store_client *client, short direction, void *bytes, size_t size,
-                    parcel_error *error)
+void store_free(parcel_store *store)
 {
-    for (unsigned char *at = bytes; size > 0;) {
-        ssize_t moved = direction == POLLOUT ? send(client->socket, at, size, MSG_NOSIGNAL)
-                                             : recv(client->socket, at, size, 0);
-        if (moved > 0) {
-            at += moved;
-            size -= (size_t)moved;
-        } else if (moved == 0 || (errno != EAGAIN && errno != EINTR)) {
-            return fail_store(client, "has gone", error);
-        } else if (await(client, direction, SECOND, error) < 0) {
-            return PARCEL_ETIMEDOUT;
+    if (!store)
+        return;
+    hang_up(store->socket);
+    bytes_clear(&store->input);
+    bytes_clear(&store->output);
+    bytes_clear(&store->changes);
+    pthread_mutex_destroy(&store->mutex);
+    pthread_cond_destroy(&store->news);
+    free(store);
+}
+
+/* ---- With the mutex held ---- */
+
+static void end_connection(parcel_store *store, int code, const char *why)
+{
+    if (store->fate.code == 0)
+        fail(&store->fate, code, "the store at %s is lost: %.200s", store->address, why);
+    shutdown(store->socket, SHUT_RDWR);
+    pthread_cond_broadcast(&store->news);
+}
+
+static struct store_call *call_with(parcel_store *store, uint32_t tag)
+{
+    list_each (node, &store->calls) {
+        struct store_call *call = container_of(node, struct store_call, in_store);
+        if (call->request.header.tag == tag && !call->is_answered)
+            return call;
+    }
+    return NULL;
+}
+
+/* What belongs to a call that has timed out is dropped. False if memory is short. */
+static bool take_frame(parcel_store *store, const struct store_frame *frame)
+{
+    struct store_call *call = call_with(store, frame->header.tag);
+    if (frame->header.op == STORE_FAREWELL) {
+        end_connection(store, PARCEL_ESTORE, frame->value);
+    } else if (frame->header.op == STORE_ENTRY && frame->header.tag == 0) {
+        if (store->changes.size > STORE_MAX_LAG)
+            end_connection(store, PARCEL_ESTORE, "this client fell too far behind");
+        return store_write_frame(&store->changes, frame);
+    } else if (call && frame->header.op == STORE_ENTRY) {
+        return store_write_frame(&call->entries, frame);
+    } else if (call) {
+        call->value = malloc(frame->size + 1);
+        if (!call->value)
+            return false;
+        memcpy(call->value, frame->value, frame->size + 1);
+        call->size = frame->size;
+        call->number = frame->header.number;
+        call->status = frame->header.status < 0 ? frame->header.status : 0;
+        call->is_answered = true;
+    }
+    return true;
+}
+
+static void take_input(parcel_store *store)
+{
+    if (!store_receive_some(store->socket, &store->input, MIB))
+        end_connection(store, PARCEL_ESTORE, "it has closed, or its process has ended");
+    while (store->fate.code == 0) {
+        struct store_frame frame;
+        enum store_parsing parsing = store_parse_frame(&store->input, STORE_MAX_PAYLOAD, &frame);
+        if (parsing == STORE_PARTIAL)
+            return;
+        if (parsing == STORE_MALFORMED)
+            end_connection(store, PARCEL_ESTORE, "it sent a malformed frame");
+        else if (take_frame(store, &frame))
+            bytes_consume(&store->input, store_frame_size(&frame.header));
+        else
+            end_connection(store, PARCEL_ESTORE, "this client is out of memory");
+    }
+}
+
+/* Returns whether it read anything. */
+static bool read_for_all(parcel_store *store, uint64_t until)
+{
+    struct pollfd watched = {store->socket, (short)(POLLIN | (store->output.size ? POLLOUT : 0)),
+                             0};
+    store->has_reader = true;
+    pthread_mutex_unlock(&store->mutex);
+    poll(&watched, 1, milliseconds_until(until));
+    pthread_mutex_lock(&store->mutex);
+    store->has_reader = false;
+    bool has_input = watched.revents & ~POLLOUT;
+    if (has_input)
+        take_input(store);
+    pthread_cond_broadcast(&store->news);
+    return has_input;
+}
+
+/* Returns false at the deadline, or the connection's end. */
+static bool await(parcel_store *store, bool (*holds)(const void *arg), const void *arg,
+                  uint64_t deadline)
+{
+    for (bool is_first = true; !holds(arg); is_first = false) {
+        if (store->fate.code != 0 || (!is_first && clock_now() >= deadline))
+            return false;
+        /* A failure to send shows in the reading too, after the store's last words. */
+        store_send_some(store->socket, &store->output);
+        bool is_sliced = store->chore.run || (store->has_reader && store->output.size > 0);
+        uint64_t until = min_u64(deadline, clock_now() + (is_sliced ? SLICE : 3600 * SECOND));
+        struct timespec alarm = timespec_of(until);
+        if (store->has_reader)
+            pthread_cond_clockwait(&store->news, &store->mutex, CLOCK_MONOTONIC, &alarm);
+        else if (read_for_all(store, until))
+            continue;
+        if (store->chore.run) {
+            pthread_mutex_unlock(&store->mutex);
+            store->chore.run(store->chore.arg);
+            pthread_mutex_lock(&store->mutex);
         }
     }
-    return 0;
+    return true;
 }
 
-int store_request(struct store_client *client, enum store_op op, uint32_t tag, const char *key,
-                  const void *value, size_t size, parcel_error *error)
+static int explain_no_answer(const parcel_store *store, const char *what, parcel_error *error)
 {
-    struct store_frame frame = {(uint16_t)op, (uint16_t)strlen(key), tag, (uint32_t)size};
-    unsigned char head[sizeof frame + STORE_MAX_KEY];
-    if (frame.key_size > STORE_MAX_KEY || size > STORE_MAX_VALUE)
-        return fail_store(client, "takes no key or value that large", error);
-    memcpy(head, &frame, sizeof frame);
-    memcpy(head + sizeof frame, key, frame.key_size);
-    int status = transfer(client, POLLOUT, head, sizeof frame + frame.key_size, error);
-    return status < 0 ? status : transfer(client, POLLOUT, without_const(value), size, error);
+    if (store->fate.code != 0)
+        return fail(error, store->fate.code, "%s", store->fate.text);
+    return fail(error, PARCEL_ETIMEDOUT, "timed out waiting for %s from the store at %s", what,
+                store->address);
 }
 
-int store_receive(struct store_client *client, struct store_reply *reply, parcel_error *error)
+static bool has_room(const void *store)
 {
-    struct store_frame frame;
-    int status = transfer(client, POLLIN, &frame, sizeof frame, error);
+    return ((const parcel_store *)store)->output.size < MOST_UNSENT;
+}
+
+static bool is_answered(const void *call)
+{
+    return ((const struct store_call *)call)->is_answered;
+}
+
+static bool has_changes(const void *store)
+{
+    return ((const parcel_store *)store)->changes.size > 0;
+}
+
+static int run_call(parcel_store *store, struct store_call *call, parcel_error *error)
+{
+    struct store_header *header = &call->request.header;
+    if (!await(store, has_room, store, call->deadline))
+        return explain_no_answer(store, "an answer", error);
+    store->last_tag = store->last_tag % UINT32_MAX + 1;
+    header->tag = store->last_tag;
+    if (!store_write_frame(&store->output, &call->request))
+        return fail_plainly(error, PARCEL_ENOMEM);
+    list_append(&store->calls, &call->in_store);
+    bool can_say_why = header->op == STORE_WAIT || header->op == STORE_BARRIER;
+    if (!await(store, is_answered, call, call->deadline) && can_say_why &&
+        store_write_frame(&store->output, &(struct store_frame){
+                                              .header = {.op = STORE_GIVE_UP, .tag = header->tag}}))
+        await(store, is_answered, call, clock_now() + TIME_TO_ASK_WHY);
+    list_remove(&call->in_store);
+    if (!call->is_answered)
+        return explain_no_answer(store, "an answer", error);
+    return call->status < 0 ? fail(error, call->status, "%s", call->value) : 0;
+}
+
+/* ---- Taking the mutex ---- */
+
+static int check_may_wait(const parcel_store *store, parcel_error *error)
+{
+    return store->chore.check ? store->chore.check(store->chore.arg, error) : 0;
+}
+
+int store_call(parcel_store *store, struct store_call *call, parcel_error *error)
+{
+    int status = check_may_wait(store, error);
     if (status < 0)
         return status;
-    if (frame.key_size != 0 || frame.value_size > STORE_MAX_VALUE ||
-        (frame.op != STORE_REPLY && frame.op != STORE_REFUSAL))
-        return fail_store(client, "does not speak the store's protocol", error);
-    reply->tag = frame.tag;
-    reply->size = frame.value_size;
-    reply->value[reply->size] = '\0';
-    status = transfer(client, POLLIN, reply->value, reply->size, error);
-    return status == 0 && frame.op == STORE_REFUSAL
-               ? fail_store(client, (const char *)reply->value, error)
-               : status;
-}
-
-static int greet(struct store_client *client, const char *job_key, parcel_error *error)
-{
-    struct store_reply *reply = malloc(sizeof *reply);
-    if (!reply)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    int status =
-        store_request(client, STORE_HELLO, STORE_VERSION, "", job_key, strlen(job_key), error);
-    if (status == 0)
-        status = store_receive(client, reply, error);
-    free(reply);
+    pthread_mutex_lock(&store->mutex);
+    status = run_call(store, call, error);
+    pthread_mutex_unlock(&store->mutex);
     return status;
 }
 
-int store_connect(struct store_client *client, const char *address, const char *job_key,
-                  uint64_t deadline, parcel_error *error)
+void store_call_end(struct store_call *call)
 {
-    *client = (struct store_client){.socket = -1, .deadline = deadline, .address = address};
-    struct sockaddr_un where;
-    socklen_t length = store_parse_address(address, &where);
-    if (length == 0)
-        return fail(error, PARCEL_EJOB,
-                    "PARCEL_STORE is \"%s\", which is not an address that parcel-run gives",
-                    address);
-    client->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (client->socket < 0)
-        return fail_errno(error, PARCEL_ESYSTEM, "cannot make a socket");
-    while (connect(client->socket, (struct sockaddr *)&where, length) != 0) {
-        if (errno != EAGAIN && errno != EINTR)
-            return fail_store(client, "does not answer: has its parcel-run ended?", error);
-        if (await(client, 0, MILLISECOND, error) < 0) /* its backlog is full */
-            return PARCEL_ETIMEDOUT;
-    }
-    return greet(client, job_key, error);
+    free(call->value);
+    bytes_clear(&call->entries);
 }
 
-void store_disconnect(struct store_client *client)
+int store_take_changes(parcel_store *store, uint64_t deadline, struct bytes *changes,
+                       parcel_error *error)
 {
-    if (client->socket >= 0)
-        close(client->socket);
-    client->socket = -1;
+    int status = check_may_wait(store, error);
+    if (status < 0)
+        return status;
+    pthread_mutex_lock(&store->mutex);
+    if (!await(store, has_changes, store, deadline))
+        status = explain_no_answer(store, "a change", error);
+    *changes = store->changes;
+    store->changes = (struct bytes){0};
+    pthread_mutex_unlock(&store->mutex);
+    return status;
+}
+
+void parcel_store_abort(parcel_store *store)
+{
+    pthread_mutex_lock(&store->mutex);
+    end_connection(store, PARCEL_ECLOSED, "the connection was aborted");
+    pthread_mutex_unlock(&store->mutex);
 }

@@ -1,26 +1,61 @@
-/* A client of the rendezvous store. Every call ends by the client's deadline. */
+/* A connection to a store, shared by any number of threads. One of those that are waiting reads the
+ * socket for all, and hands each answer to its call. */
 #pragma once
 
+#include "base/list.h"
+#include "store/dial.h"
 #include "store/protocol.h"
 
-#include <parcel/parcel.h>
+#include <pthread.h>
 
-struct store_client {
+/* Work that must go on while a call waits. */
+struct store_chore {
+    int (*check)(void *arg, parcel_error *error); /* may refuse the call */
+    void (*run)(void *arg);
+    void *arg;
+};
+
+struct parcel_store {
     int socket;
+    struct store_address reached;
+    char address[STORE_ADDRESS_SIZE], access_key[STORE_MAX_ACCESS_KEY + 1];
+    bool is_of_host;
+    struct store_server *server; /* if this handle serves the store */
+    struct store_chore chore;    /* if it is a port's */
+
+    pthread_mutex_t mutex; /* for the rest */
+    pthread_cond_t news;
+    bool has_reader;
+    struct bytes input, output, changes;
+    struct list calls;
+    uint32_t last_tag;
+    parcel_error fate; /* its code is 0 while the connection lasts */
+};
+
+struct store_call {
+    struct store_frame request;
     uint64_t deadline;
-    const char *address;
-};
-
-struct store_reply {
-    uint32_t tag;
+    /* The results. store_call_end frees them. */
+    int64_t number;
+    char *value; /* with a NUL after it */
     size_t size;
-    unsigned char value[STORE_MAX_VALUE + 1];
+    struct bytes entries;
+
+    struct list in_store;
+    int status;
+    bool is_answered;
 };
 
-/* store_disconnect must follow, even after a failure. These fail with ETIMEDOUT or EJOB. */
-int store_connect(struct store_client *client, const char *address, const char *job_key,
-                  uint64_t deadline, parcel_error *error);
-int store_request(struct store_client *client, enum store_op op, uint32_t tag, const char *key,
-                  const void *value, size_t size, parcel_error *error);
-int store_receive(struct store_client *client, struct store_reply *reply, parcel_error *error);
-void store_disconnect(struct store_client *client);
+int store_open(const struct dialling *dialling, parcel_store **store, parcel_error *error);
+/* NULL is ignored. */
+void store_free(parcel_store *store);
+
+int store_call(parcel_store *store, struct store_call *call, parcel_error *error);
+void store_call_end(struct store_call *call);
+/* Waits for changes, and takes them all as frames. */
+int store_take_changes(parcel_store *store, uint64_t deadline, struct bytes *changes,
+                       parcel_error *error);
+
+/* parcel_store_barrier, with the protocol's flags. */
+int store_barrier(parcel_store *store, const char *name, parcel_peer rank, size_t ranks,
+                  unsigned flags, uint64_t deadline, parcel_error *error);

@@ -1,291 +1,286 @@
-/* Keeps the store's values, and answers its clients from one event loop. */
+/* Moves bytes between the clients' sockets and their sessions. */
 #include "store/server.h"
 
+#include "base/clock.h"
 #include "base/error.h"
-#include "base/list.h"
-#include "base/text.h"
-#include "store/protocol.h"
+#include "base/files.h"
+#include "base/thread.h"
+#include "store/address.h"
+#include "store/keeper.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
-enum { BUCKETS = 4096, EVENTS_PER_ROUND = 64, READ_SIZE = 4096 };
-
-struct bytes {
-    unsigned char *data;
-    size_t size;
-};
+enum { EVENTS_PER_ROUND = 64, STRANGERS_READ = 512 };
+#define TICK (100 * MILLISECOND)
+#define TIME_TO_GREET (10 * SECOND)
+#define TIME_TO_GREET_WHEN_FULL (200 * MILLISECOND)
 
 struct client {
+    struct session session;
     struct list in_server;
-    struct list waits;
     int socket;
-    bool is_trusted, is_finished;
-    struct bytes input, output;
-};
-
-struct entry {
-    struct entry *next;
-    struct list waits;
-    struct bytes value;
-    bool is_set;
-    size_t key_size;
-    unsigned char key[];
-};
-
-struct wait {
-    struct list in_entry, in_client;
-    struct client *client;
-    uint32_t tag;
+    uint32_t events; /* that epoll watches for */
+    uint64_t accepted_at;
+    bool is_stranger;
 };
 
 struct store_server {
-    int epoll, listener;
-    const char *job_key;
-    struct list clients;
-    struct entry *buckets[BUCKETS];
+    struct keeper keeper;
+    int epoll, listener, timer, bell;
+    struct list strangers, members; /* the oldest first */
+    size_t others;                  /* members that are not of this process */
+    bool is_full;                   /* of descriptors, so the listener is not watched */
+    struct store_address address;
+    char text[STORE_ADDRESS_SIZE];
+    pthread_t thread;
+    bool has_thread;
+    _Atomic uint64_t closing_deadline; /* 0 until then */
 };
 
-static bool append(struct bytes *bytes, const void *more, size_t size)
+static bool watch(const struct store_server *server, int operation, int file, uint32_t events,
+                  void *what)
 {
-    unsigned char *data = realloc(bytes->data, bytes->size + size + 1);
-    if (!data)
-        return false;
-    memcpy(data + bytes->size, more, size);
-    *bytes = (struct bytes){data, bytes->size + size};
-    return true;
+    return epoll_ctl(server->epoll, operation, file,
+                     &(struct epoll_event){events, {.ptr = what}}) == 0;
 }
 
-static void consume(struct bytes *bytes, size_t size)
+static struct client *client_at(struct list *node)
 {
-    bytes->size -= size;
-    memmove(bytes->data, bytes->data + size, bytes->size);
+    return container_of(node, struct client, in_server);
 }
 
-/* The reply is written when the loop next finds the socket writable. */
-static void reply(struct store_server *server, struct client *client, enum store_op op,
-                  uint32_t tag, const void *value, size_t size)
+/* ---- Clients ---- */
+
+static void let_go(const struct store_server *server, int socket)
 {
-    struct store_frame frame = {(uint16_t)op, 0, tag, (uint32_t)size};
-    if (client->output.size == 0)
-        epoll_ctl(server->epoll, EPOLL_CTL_MOD, client->socket,
-                  &(struct epoll_event){EPOLLIN | EPOLLOUT, {.ptr = client}});
-    if (!append(&client->output, &frame, sizeof frame) || !append(&client->output, value, size))
-        client->is_finished = true;
+    watch(server, EPOLL_CTL_DEL, socket, 0, NULL);
+    hang_up(socket);
 }
 
-static void refuse(struct store_server *server, struct client *client, const char *why)
+static void dismiss(struct store_server *server, struct client *client)
 {
-    reply(server, client, STORE_REFUSAL, 0, why, strlen(why));
-    client->is_finished = true;
-}
-
-static void forget(struct wait *wait)
-{
-    list_remove(&wait->in_entry);
-    list_remove(&wait->in_client);
-    free(wait);
-}
-
-static struct entry *entry_for(struct store_server *server, const unsigned char *key, size_t size)
-{
-    struct entry **bucket = &server->buckets[text_hash(key, size) % BUCKETS];
-    struct entry *entry = *bucket;
-    while (entry && !(entry->key_size == size && memcmp(entry->key, key, size) == 0))
-        entry = entry->next;
-    if (entry || (entry = malloc(sizeof *entry + size)) == NULL)
-        return entry;
-    *entry = (struct entry){.next = *bucket, .key_size = size};
-    list_init(&entry->waits);
-    memcpy(entry->key, key, size);
-    return *bucket = entry;
-}
-
-static bool set(struct store_server *server, struct entry *entry, const void *value, size_t size)
-{
-    entry->value.size = 0;
-    entry->is_set = append(&entry->value, value, size);
-    if (!entry->is_set)
-        return false;
-    list_each (node, &entry->waits) {
-        struct wait *wait = container_of(node, struct wait, in_entry);
-        reply(server, wait->client, STORE_REPLY, wait->tag, value, size);
-        forget(wait);
-    }
-    return true;
-}
-
-static bool await(struct store_server *server, struct client *client, struct entry *entry,
-                  uint32_t tag)
-{
-    if (entry->is_set) {
-        reply(server, client, STORE_REPLY, tag, entry->value.data, entry->value.size);
-        return true;
-    }
-    struct wait *wait = malloc(sizeof *wait);
-    if (!wait)
-        return false;
-    *wait = (struct wait){.client = client, .tag = tag};
-    list_append(&entry->waits, &wait->in_entry);
-    list_append(&client->waits, &wait->in_client);
-    return true;
-}
-
-static bool count(struct store_server *server, struct client *client, struct entry *entry,
-                  uint32_t tag)
-{
-    uint64_t total = 0;
-    if (entry->value.size == sizeof total)
-        memcpy(&total, entry->value.data, sizeof total);
-    total++;
-    reply(server, client, STORE_REPLY, tag, &total, sizeof total);
-    return set(server, entry, &total, sizeof total);
-}
-
-/* Takes the same time wherever the first difference is. */
-static bool is_job_key(const struct store_server *server, const unsigned char *offered, size_t size)
-{
-    unsigned differences = size != strlen(server->job_key);
-    for (size_t i = 0; i < size && server->job_key[i]; i++)
-        differences |= offered[i] ^ (unsigned char)server->job_key[i];
-    return differences == 0;
-}
-
-static void greet(struct store_server *server, struct client *client,
-                  const struct store_frame *frame, const unsigned char *value)
-{
-    client->is_trusted = frame->op == STORE_HELLO && frame->tag == STORE_VERSION &&
-                         is_job_key(server, value, frame->value_size);
-    if (client->is_trusted)
-        reply(server, client, STORE_REPLY, 0, "", 0);
-    else
-        refuse(server, client,
-               frame->tag == STORE_VERSION ? "refused PARCEL_KEY"
-                                           : "speaks another version of the protocol");
-}
-
-static void obey(struct store_server *server, struct client *client,
-                 const struct store_frame *frame, const unsigned char *key)
-{
-    const unsigned char *value = key + frame->key_size;
-    if (!client->is_trusted) {
-        greet(server, client, frame, value);
-        return;
-    }
-    struct entry *entry = entry_for(server, key, frame->key_size);
-    bool done =
-        entry && ((frame->op == STORE_SET && set(server, entry, value, frame->value_size)) ||
-                  (frame->op == STORE_WAIT && await(server, client, entry, frame->tag)) ||
-                  (frame->op == STORE_COUNT && count(server, client, entry, frame->tag)));
-    if (!done)
-        refuse(server, client, "could not serve a request");
-}
-
-static void read_from(struct store_server *server, struct client *client)
-{
-    unsigned char buffer[READ_SIZE];
-    ssize_t got = recv(client->socket, buffer, sizeof buffer, 0);
-    if (got <= 0 || !append(&client->input, buffer, (size_t)got))
-        client->is_finished |= got >= 0 || (errno != EAGAIN && errno != EINTR);
-    struct store_frame frame;
-    while (!client->is_finished && client->input.size >= sizeof frame) {
-        memcpy(&frame, client->input.data, sizeof frame);
-        size_t size = sizeof frame + frame.key_size + frame.value_size;
-        if (frame.key_size > STORE_MAX_KEY ||
-            frame.value_size > (client->is_trusted ? STORE_MAX_VALUE : STORE_MAX_KEY))
-            refuse(server, client, "takes no key or value that large");
-        if (client->is_finished || client->input.size < size)
-            return;
-        obey(server, client, &frame, client->input.data + sizeof frame);
-        consume(&client->input, size);
-    }
-}
-
-static void write_to(struct store_server *server, struct client *client)
-{
-    if (client->output.size == 0)
-        return;
-    ssize_t sent = send(client->socket, client->output.data, client->output.size, MSG_NOSIGNAL);
-    if (sent > 0)
-        consume(&client->output, (size_t)sent);
-    else
-        client->is_finished |= errno != EAGAIN && errno != EINTR;
-    if (client->output.size == 0)
-        epoll_ctl(server->epoll, EPOLL_CTL_MOD, client->socket,
-                  &(struct epoll_event){EPOLLIN, {.ptr = client}});
-}
-
-static void dismiss(struct client *client)
-{
-    list_each (node, &client->waits)
-        forget(container_of(node, struct wait, in_client));
+    server->others -= !client->is_stranger && !client->session.is_of_host;
+    session_end(&client->session);
     list_remove(&client->in_server);
-    close(client->socket);
-    free(client->input.data);
-    free(client->output.data);
+    let_go(server, client->socket);
     free(client);
+}
+
+static void hear(struct store_server *server, struct client *client)
+{
+    struct session *session = &client->session;
+    if (session_wants_input(session) &&
+        !store_receive_some(client->socket, &session->input,
+                            client->is_stranger ? STRANGERS_READ : 256 * KIB))
+        session->is_finished = true;
+    session_serve(session);
+    if (client->is_stranger && session->is_trusted) {
+        client->is_stranger = false;
+        server->others += !session->is_of_host;
+        list_remove(&client->in_server);
+        list_append(&server->members, &client->in_server);
+    }
+    list_append_once(&server->keeper.due, &session->in_due);
+}
+
+static void answer(struct store_server *server, struct client *client)
+{
+    struct session *session = &client->session;
+    if (!store_send_some(client->socket, &session->output) || session->is_finished) {
+        dismiss(server, client);
+        return;
+    }
+    session_serve(session); /* what it had sent while it was not listened to */
+    uint32_t events =
+        (session_wants_input(session) ? EPOLLIN : 0U) | (session->output.size ? EPOLLOUT : 0U);
+    if (events != client->events)
+        watch(server, EPOLL_CTL_MOD, client->socket, events, client);
+    client->events = events;
+}
+
+static void tick_later(const struct store_server *server)
+{
+    timerfd_settime(server->timer, 0, &(struct itimerspec){.it_value = timespec_of(TICK)}, NULL);
 }
 
 static void admit(struct store_server *server)
 {
-    for (int socket;
-         (socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)) >= 0;) {
-        struct client *client = malloc(sizeof *client);
-        if (!client) {
-            close(socket);
+    if (list_empty(&server->strangers))
+        tick_later(server);
+    for (int count = 0; count < SOMAXCONN; count++) {
+        int socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED))
+            return;
+        struct client *client = socket >= 0 ? malloc(sizeof *client) : NULL;
+        if (!client || !watch(server, EPOLL_CTL_ADD, socket, EPOLLIN, client)) {
+            if (socket >= 0)
+                close(socket);
+            free(client);
+            server->is_full = watch(server, EPOLL_CTL_MOD, server->listener, 0, &server->listener);
             return;
         }
-        *client = (struct client){.socket = socket};
-        list_init(&client->waits);
-        list_append(&server->clients, &client->in_server);
-        if (epoll_ctl(server->epoll, EPOLL_CTL_ADD, socket,
-                      &(struct epoll_event){EPOLLIN, {.ptr = client}}) != 0)
-            dismiss(client);
+        *client = (struct client){
+            .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_stranger = true};
+        session_begin(&client->session, &server->keeper);
+        store_tune_socket(socket);
+        list_append(&server->strangers, &client->in_server);
     }
+}
+
+/* An honest client that is dropped for being slow comes again. */
+static void tick(struct store_server *server)
+{
+    uint64_t ticks;
+    uint64_t now = clock_now();
+    uint64_t patience = server->is_full ? TIME_TO_GREET_WHEN_FULL : TIME_TO_GREET;
+    if (read(server->timer, &ticks, sizeof ticks) < 0)
+        return;
+    list_each (node, &server->strangers) {
+        struct client *stranger = client_at(node);
+        if (now - stranger->accepted_at < patience)
+            break;
+        stranger->session.is_finished = true;
+        list_append_once(&server->keeper.due, &stranger->session.in_due);
+    }
+    if (server->is_full && server->listener >= 0)
+        watch(server, EPOLL_CTL_MOD, server->listener, EPOLLIN, &server->listener);
+    server->is_full = false;
+    if (!list_empty(&server->strangers))
+        tick_later(server);
+}
+
+/* Clients are freed only here, so that no event of a round can name one that has gone. */
+static void answer_all(struct store_server *server)
+{
+    while (!list_empty(&server->keeper.due))
+        answer(server, container_of(list_pop(&server->keeper.due), struct client, session.in_due));
+}
+
+static void run_round(struct store_server *server, int timeout_ms)
+{
+    struct epoll_event events[EVENTS_PER_ROUND];
+    int count = epoll_wait(server->epoll, events, EVENTS_PER_ROUND, timeout_ms);
+    for (int i = 0; i < count; i++) {
+        void *source = events[i].data.ptr;
+        if (source == &server->listener)
+            admit(server);
+        else if (source == &server->timer)
+            tick(server);
+        else if (source == &server->bell)
+            eventfd_read(server->bell, &(eventfd_t){0});
+        else
+            hear(server, source);
+    }
+    answer_all(server);
 }
 
 void store_server_serve(struct store_server *server)
 {
-    struct epoll_event events[EVENTS_PER_ROUND];
-    int count = epoll_wait(server->epoll, events, EVENTS_PER_ROUND, 0);
-    for (int i = 0; i < count; i++) {
-        struct client *client = events[i].data.ptr;
-        if (!client) {
-            admit(server);
-            continue;
-        }
-        read_from(server, client);
-        write_to(server, client);
-        if (client->is_finished)
-            dismiss(client);
-    }
+    run_round(server, 0);
 }
 
-struct store_server *store_server_open(const char *address, const char *job_key,
-                                       parcel_error *error)
+/* ---- Opening and closing ---- */
+
+static void stop_listening(struct store_server *server)
 {
-    struct store_server *server = calloc(1, sizeof *server);
-    if (!server) {
-        fail_plainly(error, PARCEL_ENOMEM);
-        return NULL;
-    }
-    struct sockaddr_un where;
-    socklen_t length = store_parse_address(address, &where);
-    list_init(&server->clients);
-    server->job_key = job_key;
-    server->epoll = epoll_create1(EPOLL_CLOEXEC);
-    server->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (server->listener >= 0 && bind(server->listener, (struct sockaddr *)&where, length) == 0 &&
-        listen(server->listener, SOMAXCONN) == 0 &&
-        epoll_ctl(server->epoll, EPOLL_CTL_ADD, server->listener,
-                  &(struct epoll_event){.events = EPOLLIN}) == 0)
-        return server;
-    fail_errno(error, PARCEL_ESYSTEM, "cannot serve the job's store");
-    store_server_close(server);
+    if (server->listener < 0)
+        return;
+    if (store_address_is_file(&server->address))
+        unlink(server->address.local.sun_path);
+    let_go(server, server->listener);
+    server->listener = -1;
+}
+
+static void *serve_until_closed(void *arg)
+{
+    struct store_server *server = arg;
+    while (server->closing_deadline == 0)
+        run_round(server, -1);
+    stop_listening(server);
+    waits_note_closing(&server->keeper);
+    answer_all(server);
+    while (server->others > 0 && clock_now() < server->closing_deadline)
+        run_round(server, milliseconds_until(server->closing_deadline));
     return NULL;
+}
+
+int store_server_start(struct store_server *server, parcel_error *error)
+{
+    int status = thread_start(&server->thread, "parcel-store", serve_until_closed, server, error);
+    server->has_thread = status == 0;
+    return status;
+}
+
+/* A server that was killed leaves its socket's file behind. */
+static void remove_stale_file(const struct store_address *address)
+{
+    struct stat file;
+    if (!store_address_is_file(address) || lstat(address->local.sun_path, &file) != 0 ||
+        !S_ISSOCK(file.st_mode))
+        return;
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (probe < 0)
+        return;
+    if (connect(probe, &address->any, address->size) != 0 && errno == ECONNREFUSED)
+        unlink(address->local.sun_path);
+    close(probe);
+}
+
+static int open_descriptors(struct store_server *server, parcel_error *error)
+{
+    remove_stale_file(&server->address);
+    server->listener = net_listen(&server->address.any, server->address.size);
+    int cause = errno;
+    store_address_print(&server->address, server->text);
+    if (server->listener < 0) {
+        parcel_error doing;
+        fail(&doing, 0, "cannot serve a store at %s", server->text);
+        errno = cause;
+        return fail_errno(error, cause == EADDRINUSE ? PARCEL_EEXIST : PARCEL_ESYSTEM, doing.text);
+    }
+    server->epoll = epoll_create1(EPOLL_CLOEXEC);
+    server->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    server->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    int *watched[] = {&server->listener, &server->timer, &server->bell};
+    for (size_t i = 0; i < count_of(watched); i++)
+        if (!watch(server, EPOLL_CTL_ADD, *watched[i], EPOLLIN, watched[i]))
+            return fail(error, PARCEL_ESYSTEM, "cannot make the descriptors for a store");
+    return 0;
+}
+
+int store_server_open(const char *address, const char *access_key, size_t capacity,
+                      struct store_server **server, parcel_error *error)
+{
+    struct store_address where;
+    int status = keeper_check_access_key(access_key, error);
+    *server = NULL;
+    if (status < 0 || (status = store_address_parse(address, &where, error)) < 0)
+        return status;
+    struct store_server *made = malloc(sizeof *made);
+    if (!made)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *made = (struct store_server){.epoll = -1, .timer = -1, .bell = -1, .address = where};
+    keeper_init(&made->keeper, access_key, capacity);
+    list_init(&made->strangers);
+    list_init(&made->members);
+    status = open_descriptors(made, error);
+    if (status < 0)
+        store_server_close(made, 0);
+    else
+        *server = made;
+    return status;
+}
+
+const char *store_server_address(const struct store_server *server)
+{
+    return server->text;
 }
 
 int store_server_descriptor(const struct store_server *server)
@@ -293,20 +288,25 @@ int store_server_descriptor(const struct store_server *server)
     return server->epoll;
 }
 
-void store_server_close(struct store_server *server)
+size_t store_server_close(struct store_server *server, uint64_t deadline)
 {
-    list_each (node, &server->clients)
-        dismiss(container_of(node, struct client, in_server));
-    for (int bucket = 0; bucket < BUCKETS; bucket++)
-        for (struct entry *next = server->buckets[bucket]; next;) {
-            struct entry *entry = next;
-            next = entry->next;
-            free(entry->value.data);
-            free(entry);
-        }
-    if (server->listener >= 0)
-        close(server->listener);
-    if (server->epoll >= 0)
-        close(server->epoll);
+    if (!server)
+        return 0;
+    if (server->has_thread) {
+        server->closing_deadline = max_u64(deadline, 1);
+        eventfd_write(server->bell, 1);
+        pthread_join(server->thread, NULL);
+    }
+    size_t cut_off = server->others;
+    stop_listening(server);
+    list_each (node, &server->strangers)
+        dismiss(server, client_at(node));
+    list_each (node, &server->members)
+        dismiss(server, client_at(node));
+    keeper_destroy(&server->keeper);
+    close_if_open(server->epoll);
+    close_if_open(server->timer);
+    close_if_open(server->bell);
     free(server);
+    return cut_off;
 }

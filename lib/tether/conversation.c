@@ -1,6 +1,7 @@
 /* What is said over a tether, and what follows from it. */
 #include "base/error.h"
 #include "base/random.h"
+#include "base/text.h"
 #include "engine/lane.h"
 #include "tether/tether.h"
 
@@ -120,15 +121,10 @@ static void greet_rank(struct tether *tether)
     tether_review(tether);
 }
 
-/* Takes the same time wherever the first difference is. */
 static bool is_our_key(const struct tether *tether)
 {
-    char ours[OPTION_TEXT_SIZE] = "";
-    unsigned differences = 0;
-    snprintf(ours, sizeof ours, "%s", tether->tethers->access_key);
-    for (size_t i = 0; i < sizeof ours; i++)
-        differences |= tether->payload[i] ^ (unsigned char)ours[i];
-    return differences == 0;
+    const char *offered = (const char *)tether->payload;
+    return text_is_secret(tether->tethers->access_key, offered, strnlen(offered, OPTION_TEXT_SIZE));
 }
 
 static bool admit(struct tether *tether, size_t offset, uint64_t token)

@@ -13,7 +13,8 @@ enum tether_state {
     TETHER_WELCOMED,   /* a guest has been sent WELCOME */
     TETHER_CONFIRMING, /* a visit has sent READY */
     TETHER_HOLDING,
-    TETHER_CUT, /* to be freed */
+    TETHER_BROKEN, /* a rank's connection has ended, for `cause` */
+    TETHER_CUT,    /* to be freed */
 };
 
 struct tether {
@@ -24,7 +25,8 @@ struct tether {
     struct peer *peer;   /* held */
     struct visit *visit; /* until it is over */
     uint64_t ticks, silent_ticks;
-    bool has_asked_lanes;
+    bool has_asked_lanes, is_mourned;
+    int cause;
     struct frame frame; /* being received */
     unsigned char *payload;
     size_t received;

@@ -1,6 +1,7 @@
 /* The tethers' thread: sockets, the clock, and what other threads ask of it. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "engine/lane.h"
@@ -64,10 +65,8 @@ void tether_cut(struct tether *tether)
     if (tether->socket >= 0) {
         /* Closing with unread bytes resets the connection, which could lose our last words. */
         recv(tether->socket, NULL, MIB, MSG_TRUNC);
-        /* A child process may hold a copy of the socket, so closing it would not be enough. */
         watch(tether->tethers, EPOLL_CTL_DEL, tether->socket, 0, NULL);
-        shutdown(tether->socket, SHUT_RDWR);
-        close(tether->socket);
+        hang_up(tether->socket);
     }
     if (tether->peer) {
         peer_fail(tether->tethers->engine, tether->peer, "the handshake was broken off");
@@ -100,21 +99,39 @@ void tether_end_visit(struct tether *tether, const parcel_error *result)
     tethers->engine->host->wake(tethers->engine->host);
 }
 
-static void hear_out_others(struct tether *tether);
-
-static void connection_failed(struct tether *tether, int cause)
+static void explain_failure(const struct tether *tether, int cause, parcel_error *reason)
 {
     char buffer[128];
+    const struct tethers *tethers = tether->tethers;
+    if (cause == 0 || cause == ECONNRESET || cause == ECONNREFUSED || cause == EPIPE)
+        fail(reason, 0, "its process has ended");
+    else if (tether->peer && !peer_is_guest(tether->peer))
+        fail(reason, 0, "it cannot be reached at %s from %s: %s",
+             net_print(&tethers->rank_addresses[tether->peer->id]).text,
+             net_print(&tethers->address).text, strerror_r(cause, buffer, sizeof buffer));
+    else
+        fail(reason, 0, "it cannot be reached: %s", strerror_r(cause, buffer, sizeof buffer));
+}
+
+static void give_up(struct tether *tether, int cause)
+{
     parcel_error reason;
+    explain_failure(tether, cause, &reason);
+    tether_lost(tether, reason.text);
+}
+
+/* A rank is not given up until the others have been heard: see mourn(). */
+static void connection_failed(struct tether *tether, int cause)
+{
     if (tether->visit)
         tether->visit->last_errno = cause;
-    if (tether->peer && !peer_is_guest(tether->peer))
-        hear_out_others(tether);
-    if (cause == 0 || cause == ECONNRESET || cause == ECONNREFUSED || cause == EPIPE)
-        fail(&reason, 0, "its process has ended");
-    else
-        fail(&reason, 0, "it cannot be reached: %s", strerror_r(cause, buffer, sizeof buffer));
-    tether_lost(tether, reason.text);
+    if (!tether->peer || peer_is_guest(tether->peer)) {
+        give_up(tether, cause);
+        return;
+    }
+    tether->state = TETHER_BROKEN;
+    tether->cause = cause;
+    tether->tethers->has_broken = true;
 }
 
 static void dial(struct tether *tether, const union net_address *address)
@@ -201,8 +218,11 @@ static void tick_one(struct tether *tether)
             tether_lost(tether, "it did not finish the handshake");
     } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK)) {
         parcel_error reason;
-        fail(&reason, 0, "it has been silent for %s (peer_timeout)",
-             text_of_duration(timeout).text);
+        if (tether->state == TETHER_DIALLING)
+            explain_failure(tether, ETIMEDOUT, &reason);
+        else
+            fail(&reason, 0, "it has been silent for %s (peer_timeout)",
+                 text_of_duration(timeout).text);
         tether_lost(tether, reason.text);
     } else if (tether->state == TETHER_HOLDING) {
         bool is_doubted =
@@ -234,14 +254,13 @@ static void announce_if_wedged(struct tethers *tethers)
 
 static bool may_be_wedged(struct tethers *tethers)
 {
-    return tethers->engine->lanes->rails[RAIL_FABRIC].link->traits.can_wedge &&
-           peers_have_news(&tethers->engine->peers);
+    return tethers->can_wedge && peers_have_news(&tethers->engine->peers);
 }
 
 static void tick(struct tethers *tethers)
 {
     list_each (node, &tethers->all)
-        if (tether_at(node)->state != TETHER_CUT)
+        if (tether_at(node)->state < TETHER_BROKEN)
             tick_one(tether_at(node));
     if (may_be_wedged(tethers))
         announce_if_wedged(tethers);
@@ -272,20 +291,18 @@ static void accept_strangers(struct tethers *tethers)
 }
 
 /* A rank that has left may have said so on a connection of its own, which is still to be read. */
-static void hear_out_others(struct tether *tether) // NOLINT(misc-no-recursion): one level deep
+static void mourn(struct tethers *tethers)
 {
-    struct tethers *tethers = tether->tethers;
-    if (tethers->is_hearing_out)
-        return;
-    tethers->is_hearing_out = true;
+    list_each (node, &tethers->all)
+        tether_at(node)->is_mourned = tether_at(node)->state == TETHER_BROKEN;
+    tethers->has_broken = false;
     accept_strangers(tethers);
-    list_each (node, &tethers->all) {
-        struct tether *other = tether_at(node);
-        if (other != tether && (other->state == TETHER_STRANGER ||
-                                (other->state == TETHER_HOLDING && other->peer == tether->peer)))
-            read_frames(other);
-    }
-    tethers->is_hearing_out = false;
+    list_each (node, &tethers->all)
+        if (tether_at(node)->state == TETHER_STRANGER || tether_at(node)->state == TETHER_HOLDING)
+            read_frames(tether_at(node));
+    list_each (node, &tethers->all)
+        if (tether_at(node)->state == TETHER_BROKEN && tether_at(node)->is_mourned)
+            give_up(tether_at(node), tether_at(node)->cause);
 }
 
 static void call_rank(struct tethers *tethers, uint32_t rank)
@@ -352,7 +369,7 @@ static void take_event(struct tethers *tethers, void *source)
     struct tether *tether = source;
     if (source == &tethers->listener)
         accept_strangers(tethers);
-    else if (source == &tethers->bell || tether->socket < 0)
+    else if (source == &tethers->bell || tether->socket < 0 || tether->state == TETHER_BROKEN)
         return;
     else if (tether->state == TETHER_DIALLING)
         finish_dialling(tether);
@@ -383,6 +400,8 @@ static void *serve(void *arg)
             next_tick = max_u64(next_tick + TICK, clock_now() + TICK / 2);
             tick(tethers);
         }
+        while (tethers->has_broken)
+            mourn(tethers);
         if (is_tick || was_rung)
             free_the_cut(tethers);
     }
@@ -402,33 +421,20 @@ void tethers_init(struct tethers *tethers, struct engine *engine)
     list_init(&tethers->all);
 }
 
-int tethers_listen(struct tethers *tethers, const union net_address *address, size_t ranks,
-                   parcel_error *error)
+int tethers_expect_ranks(struct tethers *tethers, size_t ranks, parcel_error *error)
 {
-    union net_address *own = &tethers->address;
-    *own = address ? *address
-                   : (union net_address){
-                         .v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
-    tethers->takes_guests = address != NULL;
     tethers->rank_addresses = calloc(ranks, sizeof *tethers->rank_addresses);
     tethers->new_ranks = calloc(ranks, sizeof *tethers->new_ranks);
-    if (!tethers->rank_addresses || !tethers->new_ranks)
-        return fail_plainly(error, PARCEL_ENOMEM);
+    return tethers->rank_addresses && tethers->new_ranks ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+}
+
+int tethers_listen(struct tethers *tethers, const union net_address *address, parcel_error *error)
+{
     char doing[128];
-    snprintf(doing, sizeof doing, "cannot listen at %s", net_print(own).text);
-    tethers->listener = socket(own->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    /* A restarted server must not have to wait for its old connections to time out. */
-    if (tethers->listener < 0 ||
-        setsockopt(tethers->listener, SOL_SOCKET, SO_REUSEADDR, &(int){own->v4.sin_port != 0},
-                   sizeof(int)) != 0 ||
-        bind(tethers->listener, &own->any, net_size(own)) != 0 ||
-        listen(tethers->listener, SOMAXCONN) != 0 ||
-        getsockname(tethers->listener, &own->any, &(socklen_t){sizeof *own}) != 0)
-        return fail_errno(error, PARCEL_ESYSTEM, doing);
-    /* Those connections must allow it too; but not before now, or two ports could draw one number.
-     */
-    setsockopt(tethers->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    return 0;
+    snprintf(doing, sizeof doing, "cannot listen at %s", net_print(address).text);
+    tethers->address = *address;
+    tethers->listener = net_listen(&tethers->address.any, net_size(address));
+    return tethers->listener < 0 ? fail_errno(error, PARCEL_ESYSTEM, doing) : 0;
 }
 
 static int start_thread(struct tethers *tethers, parcel_error *error)
@@ -538,10 +544,9 @@ void tethers_close(struct tethers *tethers, bool leaves_cleanly)
         free(tether->visit);
         free(tether);
     }
-    int descriptors[] = {tethers->listener, tethers->epoll, tethers->bell};
-    for (size_t i = 0; i < count_of(descriptors); i++)
-        if (descriptors[i] >= 0)
-            close(descriptors[i]);
+    hang_up(tethers->listener);
+    close_if_open(tethers->epoll);
+    close_if_open(tethers->bell);
     free(tethers->rank_addresses);
     free(tethers->new_ranks);
 }

@@ -27,7 +27,7 @@ struct tethers {
     int listener, epoll, bell;
     union net_address address;         /* the listener's */
     union net_address *rank_addresses; /* by rank */
-    bool takes_guests;
+    bool takes_guests, can_wedge;
     const char *access_key;
 
     struct lock lock; /* for what other threads ask of this one, down to `is_running` */
@@ -40,15 +40,15 @@ struct tethers {
     pthread_t thread;
     struct list all;
     size_t ranks_called; /* of `new_ranks` */
-    bool is_listener_paused, is_hearing_out;
+    bool is_listener_paused, has_broken;
     uint64_t wedge_mark;
     unsigned wedged_ticks;
 };
 
 void tethers_init(struct tethers *tethers, struct engine *engine);
-/* Opens the listener, at `address` or on loopback. `rank_addresses` must then be filled. */
-int tethers_listen(struct tethers *tethers, const union net_address *address, size_t ranks,
-                   parcel_error *error);
+/* Makes `rank_addresses`, which must then be filled. */
+int tethers_expect_ranks(struct tethers *tethers, size_t ranks, parcel_error *error);
+int tethers_listen(struct tethers *tethers, const union net_address *address, parcel_error *error);
 /* Starts the thread, unless it runs already. */
 int tethers_start(struct tethers *tethers, parcel_error *error);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */

@@ -11,12 +11,12 @@ size_t wire_write_card(unsigned char *bytes, const struct wire_card *card,
     size_t size = sizeof *card;
     if (bytes)
         memcpy(bytes, card, sizeof *card);
-    for (unsigned lane = 0; lane < card->lanes; lane++) {
-        uint16_t length = (uint16_t)names[lane].size;
-        if (bytes) {
+    for (unsigned index = 0; index < 2U * card->lanes; index++) {
+        uint16_t length = (uint16_t)names[index].size;
+        if (bytes)
             memcpy(bytes + size, &length, sizeof length);
-            memcpy(bytes + size + sizeof length, names[lane].bytes, length);
-        }
+        if (bytes && length > 0)
+            memcpy(bytes + size + sizeof length, names[index].bytes, length);
         size += sizeof length + length;
     }
     return size;
@@ -29,17 +29,17 @@ static struct wire_name name_at(const unsigned char *at)
     return (struct wire_name){at + sizeof length, length};
 }
 
-struct wire_name wire_card_name(const unsigned char *names, unsigned lane)
+struct wire_name wire_card_name(const unsigned char *names, unsigned index)
 {
     struct wire_name name = name_at(names);
-    while (lane-- > 0)
+    while (index-- > 0)
         name = name_at(name.bytes + name.size);
     return name;
 }
 
-static bool names_fill(const unsigned char *at, size_t left, unsigned lanes)
+static bool names_fill(const unsigned char *at, size_t left, unsigned count)
 {
-    for (; lanes > 0; lanes--) {
+    for (; count > 0; count--) {
         if (left < sizeof(uint16_t) || left - sizeof(uint16_t) < name_at(at).size)
             return false;
         size_t step = sizeof(uint16_t) + name_at(at).size;
@@ -65,10 +65,14 @@ int wire_parse_card(const unsigned char *bytes, size_t size, const struct wire_c
         return fail(error, PARCEL_EJOB, "speaks wire version %u, but this port speaks version %d",
                     card->version, WIRE_VERSION);
     if (card->magic != WIRE_CARD_MAGIC || size < sizeof *card || !is_sound(card) ||
-        !names_fill(bytes + sizeof *card, size - sizeof *card, card->lanes))
+        !names_fill(bytes + sizeof *card, size - sizeof *card, 2U * card->lanes))
         return fail(error, PARCEL_EJOB, "sent a malformed address");
-    if (strcmp(card->fabric, ours->fabric) != 0)
-        return fail(error, PARCEL_EJOB, "uses provider %s, but this port uses %s", card->fabric,
-                    ours->fabric);
-    return 0;
+    if (wire_cards_are_near(card, ours) ||
+        (card->fabric[0] && strcmp(card->fabric, ours->fabric) == 0))
+        return 0;
+    if (!card->fabric[0] && !ours->fabric[0])
+        return fail(error, PARCEL_EJOB,
+                    "is on another host or of another user, which provider local cannot reach");
+    return fail(error, PARCEL_EJOB, "uses provider %s, but this port uses %s",
+                card->fabric[0] ? card->fabric : "local", ours->fabric[0] ? ours->fabric : "local");
 }

@@ -1,6 +1,7 @@
 /* A port's card: all that a peer needs to know before sending to it.
  *
- *   card   struct wire_card | for each lane: a 16-bit length, then the name of its link */
+ *   card   struct wire_card | a name for each lane's fabric link | one for each lane's local link
+ *   name   a 16-bit length, which is 0 if there is no such link | its bytes */
 #pragma once
 
 #include "wire/format.h"
@@ -20,7 +21,8 @@ struct wire_card {
     uint32_t packet_size;
     uint64_t max_parcel;
     uint64_t incarnation;          /* random, and told only to holders of the job's key */
-    char fabric[WIRE_FABRIC_SIZE]; /* provider and protocol, which must match */
+    uint64_t place;                /* ports with the same one use their local links; 0 for none */
+    char fabric[WIRE_FABRIC_SIZE]; /* provider and protocol, which otherwise must match; or empty */
 };
 
 struct wire_name {
@@ -37,5 +39,10 @@ size_t wire_write_card(unsigned char *bytes, const struct wire_card *card,
 int wire_parse_card(const unsigned char *bytes, size_t size, const struct wire_card *ours,
                     struct wire_card *card, parcel_error *error);
 
-/* One lane's name, from the bytes that follow a checked card's struct. */
-struct wire_name wire_card_name(const unsigned char *names, unsigned lane);
+/* The nth name in the bytes that follow a checked card's struct. */
+struct wire_name wire_card_name(const unsigned char *names, unsigned index);
+
+static inline bool wire_cards_are_near(const struct wire_card *a, const struct wire_card *b)
+{
+    return a->place != 0 && a->place == b->place;
+}

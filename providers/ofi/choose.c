@@ -81,7 +81,7 @@ static bool has_host_address(const struct fi_info *info, const struct sockaddr *
     return own && wanted && net_same_host(own, wanted);
 }
 
-/* The address that guests were given matters most, then the right reach,
+/* The address that leads to our peers matters most, then the right reach,
  * and then the NIC nearest to our cores. */
 static int merit_of(const struct fi_info *info, const struct ofi_request *request)
 {
@@ -153,13 +153,14 @@ static int refuse_provider(const struct ofi_library *library, const char *name, 
     }
     library->freeinfo(all);
     const char *why = "libfabric offers no such provider on this host";
+    append_once(&usable, "local");
     if (strcmp(name, "auto") == 0)
         why = "no network provider is usable";
     else if (is_installed(library, name))
         why = "it has no device here that offers reliable datagrams and remote reads";
     const char *filter = getenv("FI_PROVIDER");
     fail(error, PARCEL_EFABRIC, "provider \"%s\" is not available: %s; the usable providers are %s",
-         name, why, usable.text[0] ? usable.text : "none");
+         name, why, usable.text);
     if (filter)
         error_append(error, " (with FI_PROVIDER=%s)", filter);
     return PARCEL_EFABRIC;
@@ -207,6 +208,7 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     traits.batch_size = min_u64(traits.batch_size, traits.packet_size);
     traits.inject_size =
         min_u64(min_u64(traits.inject_size, info->tx_attr->inject_size), traits.packet_size);
+    traits.transmits = min_u64(traits.transmits, info->tx_attr->size);
     if (info->tx_attr->iov_limit < LINK_MAX_PIECES)
         traits.gather_size = SIZE_MAX;
     /* A zero-copy reply can take its bytes after a later, copied one has. */
@@ -225,6 +227,9 @@ void ofi_describe(const struct ofi_library *library, const struct fi_info *info,
     uint32_t version = library->version();
     description->stays_on_host = reach_of(info) >= REACHES_HOST_BY_IPV6 ||
                                  ofi_profile_for(provider)->uses_shared_memory_files;
+    description->address = (union net_address){.v6 = {0}};
+    if (is_ip(info) && info->src_addr && info->src_addrlen <= sizeof description->address)
+        memcpy(&description->address, info->src_addr, info->src_addrlen);
     snprintf(description->provider, sizeof description->provider, "%s",
              public_name ? public_name : provider);
     snprintf(description->interface, sizeof description->interface, "%s", info->domain_attr->name);

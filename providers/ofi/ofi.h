@@ -1,9 +1,8 @@
 /* The libfabric link, as the rest of the library sees it. No fi_* type leaves this directory. */
 #pragma once
 
+#include "base/net.h"
 #include "link.h"
-
-struct sockaddr;
 
 struct pci_address {
     unsigned domain, bus, device, function;
@@ -12,7 +11,7 @@ struct pci_address {
 struct ofi_request {
     const char *provider, *interface; /* the options of those names */
     bool stays_on_host;               /* so loopback will do, and nothing else should be opened */
-    const struct sockaddr *address;   /* where guests will reach us, or NULL */
+    const struct sockaddr *address;   /* ours on the way to our peers, or NULL */
     size_t peers;                     /* addresses to expect */
     size_t packet_size, read_size;    /* or 0 for the profile's */
     /* How close a NIC is to this process: higher is nearer. */
@@ -25,7 +24,8 @@ struct ofi_description {
     char interface[64];
     char protocol[40]; /* both ends must have the same */
     char summary[192];
-    bool stays_on_host; /* it cannot reach another */
+    bool stays_on_host;        /* it cannot reach another */
+    union net_address address; /* its interface's, or AF_UNSPEC */
 };
 
 /* Opens `count` links, or none. */

@@ -17,7 +17,7 @@
     {                                                                                              \
         .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB,                       \
         .packet_cost = 16 * KIB, .gather_size = 2 * KIB, .small_chunk = 2 * KIB,                   \
-        .read_size = 4 * MIB                                                                       \
+        .read_size = 4 * MIB, .transmits = SIZE_MAX                                                \
     }
 
 static const struct ofi_profile profiles[] = {
@@ -53,7 +53,8 @@ static const struct ofi_profile profiles[] = {
                 .packet_cost = 16 * KIB,
                 .gather_size = 2 * KIB,
                 .small_chunk = 2 * KIB,
-                .read_size = 4 * MIB},
+                .read_size = 4 * MIB,
+                .transmits = SIZE_MAX},
      .receive_buffers = 128,
      .cannot_forget_peers = true,
      .has_fixed_packets = true,

@@ -334,10 +334,9 @@ static void open_engine(void)
     engine->options.stall_timeout = SECOND;
     actions_set(&engine->actions, 0, on_parcel, NULL, false);
     actions_set(&engine->actions, 1, on_parcel, NULL, true);
-    require(engine_open(engine,
-                        &(struct engine_setup){0, 2, 1, "fuzz", (struct link *[]){&fuzz.link}},
-                        NULL) == 0);
-    size_t size = 0;
+    require(engine_open(engine, &(struct engine_setup){0, 2, 1, false}, NULL) == 0 &&
+            engine_add_fabric(engine, (struct link *[]){&fuzz.link}, "fuzz", NULL) == 0);
+    size_t size;
     unsigned char *card = engine_write_card(engine, &size);
     require(peers_introduce(engine, 0, card, size, NULL) == 0);
     card[offsetof(struct wire_card, incarnation)] = 2;

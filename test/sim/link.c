@@ -263,7 +263,8 @@ static int sim_poll(struct link *base, struct link_event *events, int most)
         struct flying *flying = flying_at(list_pop(&link->arriving));
         list_append(&link->lent, &flying->node);
         link->lent_count++;
-        world.acks_before_completions += flying->bytes[2] > 0 && has_gathered_send_in_hand(link);
+        world.acks_before_completions +=
+            flying->packet.size > 2 && flying->bytes[2] > 0 && has_gathered_send_in_hand(link);
         events[count++] = (struct link_event){.packet = &flying->packet};
     }
     while (count < most && !list_empty(&link->transfers) &&
@@ -370,9 +371,16 @@ static void sim_close(struct link *base)
 
 struct sim_link *sim_link_open(size_t port, unsigned lane)
 {
-    static const struct link_methods methods = {sim_resolve, NULL,     sim_inject,  sim_send,
-                                                sim_read,    sim_poll, sim_recycle, sim_pin,
-                                                sim_unpin,   sim_arm,  sim_close};
+    static const struct link_methods methods = {.resolve = sim_resolve,
+                                                .inject = sim_inject,
+                                                .send = sim_send,
+                                                .read = sim_read,
+                                                .poll = sim_poll,
+                                                .recycle = sim_recycle,
+                                                .pin = sim_pin,
+                                                .unpin = sim_unpin,
+                                                .arm = sim_arm,
+                                                .close = sim_close};
     struct sim_link *link = sim_allocate(sizeof *link);
     uint64_t address = port << 8 | lane;
     link->link = (struct link){.methods = &methods,

@@ -44,8 +44,10 @@ static void open_port(size_t rank, void (*configure)(struct sim_port *port))
         port->links[lane] = sim_link_open(rank, lane);
         links[lane] = sim_link_base(port->links[lane]);
     }
-    struct engine_setup setup = {rank, world.port_count, below(UINT64_MAX), "simulated", links};
-    REQUIRE(engine_open(&port->engine, &setup, &error) == 0, "%s", error.text);
+    struct engine_setup setup = {rank, world.port_count, below(UINT64_MAX), false};
+    REQUIRE(engine_open(&port->engine, &setup, &error) == 0 &&
+                engine_add_fabric(&port->engine, links, "simulated", &error) == 0,
+            "%s", error.text);
     port->is_open = true;
 }
 

@@ -26,7 +26,7 @@ static bool lies_in_one_arena(const struct pool *pool, struct held held)
 Test(pool, blocks_never_overlap_and_all_merge_back)
 {
     static struct held slots[SLOTS];
-    struct pool *pool = pool_create(POOL_SIZE);
+    struct pool *pool = pool_create(POOL_SIZE, true);
     struct cache caches[2];
     uint64_t state = test_seed();
     uint64_t open;
@@ -67,7 +67,7 @@ Test(pool, blocks_never_overlap_and_all_merge_back)
 
 Test(pool, grows_only_as_needed)
 {
-    struct pool *pool = pool_create(GIB + 12345);
+    struct pool *pool = pool_create(GIB + 12345, true);
     uint64_t open;
     uint64_t used;
     unsigned char *small = pool_take(pool, 100);

@@ -197,9 +197,10 @@ Test(wire, header_has_the_documented_bytes)
 
 Test(wire, cards_of_another_version_or_provider_are_refused_by_name)
 {
-    const struct wire_card ours = {WIRE_CARD_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, "shm"};
-    const struct wire_name names[] = {{(const unsigned char *)"one", 3},
-                                      {(const unsigned char *)"other", 5}};
+    const struct wire_card ours = {
+        WIRE_CARD_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, 0, "shm"};
+    const struct wire_name names[4] = {{(const unsigned char *)"one", 3},
+                                       {(const unsigned char *)"other", 5}};
     unsigned char bytes[256];
     struct wire_card theirs = ours;
     parcel_error error;

@@ -1,0 +1,50 @@
+/* Thin wrappers of system calls. */
+#include "base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+void close_if_open(int file)
+{
+    int cause = errno;
+    if (file >= 0)
+        close(file);
+    errno = cause;
+}
+
+void hang_up(int socket)
+{
+    if (socket >= 0)
+        shutdown(socket, SHUT_RDWR);
+    close_if_open(socket);
+}
+
+bool file_read_text(const char *path, char *text, size_t size)
+{
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t got = file >= 0 ? read(file, text, size - 1) : -1;
+    close_if_open(file);
+    text[got > 0 ? got : 0] = '\0';
+    return got > 0;
+}
+
+void *shared_file_create(const char *label, size_t size, int *file)
+{
+    struct rlimit largest;
+    /* Growing a file past the limit would raise SIGXFSZ. */
+    bool is_allowed = getrlimit(RLIMIT_FSIZE, &largest) != 0 || size <= largest.rlim_cur;
+    errno = EFBIG;
+    *file = is_allowed ? memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
+    void *memory = *file >= 0 && ftruncate(*file, (off_t)size) == 0 &&
+                           fcntl(*file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0
+                       ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *file, 0)
+                       : MAP_FAILED;
+    if (memory != MAP_FAILED)
+        return memory;
+    close_if_open(*file);
+    *file = -1;
+    return NULL;
+}

@@ -1,0 +1,18 @@
+/* Small things done with descriptors. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <unistd.h>
+
+/* These two ignore -1. */
+void close_if_open(int file);
+/* Ends a connection even if a child process holds a copy of the socket. */
+void hang_up(int socket);
+
+/* The start of a small file, with a NUL after it. */
+bool file_read_text(const char *path, char *text, size_t size);
+
+/* Maps a new file that is only in memory, has no name, and can never change its size.
+ * NULL on failure, with errno set. */
+void *shared_file_create(const char *label, size_t size, int *file);

@@ -1,0 +1,127 @@
+/* Reads launchers' variables. */
+#include "boot/environment.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "store/protocol.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct convention {
+    const char *rank, *size;
+    const char *channel; /* if this is set too, the launcher can be talked to */
+    enum launcher launcher;
+    bool rank_is_a_clue; /* a batch script has SLURM_PROCID, and RANK could be anything */
+};
+
+/* A launcher that runs inside another's allocation comes before it. */
+static const struct convention conventions[] = {
+    {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, true},
+    {"RANK", "WORLD_SIZE", NULL, LAUNCHER_VARIABLES, false},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE", LAUNCHER_PMIX, true},
+    {"PMI_RANK", "PMI_SIZE", "PMI_FD", LAUNCHER_PMI, true},
+    {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", "PMIX_NAMESPACE", LAUNCHER_PMIX, true},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL, LAUNCHER_VARIABLES, false},
+};
+
+/* A blank one counts as unset. */
+static const char *variable(const char *name)
+{
+    const char *value = name ? getenv(name) : NULL;
+    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
+}
+
+static int refuse_half(const char *set, const char *unset, parcel_error *error)
+{
+    return fail(error, PARCEL_EJOB,
+                "%s is set but %s is not: set both, or neither for a job of one", set, unset);
+}
+
+static int read_number(const char *name, uint64_t least, uint64_t most, uint64_t *number,
+                       parcel_error *error)
+{
+    if (text_parse_count(variable(name), number) && *number >= least && *number <= most)
+        return 0;
+    return fail(error, PARCEL_EJOB,
+                "%s cannot be \"%.40s\": it takes a number from %" PRIu64 " to %" PRIu64, name,
+                variable(name), least, most);
+}
+
+static int read_position(const struct convention *convention, struct environment *environment,
+                         parcel_error *error)
+{
+    uint64_t ranks = 0;
+    if (!variable(convention->rank))
+        return refuse_half(convention->size, convention->rank, error);
+    if (!variable(convention->size))
+        return refuse_half(convention->rank, convention->size, error);
+    if (read_number(convention->size, 1, STORE_MAX_RANKS, &ranks, error) < 0 ||
+        read_number(convention->rank, 0, ranks - 1, &environment->rank, error) < 0)
+        return PARCEL_EJOB;
+    environment->ranks = ranks;
+    return 0;
+}
+
+static int read_store(const struct convention *convention, struct environment *environment,
+                      parcel_error *error)
+{
+    if (environment->store && environment->key)
+        return 0;
+    if (environment->store || environment->key)
+        return refuse_half(environment->store ? "PARCEL_STORE" : "PARCEL_KEY",
+                           environment->store ? "PARCEL_KEY" : "PARCEL_STORE", error);
+    environment->launcher = LAUNCHER_NONE;
+    if (environment->ranks == 1)
+        return 0;
+    return fail(error, PARCEL_EJOB,
+                "%s says that this is one of %zu ranks, but not how to find the others: set "
+                "PARCEL_STORE and PARCEL_KEY, or use parcel-run, mpirun, or srun with --mpi=pmix "
+                "or --mpi=pmi2",
+                convention->size, environment->ranks);
+}
+
+static int follow(const struct convention *convention, struct environment *environment,
+                  parcel_error *error)
+{
+    uint64_t socket = 0;
+    environment->launcher =
+        variable(convention->channel) ? convention->launcher : LAUNCHER_VARIABLES;
+    environment->clue = variable(convention->channel) ? convention->channel : convention->size;
+    if (environment->launcher == LAUNCHER_PMIX)
+        return 0;
+    if (read_position(convention, environment, error) < 0)
+        return PARCEL_EJOB;
+    if (environment->launcher == LAUNCHER_VARIABLES)
+        return read_store(convention, environment, error);
+    int status = read_number(convention->channel, 0, INT_MAX, &socket, error);
+    environment->pmi_socket = (int)socket;
+    return status;
+}
+
+static bool applies(const struct convention *convention)
+{
+    bool size_is_its_own = strcmp(convention->rank, "PMIX_RANK") != 0;
+    return (size_is_its_own && variable(convention->size)) ||
+           (convention->rank_is_a_clue && variable(convention->rank));
+}
+
+int environment_read(struct environment *environment, parcel_error *error)
+{
+    *environment = (struct environment){
+        .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
+    for (size_t i = 0; i < count_of(conventions); i++)
+        if (applies(&conventions[i]))
+            return follow(&conventions[i], environment, error);
+    static const char *const strays[][2] = {{"PARCEL_STORE", "PARCEL_RANK"},
+                                            {"PARCEL_KEY", "PARCEL_RANK"},
+                                            {"PMI_FD", "PMI_RANK"},
+                                            {"PMI_PORT", "PMI_FD"},
+                                            {"PMIX_NAMESPACE", "PMIX_RANK"}};
+    for (size_t i = 0; i < count_of(strays); i++)
+        if (variable(strays[i][0]))
+            return refuse_half(strays[i][0], strays[i][1], error);
+    return 0;
+}

@@ -1,0 +1,142 @@
+/* The PMI wire protocol, version 1, as MPICH's mpiexec and `srun --mpi=pmi2` serve it: one line of
+ * name=value words each way, on an inherited socket. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "boot/courier.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+enum { LINE_SIZE = 2048 };
+
+struct pmi {
+    struct courier courier;
+    int socket;
+    char space[257]; /* the name of the job's keys */
+    char line[LINE_SIZE];
+};
+
+/* What follows " name=" in the last answer, or NULL. */
+static const char *field(const struct pmi *pmi, const char *name)
+{
+    const char *at = strstr(pmi->line, name);
+    return at ? at + strlen(name) : NULL;
+}
+
+static int read_answer(struct pmi *pmi, parcel_error *error)
+{
+    for (size_t size = 0; size == 0 || pmi->line[size - 1] != '\n';) {
+        ssize_t got = recv(pmi->socket, pmi->line + size, LINE_SIZE - 1 - size, MSG_DONTWAIT);
+        if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
+            return fail(error, PARCEL_EJOB, "the launcher has closed its PMI socket");
+        if (got < 0 && clock_now() >= pmi->courier.deadline)
+            return fail(
+                error, PARCEL_ETIMEDOUT,
+                "timed out waiting for the launcher (PMI): have all %zu ranks started a port?",
+                pmi->courier.ranks);
+        if (got < 0)
+            poll(&(struct pollfd){pmi->socket, POLLIN, 0}, 1,
+                 milliseconds_until(pmi->courier.deadline));
+        size += got > 0 ? (size_t)got : 0;
+        pmi->line[size] = '\0';
+    }
+    pmi->line[strcspn(pmi->line, "\n")] = '\0';
+    return 0;
+}
+
+PRINTF_LIKE(4, 5)
+static int ask(struct pmi *pmi, const char *expected, parcel_error *error, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    int size = vsnprintf(pmi->line, sizeof pmi->line, format, arguments);
+    va_end(arguments);
+    if (send(pmi->socket, pmi->line, (size_t)size, MSG_NOSIGNAL) != size)
+        return fail_errno(error, PARCEL_EJOB, "cannot talk to the launcher on PMI_FD");
+    int status = read_answer(pmi, error);
+    const char *result = field(pmi, " rc=");
+    if (status < 0 ||
+        (strncmp(pmi->line, expected, strlen(expected)) == 0 && (!result || *result == '0')))
+        return status;
+    /* Cut short of any value, which could hold the job's key. */
+    const char *value = strstr(pmi->line, "value=");
+    return fail(error, PARCEL_EJOB, "the launcher (PMI) answered \"%.*s\" instead of %s",
+                value ? (int)(value - pmi->line) : 200, pmi->line, expected);
+}
+
+static int put(struct pmi *pmi, const struct round *round, parcel_error *error)
+{
+    char digits[2 * COURIER_MOST + 1];
+    for (size_t i = 0; i < round->size; i++)
+        snprintf(digits + 2 * i, 3, "%02x", ((const unsigned char *)round->mine)[i]);
+    return ask(pmi, "cmd=put_result", error,
+               "cmd=put kvsname=%s key=parcel-%s-%" PRIu64 " value=%s\n", pmi->space, round->topic,
+               pmi->courier.rank, digits);
+}
+
+static int get(struct pmi *pmi, const struct round *round, size_t rank, parcel_error *error)
+{
+    int status = ask(pmi, "cmd=get_result", error, "cmd=get kvsname=%s key=parcel-%s-%zu\n",
+                     pmi->space, round->topic, rank);
+    const char *digits = field(pmi, " value=");
+    if (status < 0)
+        return status;
+    if (!digits || strspn(digits, "0123456789abcdef") != 2 * round->size)
+        return fail(error, PARCEL_EJOB, "the launcher (PMI) garbled what rank %zu had said", rank);
+    for (size_t i = 0; i < round->size; i++)
+        ((unsigned char *)round->all)[rank * round->size + i] =
+            (unsigned char)strtoul((char[]){digits[2 * i], digits[2 * i + 1], '\0'}, NULL, 16);
+    return 0;
+}
+
+static int deliver(struct courier *courier, const struct round *round, parcel_error *error)
+{
+    struct pmi *pmi = container_of(courier, struct pmi, courier);
+    int status = courier->rank < round->senders ? put(pmi, round, error) : 0;
+    if (status == 0)
+        status = ask(pmi, "cmd=barrier_out", error, "cmd=barrier_in\n");
+    for (size_t rank = 0; status == 0 && round->all && rank < round->senders; rank++)
+        status = get(pmi, round, rank, error);
+    return status;
+}
+
+static void close_pmi(struct courier *courier, bool has_succeeded)
+{
+    struct pmi *pmi = container_of(courier, struct pmi, courier);
+    if (has_succeeded)
+        ask(pmi, "cmd=finalize_ack", NULL, "cmd=finalize\n");
+    free(pmi);
+}
+
+int courier_open_pmi(const struct environment *environment, uint64_t deadline,
+                     struct courier **courier, parcel_error *error)
+{
+    if (dlsym(RTLD_DEFAULT, "PMPI_Init"))
+        return fail(error, PARCEL_EJOB,
+                    "this program has MPI, which needs the launcher's one PMI socket: give "
+                    "parcel_set_job a callback that calls MPI_Allgather");
+    struct pmi *pmi = malloc(sizeof *pmi);
+    if (!pmi)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *pmi = (struct pmi){{environment->rank, environment->ranks, deadline, deliver, close_pmi},
+                        .socket = environment->pmi_socket};
+    int status =
+        ask(pmi, "cmd=response_to_init", error, "cmd=init pmi_version=1 pmi_subversion=1\n");
+    if (status == 0)
+        status = ask(pmi, "cmd=my_kvsname", error, "cmd=get_my_kvsname\n");
+    if (status < 0) {
+        free(pmi);
+        return status;
+    }
+    const char *name = field(pmi, " kvsname=");
+    snprintf(pmi->space, sizeof pmi->space, "%.*s", name ? (int)strcspn(name, " ") : 0,
+             name ? name : "");
+    *courier = &pmi->courier;
+    return 0;
+}

@@ -1,0 +1,162 @@
+/* PMIx, as Open MPI's mpirun and `srun --mpi=pmix` serve it. libpmix is loaded only when one of
+ * them has started us. Its macros are avoided, since some releases make them calls into it. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "boot/courier.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <pmix.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct pmix {
+    struct courier courier;
+    pmix_proc_t self;
+    pmix_info_t collects;
+    sem_t fence_is_over;
+    pmix_status_t fence_status;
+    bool is_in_fence; /* so libpmix may yet call back with this struct */
+
+    __typeof__(PMIx_Init) *init;
+    __typeof__(PMIx_Put) *put;
+    __typeof__(PMIx_Commit) *commit;
+    __typeof__(PMIx_Fence_nb) *fence;
+    __typeof__(PMIx_Get) *get;
+    __typeof__(PMIx_Finalize) *finalize;
+    __typeof__(PMIx_Error_string) *explain;
+};
+
+static int check(const struct pmix *pmix, const char *call, pmix_status_t status,
+                 parcel_error *error)
+{
+    return status == PMIX_SUCCESS ? 0
+                                  : fail(error, PARCEL_EJOB, "%s failed under this launcher: %s",
+                                         call, pmix->explain(status));
+}
+
+static void on_fence(pmix_status_t status, void *arg)
+{
+    struct pmix *pmix = arg;
+    pmix->fence_status = status;
+    sem_post(&pmix->fence_is_over);
+}
+
+static int fence(struct pmix *pmix, parcel_error *error)
+{
+    pmix_status_t status = pmix->fence(NULL, 0, &pmix->collects, 1, on_fence, pmix);
+    if (status != PMIX_SUCCESS)
+        return status == PMIX_OPERATION_SUCCEEDED ? 0 : check(pmix, "PMIx_Fence", status, error);
+    struct timespec deadline = timespec_of(pmix->courier.deadline);
+    do
+        pmix->is_in_fence = sem_clockwait(&pmix->fence_is_over, CLOCK_MONOTONIC, &deadline) != 0;
+    while (pmix->is_in_fence && errno == EINTR);
+    if (pmix->is_in_fence)
+        return fail(error, PARCEL_ETIMEDOUT,
+                    "timed out waiting for the launcher (PMIx): have all %zu ranks started a port?",
+                    pmix->courier.ranks);
+    return check(pmix, "PMIx_Fence", pmix->fence_status, error);
+}
+
+/* The caller frees *value. */
+static int get(const struct pmix *pmix, pmix_rank_t rank, const char *key, pmix_value_t **value,
+               parcel_error *error)
+{
+    pmix_proc_t owner = pmix->self;
+    pmix_key_t padded = "";
+    owner.rank = rank;
+    snprintf(padded, sizeof padded, "%s", key);
+    return check(pmix, "PMIx_Get", pmix->get(&owner, padded, NULL, 0, value), error);
+}
+
+static int get_note(const struct pmix *pmix, const struct round *round, const char *key,
+                    size_t rank, parcel_error *error)
+{
+    pmix_value_t *value = NULL;
+    int status = get(pmix, (pmix_rank_t)rank, key, &value, error);
+    if (status < 0)
+        return status;
+    if (value->type == PMIX_BYTE_OBJECT && value->data.bo.size == round->size)
+        memcpy((char *)round->all + rank * round->size, value->data.bo.bytes, round->size);
+    else
+        status =
+            fail(error, PARCEL_EJOB, "the launcher (PMIx) garbled what rank %zu had said", rank);
+    if (value->type == PMIX_BYTE_OBJECT)
+        free(value->data.bo.bytes);
+    free(value);
+    return status;
+}
+
+static int deliver(struct courier *courier, const struct round *round, parcel_error *error)
+{
+    struct pmix *pmix = container_of(courier, struct pmix, courier);
+    pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(round->mine), round->size}}};
+    pmix_key_t key = "";
+    int status = 0;
+    snprintf(key, sizeof key, "parcel.%s", round->topic);
+    if (courier->rank < round->senders &&
+        (status = check(pmix, "PMIx_Put", pmix->put(PMIX_GLOBAL, key, &mine), error)) == 0)
+        status = check(pmix, "PMIx_Commit", pmix->commit(), error);
+    if (status == 0)
+        status = fence(pmix, error);
+    for (size_t rank = 0; status == 0 && round->all && rank < round->senders; rank++)
+        status = get_note(pmix, round, key, rank, error);
+    return status;
+}
+
+static void close_pmix(struct courier *courier, bool has_succeeded)
+{
+    struct pmix *pmix = container_of(courier, struct pmix, courier);
+    if (has_succeeded)
+        pmix->finalize(NULL, 0);
+    if (!pmix->is_in_fence)
+        free(pmix);
+}
+
+static int load(struct pmix *pmix, parcel_error *error)
+{
+    const struct {
+        void *place;
+        const char *name;
+    } wanted[] = {{&pmix->init, "PMIx_Init"},
+                  {&pmix->put, "PMIx_Put"},
+                  {&pmix->commit, "PMIx_Commit"},
+                  {&pmix->fence, "PMIx_Fence_nb"},
+                  {&pmix->get, "PMIx_Get"},
+                  {&pmix->finalize, "PMIx_Finalize"},
+                  {&pmix->explain, "PMIx_Error_string"}};
+    void *handle = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    for (size_t i = 0; i < count_of(wanted); i++) {
+        void *function = handle ? dlsym(handle, wanted[i].name) : NULL;
+        if (!function) {
+            fail(error, PARCEL_EJOB, "the launcher speaks PMIx, but: %s", dlerror());
+            return PARCEL_EJOB;
+        }
+        memcpy(wanted[i].place, &function, sizeof function);
+    }
+    return 0;
+}
+
+int courier_open_pmix(uint64_t deadline, struct courier **courier, parcel_error *error)
+{
+    struct pmix *pmix = malloc(sizeof *pmix);
+    pmix_value_t *size = NULL;
+    if (!pmix)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *pmix = (struct pmix){{.deadline = deadline, .deliver = deliver, .close = close_pmix},
+                          .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
+    sem_init(&pmix->fence_is_over, 0, 0);
+    int status = load(pmix, error);
+    if (status < 0 ||
+        (status = check(pmix, "PMIx_Init", pmix->init(&pmix->self, NULL, 0), error)) < 0 ||
+        (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, &size, error)) < 0) {
+        free(pmix);
+        return status;
+    }
+    pmix->courier.rank = pmix->self.rank;
+    pmix->courier.ranks = size->data.uint32;
+    free(size);
+    *courier = &pmix->courier;
+    return 0;
+}

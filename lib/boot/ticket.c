@@ -1,0 +1,196 @@
+/* Gets a ticket from the environment, or has rank 0 serve a store and send the others theirs. */
+#include "boot/ticket.h"
+
+#include "base/error.h"
+#include "base/host.h"
+#include "base/text.h"
+#include "boot/courier.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_ADDRESSES = 8 };
+
+/* What rank 0 sends. With an empty key, `store` says why it has failed. */
+struct invitation {
+    char key[40];
+    char store[STORE_ADDRESS_SIZE];
+};
+_Static_assert(sizeof(struct invitation) <= COURIER_MOST, "it must fit in a note");
+
+/* ---- Rank 0's part ---- */
+
+/* Adds this host's addresses of one family. The others try each until one answers. */
+static void list_addresses(const struct ifaddrs *interfaces, sa_family_t family, in_port_t port,
+                           char *list, size_t *count)
+{
+    for (const struct ifaddrs *at = interfaces; at; at = at->ifa_next) {
+        union net_address address = {.any.sa_family = family};
+        if (!at->ifa_addr || at->ifa_addr->sa_family != family || !(at->ifa_flags & IFF_RUNNING))
+            continue;
+        memcpy(&address, at->ifa_addr, net_size(&address));
+        address.v4.sin_port = port;
+        if (net_is_loopback(&address) || *count == MOST_ADDRESSES ||
+            (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr)))
+            continue;
+        size_t used = strlen(list);
+        snprintf(list + used, STORE_ADDRESS_SIZE - used, "%s%s", (*count)++ ? "," : "",
+                 net_print(&address).text);
+    }
+}
+
+static int serve_on_network(struct ticket *ticket, struct store_server **server,
+                            parcel_error *error)
+{
+    union net_address own;
+    struct ifaddrs *interfaces = NULL;
+    size_t count = 0;
+    int status = store_server_open("[::]:0", ticket->key, 0, server, error);
+    if (status < 0 && (status = store_server_open("0.0.0.0:0", ticket->key, 0, server, error)) < 0)
+        return status;
+    snprintf(ticket->serve_at, sizeof ticket->serve_at, "%s", store_server_address(*server));
+    if (net_parse(ticket->serve_at, &own, error) < 0 || getifaddrs(&interfaces) != 0)
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot list this host's addresses");
+    ticket->store[0] = '\0';
+    list_addresses(interfaces, AF_INET, own.v4.sin_port, ticket->store, &count);
+    if (own.any.sa_family == AF_INET6)
+        list_addresses(interfaces, AF_INET6, own.v4.sin_port, ticket->store, &count);
+    freeifaddrs(interfaces);
+    return count > 0 ? 0
+                     : fail(error, PARCEL_EJOB,
+                            "the job spans hosts, but rank 0's has no network address");
+}
+
+static void host(const uint64_t *places, struct ticket *ticket, struct store_server **server,
+                 struct invitation *invitation)
+{
+    parcel_error error;
+    bool spans_hosts = false;
+    for (size_t rank = 1; rank < ticket->ranks; rank++)
+        spans_hosts |= places[rank] != places[0];
+    int status = ticket_invent(ticket, &error);
+    if (status == 0)
+        status = spans_hosts ? serve_on_network(ticket, server, &error)
+                             : store_server_open(ticket->store, ticket->key, 0, server, &error);
+    if (status == 0 && (status = store_server_start(*server, &error)) == 0)
+        snprintf(invitation->key, sizeof invitation->key, "%.39s", ticket->key);
+    snprintf(invitation->store, sizeof invitation->store, "%.399s",
+             status == 0 ? ticket->store : error.text);
+}
+
+/* ---- Every rank's part ---- */
+
+static int send_for_ticket(struct courier *courier, struct ticket *ticket,
+                           struct store_server **server, parcel_error *error)
+{
+    struct invitation invitation = {.key = ""};
+    struct invitation received = {.key = ""};
+    uint64_t place = host_place();
+    uint64_t *places = courier->rank == 0 ? calloc(courier->ranks, sizeof place) : NULL;
+    ticket->rank = courier->rank;
+    ticket->ranks = courier->ranks;
+    int status =
+        courier->rank == 0 && !places
+            ? fail_plainly(error, PARCEL_ENOMEM)
+            : courier->deliver(
+                  courier, &(struct round){"place", &place, places, sizeof place, courier->ranks},
+                  error);
+    if (status == 0 && places)
+        host(places, ticket, server, &invitation);
+    free(places);
+    if (status == 0)
+        status = courier->deliver(
+            courier, &(struct round){"store", &invitation, &received, sizeof received, 1}, error);
+    courier->close(courier, status == 0);
+    snprintf(ticket->store, sizeof ticket->store, "%.399s", received.store);
+    snprintf(ticket->key, sizeof ticket->key, "%.39s", received.key);
+    if (status == 0 && ticket->key[0] == '\0')
+        return fail_peer(error, PARCEL_EJOB, 0, "rank 0 could not serve the job's store: %s",
+                         ticket->store);
+    return status;
+}
+
+struct caller {
+    struct courier courier;
+    const struct given_job *given;
+};
+
+static int deliver_by_caller(struct courier *courier, const struct round *round,
+                             parcel_error *error)
+{
+    const struct given_job *given = container_of(courier, struct caller, courier)->given;
+    void *all = calloc(given->ranks, round->size);
+    if (!all)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    int result = given->gather(round->mine, all, round->size, given->arg);
+    if (round->all)
+        memcpy(round->all, all, round->senders * round->size);
+    free(all);
+    return result == 0 ? 0
+                       : fail(error, PARCEL_EJOB,
+                              "the callback given to parcel_set_job returned %d", result);
+}
+
+static void close_caller(struct courier *courier, bool has_succeeded)
+{
+    (void)courier, (void)has_succeeded;
+}
+
+/* A launcher can be asked only once in a process's life, so later ports get the same answer. */
+static int ask_launcher(const struct environment *environment, uint64_t deadline,
+                        struct ticket *ticket, struct store_server **server, parcel_error *error)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct ticket answer;
+    static parcel_error failure;
+    pthread_mutex_lock(&lock);
+    if (!answer.issuer) {
+        struct courier *courier = NULL;
+        answer.issuer = environment->clue;
+        if ((environment->launcher == LAUNCHER_PMI
+                 ? courier_open_pmi(environment, deadline, &courier, &failure)
+                 : courier_open_pmix(deadline, &courier, &failure)) == 0 &&
+            send_for_ticket(courier, &answer, server, &failure) == 0)
+            failure.code = 0;
+    }
+    pthread_mutex_unlock(&lock);
+    *ticket = answer;
+    return failure.code == 0 ? 0 : fail(error, failure.code, "%s", failure.text);
+}
+
+static int copy_variables(const struct environment *environment, struct ticket *ticket,
+                          parcel_error *error)
+{
+    if (!text_trim(environment->store, ticket->store, sizeof ticket->store) ||
+        !text_trim(environment->key, ticket->key, sizeof ticket->key))
+        return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
+                    STORE_ADDRESS_SIZE - 1, STORE_MAX_ACCESS_KEY);
+    memcpy(ticket->serve_at, ticket->store, strcspn(ticket->store, ","));
+    ticket->rank = environment->rank;
+    ticket->ranks = environment->ranks;
+    ticket->issuer = environment->clue;
+    return 0;
+}
+
+int ticket_obtain(const struct given_job *given, uint64_t deadline, struct ticket *ticket,
+                  struct store_server **server, parcel_error *error)
+{
+    struct environment environment;
+    *ticket = (struct ticket){.ranks = 1, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
+    if (given->ranks > 1) {
+        struct caller caller = {
+            {given->rank, given->ranks, deadline, deliver_by_caller, close_caller}, given};
+        return send_for_ticket(&caller.courier, ticket, server, error);
+    }
+    if (given->ranks == 1)
+        return 0;
+    int status = environment_read(&environment, error);
+    if (status < 0 || environment.launcher == LAUNCHER_NONE)
+        return status;
+    return environment.launcher == LAUNCHER_VARIABLES
+               ? copy_variables(&environment, ticket, error)
+               : ask_launcher(&environment, deadline, ticket, server, error);
+}

@@ -1,0 +1,29 @@
+/* A ticket: all that a process needs in order to join its job, whichever launcher started it. */
+#pragma once
+
+#include "store/address.h"
+#include "store/protocol.h"
+#include "store/server.h"
+
+struct ticket {
+    parcel_peer rank;
+    size_t ranks;
+    char store[STORE_ADDRESS_SIZE];    /* empty for a job of one that has none yet */
+    char serve_at[STORE_ADDRESS_SIZE]; /* where rank 0 serves it, if no store is there */
+    char key[STORE_MAX_ACCESS_KEY + 1];
+    const char *issuer; /* for the log */
+};
+
+/* From parcel_set_job. */
+struct given_job {
+    parcel_peer rank;
+    size_t ranks; /* 0 if none was given */
+    parcel_gather *gather;
+    void *arg;
+};
+
+/* Rank 0 may get a running `server` with it, even after a failure. */
+int ticket_obtain(const struct given_job *given, uint64_t deadline, struct ticket *ticket,
+                  struct store_server **server, parcel_error *error);
+/* Gives it a new key, and an address on this host that nobody could have guessed. */
+int ticket_invent(struct ticket *ticket, parcel_error *error);

@@ -1,0 +1,172 @@
+/* Which links a port has. provider=auto takes the local one, and libfabric only once the port may
+ * have a peer elsewhere: loading it takes longer than all the rest of a start. */
+#include "base/error.h"
+#include "base/host.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "local/local.h"
+#include "port/port.h"
+
+#include <string.h>
+#include <strings.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+bool port_may_use_fabric(const struct options *options)
+{
+    return strcasecmp(options->provider, "local") != 0;
+}
+
+bool port_wants_local(const struct options *options)
+{
+    return strcmp(options->provider, "auto") == 0 || !port_may_use_fabric(options);
+}
+
+static int nearness_of(void *topology, struct pci_address nic)
+{
+    return topology_nearness(topology, nic.domain, nic.bus, nic.device, nic.function);
+}
+
+struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
+                                       size_t ranks)
+{
+    return (struct ofi_request){
+        .provider = options->provider,
+        .interface = options->interface,
+        .stays_on_host = true,
+        .peers = ranks,
+        .packet_size = options->packet_size,
+        .read_size = options->read_size,
+        .nearness = nearness_of,
+        .nearness_arg = topology,
+    };
+}
+
+/* Each lane registers the pool anew. Most of the limit is left for the provider and the user. */
+static void fit_pool_to_locked_memory(struct options *options, const struct log *log)
+{
+    struct rlimit locked;
+    if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur == RLIM_INFINITY)
+        return;
+    uint64_t affordable = max_u64(locked.rlim_cur / 4 / options->lanes, 64 * KIB);
+    if (affordable >= USUAL_POOL_MAX)
+        return;
+    options->pool_max = UINT64_C(1) << log2_floor(affordable);
+    log_line(log, LOG_LEVEL_WARN,
+             "the pool is limited to %s, since the limit on locked memory (ulimit -l) is %s",
+             text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
+}
+
+static int open_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                       parcel_error *error)
+{
+    struct ofi_description description;
+    struct ofi_request request =
+        port_fabric_request(&port->asked, &port->topology, port->job.ticket.ranks);
+    request.address = own ? &own->any : NULL;
+    request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
+    int status = ofi_open(&request, links, port->asked.lanes, &description, error);
+    if (status == 0)
+        port->fabric = description;
+    return status;
+}
+
+static void note_sizes(struct options *options, const struct link *link)
+{
+    options->packet_size = link->traits.packet_size;
+    options->read_size = link->traits.read_size;
+}
+
+/* The options now say what is really in use. */
+static void note_links(parcel_port *port)
+{
+    struct options *options = &port->engine.options;
+    bool has_both = port_wants_local(&port->asked) && port->fabric.provider[0];
+    snprintf(options->provider, sizeof options->provider, "%s%s%s",
+             port_wants_local(&port->asked) ? "local" : "", has_both ? "+" : "",
+             port->fabric.provider);
+    if (port->fabric.provider[0])
+        snprintf(options->interface, sizeof options->interface, "%s", port->fabric.interface);
+}
+
+static int add_local(parcel_port *port, parcel_error *error)
+{
+    struct engine *engine = &port->engine;
+    struct link *links[MAX_LANES];
+    struct local_request request = {port->asked.packet_size,  port->asked.read_size,
+                                    port->asked.cross_memory, engine->pool->file,
+                                    engine->pool->base,       engine->pool->size};
+    uint64_t whose[] = {host_place(), geteuid()};
+    int status = local_open(&request, links, engine->lane_count, error);
+    if (status < 0)
+        return status;
+    if (!port->job.spans_hosts)
+        note_sizes(&engine->options, links[0]);
+    return engine_add_local(engine, links, text_hash(whose, sizeof whose) | 1, error);
+}
+
+int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
+{
+    struct engine *engine = &port->engine;
+    struct options *options = &engine->options;
+    struct link *fabric[MAX_LANES] = {NULL};
+    struct engine_setup setup = {.rank = port->job.ticket.rank,
+                                 .ranks = port->job.ticket.ranks,
+                                 .shares_pool = port_wants_local(options)};
+    port->asked = *options;
+    if (!random_take(&(struct random){0}, &setup.incarnation))
+        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    bool needs_fabric = port_may_use_fabric(options) &&
+                        (!port_wants_local(options) || port->job.spans_hosts ||
+                         options->listen[0] || strcmp(options->interface, "auto") != 0);
+    int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
+    if (status < 0)
+        return status;
+    if (fabric[0]) {
+        note_sizes(options, fabric[0]);
+        port->tethers.can_wedge = fabric[0]->traits.can_wedge;
+        if (fabric[0]->traits.pins_lock_pages && options->pool_max == 0)
+            fit_pool_to_locked_memory(options, &engine->log);
+    }
+    status = engine_open(engine, &setup, error);
+    for (size_t index = 0; status < 0 && fabric[0] && index < options->lanes; index++)
+        fabric[index]->methods->close(fabric[index]);
+    if (status == 0 && fabric[0])
+        status = engine_add_fabric(engine, fabric, port->fabric.protocol, error);
+    if (status == 0 && setup.shares_pool)
+        status = add_local(port, error);
+    note_links(port);
+    return status;
+}
+
+static int add_fabric_late(parcel_port *port, const union net_address *far, parcel_error *error)
+{
+    struct link *links[MAX_LANES];
+    union net_address own;
+    int status = open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
+    if (status < 0)
+        return status;
+    note_links(port);
+    status = engine_add_fabric(&port->engine, links, port->fabric.protocol, error);
+    lanes_assign(&port->engine, CHORE_LOOK_AGAIN); /* sleepers must watch its descriptors too */
+    if (status == 0 && descriptor_add_links(&port->descriptor, &port->waiting) < 0)
+        status = fail_errno(error, PARCEL_ESYSTEM, "cannot watch the fabric's descriptors");
+    return status < 0 ? status : port_register_regions(port, error);
+}
+
+int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error)
+{
+    lock_acquire(&port->lock);
+    int status = port_may_use_fabric(&port->asked) && !port->fabric.provider[0]
+                     ? add_fabric_late(port, far, error)
+                     : 0;
+    union net_address own;
+    bool is_elsewhere = net_route_to(far, &own) && !net_same_host(&own.any, &far->any);
+    bool is_reached_locally = port_wants_local(&port->asked) && !is_elsewhere;
+    if (status == 0 && port->fabric.stays_on_host && !net_is_loopback(far) && !is_reached_locally)
+        status = fail(error, PARCEL_EINVAL,
+                      "this port's fabric (%s) cannot reach %s: set its interface option",
+                      port->fabric.summary, net_print(far).text);
+    lock_release(&port->lock);
+    return status;
+}

@@ -1,0 +1,28 @@
+/* A store's address: IP or UNIX, as text and as sockets want it. */
+#pragma once
+
+#include "base/net.h"
+
+#include <sys/un.h>
+
+enum { STORE_ADDRESS_SIZE = 400 }; /* as text, with all its alternatives */
+
+struct store_address {
+    union {
+        struct sockaddr any;
+        union net_address ip;
+        struct sockaddr_un local;
+    };
+    socklen_t size;
+};
+
+/* Fails with EINVAL. */
+int store_address_parse(const char *text, struct store_address *address, parcel_error *error);
+void store_address_print(const struct store_address *address, char text[STORE_ADDRESS_SIZE]);
+/* Has the kernel notice within half a minute that the other host has gone. */
+void store_tune_socket(int socket);
+
+static inline bool store_address_is_file(const struct store_address *address)
+{
+    return address->any.sa_family == AF_UNIX && address->local.sun_path[0] != '\0';
+}

@@ -1,0 +1,13 @@
+/* Reaches a store and greets it, trying again until a deadline. */
+#pragma once
+
+#include "store/address.h"
+
+struct dialling {
+    const char *addresses, *access_key;
+    bool is_of_host;
+    uint64_t deadline;
+};
+
+/* Returns a socket, or fails as parcel_store_connect does. */
+int store_dial(const struct dialling *dialling, struct store_address *reached, parcel_error *error);

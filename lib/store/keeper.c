@@ -1,0 +1,191 @@
+/* Sessions: who gets in, and which handler a request goes to. */
+#include "store/keeper.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define USUAL_CAPACITY GIB
+#define MOST_UNREAD (256 * KIB)
+
+int keeper_check_access_key(const char *access_key, parcel_error *error)
+{
+    char trimmed[STORE_MAX_ACCESS_KEY + 1];
+    if (access_key && text_trim(access_key, trimmed, sizeof trimmed) && trimmed[0])
+        return 0;
+    return fail(error, PARCEL_EINVAL, "a store needs an access key of 1 to %d characters",
+                STORE_MAX_ACCESS_KEY);
+}
+
+void keeper_init(struct keeper *keeper, const char *access_key, size_t capacity)
+{
+    *keeper = (struct keeper){.capacity = capacity ? capacity : USUAL_CAPACITY};
+    text_trim(access_key, keeper->access_key, sizeof keeper->access_key);
+    list_init(&keeper->watches);
+    list_init(&keeper->due);
+}
+
+void keeper_destroy(struct keeper *keeper)
+{
+    table_clear(&keeper->keys);
+    table_clear(&keeper->barriers);
+}
+
+/* ---- Capacity ---- */
+
+bool keeper_charge(struct keeper *keeper, size_t size)
+{
+    bool fits = size <= keeper->capacity - keeper->size;
+    keeper->size += fits ? size : 0;
+    return fits;
+}
+
+int keeper_explain_full(const struct keeper *keeper, parcel_error *error)
+{
+    return fail(error, PARCEL_ENOMEM, "the store is full: its capacity is %s",
+                text_of_size(keeper->capacity).text);
+}
+
+struct entry *keeper_entry(struct keeper *keeper, struct table *table, const char *key)
+{
+    struct entry *entry = table_find(table, key);
+    size_t cost = KEEPER_OVERHEAD + strlen(key);
+    if (!entry && keeper_charge(keeper, cost) && (entry = table_add(table, key)) == NULL)
+        keeper->size -= cost;
+    return entry;
+}
+
+void keeper_drop_value(struct keeper *keeper, struct entry *entry)
+{
+    keeper->size -= entry->size;
+    free(entry->value);
+    entry->value = NULL;
+    entry->size = 0;
+}
+
+void keeper_tidy(struct keeper *keeper, struct table *table, struct entry *entry)
+{
+    if (!entry || entry->value || !list_empty(&entry->waiters))
+        return;
+    keeper->size -= KEEPER_OVERHEAD + strlen(entry->key);
+    table_remove(table, entry);
+}
+
+/* ---- Sessions ---- */
+
+void session_begin(struct session *session, struct keeper *keeper)
+{
+    *session = (struct session){.keeper = keeper};
+    list_init(&session->waits);
+    list_init(&session->claims);
+    list_init(&session->watches);
+    list_init(&session->in_due);
+}
+
+void session_end(struct session *session)
+{
+    session->is_finished = true;
+    waits_forget_session(session);
+    keys_forget_session(session);
+    list_remove(&session->in_due);
+    bytes_clear(&session->input);
+    bytes_clear(&session->output);
+}
+
+static void dismiss(struct session *session, const char *why)
+{
+    store_write_frame(
+        &session->output,
+        &(struct store_frame){{.op = STORE_FAREWELL}, .value = why, .size = strlen(why)});
+    session->is_finished = true;
+    list_append_once(&session->keeper->due, &session->in_due);
+}
+
+void session_send(struct session *session, struct store_frame frame)
+{
+    if (session->is_finished)
+        return;
+    if (session->output.size > STORE_MAX_LAG)
+        dismiss(session, "this client fell too far behind");
+    else if (!store_write_frame(&session->output, &frame))
+        dismiss(session, "it is out of memory");
+    list_append_once(&session->keeper->due, &session->in_due);
+}
+
+void session_answer(struct session *session, uint32_t tag, const parcel_error *failure)
+{
+    struct store_frame answer = {.header = {.op = STORE_ANSWER, .tag = tag}};
+    if (failure) {
+        answer.header.status = failure->code;
+        answer.value = failure->text;
+        answer.size = strlen(failure->text);
+    }
+    session_send(session, answer);
+}
+
+static void greet(struct session *session, const struct store_frame *hello)
+{
+    parcel_error refusal;
+    if (hello->header.op != STORE_HELLO || hello->header.number != STORE_MAGIC) {
+        dismiss(session, "this is a libparcel store");
+    } else if (hello->header.tag != STORE_VERSION) {
+        fail(&refusal, 0, "it speaks protocol version %d, and not version %u", STORE_VERSION,
+             hello->header.tag);
+        dismiss(session, refusal.text);
+    } else if (!text_is_secret(session->keeper->access_key, hello->value, hello->size)) {
+        dismiss(session, "it has another access key (PARCEL_KEY)");
+    } else {
+        session->is_trusted = true;
+        session->is_of_host = hello->header.flags & STORE_OF_HOST;
+        session_send(session,
+                     (struct store_frame){.header = {.op = STORE_ANSWER, .number = STORE_MAGIC}});
+    }
+}
+
+static void obey(struct session *session, const struct store_frame *request)
+{
+    static request_handler *const handlers[STORE_OPS] = {
+        [STORE_SET] = keys_set,          [STORE_GET] = keys_get,
+        [STORE_ADD] = keys_add,          [STORE_COMPARE_SET] = keys_compare_set,
+        [STORE_DELETE] = keys_delete,    [STORE_LIST] = keys_list,
+        [STORE_WAIT] = waits_for_keys,   [STORE_BARRIER] = waits_at_barrier,
+        [STORE_GIVE_UP] = waits_give_up,
+    };
+    struct store_frame answer = {.header = {.op = STORE_ANSWER, .tag = request->header.tag}};
+    parcel_error error;
+    if (!handlers[request->header.op]) {
+        dismiss(session, "this client sent something that is not a request");
+        return;
+    }
+    int status = handlers[request->header.op](session, request, &answer, &error);
+    if (status == 0)
+        session_send(session, answer);
+    else if (status < 0)
+        session_answer(session, request->header.tag, &error);
+}
+
+bool session_wants_input(const struct session *session)
+{
+    return !session->is_finished && session->output.size < MOST_UNREAD;
+}
+
+void session_serve(struct session *session)
+{
+    while (session_wants_input(session)) {
+        struct store_frame request;
+        enum store_parsing parsing = store_parse_frame(
+            &session->input, session->is_trusted ? STORE_MAX_PAYLOAD : STORE_MAX_ACCESS_KEY,
+            &request);
+        if (parsing == STORE_MALFORMED)
+            dismiss(session, "this client sent a malformed frame");
+        if (parsing != STORE_WHOLE)
+            return;
+        if (session->is_trusted)
+            obey(session, &request);
+        else
+            greet(session, &request);
+        bytes_consume(&session->input, store_frame_size(&request.header));
+    }
+}

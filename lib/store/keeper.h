@@ -1,0 +1,67 @@
+/* What a store holds, and how it answers. It knows no sockets: a session is bytes in and bytes out.
+ * keeper.c has the sessions, keys.c the values and watches, and waits.c the waits and barriers. */
+#pragma once
+
+#include "store/protocol.h"
+#include "store/table.h"
+
+struct keeper {
+    char access_key[STORE_MAX_ACCESS_KEY + 1];
+    size_t capacity, size;
+    struct table keys, barriers;
+    struct list watches;
+    struct list due; /* sessions with output, or finished */
+    bool is_closing;
+};
+
+struct session {
+    struct keeper *keeper;
+    struct bytes input, output;
+    struct list waits, claims, watches;
+    struct list in_due;
+    bool is_trusted, is_of_host;
+    bool is_finished; /* nothing more is read or queued */
+};
+
+/* An access key that is empty or too long fails with EINVAL. */
+int keeper_check_access_key(const char *access_key, parcel_error *error);
+void keeper_init(struct keeper *keeper, const char *access_key, size_t capacity);
+/* The sessions must have ended. */
+void keeper_destroy(struct keeper *keeper);
+
+void session_begin(struct session *session, struct keeper *keeper);
+/* Answers the whole requests in its input, for as long as it wants input. */
+void session_serve(struct session *session);
+/* A client that does not read its answers is not listened to. */
+bool session_wants_input(const struct session *session);
+void session_end(struct session *session);
+
+/* ---- Between the keeper's files ---- */
+
+/* What a key, a wait or a watch is charged beyond its bytes. */
+enum { KEEPER_OVERHEAD = 128 };
+
+bool keeper_charge(struct keeper *keeper, size_t size);
+/* Finds or makes an entry, with no value if it is new. NULL if the store is full. */
+struct entry *keeper_entry(struct keeper *keeper, struct table *table, const char *key);
+/* Removes an entry if it has no value and no waiters. */
+void keeper_tidy(struct keeper *keeper, struct table *table, struct entry *entry);
+void keeper_drop_value(struct keeper *keeper, struct entry *entry);
+int keeper_explain_full(const struct keeper *keeper, parcel_error *error);
+
+void session_send(struct session *session, struct store_frame frame);
+/* `failure` may be NULL. */
+void session_answer(struct session *session, uint32_t tag, const parcel_error *failure);
+
+/* Each returns 0 to have `answer` sent, a code with `error` filled, or ANSWERED_ELSEWHERE. */
+enum { ANSWERED_ELSEWHERE = 1 };
+typedef int request_handler(struct session *session, const struct store_frame *request,
+                            struct store_frame *answer, parcel_error *error);
+request_handler keys_set, keys_get, keys_add, keys_compare_set, keys_delete, keys_list;
+request_handler waits_for_keys, waits_at_barrier, waits_give_up;
+
+void keys_forget_session(struct session *session);
+void waits_forget_session(struct session *session);
+void waits_note_key(struct entry *entry);
+/* Ends the barriers that need the store's host, which is leaving. */
+void waits_note_closing(struct keeper *keeper);

@@ -1,0 +1,85 @@
+/* Opens and closes local links. */
+#include "base/error.h"
+#include "local/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* docs/providers.md gives the reasons for the figures. */
+static struct link_traits traits_for(const struct local_request *request)
+{
+    size_t packet_size =
+        min_u64(request->packet_size ? request->packet_size : 16 * KIB + 256, LOCAL_MAX_PACKET);
+    return (struct link_traits){.inject_size = packet_size,
+                                .packet_size = packet_size,
+                                .batch_size = min_u64(8 * KIB, packet_size),
+                                .packet_cost = 2 * KIB,
+                                .gather_size = 512,
+                                .small_chunk = 2 * KIB,
+                                .read_size = request->read_size ? request->read_size : MIB};
+}
+
+static void local_close(struct link *link)
+{
+    struct local *local = local_of(link);
+    contacts_close(local);
+    while (local->buffers) {
+        struct local_buffer *buffer = local->buffers;
+        local->buffers = buffer->next;
+        free(buffer);
+    }
+    ids_destroy(&local->pins);
+    free(local);
+}
+
+static int open_one(const struct local_request *request, struct link **link, parcel_error *error)
+{
+    static const struct link_methods methods = {
+        .resolve = local_resolve,
+        .forget = local_forget,
+        .abandon = local_abandon,
+        .inject = local_inject,
+        .send = local_send,
+        .read = local_read,
+        .poll = local_poll,
+        .recycle = local_recycle,
+        .pin = local_pin,
+        .unpin = local_unpin,
+        .arm = local_arm,
+        .close = local_close,
+    };
+    struct local *local = malloc(sizeof *local);
+    if (!local)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *local = (struct local){.link = {.methods = &methods,
+                                     .traits = traits_for(request),
+                                     .descriptor = -1,
+                                     .name_size = sizeof local->name},
+                            .polls_until_look = 1,
+                            .listener = -1,
+                            .request = *request};
+    struct list *lists[] = {&local->hot, &local->finished, &local->reading, &local->inbounds,
+                            &local->outbounds};
+    for (size_t i = 0; i < count_of(lists); i++)
+        list_init(lists[i]);
+    int status = contacts_listen(local, error);
+    if (status < 0) {
+        local_close(&local->link);
+        return status;
+    }
+    memcpy(local->link.name, &local->name, sizeof local->name);
+    *link = &local->link;
+    return 0;
+}
+
+int local_open(const struct local_request *request, struct link **links, size_t count,
+               parcel_error *error)
+{
+    int status = 0;
+    size_t opened = 0;
+    while (opened < count && (status = open_one(request, &links[opened], error)) == 0)
+        opened++;
+    while (status < 0 && opened > 0)
+        local_close(links[--opened]);
+    return status;
+}

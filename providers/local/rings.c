@@ -1,0 +1,225 @@
+/* The data path: packets into our segments, and out of our peers'. */
+#include "base/clock.h"
+#include "local/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_BUFFERS = 256, POLLS_PER_CLOCK_READING = 4 };
+
+/* ---- Sending ---- */
+
+static bool has_room(const struct outbound *outbound, size_t size)
+{
+    uint32_t end = segment_after(segment_place(outbound->bytes_sent, size), size);
+    return outbound->cells_sent != outbound->cells_allowed &&
+           (size <= CELL_BYTES || (int32_t)(outbound->bytes_allowed - end) >= 0);
+}
+
+/* The consumer's totals are read only when the last ones seen have been used up. A false one can do
+ * no more than garble what that consumer gets. */
+__attribute__((noinline)) static int find_room(struct local *local, struct outbound *outbound,
+                                               size_t size)
+{
+    int status = outbound->segment ? 0 : contacts_dial(local, outbound);
+    if (status < 0)
+        return status;
+    struct segment *segment = outbound->segment;
+    outbound->cells_allowed =
+        atomic_load_explicit(&segment->cells_taken, memory_order_acquire) + SEGMENT_CELLS;
+    outbound->bytes_allowed =
+        atomic_load_explicit(&segment->bytes_taken, memory_order_acquire) + (uint32_t)SEGMENT_BYTES;
+    return has_room(outbound, size) ? 0 : PARCEL_EAGAIN;
+}
+
+static inline unsigned char *claim(struct outbound *outbound, size_t size)
+{
+    if (size <= CELL_BYTES)
+        return outbound->segment->cells[outbound->cells_sent % SEGMENT_CELLS].bytes;
+    uint32_t place = segment_place(outbound->bytes_sent, size);
+    outbound->bytes_sent = segment_after(place, size);
+    return outbound->segment->bytes + place % SEGMENT_BYTES;
+}
+
+static inline void publish(struct outbound *outbound, size_t size)
+{
+    struct cell *cell = &outbound->segment->cells[outbound->cells_sent++ % SEGMENT_CELLS];
+    atomic_store_explicit(&cell->mark, (uint64_t)size << 32 | outbound->cells_sent,
+                          memory_order_release);
+    contacts_ring_if_wanted(outbound);
+}
+
+int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
+{
+    struct outbound *outbound = outbound_at(to);
+    int status = likely(has_room(outbound, size)) ? 0 : find_room(local_of(link), outbound, size);
+    if (status < 0)
+        return status;
+    memcpy(claim(outbound, size), data, size);
+    publish(outbound, size);
+    return 0;
+}
+
+void rings_finish(struct local *local, struct link_op *op, int status)
+{
+    local_op_of(op)->status = status;
+    list_append(&local->finished, &op->in_link);
+    local->link.is_disarmed = true;
+}
+
+int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+               struct link_op *op)
+{
+    struct outbound *outbound = outbound_at(to);
+    size_t size = pieces[0].size + (count > 1 ? pieces[1].size : 0);
+    int status = has_room(outbound, size) ? 0 : find_room(local_of(link), outbound, size);
+    if (status < 0)
+        return status;
+    unsigned char *at = claim(outbound, size);
+    for (size_t i = 0; i < count; i++)
+        at = mempcpy(at, pieces[i].data, pieces[i].size);
+    publish(outbound, size);
+    rings_finish(local_of(link), op, 0);
+    return 0;
+}
+
+/* ---- Receiving ---- */
+
+static inline struct cell *next_cell(const struct inbound *inbound)
+{
+    return &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
+}
+
+/* The next packet's mark, or 0 if it has not come. */
+static inline uint64_t next_mark(const struct inbound *inbound)
+{
+    uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+    return (uint32_t)mark == inbound->cells_taken + 1 ? mark : 0;
+}
+
+__attribute__((noinline)) static bool add_buffer(struct local *local)
+{
+    struct local_buffer *buffer =
+        local->buffer_count < MOST_BUFFERS ? aligned_alloc(CACHE_LINE, sizeof *buffer) : NULL;
+    if (!buffer)
+        return false;
+    buffer->packet.data = buffer->bytes;
+    buffer->next_spare = NULL;
+    buffer->next = local->buffers;
+    local->spare = local->buffers = buffer;
+    local->buffer_count++;
+    return true;
+}
+
+void local_recycle(struct link *link, struct link_packet *packet)
+{
+    struct local_buffer *buffer = container_of(packet, struct local_buffer, packet);
+    buffer->next_spare = local_of(link)->spare;
+    local_of(link)->spare = buffer;
+}
+
+/* It is copied out, so that the producer cannot change it once it has been checked. One of
+ * impossible size is passed on empty, to be counted as malformed. */
+static inline struct link_packet *take_packet(struct local *local, struct inbound *inbound,
+                                              size_t size)
+{
+    struct segment *segment = inbound->segment;
+    struct local_buffer *buffer = local->spare;
+    local->spare = buffer->next_spare;
+    buffer->packet.size = size <= LOCAL_MAX_PACKET ? size : 0;
+    if (likely(buffer->packet.size <= CELL_BYTES)) {
+        memcpy(buffer->bytes, next_cell(inbound)->bytes, CELL_BYTES);
+    } else {
+        uint32_t place = segment_place(inbound->bytes_taken, size);
+        memcpy(buffer->bytes, segment->bytes + place % SEGMENT_BYTES, size);
+        inbound->bytes_taken = segment_after(place, size);
+        atomic_store_explicit(&segment->bytes_taken, inbound->bytes_taken, memory_order_release);
+    }
+    atomic_store_explicit(&segment->cells_taken, ++inbound->cells_taken, memory_order_release);
+    return &buffer->packet;
+}
+
+static inline struct link_event *poll_inbound(struct local *local, struct inbound *inbound,
+                                              struct link_event *event,
+                                              const struct link_event *end)
+{
+    uint64_t mark = 0;
+    /* More at once would push the first out of the cache before it is handled. */
+    for (size_t bytes = 0; event < end && (mark = next_mark(inbound)) != 0; bytes += mark >> 32) {
+        if (bytes >= LOCAL_MAX_PACKET / 2 || (unlikely(!local->spare) && !add_buffer(local)))
+            break;
+        *event++ = (struct link_event){.packet = take_packet(local, inbound, mark >> 32)};
+    }
+    if (unlikely(inbound->has_hung_up) && mark == 0) {
+        contacts_drop(local, inbound);
+    } else if (unlikely(helping_is_wanted(inbound)) && event < end) {
+        helping_serve(local, inbound);
+        *event++ = (struct link_event){0};
+    }
+    return event;
+}
+
+__attribute__((noinline)) static int take_finished(struct local *local, struct link_event *events,
+                                                   int most)
+{
+    int count = 0;
+    if (reads_advance(local))
+        events[count++] = (struct link_event){0};
+    while (count < most && !list_empty(&local->finished)) {
+        struct link_op *op = container_of(list_pop(&local->finished), struct link_op, in_link);
+        events[count++] = (struct link_event){.op = op, .status = local_op_of(op)->status};
+        if (local_op_of(op)->status < 0)
+            break;
+    }
+    return count;
+}
+
+int local_poll(struct link *link, struct link_event *events, int most)
+{
+    struct local *local = local_of(link);
+    struct link_event *event = events;
+    /* The clock is for callers that poll seldom. */
+    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
+        unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
+        contacts_look(local);
+    if (unlikely(!list_empty(&local->finished) || !list_empty(&local->reading))) {
+        event += take_finished(local, events, (most + 1) / 2);
+        if (event == events + most || (event > events && event[-1].status < 0))
+            return (int)(event - events);
+    }
+    list_each (node, &local->hot) {
+        event =
+            poll_inbound(local, container_of(node, struct inbound, in_hot), event, events + most);
+        if (event == events + most) { /* the next poll starts with those that had no turn */
+            if (node_after != &local->hot) {
+                list_remove(&local->hot);
+                list_insert_before(node_after, &local->hot);
+            }
+            break;
+        }
+    }
+    return (int)(event - events);
+}
+
+/* ---- Sleeping ---- */
+
+bool rings_ask_for_bell(struct inbound *inbound)
+{
+    if (next_mark(inbound))
+        return false;
+    atomic_store_explicit(&inbound->segment->wants_bell, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with contacts_ring_if_wanted */
+    return !next_mark(inbound) && !helping_is_wanted(inbound) && !inbound->has_hung_up;
+}
+
+bool local_arm(struct link *link)
+{
+    struct local *local = local_of(link);
+    link->is_disarmed = false;
+    link->needs_naps = local->lacks_descriptors || !list_empty(&local->reading);
+    local->polls_until_look = 1;
+    list_each (node, &local->hot)
+        if (!rings_ask_for_bell(container_of(node, struct inbound, in_hot)))
+            return false;
+    return list_empty(&local->finished);
+}

@@ -1,0 +1,162 @@
+/* One local link. local.c opens and closes it, contacts.c has its sockets, and rings.c moves its
+ * packets. reads.c reads a peer's memory, and helping.c helps a peer to read ours. */
+#pragma once
+
+#include "base/ids.h"
+#include "local/local.h"
+#include "local/segment.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+/* A peer's segment, of which we are the consumer. It lasts until the peer hangs up. */
+struct inbound {
+    struct segment *segment; /* NULL until its hello */
+    uint32_t cells_taken, bytes_taken, relays_answered;
+    uint32_t cells_at_last_look;
+    struct list in_hot; /* while it is polled; otherwise its producer rings */
+    struct list in_link;
+    int socket;
+    bool has_hung_up;
+    struct local_name name;
+    pid_t pid;        /* 0 if its memory cannot be copied across */
+    bool has_crossed; /* so the kernel allows it */
+    bool shares_pids; /* its thread ids mean the same here */
+    const unsigned char *pool;
+    uint64_t pool_address, pool_size;
+};
+
+/* Our segment for a peer, and our reads of its memory. A link's address is a pointer to one. */
+struct outbound {
+    struct segment *segment; /* NULL until the first packet */
+    uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
+    int socket;
+    unsigned users;
+    struct local_name name;
+    struct inbound *inbound; /* from the same peer, or NULL */
+    struct list in_link;
+
+    struct list in_reading; /* while a read waits for the peer */
+    struct list relayed;    /* reads, in order */
+    uint32_t relays_asked, relays_taken;
+    struct relay {
+        struct link_op *op; /* NULL if it was given up */
+        unsigned char *into;
+        size_t size;
+    } relays[RELAYS];
+    struct offer {
+        struct link_op *op; /* NULL unless its read still waits for the helper */
+        struct iovec into, from;
+        pid_t pid;
+        uint32_t serial;
+        uint64_t check_at;
+        bool is_out; /* the segment's offer is the helper's until it says otherwise */
+        bool is_forbidden;
+    } offer;
+};
+
+struct local_buffer {
+    struct link_packet packet;
+    struct local_buffer *next_spare, *next;
+    _Alignas(CACHE_LINE) unsigned char bytes[LOCAL_MAX_PACKET];
+};
+
+struct local {
+    struct link link;
+    struct list hot, finished, reading;
+    struct local_buffer *spare;
+    unsigned polls_until_look;
+    uint64_t looked_at; /* roughly */
+
+    struct local_buffer *buffers;
+    size_t buffer_count;
+    struct list inbounds, outbounds;
+    size_t hot_count, inbound_count;
+    uint64_t cooled_at;
+    int listener;
+    bool lacks_descriptors; /* so the sockets are tried again after a nap */
+    struct local_name name;
+    struct ids pins;
+    struct local_request request;
+};
+
+static inline struct local *local_of(struct link *link)
+{
+    return container_of(link, struct local, link);
+}
+
+static inline struct outbound *outbound_at(uint64_t address)
+{
+    return (struct outbound *)(uintptr_t)address; // NOLINT(*-int-to-ptr): from local_resolve
+}
+
+/* contacts.c */
+int contacts_listen(struct local *local, parcel_error *error);
+int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
+void local_forget(struct link *link, uint64_t address);
+/* Gives the outbound its segment. */
+int contacts_dial(struct local *local, struct outbound *outbound);
+void contacts_ring_slowly(const struct outbound *outbound);
+/* Takes new contacts, doorbells and hang-ups, and stops polling the quiet. */
+void contacts_look(struct local *local);
+void contacts_drop(struct local *local, struct inbound *inbound);
+void contacts_close(struct local *local);
+
+/* Call it after writing something that the consumer must see. */
+static inline void contacts_ring_if_wanted(const struct outbound *outbound)
+{
+    /* Either the consumer, which looks after setting the flag, sees our write, or we see the flag.
+     */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (unlikely(atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed)))
+        contacts_ring_slowly(outbound);
+}
+
+/* rings.c */
+int local_inject(struct link *link, uint64_t to, const void *data, size_t size);
+int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+               struct link_op *op);
+int local_poll(struct link *link, struct link_event *events, int most);
+void local_recycle(struct link *link, struct link_packet *packet);
+bool local_arm(struct link *link);
+/* Asks for the doorbell. False if there is something to take first. */
+bool rings_ask_for_bell(struct inbound *inbound);
+/* Has the next poll report the operation's end. */
+void rings_finish(struct local *local, struct link_op *op, int status);
+
+/* reads.c */
+int local_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
+               uint64_t key, struct link_op *op);
+void local_abandon(struct link *link, uint64_t address);
+/* Returns whether any got further. */
+bool reads_advance(struct local *local);
+/* Makes sure that no helper will write to a target from now on. */
+void reads_revoke(struct outbound *outbound);
+
+/* helping.c */
+int local_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
+void local_unpin(struct link *link, struct link_pin *pin);
+void helping_serve(struct local *local, struct inbound *inbound);
+
+static inline bool helping_is_wanted(const struct inbound *inbound)
+{
+    struct segment *segment = inbound->segment;
+    return atomic_load_explicit(&segment->relays_asked, memory_order_relaxed) !=
+               inbound->relays_answered ||
+           (atomic_load_explicit(&segment->offer_state, memory_order_relaxed) & OFFER_PHASE_MASK) ==
+               OFFER_OPEN;
+}
+
+/* What the link keeps in an operation. */
+struct local_op {
+    int status;
+    unsigned char *into;
+    struct wish unasked; /* of a relayed read */
+    size_t awaited;      /* bytes */
+};
+
+static inline struct local_op *local_op_of(struct link_op *op)
+{
+    _Static_assert(sizeof(struct local_op) <= sizeof op->provider_context, "it must fit");
+    return (struct local_op *)(void *)op->provider_context;
+}

@@ -1,0 +1,79 @@
+/* Parses flags' values, and reports what is wrong with them. */
+#include "command_line.h"
+
+#include "base/clock.h"
+#include "base/files.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void tool_fail(int status, const char *format, ...)
+{
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    text_make_printable(text);
+    fprintf(stderr, "%s: %s\n", program_invocation_short_name, text);
+    exit(status);
+}
+
+void flag_refuse(const char *flag, const char *value, const char *takes)
+{
+    tool_fail(STATUS_USAGE, "%s cannot be \"%.200s\": it takes %s", flag, value, takes);
+}
+
+uint64_t flag_count(const char *flag, const char *text, uint64_t least, uint64_t most)
+{
+    char takes[80];
+    uint64_t count;
+    if (text_parse_count(text, &count) && count >= least && count <= most)
+        return count;
+    snprintf(takes, sizeof takes, "a whole number from %" PRIu64 " to %" PRIu64, least, most);
+    flag_refuse(flag, text, takes);
+}
+
+uint64_t flag_duration(const char *flag, const char *text)
+{
+    char with_unit[64];
+    uint64_t nanoseconds;
+    snprintf(with_unit, sizeof with_unit, "%s s", text);
+    if ((!text_parse_duration(with_unit, &nanoseconds) &&
+         !text_parse_duration(text, &nanoseconds)) ||
+        nanoseconds > 24 * 86400 * SECOND)
+        flag_refuse(flag, text, "a time of up to 24 days, such as 30, 500ms or 10min");
+    return nanoseconds;
+}
+
+void usage_exit(const char *usage, bool was_asked_for)
+{
+    fputs(usage, was_asked_for ? stdout : stderr);
+    exit(was_asked_for ? 0 : STATUS_USAGE);
+}
+
+const char *store_address_or_exit(const char *given)
+{
+    const char *address = given ? given : getenv("PARCEL_STORE");
+    if (!address || !address[0])
+        tool_fail(STATUS_USAGE, "say where the store is, with --store or PARCEL_STORE");
+    return address;
+}
+
+const char *access_key_or_exit(const char *file)
+{
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    static char text[1024];
+    errno = ENODATA;
+    if (file && !file_read_text(file, text, sizeof text))
+        tool_fail(STATUS_USAGE, "cannot read a key from %s: %s", file, strerror(errno));
+    const char *key = file ? text : getenv("PARCEL_KEY");
+    if (!key || !key[0])
+        tool_fail(STATUS_USAGE, "give the store's key in PARCEL_KEY or with --key-file; "
+                                "`parcel-store key` makes one");
+    return strncmp(key, byte_order_mark, 3) == 0 ? key + 3 : key;
+}

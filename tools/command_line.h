@@ -1,0 +1,22 @@
+/* What the tools' command lines have in common. */
+#pragma once
+
+#include "base/util.h"
+
+#include <parcel/store.h>
+
+enum { STATUS_USAGE = 2 };
+
+/* Each of these exits, with a message, at a value that will not do. */
+_Noreturn void flag_refuse(const char *flag, const char *value, const char *takes);
+uint64_t flag_count(const char *flag, const char *text, uint64_t least, uint64_t most);
+/* In nanoseconds. A bare number is seconds. */
+uint64_t flag_duration(const char *flag, const char *text);
+/* For --help, and for a flag that getopt has complained of. */
+_Noreturn void usage_exit(const char *usage, bool was_asked_for);
+_Noreturn void tool_fail(int status, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* `given` if it is not NULL, or else PARCEL_STORE. */
+const char *store_address_or_exit(const char *given);
+/* From the file if it is not NULL, or else PARCEL_KEY: never from argv, which others can read. */
+const char *access_key_or_exit(const char *file);

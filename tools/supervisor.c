@@ -1,0 +1,215 @@
+/* Starts the ranks, and ends the job at a failure, a signal or the time-out. */
+#include "supervisor.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "boot/ticket.h"
+#include "descendants.h"
+#include "ofi/shm_files.h"
+#include "placement.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define USUAL_GRACE (2 * SECOND) /* between SIGTERM and SIGKILL */
+
+struct job {
+    const struct launch *launch;
+    const struct inheritance *inheritance;
+    struct relay *relay;
+    struct ticket ticket;
+    pid_t *pids; /* 0 once reaped */
+    unsigned living;
+    int status;
+    bool is_ending, is_over;
+    uint64_t alarm; /* the time-out; or once it is ending, the end of the grace */
+};
+
+/* ---- In each rank's process ---- */
+
+static void set_number(const char *name, unsigned value)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%u", value);
+    setenv(name, text, 1);
+}
+
+static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t supervisor)
+{
+    const struct launch *launch = job->launch;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != supervisor) /* it died before that took effect */
+        _exit(STATUS_CANNOT_LAUNCH);
+    setpgid(0, job->inheritance->group);
+    if (rank > 0)
+        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    if (job->relay)
+        relay_attach_rank(job->relay, rank);
+    set_number("PARCEL_RANK", rank);
+    set_number("PARCEL_SIZE", launch->ranks);
+    setenv("PARCEL_STORE", job->ticket.store, 1);
+    setenv("PARCEL_KEY", job->ticket.key, 1);
+    if (launch->cores_per_rank > 0 && !placement_bind(rank, launch->ranks, launch->cores_per_rank))
+        fprintf(stderr, "%s: rank %u could not be bound, and runs on any core\n", launch->name,
+                rank);
+    setrlimit(RLIMIT_NOFILE, &job->inheritance->files);
+    sigprocmask(SIG_SETMASK, &job->inheritance->mask, NULL);
+    execvp(launch->program, launch->argv);
+    int cause = errno;
+    fprintf(stderr, "%s: cannot run %s: %s\n", launch->name, launch->program, strerror(cause));
+    _exit(cause == ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_RUN);
+}
+
+/* ---- In the supervisor ---- */
+
+/* A signal of 0 sends none. */
+static void end_job(struct job *job, int status, int signal)
+{
+    if (signal)
+        descendants_signal(signal);
+    if (job->status == 0)
+        job->status = status;
+    if (!job->is_ending)
+        job->alarm = clock_now() + (job->launch->grace ? job->launch->grace : USUAL_GRACE);
+    job->is_ending = true;
+}
+
+static void rank_ended(struct job *job, unsigned rank, int how)
+{
+    job->pids[rank] = 0;
+    job->living--;
+    if (how == 0 || job->is_ending)
+        return;
+    if (WIFSIGNALED(how))
+        fprintf(stderr, "%s: rank %u was killed by signal %d (%s)\n", job->launch->name, rank,
+                WTERMSIG(how), strsignal(WTERMSIG(how)));
+    else
+        fprintf(stderr, "%s: rank %u exited with status %d\n", job->launch->name, rank,
+                WEXITSTATUS(how));
+    int status = WIFSIGNALED(how) ? STATUS_SIGNALLED + WTERMSIG(how) : WEXITSTATUS(how);
+    if (!job->launch->keeps_going)
+        end_job(job, status, SIGTERM);
+    else if (job->status == 0)
+        job->status = status;
+}
+
+/* `first` is 0, or the child whose end was signalled: it died before those that may have followed.
+ */
+static void reap(struct job *job, pid_t first)
+{
+    int how;
+    pid_t pid = first > 0 ? waitpid(first, &how, WNOHANG) : 0;
+    for (pid = pid > 0 ? pid : waitpid(-1, &how, WNOHANG); pid > 0;
+         pid = waitpid(-1, &how, WNOHANG))
+        for (unsigned rank = 0; rank < job->launch->ranks; rank++)
+            if (job->pids[rank] == pid)
+                rank_ended(job, rank, how);
+    job->is_over |= pid < 0;
+    if (!job->is_over && job->living == 0 && !job->is_ending)
+        end_job(job, 0, SIGTERM); /* what the ranks have left running */
+}
+
+static void obey(struct job *job, struct order order)
+{
+    if (order.signal != SIGUSR1 && order.signal != SIGUSR2) {
+        end_job(job, STATUS_SIGNALLED + order.signal, order.ranks_have_it ? 0 : order.signal);
+        return;
+    }
+    for (unsigned rank = 0; rank < job->launch->ranks; rank++)
+        if (job->pids[rank] > 0)
+            kill(job->pids[rank], order.signal);
+}
+
+static void take_news(struct job *job, int orders, int signals)
+{
+    struct order order;
+    struct signalfd_siginfo info;
+    ssize_t got;
+    while ((got = read(orders, &order, sizeof order)) == sizeof order)
+        obey(job, order);
+    job->is_over |= got == 0;
+    while (read(signals, &info, sizeof info) == sizeof info) {
+        if (info.ssi_signo == SIGCHLD)
+            reap(job, (pid_t)info.ssi_pid);
+        else
+            obey(job, (struct order){(int)info.ssi_signo, false});
+    }
+    if (clock_now() < job->alarm)
+        return;
+    job->is_over |= job->is_ending;
+    if (!job->is_ending) {
+        fprintf(stderr, "%s: the job has run for its --timeout of %s\n", job->launch->name,
+                text_of_duration(job->launch->timeout).text);
+        end_job(job, STATUS_TIMED_OUT, SIGTERM);
+    }
+}
+
+static void start_ranks(struct job *job)
+{
+    pid_t supervisor = getpid();
+    for (; job->living < job->launch->ranks; job->living++) {
+        pid_t pid = fork();
+        if (pid == 0)
+            become_rank(job, job->living, supervisor);
+        if (pid < 0) {
+            fprintf(stderr, "%s: cannot start rank %u: %s\n", job->launch->name, job->living,
+                    strerror(errno));
+            end_job(job, STATUS_CANNOT_LAUNCH, SIGTERM);
+            return;
+        }
+        job->pids[job->living] = pid;
+    }
+}
+
+/* It leaves the launcher's process group, so that killing that group leaves it to clear up. */
+static void stand_apart(struct relay *relay)
+{
+    sigset_t harmless;
+    sigemptyset(&harmless);
+    sigaddset(&harmless, SIGTTOU);
+    sigaddset(&harmless, SIGPIPE);
+    sigprocmask(SIG_BLOCK, &harmless, NULL);
+    setpgid(0, 0);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    prctl(PR_SET_NAME, "parcel-warden");
+    if (relay)
+        relay_attach_supervisor(relay);
+}
+
+int supervise(const struct launch *launch, const struct inheritance *inheritance,
+              struct relay *relay, int orders)
+{
+    struct job job = {launch, inheritance, relay, .pids = calloc(launch->ranks, sizeof(pid_t)),
+                      .alarm = launch->timeout ? clock_now() + launch->timeout : NEVER};
+    parcel_error error = {.text = "the system refused memory or a descriptor"};
+    struct store_server *store = NULL;
+    stand_apart(relay);
+    int signals = signalfd(-1, &inheritance->watched, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (!job.pids || signals < 0 || ticket_invent(&job.ticket, &error) < 0 ||
+        store_server_open(job.ticket.store, job.ticket.key, 0, &store, &error) < 0) {
+        fprintf(stderr, "%s: %s\n", launch->name, error.text);
+        free(job.pids);
+        return STATUS_CANNOT_LAUNCH;
+    }
+    start_ranks(&job);
+    struct pollfd watched[] = {
+        {signals, POLLIN, 0}, {orders, POLLIN, 0}, {store_server_descriptor(store), POLLIN, 0}};
+    while (!job.is_over) {
+        poll(watched, count_of(watched),
+             milliseconds_until(min_u64(job.alarm, clock_now() + 3600 * SECOND)));
+        store_server_serve(store);
+        take_news(&job, orders, signals);
+    }
+    descendants_kill();
+    shm_files_sweep();
+    store_server_close(store, 0);
+    free(job.pids);
+    return job.status;
+}

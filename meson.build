@@ -27,6 +27,14 @@ add_project_arguments(
 libfabric = dependency('libfabric', version: '>=1.17', include_type: 'system')
 hwloc = dependency('hwloc', version: '>=2.1', include_type: 'system')
 pmix = dependency('pmix', required: get_option('pmix'), include_type: 'system')
+# The MPIs are only for an example and the comparison.
+mpis = {}
+foreach name, module : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
+  mpi = dependency(module, method: 'pkg-config', required: get_option('mpi'), include_type: 'system')
+  if mpi.found()
+    mpis += {name: mpi}
+  endif
+endforeach
 threads = dependency('threads')
 dl = dependency('dl')
 

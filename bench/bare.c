@@ -29,7 +29,7 @@ enum {
 };
 
 static const char usage[] =
-    "usage: parcel-bench-bare pingpong|stream --provider shm|tcp [--sizes LIST] [--iters N] "
+    "usage: parcel-bench-bare pingpong|stream|start --provider shm|tcp [--sizes LIST] [--iters N] "
     "[--json]\n"
     "\nThe baseline for parcel-bench: libfabric alone, with one send per message.\n";
 
@@ -83,11 +83,8 @@ static struct fi_info *find_provider(const char *name)
     return info;
 }
 
-static void connect_ranks(struct bare *bare)
+static void open_endpoint(struct bare *bare)
 {
-    char ours[256] = "";
-    char theirs[sizeof ours];
-    size_t size = sizeof ours;
     bare->info = find_provider(bare->settings.provider);
     check(fi_fabric(bare->info->fabric_attr, &bare->fabric, NULL), "fi_fabric");
     check(fi_domain(bare->fabric, bare->info, &bare->domain, NULL), "fi_domain");
@@ -102,6 +99,14 @@ static void connect_ranks(struct bare *bare)
     check(fi_ep_bind(bare->ep, &bare->av->fid, 0), "fi_ep_bind");
     check(fi_ep_bind(bare->ep, &bare->cq->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
     check(fi_enable(bare->ep), "fi_enable");
+}
+
+static void connect_ranks(struct bare *bare)
+{
+    char ours[256] = "";
+    char theirs[sizeof ours];
+    size_t size = sizeof ours;
+    open_endpoint(bare);
     check(fi_getname(&bare->ep->fid, ours, &size), "fi_getname");
     swap(bare, ours, theirs, sizeof ours);
     check(fi_av_insert(bare->av, theirs, 1, &bare->peer, 0, NULL) == 1 ? 0 : -FI_EINVAL,
@@ -282,10 +287,13 @@ int main(int argc, char **argv)
     const struct settings *settings = &bare.settings;
     int sockets[2];
     settings_parse(&bare.settings, argc, argv, usage);
-    if (!settings->provider || settings->test > TEST_STREAM || settings->threads > 1 ||
-        settings->pollers || settings->verify || settings->pool_memory) {
-        fputs(usage, stderr);
-        return STATUS_USAGE;
+    if (!settings->provider || (settings->test > TEST_STREAM && settings->test != TEST_START) ||
+        settings->threads > 1 || settings->pollers || settings->verify || settings->pool_memory ||
+        settings->load)
+        usage_exit(usage, false);
+    if (settings->test == TEST_START) {
+        open_endpoint(&bare);
+        return fi_close(&bare.ep->fid) != 0;
     }
     pid_t follower = socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0 ? fork() : -1;
     check(follower < 0 ? -FI_EAGAIN : 0, "starting the second rank");

@@ -15,17 +15,21 @@ static const char usage[] =
     "  call       half the round trip of a call, and the rate of many at a time\n"
     "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
     "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
+    "  start      only starts, passes a barrier and closes, for you to time\n"
+    "  mixed      ping-pong on each link of a port, while the other is in use too\n"
     "\n"
     "Started alone, it starts and pins two ranks. Use parcel-run for a larger soak.\n"
     "\n"
     "  --provider P     auto, local, verbs, tcp, shm, or any libfabric provider\n"
     "  --sizes LIST     such as 8,4K,1M; the default goes from 0 B to 64 MiB\n"
-    "  --iters N        round trips or parcels for each size and thread; default: about 0.3 s\n"
+    "  --iters N        round trips or parcels for each size and thread\n"
+    "  --seconds S      or else the time for each size, 0.3; or how long to soak or idle, 10\n"
+    "  --window N       the most chunks in flight, up to the default of 64\n"
+    "  --load SIZE      stream chunks of this size beside a ping-pong, on another channel\n"
     "  --threads N      sending threads, each on a channel of its own\n"
     "  --pollers N      polling threads\n"
     "  --memory KIND    where the buffers come from: heap (the default) or pool\n"
     "  --verify         write and check every byte; the times include that\n"
-    "  --seconds S      how long to soak or idle; default: 10\n"
     "  --seed N         the soak's random seed\n"
     "  --json           print JSON Lines\n"
     "\n"
@@ -53,7 +57,8 @@ static void apply(struct bench *bench, const char *option, const char *value)
 static void configure(struct bench *bench)
 {
     char channels[32];
-    uint64_t needed = bench->settings.threads * (bench->settings.test == TEST_SOAK ? 2 : 1);
+    uint64_t needed = bench->settings.threads * (bench->settings.test == TEST_SOAK ? 2 : 1) +
+                      (bench->settings.load > 0);
     snprintf(channels, sizeof channels, "%u", (unsigned)needed);
     apply(bench, "provider", bench->settings.provider);
     apply(bench, "pollers", bench->settings.test == TEST_IDLE ? "1" : NULL);
@@ -77,14 +82,11 @@ int main(int argc, char **argv)
         return launch_job(
             &(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, .cores_per_rank = cores});
     }
-    if (bench.settings.test == TEST_SOAK)
-        soak_run(&bench);
-    else if (bench.settings.test == TEST_CALL)
-        call_run(&bench);
-    else if (bench.settings.test == TEST_IDLE)
-        idle_run(&bench);
-    else
-        pair_run(&bench);
+    static void (*const tests[])(struct bench *) = {
+        [TEST_PINGPONG] = pair_run, [TEST_STREAM] = pair_run, [TEST_SOAK] = soak_run,
+        [TEST_IDLE] = idle_run,     [TEST_CALL] = call_run,   [TEST_START] = bench_start,
+        [TEST_MIXED] = mixed_run};
+    tests[bench.settings.test](&bench);
     parcel_error error;
     bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);
     return 0;

@@ -7,6 +7,7 @@ parcel_bench = executable(
   'call.c',
   'idle.c',
   'main.c',
+  'mixed.c',
   'pair.c',
   'soak.c',
   link_with: [shared_parcel, bench_common],
@@ -22,3 +23,8 @@ parcel_bench_bare = executable(
   dependencies: [tool_dep, libfabric],
   install: true,
 )
+
+executable('parcel-bench-limits', 'limits.c', link_with: bench_common, dependencies: tool_dep)
+foreach name, mpi : mpis
+  executable('parcel-bench-' + name, 'mpi.c', link_with: bench_common, dependencies: [tool_dep, mpi])
+endforeach

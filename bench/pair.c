@@ -8,11 +8,12 @@
 #include "pattern.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
 
-enum { PLAN, BODY, CHUNK, FINISHED, STOP };
-enum { LARGEST_BODY = 2048, MOST_IN_FLIGHT = 64 };
+enum { PLAN, BODY, CHUNK, FINISHED, STOP, LOAD };
+enum { LARGEST_BODY = 2048 };
 #define MOST_VERIFIED_BYTES (128 * MIB)
 
 struct plan {
@@ -28,6 +29,8 @@ struct chain {
     uint64_t sampled_at;
     atomic_uint_fast64_t fetched, returned;
     atomic_bool is_finished;
+    pthread_mutex_t spare_lock;
+    struct checked *spare;
 };
 
 struct pair {
@@ -38,6 +41,7 @@ struct pair {
     uint32_t *samples; /* while chain 0's round trips are being timed one by one */
     atomic_bool must_stop, is_over;
     sem_t stopped;
+    parcel_chunk load;
     struct chain chains[MAX_THREADS];
 };
 
@@ -46,6 +50,7 @@ struct checked {
     struct chain *chain;
     uint64_t seed;
     void *data;
+    struct checked *next;
 };
 
 static void arrived(struct chain *chain, uint64_t count);
@@ -55,21 +60,29 @@ static uint64_t seed_of(const struct chain *chain, parcel_peer from, uint64_t se
     return pattern_mix(pattern_mix(from, chain->channel), sequence);
 }
 
-static struct checked *checked_create(struct chain *chain, uint64_t seed)
+static struct checked *checked_take(struct chain *chain, uint64_t seed)
 {
-    struct checked *checked = malloc(sizeof *checked);
-    if (!checked)
-        bench_fail(chain->pair->bench, "out of memory");
-    *checked = (struct checked){chain, seed,
-                                bench_take_memory(chain->pair->bench, chain->pair->plan.size)};
+    pthread_mutex_lock(&chain->spare_lock);
+    struct checked *checked = chain->spare;
+    chain->spare = checked ? checked->next : NULL;
+    pthread_mutex_unlock(&chain->spare_lock);
+    if (!checked) {
+        if ((checked = malloc(sizeof *checked)) == NULL)
+            bench_fail(chain->pair->bench, "out of memory");
+        *checked = (struct checked){
+            chain, .data = bench_take_memory(chain->pair->bench, chain->pair->plan.size)};
+    }
+    checked->seed = seed;
     return checked;
 }
 
-static struct chain *checked_destroy(struct checked *checked)
+static struct chain *checked_give(struct checked *checked)
 {
     struct chain *chain = checked->chain;
-    bench_give_memory(chain->pair->bench, checked->data);
-    free(checked);
+    pthread_mutex_lock(&chain->spare_lock);
+    checked->next = chain->spare;
+    chain->spare = checked;
+    pthread_mutex_unlock(&chain->spare_lock);
     return chain;
 }
 
@@ -92,7 +105,7 @@ static void chunk_returned(const parcel_error *error, void *arg)
 
 static void checked_chunk_returned(const parcel_error *error, void *arg)
 {
-    chunk_returned(error, checked_destroy(arg));
+    chunk_returned(error, checked_give(arg));
 }
 
 static void post(struct chain *chain, parcel_message *message, int timeout_ms)
@@ -114,7 +127,7 @@ static void send_chunk(struct chain *chain, int timeout_ms)
                               .completion = {.done = chunk_returned, .arg = chain}};
     if (pair->verifies) {
         struct checked *checked =
-            checked_create(chain, seed_of(chain, pair->bench->rank, chain->sent));
+            checked_take(chain, seed_of(chain, pair->bench->rank, chain->sent));
         pattern_fill(checked->data, chunk.size, checked->seed);
         chunk.data = checked->data;
         message.completion = (parcel_completion){.done = checked_chunk_returned, .arg = checked};
@@ -165,7 +178,7 @@ static void checked_chunk_fetched(const parcel_error *error, void *arg)
     struct checked *checked = arg;
     if (!error)
         check(checked->chain, checked->data, checked->chain->pair->plan.size, checked->seed);
-    chunk_fetched(error, checked_destroy(checked));
+    chunk_fetched(error, checked_give(checked));
 }
 
 static void on_chunk(parcel *p, void *arg)
@@ -178,7 +191,7 @@ static void on_chunk(parcel *p, void *arg)
         bench_fail(pair->bench, "a chunk of %zu bytes arrived with another shape", into.size);
     if (pair->verifies) {
         struct checked *checked =
-            checked_create(chain, seed_of(chain, parcel_source(p), chain->handled++));
+            checked_take(chain, seed_of(chain, parcel_source(p), chain->handled++));
         into.data = checked->data;
         completion = (parcel_completion){.done = checked_chunk_fetched, .arg = checked};
     }
@@ -225,6 +238,29 @@ static void on_stop(parcel *p, void *arg)
     sem_post(&pair->stopped);
 }
 
+/* ---- The load ---- */
+
+static void send_load(const parcel_error *error, void *arg)
+{
+    struct pair *pair = arg;
+    const struct bench *bench = pair->bench;
+    parcel_message message = {.to = 1,
+                              .action = LOAD,
+                              .channel = (uint32_t)bench->settings.threads,
+                              .chunks = &pair->load,
+                              .chunk_count = 1,
+                              .completion = {.done = send_load, .arg = pair}};
+    bench_check(bench, error ? error->code : 0, error);
+    if (!pair->chains->is_finished)
+        bench_check(bench, parcel_post(bench->port, &message, 0, NULL), NULL);
+}
+
+static void on_load(parcel *p, void *arg)
+{
+    const struct pair *pair = arg;
+    bench_check(pair->bench, parcel_fetch(p, &pair->load, &(parcel_completion){0}), NULL);
+}
+
 /* ---- Rounds ---- */
 
 static void free_buffers(struct pair *pair)
@@ -233,6 +269,10 @@ static void free_buffers(struct pair *pair)
          chain++) {
         bench_give_memory(pair->bench, chain->source);
         bench_give_memory(pair->bench, chain->target);
+        for (struct checked *checked; (checked = chain->spare) != NULL; free(checked)) {
+            chain->spare = checked->next;
+            bench_give_memory(pair->bench, checked->data);
+        }
     }
 }
 
@@ -245,12 +285,16 @@ static void adopt(struct pair *pair, struct plan plan)
     pair->plan = plan;
     pair->window = pair->verifies
                        ? MOST_VERIFIED_BYTES / pair->bench->settings.threads / max_u64(plan.size, 1)
-                       : MOST_IN_FLIGHT;
-    pair->window = min_u64(max_u64(pair->window, 1), MOST_IN_FLIGHT);
+                       : MAX_WINDOW;
+    pair->window = min_u64(max_u64(pair->window, 1), pair->bench->settings.window);
     for (uint32_t channel = 0; channel < pair->bench->settings.threads; channel++) {
         struct chain *chain = &pair->chains[channel];
-        *chain = (struct chain){
-            .pair = pair, .channel = channel, .source = chain->source, .target = chain->target};
+        *chain = (struct chain){.pair = pair,
+                                .channel = channel,
+                                .source = chain->source,
+                                .target = chain->target,
+                                .spare_lock = PTHREAD_MUTEX_INITIALIZER,
+                                .spare = chain->spare};
         if (needs_buffers) {
             chain->source = memset(bench_take_memory(pair->bench, size), 1, size);
             chain->target = memset(bench_take_memory(pair->bench, size), 2, size);
@@ -307,6 +351,8 @@ static uint64_t run_round(void *arg, uint64_t iterations)
     struct pair *pair = round->pair;
     adopt(pair, (struct plan){round->size, iterations});
     tell(pair->bench, PLAN, &pair->plan, sizeof pair->plan);
+    for (int i = 0; pair->load.data && i < LOAD_IN_FLIGHT; i++)
+        send_load(NULL, pair);
     uint64_t start = clock_now();
     bench_in_threads(pair->bench, run_chain, pair);
     uint64_t took = clock_now() - start;
@@ -365,7 +411,13 @@ void pair_run(struct bench *bench)
                   parcel_on(bench->port, FINISHED, on_finished, &pair) == 0 &&
                   parcel_on(bench->port, STOP, on_stop, &pair) == 0;
     bench_check(bench, is_set ? 0 : PARCEL_ENOMEM, NULL);
+    bench_check(bench, parcel_on_body(bench->port, LOAD, on_load, &pair), NULL);
     bench_start_pair(bench);
+    if (bench->settings.load)
+        pair.load = (parcel_chunk){
+            .data = memset(bench_take_memory(bench, bench->settings.load), 3, bench->settings.load),
+            .size = bench->settings.load};
+    bench_drain(bench);
     if (bench->rank == 0) {
         for (size_t index = 0; index < bench->settings.size_count; index++)
             measure(&pair, index);
@@ -379,4 +431,5 @@ void pair_run(struct bench *bench)
         bench_drain(bench);
     }
     free_buffers(&pair);
+    bench_give_memory(bench, pair.load.data);
 }

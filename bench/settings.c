@@ -12,8 +12,6 @@
 #include <string.h>
 #include <strings.h>
 
-#define WARM_UP_TIME (50 * MILLISECOND)
-#define TIMED_TIME (300 * MILLISECOND)
 #define MAX_SIZE (16 * GIB)
 #define MAX_ITERATIONS UINT64_C(1000000000000)
 
@@ -72,6 +70,13 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
     case 'r':
         settings->seed = flag_count("--seed", value, 0, UINT64_MAX);
         break;
+    case 'w':
+        settings->window = flag_count("--window", value, 1, MAX_WINDOW);
+        break;
+    case 'l':
+        if (!text_parse_size(value, &settings->load) || settings->load > GIB)
+            flag_refuse("--load", value, "a size of at most 1 GiB");
+        break;
     case 'm':
         settings->pool_memory = parse_choice("--memory", value, memories, "heap or pool") == 1;
         break;
@@ -91,9 +96,11 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         {"pollers", required_argument, NULL, 'P'},  {"seconds", required_argument, NULL, 'S'},
         {"seed", required_argument, NULL, 'r'},     {"memory", required_argument, NULL, 'm'},
         {"verify", no_argument, NULL, 'v'},         {"json", no_argument, NULL, 'j'},
+        {"window", required_argument, NULL, 'w'},   {"load", required_argument, NULL, 'l'},
         {"help", no_argument, NULL, 'h'},           {0}};
-    static const char *const tests[] = {"pingpong", "stream", "soak", "idle", "call", NULL};
-    *settings = (struct settings){.threads = 1, .duration_ns = 10 * SECOND, .seed = 1};
+    static const char *const tests[] = {"pingpong", "stream", "soak", "idle", "call",
+                                        "start",    "mixed",  "flow", NULL};
+    *settings = (struct settings){.threads = 1, .seed = 1, .window = MAX_WINDOW};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag == 'h' || flag == '?')
@@ -104,9 +111,14 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         fprintf(stderr, "%s: name one test\n%s", program_invocation_short_name, usage);
         exit(STATUS_USAGE);
     }
-    settings->test = (enum test)parse_choice("the test", argv[optind], tests,
-                                             "pingpong, stream, call, soak or idle");
+    settings->test =
+        (enum test)parse_choice("the test", argv[optind], tests,
+                                "pingpong, stream, call, flow, soak, idle, start or mixed");
     settings->test_name = tests[settings->test];
+    if (settings->duration_ns == 0)
+        settings->duration_ns = settings->test == TEST_SOAK || settings->test == TEST_IDLE
+                                    ? 10 * SECOND
+                                    : 300 * MILLISECOND;
 }
 
 uint64_t settings_warm_up(const struct settings *settings,
@@ -116,10 +128,13 @@ uint64_t settings_warm_up(const struct settings *settings,
     uint64_t iterations = 1;
     round(arg, 1); /* connects, and touches the buffers */
     uint64_t took = round(arg, iterations);
-    while (took < WARM_UP_TIME && 2 * iterations <= most) {
+    while (took < settings->duration_ns / 6 && 2 * iterations <= most) {
         iterations *= 2;
         took = round(arg, iterations);
     }
-    return settings->iterations ? settings->iterations
-                                : max_u64(iterations * TIMED_TIME / max_u64(took, 1), 4);
+    return settings->iterations
+               ? settings->iterations
+               : max_u64((uint64_t)((double)iterations * (double)settings->duration_ns /
+                                    (double)(took + 1)),
+                         4);
 }

@@ -3,9 +3,18 @@
 
 #include "command_line.h"
 
-enum { MAX_SIZES = 128, MAX_THREADS = 64 };
+enum { MAX_SIZES = 128, MAX_THREADS = 64, MAX_WINDOW = 64, LOAD_IN_FLIGHT = 4 };
 
-enum test { TEST_PINGPONG, TEST_STREAM, TEST_SOAK, TEST_IDLE, TEST_CALL };
+enum test {
+    TEST_PINGPONG,
+    TEST_STREAM,
+    TEST_SOAK,
+    TEST_IDLE,
+    TEST_CALL,
+    TEST_START,
+    TEST_MIXED,
+    TEST_FLOW
+};
 
 struct settings {
     enum test test;
@@ -16,6 +25,8 @@ struct settings {
     size_t size_count;
     uint64_t iterations; /* or 0, to choose by time */
     uint64_t threads, duration_ns, seed;
+    uint64_t window; /* chunks in flight */
+    uint64_t load;   /* the size of the chunks that stream beside a ping-pong, or 0 */
     bool verify, json, pool_memory;
 };
 

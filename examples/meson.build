@@ -7,3 +7,6 @@ example_nqueens = executable(
 )
 example_kv_server = executable('kv-server', 'key_value/server.c', dependencies: parcel_dep)
 example_kv_client = executable('kv-client', 'key_value/client.c', dependencies: parcel_dep)
+foreach name, mpi : mpis
+  executable('with-' + name, 'with_mpi.c', dependencies: [parcel_dep, mpi])
+endforeach

@@ -12,6 +12,7 @@ unit = executable(
   'unit/lock_test.c',
   'unit/options_test.c',
   'unit/pool_test.c',
+  'unit/store_test.c',
   'unit/topology_test.c',
   'unit/wire_test.c',
   cargo_source,
@@ -48,12 +49,14 @@ scenarios = executable(
   'ranks/failure.c',
   'ranks/guests.c',
   'ranks/lifetime.c',
+  'ranks/local.c',
   'ranks/network.c',
   'ranks/pressure.c',
   'ranks/rank.c',
   'ranks/receiving.c',
   'ranks/sending.c',
   'ranks/service.c',
+  'ranks/starting.c',
   'ranks/waiting.c',
   cargo_source,
   '../lib/base/text.c',
@@ -75,7 +78,10 @@ programs = [
 ]
 runner_dep = declare_dependency(
   sources: 'jobs/run.c',
-  compile_args: '-DBUILD_DIRECTORY="@0@"'.format(meson.project_build_root()),
+  compile_args: [
+    '-DBUILD_DIRECTORY="@0@"'.format(meson.project_build_root()),
+    '-DSOURCE_DIRECTORY="@0@"'.format(meson.project_source_root()),
+  ],
   include_directories: test_includes,
   dependencies: criterion,
 )
@@ -94,6 +100,17 @@ foreach provider : ['local', 'shm', 'tcp']
     verbose: true,
   )
 endforeach
+
+test(
+  'mixed',
+  find_program('hosts'),
+  args: ['2', provider_tests, '--jobs=1'],
+  env: {'PARCEL_PROVIDER': 'auto'},
+  depends: programs,
+  suite: 'mixed',
+  timeout: 0,
+  verbose: true,
+)
 
 strict = shared_module(
   'strict-fi',
@@ -124,17 +141,18 @@ test(
 
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
-if get_option('fuzzer')
-  executable(
-    'receive-fuzz',
-    'fuzz/receive_fuzz.c',
-    dependencies: internals_dep,
-    link_args: '-fsanitize=fuzzer',
-  )
-else
-  # Compiled all the same, so that it cannot rot and is linted.
-  static_library('receive-fuzz', 'fuzz/receive_fuzz.c', dependencies: internals_dep)
-endif
+foreach target : ['receive', 'store']
+  source = 'fuzz' / target + '_fuzz.c'
+  if get_option('fuzzer')
+    executable(target + '-fuzz', source, dependencies: internals_dep, link_args: '-fsanitize=fuzzer')
+  else
+    # Compiled all the same, so that it cannot rot and is linted.
+    static_library(target + '-fuzz', source, dependencies: internals_dep)
+  endif
+endforeach
+
+start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
+test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)
 
 tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runner_dep)
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)

@@ -32,29 +32,29 @@ static bool is_descendant(pid_t pid, pid_t self)
 }
 
 /* Returns how many took the signal. */
-static size_t signal_all(int signal)
+static size_t signal_all(int signal, pid_t spared)
 {
     pid_t self = getpid();
     size_t count = 0;
     DIR *processes = opendir("/proc");
     for (const struct dirent *entry; processes && (entry = readdir(processes)) != NULL;) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        count += is_descendant(pid, self) && kill(pid, signal) == 0;
+        count += is_descendant(pid, self) && getpgid(pid) != spared && kill(pid, signal) == 0;
     }
     if (processes)
         closedir(processes);
     return count;
 }
 
-void descendants_signal(int signal)
+void descendants_signal(int signal, pid_t spared)
 {
-    signal_all(signal);
+    signal_all(signal, spared);
 }
 
 /* One may start another just before it is killed, so it looks again until there are none. */
 void descendants_kill(void)
 {
     for (pid_t ended; (ended = waitpid(-1, NULL, WNOHANG)) >= 0;)
-        if (ended == 0 && (signal_all(SIGKILL) == 0 || (wait(NULL) < 0 && errno == ECHILD)))
+        if (ended == 0 && (signal_all(SIGKILL, 0) == 0 || (wait(NULL) < 0 && errno == ECHILD)))
             return;
 }

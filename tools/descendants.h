@@ -2,6 +2,9 @@
  * subreaper, so that orphans stay its descendants. */
 #pragma once
 
-void descendants_signal(int signal);
+#include <sys/types.h>
+
+/* Those in the process group `spared`, if it is not 0, are left out. */
+void descendants_signal(int signal, pid_t spared);
 /* Returns once they have all gone. */
 void descendants_kill(void);

@@ -36,14 +36,15 @@ static void block_signals(struct inheritance *inheritance)
     sigprocmask(SIG_BLOCK, &inheritance->watched, &inheritance->mask);
 }
 
-static int await_supervisor(pid_t supervisor, int orders, const sigset_t *watched)
+static int await_supervisor(pid_t supervisor, int orders, const sigset_t *watched,
+                            bool *was_interrupted)
 {
     int how = 0;
     for (pid_t ended; (ended = waitpid(-1, &how, WNOHANG)) != supervisor;) {
         siginfo_t info;
         if (ended > 0 || sigwaitinfo(watched, &info) < 0 || info.si_signo == SIGCHLD)
             continue;
-        /* What the terminal sends has gone to the ranks as well. */
+        *was_interrupted |= info.si_signo == SIGINT;
         struct order order = {info.si_signo, info.si_code == SI_KERNEL && info.si_signo != SIGHUP};
         if (write(orders, &order, sizeof order) < 0)
             kill(supervisor, info.si_signo);
@@ -53,7 +54,10 @@ static int await_supervisor(pid_t supervisor, int orders, const sigset_t *watche
 
 int launch_job(const struct launch *launch)
 {
-    struct inheritance inheritance = {.group = getpgrp()};
+    int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    struct inheritance inheritance = {.group = terminal >= 0 ? getpgrp() : 0};
+    bool was_interrupted = false;
+    close_if_open(terminal);
     int orders[2] = {-1, -1};
     getrlimit(RLIMIT_NOFILE, &inheritance.files);
     setrlimit(RLIMIT_NOFILE,
@@ -77,12 +81,21 @@ int launch_job(const struct launch *launch)
         fprintf(stderr, "%s: cannot start a thread\n", launch->name);
         kill(supervisor, SIGKILL);
     }
-    int how = await_supervisor(supervisor, orders[1], &inheritance.watched);
-    descendants_kill();
-    shm_files_sweep();
+    int how = await_supervisor(supervisor, orders[1], &inheritance.watched, &was_interrupted);
+    if (WIFSIGNALED(how)) {
+        descendants_kill();
+        shm_files_sweep();
+    }
     close(orders[0]);
     close(orders[1]);
     sigprocmask(SIG_SETMASK, &inheritance.mask, NULL);
-    relay_finish(relay);
+    int cause = relay_finish(relay);
+    if (was_interrupted)
+        raise(SIGINT); /* a shell ends its loop only for a child that has died of it */
+    if (cause != 0) {
+        fprintf(stderr, "%s: some output was lost: %s\n", launch->name, strerror(cause));
+        if (how == 0)
+            return STATUS_CANNOT_LAUNCH;
+    }
     return WIFSIGNALED(how) ? STATUS_SIGNALLED + WTERMSIG(how) : WEXITSTATUS(how);
 }

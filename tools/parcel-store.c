@@ -94,6 +94,7 @@ static const void *value_of(const char *word, size_t *size)
 {
     static char input[PARCEL_STORE_MAX_VALUE + 1]; /* one more, so that the store refuses it */
     *size = strcmp(word, "-") == 0 ? fread(input, 1, sizeof input, stdin) : strlen(word);
+    tool.deadline = clock_now() + tool.timeout; /* the input's pace is not the store's */
     if (ferror(stdin))
         tool_fail(STATUS_FAILED, "cannot read standard input: %s", strerror(errno));
     return strcmp(word, "-") == 0 ? input : word;
@@ -227,10 +228,13 @@ static const struct command {
 /* Flags may come anywhere, but a word such as -5 is not one. Returns how many words are left. */
 static int take_flags(int argc, char **argv)
 {
-    static const struct option flags[] = {
-        {"store", required_argument, NULL, 's'},   {"key-file", required_argument, NULL, 'k'},
-        {"timeout", required_argument, NULL, 't'}, {"capacity", required_argument, NULL, 'c'},
-        {"help", no_argument, NULL, 'h'},          {0}};
+    static const struct option flags[] = {{"store", required_argument, NULL, 's'},
+                                          {"key-file", required_argument, NULL, 'k'},
+                                          {"timeout", required_argument, NULL, 't'},
+                                          {"capacity", required_argument, NULL, 'c'},
+                                          {"key", required_argument, NULL, 'K'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
     int count = 0;
     for (bool takes_flags = true; optind < argc;) {
         if (!takes_flags ||
@@ -245,6 +249,8 @@ static int take_flags(int argc, char **argv)
             tool.address = optarg;
         else if (flag == 'k')
             tool.key_file = optarg;
+        else if (flag == 'K')
+            tool_fail(STATUS_USAGE, "others can read a command line: use PARCEL_KEY or --key-file");
         else if (flag == 't')
             tool.timeout = flag_duration("--timeout", optarg);
         else if (flag == 'c' && !text_parse_size(optarg, &tool.capacity))

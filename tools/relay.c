@@ -21,6 +21,8 @@ struct relay {
     size_t count;
     pthread_t thread;
     bool has_thread;
+    int failure;
+    struct bytes lines; /* labelled, and about to be written */
     struct pollfd *readers;
     struct pipe {
         int writer;
@@ -58,21 +60,33 @@ void relay_attach_rank(const struct relay *relay, unsigned rank)
     dup2(relay->pipes[2 * (size_t)rank + 1].writer, STDERR_FILENO);
 }
 
-static FILE *stream_for(const struct relay *relay, size_t index)
-{
-    return index % 2 == 0 && index < relay->count - 1 ? stdout : stderr;
-}
-
 static void pass_line(struct relay *relay, size_t index, size_t size)
 {
     struct bytes *bytes = &relay->pipes[index].unfinished;
-    FILE *out = stream_for(relay, index);
+    char label[24] = "";
     if (index < relay->count - 1)
-        fprintf(out, "[%zu] ", index / 2);
-    fwrite(bytes->data, 1, size, out);
-    if (bytes->data[size - 1] != '\n')
-        fputc('\n', out);
+        snprintf(label, sizeof label, "[%zu] ", index / 2);
+    if (!bytes_append(&relay->lines, label, strlen(label)) ||
+        !bytes_append(&relay->lines, bytes->data, size) ||
+        !bytes_append(&relay->lines, "\n", bytes->data[size - 1] != '\n'))
+        relay->failure = ENOMEM;
     bytes_consume(bytes, size);
+}
+
+static void write_lines(struct relay *relay, int out)
+{
+    while (relay->lines.size > 0) {
+        ssize_t put = write(out, relay->lines.data, relay->lines.size);
+        if (put < 0 && errno == EAGAIN) {
+            poll(&(struct pollfd){out, POLLOUT, 0}, 1, -1);
+            continue;
+        }
+        relay->failure = put < 0 ? errno : relay->failure;
+        bytes_consume(&relay->lines, put < 0 ? relay->lines.size : (size_t)put);
+    }
+    /* This thread takes no signals, and the job should end as any writer to a closed pipe does. */
+    if (relay->failure == EPIPE)
+        kill(getpid(), SIGPIPE);
 }
 
 /* False at the pipe's end. */
@@ -90,9 +104,7 @@ static bool pass_on(struct relay *relay, size_t index)
         pass_line(relay, index, (size_t)(newline + 1 - bytes->data));
     if (bytes->size >= (got > 0 ? LONGEST_LINE : 1))
         pass_line(relay, index, bytes->size);
-    /* This thread takes no signals, and the job should end as any writer to a closed pipe does. */
-    if (fflush(stream_for(relay, index)) != 0 && errno == EPIPE)
-        kill(getpid(), SIGPIPE);
+    write_lines(relay, index % 2 == 0 && index < relay->count - 1 ? STDOUT_FILENO : STDERR_FILENO);
     return got > 0;
 }
 
@@ -127,10 +139,10 @@ bool relay_start(struct relay *relay)
     return relay->has_thread;
 }
 
-void relay_finish(struct relay *relay)
+int relay_finish(struct relay *relay)
 {
     if (!relay)
-        return;
+        return 0;
     if (relay->has_thread)
         pthread_join(relay->thread, NULL);
     close_writers(relay);
@@ -138,6 +150,8 @@ void relay_finish(struct relay *relay)
         close_if_open(relay->readers[index].fd);
         bytes_clear(&relay->pipes[index].unfinished);
     }
+    int failure = relay->failure;
     free(relay->readers);
     free(relay);
+    return failure;
 }

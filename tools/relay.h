@@ -12,5 +12,6 @@ void relay_attach_supervisor(struct relay *relay);
 void relay_attach_rank(const struct relay *relay, unsigned rank);
 /* Copies on a thread of its own, so that a slow reader holds up no signal. */
 bool relay_start(struct relay *relay);
-/* Waits until every writer has gone, and frees it. NULL is ignored. */
-void relay_finish(struct relay *relay);
+/* Waits until every writer has gone, and frees it. Returns 0, or the errno of a write that failed.
+ * NULL is ignored. */
+int relay_finish(struct relay *relay);

@@ -10,7 +10,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -20,6 +22,8 @@
 
 #define USUAL_GRACE (2 * SECOND) /* between SIGTERM and SIGKILL */
 
+static const struct order terminate = {SIGTERM, false};
+
 struct job {
     const struct launch *launch;
     const struct inheritance *inheritance;
@@ -28,6 +32,7 @@ struct job {
     pid_t *pids; /* 0 once reaped */
     unsigned living;
     int status;
+    struct bytes notices;
     bool is_ending, is_over;
     uint64_t alarm; /* the time-out; or once it is ending, the end of the grace */
 };
@@ -47,7 +52,8 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != supervisor) /* it died before that took effect */
         _exit(STATUS_CANNOT_LAUNCH);
-    setpgid(0, job->inheritance->group);
+    if (job->inheritance->group)
+        setpgid(0, job->inheritance->group);
     if (rank > 0)
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (job->relay)
@@ -69,11 +75,28 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
 
 /* ---- In the supervisor ---- */
 
-/* A signal of 0 sends none. */
-static void end_job(struct job *job, int status, int signal)
+/* It waits until standard error has room, so that a slow reader cannot hold up the job's end. */
+PRINTF_LIKE(2, 3) static void notify(struct job *job, const char *format, ...)
 {
-    if (signal)
-        descendants_signal(signal);
+    char text[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    const char *parts[] = {job->launch->name, ": ", text, "\n"};
+    for (size_t i = 0; i < count_of(parts); i++)
+        bytes_append(&job->notices, parts[i], strlen(parts[i]));
+}
+
+static void print_notices(struct job *job)
+{
+    ssize_t put = write(STDERR_FILENO, job->notices.data, min_u64(job->notices.size, PIPE_BUF));
+    bytes_consume(&job->notices, put > 0 ? (size_t)put : job->notices.size);
+}
+
+static void end_job(struct job *job, int status, struct order order)
+{
+    descendants_signal(order.signal, order.is_from_terminal ? job->inheritance->group : 0);
     if (job->status == 0)
         job->status = status;
     if (!job->is_ending)
@@ -88,14 +111,13 @@ static void rank_ended(struct job *job, unsigned rank, int how)
     if (how == 0 || job->is_ending)
         return;
     if (WIFSIGNALED(how))
-        fprintf(stderr, "%s: rank %u was killed by signal %d (%s)\n", job->launch->name, rank,
-                WTERMSIG(how), strsignal(WTERMSIG(how)));
+        notify(job, "rank %u was killed by signal %d (%s)", rank, WTERMSIG(how),
+               strsignal(WTERMSIG(how)));
     else
-        fprintf(stderr, "%s: rank %u exited with status %d\n", job->launch->name, rank,
-                WEXITSTATUS(how));
+        notify(job, "rank %u exited with status %d", rank, WEXITSTATUS(how));
     int status = WIFSIGNALED(how) ? STATUS_SIGNALLED + WTERMSIG(how) : WEXITSTATUS(how);
     if (!job->launch->keeps_going)
-        end_job(job, status, SIGTERM);
+        end_job(job, status, terminate);
     else if (job->status == 0)
         job->status = status;
 }
@@ -113,13 +135,13 @@ static void reap(struct job *job, pid_t first)
                 rank_ended(job, rank, how);
     job->is_over |= pid < 0;
     if (!job->is_over && job->living == 0 && !job->is_ending)
-        end_job(job, 0, SIGTERM); /* what the ranks have left running */
+        end_job(job, 0, terminate); /* what the ranks have left running */
 }
 
 static void obey(struct job *job, struct order order)
 {
     if (order.signal != SIGUSR1 && order.signal != SIGUSR2) {
-        end_job(job, STATUS_SIGNALLED + order.signal, order.ranks_have_it ? 0 : order.signal);
+        end_job(job, STATUS_SIGNALLED + order.signal, order);
         return;
     }
     for (unsigned rank = 0; rank < job->launch->ranks; rank++)
@@ -145,9 +167,9 @@ static void take_news(struct job *job, int orders, int signals)
         return;
     job->is_over |= job->is_ending;
     if (!job->is_ending) {
-        fprintf(stderr, "%s: the job has run for its --timeout of %s\n", job->launch->name,
-                text_of_duration(job->launch->timeout).text);
-        end_job(job, STATUS_TIMED_OUT, SIGTERM);
+        notify(job, "the job has run for its --timeout of %s",
+               text_of_duration(job->launch->timeout).text);
+        end_job(job, STATUS_TIMED_OUT, terminate);
     }
 }
 
@@ -159,9 +181,8 @@ static void start_ranks(struct job *job)
         if (pid == 0)
             become_rank(job, job->living, supervisor);
         if (pid < 0) {
-            fprintf(stderr, "%s: cannot start rank %u: %s\n", job->launch->name, job->living,
-                    strerror(errno));
-            end_job(job, STATUS_CANNOT_LAUNCH, SIGTERM);
+            notify(job, "cannot start rank %u: %s", job->living, strerror(errno));
+            end_job(job, STATUS_CANNOT_LAUNCH, terminate);
             return;
         }
         job->pids[job->living] = pid;
@@ -199,16 +220,23 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
         return STATUS_CANNOT_LAUNCH;
     }
     start_ranks(&job);
-    struct pollfd watched[] = {
-        {signals, POLLIN, 0}, {orders, POLLIN, 0}, {store_server_descriptor(store), POLLIN, 0}};
+    struct pollfd watched[] = {{signals, POLLIN, 0},
+                               {orders, POLLIN, 0},
+                               {store_server_descriptor(store), POLLIN, 0},
+                               {-1, POLLOUT, 0}};
     while (!job.is_over) {
+        watched[3].fd = job.notices.size > 0 ? STDERR_FILENO : -1;
         poll(watched, count_of(watched),
              milliseconds_until(min_u64(job.alarm, clock_now() + 3600 * SECOND)));
+        if (watched[3].revents)
+            print_notices(&job);
         store_server_serve(store);
         take_news(&job, orders, signals);
     }
     descendants_kill();
     shm_files_sweep();
+    while (job.notices.size > 0)
+        print_notices(&job);
     store_server_close(store, 0);
     free(job.pids);
     return job.status;

@@ -12,13 +12,13 @@ struct inheritance {
     sigset_t mask;
     sigset_t watched; /* blocked in both of its processes */
     struct rlimit files;
-    pid_t group;
+    pid_t group; /* that they must be in to use the terminal; 0 if there is none */
 };
 
 /* A signal that the first process has had. */
 struct order {
     int signal;
-    int ranks_have_it;
+    int is_from_terminal; /* so the group has had it too */
 };
 
 /* Returns the job's status once it has no descendants left. If `orders` closes, it kills them. */

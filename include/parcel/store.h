@@ -38,8 +38,8 @@ int parcel_store_connect(const char *address, const char *access_key, parcel_sto
                          int timeout_ms, parcel_error *error);
 
 /* Serves a new store on a thread of its own, until the handle is closed. Port 0 takes a free one.
- * `capacity` bounds its bytes in all; 0 is 1 GiB. Fails with EINVAL, EEXIST (the address is in
- * use), ENOMEM or ESYSTEM. */
+ * `capacity` bounds its keys, values and waits; 0 is 1 GiB. Fails with EINVAL, EEXIST (the address
+ * is in use), ENOMEM or ESYSTEM. */
 int parcel_store_serve(const char *address, const char *access_key, size_t capacity,
                        parcel_store **store, parcel_error *error);
 

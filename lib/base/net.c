@@ -91,6 +91,17 @@ bool net_route_to(const union net_address *far, union net_address *own)
     return leads_out;
 }
 
+bool net_is_own(const union net_address *address)
+{
+    union net_address any_port = {.v6 = {0}};
+    memcpy(&any_port, address, net_size(address));
+    any_port.v4.sin_port = 0;
+    int probe = socket(address->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool is_own = probe >= 0 && bind(probe, &any_port.any, net_size(address)) == 0;
+    close_if_open(probe);
+    return is_own;
+}
+
 static void switch_option(int socket, int level, int option, bool on)
 {
     setsockopt(socket, level, option, &(int){on}, sizeof(int));

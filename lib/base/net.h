@@ -25,5 +25,7 @@ bool net_same_host(const struct sockaddr *a, const struct sockaddr *b);
 /* Our own address on the way to `far`, with no port. It sends nothing. False, leaving `own` alone,
  * if there is no way or it is loopback. */
 bool net_route_to(const union net_address *far, union net_address *own);
+/* Whether this host has the address. */
+bool net_is_own(const union net_address *address);
 /* A non-blocking listener of any family; or -1, with errno set. A port of 0 is filled in. */
 int net_listen(struct sockaddr *address, socklen_t size);

@@ -14,17 +14,31 @@ struct convention {
     const char *rank, *size;
     const char *channel; /* if this is set too, the launcher can be talked to */
     enum launcher launcher;
-    bool rank_is_a_clue; /* a batch script has SLURM_PROCID, and RANK could be anything */
+    const char *clues[4]; /* it applies if any of these is set */
 };
 
-/* A launcher that runs inside another's allocation comes before it. */
+/* A launcher that runs inside another's allocation comes before it. RANK could be anything, and a
+ * batch script has SLURM_PROCID without being a rank, so neither is a clue. */
 static const struct convention conventions[] = {
-    {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, true},
-    {"RANK", "WORLD_SIZE", NULL, LAUNCHER_VARIABLES, false},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE", LAUNCHER_PMIX, true},
-    {"PMI_RANK", "PMI_SIZE", "PMI_FD", LAUNCHER_PMI, true},
-    {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", "PMIX_NAMESPACE", LAUNCHER_PMIX, true},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL, LAUNCHER_VARIABLES, false},
+    {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, {"PARCEL_RANK", "PARCEL_SIZE"}},
+    {"RANK", "WORLD_SIZE", NULL, LAUNCHER_VARIABLES, {"WORLD_SIZE"}},
+    {"OMPI_COMM_WORLD_RANK",
+     "OMPI_COMM_WORLD_SIZE",
+     "PMIX_NAMESPACE",
+     LAUNCHER_PMIX,
+     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}},
+    {"PMI_RANK",
+     "PMI_SIZE",
+     "PMI_FD",
+     LAUNCHER_PMI,
+     {"PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"}},
+    {"PMIX_RANK",
+     "PMIX_NAMESPACE",
+     "PMIX_NAMESPACE",
+     LAUNCHER_PMIX,
+     {"PMIX_RANK", "PMIX_NAMESPACE"}},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL, LAUNCHER_VARIABLES, {"SLURM_STEP_NUM_TASKS"}},
+    {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, {"PARCEL_STORE", "PARCEL_KEY"}},
 };
 
 /* A blank one counts as unset. */
@@ -54,10 +68,6 @@ static int read_position(const struct convention *convention, struct environment
                          parcel_error *error)
 {
     uint64_t ranks = 0;
-    if (!variable(convention->rank))
-        return refuse_half(convention->size, convention->rank, error);
-    if (!variable(convention->size))
-        return refuse_half(convention->rank, convention->size, error);
     if (read_number(convention->size, 1, STORE_MAX_RANKS, &ranks, error) < 0 ||
         read_number(convention->rank, 0, ranks - 1, &environment->rank, error) < 0)
         return PARCEL_EJOB;
@@ -89,7 +99,9 @@ static int follow(const struct convention *convention, struct environment *envir
     uint64_t socket = 0;
     environment->launcher =
         variable(convention->channel) ? convention->launcher : LAUNCHER_VARIABLES;
-    environment->clue = variable(convention->channel) ? convention->channel : convention->size;
+    if (!variable(convention->rank) || !variable(convention->size))
+        return refuse_half(environment->clue,
+                           variable(convention->rank) ? convention->size : convention->rank, error);
     if (environment->launcher == LAUNCHER_PMIX)
         return 0;
     if (read_position(convention, environment, error) < 0)
@@ -101,27 +113,15 @@ static int follow(const struct convention *convention, struct environment *envir
     return status;
 }
 
-static bool applies(const struct convention *convention)
-{
-    bool size_is_its_own = strcmp(convention->rank, "PMIX_RANK") != 0;
-    return (size_is_its_own && variable(convention->size)) ||
-           (convention->rank_is_a_clue && variable(convention->rank));
-}
-
 int environment_read(struct environment *environment, parcel_error *error)
 {
     *environment = (struct environment){
         .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
     for (size_t i = 0; i < count_of(conventions); i++)
-        if (applies(&conventions[i]))
-            return follow(&conventions[i], environment, error);
-    static const char *const strays[][2] = {{"PARCEL_STORE", "PARCEL_RANK"},
-                                            {"PARCEL_KEY", "PARCEL_RANK"},
-                                            {"PMI_FD", "PMI_RANK"},
-                                            {"PMI_PORT", "PMI_FD"},
-                                            {"PMIX_NAMESPACE", "PMIX_RANK"}};
-    for (size_t i = 0; i < count_of(strays); i++)
-        if (variable(strays[i][0]))
-            return refuse_half(strays[i][0], strays[i][1], error);
+        for (size_t clue = 0; clue < count_of(conventions[i].clues); clue++)
+            if (variable(conventions[i].clues[clue])) {
+                environment->clue = conventions[i].clues[clue];
+                return follow(&conventions[i], environment, error);
+            }
     return 0;
 }

@@ -9,6 +9,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #define HOME "parcel/home" /* rank 0's place */
 #define SPREAD                                                                                     \
@@ -30,6 +31,16 @@ static int barrier(struct job *job, const char *name, parcel_error *error)
 
 /* ---- Reaching the store ---- */
 
+/* Every rank holds a connection at once, which the usual soft limit of 1,024 would not allow. */
+static void make_room_for_clients(size_t ranks)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || ranks < files.rlim_cur / 2)
+        return;
+    files.rlim_cur = min_u64(files.rlim_cur + ranks, files.rlim_max);
+    setrlimit(RLIMIT_NOFILE, &files);
+}
+
 static int serve(struct job *job, parcel_error *error)
 {
     int status = store_server_open(job->ticket.serve_at, job->ticket.key, 0, &job->server, error);
@@ -47,8 +58,11 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
     /* If the address is in use, or is not this host's, the store is somebody else's to serve. */
     if (ticket->rank == 0 && !job->server && !job->has_met)
         serve(job, &not_served);
-    int status = store_open(&(struct dialling){ticket->store, ticket->key, job->server, deadline},
-                            store, error);
+    if (job->server && !job->has_met)
+        make_room_for_clients(ticket->ranks);
+    int status = store_open(
+        &(struct dialling){ticket->store, ticket->key, job->server, deadline, job->has_met}, store,
+        error);
     if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
         error_append(error, "; and rank 0 %s", not_served.text);
     return status;
@@ -121,9 +135,10 @@ static int survey(struct job *job, parcel_error *error)
     union net_address seen_from_afar = {.v6 = {0}};
     status = get_fixed(job, SPREAD, &seen_from_afar, sizeof seen_from_afar, error);
     job->spans_hosts = status == 0;
-    /* The interface that leads to the store leads to the others, unless it is loopback. */
-    if (job->spans_hosts && !net_route_to(&store, &job->address))
-        net_route_to(&seen_from_afar, &job->address);
+    /* Beside the store any interface leads to it, so the one that ranks elsewhere came by is used.
+     */
+    if (job->spans_hosts && !(home == host_place() && net_route_to(&seen_from_afar, &job->address)))
+        net_route_to(&store, &job->address);
     return status == PARCEL_ENOENT ? 0 : status;
 }
 
@@ -134,8 +149,11 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
     if (status < 0 || job->ticket.ranks == 1)
         return status;
     status = arrive(job, error);
+    if (status < 0)
+        return status;
     job->has_met = true;
-    return status < 0 ? status : survey(job, error);
+    memcpy(job->ticket.store, job->store->address, sizeof job->ticket.store);
+    return survey(job, error);
 }
 
 /* ---- Swapping cards ---- */

@@ -17,6 +17,7 @@ enum { MOST_ADDRESSES = 8 };
 /* What rank 0 sends. With an empty key, `store` says why it has failed. */
 struct invitation {
     char key[40];
+    uint64_t place;
     char store[STORE_ADDRESS_SIZE];
 };
 _Static_assert(sizeof(struct invitation) <= COURIER_MOST, "it must fit in a note");
@@ -71,6 +72,7 @@ static void host(const uint64_t *places, struct ticket *ticket, struct store_ser
     bool spans_hosts = false;
     for (size_t rank = 1; rank < ticket->ranks; rank++)
         spans_hosts |= places[rank] != places[0];
+    invitation->place = places[0];
     int status = ticket_invent(ticket, &error);
     if (status == 0)
         status = spans_hosts ? serve_on_network(ticket, server, &error)
@@ -82,6 +84,20 @@ static void host(const uint64_t *places, struct ticket *ticket, struct store_ser
 }
 
 /* ---- Every rank's part ---- */
+
+/* Many hosts have a bridge with the same private address, and the key must not be shown to ours. */
+static void drop_own_addresses(char *list)
+{
+    char kept[STORE_ADDRESS_SIZE] = "";
+    char *rest = list;
+    for (const char *text; (text = strsep(&rest, ",")) != NULL;) {
+        union net_address address;
+        if (net_parse(text, &address, NULL) < 0 || !net_is_own(&address) || (!rest && !kept[0]))
+            snprintf(kept + strlen(kept), sizeof kept - strlen(kept), "%s%s", kept[0] ? "," : "",
+                     text);
+    }
+    memcpy(list, kept, sizeof kept);
+}
 
 static int send_for_ticket(struct courier *courier, struct ticket *ticket,
                            struct store_server **server, parcel_error *error)
@@ -110,6 +126,8 @@ static int send_for_ticket(struct courier *courier, struct ticket *ticket,
     if (status == 0 && ticket->key[0] == '\0')
         return fail_peer(error, PARCEL_EJOB, 0, "rank 0 could not serve the job's store: %s",
                          ticket->store);
+    if (status == 0 && received.place != place)
+        drop_own_addresses(ticket->store);
     return status;
 }
 

@@ -127,6 +127,7 @@ void sender_abandon(struct stream *stream)
     /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
     if (sender->seal_word)
         atomic_store((_Atomic uint64_t *)sender->seal_word, 0);
+    atomic_thread_fence(memory_order_seq_cst);
     if (sender->seal_word && !list_empty(&sender->sends) &&
         stream->rail->link->traits.streams_reads)
         post_fence(stream);

@@ -160,9 +160,7 @@ int port_reach_out(parcel_port *port, const union net_address *far, parcel_error
     int status = port_may_use_fabric(&port->asked) && !port->fabric.provider[0]
                      ? add_fabric_late(port, far, error)
                      : 0;
-    union net_address own;
-    bool is_elsewhere = net_route_to(far, &own) && !net_same_host(&own.any, &far->any);
-    bool is_reached_locally = port_wants_local(&port->asked) && !is_elsewhere;
+    bool is_reached_locally = port_wants_local(&port->asked) && net_is_own(far);
     if (status == 0 && port->fabric.stays_on_host && !net_is_loopback(far) && !is_reached_locally)
         status = fail(error, PARCEL_EINVAL,
                       "this port's fabric (%s) cannot reach %s: set its interface option",

@@ -20,10 +20,11 @@ struct parcel_port {
     struct descriptor descriptor;
     struct tethers tethers;
     struct topology topology;
-    struct lock lock; /* for the options, and from here to `regions` */
+    struct lock store_lock;
+    parcel_store *store; /* once asked for */
+    struct lock lock;    /* for the options, and from here to `regions` */
     struct given_job given_job;
     struct job job;
-    parcel_store *store;           /* once asked for */
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     struct list regions;

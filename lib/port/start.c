@@ -217,11 +217,11 @@ int parcel_store_of(parcel_port *port, parcel_store **store, int timeout_ms, par
                        : fail(error, PARCEL_EINVAL, "there is no place for the handle");
     if (status < 0 || !store)
         return status;
-    lock_acquire(&port->lock);
+    lock_acquire(&port->store_lock);
     if (!port->store &&
         (status = job_open_store(&port->job, deadline_after(timeout_ms), &port->store, error)) == 0)
         port->store->chore = (struct store_chore){check_may_wait, keep_moving, port};
     *store = port->store;
-    lock_release(&port->lock);
+    lock_release(&port->store_lock);
     return status;
 }

@@ -82,7 +82,9 @@ static bool take_frame(parcel_store *store, const struct store_frame *frame)
     if (frame->header.op == STORE_FAREWELL) {
         end_connection(store, PARCEL_ESTORE, frame->value);
     } else if (frame->header.op == STORE_ENTRY && frame->header.tag == 0) {
-        if (store->changes.size > STORE_MAX_LAG)
+        if (store->listings > 0)
+            store->listed = store->changes.size;
+        if (store->changes.size > store->listed + STORE_MAX_LAG)
             end_connection(store, PARCEL_ESTORE, "this client fell too far behind");
         return store_write_frame(&store->changes, frame);
     } else if (call && frame->header.op == STORE_ENTRY) {
@@ -217,7 +219,9 @@ int store_call(parcel_store *store, struct store_call *call, parcel_error *error
     if (status < 0)
         return status;
     pthread_mutex_lock(&store->mutex);
+    store->listings += call->request.header.op == STORE_LIST;
     status = run_call(store, call, error);
+    store->listings -= call->request.header.op == STORE_LIST;
     pthread_mutex_unlock(&store->mutex);
     return status;
 }
@@ -239,6 +243,7 @@ int store_take_changes(parcel_store *store, uint64_t deadline, struct bytes *cha
         status = explain_no_answer(store, "a change", error);
     *changes = store->changes;
     store->changes = (struct bytes){0};
+    store->listed = 0;
     pthread_mutex_unlock(&store->mutex);
     return status;
 }

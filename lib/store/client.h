@@ -27,6 +27,8 @@ struct parcel_store {
     pthread_cond_t news;
     bool has_reader;
     struct bytes input, output, changes;
+    unsigned listings; /* under way */
+    size_t listed;     /* of the changes, those that a watch began with, which are no lag */
     struct list calls;
     uint32_t last_tag;
     parcel_error fate; /* its code is 0 while the connection lasts */

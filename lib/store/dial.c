@@ -87,7 +87,9 @@ static int attempt(const struct dialling *dialling, const struct store_address *
                           "cannot make a socket");
     store_tune_socket(dialler);
     int cause = reach(dialler, address, deadline);
-    int status = cause ? fail(why, PARCEL_EAGAIN, "%s", strerror_r(cause, buffer, sizeof buffer))
+    bool has_gone = dialling->was_there && (cause == ECONNREFUSED || cause == ENOENT);
+    int status = cause ? fail(why, has_gone ? PARCEL_ESTORE : PARCEL_EAGAIN, "%s",
+                              strerror_r(cause, buffer, sizeof buffer))
                        : greet(dialler, dialling, deadline, why);
     if (status < 0)
         close(dialler);

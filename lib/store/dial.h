@@ -7,6 +7,7 @@ struct dialling {
     const char *addresses, *access_key;
     bool is_of_host;
     uint64_t deadline;
+    bool was_there; /* so if nothing listens now, it has gone */
 };
 
 /* Returns a socket, or fails as parcel_store_connect does. */

@@ -8,7 +8,8 @@
 #include <string.h>
 
 #define USUAL_CAPACITY GIB
-#define MOST_UNREAD (256 * KIB)
+#define MOST_UNREAD (256 * KIB)        /* before a client is no longer listened to */
+#define MOST_UNREAD_IN_ALL (256 * MIB) /* before such clients are dropped */
 
 int keeper_check_access_key(const char *access_key, parcel_error *error)
 {
@@ -84,6 +85,12 @@ void session_begin(struct session *session, struct keeper *keeper)
     list_init(&session->in_due);
 }
 
+static void count_unread(struct session *session)
+{
+    session->keeper->unread += session->output.size - session->unread;
+    session->unread = session->output.size;
+}
+
 void session_end(struct session *session)
 {
     session->is_finished = true;
@@ -92,6 +99,7 @@ void session_end(struct session *session)
     list_remove(&session->in_due);
     bytes_clear(&session->input);
     bytes_clear(&session->output);
+    count_unread(session);
 }
 
 static void dismiss(struct session *session, const char *why)
@@ -107,10 +115,13 @@ void session_send(struct session *session, struct store_frame frame)
 {
     if (session->is_finished)
         return;
-    if (session->output.size > STORE_MAX_LAG)
+    bool is_change = frame.header.op == STORE_ENTRY && frame.header.tag == 0;
+    bool is_crowded = is_change && session->keeper->unread > MOST_UNREAD_IN_ALL;
+    if (session->output.size > (is_crowded ? MOST_UNREAD + PARCEL_STORE_MAX_VALUE : STORE_MAX_LAG))
         dismiss(session, "this client fell too far behind");
     else if (!store_write_frame(&session->output, &frame))
         dismiss(session, "it is out of memory");
+    count_unread(session);
     list_append_once(&session->keeper->due, &session->in_due);
 }
 
@@ -173,6 +184,7 @@ bool session_wants_input(const struct session *session)
 
 void session_serve(struct session *session)
 {
+    count_unread(session);
     while (session_wants_input(session)) {
         struct store_frame request;
         enum store_parsing parsing = store_parse_frame(

@@ -8,6 +8,7 @@
 struct keeper {
     char access_key[STORE_MAX_ACCESS_KEY + 1];
     size_t capacity, size;
+    size_t unread; /* output, of all the sessions */
     struct table keys, barriers;
     struct list watches;
     struct list due; /* sessions with output, or finished */
@@ -17,6 +18,7 @@ struct keeper {
 struct session {
     struct keeper *keeper;
     struct bytes input, output;
+    size_t unread; /* as last counted */
     struct list waits, claims, watches;
     struct list in_due;
     bool is_trusted, is_of_host;

@@ -25,8 +25,9 @@ int parcel_store_connect(const char *address, const char *access_key, parcel_sto
 {
     if (check_arguments(address, store, error) < 0)
         return PARCEL_EINVAL;
-    return store_open(&(struct dialling){address, access_key, false, deadline_after(timeout_ms)},
-                      store, error);
+    return store_open(
+        &(struct dialling){address, access_key, false, deadline_after(timeout_ms), false}, store,
+        error);
 }
 
 int parcel_store_serve(const char *address, const char *access_key, size_t capacity,
@@ -38,7 +39,7 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
         (status = store_server_open(address, access_key, capacity, &server, error)) == 0 &&
         (status = store_server_start(server, error)) == 0)
         status = store_open(&(struct dialling){store_server_address(server), access_key, true,
-                                               clock_now() + TIME_TO_REACH_OWN_STORE},
+                                               clock_now() + TIME_TO_REACH_OWN_STORE, true},
                             store, error);
     if (status < 0)
         store_server_close(server, 0);
@@ -53,7 +54,7 @@ int parcel_store_duplicate(parcel_store *store, parcel_store **copy, int timeout
     if (check_arguments(store, copy, error) < 0)
         return PARCEL_EINVAL;
     return store_open(&(struct dialling){store->address, store->access_key, store->is_of_host,
-                                         deadline_after(timeout_ms)},
+                                         deadline_after(timeout_ms), true},
                       copy, error);
 }
 

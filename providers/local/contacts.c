@@ -22,6 +22,7 @@ enum {
     POLLS_PER_LOOK = 4096,
     POLLS_PER_LOOK_WITH_COLD = 256,
 };
+#define TIME_FOR_A_SHORTAGE (2 * SECOND)
 #define TIME_TO_COOL (4 * MILLISECOND)
 
 union files_message {
@@ -81,6 +82,20 @@ static struct outbound *outbound_to(struct local *local, struct local_name name)
     return NULL;
 }
 
+/* A peer that has come back may have several inbounds, and any will do to read it by. */
+static void pair_up(struct local *local, struct local_name name)
+{
+    struct outbound *outbound = outbound_to(local, name);
+    if (!outbound)
+        return;
+    outbound->inbound = NULL;
+    list_each (node, &local->inbounds) {
+        struct inbound *inbound = container_of(node, struct inbound, in_link);
+        if (inbound->segment && is_same_name(inbound->name, name))
+            outbound->inbound = inbound;
+    }
+}
+
 int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
 {
     struct local *local = local_of(link);
@@ -94,11 +109,7 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
         list_init(&outbound->in_reading);
         list_init(&outbound->relayed);
         list_append(&local->outbounds, &outbound->in_link);
-        list_each (node, &local->inbounds) {
-            struct inbound *inbound = container_of(node, struct inbound, in_link);
-            if (inbound->segment && is_same_name(inbound->name, wanted))
-                outbound->inbound = inbound;
-        }
+        pair_up(local, wanted);
     }
     outbound->users++;
     *address = (uintptr_t)outbound;
@@ -174,6 +185,10 @@ int contacts_dial(struct local *local, struct outbound *outbound)
     /* Whether a peer that refuses has died or left is for its tether to say. */
     if (cause == EAGAIN || cause == ECONNREFUSED || cause == EPIPE || cause == ETOOMANYREFS)
         return PARCEL_EAGAIN;
+    if (outbound->short_since == 0)
+        outbound->short_since = clock_now();
+    if (clock_now() - outbound->short_since < TIME_FOR_A_SHORTAGE)
+        return PARCEL_EAGAIN;
     errno = cause;
     return fail_errno(&local->link.trouble, PARCEL_ESYSTEM, "cannot make a same-host ring for it");
 }
@@ -181,8 +196,9 @@ int contacts_dial(struct local *local, struct outbound *outbound)
 void contacts_ring_slowly(const struct outbound *outbound)
 {
     /* A socket too full for this byte has others in it. */
-    if (atomic_exchange(&outbound->segment->wants_bell, 0))
-        send(outbound->socket, "", 1, MSG_NOSIGNAL);
+    if (atomic_exchange(&outbound->segment->wants_bell, 0) &&
+        send(outbound->socket, "", 1, MSG_NOSIGNAL) < 0 && errno != EAGAIN && errno != EPIPE)
+        atomic_store(&outbound->segment->wants_bell, 1); /* for the next packet or probe */
 }
 
 /* ---- Inbound ---- */
@@ -201,9 +217,8 @@ static void cool(struct local *local, struct inbound *inbound)
 
 void contacts_drop(struct local *local, struct inbound *inbound)
 {
-    struct outbound *outbound = outbound_to(local, inbound->name);
-    if (outbound && outbound->inbound == inbound)
-        outbound->inbound = NULL;
+    list_remove(&inbound->in_link);
+    pair_up(local, inbound->name);
     if (inbound->segment)
         munmap(inbound->segment, sizeof *inbound->segment);
     if (inbound->pool)
@@ -211,7 +226,6 @@ void contacts_drop(struct local *local, struct inbound *inbound)
     watch(local, EPOLL_CTL_DEL, inbound->socket, 0, NULL);
     hang_up(inbound->socket);
     cool(local, inbound);
-    list_remove(&inbound->in_link);
     local->inbound_count--;
     free(inbound);
 }
@@ -241,13 +255,11 @@ static bool take_hello(struct local *local, struct inbound *inbound, const struc
     inbound->pool = map_safely(files[1], hello->pool_size, PROT_READ);
     inbound->pool_address = hello->pool_address;
     inbound->pool_size = inbound->pool ? hello->pool_size : 0;
-    struct outbound *outbound = outbound_to(local, inbound->name);
-    if (outbound)
-        outbound->inbound = inbound;
+    pair_up(local, inbound->name);
     return true;
 }
 
-/* It is peeked at, so that a shortage of descriptors for its files loses nothing.
+/* It is peeked at, so that a shortage of descriptors or memory loses nothing.
  * False if the inbound must be dropped. */
 static bool hear_hello(struct local *local, struct inbound *inbound)
 {
@@ -265,12 +277,14 @@ static bool hear_hello(struct local *local, struct inbound *inbound)
     if (header && header->cmsg_type == SCM_RIGHTS)
         memcpy(files, CMSG_DATA(&control.header),
                min_u64(header->cmsg_len - CMSG_LEN(0), sizeof files));
-    bool is_cut_short = message.msg_flags & MSG_CTRUNC && files[1] < 0;
-    local->lacks_descriptors |= is_cut_short;
-    bool stays = is_cut_short || (got == sizeof hello && take_hello(local, inbound, &hello, files));
+    bool is_short = message.msg_flags & MSG_CTRUNC && files[1] < 0;
+    errno = 0;
+    bool is_taken = !is_short && got == sizeof hello && take_hello(local, inbound, &hello, files);
+    is_short |= !is_taken && errno == ENOMEM;
+    local->is_short |= is_short;
     close_if_open(files[0]);
     close_if_open(files[1]);
-    return stays;
+    return is_taken || is_short;
 }
 
 static void hear(struct local *local, struct inbound *inbound)
@@ -292,27 +306,26 @@ static void hear(struct local *local, struct inbound *inbound)
 
 static void accept_contacts(struct local *local)
 {
+    struct inbound *inbound = NULL;
     for (int socket;
+         (inbound = malloc(sizeof *inbound)) != NULL &&
          (socket = accept4(local->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)) >= 0;) {
-        pid_t pid = pid_behind(socket);
-        struct inbound *inbound = pid >= 0 ? malloc(sizeof *inbound) : NULL;
-        if (!inbound || !watch(local, EPOLL_CTL_ADD, socket, EPOLLIN | EPOLLET, inbound)) {
-            free(inbound);
-            close(socket);
-            continue;
-        }
-        *inbound = (struct inbound){.socket = socket, .pid = pid};
+        *inbound = (struct inbound){.socket = socket, .pid = pid_behind(socket)};
         list_init(&inbound->in_hot);
         list_append(&local->inbounds, &inbound->in_link);
         local->inbound_count++;
-        hear(local, inbound);
+        if (inbound->pid >= 0 && watch(local, EPOLL_CTL_ADD, socket, EPOLLIN | EPOLLET, inbound))
+            hear(local, inbound);
+        else
+            contacts_drop(local, inbound);
     }
-    local->lacks_descriptors |= errno != EAGAIN;
+    local->is_short |= errno != EAGAIN;
+    free(inbound);
 }
 
 static void try_sockets_again(struct local *local)
 {
-    local->lacks_descriptors = false;
+    local->is_short = false;
     list_each (node, &local->inbounds)
         if (!container_of(node, struct inbound, in_link)->segment)
             hear(local, container_of(node, struct inbound, in_link));
@@ -345,7 +358,7 @@ void contacts_look(struct local *local)
     /* A thread that is asleep was meant to get those. */
     local->link.is_disarmed |= count > 0;
     uint64_t now = clock_roughly_now();
-    if (local->lacks_descriptors && now != local->looked_at)
+    if (local->is_short && now != local->looked_at)
         try_sockets_again(local);
     local->looked_at = now;
     if (now - local->cooled_at >= TIME_TO_COOL)

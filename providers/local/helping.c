@@ -1,10 +1,13 @@
 /* Helps a peer to read our memory: only what is pinned, and only under its key. */
+#include "base/clock.h"
 #include "base/error.h"
 #include "local/state.h"
 
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
+
+#define OFFER_LIFE (50 * MILLISECOND)
 
 int local_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin)
 {
@@ -56,7 +59,9 @@ static enum offer_phase write_across(struct local *local, const struct inbound *
     struct iovec source = {source_of(local, wish), wish.size};
     if (!inbound->pid || !inbound->shares_pids)
         return OFFER_FORBIDDEN;
-    if (!source.iov_base)
+    /* An old offer may be a dead process's, whose pid another now has. */
+    if (!source.iov_base || inbound->has_hung_up ||
+        clock_roughly_now() - inbound->segment->offered_at > OFFER_LIFE)
         return OFFER_FAILED;
     ssize_t put =
         process_vm_writev(inbound->pid, &source, 1, &inbound->segment->offer_target, 1, 0);

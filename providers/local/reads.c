@@ -11,17 +11,18 @@
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 
 #define WORTH_SHARING (12 * KIB)
 #define WORTH_A_BELL (512 * KIB)
 #define TIME_BETWEEN_CHECKS (20 * MILLISECOND) /* on a helper that has not finished */
-#define TIME_TO_REVOKE SECOND
+#define TIME_TO_REVOKE (10 * SECOND)
 
 static void count(struct local *local, enum counter counter, size_t bytes)
 {
-    if (bytes > sizeof(uint64_t)) /* a seal is no payload */
-        local->link.counters->of[counter] += bytes;
+    local->link.counters->of[counter] += bytes;
 }
 
 static struct iovec remote(uint64_t address, size_t size)
@@ -79,19 +80,30 @@ static uint64_t make_offer(struct outbound *outbound, struct iovec into, struct 
                             .is_out = true};
     segment->offer = wish;
     segment->offer_target = into;
+    segment->offered_at = clock_roughly_now();
     atomic_store_explicit(&segment->offer_state, offer->serial | OFFER_OPEN, memory_order_release);
     if (wish.size >= WORTH_A_BELL / 2)
         contacts_ring_if_wanted(outbound);
     return offer->serial | OFFER_OPEN;
 }
 
-/* A thread stops, for a signal or a debugger, only outside a system call. */
-static bool is_halted(pid_t pid, pid_t thread)
+static bool read_thread_file(pid_t pid, pid_t thread, const char *name, char text[static 128])
 {
     char path[64];
+    snprintf(path, sizeof path, "/proc/%d/task/%d/%s", pid, thread, name);
+    return file_read_text(path, text, 128);
+}
+
+/* A thread stops, for a signal or a debugger, only outside a system call. One that is frozen with
+ * its cgroup shows as blocked in none, or in another. */
+static bool is_halted(pid_t pid, pid_t thread)
+{
     char facts[128];
-    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", pid, thread);
-    const char *name_end = file_read_text(path, facts, sizeof facts) ? strrchr(facts, ')') : NULL;
+    if (read_thread_file(pid, thread, "syscall", facts) && facts[0] != 'r' &&
+        strtol(facts, NULL, 10) != SYS_process_vm_writev)
+        return true;
+    const char *name_end =
+        read_thread_file(pid, thread, "stat", facts) ? strrchr(facts, ')') : NULL;
     if (name_end && name_end[1] && name_end[2])
         return strchr("TtZX", name_end[2]);
     return tgkill(pid, thread, 0) != 0 && errno != EPERM;
@@ -125,6 +137,8 @@ static void settle_offer(struct local *local, struct outbound *outbound, struct 
         cause = cross(offer->pid, offer->into, offer->from);
     if (phase == OFFER_DONE)
         count(local, BYTES_READ_SHARED, offer->into.iov_len);
+    if (cause != 0 && outbound->inbound)
+        outbound->inbound->has_crossed = false; /* so that the next attempt can fall back */
     offer->is_forbidden = phase == OFFER_FORBIDDEN;
     offer->op = NULL;
     rings_finish(local, op, cause ? explain(local, cause) : 0);
@@ -266,7 +280,7 @@ bool reads_advance(struct local *local)
     return got_on;
 }
 
-/* Fails with EFABRIC, or with ESTATE if the kernel will not allow it. */
+/* Fails with ESTATE if the kernel will not allow it. */
 static int read_crossed(struct local *local, struct outbound *outbound, void *into,
                         struct wish wish, struct link_op *op)
 {
@@ -278,9 +292,8 @@ static int read_crossed(struct local *local, struct outbound *outbound, void *in
     }
     int cause =
         cross(inbound->pid, (struct iovec){into, wish.size}, remote(wish.address, wish.size));
-    if (cause == ESRCH)
-        return PARCEL_EAGAIN; /* its tether will say why */
-    if (cause == EPERM || cause == ENOSYS || cause == EACCES)
+    /* ESRCH is also the answer for a living process whose first thread has ended. */
+    if (cause == EPERM || cause == ENOSYS || cause == EACCES || cause == ESRCH)
         return PARCEL_ESTATE;
     inbound->has_crossed |= cause == 0;
     count(local, BYTES_READ_CROSSED, wish.size);
@@ -296,7 +309,8 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
     struct inbound *inbound = outbound->inbound;
     struct wish wish = {address, key, into->size};
     if (!inbound)
-        return PARCEL_EAGAIN; /* it has hung up */
+        return PARCEL_EAGAIN;                  /* it has hung up */
+    atomic_thread_fence(memory_order_acquire); /* a seal must be read after what it vouches for */
     uint64_t offset = address - inbound->pool_address;
     if (offset < inbound->pool_size && wish.size <= inbound->pool_size - offset) {
         memcpy(into->data, inbound->pool + offset, wish.size);

@@ -152,9 +152,10 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
     }
     if (unlikely(inbound->has_hung_up) && mark == 0) {
         contacts_drop(local, inbound);
-    } else if (unlikely(helping_is_wanted(inbound)) && event < end) {
+    } else if (unlikely(helping_is_wanted(inbound))) {
         helping_serve(local, inbound);
-        *event++ = (struct link_event){0};
+        if (event < end)
+            *event++ = (struct link_event){0};
     }
     return event;
 }
@@ -216,7 +217,7 @@ bool local_arm(struct link *link)
 {
     struct local *local = local_of(link);
     link->is_disarmed = false;
-    link->needs_naps = local->lacks_descriptors || !list_empty(&local->reading);
+    link->needs_naps = local->is_short || !list_empty(&local->reading);
     local->polls_until_look = 1;
     list_each (node, &local->hot)
         if (!rings_ask_for_bell(container_of(node, struct inbound, in_hot)))

@@ -53,6 +53,7 @@ struct segment {
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t relays_asked;
     _Atomic uint64_t offer_state; /* to write half of a read straight to its target */
     struct wish offer;
+    uint64_t offered_at;       /* roughly */
     struct iovec offer_target; /* the kernel reads it from here, so emptying it revokes the offer */
     _Alignas(2 * CACHE_LINE) struct wish relay_wishes[RELAYS];
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t relays_answered;

@@ -32,6 +32,7 @@ struct outbound {
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
     int socket;
     unsigned users;
+    uint64_t short_since; /* of what it takes to make the segment */
     struct local_name name;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct list in_link;
@@ -74,7 +75,7 @@ struct local {
     size_t hot_count, inbound_count;
     uint64_t cooled_at;
     int listener;
-    bool lacks_descriptors; /* so the sockets are tried again after a nap */
+    bool is_short; /* of descriptors or memory, so the sockets are tried again after a nap */
     struct local_name name;
     struct ids pins;
     struct local_request request;

@@ -87,7 +87,8 @@ static int merit_of(const struct fi_info *info, const struct ofi_request *reques
 {
     enum { PER_STEP_OF_REACH = 1000 };
     int reach = (int)reach_of(info);
-    if (!request->stays_on_host && reach >= REACHES_HOST_BY_IPV6)
+    /* libfabric lists both loopback addresses, whether or not the host has them. */
+    if (reach >= REACHES_HOST_BY_IPV6 && (!request->stays_on_host || !net_is_own(info->src_addr)))
         reach -= REACHES_HOST + 1;
     if (has_host_address(info, request->address))
         reach = REACHES_HOST + 1;

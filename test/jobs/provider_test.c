@@ -47,7 +47,6 @@ SCENARIO_TEST(waiting, busy_lane_does_not_starve_another, 1)
 SCENARIO_TEST(waiting, wake_reaches_every_kind_of_wait, 1)
 
 SCENARIO_TEST(lifetime, send_to_an_absent_rank_does_not_block, 2)
-SCENARIO_TEST(lifetime, missing_ranks_are_named, 4)
 SCENARIO_TEST(lifetime, different_providers_are_refused, 2)
 SCENARIO_TEST(lifetime, wrong_job_key_is_refused, 2)
 SCENARIO_TEST(lifetime, last_parcel_before_close_arrives, 4)
@@ -57,6 +56,11 @@ SCENARIO_TEST(lifetime, buffer_taken_back_is_never_accepted, 2)
 SCENARIO_TEST(lifetime, cycles_leave_nothing_behind, 2)
 SCENARIO_TEST(lifetime, signal_handlers_are_left_alone, 2)
 SCENARIO_TEST(lifetime, two_ports_in_one_process_stay_apart, 2)
+
+SCENARIO_TEST(starting, missing_ranks_are_named, 4)
+SCENARIO_TEST(starting, rank_that_cannot_start_tells_the_others, 3)
+SCENARIO_TEST(starting, store_wait_keeps_the_port_moving, 2)
+SCENARIO_TEST(starting, timer_signals_and_children_do_no_harm, 2)
 
 SCENARIO_TEST(pressure, hoarded_small_parcels_stay_within_budget, many(8))
 SCENARIO_TEST(pressure, hoarded_large_parcels_stay_within_budget, many(8))
@@ -104,7 +108,9 @@ Test(programs, soak)
     expect(run("parcel-run -n %u parcel-bench soak --seconds %d --seed %d", many(8),
                (int)quick_or_thorough(2, 20), (int)test_seed()),
            0, "every byte checked");
-    expect(run("PARCEL_LANES=2 parcel-bench soak --seconds 1 --threads 3 --pollers 2"), 0, "mixed");
+    expect(
+        run("PARCEL_LANES=2 parcel-run -n 2 parcel-bench soak --seconds 1 --threads 3 --pollers 2"),
+        0, "mixed");
 }
 
 Test(programs, work_stealing_counts_queens)

@@ -9,7 +9,7 @@
 /* The command travels in a variable, so that it needs no quoting. `timeout` ends its whole group.
  */
 static const char wrapper[] =
-    "export PATH=\"$BUILD/tools:$BUILD/bench:$PATH\" "
+    "export PATH=\"${TEST_HOSTS:+$SOURCE/test/mixed:}$BUILD/tools:$BUILD/bench:$PATH\" "
     "LD_LIBRARY_PATH=\"$BUILD/lib:$LD_LIBRARY_PATH\" "
     "TEST_DIRECTORY=\"$(mktemp -d)\"; "
     "timeout -k 5 \"$TEST_SECONDS\" sh -c \"$TEST_COMMAND\" 2>&1 </dev/null; "
@@ -23,7 +23,9 @@ const struct outcome *run(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(command, sizeof command, format, arguments);
     va_end(arguments);
-    setenv("BUILD", getenv("TEST_BUILD") ? getenv("TEST_BUILD") : BUILD_DIRECTORY, 1);
+    const char *build = getenv("TEST_BUILD");
+    setenv("BUILD", build ? build : BUILD_DIRECTORY, 1);
+    setenv("SOURCE", SOURCE_DIRECTORY, 1);
     setenv("TEST_COMMAND", command, 1);
     setenv("TEST_SECONDS", quick_or_thorough(0, 1) ? "1800" : is_slow_machine() ? "400" : "100", 0);
 

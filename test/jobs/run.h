@@ -11,8 +11,8 @@ struct outcome {
     char output[32768]; /* both streams */
 };
 
-/* Runs a shell command, with $BUILD set to the build directory, the tools on the PATH, and
- * $TEST_DIRECTORY empty. The result lasts until the next call. */
+/* Runs a shell command, with $SOURCE and $BUILD set to those directories, the tools on the PATH,
+ * and $TEST_DIRECTORY empty. The result lasts until the next call. */
 const struct outcome *run(const char *format, ...) PRINTF_LIKE(1, 2);
 /* `words` must be in its output. */
 void expect(const struct outcome *outcome, int status, const char *words);

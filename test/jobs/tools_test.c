@@ -27,6 +27,119 @@ Test(parcel_run, kills_ranks_that_ignore_a_signal)
     expect(run("parcel-run -n 1 sh -c 'trap \"\" TERM; kill $PPID; exec sleep 500'"), 143, "");
 }
 
+/* Ranks behind shells, with children in sessions of their own. They note all those pids. */
+#define STUBBORN_JOB(flags, last_words)                                                            \
+    "cd $TEST_DIRECTORY; parcel-run -n 4 --grace 200ms " flags                                     \
+    " sh -c '[ $PARCEL_RANK = 1 ] && trap \"\" TERM INT; "                                         \
+    "setsid sleep 500 & echo $$ $! >>pids; " last_words "; sleep 500' "
+#define ALL_STARTED "until [ $(cat pids 2>&- | wc -l) = 4 ]; do sleep 0.02; done"
+#define NONE_LEFT                                                                                  \
+    "for pid in $(cat pids); do ! [ -e /proc/$pid ] || echo $pid is left; done; echo end"
+
+Test(parcel_run, labels_whole_lines_and_leaves_nothing_after_a_failure)
+{
+    expect(run(STUBBORN_JOB(
+               "--label",
+               "for i in 1 2 3; do printf %%0100000d 0; echo $PARCEL_RANK; done; "
+               "echo >>said; if [ $PARCEL_RANK = 2 ]; then until [ $(wc -l <said) = 4 ]; do sleep "
+               "0.02; done; "
+               "printf last >&2; exit 7; fi") ">out 2>&1; echo status $?; grep -cE '^\\[(.)\\] "
+                                              "0*\\1$' out; grep -v 00000 out | sort; " NONE_LEFT),
+           0, "status 7\n12\n[2] last\nparcel-run: rank 2 exited with status 7\nend");
+}
+
+Test(parcel_run, leaves_nothing_however_it_ends)
+{
+    expect(run(STUBBORN_JOB("", ":") "& " ALL_STARTED "; kill $!; wait $!; echo $?; " NONE_LEFT), 0,
+           "143\nend");
+    expect(run(STUBBORN_JOB(
+               "", "(" ALL_STARTED
+                   "; kill -INT $(cut -d\" \" -f4 /proc/$PPID/stat))") "; echo $?; " NONE_LEFT),
+           0, "130\nend");
+    expect(run(STUBBORN_JOB("", ALL_STARTED "; kill -9 $PPID") "; echo $?; " NONE_LEFT), 0,
+           "137\nend");
+    expect(run(STUBBORN_JOB("", ALL_STARTED "; exit") "; echo $?; " NONE_LEFT), 0, "0\nend");
+    expect(
+        run(STUBBORN_JOB("", ":") "& " ALL_STARTED "; kill -9 $!; for pid in $(cat pids); do "
+                                  "while [ -e /proc/$pid ]; do sleep 0.02; done; done; echo end"),
+        0, "end");
+}
+
+Test(parcel_run, has_a_timeout_and_forwards_signals_and_input)
+{
+    expect(run("parcel-run -n 2 --timeout '100 ms' sleep 500"), 124, "its --timeout of 100 ms");
+    expect(
+        run("cd $TEST_DIRECTORY; parcel-run -n 1 sh -c 'trap \"echo got it; exit 0\" USR1; touch "
+            "up; sleep 500 & wait' & "
+            "until [ -e up ]; do sleep 0.02; done; kill -USR1 $!; wait $!"),
+        0, "got it");
+    expect(run("echo words | parcel-run -n 3 --label cat"), 0, "[0] words\n");
+    expect(run("parcel-run -n 2 --label yes | head -1"), 0, "] y");
+}
+
+Test(parcel_run, copes_with_its_readers)
+{
+    expect(run("bash -c 'parcel-run -n 1 seq 3 > >(sleep 0.2; xargs echo read:); wait $!'"), 0,
+           "read: 1 2 3");
+    expect(run("parcel-run -n 1 --label echo words >/dev/full"), 125, "some output was lost");
+    expect(run("cd $TEST_DIRECTORY; parcel-run -n 1 --timeout 0.3 sh -c 'echo $$ >pid; exec yes' "
+               "2>&1 | "
+               "(until [ -s pid ] && ! [ -e /proc/$(cat pid) ]; do sleep 0.02; done; echo ended)"),
+           0, "ended");
+}
+
+Test(parcel_run, crash_is_a_crash_and_leaves_no_file)
+{
+    if (is_slow_machine())
+        cr_skip_test("a sanitizer takes the signal for itself");
+    expect(run("cd $TEST_DIRECTORY; for provider in auto tcp shm; do PARCEL_PROVIDER=$provider "
+               "parcel-run -n 2 "
+               "$BUILD/test/scenarios crash 2>&1; done | uniq -c; echo files: $(ls) end"),
+           0, "3 parcel-run: rank 1 was killed by signal 11 (Segmentation fault)\nfiles: end");
+}
+
+Test(parcel_run, shows_the_key_to_nobody)
+{
+    expect(run("cd $TEST_DIRECTORY; PARCEL_LOG=debug parcel-run -n 2 sh -c 'echo $PARCEL_KEY >key; "
+               "echo $PARCEL_STORE; "
+               "cat /proc/$PPID/cmdline /proc/net/unix; parcel-info options peers' >all 2>&1; "
+               "wc -c <key; grep -caf key all"),
+           1, "33\n0");
+}
+
+#define WITH_STORE                                                                                 \
+    "cd $TEST_DIRECTORY; printf '\\357\\273\\277%%s\\r\\n' $(parcel-store key) >key; mkfifo out; " \
+    "s() { parcel-store --key-file key \"$@\"; }; parcel-store --key-file key serve ./socket "     \
+    ">out & "                                                                                      \
+    "trap \"kill $!\" EXIT; read PARCEL_STORE <out; export PARCEL_STORE; "
+
+Test(parcel_store, serves_scripts)
+{
+    expect(run(WITH_STORE "s set a 1 && s ADD a -3 && printf 'x\\0\\ny' | s set 'b\tc' - && s get "
+                          "'b\tc' | wc -c && "
+                          "s cas a -2 5 && ! s cas a 7 && s list && s delete a; s get a; echo $?"),
+           0,
+           "-2\n4\nparcel-store: key \"a\" holds another value\na\t5\nb\\x09c\tx\\x00\\x0ay\n"
+           "parcel-store: the store has no key \"a\"\n1\n");
+    expect(
+        run(WITH_STORE
+            "s set -- w/--a 1; s watch w/ --timeout 0.5; (s wait k; s barrier b 0 2) & s set k v; "
+            "s barrier b 1 2 && echo passed"),
+        0, "w/--a\t1\npassed");
+    expect(run(WITH_STORE "PARCEL_KEY=other parcel-store list"), 4, "another access key");
+    expect(run(WITH_STORE "head -c 5000000 /dev/zero | s set k -"), 4, "limit of 4 MiB");
+}
+
+Test(parcel_store, explains_a_bad_command_line)
+{
+    expect(run("parcel-store"), 2, "usage:");
+    expect(run("parcel-store serve"), 2, "give the store's key");
+    expect(run("PARCEL_KEY=k parcel-store get k"), 2, "say where the store is");
+    expect(run("parcel-store fetch k"), 2, "there is no command");
+    expect(run("parcel-store set k"), 2, "cannot take 1 arguments");
+    expect(run("parcel-store --timeout soon list"), 2, "--timeout cannot be");
+}
+
 Test(parcel_run, binds_ranks_apart)
 {
     if (strcmp(run("nproc")->output, "1\n") == 0)
@@ -53,22 +166,6 @@ Test(parcel_run, clears_away_the_files_of_killed_ranks)
            0, "");
 }
 
-Test(start, alone_is_a_job_of_one)
-{
-    expect(run("$BUILD/examples/hello"), 0, "rank 0 says hello");
-}
-
-Test(start, half_a_job_is_an_error)
-{
-    expect(run("PARCEL_SIZE=4 $BUILD/examples/hello"), 1,
-           "PARCEL_SIZE is set but PARCEL_RANK is not");
-    expect(run("PARCEL_SIZE=4 PARCEL_RANK=4 PARCEL_STORE=@x PARCEL_KEY=k $BUILD/examples/hello"), 1,
-           "from 0 to 3");
-    expect(run("PARCEL_SIZE=2 PARCEL_RANK=0 PARCEL_STORE=@parcel-test-$$ PARCEL_KEY=k "
-               "$BUILD/examples/hello"),
-           1, "does not answer");
-}
-
 Test(start, names_a_bad_variable)
 {
     expect(run("PARCEL_PROVIDR=tcp $BUILD/examples/hello"), 1,
@@ -86,8 +183,8 @@ Test(start, names_a_missing_provider_and_the_usable_ones)
     expect(outcome, 1, "shm");
     expect(run("PARCEL_PROVIDER=tcp PARCEL_INTERFACE=nowhere0 $BUILD/examples/hello"), 1,
            "has no interface \"nowhere0\"; it has");
-    expect(run("FI_PROVIDER=shm $BUILD/examples/hello"), 1,
-           "the usable providers are shm (with FI_PROVIDER=shm)");
+    expect(run("FI_PROVIDER=shm PARCEL_LISTEN=127.0.0.1:0 $BUILD/examples/hello"), 1,
+           "the usable providers are shm, local (with FI_PROVIDER=shm)");
 }
 
 /* Each either carries a job or says why not. Hardware is left out, as it may reach a network. */
@@ -170,3 +267,12 @@ Test(parcel_bench, has_a_bare_baseline)
            "\"size\": 65536, \"latency_us\"");
     expect(run("parcel-bench-bare stream --provider tcp --sizes 8,1M --iters 300"), 0, "1 MiB");
 }
+
+SCENARIO_TEST(local, forbidden_cross_copies_are_relayed, 2)
+SCENARIO_TEST(local, forbidden_help_leaves_the_reader_to_it, 2)
+SCENARIO_TEST(local, cross_copies_forbidden_later_are_relayed, 2)
+SCENARIO_TEST(local, sender_whose_first_thread_has_ended_is_still_read, 2)
+SCENARIO_TEST(local, cross_copies_can_be_switched_off, 2)
+SCENARIO_TEST(local, pool_chunks_are_read_from_a_mapping, 2)
+SCENARIO_TEST(local, quiet_peers_are_heard_by_a_busy_rank, 8)
+SCENARIO_TEST(local, stopped_helper_never_writes_to_a_returned_buffer, 2)

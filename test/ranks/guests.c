@@ -5,6 +5,8 @@
 #include "pattern.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -18,6 +20,7 @@ static struct board {
     atomic_ulong turn, instances[SERVERS], seen[SERVERS][SERVERS];
 } * board;
 static const char *server_settings = "";
+static const char *server_address = "127.0.0.1:0";
 
 static void serve(void)
 {
@@ -28,7 +31,7 @@ static void serve(void)
 static pid_t start_server(void)
 {
     board = shared_memory(sizeof *board);
-    strcpy(board->addresses[0], "127.0.0.1:0");
+    snprintf(board->addresses[0], sizeof board->addresses[0], "%s", server_address);
     pid_t server = spawn(serve);
     await_outside("listening");
     return server;
@@ -136,8 +139,18 @@ SCENARIO(refusals_name_their_cause)
 
 static size_t victim_size;
 
+/* Under test/hosts, every other pair of victims is on another host than the server. */
+static void move_away(void)
+{
+    char path[256];
+    snprintf(path, sizeof path, "%s/1", getenv("TEST_HOSTS"));
+    CHECK(setns(open(path, O_RDONLY | O_CLOEXEC), CLONE_NEWNET) == 0);
+}
+
 static void be_a_victim(void)
 {
+    if (getenv("TEST_HOSTS") && board->turn / 2 % 2)
+        move_away();
     struct load load = {.request_sizes = {victim_size, 64}, .reply_sizes = {64, victim_size}};
     load.to = become_client("");
     load_start(&load, 2);
@@ -172,6 +185,7 @@ static void be_steady(void)
 {
     struct load load = {.request_sizes = {64, 100000}, .reply_sizes = {100000, 64}};
     load.to = become_client("");
+    census_of(load.to); /* the first reply may open a connection */
     struct census baseline = census_of(load.to);
     load_start(&load, 4);
     signal_outside("steady");
@@ -188,11 +202,16 @@ static void kill_clients(uint64_t count, size_t size, bool at_any_moment)
     uint64_t state = test_seed();
     skip_on_shm();
     victim_size = size;
+    if (getenv("TEST_HOSTS")) {
+        server_address = "10.88.0.1:0";
+        setenv("PARCEL_ACCESS_KEY", "test", 1);
+    }
     pid_t server = start_server();
     pid_t steady = spawn(be_steady);
     await_outside("steady");
     for (uint64_t i = 0; i < count; i++) {
         board->is_loaded = false;
+        board->turn = i;
         pid_t victim = spawn(be_a_victim);
         for (int waited = 0; !board->is_loaded && !(at_any_moment && i % 2);
              waited++, compute_for(1))

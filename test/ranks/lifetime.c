@@ -44,29 +44,10 @@ SCENARIO(send_to_an_absent_rank_does_not_block)
     CHECK_EQUAL(handled, 2 * rank);
 }
 
-SCENARIO(missing_ranks_are_named)
-{
-    if (rank == 1 || rank == 3)
-        return;
-    create("");
-    /* Rank 0 starts after rank 2 has given up, and so finds its card. */
-    if (rank == 0)
-        await_outside("published");
-    int status;
-    for (int timeout_ms = 1000;
-         (status = parcel_start(port, timeout_ms, &error)) == PARCEL_ETIMEDOUT &&
-         !strstr(error.text, "these ranks");
-         timeout_ms *= 2) {
-        finish();
-        create("");
-    }
-    FAILS(status, PARCEL_ETIMEDOUT,
-          rank == 0 ? "these ranks to start: 1, 3" : "these ranks to start: 0, 1, 3");
-    signal_outside("published");
-}
-
 SCENARIO(different_providers_are_refused)
 {
+    if (getenv("TEST_HOSTS"))
+        skip("shm cannot start in a job that spans hosts");
     create(rank == 0 ? "provider=shm" : "provider=tcp");
     FAILS(parcel_start(port, PATIENCE_MS, &error), PARCEL_EJOB,
           rank == 0 ? "but this port uses shm" : "rank 0 uses provider shm");
@@ -76,7 +57,8 @@ SCENARIO(wrong_job_key_is_refused)
 {
     setenv("PARCEL_KEY", "0123456789abcdef0123456789abcdef", 1);
     create("");
-    FAILS(parcel_start(port, PATIENCE_MS, &error), PARCEL_EJOB, "refused PARCEL_KEY");
+    FAILS(parcel_start(port, PATIENCE_MS, &error), PARCEL_EREFUSED,
+          "another access key (PARCEL_KEY)");
 }
 
 static atomic_ulong forwarded;

@@ -105,8 +105,11 @@ static void overwhelm_receiver(size_t size, uint64_t count, uint64_t seconds)
     }
     drain();
     CHECK_EQUAL(handled, rank == 0 ? (ranks - 1) * count : 0);
+    /* The kernel counts the pages of a local sender's pool that were read here as ours too. */
+    uint64_t borrowed =
+        counter("bytes_read_mapped") >= size ? counter("peers_local") * 2 * size : 0;
     if (!is_slow_machine())
-        CHECK_AT_MOST(status_bytes("VmHWM:") - baseline, budget);
+        CHECK_AT_MOST(status_bytes("VmHWM:") - baseline, budget + borrowed);
 }
 
 SCENARIO(hoarded_small_parcels_stay_within_budget)

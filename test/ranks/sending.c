@@ -46,10 +46,11 @@ SCENARIO(each_protocol_really_runs)
         OK(parcel_flush(port, 1, PATIENCE_MS, &error));
         CHECK(counter("packets_injected") > injected || getenv("TEST_NO_INJECT"));
 
-        uint64_t sent = counter("bytes_sent");
+        const char *copied = counter("peers_local") ? "bytes_injected" : "bytes_sent";
+        uint64_t sent = counter(copied);
         OK(parcel_send(port, 1, COUNT, bytes, most_of_a_packet));
         OK(parcel_flush(port, 1, PATIENCE_MS, &error));
-        CHECK(counter("bytes_sent") > sent + most_of_a_packet);
+        CHECK(counter(copied) > sent + most_of_a_packet);
 
         CHECK_EQUAL(counter("packets_gathered"), 0);
         lend_and_flush(bytes, most_of_a_packet);

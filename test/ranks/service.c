@@ -180,7 +180,7 @@ pid_t spawn(void (*run)(void))
 {
     static bool has_loaded_libfabric;
     if (!has_loaded_libfabric) { /* once here, and not in each of hundreds of children */
-        create("");
+        create("listen=127.0.0.1:0");
         start();
         finish();
         has_loaded_libfabric = true;

@@ -1,0 +1,138 @@
+"""What is raced against what, and the running of it."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from contenders import Bench, Entrant, Field, Timed, Workload
+
+KIB, MIB = 1 << 10, 1 << 20
+SWEEP = (8, 64, 512, 2 * KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 64 * MIB)
+OURS = "libparcel"
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    field: str
+    scale: float
+    is_time: bool = False
+
+
+LATENCY = Unit("µs", "latency_us", 1, True)
+MEDIAN = Unit("µs", "p50_us", 1, True)
+TAIL = Unit("µs", "p99_us", 1, True)
+SECONDS = Unit("s", "seconds", 1, True)
+RATE = Unit("M/s", "msgs_per_s", 1e-6)
+BANDWIDTH = Unit("GB/s", "bytes_per_s", 1e-9)
+
+
+@dataclass
+class Race:
+    """The first contender is ours. It is judged against the best of `rivals`; the rest are shown."""
+
+    group: str
+    title: str
+    workload: Workload
+    unit: Unit
+    contenders: dict[str, list[Entrant]]
+    rivals: list[str]
+    samples: dict[tuple[str, int, int], list[float]] = field(default_factory=dict)
+
+    def take_turn(self, turn: int) -> None:
+        order = [(name, *entry) for name, entrants in self.contenders.items() for entry in enumerate(entrants)]
+        for name, setting, entrant in order if turn % 2 else reversed(order):
+            for size, figures in entrant.run(self.workload).items():
+                self.samples.setdefault((name, setting, size), []).append(figures[self.unit.field] * self.unit.scale)
+
+    def merit(self, figures: list[float]) -> float:
+        return statistics.median(figures) * (-1 if self.unit.is_time else 1)
+
+    def figures(self, name: str, size: int) -> list[float]:
+        """One for each turn, under the contender's best setting at that size; or none."""
+        settings = [figures for key, figures in self.samples.items() if (key[0], key[2]) == (name, size)]
+        return max(settings, key=self.merit, default=[])
+
+    def best_rival(self, size: int) -> str:
+        return max(self.rivals, key=lambda name: self.merit(self.figures(name, size)))
+
+    def ratios(self, size: int) -> list[float]:
+        ours, theirs = self.figures(OURS, size), self.figures(self.best_rival(size), size)
+        return [mine / other for mine, other in zip(ours, theirs)]
+
+
+def against_peers(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
+    group, provider = ("tcp", "tcp") if is_tcp else ("same-host", "auto")
+
+    def race(title: str, test: str, sizes: tuple[int, ...], unit: Unit, *flags: str, ours: Bench | None = None) -> Race:
+        windows = [1] if test == "pingpong" else [2, 4] if "--verify" in flags else [1, 64]
+        contenders: dict[str, list[Entrant]] = {OURS: [ours or entrants.parcel(provider)]}
+        if not flags:  # ucx_perftest has no such modes
+            contenders["UCX"] = entrants.ucx(is_tcp)
+        contenders["Open MPI"] = entrants.open_mpi(is_tcp, windows)
+        contenders["MPICH"] = entrants.mpich(is_tcp, windows)
+        rivals = list(contenders)[1:]
+        if not flags:
+            contenders["bare libfabric"] = [entrants.bare("tcp" if is_tcp else "shm")]
+        if not flags and not is_tcp and (unit == BANDWIDTH or (unit == LATENCY and sizes[0] == 8)):
+            contenders["hardware"] = [entrants.limits()]
+        is_sweep = len(sizes) > 1
+        workload = Workload(test, sizes, seconds / 3 if is_sweep else seconds, flags)
+        return Race(f"{group}-sweep" if is_sweep else group, title, workload, unit, contenders, rivals)
+
+    races = [
+        race("8 B latency", "pingpong", (8,), LATENCY),
+        race("64 KiB latency", "pingpong", (64 * KIB,), LATENCY),
+        race("8 B p99 under load", "pingpong", (8,), TAIL, "--load", "64K"),
+        race("8 B rate", "stream", (8,), RATE),
+        race("8 B rate, batching off", "stream", (8,), RATE, ours=entrants.parcel(provider, batching="off")),
+        race("1 MiB, heap", "stream", (MIB,), BANDWIDTH),
+        race("1 MiB, written and read", "stream", (MIB,), BANDWIDTH, "--verify", "--window", "4"),
+        race("latency", "pingpong", SWEEP, LATENCY),
+        race("bandwidth", "stream", SWEEP, BANDWIDTH),
+    ]
+    if not is_tcp:
+        races.insert(6, race("1 MiB, pool", "stream", (MIB,), BANDWIDTH, ours=entrants.parcel(provider, "--memory", "pool")))
+    return races
+
+
+def duel(group: str, title: str, workload: Workload, unit: Unit, ours: Entrant, theirs: Entrant) -> Race:
+    return Race(group, title, workload, unit, {OURS: [ours], "baseline": [theirs]}, ["baseline"])
+
+
+def against_bare(entrants: Field, provider: str, seconds: float) -> list[Race]:
+    def race(title: str, test: str, size: int, unit: Unit, batching: str = "on") -> Race:
+        return duel("libfabric", f"{provider}: {title}", Workload(test, (size,), seconds), unit,
+                    entrants.parcel(provider, batching=batching), entrants.bare(provider))
+
+    return [
+        race("8 B latency", "pingpong", 8, LATENCY),
+        race("8 B rate", "stream", 8, RATE),
+        race("8 B rate, batching off", "stream", 8, RATE, "off"),
+        race("1 MiB", "stream", MIB, BANDWIDTH),
+    ]
+
+
+def against_itself(entrants: Field, seconds: float) -> list[Race]:
+    ping, stream = Workload("pingpong", (8,), seconds), Workload("stream", (8,), seconds)
+    local, tcp, bench = entrants.parcel("auto"), entrants.parcel("tcp"), entrants.program("parcel-bench")
+    crowd = [entrants.program("parcel-run"), "-n", "64"]
+    endpoints = Timed([*crowd, entrants.program("parcel-bench-bare"), "start", "--provider", "tcp"])
+    return [
+        *(duel("features", f"{name}: 8 B call; ping-pong", ping, LATENCY, entrants.parcel(name, test="call"), entrants.parcel(name))
+          for name in ("local", "shm", "tcp")),
+        duel("features", "8 B rate from 8 threads; from one", stream, RATE, entrants.parcel("auto", "--threads", "8"), local),
+        duel("features", "local beside tcp; local alone", ping, MEDIAN, Bench([bench], test="mixed", provider="local beside tcp"), local),
+        duel("features", "tcp under local load; tcp alone", ping, MEDIAN, Bench([bench], test="mixed", provider="tcp under local load"), tcp),
+        *(duel("start", f"64 ranks on {name}; 64 bare endpoints", ping, SECONDS, Timed([*crowd, bench, "start", "--provider", name]), endpoints)
+          for name in ("auto", "tcp")),
+    ]
+
+
+def all_races(entrants: Field, seconds: float) -> list[Race]:
+    return [
+        *against_peers(entrants, False, seconds),
+        *against_peers(entrants, True, seconds),
+        *against_bare(entrants, "shm", seconds),
+        *against_bare(entrants, "tcp", seconds),
+        *against_itself(entrants, seconds),
+    ]

@@ -1,0 +1,235 @@
+/* What only the same-host link does. */
+#include "service.h"
+
+#include "base/clock.h"
+#include "pattern.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+enum { CHECKED, FETCHED, MARKER = 0xee };
+
+static atomic_ulong handled, completed, released;
+
+static void install(struct sock_filter *program, unsigned short length)
+{
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}) != 0)
+        skip("this needs seccomp filters");
+}
+
+/* The kernel answers the system call with `action` from now on. */
+static void filter_call(unsigned call, unsigned action)
+{
+    struct sock_filter program[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, action),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    install(program, count_of(program));
+}
+
+static void check_chunk(parcel *p, void *arg)
+{
+    (void)arg;
+    CHECK(pattern_holds(parcel_chunks(p)->data, parcel_chunks(p)->size, parcel_source(p)));
+    handled++;
+}
+
+static void lend(parcel_action action, void *data, size_t size)
+{
+    uint64_t wanted = completed + 1;
+    pattern_fill(data, size, rank);
+    post((parcel_message){.to = 1 - rank,
+                          .action = action,
+                          .chunks = &(parcel_chunk){.data = data, .size = size},
+                          .chunk_count = 1,
+                          .completion = count_success(&completed)});
+    await_count(&completed, wanted);
+}
+
+static void exchange_every_size(const char *settings)
+{
+    size_t largest = is_slow_machine() ? 4 * MIB : 64 * MIB;
+    void *bytes = malloc(largest + 1);
+    uint64_t count = 0;
+    CHECK(bytes);
+    create(settings);
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+    for (size_t size = 8; size <= largest; size *= 2, count++)
+        lend(CHECKED, bytes, size + size / 8 % 3 % 2);
+    drain();
+    CHECK_EQUAL(handled, count);
+    free(bytes);
+}
+
+SCENARIO(forbidden_cross_copies_are_relayed)
+{
+    filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
+    filter_call(SYS_process_vm_writev, SECCOMP_RET_ERRNO | EPERM);
+    exchange_every_size("");
+    CHECK(counter("bytes_read_relayed") == counter("bytes_read") && counter("bytes_read") > 0);
+}
+
+SCENARIO(forbidden_help_leaves_the_reader_to_it)
+{
+    filter_call(SYS_process_vm_writev, SECCOMP_RET_ERRNO | EPERM);
+    exchange_every_size("");
+    CHECK_EQUAL(counter("bytes_read_shared"), 0);
+}
+
+SCENARIO(cross_copies_forbidden_later_are_relayed)
+{
+    static unsigned char bytes[MIB];
+    exchange_every_size("");
+    filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
+    lend(CHECKED, bytes, sizeof bytes);
+    drain();
+    CHECK(counter("bytes_read_relayed") >= sizeof bytes);
+}
+
+static void *carry_on(void *arg)
+{
+    (void)arg;
+    exchange_every_size("");
+    finish();
+    _exit(0);
+}
+
+SCENARIO(sender_whose_first_thread_has_ended_is_still_read)
+{
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, carry_on, NULL) == 0);
+    pthread_exit(NULL);
+}
+
+SCENARIO(cross_copies_can_be_switched_off)
+{
+    filter_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
+    filter_call(SYS_process_vm_writev, SECCOMP_RET_KILL_PROCESS);
+    exchange_every_size("cross_memory=off");
+}
+
+SCENARIO(pool_chunks_are_read_from_a_mapping)
+{
+    create("");
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+    void *block = parcel_alloc(port, MIB);
+    lend(CHECKED, block, MIB);
+    drain();
+    parcel_free(port, block);
+    CHECK(counter("bytes_read_mapped") >= MIB && counter("peers_local") == 1);
+    CHECK_EQUAL(entries_in("/dev/shm", "parcel-ring") + entries_in("/dev/shm", "parcel-pool"), 0);
+}
+
+/* With more peers than are always polled, the quiet ones must ring. */
+SCENARIO(quiet_peers_are_heard_by_a_busy_rank)
+{
+    create("");
+    OK(parcel_on(port, CHECKED, count_parcel, &handled));
+    start();
+    for (uint64_t round = 1; round <= 10; round++) {
+        if (rank != 0) {
+            await_count(&handled, round);
+            compute_for(15);
+        }
+        for (parcel_peer to = 0; to < ranks; to++)
+            if ((rank == 0) != (to == 0))
+                post((parcel_message){.to = to, .flags = PARCEL_NOW});
+        for (uint64_t end = deadline_after(PATIENCE_MS);
+             rank == 0 && handled < round * (ranks - 1);)
+            CHECK(parcel_progress(port, 0) >= 0 && clock_now() < end);
+    }
+}
+
+/* ---- A helper that stops with the offer in its hand ---- */
+
+static unsigned char target[MIB];
+static pid_t helper;
+
+/* Stands for a stop just before the system call: on waking, it makes the call as it was meant. */
+static void stop_then_write(int number, siginfo_t *info, void *context)
+{
+    (void)number, (void)info;
+#if defined(__x86_64__)
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    signal_outside("stopping");
+    raise(SIGSTOP);
+    /* The filter lets this pass, since its count of sources is not 1. */
+    struct iovec sources[] = {*(struct iovec *)registers[REG_RSI], {0}}; // NOLINT(*-int-to-ptr)
+    registers[REG_RAX] =
+        syscall(SYS_process_vm_writev, registers[REG_RDI], sources, 2, registers[REG_R10], 1, 0);
+    signal_outside("resumed");
+#else
+    (void)context;
+#endif
+}
+
+static void trap_own_help(void)
+{
+    struct sock_filter program[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 1, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    CHECK(sigaction(SIGSYS,
+                    &(struct sigaction){.sa_sigaction = stop_then_write, .sa_flags = SA_SIGINFO},
+                    NULL) == 0);
+    install(program, count_of(program));
+}
+
+static void check_and_mark(const parcel_error *failure, void *arg)
+{
+    (void)arg;
+    CHECK(!failure && pattern_holds(target, sizeof target, 0));
+    memset(target, MARKER, sizeof target);
+    released++;
+    if (!was_signalled("stopping"))
+        return;
+    while (!was_signalled("resumed")) {
+        CHECK(kill(helper, SIGCONT) == 0);
+        compute_for(1);
+    }
+    CHECK(target[0] == MARKER && memcmp(target, target + 1, sizeof target - 1) == 0);
+}
+
+static void fetch_to_target(parcel *p, void *arg)
+{
+    (void)arg;
+    OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target},
+                    &(parcel_completion){.done = check_and_mark}));
+}
+
+SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)
+{
+#if !defined(__x86_64__)
+    skip("this is written for x86-64");
+#endif
+    publish_pid();
+    helper = pid_of_rank(0);
+    if (rank == 0)
+        trap_own_help();
+    create("spin=1s");
+    OK(parcel_on_body(port, FETCHED, fetch_to_target, NULL));
+    start();
+    for (uint64_t end = deadline_after(20000);
+         rank == 0 && !was_signalled("resumed") && clock_now() < end;)
+        lend(FETCHED, target, sizeof target);
+    drain();
+    if (!was_signalled("resumed"))
+        skip("no read was shared: the kernel forbids it, or there is one core");
+    CHECK(rank == 0 || released > 0);
+}

@@ -9,6 +9,7 @@
 #include "base/list.h"
 
 #include <parcel/parcel.h>
+#include <stdatomic.h>
 #include <sys/uio.h>
 
 enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 2 };
@@ -113,7 +114,9 @@ struct link {
     int descriptor;   /* readable when an armed link has work, or -1 */
     bool needs_naps;  /* nothing tells a sleeper of a packet, so it must wake up and look */
     bool has_nothing; /* a link may set this to be skipped by idle polls */
-    bool is_disarmed; /* since `arm`, it has got work that its descriptor will not show */
+    bool may_linger;  /* the next poll may wait a moment for a packet, as its caller would spin */
+    atomic_bool has_woken_a_peer; /* and had no packet since; readable with no lock */
+    bool is_disarmed;          /* since `arm`, it has got work that its descriptor will not show */
     struct counters *counters; /* its lane's */
     unsigned char name[LINK_MAX_NAME];
     size_t name_size;

@@ -66,7 +66,10 @@ class Timed:
 
 @dataclass(frozen=True)
 class Ucx:
-    """ucx_perftest's active messages. It cannot stop by the clock, so it is told how many."""
+    """ucx_perftest's active messages. It cannot stop by the clock, so it is told how many.
+
+    -y has it deliver each message into the receiver's buffer, as all the others do.
+    """
 
     program: str
     variables: dict[str, str]
@@ -80,7 +83,7 @@ class Ucx:
             each = (self.microseconds + size / 6000) * (2 if is_latency else 1)
             count = max(int(workload.seconds * 1e6 / each), 4)
             test = "ucp_am_lat" if is_latency else "ucp_am_bw"
-            lines.append(f"{size} -t {test} -s {size} -n {count} -w {max(count // 4, 2)}\n")
+            lines.append(f"{size} -t {test} -s {size} -n {count} -w {max(count // 4, 2)} -y\n")
         return "".join(lines)
 
     def await_listener(self, server: "subprocess.Popen[bytes]") -> None:

@@ -43,7 +43,8 @@ static const struct option table[] = {
     {FIELD(bind_pollers), SWITCH, "on", 0, 1,
      "bind each polling thread to a core, if the process has cores to spare"},
     {FIELD(spin), DURATION, "200 us", 0, 10 * SECOND,
-     "how long an idle thread polls before it sleeps; 16 times that during a transfer"},
+     "how long an idle thread polls before it sleeps; 16 times that during a transfer, or while a "
+     "peer wakes"},
     {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
     {FIELD(cross_memory), SWITCH, "on", 0, 1,
      "let the local link copy straight between processes, where the kernel allows"},

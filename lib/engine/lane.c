@@ -255,6 +255,16 @@ static bool has_work(struct lane *lane)
            atomic_load(&lane->chores);
 }
 
+void lane_allow_lingering(struct lane *lane)
+{
+    struct link *local = lane->rails[RAIL_LOCAL].link;
+    if (local && lane->pass < lane->local_busy_until)
+        local->may_linger =
+            !has_work(lane) &&
+            (lane->fabric_due_at != 0 ||
+             !atomic_load_explicit(&lane->engine->peers.need_fabric, memory_order_relaxed));
+}
+
 bool lane_arm(struct lane *lane, struct rest *rest)
 {
     if (has_work(lane))

@@ -76,6 +76,8 @@ int lane_add_link(struct lane *lane, int rail, struct link *link, parcel_error *
 /* One pass: polls the links, runs callbacks, and sends what is due. It leaves the lock while user
  * code runs. Returns whether anything got done. */
 bool lane_progress(struct lane *lane);
+/* For a caller that will spin on this lane alone if the next pass finds nothing. */
+void lane_allow_lingering(struct lane *lane);
 /* Takes in what the links have, and runs no callback. */
 void lane_poll(struct lane *lane);
 /* The sending part of a pass alone. */

@@ -30,7 +30,7 @@ void waiting_destroy(struct waiting *waiting)
     sleepers_destroy(&waiting->sleepers);
 }
 
-bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
+static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists, bool lingers)
 {
     struct engine *engine = waiting->engine;
     bool got_on = false;
@@ -42,6 +42,8 @@ bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
             continue;
         if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
             lane->armed = false;
+        if (lingers)
+            lane_allow_lingering(lane);
         bool lane_got_on = lane_progress(lane);
         lane_unlock(lane);
         if (lane_got_on)
@@ -49,6 +51,11 @@ bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
         got_on |= lane_got_on;
     }
     return got_on;
+}
+
+bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
+{
+    return pass(waiting, lanes, insists, false);
 }
 
 uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes)
@@ -125,13 +132,18 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
 }
 
 /* A large transfer raises no event until it ends, and waking for each part would slow its sender.
- */
+ * A peer may take longer to wake than we spin, and two such would then sleep at every parcel. */
 static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
 {
     const struct engine *engine = waiting->engine;
-    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step)
-        if (atomic_load_explicit(&engine->lanes[index].transfers, memory_order_relaxed) > 0)
+    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step) {
+        struct lane *lane = &engine->lanes[index];
+        struct link *local = lane->rails[RAIL_LOCAL].link;
+        if (atomic_load_explicit(&lane->transfers, memory_order_relaxed) > 0 ||
+            (local && !waiting->is_oversubscribed &&
+             atomic_load_explicit(&local->has_woken_a_peer, memory_order_relaxed)))
             return engine->options.spin * SPINS_PER_TRANSFER;
+    }
     return engine->options.spin;
 }
 
@@ -142,11 +154,13 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
     uint64_t deadline = deadline_after(wait->timeout_ms);
     uint64_t pure_spin =
         waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
+    bool has_one_lane = wait->lanes.first + wait->lanes.step >= waiting->engine->lane_count;
     unsigned spins_left = 0;
     for (unsigned passes = 1;; passes++) {
         /* Insisting now and then keeps other threads from shutting a lane's progress out. */
-        bool got_on = waiting_pass(waiting, wait->lanes,
-                                   spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0);
+        bool got_on =
+            pass(waiting, wait->lanes, spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0,
+                 has_one_lane && spins_left > 0);
         if (wait->until(wait->arg))
             return true;
         if (got_on) {

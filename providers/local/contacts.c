@@ -105,7 +105,7 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
     if (!outbound) {
         if ((outbound = malloc(sizeof *outbound)) == NULL)
             return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-        *outbound = (struct outbound){.socket = -1, .name = wanted};
+        *outbound = (struct outbound){.socket = -1, .name = wanted, .local = local};
         list_init(&outbound->in_reading);
         list_init(&outbound->relayed);
         list_append(&local->outbounds, &outbound->in_link);
@@ -138,7 +138,7 @@ static bool say_hello(const struct local *local, const struct outbound *outbound
 {
     const struct local_request *request = &local->request;
     struct hello hello = {local->name, outbound->name.secret, (uintptr_t)request->pool_base,
-                          request->pool_size, getpid()};
+                          request->pool_size, local->pid};
     int files[] = {file, request->pool_file};
     size_t files_size = (request->pool_file < 0 ? 1 : 2) * sizeof(int);
     union files_message control;
@@ -195,6 +195,7 @@ int contacts_dial(struct local *local, struct outbound *outbound)
 
 void contacts_ring_slowly(const struct outbound *outbound)
 {
+    atomic_store_explicit(&outbound->local->link.has_woken_a_peer, true, memory_order_relaxed);
     /* A socket too full for this byte has others in it. */
     if (atomic_exchange(&outbound->segment->wants_bell, 0) &&
         send(outbound->socket, "", 1, MSG_NOSIGNAL) < 0 && errno != EAGAIN && errno != EPIPE)

@@ -70,13 +70,24 @@ static enum offer_phase write_across(struct local *local, const struct inbound *
     return put == (ssize_t)wish.size ? OFFER_DONE : OFFER_FAILED;
 }
 
+/* Remembered, since it is a system call. A child process inherits the memory, but not the id. */
+static pid_t own_thread(const struct local *local)
+{
+    static _Thread_local pid_t process, thread;
+    if (process != local->pid) {
+        process = local->pid;
+        thread = gettid();
+    }
+    return thread;
+}
+
 static void take_offer(struct local *local, const struct inbound *inbound)
 {
     _Atomic uint64_t *state = &inbound->segment->offer_state;
     uint64_t open = atomic_load(state);
     if ((open & OFFER_PHASE_MASK) != OFFER_OPEN)
         return;
-    uint64_t ours = (uint64_t)gettid() << 32 | (uint32_t)(open - OFFER_OPEN);
+    uint64_t ours = (uint64_t)own_thread(local) << 32 | (uint32_t)(open - OFFER_OPEN);
     if (atomic_compare_exchange_strong(state, &open, ours | OFFER_TAKEN))
         atomic_store_explicit(state, ours | write_across(local, inbound), memory_order_release);
 }

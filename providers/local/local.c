@@ -4,12 +4,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* docs/providers.md gives the reasons for the figures. */
 static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =
-        min_u64(request->packet_size ? request->packet_size : 16 * KIB + 256, LOCAL_MAX_PACKET);
+        min_u64(request->packet_size ? request->packet_size : 8 * KIB + 256, LOCAL_MAX_PACKET);
     return (struct link_traits){.inject_size = packet_size,
                                 .packet_size = packet_size,
                                 .batch_size = min_u64(8 * KIB, packet_size),
@@ -56,6 +57,7 @@ static int open_one(const struct local_request *request, struct link **link, par
                                      .descriptor = -1,
                                      .name_size = sizeof local->name},
                             .polls_until_look = 1,
+                            .pid = getpid(),
                             .listener = -1,
                             .request = *request};
     struct list *lists[] = {&local->hot, &local->finished, &local->reading, &local->inbounds,

@@ -15,7 +15,7 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#define WORTH_SHARING (12 * KIB)
+#define WORTH_SHARING (24 * KIB)
 #define WORTH_A_BELL (512 * KIB)
 #define TIME_BETWEEN_CHECKS (20 * MILLISECOND) /* on a helper that has not finished */
 #define TIME_TO_REVOKE (10 * SECOND)

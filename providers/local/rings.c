@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_BUFFERS = 256, POLLS_PER_CLOCK_READING = 4 };
+enum { MOST_BUFFERS = 256, POLLS_PER_CLOCK_READING = 4, GLANCES_PER_LINGER = 24 };
 
 /* ---- Sending ---- */
 
@@ -18,8 +18,7 @@ static bool has_room(const struct outbound *outbound, size_t size)
 
 /* The consumer's totals are read only when the last ones seen have been used up. A false one can do
  * no more than garble what that consumer gets. */
-__attribute__((noinline)) static int find_room(struct local *local, struct outbound *outbound,
-                                               size_t size)
+static int find_room(struct local *local, struct outbound *outbound, size_t size)
 {
     int status = outbound->segment ? 0 : contacts_dial(local, outbound);
     if (status < 0)
@@ -49,13 +48,41 @@ static inline void publish(struct outbound *outbound, size_t size)
     contacts_ring_if_wanted(outbound);
 }
 
+__attribute__((noinline)) static int put(struct local *local, struct outbound *outbound,
+                                         const struct link_piece *pieces, size_t count)
+{
+    size_t size = pieces[0].size + (count > 1 ? pieces[1].size : 0);
+    int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
+    if (status < 0)
+        return status;
+    unsigned char *at = claim(outbound, size);
+    for (size_t i = 0; i < count; i++)
+        at = mempcpy(at, pieces[i].data, pieces[i].size);
+    publish(outbound, size);
+    return 0;
+}
+
+/* The packet has only just been written, and wider loads would have to wait for those stores. */
+static inline void copy_words(unsigned char *to, const unsigned char *from, size_t size)
+{
+#pragma GCC unroll 7
+    for (size_t done = 0; done < CELL_BYTES; done += sizeof(uint64_t)) {
+        uint64_t word;
+        if (done >= size)
+            return;
+        memcpy(&word, from + done, sizeof word);
+        memcpy(to + done, &word, sizeof word);
+    }
+}
+
 int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
 {
     struct outbound *outbound = outbound_at(to);
-    int status = likely(has_room(outbound, size)) ? 0 : find_room(local_of(link), outbound, size);
-    if (status < 0)
-        return status;
-    memcpy(claim(outbound, size), data, size);
+    if (unlikely(size > CELL_BYTES || size % sizeof(uint64_t) != 0 ||
+                 outbound->cells_sent == outbound->cells_allowed))
+        return put(local_of(link), outbound, &(struct link_piece){without_const(data), size, NULL},
+                   1);
+    copy_words(claim(outbound, size), data, size);
     publish(outbound, size);
     return 0;
 }
@@ -70,17 +97,10 @@ void rings_finish(struct local *local, struct link_op *op, int status)
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op)
 {
-    struct outbound *outbound = outbound_at(to);
-    size_t size = pieces[0].size + (count > 1 ? pieces[1].size : 0);
-    int status = has_room(outbound, size) ? 0 : find_room(local_of(link), outbound, size);
-    if (status < 0)
-        return status;
-    unsigned char *at = claim(outbound, size);
-    for (size_t i = 0; i < count; i++)
-        at = mempcpy(at, pieces[i].data, pieces[i].size);
-    publish(outbound, size);
-    rings_finish(local_of(link), op, 0);
-    return 0;
+    int status = put(local_of(link), outbound_at(to), pieces, count);
+    if (status == 0)
+        rings_finish(local_of(link), op, 0);
+    return status;
 }
 
 /* ---- Receiving ---- */
@@ -126,9 +146,10 @@ static inline struct link_packet *take_packet(struct local *local, struct inboun
     struct segment *segment = inbound->segment;
     struct local_buffer *buffer = local->spare;
     local->spare = buffer->next_spare;
+    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
     buffer->packet.size = size <= LOCAL_MAX_PACKET ? size : 0;
     if (likely(buffer->packet.size <= CELL_BYTES)) {
-        memcpy(buffer->bytes, next_cell(inbound)->bytes, CELL_BYTES);
+        memcpy(buffer->bytes, (void *)next_cell(inbound), sizeof(struct cell));
     } else {
         uint32_t place = segment_place(inbound->bytes_taken, size);
         memcpy(buffer->bytes, segment->bytes + place % SEGMENT_BYTES, size);
@@ -149,7 +170,12 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
         if (bytes >= LOCAL_MAX_PACKET / 2 || (unlikely(!local->spare) && !add_buffer(local)))
             break;
         *event++ = (struct link_event){.packet = take_packet(local, inbound, mark >> 32)};
+        /* Looking at the next cell can miss the cache, and a packet after a gap is seldom followed.
+         */
+        if (inbound->was_empty)
+            break;
     }
+    inbound->was_empty = mark == 0;
     if (unlikely(inbound->has_hung_up) && mark == 0) {
         contacts_drop(local, inbound);
     } else if (unlikely(helping_is_wanted(inbound))) {
@@ -175,6 +201,19 @@ __attribute__((noinline)) static int take_finished(struct local *local, struct l
     return count;
 }
 
+/* A packet is seen sooner from this loop than from the caller's, which is many times longer. */
+static inline void linger(struct local *local)
+{
+    struct list *node = &local->hot;
+    for (int glances = 0; glances < GLANCES_PER_LINGER; glances++) {
+        node = node->next == &local->hot ? local->hot.next : node->next;
+        const struct inbound *inbound = container_of(node, struct inbound, in_hot);
+        if (next_mark(inbound) || helping_is_wanted(inbound))
+            return;
+        cpu_relax(); /* which also spares a flush of the pipeline when the cell does change */
+    }
+}
+
 int local_poll(struct link *link, struct link_event *events, int most)
 {
     struct local *local = local_of(link);
@@ -187,7 +226,10 @@ int local_poll(struct link *link, struct link_event *events, int most)
         event += take_finished(local, events, (most + 1) / 2);
         if (event == events + most || (event > events && event[-1].status < 0))
             return (int)(event - events);
+    } else if (link->may_linger && local->hot_count > 0) {
+        linger(local);
     }
+    link->may_linger = false;
     list_each (node, &local->hot) {
         event =
             poll_inbound(local, container_of(node, struct inbound, in_hot), event, events + most);
@@ -217,6 +259,7 @@ bool local_arm(struct link *link)
 {
     struct local *local = local_of(link);
     link->is_disarmed = false;
+    link->has_woken_a_peer = false;
     link->needs_naps = local->is_short || !list_empty(&local->reading);
     local->polls_until_look = 1;
     list_each (node, &local->hot)

@@ -17,7 +17,7 @@ struct inbound {
     struct list in_hot; /* while it is polled; otherwise its producer rings */
     struct list in_link;
     int socket;
-    bool has_hung_up;
+    bool was_empty, has_hung_up;
     struct local_name name;
     pid_t pid;        /* 0 if its memory cannot be copied across */
     bool has_crossed; /* so the kernel allows it */
@@ -34,6 +34,7 @@ struct outbound {
     unsigned users;
     uint64_t short_since; /* of what it takes to make the segment */
     struct local_name name;
+    struct local *local;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct list in_link;
 
@@ -74,6 +75,7 @@ struct local {
     struct list inbounds, outbounds;
     size_t hot_count, inbound_count;
     uint64_t cooled_at;
+    pid_t pid;
     int listener;
     bool is_short; /* of descriptors or memory, so the sockets are tried again after a nap */
     struct local_name name;

@@ -201,13 +201,14 @@ SCENARIO(timer_signals_and_children_do_no_harm)
 
 SCENARIO(crash)
 {
-    start_with_store();
-    barrier();
+    create("");
+    start();
     if (rank == 1) {
         CHECK(setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}) == 0);
         raise(SIGSEGV);
     }
-    parcel_wait(port, NULL, NULL, PATIENCE_MS);
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, "peer 1 is lost");
+    port = NULL;
 }
 
 /* ---- Strangers ---- */

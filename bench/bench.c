@@ -57,7 +57,7 @@ void bench_await(const struct bench *bench, bool (*until)(void *arg), void *arg,
 {
     uint64_t earlier = UINT64_MAX;
     uint64_t packets = 0;
-    while (parcel_wait(bench->port, until, arg, PATIENCE_MS / 2) < 0) {
+    while (parcel_wait(bench->port, until, arg, PATIENCE_MS / 2, NULL) < 0) {
         parcel_counter(bench->port, "packets_received", &packets);
         if (packets == earlier)
             bench_fail(bench, "timed out waiting for %s", what);

@@ -24,6 +24,8 @@ void soak_run(struct bench *bench);
 void idle_run(struct bench *bench);
 void call_run(struct bench *bench);
 void mixed_run(struct bench *bench);
+void flow_run(struct bench *bench);
+void updates_run(struct bench *bench);
 
 void bench_start(struct bench *bench);
 /* The same, for a test that needs two ranks. */

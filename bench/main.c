@@ -13,6 +13,8 @@ static const char usage[] =
     "  pingpong   half a round trip between two ranks: mean, p50 and p99\n"
     "  stream     one way, timed until the last parcel has been handled\n"
     "  call       half the round trip of a call, and the rate of many at a time\n"
+    "  flow       as stream, but as items along a route into a queue\n"
+    "  updates    random updates of a table that all the ranks share, each sent by itself\n"
     "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
     "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
     "  start      only starts, passes a barrier and closes, for you to time\n"
@@ -85,7 +87,7 @@ int main(int argc, char **argv)
     static void (*const tests[])(struct bench *) = {
         [TEST_PINGPONG] = pair_run, [TEST_STREAM] = pair_run, [TEST_SOAK] = soak_run,
         [TEST_IDLE] = idle_run,     [TEST_CALL] = call_run,   [TEST_START] = bench_start,
-        [TEST_MIXED] = mixed_run};
+        [TEST_MIXED] = mixed_run,   [TEST_FLOW] = flow_run,   [TEST_UPDATES] = updates_run};
     tests[bench.settings.test](&bench);
     parcel_error error;
     bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);

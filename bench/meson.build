@@ -5,13 +5,15 @@ parcel_bench = executable(
   'parcel-bench',
   'bench.c',
   'call.c',
+  'flow.c',
   'idle.c',
   'main.c',
   'mixed.c',
   'pair.c',
   'soak.c',
-  link_with: [shared_parcel, bench_common],
-  dependencies: tool_dep,
+  'updates.c',
+  link_with: bench_common,
+  dependencies: [tool_dep, flow_dep],
   install: true,
   install_rpath: tool_rpath,
 )
@@ -27,4 +29,5 @@ parcel_bench_bare = executable(
 executable('parcel-bench-limits', 'limits.c', link_with: bench_common, dependencies: tool_dep)
 foreach name, mpi : mpis
   executable('parcel-bench-' + name, 'mpi.c', link_with: bench_common, dependencies: [tool_dep, mpi])
+  executable('parcel-updates-' + name, 'mpi_updates.c', link_with: bench_common, dependencies: [tool_dep, mpi])
 endforeach

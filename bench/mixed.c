@@ -141,7 +141,7 @@ static void follow(struct bench *bench)
     if (!far || parcel_set(far, "provider", "tcp", &error) < 0 ||
         parcel_set_job(far, 0, 1, NULL, NULL, &error) < 0 ||
         parcel_on(far, BALL, return_ball, far) < 0 || parcel_start(far, PATIENCE_MS, &error) < 0 ||
-        parcel_connect(far, address, &leader, PATIENCE_MS, &error) < 0)
+        parcel_connect(far, address, 0, &leader, PATIENCE_MS, &error) < 0)
         bench_fail(bench, "%s", error.text);
     bench_await(bench, is_far_wanted, NULL, "rank 0");
     for (unsigned turn = 0; !must_stop; turn++)

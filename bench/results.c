@@ -40,6 +40,11 @@ static struct figures figures_of(const struct settings *settings, const struct r
     return figures;
 }
 
+static bool is_checked(const struct settings *settings)
+{
+    return settings->verify || settings->test == TEST_SOAK || settings->test == TEST_UPDATES;
+}
+
 static void print_json_text(const char *name, const char *text)
 {
     printf(", \"%s\": \"", name);
@@ -72,8 +77,7 @@ static void print_json(const struct settings *settings, const struct result *res
     printf(", \"msgs_per_s\": %.1f, \"bytes_per_s\": %.1f, \"parcels\": %" PRIu64
            ", \"seconds\": %.6f, \"verified\": %s",
            figures.msgs_per_s, figures.bytes_per_s, result->parcels,
-           (double)result->nanoseconds / 1e9,
-           settings->verify || settings->test == TEST_SOAK ? "true" : "false");
+           (double)result->nanoseconds / 1e9, is_checked(settings) ? "true" : "false");
     puts("}");
 }
 
@@ -83,8 +87,7 @@ static void print_row(const struct settings *settings, const struct result *resu
     bool has_latency = result->sample_count > 0;
     if (is_first) {
         printf("%s over %s (%s), %zu ranks%s\n", settings->test_name, result->provider,
-               result->fabric, result->ranks,
-               settings->verify || settings->test == TEST_SOAK ? ", every byte checked" : "");
+               result->fabric, result->ranks, is_checked(settings) ? ", every byte checked" : "");
         if (has_latency)
             printf("%12s %12s %12s %12s %14s %12s\n", "size", "mean us", "p50 us", "p99 us",
                    settings->test == TEST_CALL ? "calls/s" : "parcels/s", "MB/s");

@@ -18,4 +18,11 @@ struct result {
 
 enum { MAX_SAMPLES = 200000 };
 
+static inline void results_count(struct result *result, uint64_t parcels, uint64_t size)
+{
+    result->size = size;
+    result->parcels = parcels;
+    result->bytes = parcels * size;
+}
+
 void results_print(const struct settings *settings, const struct result *result, bool is_first);

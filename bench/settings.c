@@ -35,16 +35,6 @@ static void parse_sizes(struct settings *settings, const char *list)
         flag_refuse("--sizes", list, takes);
 }
 
-static size_t parse_choice(const char *flag, const char *text, const char *const *choices,
-                           const char *takes)
-{
-    char trimmed[32];
-    for (size_t i = 0; choices[i]; i++)
-        if (text_trim(text, trimmed, sizeof trimmed) && strcasecmp(trimmed, choices[i]) == 0)
-            return i;
-    flag_refuse(flag, text, takes);
-}
-
 static void parse_flag(struct settings *settings, int flag, const char *value)
 {
     static const char *const memories[] = {"heap", "pool", NULL};
@@ -78,7 +68,7 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
             flag_refuse("--load", value, "a size of at most 1 GiB");
         break;
     case 'm':
-        settings->pool_memory = parse_choice("--memory", value, memories, "heap or pool") == 1;
+        settings->pool_memory = flag_choice("--memory", value, memories) == 1;
         break;
     case 'v':
         settings->verify = true;
@@ -98,8 +88,8 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         {"verify", no_argument, NULL, 'v'},         {"json", no_argument, NULL, 'j'},
         {"window", required_argument, NULL, 'w'},   {"load", required_argument, NULL, 'l'},
         {"help", no_argument, NULL, 'h'},           {0}};
-    static const char *const tests[] = {"pingpong", "stream", "soak", "idle", "call",
-                                        "start",    "mixed",  "flow", NULL};
+    static const char *const tests[] = {"pingpong", "stream", "soak", "idle",    "call",
+                                        "start",    "mixed",  "flow", "updates", NULL};
     *settings = (struct settings){.threads = 1, .seed = 1, .window = MAX_WINDOW};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
@@ -111,9 +101,7 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         fprintf(stderr, "%s: name one test\n%s", program_invocation_short_name, usage);
         exit(STATUS_USAGE);
     }
-    settings->test =
-        (enum test)parse_choice("the test", argv[optind], tests,
-                                "pingpong, stream, call, flow, soak, idle, start or mixed");
+    settings->test = (enum test)flag_choice("the test", argv[optind], tests);
     settings->test_name = tests[settings->test];
     if (settings->duration_ns == 0)
         settings->duration_ns = settings->test == TEST_SOAK || settings->test == TEST_IDLE

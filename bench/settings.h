@@ -13,7 +13,8 @@ enum test {
     TEST_CALL,
     TEST_START,
     TEST_MIXED,
-    TEST_FLOW
+    TEST_FLOW,
+    TEST_UPDATES
 };
 
 struct settings {

@@ -5,6 +5,8 @@ example_nqueens = executable(
   'work_stealing/runtime.c',
   dependencies: [parcel_dep, threads],
 )
+example_heat = executable('heat', 'heat.c', dependencies: parcel_dep)
+example_pipeline = executable('pipeline', 'pipeline.c', dependencies: flow_dep)
 example_kv_server = executable('kv-server', 'key_value/server.c', dependencies: parcel_dep)
 example_kv_client = executable('kv-client', 'key_value/client.c', dependencies: parcel_dep)
 foreach name, mpi : mpis

@@ -2,6 +2,7 @@
 support_sources = files(
   'base/biased_lock.c',
   'base/bytes.c',
+  'base/codes.c',
   'base/counters.c',
   'base/error.c',
   'base/files.c',
@@ -138,21 +139,75 @@ shared_parcel = shared_library(
 parcel_dep = declare_dependency(link_with: shared_parcel, include_directories: public_includes)
 meson.override_dependency('parcel', parcel_dep)
 
-# The static library is one object with its internal names made local, so that they cannot clash
-# with a program's own.
-joined = custom_target(
-  output: 'joined.o',
-  input: internals_library.extract_all_objects(recursive: true),
-  command: [cc.cmd_array(), relinking_arguments, '-r', '-nostdlib', '-o', '@OUTPUT@', '@INPUT@'],
-)
-localised = custom_target(
-  output: 'parcel.o',
-  input: joined,
-  command: [find_program('objcopy'), '--localize-hidden', '@INPUT@', '@OUTPUT@'],
-)
-static_library('parcel', localised, link_language: 'c', install: true)
+# ---- libparcel-flow, which has its own copies of the few helpers that it needs ----
 
-import('pkgconfig').generate(
+flow_sources = files(
+  'base/biased_lock.c',
+  'base/error.c',
+  'base/lock.c',
+  'base/text.c',
+  'base/thread.c',
+  'flow/feeds.c',
+  'flow/flow.c',
+  'flow/intakes.c',
+  'flow/member.c',
+  'flow/plans.c',
+  'flow/queues.c',
+  'flow/report.c',
+  'flow/shipments.c',
+  'flow/steward.c',
+  'flow/table.c',
+  'flow/wiring.c',
+)
+flow_internals_library = static_library(
+  'parcel-flow-internals',
+  flow_sources,
+  include_directories: private_includes,
+  c_args: speed_arguments,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+shared_flow = shared_library(
+  'parcel-flow',
+  link_whole: flow_internals_library,
+  dependencies: [parcel_dep, threads],
+  link_args: [
+    link_time_arguments,
+    '-Wl,--version-script=' + meson.current_source_dir() / 'flow/flow.map',
+  ],
+  link_depends: 'flow/flow.map',
+  version: meson.project_version(),
+  install: true,
+  install_rpath: '$ORIGIN',
+)
+flow_dep = declare_dependency(link_with: shared_flow, dependencies: parcel_dep)
+meson.override_dependency('parcel-flow', flow_dep)
+
+# Each static library is one object with its internal names made local, so that they cannot clash
+# with a program's own.
+objcopy = find_program('objcopy')
+foreach name, internals : {'parcel': internals_library, 'parcel-flow': flow_internals_library}
+  joined = custom_target(
+    output: name + '-joined.o',
+    input: internals.extract_all_objects(recursive: true),
+    command: [cc.cmd_array(), relinking_arguments, '-r', '-nostdlib', '-o', '@OUTPUT@', '@INPUT@'],
+  )
+  localised = custom_target(
+    output: name + '.o',
+    input: joined,
+    command: [objcopy, '--localize-hidden', '@INPUT@', '@OUTPUT@'],
+  )
+  static_library(name, localised, link_language: 'c', install: true)
+endforeach
+
+pkgconfig = import('pkgconfig')
+pkgconfig.generate(
+  name: 'parcel-flow',
+  description: 'Named queues, routes and worker groups, over libparcel',
+  libraries: ['-L${libdir}', '-lparcel-flow'],
+  requires: 'parcel',
+)
+pkgconfig.generate(
   name: 'parcel',
   description: 'Active messages with zero-copy chunks, over libfabric',
   libraries: ['-L${libdir}', '-lparcel'],

@@ -42,11 +42,26 @@ simulator = executable(
 )
 test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
+flow_simulator = executable(
+  'flow-simulator',
+  'flow_sim/flow_sim_test.c',
+  'flow_sim/ports.c',
+  'flow_sim/store.c',
+  'flow_sim/threads.c',
+  '../lib/base/codes.c',
+  include_directories: test_includes,
+  link_with: flow_internals_library,
+  dependencies: [criterion, threads],
+  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create', '-Wl,--wrap=pthread_join'],
+)
+test('flow simulation', flow_simulator, suite: 'simulation', timeout: 0, verbose: true)
+
 scenarios = executable(
   'scenarios',
   'ranks/calls.c',
   'ranks/delivery.c',
   'ranks/failure.c',
+  'ranks/flows.c',
   'ranks/guests.c',
   'ranks/lifetime.c',
   'ranks/local.c',
@@ -61,20 +76,24 @@ scenarios = executable(
   cargo_source,
   '../lib/base/text.c',
   include_directories: test_includes,
-  dependencies: [parcel_dep, threads],
+  dependencies: [flow_dep, threads],
 )
 
 programs = [
   scenarios,
+  tools['parcel-flow'],
+  tools['parcel-gateway'],
   tools['parcel-info'],
   tools['parcel-run'],
   tools['parcel-store'],
   parcel_bench,
   parcel_bench_bare,
+  example_heat,
   example_hello,
   example_kv_client,
   example_kv_server,
   example_nqueens,
+  example_pipeline,
 ]
 runner_dep = declare_dependency(
   sources: 'jobs/run.c',
@@ -154,7 +173,7 @@ endforeach
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
 test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)
 
-tools_tests = executable('tools-tests', 'jobs/tools_test.c', dependencies: runner_dep)
+tools_tests = executable('tools-tests', 'jobs/flow_test.c', 'jobs/tools_test.c', dependencies: runner_dep)
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 
 if get_option('b_sanitize') == 'none' and not meson.is_subproject()

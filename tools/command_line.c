@@ -2,6 +2,7 @@
 #include "command_line.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
 
@@ -36,6 +37,23 @@ uint64_t flag_count(const char *flag, const char *text, uint64_t least, uint64_t
         return count;
     snprintf(takes, sizeof takes, "a whole number from %" PRIu64 " to %" PRIu64, least, most);
     flag_refuse(flag, text, takes);
+}
+
+size_t flag_choice(const char *flag, const char *text, const char *const *choices)
+{
+    char trimmed[32];
+    parcel_error takes = {0};
+    for (size_t i = 0; choices[i]; i++) {
+        if (text_trim(text, trimmed, sizeof trimmed) && strcasecmp(trimmed, choices[i]) == 0)
+            return i;
+        error_append(&takes, "%s%s", i == 0 ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
+    }
+    flag_refuse(flag, text, takes.text);
+}
+
+void flag_refuse_key(void)
+{
+    tool_fail(STATUS_USAGE, "others can read a command line: use PARCEL_KEY or --key-file");
 }
 
 uint64_t flag_duration(const char *flag, const char *text)
@@ -76,4 +94,22 @@ const char *access_key_or_exit(const char *file)
         tool_fail(STATUS_USAGE, "give the store's key in PARCEL_KEY or with --key-file; "
                                 "`parcel-store key` makes one");
     return strncmp(key, byte_order_mark, 3) == 0 ? key + 3 : key;
+}
+
+sigset_t block_endings(void)
+{
+    sigset_t endings;
+    sigemptyset(&endings);
+    sigaddset(&endings, SIGINT);
+    sigaddset(&endings, SIGTERM);
+    sigprocmask(SIG_BLOCK, &endings, NULL);
+    return endings;
+}
+
+void announce_and_await(const char *line, const sigset_t *endings)
+{
+    puts(line);
+    fflush(stdout);
+    while (sigwaitinfo(endings, NULL) < 0)
+        continue;
 }

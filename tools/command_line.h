@@ -4,12 +4,17 @@
 #include "base/util.h"
 
 #include <parcel/store.h>
+#include <signal.h>
 
 enum { STATUS_USAGE = 2 };
 
 /* Each of these exits, with a message, at a value that will not do. */
 _Noreturn void flag_refuse(const char *flag, const char *value, const char *takes);
 uint64_t flag_count(const char *flag, const char *text, uint64_t least, uint64_t most);
+/* The index of `text` in a list that ends with NULL. */
+size_t flag_choice(const char *flag, const char *text, const char *const *choices);
+/* For --key, which would otherwise pass for --key-file. */
+_Noreturn void flag_refuse_key(void);
 /* In nanoseconds. A bare number is seconds. */
 uint64_t flag_duration(const char *flag, const char *text);
 /* For --help, and for a flag that getopt has complained of. */
@@ -20,3 +25,8 @@ _Noreturn void tool_fail(int status, const char *format, ...) PRINTF_LIKE(2, 3);
 const char *store_address_or_exit(const char *given);
 /* From the file if it is not NULL, or else PARCEL_KEY: never from argv, which others can read. */
 const char *access_key_or_exit(const char *file);
+
+/* For a server: blocks SIGINT and SIGTERM, before any thread starts; and prints a line, and waits
+ * for one of them. */
+sigset_t block_endings(void);
+void announce_and_await(const char *line, const sigset_t *endings);

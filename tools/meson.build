@@ -21,12 +21,12 @@ tool_dep = declare_dependency(
 tool_rpath = '$ORIGIN' / '..' / get_option('libdir')
 
 tools = {}
-foreach name : ['parcel-info', 'parcel-run', 'parcel-store']
+foreach name : ['parcel-flow', 'parcel-gateway', 'parcel-info', 'parcel-run', 'parcel-store']
   tools += {
     name: executable(
       name,
       name + '.c',
-      dependencies: [tool_dep, parcel_dep],
+      dependencies: [tool_dep, flow_dep],
       install: true,
       install_rpath: tool_rpath,
     ),

@@ -7,7 +7,6 @@
 #include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -70,21 +69,14 @@ static int serve(char **words, int count)
     const char *address =
         given || getenv("PARCEL_STORE") ? store_address_or_exit(given) : "127.0.0.1:0";
     struct rlimit files;
-    sigset_t endings;
-    sigemptyset(&endings);
-    sigaddset(&endings, SIGINT);
-    sigaddset(&endings, SIGTERM);
-    sigprocmask(SIG_BLOCK, &endings, NULL);
+    sigset_t endings = block_endings();
     if (getrlimit(RLIMIT_NOFILE, &files) == 0)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     int status = parcel_store_serve(address, access_key_or_exit(tool.key_file), tool.capacity,
                                     &tool.store, &tool.error);
     if (status < 0)
         return status;
-    puts(parcel_store_address(tool.store));
-    fflush(stdout);
-    while (sigwaitinfo(&endings, NULL) < 0)
-        continue;
+    announce_and_await(parcel_store_address(tool.store), &endings);
     return 0;
 }
 
@@ -250,7 +242,7 @@ static int take_flags(int argc, char **argv)
         else if (flag == 'k')
             tool.key_file = optarg;
         else if (flag == 'K')
-            tool_fail(STATUS_USAGE, "others can read a command line: use PARCEL_KEY or --key-file");
+            flag_refuse_key();
         else if (flag == 't')
             tool.timeout = flag_duration("--timeout", optarg);
         else if (flag == 'c' && !text_parse_size(optarg, &tool.capacity))

@@ -83,7 +83,7 @@ class Ucx:
             each = (self.microseconds + size / 6000) * (2 if is_latency else 1)
             count = max(int(workload.seconds * 1e6 / each), 4)
             test = "ucp_am_lat" if is_latency else "ucp_am_bw"
-            lines.append(f"{size} -t {test} -s {size} -n {count} -w {max(count // 4, 2)} -y\n")
+            lines.append(f"{size} -t {test} -s {size} -n {count} -w {max(count // 4, 2)}\n")
         return "".join(lines)
 
     def await_listener(self, server: "subprocess.Popen[bytes]") -> None:
@@ -97,7 +97,7 @@ class Ucx:
         with tempfile.NamedTemporaryFile("w") as batch:
             batch.write(self.batch(workload))
             batch.flush()
-            common = [self.program, "-b", batch.name, "-p", str(self.PORT), "-f", "-v"]
+            common = [self.program, "-b", batch.name, "-p", str(self.PORT), "-f", "-v", "-y"]
             with subprocess.Popen(
                 [*common, "-c", str(cores[1])], env={**os.environ, **self.variables},
                 stdout=subprocess.DEVNULL,

@@ -123,8 +123,26 @@ def against_itself(entrants: Field, seconds: float) -> list[Race]:
         duel("features", "8 B rate from 8 threads; from one", stream, RATE, entrants.parcel("auto", "--threads", "8"), local),
         duel("features", "local beside tcp; local alone", ping, MEDIAN, Bench([bench], test="mixed", provider="local beside tcp"), local),
         duel("features", "tcp under local load; tcp alone", ping, MEDIAN, Bench([bench], test="mixed", provider="tcp under local load"), tcp),
+        duel("features", "8 B items of a flow; parcels", stream, RATE, entrants.parcel("auto", test="flow"), local),
+        duel("features", "1 MiB items of a flow; parcels", Workload("stream", (MIB,), seconds), BANDWIDTH, entrants.parcel("auto", test="flow"), local),
         *(duel("start", f"64 ranks on {name}; 64 bare endpoints", ping, SECONDS, Timed([*crowd, bench, "start", "--provider", name]), endpoints)
           for name in ("auto", "tcp")),
+    ]
+
+
+def random_updates(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
+    link = "tcp" if is_tcp else "same host"
+    return [
+        Race(
+            "updates", f"{link}: MPI {style}", Workload("updates", (8,), seconds), RATE,
+            {
+                OURS: [entrants.parcel("tcp" if is_tcp else "auto")],
+                "Open MPI": entrants.open_mpi(is_tcp, [window], "parcel-updates"),
+                "MPICH": entrants.mpich(is_tcp, [window], "parcel-updates"),
+            },
+            ["Open MPI", "MPICH"],
+        )
+        for style, window in (("sends each update", 1), ("is bucketed by hand", 2))
     ]
 
 
@@ -135,4 +153,6 @@ def all_races(entrants: Field, seconds: float) -> list[Race]:
         *against_bare(entrants, "shm", seconds),
         *against_bare(entrants, "tcp", seconds),
         *against_itself(entrants, seconds),
+        *random_updates(entrants, False, seconds),
+        *random_updates(entrants, True, seconds),
     ]

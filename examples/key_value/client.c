@@ -31,7 +31,7 @@ int main(int argc, char **argv)
     parcel_port *port = parcel_create();
     bool succeeded = argc > 2 && parse(argc - 2, argv + 2, &request, &value) &&
                      parcel_start(port, KV_PATIENCE_MS, &error) == 0 &&
-                     parcel_connect(port, argv[1], &request.to, KV_PATIENCE_MS, &error) == 0 &&
+                     parcel_connect(port, argv[1], 0, &request.to, KV_PATIENCE_MS, &error) == 0 &&
                      parcel_call_wait(port, &request, &reply, KV_PATIENCE_MS, &error) == 0;
     if (!succeeded)
         fprintf(stderr, "%s\n", error.text);

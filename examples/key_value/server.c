@@ -79,7 +79,7 @@ int main(int argc, char **argv)
     if (is_up) {
         puts(address);
         fflush(stdout);
-        parcel_wait(port, NULL, NULL, PARCEL_FOREVER);
+        parcel_wait(port, NULL, NULL, PARCEL_FOREVER, NULL);
     } else {
         fprintf(stderr, "%s\n", error.text);
     }

@@ -255,7 +255,7 @@ static void work_until(struct runtime *runtime, atomic_bool *flag)
         struct task *task = take_task(runtime);
         if (!task)
             check(parcel_wait(runtime->port, has_something_to_do, &(struct goal){runtime, flag},
-                              PATIENCE_MS));
+                              PATIENCE_MS, NULL));
         else if (task->undecoded)
             decode(task);
         else

@@ -69,7 +69,8 @@ enum {
     PARCEL_EREFUSED = -19,  /* the other end would not connect: another key, version or provider */
     PARCEL_ENOENT = -20,    /* there is nothing of that name */
     PARCEL_EDIFFERS = -21,  /* a key of the store does not hold what was expected */
-    PARCEL_ESTORE = -22     /* the connection to the store is lost */
+    PARCEL_ESTORE = -22,    /* the connection to the store is lost */
+    PARCEL_ELOOP = -23      /* an item of a flow has been forwarded too often */
 };
 
 typedef struct parcel_error {
@@ -91,8 +92,8 @@ parcel_port *parcel_create(void);
 int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error);
 
 /* Writes an option's value as text. After start, "provider" and the options that default to "auto"
- * give what is really in use, "fabric" describes it in libfabric's terms, and "address" is what
- * guests give to parcel_connect.
+ * give what is really in use, "fabric" describes it in libfabric's terms, "address" is what
+ * guests give to parcel_connect, and "job" is an id that only the job's ranks share.
  * Fails with EINVAL for an unknown name or too small a buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
@@ -128,11 +129,13 @@ size_t parcel_ranks(const parcel_port *port);
 
 /* ---- Guests ---- */
 
+enum { PARCEL_NO_PROGRESS = 1 << 0 /* wait without moving the port, and so run no callback */ };
+
 /* Blocking. Connects to a port that has the `listen` option, at its "address" or any "host:port"
  * for it. While nothing listens there, it keeps trying. Each port becomes a guest of the other.
  * Fails with ETIMEDOUT, EREFUSED, EINVAL, ESTATE, ENOMEM or ESYSTEM. */
-int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, int timeout_ms,
-                   parcel_error *error);
+int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
+                   int timeout_ms, parcel_error *error);
 
 /* Blocking. Flushes a guest, waits for this port's calls and transfers with it, and then leaves it.
  * It is left even after ETIMEDOUT. Also fails as parcel_flush does. */
@@ -185,6 +188,10 @@ typedef struct parcel_message {
  * Fails as parcel_post does with a time-out of 0. */
 int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
                 size_t size);
+
+/* Blocking. As parcel_send, but waits for room in the backlog. Fails as parcel_post does. */
+int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                     size_t size, int timeout_ms, parcel_error *error);
 
 /* Sends a parcel. With a time-out of 0 it never blocks and runs no callback; with any other it is
  * blocking, and waits for room in the backlog.
@@ -308,7 +315,8 @@ int parcel_progress(parcel_port *port, int timeout_ms);
 /* Blocking. Makes progress until `until(arg)` is true. That is tested again after callbacks run on
  * any thread, and after parcel_wake. With a NULL `until`, serves until parcel_stop.
  * Fails with ETIMEDOUT, ESTOPPED or ESTATE. */
-int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms);
+int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms,
+                parcel_error *error);
 
 /* Wakes the threads in parcel_progress and parcel_wait, and an armed descriptor. */
 void parcel_wake(parcel_port *port);
@@ -347,7 +355,8 @@ typedef enum parcel_event_kind {
     PARCEL_EVENT_NO_ACTION,   /* the peer had no handler for parcels sent without a completion */
     PARCEL_EVENT_PEER_LOST,   /* the peer has failed, and parcels to it may not have been handled */
     PARCEL_EVENT_PEER_JOINED, /* a guest has connected, or been connected to */
-    PARCEL_EVENT_PEER_LEFT    /* a guest has disconnected or closed, or been disconnected */
+    PARCEL_EVENT_PEER_LEFT,   /* a guest has disconnected or closed, or been disconnected */
+    PARCEL_EVENT_CLOSED /* the port's last callback: a library that shares it can free its state */
 } parcel_event_kind;
 
 typedef struct parcel_event {

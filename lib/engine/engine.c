@@ -100,12 +100,17 @@ int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
     return add_links(engine, RAIL_LOCAL, links, error);
 }
 
-void engine_destroy(struct engine *engine)
+void engine_shut(struct engine *engine)
 {
     peers_end_all(engine, PARCEL_ECLOSED);
     /* A last completion may still use any lane, so none is freed until all have run theirs. */
     for (unsigned index = 0; index < engine->lane_count; index++)
         lane_shut(&engine->lanes[index]);
+}
+
+void engine_destroy(struct engine *engine)
+{
+    engine_shut(engine);
     for (unsigned index = 0; index < engine->lane_count; index++)
         lane_destroy(&engine->lanes[index]);
     free(engine->lanes);

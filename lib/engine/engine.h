@@ -64,7 +64,9 @@ int engine_add_fabric(struct engine *engine, struct link **links, const char *pr
                       parcel_error *error);
 int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
                      parcel_error *error);
-/* Fails whatever is left, runs the last completions, and frees everything. */
+/* Fails whatever is left, and runs the last completions. */
+void engine_shut(struct engine *engine);
+/* Shuts it, if that has not been done, and frees everything. */
 void engine_destroy(struct engine *engine);
 
 /* Takes no lane's lock, so that it works even if a link has wedged. */

@@ -18,13 +18,14 @@ static bool visit_is_over(void *arg)
     return visiting->visit->is_over || engine_is_aborted(visiting->engine);
 }
 
-int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, int timeout_ms,
-                   parcel_error *error)
+int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
+                   int timeout_ms, parcel_error *error)
 {
     union net_address where;
     int status = port_check_may_block(port, error);
-    if (status == 0 && (!address || !peer))
-        return fail(error, PARCEL_EINVAL, "connecting needs an address, and a place for the peer");
+    if (status == 0 && (!address || !peer || flags & ~(uint64_t)PARCEL_NO_PROGRESS))
+        return fail(error, PARCEL_EINVAL,
+                    "connecting needs an address, known flags, and a place for the peer");
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
     if ((status = port_reach_out(port, &where, error)) < 0 ||
@@ -33,8 +34,11 @@ int parcel_connect(parcel_port *port, const char *address, parcel_peer *peer, in
     struct visit *visit = tethers_begin_visit(&port->tethers, &where);
     if (!visit)
         return fail_plainly(error, PARCEL_ENOMEM);
-    waiting_until(&port->waiting, visit_is_over, &(struct visiting){&port->engine, visit},
-                  timeout_ms);
+    struct visiting visiting = {&port->engine, visit};
+    if (flags & PARCEL_NO_PROGRESS)
+        waiting_aside(&port->waiting, visit_is_over, &visiting, timeout_ms);
+    else
+        waiting_until(&port->waiting, visit_is_over, &visiting, timeout_ms);
     status = tethers_end_visit(&port->tethers, visit, peer, error);
     return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
 }

@@ -21,26 +21,26 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
     return status;
 }
 
+/* Returns the length of what is not an option, as snprintf does; or -1 if it is not one of those.
+ */
+static int describe(const parcel_port *port, const char *name, char *value, size_t size)
+{
+    if (strcasecmp(name, "fabric") == 0)
+        return snprintf(value, size, "%s", port->fabric.summary[0] ? port->fabric.summary : "none");
+    if (strcasecmp(name, "address") == 0 && port->tethers.takes_guests)
+        return snprintf(value, size, "%s", net_print(&port->tethers.address).text);
+    return strcasecmp(name, "job") == 0 ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
+}
+
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
 {
     if (!name || !value)
         return PARCEL_EINVAL;
-    int status = 0;
     lock_acquire(&port->lock);
-    if (strcasecmp(name, "fabric") == 0 && port_has_started(port))
-        status = (size_t)snprintf(value, size, "%s",
-                                  port->fabric.summary[0] ? port->fabric.summary : "none") < size
-                     ? 0
-                     : PARCEL_EINVAL;
-    else if (strcasecmp(name, "address") == 0 && port_has_started(port) &&
-             port->tethers.takes_guests)
-        status = (size_t)snprintf(value, size, "%s", net_print(&port->tethers.address).text) < size
-                     ? 0
-                     : PARCEL_EINVAL;
-    else
-        status = options_get(&port->engine.options, name, value, size);
+    int length = port_has_started(port) ? describe(port, name, value, size) : -1;
+    int status = length < 0 ? options_get(&port->engine.options, name, value, size) : 0;
     lock_release(&port->lock);
-    return status;
+    return length >= 0 && (size_t)length >= size ? PARCEL_EINVAL : status;
 }
 
 static struct counters read_counters(parcel_port *port)

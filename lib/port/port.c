@@ -90,6 +90,11 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);
+    engine_shut(&port->engine);
+    inside_callback = true;
+    watchers_tell(&port->engine.watchers,
+                  &(parcel_event){PARCEL_EVENT_CLOSED, PARCEL_NO_PEER, 0, NULL});
+    inside_callback = false;
     engine_destroy(&port->engine);
     port_free_regions(port);
     waiting_destroy(&port->waiting);

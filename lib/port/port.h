@@ -25,6 +25,7 @@ struct parcel_port {
     struct lock lock;    /* for the options, and from here to `regions` */
     struct given_job given_job;
     struct job job;
+    uint64_t job_id;
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     struct list regions;

@@ -49,6 +49,15 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
     return port_explain_no_room(message, timeout_ms, error);
 }
 
+int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                     size_t size, int timeout_ms, parcel_error *error)
+{
+    if (likely(!inside_callback && parcel_send(port, to, action, body, size) == 0))
+        return 0;
+    return parcel_post(port, &(parcel_message){to, action, .body = body, .body_size = size},
+                       timeout_ms, error);
+}
+
 void parcel_push(parcel_port *port)
 {
     for (unsigned index = 0; port_is_running(port) && index < port->engine.lane_count; index++) {

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/host.h"
+#include "base/random.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -100,6 +101,7 @@ static int prepare(parcel_port *port, parcel_error *error)
 struct whereabouts {
     struct footprint footprint;
     uint64_t place;
+    uint64_t job_id; /* rank 0's counts */
     union net_address tether;
 };
 
@@ -119,6 +121,8 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
     if (status < 0 || rank == port->engine.rank)
         return status;
     memcpy(&theirs, value + card_size, sizeof theirs);
+    if (rank == 0)
+        port->job_id = theirs.job_id;
     if (theirs.place != meeting->ours.place &&
         net_same_host(&theirs.tether.any, &meeting->ours.tether.any))
         return fail_peer(error, PARCEL_EJOB, rank,
@@ -137,7 +141,10 @@ static int swap_cards(parcel_port *port, parcel_error *error)
     struct bytes value = {0};
     size_t size = 0;
     memset(&meeting, 0, sizeof meeting);
+    if (!random_take(&(struct random){0}, &port->job_id))
+        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
     meeting.port = port;
+    meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;
     meeting.ours.place = host_place();
     meeting.ours.tether = port->tethers.address;

@@ -64,17 +64,22 @@ static bool holds_or_stopped(void *arg)
     return condition->holds || atomic_load(&condition->port->is_stopped);
 }
 
-int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms)
+int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms,
+                parcel_error *error)
 {
-    int status = port_check_may_block(port, NULL);
+    int status = port_check_may_block(port, error);
     if (status < 0)
         return status;
     struct condition condition = {port, until, arg, false};
     if (atomic_load(&port->is_stopped))
         waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
     if (!waiting_until(&port->waiting, holds_or_stopped, &condition, timeout_ms))
-        return PARCEL_ETIMEDOUT;
-    return condition.holds ? 0 : why_stopped(port);
+        return fail(error, PARCEL_ETIMEDOUT,
+                    "timed out after %d ms waiting for the caller's condition", timeout_ms);
+    if (condition.holds)
+        return 0;
+    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error)
+                                            : fail_plainly(error, PARCEL_ESTOPPED);
 }
 
 void parcel_wake(parcel_port *port)

@@ -191,3 +191,19 @@ bool waiting_until(struct waiting *waiting, bool (*until)(void *arg), void *arg,
     return waiting_run(waiting,
                        &(struct wait){waiting_all_lanes(waiting), until, arg, true, timeout_ms});
 }
+
+void waiting_aside(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    for (bool is_done = false; !is_done && clock_now() < deadline;) {
+        struct sleeper *sleeper = sleepers_take(&waiting->sleepers);
+        if (sleeper)
+            sleepers_enlist(&waiting->sleepers, sleeper, false);
+        is_done = until(arg);
+        if (!is_done)
+            poll(&(struct pollfd){sleeper ? sleeper->bell : -1, POLLIN, 0}, 1,
+                 sleeper ? milliseconds_until(deadline) : 1);
+        if (sleeper)
+            sleepers_give(&waiting->sleepers, sleeper);
+    }
+}

@@ -46,6 +46,9 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait);
 /* Waits on all the lanes. */
 bool waiting_until(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms);
 
+/* Sleeps, with no progress, until a condition holds that comes with the host's `wake`. */
+void waiting_aside(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms);
+
 /* Changes whenever anything gets done on the lanes. */
 uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes);
 /* Arms the lanes, for an enlisted sleeper, and brings *wake_at forward to when it must look again.

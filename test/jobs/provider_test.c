@@ -1,6 +1,7 @@
 /* The scenarios, as jobs of real processes on the provider that PARCEL_PROVIDER names. */
 #include "run.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* TEST_MOST_RANKS keeps jobs small where each process is dear. */
@@ -33,6 +34,7 @@ SCENARIO_TEST(receiving, detached_parcels_outlive_the_port, 2)
 SCENARIO_TEST(receiving, handler_can_change_the_actions, 2)
 SCENARIO_TEST(receiving, callbacks_cannot_block_and_sends_run_none, 1)
 
+SCENARIO_TEST(waiting, state_shows_what_is_stuck, 2)
 SCENARIO_TEST(waiting, flush_waits_for_the_handler, 2)
 SCENARIO_TEST(waiting, barrier_waits_for_every_rank, many(7))
 SCENARIO_TEST(waiting, idle_in_the_library, 2)
@@ -208,4 +210,32 @@ Test(programs, key_value_service)
                "kv put colour red && kv put colour blue && kv get colour && ! kv get shape && kv "
                "quit && wait $!"),
            0, "blue\npeer 4294967297 answered: no such key");
+}
+
+Test(programs, heat_is_the_same_on_any_number_of_ranks)
+{
+    const char *plate = is_slow_machine() ? "300 9" : "2500 12";
+    char serial[32];
+    snprintf(serial, sizeof serial, "%.31s", run("$BUILD/examples/heat %s", plate)->output);
+    cr_assert_eq(strlen(serial), 17, "%s", serial);
+    expect(run("parcel-run -n 3 $BUILD/examples/heat %s", plate), 0, serial);
+    cr_assert_str_neq(run("$BUILD/examples/heat %s0", plate)->output, serial);
+}
+
+Test(programs, verified_updates_and_flow)
+{
+    expect(run("parcel-run -n 3 parcel-bench updates --iters 20000"), 0,
+           "3 ranks, every byte checked");
+    expect(run("parcel-run -n 2 parcel-bench flow --verify --iters 40 --sizes 0,8,4K,1M"), 0,
+           "1 MiB");
+}
+
+SCENARIO_TEST(flows, items_fan_out_intact_and_are_answered, 3)
+SCENARIO_TEST(flows, full_queue_holds_back_only_its_producers, 2)
+SCENARIO_TEST(flows, nothing_from_before_a_clear_appears_after_it, 2)
+SCENARIO_TEST(flows, abort_wakes_every_member_with_the_reason, 3)
+
+Test(flows, lost_members_items_are_redelivered_or_failed)
+{
+    run_with_survivors("lost_members_items_are_redelivered_or_failed", 2, 1, test_seed());
 }

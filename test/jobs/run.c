@@ -64,3 +64,12 @@ void run_scenario(const char *name, unsigned ranks)
     cr_assert_str_empty(outcome->output, "the library must print nothing unasked: %s",
                         outcome->output);
 }
+
+const struct outcome *run_on_hosts(const char *variables, unsigned hosts, const char *command)
+{
+    setenv("TEST_INNER", command, 1);
+    const struct outcome *outcome =
+        run("%s $SOURCE/test/hosts %u sh -c \"$TEST_INNER\"", variables, hosts);
+    skip_if_asked(outcome);
+    return outcome;
+}

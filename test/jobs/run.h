@@ -14,6 +14,8 @@ struct outcome {
 /* Runs a shell command, with $SOURCE and $BUILD set to those directories, the tools on the PATH,
  * and $TEST_DIRECTORY empty. The result lasts until the next call. */
 const struct outcome *run(const char *format, ...) PRINTF_LIKE(1, 2);
+/* The same under test/hosts, with some variables set; or skips the test if that cannot be. */
+const struct outcome *run_on_hosts(const char *variables, unsigned hosts, const char *command);
 /* `words` must be in its output. */
 void expect(const struct outcome *outcome, int status, const char *words);
 void skip_if_asked(const struct outcome *outcome);

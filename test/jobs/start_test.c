@@ -13,16 +13,6 @@
 #define SOAK "parcel-bench soak --seconds 1"
 #define STORES "$BUILD/test/scenarios every_port_reaches_a_store"
 
-static const struct outcome *run_on_hosts(const char *variables, unsigned hosts,
-                                          const char *command)
-{
-    setenv("TEST_INNER", command, 1);
-    const struct outcome *outcome =
-        run("%s $SOURCE/test/hosts %u sh -c \"$TEST_INNER\"", variables, hosts);
-    skip_if_asked(outcome);
-    return outcome;
-}
-
 Test(by_hand, alone_is_a_job_of_one)
 {
     expect(run("$BUILD/examples/hello && " STORES), 0, "rank 0 says hello");

@@ -261,6 +261,16 @@ Test(parcel_bench, fails_when_a_check_does)
            "a parcel arrived");
 }
 
+Test(parcel_bench, measures_load_links_and_start)
+{
+    expect(run("parcel-bench pingpong --sizes 8 --load 64K --iters 100"), 0, "8 B");
+    expect(run("parcel-bench mixed --iters 100 --json"), 0,
+           "\"provider\": \"tcp under local load\"");
+    expect(run("PARCEL_PRINT_COUNTERS=on parcel-run -n 3 parcel-bench start"), 0,
+           "parcel: rank 2: peers_lost 0\n");
+    expect(run("parcel-bench-limits stream --sizes 4K --iters 10"), 0, "4 KiB");
+}
+
 Test(parcel_bench, has_a_bare_baseline)
 {
     expect(run("parcel-bench-bare pingpong --provider shm --sizes 8,64K --iters 50 --json"), 0,

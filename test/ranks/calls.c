@@ -277,7 +277,7 @@ SCENARIO(close_ends_unanswered_calls)
 static void *wait_in_barrier(void *arg)
 {
     FAILS(parcel_barrier(port, PATIENCE_MS, &error), PARCEL_EABORTED, "the mesh is tangled");
-    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS), PARCEL_EABORTED, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_EABORTED, NULL);
     return arg;
 }
 

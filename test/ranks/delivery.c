@@ -77,7 +77,7 @@ static void send_shape(parcel_peer to, size_t index)
     message.to = to;
     message.action = index & 2 ? TWO_PHASE : WHOLE;
     if (lends) {
-        OK(parcel_wait(port, may_lend, NULL, PATIENCE_MS));
+        OK(parcel_wait(port, may_lend, NULL, PATIENCE_MS, &error));
         lent_bytes += cargo->total;
         message.completion = (parcel_completion){.done = on_returned, .arg = cargo};
     }

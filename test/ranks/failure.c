@@ -29,7 +29,7 @@ static void kill_rank_one(enum moment moment)
     start();
     signal_outside(rank == 1 ? "victim started" : "started");
     if (rank != 0) {
-        FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS), PARCEL_ESTOPPED, NULL);
+        FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTOPPED, NULL);
         close_and_survive("peer 1 is lost");
         return;
     }
@@ -105,7 +105,8 @@ SCENARIO(load_and_computing_evict_nobody)
     await_count(&load.succeeded, 1);
     if (rank == 1)
         compute_for(pause_ms);
-    FAILS(parcel_wait(port, NULL, NULL, (int)quick_or_thorough(rank == 1 ? 0 : pause_ms, 24000)),
+    FAILS(parcel_wait(port, NULL, NULL, (int)quick_or_thorough(rank == 1 ? 0 : pause_ms, 24000),
+                      &error),
           PARCEL_ETIMEDOUT, NULL);
     load_stop(&load);
     drain();

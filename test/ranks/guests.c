@@ -87,7 +87,7 @@ static void try_to_connect(const char *settings, int code, const char *words)
     parcel_peer server;
     create_service(settings);
     start();
-    FAILS(parcel_connect(port, board->addresses[0], &server,
+    FAILS(parcel_connect(port, board->addresses[0], 0, &server,
                          code == PARCEL_ETIMEDOUT ? 300 : PATIENCE_MS, &error),
           code, words);
     finish();
@@ -155,7 +155,7 @@ static void be_a_victim(void)
     load.to = become_client("");
     load_start(&load, 2);
     board->is_loaded = true;
-    parcel_wait(port, NULL, NULL, PATIENCE_MS);
+    parcel_wait(port, NULL, NULL, PATIENCE_MS, &error);
 }
 
 static bool must_stop(void *arg)
@@ -167,7 +167,8 @@ static bool must_stop(void *arg)
 /* The steady client's own calls may be what a census finds, so it is taken with none in flight. */
 static void await_baseline(parcel_peer server, struct census baseline)
 {
-    for (uint64_t deadline = deadline_after(PATIENCE_MS / 8);; parcel_wait(port, NULL, NULL, 10)) {
+    for (uint64_t deadline = deadline_after(PATIENCE_MS / 8);;
+         parcel_wait(port, NULL, NULL, 10, &error)) {
         struct census now = census_of(server);
         if (now.guests <= baseline.guests && now.descriptors <= baseline.descriptors &&
             now.held_bytes == 0 && now.backlog_bytes <= 1024 &&
@@ -189,7 +190,7 @@ static void be_steady(void)
     struct census baseline = census_of(load.to);
     load_start(&load, 4);
     signal_outside("steady");
-    while (parcel_wait(port, must_stop, NULL, 20) < 0)
+    while (parcel_wait(port, must_stop, NULL, 20, &error) < 0)
         continue;
     load_stop(&load);
     CHECK(load.first_failure.code == 0 && load.succeeded == load.made && peers_lost == 0);
@@ -290,7 +291,7 @@ static void call_the_other(size_t index, parcel_peer *peer, uint64_t *pid)
 {
     parcel *reply = NULL;
     if (*peer == PARCEL_NO_PEER &&
-        parcel_connect(port, board->addresses[index], peer, 50, NULL) < 0)
+        parcel_connect(port, board->addresses[index], 0, peer, 50, NULL) < 0)
         return;
     int status = parcel_call_wait(port, &(parcel_message){.to = *peer, .action = CENSUS}, &reply,
                                   PATIENCE_MS, &error);
@@ -321,7 +322,7 @@ static void serve_and_call(void)
         for (size_t index = 0; index < SERVERS; index++)
             if (index != own_index && board->instances[index] != 0)
                 call_the_other(index, &peers[index], &pids[index]);
-        parcel_wait(port, NULL, NULL, 2);
+        parcel_wait(port, NULL, NULL, 2, &error);
     }
     int status = parcel_close(port, PATIENCE_MS, &error);
     CHECK(status == 0 || status == PARCEL_EPEER);

@@ -145,7 +145,7 @@ SCENARIO(handler_can_request_shutdown)
     OK(parcel_on(port, STOP, request_stop, NULL));
     start();
     OK(parcel_send(port, 1 - rank, STOP, NULL, 0));
-    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS), PARCEL_ESTOPPED, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTOPPED, NULL);
     FAILS(parcel_progress(port, PATIENCE_MS), PARCEL_ESTOPPED, NULL);
 }
 

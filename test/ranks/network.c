@@ -47,7 +47,7 @@ static void serve_far_away(void)
     OK(parcel_set(port, "listen", address, &error));
     start();
     signal_outside("listening");
-    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS), PARCEL_ESTOPPED, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTOPPED, NULL);
 }
 
 /* This process becomes the client. Neither namespace has a route to anywhere else. */
@@ -106,7 +106,7 @@ SCENARIO(silent_link_loses_the_peer_and_a_gap_does_not)
         load_start(&load, depth);
         await_count(&load.succeeded, depth);
         drop("");
-        parcel_wait(port, NULL, NULL, 500);
+        parcel_wait(port, NULL, NULL, 500, &error);
         restore();
         census_of(load.to);
         await_count(&load.succeeded, load.succeeded + depth);
@@ -120,7 +120,7 @@ SCENARIO(silent_link_loses_the_peer_and_a_gap_does_not)
         load_stop(&load);
         CHECK_AT_MOST(clock_now() - cut_at,
                       quick_or_thorough(60000, timeout_ms() + 1000) * MILLISECOND);
-        parcel_wait(port, NULL, NULL, (int)quick_or_thorough(0, 28000));
+        parcel_wait(port, NULL, NULL, (int)quick_or_thorough(0, 28000), &error);
         restore();
         parcel_peer again = connect_to(address);
         census_of(again);
@@ -208,7 +208,7 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
     await_count(&done, 2);
     limit_rate(server, "del", "");
     await_count(&released, 2);
-    parcel_wait(port, NULL, NULL, (int)quick_or_thorough(300, 5000));
+    parcel_wait(port, NULL, NULL, (int)quick_or_thorough(300, 5000), &error);
     CHECK(*(unsigned char *)chunk.data == MARKER &&
           memcmp(chunk.data, (char *)chunk.data + 1, BIG - 1) == 0);
     stop_far_server(server);

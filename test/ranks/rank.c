@@ -129,7 +129,7 @@ static bool is_reached(void *arg)
 
 void await_count(atomic_ulong *count, uint64_t wanted)
 {
-    if (parcel_wait(port, is_reached, &(struct goal){count, wanted}, PATIENCE_MS) < 0)
+    if (parcel_wait(port, is_reached, &(struct goal){count, wanted}, PATIENCE_MS, &error) < 0)
         fail_at(__FILE__, __LINE__, "a count stopped at %lu of %" PRIu64, *count, wanted);
 }
 

@@ -189,7 +189,7 @@ static void try_to_block(parcel *p, void *count)
     FAILS(parcel_drain(port, 1, &error), PARCEL_ESTATE, "from a callback");
     FAILS(parcel_close(port, 1, &error), PARCEL_ESTATE, "from a callback");
     FAILS(parcel_progress(port, 0), PARCEL_ESTATE, NULL);
-    FAILS(parcel_wait(port, NULL, NULL, 1), PARCEL_ESTATE, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, 1, &error), PARCEL_ESTATE, NULL);
     OK(parcel_post(port, &message, 0, &error));
     CHECK_EQUAL(handled, 0);
     count_parcel(p, count);

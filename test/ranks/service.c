@@ -171,7 +171,7 @@ static bool has_ended(void *arg)
 void load_stop(struct load *load)
 {
     load->must_stop = true;
-    OK(parcel_wait(port, has_ended, load, PATIENCE_MS));
+    OK(parcel_wait(port, has_ended, load, PATIENCE_MS, &error));
 }
 
 /* ---- Processes ---- */
@@ -224,13 +224,13 @@ void serve_at(char address[static 64], const char *settings)
     start();
     OK(parcel_get(port, "address", address, 64));
     signal_outside("listening");
-    FAILS(parcel_wait(port, NULL, NULL, PARCEL_FOREVER), PARCEL_ESTOPPED, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, PARCEL_FOREVER, &error), PARCEL_ESTOPPED, NULL);
 }
 
 parcel_peer connect_to(const char *address)
 {
     parcel_peer server = PARCEL_NO_PEER;
-    OK(parcel_connect(port, address, &server, PATIENCE_MS, &error));
+    OK(parcel_connect(port, address, 0, &server, PATIENCE_MS, &error));
     return server;
 }
 

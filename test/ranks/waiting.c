@@ -18,6 +18,39 @@ static void handle_slowly(parcel *p, void *arg)
     signal_outside("handled");
 }
 
+static void ignore_outcome(parcel *reply, const parcel_error *failure, void *count)
+{
+    (void)failure;
+    count_parcel(reply, count);
+}
+
+/* Rank 1 makes no progress, so rank 0's call and sends are stuck. */
+SCENARIO(state_shows_what_is_stuck)
+{
+    static unsigned char bytes[MIB];
+    static atomic_ulong ended;
+    char text[4096] = "";
+    create("backlog=64K");
+    OK(parcel_on(port, 77, count_parcel, &ended));
+    start();
+    if (rank == 0) {
+        OK(parcel_call(port, &(parcel_message){.to = 1, .action = 77}, PARCEL_FOREVER,
+                       ignore_outcome, &ended, NULL, &error));
+        while (parcel_send(port, 1, 77, bytes, sizeof bytes) == 0)
+            continue;
+        compute_for(BRIEF_MS);
+        FILE *memory = fmemopen(text, sizeof text - 1, "w");
+        OK(parcel_report(port, "state", memory));
+        fclose(memory);
+        const char *call = strstr(text, "pending call for action 77, ");
+        CHECK(call && strtol(strchr(call, ',') + 1, NULL, 10) >= BRIEF_MS / 2);
+        CHECK(strstr(text, "rank 1: link ") && strstr(text, "[backlog full]") &&
+              strstr(text, "pending send"));
+        signal_outside("reported");
+    }
+    await_outside("reported");
+}
+
 SCENARIO(flush_waits_for_the_handler)
 {
     create("");
@@ -202,7 +235,7 @@ SCENARIO(wake_reaches_every_kind_of_wait)
     start();
     FAILS(parcel_arm(port), PARCEL_ESTATE, NULL);
     CHECK_EQUAL((uint64_t)parcel_progress(port, 5), 0);
-    FAILS(parcel_wait(port, NULL, NULL, 5), PARCEL_ETIMEDOUT, NULL);
+    FAILS(parcel_wait(port, NULL, NULL, 5, &error), PARCEL_ETIMEDOUT, NULL);
     CHECK(pthread_create(&thread, NULL, answer_with_wakes, NULL) == 0);
     for (uint64_t turn = 1; turn <= WAKES; turn++) {
         asked++;

@@ -1,0 +1,207 @@
+/* Flows: named outputs wired to named queues, and groups of queues that survive a lost worker.
+ * Link with pkg-config's `parcel-flow`.
+ *
+ * The rules at the top of parcel.h hold here too, and these:
+ *
+ *  - Items move, and callbacks run, only as the flow's port makes progress.
+ *  - A name is 1 to 63 bytes, with no space, comma, slash or control character.
+ *  - A function with a time-out is blocking, and can fail with ETIMEDOUT, EINVAL, ESTATE, ENOMEM,
+ *    ESTOPPED, or EABORTED with the reason. With a time-out of 0, those that send or take an item
+ *    never block, and fail with EAGAIN instead.
+ *  - Those that change the wiring also fail with ESTORE. They return once this member sees the
+ *    change; parcel_flow_settle waits for the others. */
+#ifndef PARCEL_FLOW_H
+#define PARCEL_FLOW_H
+
+#include <parcel/store.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* One member's attachment to a flow. */
+typedef struct parcel_flow parcel_flow;
+typedef struct parcel_queue parcel_queue;
+typedef struct parcel_output parcel_output;
+
+/* In a received item's flags: a member that was lost may have seen it. */
+enum { PARCEL_REDELIVERED = 1 << 16 };
+
+typedef struct parcel_item {
+    uint64_t key; /* for groups by key, and yours to use */
+    uint64_t
+        flags; /* PARCEL_REDELIVERED, which a result may pass on; and for sending, PARCEL_NOW */
+    const void *body;
+    size_t body_size;
+    const parcel_chunk *chunks;
+    size_t chunk_count;
+    parcel_completion completion; /* for sending */
+    const char *producer;         /* when received: the member that sent it last, */
+    uint64_t hops;                /* and how often it has been forwarded */
+    uint64_t reserved[4];
+} parcel_item;
+
+/* ---- Membership ---- */
+
+/* Joins the flow `name` of a store, as `member`. The port must have started, and can join a flow of
+ * one name only once. Members from outside its job can write to its queues only if it has the
+ * `listen` option. The flow makes its own connection to the store, and has a thread that follows
+ * the wiring and runs no callback. Fails with EEXIST if the member's name is taken. */
+int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, const char *member,
+                     parcel_flow **flow, int timeout_ms, parcel_error *error);
+
+/* Retires the queues, flushes, fails what is left with ECLOSED, and ends the flow's handles
+ * whatever the result, except for ESTATE. It must come before parcel_close. NULL is ignored. */
+int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error);
+
+/* Fails every member's items and waits with EABORTED and `reason`, now and from now on. */
+void parcel_flow_abort(parcel_flow *flow, const char *reason);
+
+/* ---- Queues ---- */
+
+/* The item is yours until parcel_flow_finish. Those of one producer come one at a time, in order.
+ */
+typedef void parcel_item_handler(parcel_item *item, void *arg);
+
+typedef struct parcel_queue_spec {
+    const char *name;
+    size_t depth;        /* unfinished items. Producers share it evenly, with at least one each */
+    const char *writers; /* the members that may write, with commas between; NULL for all */
+    parcel_item_handler *handler; /* or NULL, to take items by parcel_flow_pop */
+    void *arg;
+    uint64_t reserved[4];
+} parcel_queue_spec;
+
+/* Fails with EEXIST if a queue or a group has the name. */
+int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel_queue **queue,
+                        int timeout_ms, parcel_error *error);
+
+/* Withdraws a queue, and waits for the items taken from it to be finished. The others go back to be
+ * routed afresh, and pops fail with ECLOSED. The handle lasts until parcel_flow_close. */
+int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error);
+
+/* Takes the next item, which is yours until parcel_flow_finish. */
+int parcel_flow_pop(parcel_queue *queue, parcel_item **item, int timeout_ms, parcel_error *error);
+
+/* Copies an answer's body and chunks to the producer of an unfinished item. Also fails as
+ * parcel_post does. */
+int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int timeout_ms,
+                       parcel_error *error);
+
+/* Ends a received item, before parcel_close. With a `failure`, its producer gets EREMOTE and that
+ * text. */
+void parcel_flow_finish(parcel_item *item, const char *failure);
+
+/* ---- Outputs ---- */
+
+typedef struct parcel_candidate {
+    const char *queue;
+    size_t load; /* this output's unfinished items there */
+    bool has_room;
+} parcel_candidate;
+
+/* Returns the index of the candidate, which are in order of name, that should get the item. It may
+ * be asked more than once, on any thread, with the flow locked: it must not call the flow. */
+typedef size_t parcel_chooser(const parcel_item *item, const parcel_candidate *candidates,
+                              size_t count, void *arg);
+
+/* Gets an item that was sent, and either an answer to it or the error that it failed with: EPEER,
+ * EREMOTE, EREFUSED, ENOENT, ETOOBIG, ECANCELED (cleared), EABORTED or ECLOSED. */
+typedef void parcel_item_listener(const parcel_item *item, const parcel_item *answer,
+                                  const parcel_error *error, void *arg);
+
+typedef struct parcel_output_spec {
+    const char *name;               /* any number of members may have outputs of one name */
+    parcel_item_listener *listener; /* may be NULL */
+    parcel_chooser *chooser;        /* for groups with PARCEL_BY_CHOOSER */
+    void *arg;
+    uint64_t max_hops; /* up to 255; 0 is 16 */
+    uint64_t reserved[4];
+} parcel_output_spec;
+
+/* The handle lasts until parcel_flow_close. Fails with EEXIST or ESTORE. */
+int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel_output **output,
+                       int timeout_ms, parcel_error *error);
+
+/* Sends an item along every route from the output, or along none. The body is copied. So are the
+ * chunks, unless there is a completion: they are then borrowed until it reports, which is when each
+ * route's consumer has finished the item or it has failed.
+ *
+ * It waits for room, for paused routes, and for the wiring. If that is still lacking at the
+ * time-out, it fails with ENOENT. Also fails with EREFUSED if a queue will not have this member. */
+int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout_ms,
+                     parcel_error *error);
+
+/* Sends a received item on, with no copy of its chunks; the output may be another flow's. After
+ * success the item is no longer yours, and goes as it is then, so you may change its key first; its
+ * answers and outcome go back to its producer. Fails as parcel_flow_send does, with ELOOP past the
+ * output's max_hops, or with ECANCELED if it was cleared. */
+int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms,
+                        parcel_error *error);
+
+/* Returns once this member's earlier items have been finished or have failed. Fails with the first
+ * failure since the last flush that no completion or listener was there to hear of. */
+int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error);
+
+/* ---- Wiring ---- */
+
+/* In a route's flags: a lost member's unfinished items go to another, and do not fail. */
+enum { PARCEL_REDELIVER = 1 << 0 };
+
+typedef struct parcel_route {
+    const char *name;
+    const char *output;
+    const char *target; /* a queue or a group. Neither it nor the output need exist yet */
+    const char *set;    /* for parcel_flow_pause and its kin; or NULL */
+    uint64_t flags;
+    uint64_t reserved[4];
+} parcel_route;
+
+/* Adds a route, or replaces the one of that name in one step. It outlasts this member. */
+int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_ms,
+                     parcel_error *error);
+
+/* Items that it has accepted still arrive. Fails with ENOENT. */
+int parcel_flow_unbind(parcel_flow *flow, const char *route, int timeout_ms, parcel_error *error);
+
+typedef enum parcel_policy {
+    PARCEL_BY_KEY = 1, /* a key moves only to a member that joins, or from one that leaves */
+    PARCEL_LEAST_LOADED,
+    PARCEL_BY_CHOOSER
+} parcel_policy;
+
+/* Makes a group, unless there is one like it. Fails with EEXIST if the name is otherwise taken. */
+int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy, int timeout_ms,
+                      parcel_error *error);
+
+/* The group need not exist yet. These fail with EEXIST and ENOENT if there is nothing to do. */
+int parcel_flow_join(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error);
+int parcel_flow_leave(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error);
+
+/* Returns once every member has seen all the changes so far, or else names those that have not. */
+int parcel_flow_settle(parcel_flow *flow, int timeout_ms, parcel_error *error);
+
+/* ---- Steps. Each acts on the routes of a set, and then settles. ---- */
+
+/* Sends wait until parcel_flow_resume. Items that were accepted still arrive. */
+int parcel_flow_pause(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error);
+/* Fails with ECANCELED every item that has not been taken from its queue. */
+int parcel_flow_clear(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error);
+int parcel_flow_resume(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error);
+
+/* ---- Counters and reports ---- */
+
+/* Reads one of this member's counters: "queue/NAME/" and then received, finished, cleared or held;
+ * or "route/NAME/" and then sent, finished, failed, redelivered or pending. Fails with EINVAL. */
+int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value);
+
+/* Prints a topic for people: "routes", with their groups and queues, or this member's "counters".
+ * Fails with EINVAL or ENOMEM. */
+int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,264 @@
+/* A member's life: open, the port's callbacks, abort and close.
+ *
+ * The port may run a callback at any time until it closes. So a closed flow stays, to turn late
+ * producers away, and is freed with the port. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "flow/consumer.h"
+#include "flow/producer.h"
+#include "flow/steward.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { TIME_TO_SPREAD_ABORT_MS = 1000 };
+
+void flow_end(parcel_flow *flow, int code, const char *why)
+{
+    if (flow->fate.code == 0)
+        fail(&flow->fate, code, code == PARCEL_EABORTED ? "the flow was aborted: %s" : "%s", why);
+    feeds_fail_all(flow);
+    queues_stop(flow);
+    parcel_wake(flow->port);
+}
+
+void flow_replan(parcel_flow *flow)
+{
+    if (flow->fate.code == 0 && !plans_update(flow))
+        flow_end(flow, PARCEL_ENOMEM, "the flow ran out of memory");
+}
+
+/* ---- The port's callbacks ---- */
+
+static void on_item(parcel *p, void *arg)
+{
+    parcel_flow *flow = arg;
+    flow_lock(flow);
+    struct received *received = intakes_take_item(flow, p);
+    const parcel_queue_spec *spec = received ? &received->intake->queue->spec : NULL;
+    flow_unlock(flow);
+    if (received)
+        spec->handler(&received->item, spec->arg);
+}
+
+static void on_answer(parcel *p, void *flow)
+{
+    flow_lock(flow);
+    shipments_take_answer(flow, p);
+    flow_unlock(flow);
+}
+
+static void on_notice(parcel *p, void *flow)
+{
+    struct notice notice = {0};
+    memcpy(&notice, parcel_body(p), min_u64(parcel_body_size(p), sizeof notice - 1));
+    flow_lock(flow);
+    if (notice.kind == NOTICE_OPEN || notice.kind == NOTICE_CLOSE)
+        intakes_take_notice(flow, parcel_source(p), &notice);
+    else if (notice.kind == NOTICE_OUTCOME || notice.kind == NOTICE_END)
+        feeds_take_notice(flow, parcel_source(p), &notice);
+    shipments_report(flow);
+    flow_unlock(flow);
+}
+
+static void catch_up_on_work(parcel_flow *flow, bool reviews)
+{
+    flow_post_letters(flow);
+    intakes_send_owed(flow);
+    if (reviews || flow->has_lost_a_contact)
+        feeds_review(flow);
+    shipments_report(flow);
+}
+
+static void on_tick(parcel *p, void *arg)
+{
+    parcel_flow *flow = arg;
+    (void)p;
+    flow_lock(flow);
+    flow->tick_is_due = false;
+    catch_up_on_work(flow, false);
+    flow_unlock(flow);
+}
+
+static void free_nodes(struct list *list)
+{
+    list_each (node, list)
+        free(node); /* it is first in its block */
+}
+
+static void destroy(parcel_flow *flow)
+{
+    plans_destroy(flow);
+    queues_destroy(flow);
+    free_nodes(&flow->sets);
+    free_nodes(&flow->letters);
+    facts_destroy(&flow->facts);
+    while (flow->spares)
+        free(flow_take(flow, SPARE_SIZE));
+    free(flow);
+}
+
+static void shut(parcel_flow *flow)
+{
+    flow_lock(flow);
+    flow->is_closed = true;
+    flow_end(flow, PARCEL_ECLOSED, "the flow has closed");
+    shipments_report(flow);
+    flow_unlock(flow);
+    steward_stop(flow);
+    parcel_store_close(flow->store, 0, NULL);
+    flow->store = NULL;
+}
+
+static void on_event(const parcel_event *event, void *arg)
+{
+    parcel_flow *flow = arg;
+    if (event->kind == PARCEL_EVENT_CLOSED) {
+        shut(flow);
+        destroy(flow);
+        return;
+    }
+    flow_lock(flow);
+    if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT) {
+        feeds_lose_peer(flow, event->peer, event->error);
+        intakes_lose_peer(flow, event->peer);
+    }
+    catch_up_on_work(flow, true);
+    flow_unlock(flow);
+}
+
+/* ---- Opening ---- */
+
+/* Once this has succeeded, only the port may free the flow. */
+static int attach(parcel_flow *flow, parcel_error *error)
+{
+    static parcel_handler *const handlers[FLOW_ACTIONS] = {on_item, on_answer, on_notice, on_tick};
+    int status = 0;
+    int count = 0;
+    for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
+        flow->actions[count] = parcel_action_named(flow_key(flow, "%d", count).text);
+        status = parcel_on(flow->port, flow->actions[count], handlers[count], flow);
+    }
+    if (status == 0 && (status = parcel_watch(flow->port, on_event, flow)) == 0)
+        return 0;
+    while (count > 0)
+        parcel_on(flow->port, flow->actions[--count], NULL, NULL);
+    return status == PARCEL_EEXIST
+               ? fail(error, status, "this port has joined flow \"%s\" before", flow->name)
+               : fail_plainly(error, status);
+}
+
+static int claim_name(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    static const char *const kinds[] = {"members", "seen", "marks"};
+    char address[128] = "-";
+    char value[256];
+    int64_t serial = 0;
+    parcel_get(flow->port, "address", address, sizeof address);
+    int status = parcel_store_add(flow->store, flow_key(flow, "serial").text, 1, &serial,
+                                  milliseconds_until(deadline), error);
+    snprintf(value, sizeof value, "%d %s %" PRIu64 " %s %" PRId64, FLOW_VERSION, flow->job,
+             parcel_rank(flow->port), address, serial);
+    for (size_t i = 0; status == 0 && i < count_of(kinds); i++)
+        status = parcel_store_claim(
+            flow->store, flow_key(flow, "%s/%s", kinds[i], flow->member).text, i == 0 ? value : "0",
+            i == 0 ? strlen(value) : 1, milliseconds_until(deadline), error);
+    return status == PARCEL_EEXIST ? fail(error, status, "flow \"%s\" has a member \"%s\" already",
+                                          flow->name, flow->member)
+                                   : status;
+}
+
+static parcel_flow *create(parcel_port *port)
+{
+    parcel_flow *flow = calloc(1, sizeof *flow);
+    if (!flow)
+        return NULL;
+    struct list *lists[] = {&flow->sets,     &flow->letters, &flow->outputs,
+                            &flow->contacts, &flow->feeds,   &flow->shipments,
+                            &flow->due,      &flow->queues,  &flow->owing};
+    for (size_t i = 0; i < count_of(lists); i++)
+        list_init(lists[i]);
+    for (size_t i = 0; i < INTAKE_BUCKETS; i++)
+        list_init(&flow->intakes[i]);
+    biased_lock_allow(&flow->lock);
+    flow->port = port;
+    parcel_get(port, "job", flow->job, sizeof flow->job);
+    return flow;
+}
+
+int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, const char *member,
+                     parcel_flow **flow, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    parcel_flow *made = create(port);
+    *flow = NULL;
+    if (!made)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    int status = flow_check_may_block(made, error);
+    if (status < 0 || (status = flow_take_name("a flow", name, made->name, error)) < 0 ||
+        (status = flow_take_name("a member", member, made->member, error)) < 0 ||
+        (status = parcel_store_duplicate(store, &made->store, timeout_ms, error)) < 0 ||
+        (status = claim_name(made, deadline, error)) < 0 || (status = attach(made, error)) < 0) {
+        parcel_store_close(made->store, 0, NULL);
+        destroy(made);
+        return status;
+    }
+    if ((status = steward_start(made, deadline, error)) < 0 ||
+        (status = flow_check_may_block(made, error)) < 0)
+        shut(made);
+    else
+        *flow = made;
+    return status;
+}
+
+/* ---- Ending ---- */
+
+void parcel_flow_abort(parcel_flow *flow, const char *reason)
+{
+    char text[TEXT_SIZE];
+    size_t size = (size_t)snprintf(text, sizeof text, "%.300s (from \"%s\")",
+                                   reason ? reason : "no reason was given", flow->member);
+    flow_lock(flow);
+    flow_end(flow, PARCEL_EABORTED, text);
+    flow_unlock(flow);
+    parcel_store_compare_set(flow->store, flow_key(flow, "abort").text, NULL, 0, text, size,
+                             TIME_TO_SPREAD_ABORT_MS, NULL);
+}
+
+static parcel_queue *first_living_queue(parcel_flow *flow)
+{
+    parcel_queue *living = NULL;
+    flow_lock(flow);
+    list_each (node, &flow->queues)
+        if (!living && !container_of(node, parcel_queue, in_flow)->is_retired)
+            living = container_of(node, parcel_queue, in_flow);
+    flow_unlock(flow);
+    return living;
+}
+
+static int has_no_letters(void *flow, parcel_error *error)
+{
+    return list_empty(&((parcel_flow *)flow)->letters)
+               ? 0
+               : fail(error, PARCEL_EAGAIN, "outcomes are waiting for room");
+}
+
+int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    if (!flow)
+        return 0;
+    int status = flow_check_may_block(flow, error);
+    if (status == PARCEL_ESTATE)
+        return status;
+    for (parcel_queue *queue; status == 0 && (queue = first_living_queue(flow)) != NULL;)
+        status = parcel_flow_retire(queue, milliseconds_until(deadline), error);
+    if (status == 0)
+        status = flow_await(flow, has_no_letters, flow, flow_time_left(deadline), error);
+    if (status == 0)
+        status = parcel_flow_flush(flow, milliseconds_until(deadline), error);
+    shut(flow);
+    parcel_push(flow->port);
+    return status;
+}

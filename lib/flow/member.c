@@ -1,0 +1,234 @@
+/* What every part of a flow uses. */
+#include "flow/member.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Memory ---- */
+
+void *flow_take(parcel_flow *flow, size_t size)
+{
+    void *block = flow->spares;
+    if (size > SPARE_SIZE || !block)
+        return malloc(max_u64(size, SPARE_SIZE));
+    flow->spares = *(void **)block;
+    return block;
+}
+
+void flow_give(parcel_flow *flow, void *block, size_t size)
+{
+    if (size > SPARE_SIZE) {
+        free(block);
+        return;
+    }
+    *(void **)block = flow->spares;
+    flow->spares = block;
+}
+
+struct set *flow_set(parcel_flow *flow, const char *name)
+{
+    list_each (node, &flow->sets)
+        if (strcmp(container_of(node, struct set, in_flow)->name, name) == 0)
+            return container_of(node, struct set, in_flow);
+    struct set *set = calloc(1, sizeof *set);
+    if (set) {
+        snprintf(set->name, sizeof set->name, "%s", name);
+        set->epoch = (uint16_t)facts_number(&flow->facts, "epochs/", name);
+        list_append(&flow->sets, &set->in_flow);
+    }
+    return set;
+}
+
+/* ---- Posting ---- */
+
+/* If the port has no room for it, its event for room will do as well. */
+void flow_tick_soon(parcel_flow *flow)
+{
+    if (!flow->tick_is_due)
+        flow->tick_is_due = parcel_send(flow->port, parcel_rank(flow->port),
+                                        flow->actions[ACTION_TICK], NULL, 0) == 0;
+}
+
+/* A notice that is waiting for room. */
+struct letter {
+    struct list in_flow;
+    parcel_peer to;
+    struct notice notice;
+};
+
+/* False if it must be tried again. To a peer that has gone, nothing more need be said. */
+static bool post(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags)
+{
+    parcel_message message = {.to = to,
+                              .action = flow->actions[ACTION_NOTICE],
+                              .flags = flags,
+                              .body = notice,
+                              .body_size =
+                                  notice->text[0] ? sizeof *notice : offsetof(struct notice, text)};
+    int status = parcel_post(flow->port, &message, 0, NULL);
+    if (status == PARCEL_ENOMEM)
+        parcel_abort(flow->port, "a flow ran out of memory");
+    return status != PARCEL_EAGAIN;
+}
+
+static bool has_letter_before(const parcel_flow *flow, const struct list *place, parcel_peer to)
+{
+    for (struct list *node = flow->letters.next; node != place; node = node->next)
+        if (container_of(node, struct letter, in_flow)->to == to)
+            return true;
+    return false;
+}
+
+void flow_notify(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags)
+{
+    if (!has_letter_before(flow, &flow->letters, to) && post(flow, to, notice, flags))
+        return;
+    struct letter *letter = malloc(sizeof *letter);
+    if (!letter) {
+        /* The peer would otherwise wait for it for ever. */
+        parcel_abort(flow->port, "a flow ran out of memory");
+        return;
+    }
+    *letter = (struct letter){.to = to, .notice = *notice};
+    list_append(&flow->letters, &letter->in_flow);
+}
+
+void flow_post_letters(parcel_flow *flow)
+{
+    list_each (node, &flow->letters) {
+        struct letter *letter = container_of(node, struct letter, in_flow);
+        if (!has_letter_before(flow, node, letter->to) &&
+            post(flow, letter->to, &letter->notice, 0)) {
+            list_remove(node);
+            free(letter);
+        }
+    }
+}
+
+/* ---- Waiting ---- */
+
+int flow_explain_fate(const parcel_flow *flow, parcel_error *error)
+{
+    return flow->fate.code == 0 ? 0 : fail(error, flow->fate.code, "%s", flow->fate.text);
+}
+
+static bool is_true(void *arg)
+{
+    (void)arg;
+    return true;
+}
+
+int flow_check_may_block(parcel_flow *flow, parcel_error *error)
+{
+    if (parcel_wait(flow->port, is_true, NULL, 0, NULL) == PARCEL_ESTATE)
+        return fail(
+            error, PARCEL_ESTATE,
+            "a blocking function needs a running port, and cannot be called from a callback");
+    flow_lock(flow);
+    int status = flow_explain_fate(flow, error);
+    flow_unlock(flow);
+    return status;
+}
+
+struct awaited {
+    parcel_flow *flow;
+    flow_attempt *attempt;
+    void *arg;
+    parcel_error *error;
+    int status;
+};
+
+static bool is_decided(void *arg)
+{
+    struct awaited *awaited = arg;
+    parcel_flow *flow = awaited->flow;
+    flow_lock(flow);
+    awaited->status = likely(flow->fate.code == 0) ? awaited->attempt(awaited->arg, awaited->error)
+                                                   : flow_explain_fate(flow, awaited->error);
+    flow_unlock(flow);
+    return awaited->status != PARCEL_EAGAIN && awaited->status != PARCEL_ENOENT;
+}
+
+int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_ms,
+               parcel_error *error)
+{
+    struct awaited awaited = {flow, attempt, arg, NULL, 0};
+    int waited = 0;
+    if (!is_decided(&awaited) && timeout_ms != 0)
+        waited = parcel_wait(flow->port, is_decided, &awaited, timeout_ms, error);
+    if (likely(awaited.status == 0))
+        return 0;
+    if (waited < 0 && waited != PARCEL_ETIMEDOUT)
+        return waited;
+    awaited.error = error;
+    is_decided(&awaited);
+    if (awaited.status != PARCEL_EAGAIN || timeout_ms == 0)
+        return awaited.status;
+    if (error) {
+        parcel_error reason = *error;
+        fail(error, PARCEL_ETIMEDOUT, "timed out: %s", reason.text);
+    }
+    return PARCEL_ETIMEDOUT;
+}
+
+struct mark {
+    parcel_flow *flow;
+    int64_t value;
+};
+
+static int has_reached_mark(void *arg, parcel_error *error)
+{
+    const struct mark *mark = arg;
+    const parcel_flow *flow = mark->flow;
+    if (facts_number(&flow->facts, "marks/", flow->member) >= (uint64_t)mark->value)
+        return 0;
+    if (flow->store_fate.code != 0)
+        return fail(error, PARCEL_ESTORE, "%s", flow->store_fate.text);
+    return fail(error, PARCEL_EAGAIN, "the change has not come back from the store");
+}
+
+int flow_catch_up(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    struct mark mark = {flow, 0};
+    int status = parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 1,
+                                  &mark.value, milliseconds_until(deadline), error);
+    return status < 0 ? status
+                      : flow_await(flow, has_reached_mark, &mark, flow_time_left(deadline), error);
+}
+
+/* ---- Names ---- */
+
+int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error)
+{
+    bool is_name = given && text_trim(given, name, NAME_SIZE) && name[0];
+    for (const char *at = name; is_name && *at; at++)
+        is_name = (unsigned char)*at > ' ' && !strchr(",/\x7f", *at);
+    return is_name ? 0
+                   : fail(error, PARCEL_EINVAL,
+                          "\"%.80s\" cannot name %s: a name is 1 to %d bytes, with no space, comma "
+                          "or slash",
+                          given ? given : "", what, NAME_SIZE - 1);
+}
+
+int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error)
+{
+    if (likely(!(reserved[0] | reserved[1] | reserved[2] | reserved[3])))
+        return 0;
+    return fail(error, PARCEL_EINVAL, "the struct was not zeroed first");
+}
+
+struct store_key flow_key(const parcel_flow *flow, const char *format, ...)
+{
+    struct store_key key;
+    size_t used = (size_t)snprintf(key.text, sizeof key.text, "flow/%s/", flow->name);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(key.text + used, sizeof key.text - used, format, arguments);
+    va_end(arguments);
+    return key;
+}

@@ -1,0 +1,115 @@
+/* A member of a flow: its lock, its copy of the wiring, and the waiting and posting that producers
+ * and consumers share. Unless it says otherwise, every function in lib/flow needs the lock.
+ *
+ * An item goes   shipments.c -> feeds.c -> the port -> intakes.c -> queues.c -> its consumer.
+ * plans.c turns the wiring into feeds, and steward.c is the thread that follows the store. */
+#pragma once
+
+#include "base/biased_lock.h"
+#include "base/clock.h"
+#include "base/list.h"
+#include "flow/messages.h"
+#include "flow/table.h"
+
+#include <parcel/flow.h>
+#include <pthread.h>
+
+enum { INTAKE_BUCKETS = 256, SPARE_SIZE = 256 };
+
+struct parcel_flow {
+    struct biased_lock lock;
+    parcel_port *port;
+    parcel_action actions[FLOW_ACTIONS];
+    bool tick_is_due;
+    parcel_error fate; /* its code is 0 until the flow is aborted or closed */
+    void *spares;      /* blocks of SPARE_SIZE */
+
+    struct facts facts;
+    struct list sets, letters;
+
+    struct list outputs, contacts, feeds;
+    uint32_t last_feed;
+    struct list shipments; /* unreported, the oldest first */
+    struct list due;       /* shipments with a callback to run */
+    uint64_t shipped;
+    parcel_error unheard; /* the first failure for the next flush */
+
+    struct list queues;
+    struct list intakes[INTAKE_BUCKETS];
+    struct list owing; /* intakes with outcomes to send */
+
+    parcel_store *store;
+    parcel_error store_fate;
+    pthread_t steward;
+    bool has_steward, has_lost_a_contact, is_closed;
+    char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
+};
+
+/* A set of routes. It lasts as long as the flow. */
+struct set {
+    struct list in_flow;
+    _Atomic uint16_t epoch; /* readable with no lock */
+    char name[NAME_SIZE];
+};
+
+static inline void flow_lock(parcel_flow *flow)
+{
+    biased_lock_acquire(&flow->lock);
+}
+
+static inline void flow_unlock(parcel_flow *flow)
+{
+    biased_lock_release(&flow->lock);
+}
+
+/* A block of SPARE_SIZE comes from a stock. These are NULL if memory is short. */
+void *flow_take(parcel_flow *flow, size_t size);
+void flow_give(parcel_flow *flow, void *block, size_t size);
+struct set *flow_set(parcel_flow *flow, const char *name);
+
+static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
+{
+    return (int16_t)(uint16_t)(atomic_load_explicit(&set->epoch, memory_order_relaxed) - epoch) > 0;
+}
+
+/* Has the next progress do what cannot be done here: run callbacks, and send gathered outcomes. */
+void flow_tick_soon(parcel_flow *flow);
+/* Sends a notice now or, if there is no room, as soon as there is. */
+void flow_notify(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags);
+void flow_post_letters(parcel_flow *flow);
+
+/* flow.c. Fails all the flow's work, now and from now on. */
+void flow_end(parcel_flow *flow, int code, const char *why);
+void flow_replan(parcel_flow *flow);
+
+/* The rest take the lock themselves, or need none. */
+
+/* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error` may be NULL.
+ */
+typedef int flow_attempt(void *arg, parcel_error *error);
+/* Tries under the lock until the time-out, and then once more for the reason. That is EAGAIN, which
+ * becomes ETIMEDOUT unless the time-out was 0; or ENOENT, which is waited on too. */
+int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_ms,
+               parcel_error *error);
+/* As a time-out that is never 0, which would mean not blocking. */
+static inline int flow_time_left(uint64_t deadline)
+{
+    int left = milliseconds_until(deadline);
+    return left != 0 ? left : 1;
+}
+
+/* Fails with ESTATE inside a callback, or with the flow's fate. */
+int flow_check_may_block(parcel_flow *flow, parcel_error *error);
+int flow_explain_fate(const parcel_flow *flow, parcel_error *error);
+
+/* Copies a name without its outer space. Fails with EINVAL. */
+int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);
+/* Fails with EINVAL if a struct's reserved words are not zero. */
+int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error);
+
+struct store_key {
+    char text[256];
+};
+struct store_key flow_key(const parcel_flow *flow, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Waits until this member's copy has all that the store has now. */
+int flow_catch_up(parcel_flow *flow, uint64_t deadline, parcel_error *error);

@@ -1,0 +1,133 @@
+/* Counters, and the wiring for people. */
+#include "flow/consumer.h"
+#include "flow/producer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+typedef void counter_visitor(const char *name, uint64_t value, void *arg);
+
+static void visit(const char *kind, const char *subject, const char *counter, uint64_t value,
+                  counter_visitor *visitor, void *arg)
+{
+    char name[2 * NAME_SIZE];
+    snprintf(name, sizeof name, "%s/%s/%s", kind, subject, counter);
+    visitor(name, value, arg);
+}
+
+static void visit_counters(parcel_flow *flow, counter_visitor *visitor, void *arg)
+{
+    list_each (node, &flow->queues) {
+        const parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+        visit("queue", queue->name, "received", queue->counters.received, visitor, arg);
+        visit("queue", queue->name, "finished", queue->counters.finished, visitor, arg);
+        visit("queue", queue->name, "cleared", queue->counters.cleared, visitor, arg);
+        visit("queue", queue->name, "held", queue->counters.held, visitor, arg);
+    }
+    list_each (node, &flow->outputs)
+        list_each (inner, &container_of(node, parcel_output, in_flow)->routes) {
+            const struct route *route = container_of(inner, struct route, in_output);
+            const struct route_counters *counts = &route->counters;
+            visit("route", route->name, "sent", counts->sent, visitor, arg);
+            visit("route", route->name, "finished", counts->finished, visitor, arg);
+            visit("route", route->name, "failed", counts->failed, visitor, arg);
+            visit("route", route->name, "redelivered", counts->redelivered, visitor, arg);
+            visit("route", route->name, "pending", counts->sent - counts->finished - counts->failed,
+                  visitor, arg);
+        }
+}
+
+struct search {
+    const char *name;
+    uint64_t sum; /* over the queues or outputs that have had the name */
+    bool is_found;
+};
+
+static void add_if_wanted(const char *name, uint64_t value, void *arg)
+{
+    struct search *search = arg;
+    if (strcmp(name, search->name) == 0)
+        *search = (struct search){search->name, search->sum + value, true};
+}
+
+int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value)
+{
+    struct search search = {name, 0, false};
+    if (!name || !value)
+        return PARCEL_EINVAL;
+    flow_lock(flow);
+    visit_counters(flow, add_if_wanted, &search);
+    flow_unlock(flow);
+    *value = search.sum;
+    return search.is_found ? 0 : PARCEL_EINVAL;
+}
+
+static void print_counter(const char *name, uint64_t value, void *out)
+{
+    fprintf(out, "%s %" PRIu64 "\n", name, value);
+}
+
+static void print_queue(const struct facts *facts, const char *name, FILE *out)
+{
+    struct queue_fact queue;
+    if (fact_as_queue(facts_get(facts, "names/", name), &queue))
+        fprintf(out, "    queue %s: depth %" PRIu64 ", of member %s\n", name, queue.depth,
+                queue.member);
+    else
+        fprintf(out, "    %s is not declared\n", name);
+}
+
+static void print_target(const struct facts *facts, const char *name, FILE *out)
+{
+    char joins[2 * NAME_SIZE];
+    int policy = fact_as_group(facts_get(facts, "names/", name));
+    if (policy == 0) {
+        print_queue(facts, name, out);
+        return;
+    }
+    snprintf(joins, sizeof joins, "joins/%s/", name);
+    fprintf(out, "    %s%s\n", fact_of_group(policy),
+            facts_next(facts, joins, NULL) ? ":" : ", with no members");
+    for (const struct fact *join = NULL; (join = facts_next(facts, joins, join)) != NULL;)
+        print_queue(facts, join->key + strlen(joins), out);
+}
+
+static void print_routes(const struct facts *facts, FILE *out)
+{
+    if (!facts_next(facts, "routes/", NULL))
+        fputs("no routes are bound\n", out);
+    for (const struct fact *fact = NULL; (fact = facts_next(facts, "routes/", fact)) != NULL;) {
+        struct route_fact route;
+        if (!fact_as_route(fact->value, &route))
+            continue;
+        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", fact->key + strlen("routes/"),
+                route.output, route.target, route.redelivers ? "redeliver" : "fail",
+                route.set[0] ? "; in set " : "", route.set,
+                facts_get(facts, "paused/", route.set) ? ", paused" : "");
+        print_target(facts, route.target, out);
+    }
+}
+
+int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
+{
+    char *text = NULL;
+    size_t size = 0;
+    bool is_routes = topic && strcasecmp(topic, "routes") == 0;
+    if (!out || !topic || (!is_routes && strcasecmp(topic, "counters") != 0))
+        return PARCEL_EINVAL;
+    FILE *memory = open_memstream(&text, &size); /* a slow `out` must not hold the lock */
+    if (!memory)
+        return PARCEL_ENOMEM;
+    flow_lock(flow);
+    if (is_routes)
+        print_routes(&flow->facts, memory);
+    else
+        visit_counters(flow, print_counter, memory);
+    flow_unlock(flow);
+    fclose(memory);
+    fwrite(text, 1, size, out);
+    free(text);
+    return 0;
+}

@@ -1,0 +1,101 @@
+/* The flow library's programs: the pipeline example, the gateway and parcel-flow. */
+#include "run.h"
+
+/* Starts a store. `await WORDS FILE` waits for a line. */
+#define WITH_STORE(address)                                                                        \
+    "cd $TEST_DIRECTORY; export PARCEL_KEY=key; mkfifo out; parcel-store serve " address           \
+    " >out & "                                                                                     \
+    "trap \"kill $!\" EXIT; read at <out; await() { until grep -qs \"$1\" $2; do sleep 0.02; "     \
+    "done; }; "
+
+Test(pipeline, accounts_for_every_item_as_workers_die_and_join)
+{
+    int count = is_slow_machine() ? 30000 : 100000;
+    const struct outcome *outcome =
+        run(WITH_STORE("") "p=\"$BUILD/examples/pipeline $at\"; $p source %d & source=$!; "
+                           "$p worker a >a & doomed=$!; $p worker b >b & $p worker c >c & await "
+                           "ready a; await ready b; await ready c; "
+                           "$p sink %d >sink & sink=$!; await 'so far' sink; kill -STOP $source; "
+                           "kill -9 $doomed; "
+                           "$p worker d >d & await ready d; parcel-flow --store $at pipeline "
+                           "routes; kill -CONT $source; "
+                           "wait $source && wait $sink && wait $! && tail -1 sink",
+            count, count);
+    expect(outcome, 0,
+           is_slow_machine() ? "30000 of 30000 numbers, 0 wrong"
+                             : "100000 of 100000 numbers, 0 wrong");
+    expect(outcome, 0,
+           "route work: numbers -> workers; on a loss, redeliver\n    group least-loaded:\n"
+           "    queue b: depth 16, of member b\n    queue c: depth 16, of member c\n    queue d:");
+}
+
+/* The second host gets another network, and only the gateway is on both. */
+Test(gateway, joins_two_networks_with_back_pressure_and_its_death_is_reported)
+{
+    expect(run_on_hosts(
+               "PARCEL_ACCESS_KEY=key", 2,
+               "on() { host=$1; shift; nsenter --net=$TEST_HOSTS/$host env PARCEL_KEY= \"$@\"; }; "
+               "ip link set port1 nomaster; ip address add 10.99.0.254/24 dev port1; "
+               "on 1 sh -c 'ip address flush dev wire; ip address add 10.99.0.2/24 dev wire'; "
+               "! on 0 ip route get 10.99.0.2 2>&- || exit; " WITH_STORE(
+                   "0.0.0.0:7000") "export PARCEL_STORE=127.0.0.1:7000; parcel-flow test bind "
+                                   "first out door; parcel-flow test bind second onward far; "
+                                   "parcel-gateway --flow test --in ' listen=10.88.0.254:0, "
+                                   "provider=TCP' --depth 8 door=onward & gateway=$!; "
+                                   "unset PARCEL_STORE; on 1 TEST_STORE=10.99.0.254:7000 "
+                                   "PARCEL_LISTEN=10.99.0.2:0 $BUILD/test/scenarios "
+                                   "consume_from_a_gateway & consumer=$!; "
+                                   "on 0 TEST_STORE=10.88.0.254:7000 $BUILD/test/scenarios "
+                                   "produce_for_a_gateway & "
+                                   "until [ -e 'held back' ] || ! kill -0 $!; do sleep 0.02; done; "
+                                   "kill -9 $gateway; wait $! && wait $consumer && echo passed"),
+           0, "passed");
+}
+
+/* Two gateways stand between the source and the worker, and one is stopped under load. */
+Test(gateway, stops_cleanly_on_sigterm)
+{
+    expect(run(WITH_STORE(
+               "") "p=\"$BUILD/examples/pipeline $at\"; f=\"parcel-flow --store $at pipeline\"; "
+                   "export PARCEL_ACCESS_KEY=key; g() { exec parcel-gateway --store $at --flow "
+                   "pipeline --in listen=127.0.0.1:0 "
+                   "--name $1 --group workers $1=inner >$1; }; g one & first=$!; g two & "
+                   "second=$!; await ready one; await ready two; "
+                   "$p worker real >real & await ready real; parcel-store --store $at delete "
+                   "flow/pipeline/joins/workers/real; "
+                   "$f bind on inner real; $p sink 25000 >sink & sink=$!; $p source 25000 & await "
+                   "'so far' sink; "
+                   "kill $first; wait $first && wait $sink && tail -1 sink; wait $second"),
+           1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
+}
+
+Test(parcel_flow, changes_and_prints_the_wiring)
+{
+    expect(run(WITH_STORE("") "f=\"parcel-flow --store $at f\"; $f routes; $f group g ' By-Key'; "
+                              "$f bind r out g --set s --redeliver; "
+                              "$f pause s; $f clear s; $f routes; $f resume s; $f bind r out q; $f "
+                              "routes; $f unbind r; $f unbind r; "
+                              "$f abort 'for a test'; $f routes"),
+           1,
+           "no routes are bound\nroute r: out -> g; on a loss, redeliver; in set s, paused\n    "
+           "group by-key, with no members\n"
+           "route r: out -> q; on a loss, fail\n    q is not declared\nparcel-flow: flow \"f\" has "
+           "no route \"r\"\n"
+           "parcel-flow: the flow was aborted: for a test");
+}
+
+Test(parcel_flow, tools_explain_a_bad_command_line)
+{
+    expect(run("parcel-flow f"), 2, "usage:");
+    expect(run("parcel-flow f draw"), 2, "it takes routes, bind, unbind");
+    expect(run("parcel-flow f bind r"), 2, "bind takes 3 arguments");
+    expect(run("parcel-gateway --flow f q"), 2, "needs --flow, --in and a queue");
+    expect(run("parcel-gateway --key secret"), 2, "others can read a command line");
+    expect(run(WITH_STORE("") "parcel-gateway --store $at --flow f --in lanes=1 q"), 2,
+           "--in needs listen=");
+    expect(run(WITH_STORE("") "parcel-gateway --store $at --flow f --in tcp q"), 2,
+           "--in cannot be \"tcp\"");
+}
+
+SCENARIO_TEST(one_member, groups_follow_their_policies, 1)
+SCENARIO_TEST(one_member, mistakes_get_clear_errors, 1)

@@ -1,0 +1,472 @@
+/* Flows between the ranks of a job, and the two ends of a gateway. */
+#include "service.h"
+
+#include "pattern.h"
+
+#include <parcel/flow.h>
+#include <signal.h>
+
+static parcel_flow *flow;
+static atomic_ulong consumed, answered, failed, returned;
+static parcel_error last_failure;
+static parcel_store *store;
+
+static void open_flow(void)
+{
+    char member[16];
+    snprintf(member, sizeof member, "rank%d", (int)rank);
+    create_service("");
+    start();
+    OK(parcel_store_of(port, &store, PATIENCE_MS, &error));
+    OK(parcel_flow_open(port, store, "test", member, &flow, PATIENCE_MS, &error));
+}
+
+static void close_flow(void)
+{
+    barrier();
+    OK(parcel_flow_close(flow, PATIENCE_MS, &error));
+}
+
+static parcel_queue *declare(parcel_queue_spec spec)
+{
+    parcel_queue *queue = NULL;
+    OK(parcel_flow_declare(flow, &spec, &queue, PATIENCE_MS, &error));
+    return queue;
+}
+
+static void hear_back(const parcel_item *item, const parcel_item *answer,
+                      const parcel_error *failure, void *arg)
+{
+    (void)arg;
+    CHECK(!answer != !failure);
+    CHECK(!answer ||
+          (*(const uint64_t *)answer->body == item->key + 1 && answer->chunk_count == 1));
+    if (failure)
+        last_failure = *failure;
+    ++*(answer ? &answered : &failed);
+}
+
+static parcel_output *output_named(const char *name, parcel_chooser *chooser)
+{
+    parcel_output *output = NULL;
+    OK(parcel_flow_output(flow, &(parcel_output_spec){name, hear_back, .chooser = chooser}, &output,
+                          PATIENCE_MS, &error));
+    return output;
+}
+
+static void bind_route(const char *name, const char *output, const char *target, const char *set)
+{
+    OK(parcel_flow_bind(flow, &(parcel_route){name, output, target, .set = set}, PATIENCE_MS,
+                        &error));
+}
+
+static int send_key(parcel_output *output, uint64_t key, int timeout_ms)
+{
+    return parcel_flow_send(output, &(parcel_item){.key = key}, timeout_ms, &error);
+}
+
+static void send_keys(parcel_output *output, uint64_t first, uint64_t count)
+{
+    for (uint64_t key = first; key < first + count; key++)
+        OK(send_key(output, key, PATIENCE_MS));
+}
+
+static void flush(void)
+{
+    OK(parcel_flow_flush(flow, PATIENCE_MS, &error));
+}
+
+static parcel_item *pop(parcel_queue *queue)
+{
+    parcel_item *item = NULL;
+    OK(parcel_flow_pop(queue, &item, PATIENCE_MS, &error));
+    return item;
+}
+
+static uint64_t flow_counter(const char *name)
+{
+    uint64_t value = 0;
+    OK(parcel_flow_counter(flow, name, &value));
+    return value;
+}
+
+static void count_item(parcel_item *item, void *count)
+{
+    ++*(atomic_ulong *)count;
+    parcel_flow_finish(item, NULL);
+}
+
+/* ---- Items with payloads ---- */
+
+static struct shape shape_of(uint64_t key)
+{
+    uint64_t state = key;
+    return (struct shape){key, pattern_size(&state, 12), key % 3, pattern_size(&state, 19), true};
+}
+
+static void give_back(const parcel_error *failure, void *cargo)
+{
+    CHECK(!failure);
+    cargo_destroy(cargo);
+    returned++;
+}
+
+/* The odd ones are lent, and the even ones copied. */
+static void send_cargoes(parcel_output *output, uint64_t count)
+{
+    for (uint64_t key = 0; key < count; key++) {
+        struct cargo *cargo = cargo_create(shape_of(key));
+        parcel_item item = {key,           0,
+                            cargo->body,   cargo->shape.body_size,
+                            cargo->chunks, .chunk_count = cargo->shape.chunk_count};
+        cargo_fill(cargo);
+        if (key % 2)
+            item.completion = (parcel_completion){.done = give_back, .arg = cargo};
+        OK(parcel_flow_send(output, &item, PATIENCE_MS, &error));
+        if (key % 2 == 0)
+            cargo_destroy(cargo);
+    }
+    flush();
+    CHECK(returned == count / 2 && failed == 0);
+}
+
+static void check_and_answer(parcel_item *item, void *arg)
+{
+    (void)arg;
+    struct shape shape = shape_of(item->key);
+    struct cargo *expected = cargo_create(shape);
+    uint64_t reply = item->key + 1;
+    cargo_fill(expected);
+    CHECK(item->key == consumed++ && item->body_size == shape.body_size &&
+          item->chunk_count == shape.chunk_count);
+    CHECK(memcmp(item->body, expected->body, shape.body_size) == 0 &&
+          shape_matches_chunks(shape, item->chunks));
+    CHECK((uintptr_t)item->body % PARCEL_ALIGNMENT == 0 && item->flags == 0);
+    OK(parcel_flow_answer(item,
+                          &(parcel_item){.body = &reply,
+                                         .body_size = sizeof reply,
+                                         .chunks = &(parcel_chunk){.data = &reply, .size = 1},
+                                         .chunk_count = 1},
+                          0, &error));
+    parcel_flow_finish(item, NULL);
+    cargo_destroy(expected);
+}
+
+SCENARIO(items_fan_out_intact_and_are_answered)
+{
+    enum { COUNT = 200 };
+    open_flow();
+    if (rank == 0) {
+        bind_route("popped", "out", "one", NULL);
+        bind_route("handled", "out", "two", NULL);
+        send_cargoes(output_named("out", NULL), COUNT);
+        CHECK(answered == 2 * COUNT && flow_counter("route/popped/finished") == COUNT);
+    } else if (rank == 1) {
+        parcel_queue *queue = declare((parcel_queue_spec){"one", .depth = 3});
+        for (int i = 0; i < COUNT; i++) {
+            parcel_item *item = pop(queue);
+            CHECK(strcmp(item->producer, "rank0") == 0 && flow_counter("queue/one/held") <= 3);
+            check_and_answer(item, NULL);
+        }
+    } else {
+        declare((parcel_queue_spec){"two", 100, .handler = check_and_answer});
+    }
+    close_flow();
+    CHECK_EQUAL(consumed, rank == 0 ? 0 : COUNT);
+}
+
+SCENARIO(full_queue_holds_back_only_its_producers)
+{
+    static unsigned char bytes[100000];
+    open_flow();
+    parcel_queue *stuck = rank == 1 ? declare((parcel_queue_spec){"stuck", .depth = 50}) : NULL;
+    if (rank == 1) {
+        declare((parcel_queue_spec){"free", 10, .handler = count_item, .arg = &consumed});
+    } else {
+        bind_route("a", "slow", "stuck", NULL);
+        bind_route("b", "fast", "free", NULL);
+        parcel_output *slow = output_named("slow", NULL);
+        for (int i = 0; i < 50; i++)
+            OK(parcel_flow_send(slow, &(parcel_item){.body = bytes, .body_size = sizeof bytes},
+                                PATIENCE_MS, &error));
+        FAILS(send_key(slow, 0, 0), PARCEL_EAGAIN, "queue \"stuck\" is full");
+        FAILS(send_key(slow, 0, BRIEF_MS), PARCEL_ETIMEDOUT, "queue \"stuck\" is full");
+        send_keys(output_named("fast", NULL), 0, 1000);
+        FAILS(parcel_flow_flush(flow, BRIEF_MS, &error), PARCEL_ETIMEDOUT, "50 in queue \"stuck\"");
+    }
+    barrier();
+    for (int i = 0; rank == 1 && i < 50; i++)
+        parcel_flow_finish(pop(stuck), i == 7 ? "it was unlucky" : NULL);
+    flush();
+    CHECK(rank == 1 || (failed == 1 && last_failure.code == PARCEL_EREMOTE &&
+                        strstr(last_failure.text, "unlucky")));
+    close_flow();
+}
+
+/* ---- Groups and rewiring ---- */
+
+enum { KEYS = 600, QUEUES = 3 };
+
+static unsigned char owners[KEYS];
+static const char *const queue_names[QUEUES] = {"q0", "q1", "q2"};
+
+static void note_owner(parcel_item *item, void *name)
+{
+    owners[item->key] = (unsigned char)((const char *)name)[1];
+    parcel_flow_finish(item, NULL);
+}
+
+static size_t choose_by_remainder(const parcel_item *item, const parcel_candidate *candidates,
+                                  size_t count, void *arg)
+{
+    (void)arg;
+    CHECK(count == QUEUES && strcmp(candidates[1].queue, "q1") == 0);
+    return item->key < KEYS ? item->key % count : count;
+}
+
+static size_t owned_by(char owner)
+{
+    size_t count = 0;
+    for (size_t key = 0; key < KEYS; key++)
+        count += owners[key] == owner;
+    return count;
+}
+
+SCENARIO(groups_follow_their_policies)
+{
+    unsigned char before[KEYS];
+    parcel_queue *queues[QUEUES];
+    open_flow();
+    parcel_output *output = output_named("out", choose_by_remainder);
+    for (int policy = PARCEL_BY_KEY; policy <= PARCEL_BY_CHOOSER; policy++)
+        OK(parcel_flow_group(flow, (char[]){(char)('0' + policy), '\0'}, (parcel_policy)policy,
+                             PATIENCE_MS, &error));
+    for (int i = 0; i < QUEUES; i++) {
+        queues[i] = declare((parcel_queue_spec){queue_names[i], 8, .handler = note_owner,
+                                                .arg = without_const(queue_names[i])});
+        for (char group[] = "1"; group[0] <= '3'; group[0]++)
+            OK(parcel_flow_join(queues[i], group, PATIENCE_MS, &error));
+    }
+    bind_route("r", "out", "1", NULL);
+    send_keys(output, 0, KEYS);
+    flush();
+    CHECK(owned_by('0') > KEYS / 4 && owned_by('1') > KEYS / 4 && owned_by('2') > KEYS / 4);
+    memcpy(before, owners, sizeof before);
+    OK(parcel_flow_leave(queues[2], "1", PATIENCE_MS, &error));
+    send_keys(output, 0, KEYS);
+    flush();
+    for (size_t key = 0; key < KEYS; key++)
+        CHECK(before[key] == '2' ? owners[key] != '2' : owners[key] == before[key]);
+
+    bind_route("r", "out", "3", NULL);
+    send_keys(output, 0, KEYS);
+    flush();
+    for (size_t key = 0; key < KEYS; key++)
+        CHECK_EQUAL(owners[key], '0' + key % QUEUES);
+    FAILS(send_key(output, KEYS, 0), PARCEL_EINVAL, "chose 3 of 3");
+
+    /* A queue that is never emptied gets its depth at most, and hands that back when it retires. */
+    parcel_queue *idle = declare((parcel_queue_spec){"idle", .depth = 4});
+    OK(parcel_flow_join(idle, "2", PATIENCE_MS, &error));
+    bind_route("r", "out", "2", NULL);
+    memset(owners, 0, sizeof owners);
+    send_keys(output, 0, KEYS);
+    OK(parcel_flow_retire(idle, PATIENCE_MS, &error));
+    flush();
+    CHECK(owned_by(0) == 0 && flow_counter("queue/idle/received") - 1 < 4 &&
+          flow_counter("route/r/redelivered") == 0);
+    close_flow();
+}
+
+SCENARIO(nothing_from_before_a_clear_appears_after_it)
+{
+    open_flow();
+    parcel_queue *queue = rank == 1 ? declare((parcel_queue_spec){"q", .depth = 20}) : NULL;
+    parcel_output *output = rank == 0 ? output_named("out", NULL) : NULL;
+    if (rank == 0) {
+        bind_route("r", "out", "q", "step");
+        send_keys(output, 0, 20);
+        OK(parcel_flow_pause(flow, "step", PATIENCE_MS, &error));
+        OK(parcel_flow_clear(flow, "step", PATIENCE_MS, &error));
+        flush();
+        CHECK(failed == 20 && last_failure.code == PARCEL_ECANCELED);
+        FAILS(send_key(output, 0, BRIEF_MS), PARCEL_ETIMEDOUT, "route \"r\" is paused");
+        OK(parcel_flow_resume(flow, "step", PATIENCE_MS, &error));
+        send_keys(output, 100, 1);
+    }
+    barrier();
+    if (rank == 1) {
+        parcel_item *item = pop(queue);
+        CHECK(item->key == 100 && flow_counter("queue/q/cleared") == 20);
+        parcel_flow_finish(item, NULL);
+    }
+    flush();
+    close_flow();
+}
+
+/* ---- Failure ---- */
+
+SCENARIO(abort_wakes_every_member_with_the_reason)
+{
+    parcel_item *item = NULL;
+    open_flow();
+    parcel_queue *queue = declare((parcel_queue_spec){queue_names[rank], .depth = 1});
+    parcel_output *output = output_named("out", NULL);
+    if (rank == 2) {
+        bind_route("r", "out", "q0", NULL);
+        send_keys(output, 0, 1);
+    }
+    barrier();
+    if (rank == 0)
+        parcel_flow_abort(flow, "enough");
+    FAILS(rank == 2 ? send_key(output, 1, PATIENCE_MS)
+                    : parcel_flow_pop(queue, &item, PATIENCE_MS, &error),
+          PARCEL_EABORTED, "enough (from \"rank0\")");
+    barrier();
+    FAILS(parcel_flow_close(flow, PATIENCE_MS, &error), PARCEL_EABORTED, "enough");
+    CHECK_EQUAL(failed, rank == 2);
+}
+
+static void count_marked(parcel_item *item, void *arg)
+{
+    (void)arg;
+    answered += item->flags == PARCEL_REDELIVERED;
+    count_item(item, &consumed);
+}
+
+/* Rank 1 dies with five items of each route. Rank 0 has the group's other queue. */
+SCENARIO(lost_members_items_are_redelivered_or_failed)
+{
+    skip_on_shm();
+    open_flow();
+    if (rank == 1) {
+        parcel_queue *queue = declare((parcel_queue_spec){"doomed", .depth = 10});
+        OK(parcel_flow_join(queue, "group", PATIENCE_MS, &error));
+        for (int i = 0; i < 10; i++)
+            pop(queue);
+        await_outside("replaced");
+        raise(SIGKILL);
+    }
+    OK(parcel_flow_group(flow, "group", PARCEL_LEAST_LOADED, PATIENCE_MS, &error));
+    OK(parcel_flow_bind(flow, &(parcel_route){"safe", "out", "group", .flags = PARCEL_REDELIVER},
+                        PATIENCE_MS, &error));
+    bind_route("unsafe", "out", "group", NULL);
+    send_keys(output_named("out", NULL), 0, 5);
+    OK(parcel_flow_join(declare((parcel_queue_spec){"heir", 2, .handler = count_marked}), "group",
+                        PATIENCE_MS, &error));
+    signal_outside("replaced");
+    flush();
+    CHECK(consumed == 5 && answered == 5 && failed == 5 &&
+          flow_counter("route/safe/redelivered") == 5);
+    CHECK(last_failure.code == PARCEL_EPEER &&
+          strstr(last_failure.text, "member \"rank1\" is lost"));
+    OK(parcel_flow_settle(flow, PATIENCE_MS, &error));
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER,
+          NULL); /* with the flow left open */
+    port = NULL;
+    printf("survived\n");
+}
+
+static void forward_again(parcel_item *item, void *output)
+{
+    FAILS(parcel_flow_flush(flow, 1, &error), PARCEL_ESTATE, "callback");
+    if (parcel_flow_forward(output, item, 0, &error) < 0)
+        parcel_flow_finish(item, error.code == PARCEL_ELOOP ? error.text : "another error");
+}
+
+SCENARIO(mistakes_get_clear_errors)
+{
+    parcel_flow *second = NULL;
+    parcel_queue *queue = NULL;
+    parcel_output *output = NULL;
+    parcel_item *item = NULL;
+    open_flow();
+    FAILS(parcel_flow_open(port, store, "test", "rank0", &second, PATIENCE_MS, &error),
+          PARCEL_EEXIST, "a member \"rank0\" already");
+    FAILS(parcel_flow_open(port, store, "test", "other", &second, PATIENCE_MS, &error),
+          PARCEL_EEXIST, "joined flow \"test\" before");
+    FAILS(parcel_flow_declare(flow, &(parcel_queue_spec){"a/b", .depth = 1}, &queue, PATIENCE_MS,
+                              &error),
+          PARCEL_EINVAL, "cannot name a queue");
+    FAILS(parcel_flow_declare(flow, &(parcel_queue_spec){"q", .depth = 0}, &queue, PATIENCE_MS,
+                              &error),
+          PARCEL_EINVAL, "needs a depth");
+    parcel_queue *private =
+        declare((parcel_queue_spec){" private\r\n", 1, .writers = "rank00, somebody ,"});
+    FAILS(parcel_flow_declare(flow, &(parcel_queue_spec){"private", .depth = 1}, &queue,
+                              PATIENCE_MS, &error),
+          PARCEL_EEXIST, "\"private\" already");
+    FAILS(parcel_flow_group(flow, "private", PARCEL_BY_KEY, PATIENCE_MS, &error), PARCEL_EEXIST,
+          "has a queue");
+    FAILS(parcel_flow_leave(private, "g", PATIENCE_MS, &error), PARCEL_ENOENT,
+          "is not in group \"g\"");
+    FAILS(parcel_flow_unbind(flow, "r", PATIENCE_MS, &error), PARCEL_ENOENT, "no route \"r\"");
+    FAILS(parcel_flow_pop(private, &item, BRIEF_MS, &error), PARCEL_ETIMEDOUT,
+          "\"private\" is empty");
+
+    OK(parcel_flow_output(flow, &(parcel_output_spec){"out", .max_hops = 3}, &output, PATIENCE_MS,
+                          &error));
+    FAILS(send_key(output, 0, BRIEF_MS), PARCEL_ENOENT, "output \"out\" is not bound");
+    bind_route("r", "out", "g", NULL);
+    FAILS(send_key(output, 0, 0), PARCEL_ENOENT, "\"g\", which is not declared");
+    OK(parcel_flow_group(flow, "g", PARCEL_BY_KEY, PATIENCE_MS, &error));
+    FAILS(send_key(output, 0, 0), PARCEL_ENOENT, "a group with no members");
+    bind_route("r", "out", "private", NULL);
+    drain();
+    FAILS(send_key(output, 0, PATIENCE_MS), PARCEL_EREFUSED, "does not let \"rank0\" write");
+
+    declare((parcel_queue_spec){"loop", 8, "somebody,rank0", forward_again, .arg = output});
+    bind_route("r", "out", "loop", NULL);
+    drain();
+    send_keys(output, 0, 1);
+    FAILS(parcel_flow_flush(flow, PATIENCE_MS, &error), PARCEL_EREMOTE, "forwarded 3 times");
+    OK(parcel_flow_unbind(flow, "r", PATIENCE_MS, &error));
+    FAILS(send_key(output, 0, 0), PARCEL_ENOENT, "not bound");
+    close_flow();
+}
+
+/* ---- Through a gateway. Each is a job of one, and the test binds the routes. ---- */
+
+enum { THROUGH_GATEWAY = 300 };
+
+static void open_flow_alone(const char *member)
+{
+    create_service("");
+    start();
+    OK(parcel_store_connect(getenv("TEST_STORE"), "key", &store, PATIENCE_MS, &error));
+    OK(parcel_flow_open(port, store, "test", member, &flow, PATIENCE_MS, &error));
+}
+
+/* When the consumer stops taking items, the queues along the way fill, and then the gateway dies.
+ */
+SCENARIO(produce_for_a_gateway)
+{
+    open_flow_alone("producer");
+    parcel_output *output = output_named("out", NULL);
+    send_cargoes(output, THROUGH_GATEWAY);
+    CHECK_EQUAL(answered, THROUGH_GATEWAY);
+    send_keys(output, 0, 8);
+    FAILS(send_key(output, 0, 3 * BRIEF_MS), PARCEL_ETIMEDOUT, "queue \"door\" is full");
+    signal_outside("held back");
+    flush();
+    CHECK(failed == 8 && last_failure.code == PARCEL_EPEER &&
+          strstr(last_failure.text, "\"gateway.in\""));
+    parcel_flow_abort(flow, "it is over");
+    parcel_store_close(store, 0, NULL);
+}
+
+SCENARIO(consume_from_a_gateway)
+{
+    parcel_item *item = NULL;
+    open_flow_alone("consumer");
+    parcel_queue *queue = declare((parcel_queue_spec){"far", .depth = 4});
+    for (int i = 0; i < THROUGH_GATEWAY; i++) {
+        item = pop(queue);
+        CHECK(item->hops == 1 && strcmp(item->producer, "gateway.out") == 0);
+        check_and_answer(item, NULL);
+    }
+    FAILS(parcel_flow_pop(declare((parcel_queue_spec){"never", .depth = 1}), &item, PATIENCE_MS,
+                          &error),
+          PARCEL_EABORTED, "it is over");
+    parcel_store_close(store, 0, NULL);
+}

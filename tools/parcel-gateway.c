@@ -1,0 +1,210 @@
+/* parcel-gateway: forwards a flow's items from one network to another. */
+#include "base/clock.h"
+#include "base/text.h"
+#include "command_line.h"
+
+#include <getopt.h>
+#include <parcel/flow.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char usage[] =
+    "usage: parcel-gateway --flow NAME --in OPTIONS [FLAG...] QUEUE[=OUTPUT]...\n"
+    "\n"
+    "Declares each QUEUE, and forwards its items along the routes of its OUTPUT, which by default\n"
+    "has the same name. An item stays unfinished until its last consumer has finished it.\n"
+    "It prints \"ready\", and runs until SIGTERM or SIGINT.\n"
+    "\n"
+    "  --flow NAME       the flow to join\n"
+    "  --in OPTIONS      for the port that has the queues: listen=10.0.0.1:0,provider=verbs\n"
+    "  --out OPTIONS     for the port that has the outputs: provider=tcp,interface=eth0\n"
+    "  --name NAME       it joins as NAME.in and NAME.out; default: gateway\n"
+    "  --group GROUP     a group for its queues to join\n"
+    "  --depth N         of each queue; default: 64\n"
+    "  --max-hops N      fail an item that has been forwarded this often; default: 16\n"
+    "  --store ADDRESS   default: PARCEL_STORE\n"
+    "  --key-file FILE   holds the key of the store, and of both ports; default: PARCEL_KEY\n"
+    "  --timeout T       for starting, and for stopping; default: 30 s\n";
+
+enum { SIDES = 2, SLICE_MS = 200 };
+
+static struct {
+    const char *flow, *name, *group, *store, *key_file, *options[SIDES];
+    uint64_t depth, max_hops;
+    int timeout_ms;
+    parcel_port *ports[SIDES];
+    parcel_flow *flows[SIDES];
+    _Atomic uint64_t give_up_at; /* on items that cannot go on; 0 until it is stopping */
+} gateway = {.name = "gateway", .options = {NULL, ""}, .depth = 64, .timeout_ms = 30000};
+
+struct crossing {
+    parcel_queue *queue;
+    parcel_output *output;
+    pthread_t thread;
+};
+
+static void check(int status, const parcel_error *error)
+{
+    if (status < 0)
+        tool_fail(1, "%s", error->text);
+}
+
+static void apply_options(parcel_port *port, const char *flag, const char *list)
+{
+    parcel_error error;
+    char *copy = strdup(list);
+    char *rest = copy;
+    for (char *value; rest && (value = strsep(&rest, ",")) != NULL;) {
+        const char *name = strsep(&value, "=");
+        if (!value && name[strspn(name, " \t\r\n")])
+            flag_refuse(flag, list, "options such as provider=tcp, with commas between");
+        if (value && parcel_set(port, name, value, &error) < 0)
+            tool_fail(STATUS_USAGE, "%s: %s", flag, error.text);
+    }
+    free(copy);
+}
+
+static void open_side(int side, parcel_store *store, const char *key)
+{
+    parcel_error error = {.text = "out of memory"};
+    char member[128];
+    parcel_port *port = gateway.ports[side] = parcel_create();
+    check(port ? parcel_set_job(port, 0, 1, NULL, NULL, &error) : PARCEL_ENOMEM, &error);
+    check(parcel_set(port, "pollers", "1", &error), &error);
+    if (!getenv("PARCEL_ACCESS_KEY"))
+        check(parcel_set(port, "access_key", key, &error), &error);
+    apply_options(port, side == 0 ? "--in" : "--out", gateway.options[side]);
+    check(parcel_start(port, gateway.timeout_ms, &error), &error);
+    if (side == 0 && parcel_get(port, "address", member, sizeof member) < 0)
+        tool_fail(STATUS_USAGE, "--in needs listen=HOST:PORT, for producers to connect to");
+    snprintf(member, sizeof member, "%s.%s", gateway.name, side == 0 ? "in" : "out");
+    check(parcel_flow_open(port, store, gateway.flow, member, &gateway.flows[side],
+                           gateway.timeout_ms, &error),
+          &error);
+}
+
+/* It waits for room and for the wiring as long as the gateway runs, which is the back-pressure. */
+static void forward(const struct crossing *crossing, parcel_item *item)
+{
+    parcel_error error;
+    int status;
+    do
+        status = parcel_flow_forward(crossing->output, item, SLICE_MS, &error);
+    while ((status == PARCEL_ETIMEDOUT || status == PARCEL_ENOENT) &&
+           (gateway.give_up_at == 0 || clock_now() < gateway.give_up_at));
+    if (status < 0)
+        parcel_flow_finish(item, error.text);
+}
+
+static void *carry(void *arg)
+{
+    const struct crossing *crossing = arg;
+    parcel_item *item = NULL;
+    int status;
+    while ((status = parcel_flow_pop(crossing->queue, &item, PARCEL_FOREVER, NULL)) == 0)
+        forward(crossing, item);
+    if (status != PARCEL_ECLOSED)
+        kill(getpid(), SIGTERM); /* closing will say why */
+    return NULL;
+}
+
+static void open_crossing(struct crossing *crossing, char *output)
+{
+    parcel_error error = {.text = "cannot start a thread"};
+    const char *queue = strsep(&output, "=");
+    check(parcel_flow_output(
+              gateway.flows[1],
+              &(parcel_output_spec){output ? output : queue, .max_hops = gateway.max_hops},
+              &crossing->output, gateway.timeout_ms, &error),
+          &error);
+    check(parcel_flow_declare(gateway.flows[0], &(parcel_queue_spec){queue, .depth = gateway.depth},
+                              &crossing->queue, gateway.timeout_ms, &error),
+          &error);
+    if (gateway.group)
+        check(parcel_flow_join(crossing->queue, gateway.group, gateway.timeout_ms, &error), &error);
+    check(-pthread_create(&crossing->thread, NULL, carry, crossing), &error);
+}
+
+static void take_flags(int argc, char **argv)
+{
+    const char **texts[] = {&gateway.flow,  &gateway.options[0], &gateway.options[1], &gateway.name,
+                            &gateway.group, &gateway.store,      &gateway.key_file};
+    static const struct option flags[] = {{"flow", required_argument, NULL, 0},
+                                          {"in", required_argument, NULL, 1},
+                                          {"out", required_argument, NULL, 2},
+                                          {"name", required_argument, NULL, 3},
+                                          {"group", required_argument, NULL, 4},
+                                          {"store", required_argument, NULL, 5},
+                                          {"key-file", required_argument, NULL, 6},
+                                          {"key", required_argument, NULL, 'K'},
+                                          {"depth", required_argument, NULL, 'd'},
+                                          {"max-hops", required_argument, NULL, 'm'},
+                                          {"timeout", required_argument, NULL, 't'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
+        if (flag < (int)count_of(texts))
+            *texts[flag] = optarg;
+        else if (flag == 'd')
+            gateway.depth = flag_count("--depth", optarg, 1, 1 << 24);
+        else if (flag == 'm')
+            gateway.max_hops = flag_count("--max-hops", optarg, 1, UINT8_MAX);
+        else if (flag == 't')
+            gateway.timeout_ms = (int)(flag_duration("--timeout", optarg) / MILLISECOND);
+        else if (flag == 'K')
+            flag_refuse_key();
+        else
+            usage_exit(usage, flag == 'h');
+    }
+    if (!gateway.flow || !gateway.options[0] || optind == argc)
+        tool_fail(STATUS_USAGE, "it needs --flow, --in and a queue: see --help");
+}
+
+/* Returns the first failure. */
+static int stop(struct crossing *crossings, int count, parcel_error *error)
+{
+    int status = 0;
+    gateway.give_up_at = clock_now() + (uint64_t)gateway.timeout_ms / 2 * MILLISECOND;
+    for (int i = 0; i < count; i++)
+        if (parcel_flow_retire(crossings[i].queue, gateway.timeout_ms, status == 0 ? error : NULL) <
+            0)
+            status = -1;
+    for (int i = 0; i < count; i++)
+        pthread_join(crossings[i].thread, NULL);
+    for (int side = SIDES - 1; side >= 0; side--)
+        if (parcel_flow_close(gateway.flows[side], gateway.timeout_ms, status == 0 ? error : NULL) <
+            0)
+            status = -1;
+    for (int side = SIDES - 1; side >= 0; side--)
+        parcel_close(gateway.ports[side], gateway.timeout_ms, NULL);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    parcel_error error = {.text = "out of memory"};
+    parcel_store *store = NULL;
+    take_flags(argc, argv);
+    sigset_t endings = block_endings();
+    const char *key = access_key_or_exit(gateway.key_file);
+    check(parcel_store_connect(store_address_or_exit(gateway.store), key, &store,
+                               gateway.timeout_ms, &error),
+          &error);
+    for (int side = 0; side < SIDES; side++)
+        open_side(side, store, key);
+    parcel_store_close(store, 0, NULL);
+    int count = argc - optind;
+    struct crossing *crossings = calloc((size_t)count, sizeof *crossings);
+    if (!crossings)
+        tool_fail(1, "out of memory");
+    for (int i = 0; i < count; i++)
+        open_crossing(&crossings[i], argv[optind + i]);
+    announce_and_await("ready", &endings);
+    int status = stop(crossings, count, &error);
+    free(crossings);
+    check(status, &error);
+    return 0;
+}

@@ -60,7 +60,7 @@ static void make_call(struct caller *caller)
     caller->made++;
     bench_check(
         calling->bench,
-        parcel_call(calling->bench->port, &request, PATIENCE_MS, on_reply, caller, NULL, &error),
+        parcel_call(calling->bench->port, &request, PATIENCE_MS, on_reply, caller, NULL, 0, &error),
         &error);
 }
 

@@ -195,7 +195,7 @@ static void on_chunk(parcel *p, void *arg)
         into.data = checked->data;
         completion = (parcel_completion){.done = checked_chunk_fetched, .arg = checked};
     }
-    bench_check(pair->bench, parcel_fetch(p, &into, &completion), NULL);
+    bench_check(pair->bench, parcel_fetch(p, &into, 1, &completion, NULL), NULL);
 }
 
 static void take_sample(struct chain *chain, uint64_t index)
@@ -258,7 +258,7 @@ static void send_load(const parcel_error *error, void *arg)
 static void on_load(parcel *p, void *arg)
 {
     const struct pair *pair = arg;
-    bench_check(pair->bench, parcel_fetch(p, &pair->load, &(parcel_completion){0}), NULL);
+    bench_check(pair->bench, parcel_fetch(p, &pair->load, 1, &(parcel_completion){0}, NULL), NULL);
 }
 
 /* ---- Rounds ---- */

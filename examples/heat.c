@@ -50,8 +50,8 @@ static void on_edge(parcel *p, void *arg)
     size_t grid = *(const size_t *)parcel_body(p);
     size_t halo = parcel_source(p) < parcel_rank(port) ? 0 : plate.rows + 1;
     parcel_chunk into = {.data = row_of(grid, halo), .size = plate.side * sizeof(double)};
-    check(parcel_fetch(p, &into,
-                       &(parcel_completion){.done = on_moved, .arg = &plate.awaited[grid]}));
+    check(parcel_fetch(p, &into, 1,
+                       &(parcel_completion){.done = on_moved, .arg = &plate.awaited[grid]}, NULL));
 }
 
 static void lend_edge(parcel_peer to, size_t grid, size_t row)

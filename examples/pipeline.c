@@ -43,7 +43,7 @@ static void be_the_source(uint64_t count)
     for (uint64_t number = 0; number < count; number++)
         check(parcel_flow_send(numbers, &(parcel_item){.key = number}, PATIENCE_MS, &error));
     check(parcel_flow_flush(flow, PATIENCE_MS, &error));
-    parcel_flow_abort(flow, "the work is done"); /* which ends the others' waits */
+    parcel_flow_abort(flow, "the work is done", NULL); /* which ends the others' waits */
 }
 
 /* A number is finished only once the sink has its square, so that a death loses neither. */

@@ -44,8 +44,7 @@ static int obey(parcel_flow *flow, enum command command, char **words, parcel_er
     case RESUME:
         return parcel_flow_resume(flow, words[0], timeout_ms, error);
     case ABORT:
-        parcel_flow_abort(flow, words[0]);
-        return 0;
+        return parcel_flow_abort(flow, words[0], error);
     case BIND:
         route = (parcel_route){words[0], words[1], words[2], route.set, .flags = route.flags};
         status = parcel_flow_bind(flow, &route, timeout_ms, error);

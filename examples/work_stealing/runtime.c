@@ -221,7 +221,7 @@ static void decode(struct task *task)
     task->size = parcel_chunks(p)[0].size;
     task->argument = must(malloc(task->size + 1));
     parcel_chunk into = {.data = task->argument, .size = task->size};
-    check(parcel_fetch(p, &into, &(parcel_completion){.done = on_decoded, .arg = task}));
+    check(parcel_fetch(p, &into, 1, &(parcel_completion){.done = on_decoded, .arg = task}, NULL));
     parcel_release(p);
 }
 

@@ -26,12 +26,11 @@ typedef struct parcel_queue parcel_queue;
 typedef struct parcel_output parcel_output;
 
 /* In a received item's flags: a member that was lost may have seen it. */
-enum { PARCEL_REDELIVERED = 1 << 16 };
+#define PARCEL_REDELIVERED (UINT64_C(1) << 16)
 
 typedef struct parcel_item {
-    uint64_t key; /* for groups by key, and yours to use */
-    uint64_t
-        flags; /* PARCEL_REDELIVERED, which a result may pass on; and for sending, PARCEL_NOW */
+    uint64_t key;   /* for groups by key, and yours to use */
+    uint64_t flags; /* PARCEL_REDELIVERED, which may be passed on; for sending, PARCEL_NOW */
     const void *body;
     size_t body_size;
     const parcel_chunk *chunks;
@@ -55,8 +54,10 @@ int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, c
  * whatever the result, except for ESTATE. It must come before parcel_close. NULL is ignored. */
 int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error);
 
-/* Fails every member's items and waits with EABORTED and `reason`, now and from now on. */
-void parcel_flow_abort(parcel_flow *flow, const char *reason);
+/* Fails every member's items and waits with EABORTED and `reason`, now and from now on. Callbacks
+ * may call it, though it waits up to a second for the store. After ETIMEDOUT or ESTORE, only this
+ * member is sure to be aborted, and its producers take it for lost. */
+int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error);
 
 /* ---- Queues ---- */
 
@@ -66,7 +67,8 @@ typedef void parcel_item_handler(parcel_item *item, void *arg);
 
 typedef struct parcel_queue_spec {
     const char *name;
-    size_t depth;        /* unfinished items. Producers share it evenly, with at least one each */
+    size_t depth;        /* unfinished items, shared evenly by producers, with at least one each. A
+                            producer keeps its old share until it has made progress */
     const char *writers; /* the members that may write, with commas between; NULL for all */
     parcel_item_handler *handler; /* or NULL, to take items by parcel_flow_pop */
     void *arg;
@@ -78,7 +80,8 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
                         int timeout_ms, parcel_error *error);
 
 /* Withdraws a queue, and waits for the items taken from it to be finished. The others go back to be
- * routed afresh, and pops fail with ECLOSED. The handle lasts until parcel_flow_close. */
+ * routed afresh; after ETIMEDOUT, they fare as a lost member's do. Pops fail with ECLOSED. The
+ * handle lasts until parcel_flow_close. */
 int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error);
 
 /* Takes the next item, which is yours until parcel_flow_finish. */
@@ -99,6 +102,7 @@ typedef struct parcel_candidate {
     const char *queue;
     size_t load; /* this output's unfinished items there */
     bool has_room;
+    uint64_t reserved[2];
 } parcel_candidate;
 
 /* Returns the index of the candidate, which are in order of name, that should get the item. It may
@@ -107,7 +111,8 @@ typedef size_t parcel_chooser(const parcel_item *item, const parcel_candidate *c
                               size_t count, void *arg);
 
 /* Gets an item that was sent, and either an answer to it or the error that it failed with: EPEER,
- * EREMOTE, EREFUSED, ENOENT, ETOOBIG, ECANCELED (cleared), EABORTED or ECLOSED. */
+ * EREMOTE, EREFUSED, ENOENT, ETOOBIG, ECANCELED (cleared), ESTORE, EABORTED or ECLOSED. All three
+ * last for the call. An answer has PARCEL_REDELIVERED if a lost member may have answered too. */
 typedef void parcel_item_listener(const parcel_item *item, const parcel_item *answer,
                                   const parcel_error *error, void *arg);
 
@@ -135,7 +140,8 @@ int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout
 
 /* Sends a received item on, with no copy of its chunks; the output may be another flow's. After
  * success the item is no longer yours, and goes as it is then, so you may change its key first; its
- * answers and outcome go back to its producer. Fails as parcel_flow_send does, with ELOOP past the
+ * answers and outcome go back to its producer. If the flows have different ports, close the
+ * output's flow before the item's port. Fails as parcel_flow_send does, with ELOOP past the
  * output's max_hops, or with ECANCELED if it was cleared. */
 int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms,
                         parcel_error *error);
@@ -147,7 +153,7 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error);
 /* ---- Wiring ---- */
 
 /* In a route's flags: a lost member's unfinished items go to another, and do not fail. */
-enum { PARCEL_REDELIVER = 1 << 0 };
+#define PARCEL_REDELIVER (UINT64_C(1) << 17)
 
 typedef struct parcel_route {
     const char *name;

@@ -5,13 +5,17 @@
  *
  *  - Any thread may call it. Only parcel_close needs the port to itself.
  *  - A *callback* is any function of yours that the library runs. It runs with no lock held, inside
- *    a blocking function or on a polling thread, and must return on the thread that entered it.
+ *    a blocking function or on a polling thread, and must return on the thread that entered it:
+ *    no exception or longjmp may pass through the library. A function of yours that only answers
+ *    a question (`until`, `gather`, a flow's chooser) has the rules that are stated with it.
  *  - A *blocking* function takes `timeout_ms` and keeps the port moving while it waits. Inside a
  *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else.
  *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
  *    fills it with a sentence. It may be NULL.
  *  - After parcel_abort, whatever needs a peer fails with PARCEL_EABORTED.
- *  - Zero every struct that you pass in before setting its fields.
+ *  - Zero every struct that you pass in before setting its fields. Unknown flags and reserved
+ *    fields that are not zero fail with PARCEL_EINVAL.
+ *  - After a failure, a handle that was to be returned is NULL.
  */
 #ifndef PARCEL_PARCEL_H
 #define PARCEL_PARCEL_H
@@ -40,6 +44,10 @@ typedef uint64_t parcel_call_id;
 /* Names a handler. Ids below 2^31 are the application's; parcel_action_named makes the rest. */
 typedef uint32_t parcel_action;
 
+/* 10000 * major + 100 * minor + patch: of these headers, and of the library that is loaded. */
+#define PARCEL_VERSION 100
+int parcel_version(void);
+
 #define PARCEL_FOREVER (-1)         /* a time-out that never expires */
 #define PARCEL_ALL_PEERS UINT64_MAX /* for parcel_flush */
 #define PARCEL_NO_PEER (UINT64_MAX - 1)
@@ -53,7 +61,7 @@ enum {
     PARCEL_EINVAL = -3,     /* a bad argument, option or environment variable */
     PARCEL_ESTATE = -4,     /* not allowed now: before start, after it, or inside a callback */
     PARCEL_ENOMEM = -5,     /* out of memory, or of memory that may be pinned */
-    PARCEL_ETOOBIG = -6,    /* larger than the receiver's max_parcel option */
+    PARCEL_ETOOBIG = -6,    /* larger than the receiver's max_parcel option, or a buffer */
     PARCEL_EEXIST = -7,     /* the action or the memory is already registered */
     PARCEL_ENOACTION = -8,  /* the receiver has no handler for the action */
     PARCEL_EPEER = -9,      /* the peer is lost, or has left */
@@ -94,7 +102,7 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
 /* Writes an option's value as text. After start, "provider" and the options that default to "auto"
  * give what is really in use, "fabric" describes it in libfabric's terms, "address" is what
  * guests give to parcel_connect, and "job" is an id that only the job's ranks share.
- * Fails with EINVAL for an unknown name or too small a buffer. */
+ * Fails with EINVAL for an unknown name, or ETOOBIG if the value needs a larger buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
 /* Gives `size` bytes to every rank, and fills `all` with every rank's in order, as MPI_Allgather
@@ -129,7 +137,8 @@ size_t parcel_ranks(const parcel_port *port);
 
 /* ---- Guests ---- */
 
-enum { PARCEL_NO_PROGRESS = 1 << 0 /* wait without moving the port, and so run no callback */ };
+/* Wait without moving the port, and so run no callback. */
+#define PARCEL_NO_PROGRESS (UINT64_C(1) << 8)
 
 /* Blocking. Connects to a port that has the `listen` option, at its "address" or any "host:port"
  * for it. While nothing listens there, it keeps trying. Each port becomes a guest of the other.
@@ -150,8 +159,7 @@ int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error);
 typedef struct parcel_chunk {
     void *data;
     size_t size;
-    parcel_region *region; /* optional: host memory is found by its address */
-    uint64_t flags;        /* none yet: zero */
+    uint64_t reserved[2];
 } parcel_chunk;
 
 /* How an operation that borrows your buffers ends. Each callback runs exactly once.
@@ -165,11 +173,12 @@ typedef struct parcel_completion {
     void *arg;
 } parcel_completion;
 
-enum {
-    PARCEL_NOW = 1 << 0,  /* leave at once instead of waiting to share a packet */
-    PARCEL_GIVE = 1 << 1, /* body and chunks each came from parcel_alloc; the library frees them */
-    PARCEL_FETCH_REPLY = 1 << 2 /* for a call: its reply comes as under parcel_on_body */
-};
+/* Leave at once instead of waiting to share a packet. */
+#define PARCEL_NOW (UINT64_C(1) << 0)
+/* The body and chunks each came from parcel_alloc. The library frees them, unless it refuses. */
+#define PARCEL_GIVE (UINT64_C(1) << 1)
+/* For a call: its reply comes as under parcel_on_body. */
+#define PARCEL_FETCH_REPLY (UINT64_C(1) << 2)
 
 typedef struct parcel_message {
     parcel_peer to;
@@ -215,7 +224,8 @@ void parcel_push(parcel_port *port);
 typedef void parcel_handler(parcel *p, void *arg);
 
 /* Runs `handler` for each parcel of `action` once its body and chunks have arrived. A NULL handler
- * removes the action. Fails with EEXIST or ENOMEM. */
+ * removes the action; a call under way on another thread may still finish.
+ * Fails with EEXIST or ENOMEM. */
 int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg);
 
 /* As parcel_on, but `handler` runs as soon as the body has arrived. It sees the chunks' sizes, and
@@ -237,10 +247,11 @@ const parcel_chunk *parcel_chunks(const parcel *p);
 
 /* Brings the chunks of a parcel_on_body parcel into your memory: once, from its handler or later
  * from a kept handle. `into` has one entry for each chunk, at least as large as the chunk, or with
- * NULL `data` to decline it. The array is free on return, and `p` may be released at once; the
- * memory is borrowed until `completion` hands it back. Runs no callback.
+ * NULL `data` to decline it. The array and `completion` are free on return, and `p` may be released
+ * at once; the memory is borrowed until `completion` hands it back. Runs no callback.
  * Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM or EPEER. */
-int parcel_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion);
+int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
+                 const parcel_completion *completion, parcel_error *error);
 
 /* Returns a handle that lasts until parcel_release; read the body and chunks through it, since they
  * may have moved. A kept parcel holds its sender's credit, and holds up a drain.
@@ -262,14 +273,16 @@ void parcel_release(parcel *kept);
  * EABORTED or ECLOSED. */
 typedef void parcel_reply_handler(parcel *reply, const parcel_error *error, void *arg);
 
-/* Sends `request` as parcel_post does with a time-out of 0, and has `handler` run when the reply
- * comes, or after `deadline_ms`. The request's own completion, if any, hands its buffers back,
- * which can be later. `id` may be NULL. Never blocks. Fails as parcel_post does. */
-int parcel_call(parcel_port *port, const parcel_message *request, int deadline_ms,
-                parcel_reply_handler *handler, void *arg, parcel_call_id *id, parcel_error *error);
+/* Sends `request` as parcel_post does, and has `handler` run when the reply comes, or
+ * `reply_timeout_ms` after it was accepted. The request's own completion, if any, hands its buffers
+ * back, which can be later. `id` may be NULL. Fails as parcel_post does. */
+int parcel_call(parcel_port *port, const parcel_message *request, int reply_timeout_ms,
+                parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
+                parcel_error *error);
 
 /* Blocking. Waits for room, calls, and waits for the reply, which is kept: release it. `reply` may
- * be NULL. Fails as parcel_post does, or with a reply handler's errors. */
+ * be NULL. Borrowed buffers may still be held on return.
+ * Fails as parcel_post does, or with a reply handler's errors. */
 int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,
                      int timeout_ms, parcel_error *error);
 
@@ -295,14 +308,16 @@ int parcel_reply_error(parcel *request, const char *text);
 void *parcel_alloc(parcel_port *port, size_t size);
 void parcel_free(parcel_port *port, void *memory);
 
-enum { PARCEL_READ_ONLY = 1 << 0 /* the region is only ever sent from */ };
+/* The region is only ever sent from. */
+#define PARCEL_READ_ONLY (UINT64_C(1) << 12)
 
 /* Registers long-lived memory, so that transfers within it skip registration. It must stay mapped
  * until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap), ENOMEM or EFABRIC. */
 int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
                     parcel_region **region, parcel_error *error);
 
-/* Ends a registration. Transfers under way in it finish first. NULL is ignored. */
+/* Ends a registration, without waiting: buffers that are borrowed from it must stay mapped until
+ * they are handed back. NULL is ignored. */
 void parcel_deregister(parcel_port *port, parcel_region *region);
 
 /* ---- Progress and waiting ---- */
@@ -359,6 +374,7 @@ typedef enum parcel_event_kind {
     PARCEL_EVENT_CLOSED /* the port's last callback: a library that shares it can free its state */
 } parcel_event_kind;
 
+/* Only the library makes one, and later releases may add fields. */
 typedef struct parcel_event {
     parcel_event_kind kind;
     parcel_peer peer;

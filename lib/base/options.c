@@ -226,7 +226,7 @@ int options_get(const struct options *options, const char *name, char *value, si
         words = print_number(option->kind, number);
         text = number == 0 && may_be_auto(option) ? "auto" : words.text;
     }
-    return (size_t)snprintf(value, size, "%s", text) < size ? 0 : PARCEL_EINVAL;
+    return (size_t)snprintf(value, size, "%s", text) < size ? 0 : PARCEL_ETOOBIG;
 }
 
 static int read_variable(struct options *options, const char *assignment, parcel_error *error)

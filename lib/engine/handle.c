@@ -242,14 +242,19 @@ static void fetch_ended(struct fetch *fetch, int status)
     finish(mine, status);
 }
 
-static int check_fetch(const parcel *p, const parcel_chunk *into)
+static int check_fetch(const parcel *p, const parcel_chunk *into, size_t count, parcel_error *error)
 {
-    if (p->chunk_count > 0 && !into)
-        return PARCEL_EINVAL;
-    for (size_t i = 0; i < p->chunk_count; i++)
-        if (p->chunks[i].data || into[i].flags ||
-            (into[i].data && into[i].size < p->chunks[i].size))
-            return PARCEL_EINVAL;
+    if (count != p->chunk_count || (count > 0 && !into))
+        return fail(error, PARCEL_EINVAL, "the parcel has %zu chunks, and the fetch has %zu places",
+                    parcel_chunk_count(p), into ? count : 0);
+    for (size_t i = 0; i < count; i++) {
+        if (p->chunks[i].data || into[i].reserved[0] || into[i].reserved[1])
+            return fail(error, PARCEL_EINVAL,
+                        "chunk %zu has arrived already, or its place was not zeroed first", i);
+        if (into[i].data && into[i].size < p->chunks[i].size)
+            return fail(error, PARCEL_EINVAL, "chunk %zu has %zu bytes, and its place has %zu", i,
+                        p->chunks[i].size, into[i].size);
+    }
     return 0;
 }
 
@@ -300,14 +305,23 @@ static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_complet
     return 0;
 }
 
-int parcel_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion)
+int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
+                 const parcel_completion *completion, parcel_error *error)
 {
     struct lane *lane = lane_of(p);
-    int status = completion ? check_fetch(p, into) : PARCEL_EINVAL;
-    if (status < 0 || !lane)
-        return status < 0 ? status : PARCEL_ESTATE;
-    lane_lock(lane);
-    status = start_fetch(p, into, completion);
-    lane_unlock(lane);
-    return status;
+    if (!completion)
+        return fail(error, PARCEL_EINVAL, "a fetch needs a completion");
+    int status = check_fetch(p, into, count, error);
+    if (status < 0)
+        return status;
+    status = PARCEL_ESTATE;
+    if (lane) {
+        lane_lock(lane);
+        status = start_fetch(p, into, completion);
+        lane_unlock(lane);
+    }
+    if (status == PARCEL_ESTATE)
+        return fail(error, status, "the parcel was fetched before, or is detached");
+    return status < 0 ? fail_peer(error, status, parcel_source(p), "%s", parcel_strerror(status))
+                      : 0;
 }

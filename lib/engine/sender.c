@@ -383,9 +383,9 @@ static int check_pieces(const struct stream *stream, const parcel_message *messa
                     WIRE_MAX_CHUNKS);
     for (size_t piece = 0; piece <= message->chunk_count; piece++) {
         parcel_chunk bytes = wire_piece(message, piece);
-        if ((!bytes.data && bytes.size > 0) || bytes.flags)
+        if ((!bytes.data && bytes.size > 0) || bytes.reserved[0] || bytes.reserved[1])
             return fail(error, PARCEL_EINVAL,
-                        "the body or a chunk has a size but no data, or unknown flags");
+                        "the body or a chunk has a size but no data, or was not zeroed first");
         if (message->flags & PARCEL_GIVE && bytes.data &&
             !pool_is_block(stream->lane->cache.pool, bytes.data))
             return fail(error, PARCEL_EINVAL,

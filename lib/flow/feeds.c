@@ -273,7 +273,11 @@ static struct feed *find_feed(parcel_flow *flow, parcel_peer from, uint32_t id)
 static void take_outcome(struct feed *feed, const struct notice *notice)
 {
     parcel_error failure;
-    if (notice->status == PARCEL_ECANCELED)
+    if (notice->status == PARCEL_ECANCELED && flow_of(feed)->store_fate.code != 0)
+        fail(&failure, PARCEL_ESTORE,
+             "route \"%s\" was cleared, and this member cannot follow that without the store",
+             feed->route->name);
+    else if (notice->status == PARCEL_ECANCELED)
         explain_clearing(feed, &failure);
     else if (notice->status != 0)
         fail_peer(&failure, PARCEL_EREMOTE, feed->contact->peer, "queue \"%s\" failed the item: %s",

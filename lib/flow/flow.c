@@ -9,10 +9,9 @@
 #include "flow/steward.h"
 
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { TIME_TO_SPREAD_ABORT_MS = 1000 };
 
 void flow_end(parcel_flow *flow, int code, const char *why)
 {
@@ -36,10 +35,13 @@ static void on_item(parcel *p, void *arg)
     parcel_flow *flow = arg;
     flow_lock(flow);
     struct received *received = intakes_take_item(flow, p);
-    const parcel_queue_spec *spec = received ? &received->intake->queue->spec : NULL;
-    flow_unlock(flow);
-    if (received)
+    if (received) {
+        const parcel_queue_spec *spec = &received->intake->queue->spec;
+        flow_enter_callback(flow);
         spec->handler(&received->item, spec->arg);
+        flow_leave_callback(flow);
+    }
+    flow_unlock(flow);
 }
 
 static void on_answer(parcel *p, void *flow)
@@ -105,6 +107,11 @@ static void shut(parcel_flow *flow)
     flow->is_closed = true;
     flow_end(flow, PARCEL_ECLOSED, "the flow has closed");
     shipments_report(flow);
+    while (flow->callbacks > 0) { /* on other threads, whose arguments the caller will free next */
+        flow_unlock(flow);
+        sched_yield();
+        flow_lock(flow);
+    }
     flow_unlock(flow);
     steward_stop(flow);
     parcel_store_close(flow->store, 0, NULL);
@@ -214,7 +221,7 @@ int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, c
 
 /* ---- Ending ---- */
 
-void parcel_flow_abort(parcel_flow *flow, const char *reason)
+int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error)
 {
     char text[TEXT_SIZE];
     size_t size = (size_t)snprintf(text, sizeof text, "%.300s (from \"%s\")",
@@ -222,8 +229,17 @@ void parcel_flow_abort(parcel_flow *flow, const char *reason)
     flow_lock(flow);
     flow_end(flow, PARCEL_EABORTED, text);
     flow_unlock(flow);
-    parcel_store_compare_set(flow->store, flow_key(flow, "abort").text, NULL, 0, text, size,
-                             TIME_TO_SPREAD_ABORT_MS, NULL);
+    int status = parcel_store_compare_set(flow->store, flow_key(flow, "abort").text, NULL, 0, text,
+                                          size, TIME_FOR_LAST_WORDS_MS, error);
+    if (status == 0 || status == PARCEL_EDIFFERS)
+        return 0;
+    /* Its producers would otherwise wait for news that the store cannot bring. */
+    flow_lock(flow);
+    list_each (node, &flow->queues)
+        intakes_end(container_of(node, parcel_queue, in_flow), flow->fate.text);
+    flow_unlock(flow);
+    parcel_push(flow->port);
+    return status;
 }
 
 static parcel_queue *first_living_queue(parcel_flow *flow)

@@ -14,15 +14,16 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { INTAKE_BUCKETS = 256, SPARE_SIZE = 256 };
+enum { INTAKE_BUCKETS = 256, SPARE_SIZE = 256, TIME_FOR_LAST_WORDS_MS = 1000 };
 
 struct parcel_flow {
     struct biased_lock lock;
     parcel_port *port;
     parcel_action actions[FLOW_ACTIONS];
     bool tick_is_due;
-    parcel_error fate; /* its code is 0 until the flow is aborted or closed */
-    void *spares;      /* blocks of SPARE_SIZE */
+    unsigned callbacks; /* that are running */
+    parcel_error fate;  /* its code is 0 until the flow is aborted or closed */
+    void *spares;       /* blocks of SPARE_SIZE */
 
     struct facts facts;
     struct list sets, letters;
@@ -60,6 +61,19 @@ static inline void flow_lock(parcel_flow *flow)
 static inline void flow_unlock(parcel_flow *flow)
 {
     biased_lock_release(&flow->lock);
+}
+
+/* These leave the lock for the application's code, and take it again. */
+static inline void flow_enter_callback(parcel_flow *flow)
+{
+    flow->callbacks++;
+    flow_unlock(flow);
+}
+
+static inline void flow_leave_callback(parcel_flow *flow)
+{
+    flow_lock(flow);
+    flow->callbacks--;
 }
 
 /* A block of SPARE_SIZE comes from a stock. These are NULL if memory is short. */

@@ -252,7 +252,7 @@ static int ask_chooser(struct route *route, const parcel_item *item, struct feed
     for (struct feed **feed = route->feeds; feed < route->feeds + route->feed_count; feed++)
         if (is_in_running(*feed))
             route->candidates[count++] =
-                (parcel_candidate){(*feed)->queue, (*feed)->load, feed_has_room(*feed)};
+                (parcel_candidate){(*feed)->queue, (*feed)->load, feed_has_room(*feed), {0}};
     if (count == 0)
         return 0;
     size_t index = spec->chooser(item, route->candidates, count, spec->arg);

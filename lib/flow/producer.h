@@ -15,7 +15,7 @@ struct contact {
     parcel_peer peer;  /* or PARCEL_NO_PEER, for the reason in `trouble` */
     uint64_t retry_at; /* of connecting */
     bool is_lost;      /* its feeds have still to be ended */
-    unsigned users;
+    unsigned users, time_outs;
     char name[NAME_SIZE];
     parcel_error trouble;
 };
@@ -56,6 +56,7 @@ struct feed {
 };
 
 struct parcel_output {
+    bool is_spare; /* left by a parcel_flow_output that failed, for the next to take */
     struct list in_flow, routes;
     parcel_flow *flow;
     size_t bound_count;

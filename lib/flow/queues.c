@@ -57,7 +57,10 @@ static int publish(parcel_queue *queue, uint64_t deadline, parcel_error *error)
     if (status == PARCEL_EEXIST)
         return fail(error, status, "flow \"%s\" has a queue or a group \"%s\" already", flow->name,
                     queue->name);
-    return status < 0 ? status : flow_catch_up(flow, deadline, error);
+    if (status == 0 && (status = flow_catch_up(flow, deadline, error)) < 0)
+        parcel_store_delete(flow->store, flow_key(flow, "names/%s", queue->name).text,
+                            TIME_FOR_LAST_WORDS_MS, NULL);
+    return status;
 }
 
 static void stop(parcel_queue *queue)
@@ -210,11 +213,16 @@ int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int t
 {
     const struct intake *intake = received_of(item)->intake;
     const parcel_flow *flow = intake->queue->flow;
-    struct trailer trailer = {.key = received_of(item)->number, .feed = intake->feed};
+    struct trailer trailer = {.key = received_of(item)->number,
+                              .feed = intake->feed,
+                              .is_redelivered = (answer->flags & PARCEL_REDELIVERED) != 0};
     if ((!answer->body && answer->body_size > 0) || answer->body_size > SIZE_MAX / 2 ||
-        answer->completion.done || answer->completion.release)
+        answer->completion.done || answer->completion.release ||
+        answer->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED))
         return fail(error, PARCEL_EINVAL,
-                    "an answer needs data for its size, and takes no completion");
+                    "an answer needs data for its size and known flags, and takes no completion");
+    if (flow_check_zeroed(answer->reserved, error) < 0)
+        return PARCEL_EINVAL;
     unsigned char *body = malloc(answer->body_size + sizeof trailer);
     if (!body)
         return fail_plainly(error, PARCEL_ENOMEM);

@@ -100,6 +100,16 @@ static struct shipment *shipment_create(const struct order *order)
     return shipment;
 }
 
+/* A forwarded item keeps its age within a set: the two flows of a gateway see a clear apart. */
+static uint16_t epoch_for(const struct route *route, const parcel_item *origin)
+{
+    const struct intake *from = origin ? received_of(origin)->intake : NULL;
+    if (from && strcmp(from->set->name, route->set->name) == 0 &&
+        strcmp(from->queue->flow->name, route->output->flow->name) == 0)
+        return received_of(origin)->epoch;
+    return atomic_load_explicit(&route->set->epoch, memory_order_relaxed);
+}
+
 static int admit(void *arg, parcel_error *error)
 {
     const struct order *order = arg;
@@ -117,10 +127,9 @@ static int admit(void *arg, parcel_error *error)
         struct route *route = container_of(node, struct route, in_output);
         if (!route->is_bound)
             continue;
-        *delivery = (struct delivery){
-            .shipment = shipment,
-            .epoch = atomic_load_explicit(&route->set->epoch, memory_order_relaxed),
-            .is_redelivered = order->item->flags & PARCEL_REDELIVERED};
+        *delivery = (struct delivery){.shipment = shipment,
+                                      .epoch = epoch_for(route, order->origin),
+                                      .is_redelivered = order->item->flags & PARCEL_REDELIVERED};
         route->counters.sent++;
         feed_add(route->chosen, delivery++);
         feed_pump(route->chosen);
@@ -133,11 +142,11 @@ static int measure(const parcel_item *item, size_t *chunk_bytes, parcel_error *e
     bool is_sound = (item->body || item->body_size == 0) &&
                     (item->chunks || item->chunk_count == 0) && item->body_size < MOST_BYTES &&
                     item->chunk_count <= MOST_CHUNKS &&
-                    !(item->flags & ~(uint64_t)(PARCEL_NOW | PARCEL_REDELIVERED));
+                    !(item->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED));
     for (size_t i = 0; is_sound && i < item->chunk_count; i++) {
         const parcel_chunk *chunk = &item->chunks[i];
         is_sound = (chunk->data || chunk->size == 0) && chunk->size < MOST_BYTES &&
-                   *chunk_bytes < MOST_BYTES;
+                   *chunk_bytes < MOST_BYTES && !(chunk->reserved[0] | chunk->reserved[1]);
         *chunk_bytes += round_up(chunk->size, PARCEL_ALIGNMENT);
     }
     return is_sound
@@ -255,12 +264,12 @@ static void report(parcel_flow *flow, struct shipment *shipment)
         flow->unheard = *failure;
     shipment->is_reported = true;
     shipment->holds++;
-    flow_unlock(flow);
+    flow_enter_callback(flow);
     if (is_news)
         tell_outcome(shipment, failure);
     if (is_last && shipment->completion.release)
         shipment->completion.release(shipment->completion.arg);
-    flow_lock(flow);
+    flow_leave_callback(flow);
     list_remove(&shipment->in_flow);
     if (is_last)
         shipment_destroy(shipment);
@@ -289,12 +298,13 @@ void shipments_take_answer(parcel_flow *flow, parcel *p)
     parcel_error error;
     answer.key = item.key;
     answer.hops = 0;
+    answer.flags |= delivery->is_redelivered ? PARCEL_REDELIVERED : 0;
     shipment->pending++; /* so that its outcome cannot overtake the answer */
-    flow_unlock(flow);
+    flow_enter_callback(flow);
     bool is_lost = shipment->origin && parcel_flow_answer(shipment->origin, &answer, 0, &error) < 0;
     if (!shipment->origin && spec->listener)
         spec->listener(&item, &answer, NULL, spec->arg);
-    flow_lock(flow);
+    flow_leave_callback(flow);
     shipment_note_outcome(shipment, is_lost ? &error : NULL);
 }
 

@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { STORE_PATIENCE_MS = 60000, CONNECT_MS = 1000 };
+enum { STORE_PATIENCE_MS = 60000, CONNECT_MS = 1000, MOST_TIME_OUTS = 10 };
 #define TIME_TO_RETRY (500 * MILLISECOND)
 
 struct batch {
@@ -89,6 +89,21 @@ static struct contact *next_to_connect(parcel_flow *flow)
     return flow->fate.code == 0 ? next : NULL;
 }
 
+/* One that was lost stays out of its groups until it has been reached again. */
+static void note_attempt(parcel_flow *flow, struct contact *contact, int status, const char *why)
+{
+    contact->time_outs = status == PARCEL_ETIMEDOUT ? contact->time_outs + 1 : 0;
+    if (status == 0) {
+        fail(&contact->trouble, 0, "its port has no room");
+    } else if (contact->time_outs == MOST_TIME_OUTS) {
+        fail(&contact->trouble, PARCEL_EPEER, "%s", why);
+        contact->is_lost = flow->has_lost_a_contact = true;
+    } else if (contact->trouble.code != PARCEL_EPEER) {
+        fail(&contact->trouble, status == PARCEL_ETIMEDOUT ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%s",
+             why);
+    }
+}
+
 /* Returns when to come back. */
 static uint64_t connect_one(parcel_flow *flow)
 {
@@ -108,12 +123,7 @@ static uint64_t connect_one(parcel_flow *flow)
         contact->users--;
         contact->peer = status == 0 ? peer : PARCEL_NO_PEER;
         contact->retry_at = clock_now() + TIME_TO_RETRY;
-        /* One that was lost stays out of its groups until it has been reached again. */
-        if (status == 0)
-            fail(&contact->trouble, 0, "its port has no room");
-        else if (contact->trouble.code != PARCEL_EPEER)
-            fail(&contact->trouble, status == PARCEL_ETIMEDOUT ? PARCEL_EAGAIN : PARCEL_EREFUSED,
-                 "%s", error.text);
+        note_attempt(flow, contact, status, error.text);
         feeds_review(flow);
         parcel_wake(flow->port);
     }

@@ -17,6 +17,31 @@ static int begin(parcel_flow *flow, const char *what, const char *given, char na
     return status < 0 ? status : flow_take_name(what, given, name, error);
 }
 
+static int add_output(parcel_flow *flow, const parcel_output *made, parcel_output **output,
+                      parcel_error *error)
+{
+    list_each (node, &flow->outputs) {
+        parcel_output *known = container_of(node, parcel_output, in_flow);
+        if (strcmp(known->name, made->name) != 0)
+            continue;
+        if (!known->is_spare)
+            return fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already",
+                        made->name);
+        known->is_spare = false;
+        known->spec = made->spec;
+        *output = known;
+        return 0;
+    }
+    *output = malloc(sizeof *made);
+    if (!*output)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    **output = *made;
+    list_init(&(*output)->routes);
+    list_append(&flow->outputs, &(*output)->in_flow);
+    flow_replan(flow);
+    return 0;
+}
+
 int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel_output **output,
                        int timeout_ms, parcel_error *error)
 {
@@ -32,21 +57,16 @@ int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel
     if (status < 0)
         return status;
     flow_lock(flow);
-    list_each (node, &flow->outputs)
-        if (strcmp(container_of(node, parcel_output, in_flow)->name, made.name) == 0)
-            status =
-                fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already", made.name);
-    if (status == 0 && (*output = malloc(sizeof made)) == NULL)
-        status = fail_plainly(error, PARCEL_ENOMEM);
-    if (*output) {
-        **output = made;
-        list_init(&(*output)->routes);
-        list_append(&flow->outputs, &(*output)->in_flow);
-        flow_replan(flow);
-    }
+    status = add_output(flow, &made, output, error);
     flow_unlock(flow);
     /* That also wakes the steward, which has its queues' members to connect to. */
-    return status < 0 ? status : flow_catch_up(flow, deadline_after(timeout_ms), error);
+    if (status == 0 && (status = flow_catch_up(flow, deadline_after(timeout_ms), error)) < 0) {
+        flow_lock(flow);
+        (*output)->is_spare = true;
+        flow_unlock(flow);
+        *output = NULL;
+    }
+    return status;
 }
 
 int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_ms,
@@ -64,7 +84,7 @@ int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_m
         flow_take_name("a queue or a group", route->target, fact.target, error) < 0 ||
         (route->set && flow_take_name("a set", route->set, fact.set, error) < 0))
         return PARCEL_EINVAL;
-    if (route->flags & ~(uint64_t)PARCEL_REDELIVER)
+    if (route->flags & ~PARCEL_REDELIVER)
         return fail(error, PARCEL_EINVAL, "route \"%s\" has unknown flags", name);
     size_t size =
         (size_t)snprintf(value, sizeof value, "%s %s %s %s", fact.output, fact.target,

@@ -3,14 +3,38 @@
 #include "base/error.h"
 #include "port/port.h"
 
-int parcel_call(parcel_port *port, const parcel_message *request, int deadline_ms,
-                parcel_reply_handler *handler, void *arg, parcel_call_id *id, parcel_error *error)
+struct attempt {
+    struct engine *engine;
+    const parcel_message *request;
+    struct call_terms terms;
+    parcel_call_id *id;
+    parcel_error *error;
+    int status;
+};
+
+static bool is_answered(void *arg)
 {
-    int status = port_check_running(port, error);
-    if (status == 0)
-        status = calls_start(&port->engine, request, (struct call_terms){deadline_ms, handler, arg},
-                             id, error);
-    return status == PARCEL_EAGAIN ? port_explain_no_room(request, 0, error) : status;
+    struct attempt *attempt = arg;
+    attempt->status =
+        calls_start(attempt->engine, attempt->request, attempt->terms, attempt->id, attempt->error);
+    return attempt->status != PARCEL_EAGAIN;
+}
+
+int parcel_call(parcel_port *port, const parcel_message *request, int reply_timeout_ms,
+                parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
+                parcel_error *error)
+{
+    int status =
+        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
+    if (status < 0)
+        return status;
+    struct attempt attempt = {&port->engine, request, {reply_timeout_ms, handler, arg},
+                              NULL,          error,   0};
+    attempt.id = id;
+    if (likely(is_answered(&attempt)) ||
+        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, &attempt, timeout_ms)))
+        return attempt.status;
+    return port_explain_no_room(request, timeout_ms, error);
 }
 
 int parcel_cancel(parcel_port *port, parcel_call_id id)

@@ -23,7 +23,7 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
 {
     union net_address where;
     int status = port_check_may_block(port, error);
-    if (status == 0 && (!address || !peer || flags & ~(uint64_t)PARCEL_NO_PROGRESS))
+    if (status == 0 && (!address || !peer || flags & ~PARCEL_NO_PROGRESS))
         return fail(error, PARCEL_EINVAL,
                     "connecting needs an address, known flags, and a place for the peer");
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)

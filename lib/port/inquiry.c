@@ -9,6 +9,11 @@
 #include <string.h>
 #include <strings.h>
 
+int parcel_version(void)
+{
+    return PARCEL_VERSION;
+}
+
 int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error)
 {
     if (!name || !value)
@@ -40,7 +45,7 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
     int length = port_has_started(port) ? describe(port, name, value, size) : -1;
     int status = length < 0 ? options_get(&port->engine.options, name, value, size) : 0;
     lock_release(&port->lock);
-    return length >= 0 && (size_t)length >= size ? PARCEL_EINVAL : status;
+    return length >= 0 && (size_t)length >= size ? PARCEL_ETOOBIG : status;
 }
 
 static struct counters read_counters(parcel_port *port)

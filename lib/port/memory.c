@@ -112,11 +112,13 @@ int port_register_regions(parcel_port *port, parcel_error *error)
 int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
                     parcel_region **region, parcel_error *error)
 {
+    if (region)
+        *region = NULL;
     int status = port_check_running(port, error);
     if (status < 0)
         return status;
     if (!memory || size == 0 || size > UINTPTR_MAX - (uintptr_t)memory || !region ||
-        flags & ~(uint64_t)PARCEL_READ_ONLY)
+        flags & ~PARCEL_READ_ONLY)
         return fail(error, PARCEL_EINVAL,
                     "a region needs memory, a size, a place for its handle, and known flags");
     const struct pool *pool = port->engine.pool;
@@ -138,7 +140,8 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
     lock_release(&port->lock);
     if (status < 0)
         free(made);
-    *region = status < 0 ? NULL : made;
+    else
+        *region = made;
     return status;
 }
 

@@ -147,7 +147,8 @@ static void use(parcel *p)
     if (next_byte() % 4 == 0)
         parcel_reply(p, &(parcel_message){.body = scratch, .body_size = next_size()}, NULL);
     if (next_byte() % 2)
-        fuzz.open_operations += parcel_fetch(p, into, &(parcel_completion){.done = on_done}) == 0;
+        fuzz.open_operations += parcel_fetch(p, into, parcel_chunk_count(p),
+                                             &(parcel_completion){.done = on_done}, NULL) == 0;
     free(into);
 }
 

@@ -39,7 +39,8 @@ static void check_mirror(parcel_peer to, struct shape shape, bool fetches)
     if (fetches) {
         uint64_t wanted = fetched + 1;
         memset(cargo->body, 0, cargo->total);
-        OK(parcel_fetch(reply, cargo->chunks, (parcel_completion[]){count_success(&fetched)}));
+        OK(parcel_fetch(reply, cargo->chunks, parcel_chunk_count(reply),
+                        (parcel_completion[]){count_success(&fetched)}, NULL));
         await_count(&fetched, wanted);
         CHECK(shape_matches_chunks(shape, cargo->chunks));
     }
@@ -219,7 +220,7 @@ SCENARIO(deadlines_and_cancels_give_one_outcome_each)
         OK(parcel_call(
             port,
             &(parcel_message){.to = 1, .action = HOLD, .body = &index, .body_size = sizeof index},
-            2, on_outcome, &attempts[index], &id, &error));
+            2, on_outcome, &attempts[index], &id, 0, &error));
         attempts[index].id = id;
         made++;
         parcel_wake(port);
@@ -244,7 +245,7 @@ static void make_held_calls(const int *code, int deadline_ms)
 {
     for (int i = 0; i < 100; i++)
         OK(parcel_call(port, &(parcel_message){.to = 1, .action = HOLD}, deadline_ms, expect_code,
-                       without_const(code), NULL, &error));
+                       without_const(code), NULL, 0, &error));
     OK(parcel_flush(port, 1, PATIENCE_MS, &error));
 }
 
@@ -335,8 +336,8 @@ SCENARIO(calls_on_the_smallest_pools_survive_a_pause)
     start();
     for (uint64_t i = 0; i < total; i++) {
         parcel_message request = {.to = (rank + i) % ranks, .body = settings, .body_size = 100};
-        while (parcel_call(port, &request, PATIENCE_MS, count_reply, &ended, NULL, &error) < 0)
-            CHECK(error.code == PARCEL_EAGAIN && parcel_progress(port, PATIENCE_MS) > 0);
+        OK(parcel_call(port, &request, PATIENCE_MS, count_reply, &ended, NULL, PATIENCE_MS,
+                       &error));
     }
     drain();
     CHECK_EQUAL(ended, total);
@@ -344,7 +345,7 @@ SCENARIO(calls_on_the_smallest_pools_survive_a_pause)
         uint64_t resumes_at = clock_now() + timeout_ms() / 2 * MILLISECOND;
         CHECK(kill(pid_of_rank(ranks - 1), SIGSTOP) == 0);
         OK(parcel_call(port, &(parcel_message){.to = ranks - 1}, PATIENCE_MS, count_reply, &ended,
-                       NULL, &error));
+                       NULL, 0, &error));
         check_mirror(1, (struct shape){.body_size = 100}, false);
         compute_for((uint64_t)milliseconds_until(resumes_at));
         CHECK(kill(pid_of_rank(ranks - 1), SIGCONT) == 0);

@@ -50,7 +50,8 @@ static void on_shape(parcel *p, void *arg)
         return;
     }
     struct cargo *cargo = cargo_create(shapes[index]);
-    OK(parcel_fetch(p, cargo->chunks, &(parcel_completion){.done = on_fetched, .arg = cargo}));
+    OK(parcel_fetch(p, cargo->chunks, parcel_chunk_count(p),
+                    &(parcel_completion){.done = on_fetched, .arg = cargo}, NULL));
 }
 
 static void on_returned(const parcel_error *failure, void *arg)
@@ -228,7 +229,8 @@ static void on_huge(parcel *p, void *expected)
         return;
     }
     into = (parcel_chunk){.data = map_stamped(total, false), .size = total};
-    OK(parcel_fetch(p, &into, &(parcel_completion){.done = on_huge_fetched, .arg = &into}));
+    OK(parcel_fetch(p, &into, 1, &(parcel_completion){.done = on_huge_fetched, .arg = &into},
+                    NULL));
 }
 
 enum huge_form { ONE_CHUNK, COPIED_BODY, THREE_CHUNKS };

@@ -318,7 +318,7 @@ SCENARIO(abort_wakes_every_member_with_the_reason)
     }
     barrier();
     if (rank == 0)
-        parcel_flow_abort(flow, "enough");
+        OK(parcel_flow_abort(flow, "enough", &error));
     FAILS(rank == 2 ? send_key(output, 1, PATIENCE_MS)
                     : parcel_flow_pop(queue, &item, PATIENCE_MS, &error),
           PARCEL_EABORTED, "enough (from \"rank0\")");
@@ -451,7 +451,7 @@ SCENARIO(produce_for_a_gateway)
     flush();
     CHECK(failed == 8 && last_failure.code == PARCEL_EPEER &&
           strstr(last_failure.text, "\"gateway.in\""));
-    parcel_flow_abort(flow, "it is over");
+    OK(parcel_flow_abort(flow, "it is over", &error));
     parcel_store_close(store, 0, NULL);
 }
 

@@ -229,8 +229,8 @@ SCENARIO(buffer_taken_back_is_never_accepted)
         while (!was_signalled("reused"))
             OK(parcel_progress(port, 1));
         parcel_completion completion = {.done = on_fetch_failed, .arg = &completed};
-        int status =
-            parcel_fetch(kept, &(parcel_chunk){.data = bytes, .size = sizeof bytes}, &completion);
+        int status = parcel_fetch(kept, &(parcel_chunk){.data = bytes, .size = sizeof bytes}, 1,
+                                  &completion, NULL);
         CHECK(status == 0 || status == PARCEL_EPEER);
         completed += status < 0;
         parcel_release(kept);

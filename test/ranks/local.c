@@ -209,8 +209,8 @@ static void check_and_mark(const parcel_error *failure, void *arg)
 static void fetch_to_target(parcel *p, void *arg)
 {
     (void)arg;
-    OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target},
-                    &(parcel_completion){.done = check_and_mark}));
+    OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target}, 1,
+                    &(parcel_completion){.done = check_and_mark}, NULL));
 }
 
 SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)

@@ -184,7 +184,7 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
                               .chunks = &chunk,
                               .chunk_count = 1,
                               .completion = {.release = mark, .arg = chunk.data}};
-    OK(parcel_call(port, &request, 100, expect_time_out, NULL, NULL, &error));
+    OK(parcel_call(port, &request, 100, expect_time_out, NULL, NULL, 0, &error));
     await_count(&done, 1);
     limit_rate(server, "del", "");
     await_count(&released, 1);
@@ -202,7 +202,7 @@ SCENARIO(buffers_of_failed_transfers_are_left_alone)
                                .chunk_count = 1};
     OK(parcel_call_wait(port, &request, &reply, PATIENCE_MS, &error));
     limit_rate(server, "add", limit);
-    OK(parcel_fetch(reply, &chunk, &(parcel_completion){expect_loss, mark, chunk.data}));
+    OK(parcel_fetch(reply, &chunk, 1, &(parcel_completion){expect_loss, mark, chunk.data}, NULL));
     parcel_release(reply);
     FAILS(parcel_disconnect(port, peer, 100, &error), PARCEL_ETIMEDOUT, NULL);
     await_count(&done, 2);

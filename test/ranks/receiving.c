@@ -39,10 +39,13 @@ static void *fetch_second_chunk(void *arg)
     parcel_completion completion = count_success(&completed);
     into->chunks[0].data = NULL;
     into->chunks[1].size--;
-    FAILS(parcel_fetch(kept[0], into->chunks, &completion), PARCEL_EINVAL, NULL);
+    FAILS(parcel_fetch(kept[0], into->chunks, parcel_chunk_count(kept[0]), &completion, NULL),
+          PARCEL_EINVAL, NULL);
     into->chunks[1].size++;
-    OK(parcel_fetch(kept[0], into->chunks, &completion));
-    FAILS(parcel_fetch(kept[0], into->chunks, &completion), PARCEL_ESTATE, NULL);
+    FAILS(parcel_fetch(kept[0], into->chunks, 1, &completion, &error), PARCEL_EINVAL, "1 places");
+    OK(parcel_fetch(kept[0], into->chunks, parcel_chunk_count(kept[0]), &completion, NULL));
+    FAILS(parcel_fetch(kept[0], into->chunks, parcel_chunk_count(kept[0]), &completion, NULL),
+          PARCEL_ESTATE, NULL);
     parcel_release(kept[0]);
     return NULL;
 }

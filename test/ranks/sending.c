@@ -66,8 +66,8 @@ SCENARIO(each_protocol_really_runs)
 
 static void on_fetch_into(parcel *p, void *target)
 {
-    OK(parcel_fetch(p, &(parcel_chunk){.data = *(void **)target, .size = MIB},
-                    (parcel_completion[]){count_success(&handled)}));
+    OK(parcel_fetch(p, &(parcel_chunk){.data = *(void **)target, .size = MIB}, 1,
+                    (parcel_completion[]){count_success(&handled)}, NULL));
 }
 
 static void transfer_between(void *source, void **target, void *memory)
@@ -246,7 +246,7 @@ SCENARIO(bad_sends_are_refused_with_no_effect)
         {{.body_size = 1}, "no data"},
         {{.chunk_count = 1}, "array of its chunks"},
         {{.chunks = &(parcel_chunk){.size = 1}, .chunk_count = 1}, "no data"},
-        {{.chunks = &(parcel_chunk){.flags = 1}, .chunk_count = 1}, "unknown flags"},
+        {{.chunks = &(parcel_chunk){.reserved = {1}}, .chunk_count = 1}, "not zeroed"},
     };
     for (size_t i = 0; i < count_of(cases); i++) {
         parcel_message message = cases[i].message;

@@ -150,7 +150,7 @@ static void call_once(struct load *load)
                               .chunks = cargo->chunks,
                               .chunk_count = 1,
                               .completion = {.release = release_cargo, .arg = cargo}};
-    if (parcel_call(port, &request, PATIENCE_MS, on_exchanged, exchange, NULL, &error) < 0) {
+    if (parcel_call(port, &request, PATIENCE_MS, on_exchanged, exchange, NULL, 0, &error) < 0) {
         cargo_destroy(cargo);
         end_exchange(exchange, &error);
     }

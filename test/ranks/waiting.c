@@ -35,7 +35,7 @@ SCENARIO(state_shows_what_is_stuck)
     start();
     if (rank == 0) {
         OK(parcel_call(port, &(parcel_message){.to = 1, .action = 77}, PARCEL_FOREVER,
-                       ignore_outcome, &ended, NULL, &error));
+                       ignore_outcome, &ended, NULL, 0, &error));
         while (parcel_send(port, 1, 77, bytes, sizeof bytes) == 0)
             continue;
         compute_for(BRIEF_MS);

@@ -256,7 +256,7 @@ static void fetch(struct sim_port *port, parcel *p, struct shape shape)
         if (chance(100))
             cargo->chunks[i].data = NULL;
     parcel_completion completion = begin_operation(port, cargo, NULL, true);
-    int status = parcel_fetch(p, cargo->chunks, &completion);
+    int status = parcel_fetch(p, cargo->chunks, parcel_chunk_count(p), &completion, NULL);
     REQUIRE(status == 0 || (status == PARCEL_ENOMEM && world.weather.allocation_failure) ||
                 (status == PARCEL_EPEER && peers_may_be_lost()),
             "a fetch was refused: %s", parcel_strerror(status));

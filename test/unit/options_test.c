@@ -66,7 +66,7 @@ Test(options, bad_values_are_named_and_change_nothing)
         cr_assert_not_null(strstr(error.text, cases[i][2]), "%s", error.text);
     }
     cr_assert(parcel_get(port, "backlog", value, sizeof value) == 0 && strcmp(value, "4 MiB") == 0);
-    cr_assert_eq(parcel_get(port, "backlog", value, 5), PARCEL_EINVAL);
+    cr_assert_eq(parcel_get(port, "backlog", value, 5), PARCEL_ETOOBIG);
     cr_assert_eq(parcel_counter(port, "no_such_counter", &(uint64_t){0}), PARCEL_EINVAL);
     parcel_close(port, 0, NULL);
 }

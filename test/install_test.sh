@@ -18,18 +18,17 @@ read -ra shared <<<"$(flags --cflags --libs)"
 read -ra static <<<"$(flags --cflags) $libdir/libparcel.a $(pkg-config --libs hwloc) -pthread -ldl"
 cc -std=c11 -Wall -Wextra -pedantic -Werror hello.c -o shared "${shared[@]}" -Wl,-rpath,"$libdir"
 cc -std=c11 hello.c -o static "${static[@]}"
-echo '#include <parcel/parcel.h>
-int main() { return parcel_close(parcel_create(), 0, nullptr); }' >header.cpp
-c++ -Wall -Wextra -pedantic -Werror header.cpp -o header "${shared[@]}" -Wl,-rpath,"$libdir"
+c++ -Wall -Wextra -pedantic -Werror "$source/test/packaging/consumer.cpp" -o consumer \
+    "${shared[@]}" -lparcel-flow -Wl,-rpath,"$libdir"
 
-./header
+[[ $(./consumer) == C++ ]]
 for program in shared static; do
     [[ $(parcel-run -n 2 "./$program" | sort) == $'rank 0 says hello\nrank 1 says hello' ]]
 done
 parcel-info >/dev/null
 parcel-bench pingpong --sizes 8 --iters 10 --verify >/dev/null
 
-for library in "$libdir/libparcel.a" "$libdir/libparcel.so"; do
+for library in "$libdir"/libparcel{,-flow}.{a,so}; do
     if nm --defined-only --extern-only "$library" | awk 'NF == 3 && $3 !~ /^(parcel_|PARCEL_)|[.]c[.]/' | grep .; then
         echo "$library exports names that are not the API's" >&2
         exit 1

@@ -103,6 +103,10 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
     }
     settings->test = (enum test)flag_choice("the test", argv[optind], tests);
     settings->test_name = tests[settings->test];
+    if (settings->threads > 1 && (settings->test == TEST_MIXED || settings->test == TEST_FLOW))
+        tool_fail(STATUS_USAGE, "%s takes no --threads", settings->test_name);
+    if (settings->verify && settings->test == TEST_MIXED)
+        tool_fail(STATUS_USAGE, "mixed takes no --verify");
     if (settings->duration_ns == 0)
         settings->duration_ns = settings->test == TEST_SOAK || settings->test == TEST_IDLE
                                     ? 10 * SECOND

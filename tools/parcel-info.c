@@ -7,7 +7,7 @@
 static const char usage[] =
     "usage: parcel-info [--provider P] [TOPIC...]\n"
     "\n"
-    "Topics: providers, topology, options, counters and peers; the first three by default.\n"
+    "Topics: providers, topology, options, counters, peers and state; the first three by default.\n"
     "Under a launcher, peers shows the link that each rank uses for each other.\n"
     "PARCEL_* variables apply as they would to a program. The exit status is 1 if a port\n"
     "could not start with them.\n";
@@ -29,8 +29,8 @@ static int report(const char *provider, const char *const *topics, int count)
         status = parcel_start(started, PATIENCE_MS, &error);
     for (int i = 0; i < count; i++) {
         printf("%s%s:\n", i > 0 ? "\n" : "", topics[i]);
-        if (parcel_report(strcasecmp(topics[i], "peers") == 0 ? started : unstarted, topics[i],
-                          stdout) < 0) {
+        bool is_live = strcasecmp(topics[i], "peers") == 0 || strcasecmp(topics[i], "state") == 0;
+        if (parcel_report(is_live ? started : unstarted, topics[i], stdout) < 0) {
             fprintf(stderr, "parcel-info: there is no topic \"%s\"\n", topics[i]);
             usage_exit(usage, false);
         }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 Figures = dict[int, dict[str, float]]  # for each size, parcel-bench's JSON fields
-PATIENCE = 600  # seconds
+PATIENCE = 120  # seconds
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,8 @@ int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms
                         parcel_error *error);
 
 /* Returns once this member's earlier items have been finished or have failed. Fails with the first
- * failure since the last flush that no completion or listener was there to hear of. */
+ * failure since the last flush that no completion or listener was there to hear of; a clear is
+ * none. */
 int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error);
 
 /* ---- Wiring ---- */

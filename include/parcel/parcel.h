@@ -9,7 +9,8 @@
  *    no exception or longjmp may pass through the library. A function of yours that only answers
  *    a question (`until`, `gather`, a flow's chooser) has the rules that are stated with it.
  *  - A *blocking* function takes `timeout_ms` and keeps the port moving while it waits. Inside a
- *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else.
+ *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else, and may send
+ *    with a time-out of 0.
  *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
  *    fills it with a sentence. It may be NULL.
  *  - After parcel_abort, whatever needs a peer fails with PARCEL_EABORTED.

@@ -8,8 +8,9 @@
  *  - Every function with a time-out is blocking, and can fail with ETIMEDOUT, after which the
  *    handle still works and a write may or may not have happened; and with ESTORE or ECLOSED,
  *    which are for good.
- *  - An address is "host:port", "[IPv6]:port", the path of a UNIX socket, or "@name" for an
- *    abstract one. A client may give several, with commas between, to be tried in turn. */
+ *  - An address is "host:port", "[IPv6]:port", the path of a UNIX socket (from "/" or "."), or
+ *    "@name" for an abstract one. "tcp://" or "unix:" may come first; other schemes are reserved.
+ *    A client may give several, with commas between, to be tried in turn. */
 #ifndef PARCEL_STORE_H
 #define PARCEL_STORE_H
 

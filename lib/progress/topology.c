@@ -13,7 +13,6 @@ int topology_load(struct topology *topology, unsigned pollers, parcel_error *err
         return fail_plainly(error, PARCEL_ENOMEM);
     hwloc_topology_t machine = topology->machine;
     hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-    hwloc_topology_set_type_filter(machine, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
     if (hwloc_topology_load(machine) != 0)
         return fail_errno(error, PARCEL_ESYSTEM, "hwloc cannot read this machine's topology");
     if (hwloc_get_cpubind(machine, topology->cpus, HWLOC_CPUBIND_PROCESS) != 0)
@@ -32,6 +31,8 @@ void topology_destroy(struct topology *topology)
     hwloc_bitmap_free(topology->cpus);
     if (topology->machine)
         hwloc_topology_destroy(topology->machine);
+    if (topology->devices)
+        hwloc_topology_destroy(topology->devices);
     *topology = (struct topology){0};
 }
 
@@ -59,14 +60,31 @@ bool topology_is_oversubscribed(const struct topology *topology)
     return topology->load > hwloc_bitmap_weight(topology->cpus) + 0.01;
 }
 
-int topology_nearness(const struct topology *topology, unsigned domain, unsigned bus,
-                      unsigned device, unsigned function)
+/* Reading the PCI bus takes longer than all the rest of a start, so it waits for a NIC to judge. */
+static bool load_devices(struct topology *topology)
 {
-    hwloc_obj_t nic = hwloc_get_pcidev_by_busid(topology->machine, domain, bus, device, function);
+    hwloc_topology_t devices = NULL;
+    if (topology->devices || hwloc_topology_init(&devices) != 0)
+        return topology->devices != NULL;
+    hwloc_topology_set_flags(devices, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    hwloc_topology_set_type_filter(devices, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+    if (hwloc_topology_load(devices) == 0)
+        topology->devices = devices;
+    else
+        hwloc_topology_destroy(devices);
+    return topology->devices != NULL;
+}
+
+int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
+                      unsigned function)
+{
+    hwloc_obj_t nic = load_devices(topology) ? hwloc_get_pcidev_by_busid(topology->devices, domain,
+                                                                         bus, device, function)
+                                             : NULL;
     if (!nic)
         return 0;
     /* The share of our cpus that sit beside it, in percent. */
-    hwloc_const_cpuset_t beside = hwloc_get_non_io_ancestor_obj(topology->machine, nic)->cpuset;
+    hwloc_const_cpuset_t beside = hwloc_get_non_io_ancestor_obj(topology->devices, nic)->cpuset;
     int near = 0;
     for (int cpu = hwloc_bitmap_first(topology->cpus); cpu >= 0;
          cpu = hwloc_bitmap_next(topology->cpus, cpu))

@@ -15,7 +15,8 @@ struct footprint {
 
 struct topology {
     struct hwloc_topology *machine;
-    struct hwloc_bitmap_s *cpus; /* those that the process was given */
+    struct hwloc_topology *devices; /* the same with its PCI bus, once that is needed */
+    struct hwloc_bitmap_s *cpus;    /* those that the process was given */
     struct footprint footprint;
     double load;              /* the job's threads that will run on our cpus */
     unsigned earlier_pollers; /* of lower ranks that share them */
@@ -30,8 +31,8 @@ void topology_add_rank(struct topology *topology, const struct footprint *other,
 bool topology_is_oversubscribed(const struct topology *topology);
 
 /* Higher is nearer; 0 for a device that is not near our cpus, or not known. */
-int topology_nearness(const struct topology *topology, unsigned domain, unsigned bus,
-                      unsigned device, unsigned function);
+int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
+                      unsigned function);
 /* Asks that the range be placed in memory near our cpus. */
 void topology_place_memory(const struct topology *topology, void *base, size_t size);
 /* Gives a polling thread a core of its own, if there is one to spare. Returns its index, or -1. */

@@ -3,8 +3,8 @@
  *   packet    header | record... | note...
  *   record    head | [tags] | body                      a parcel with no chunks
  *             head | [tags] | contents | manifest       chunks, or a body too large to ride along
- *             head | [tags] | contents | spill          the manifest is too large, and is read
- * first manifest  extent of the body | extent of each chunk | the bytes that ride along
+ *             head | [tags] | contents | spill          a large manifest, which is read first
+ *   manifest  extent of the body | extent of each chunk | the bytes that ride along
  *
  * The header is 24 bytes and a record's head is 8, so that what follows each head is aligned to 16.
  * With any more, the smallest packet would cost another cache line in libfabric's shm provider.
@@ -25,8 +25,7 @@ enum {
     WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
     WIRE_MIN_WINDOW_LOG2 = 11,
     WIRE_MAX_WINDOW_LOG2 = 22,
-    WIRE_GUEST_WINDOW_LOG2 =
-        15, /* the first, whatever the card says: guests were not budgeted for */
+    WIRE_GUEST_WINDOW_LOG2 = 15, /* the first, whatever the card says: no budget counted it */
     WIRE_REPLY_WINDOW_LOG2 = 20, /* it needs no budget, since the caller asked for each reply */
 };
 

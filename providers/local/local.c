@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* docs/providers.md gives the reasons for the figures. */
+/* A packet costs two copies and a read costs one, so packets stay small. */
 static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =

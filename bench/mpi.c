@@ -86,7 +86,7 @@ static void pingpong(int size, uint64_t iterations)
 
 static void *buffer_for(uint64_t step)
 {
-    return buffers[rank][settings.verify ? step % settings.window : 0];
+    return buffers[rank][settings.verify && settings.window > 1 ? step % settings.window : 0];
 }
 
 static void stream_blocking(int size, uint64_t iterations)

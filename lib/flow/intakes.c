@@ -84,6 +84,7 @@ static void owe(struct intake *intake, uint64_t number)
 
 static void share_anew(parcel_queue *queue)
 {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
     list_each (node, &queue->intakes) {
         struct intake *intake = container_of(node, struct intake, in_queue);
         if (list_linked(&intake->in_bucket) && window_for(intake) != intake->window)

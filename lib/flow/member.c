@@ -79,6 +79,7 @@ static bool post(parcel_flow *flow, parcel_peer to, const struct notice *notice,
 static bool has_letter_before(const parcel_flow *flow, const struct list *place, parcel_peer to)
 {
     for (struct list *node = flow->letters.next; node != place; node = node->next)
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
         if (container_of(node, struct letter, in_flow)->to == to)
             return true;
     return false;

@@ -60,7 +60,7 @@ int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel
     status = add_output(flow, &made, output, error);
     flow_unlock(flow);
     /* That also wakes the steward, which has its queues' members to connect to. */
-    if (status == 0 && (status = flow_catch_up(flow, deadline_after(timeout_ms), error)) < 0) {
+    if (*output && (status = flow_catch_up(flow, deadline_after(timeout_ms), error)) < 0) {
         flow_lock(flow);
         (*output)->is_spare = true;
         flow_unlock(flow);

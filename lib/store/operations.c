@@ -41,10 +41,10 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
         status = store_open(&(struct dialling){store_server_address(server), access_key, true,
                                                clock_now() + TIME_TO_REACH_OWN_STORE, true},
                             store, error);
-    if (status < 0)
-        store_server_close(server, 0);
-    else
+    if (status == 0)
         (*store)->server = server;
+    else
+        store_server_close(server, 0);
     return status;
 }
 

@@ -89,6 +89,7 @@ static void pair_up(struct local *local, struct local_name name)
     if (!outbound)
         return;
     outbound->inbound = NULL;
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
     list_each (node, &local->inbounds) {
         struct inbound *inbound = container_of(node, struct inbound, in_link);
         if (inbound->segment && is_same_name(inbound->name, name))

@@ -228,7 +228,7 @@ static size_t owned_by(char owner)
 {
     size_t count = 0;
     for (size_t key = 0; key < KEYS; key++)
-        count += owners[key] == owner;
+        count += (char)owners[key] == (char)owner;
     return count;
 }
 

@@ -137,10 +137,11 @@ static void on_parcel(parcel *p, void *arg)
     }
     if (shape.two_phase) {
         struct cargo *cargo = cargo_create(soak, &shape);
+        parcel_error error;
         bench_check(soak->bench,
                     parcel_fetch(p, cargo->pieces + 1, parcel_chunk_count(p),
-                                 &(parcel_completion){.done = on_fetched, .arg = cargo}, NULL),
-                    NULL);
+                                 &(parcel_completion){.done = on_fetched, .arg = cargo}, &error),
+                    &error);
     } else {
         count_parcel(soak, &shape);
     }

@@ -272,19 +272,25 @@ static void sort_chunks(const struct arrival *arrival, const parcel_chunk *into,
     }
 }
 
-static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion)
+static int refuse_second_fetch(parcel_error *error)
+{
+    return fail(error, PARCEL_ESTATE, "the parcel was fetched before, or is detached");
+}
+
+static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_completion *completion,
+                       parcel_error *error)
 {
     struct stream *stream = p->stream;
     struct arrival *arrival = p->chunk_count > 0 ? arrival_of(p) : NULL;
     if (!stream || (arrival && arrival->fetched))
-        return PARCEL_ESTATE;
+        return refuse_second_fetch(error);
     if (!peer_lives(stream->peer))
-        return stream->peer->status;
+        return peer_explain_status(stream->lane->engine, stream->peer, error);
     size_t most_ranges = arrival && arrival->remainder.chunks > 0 ? p->chunk_count : 0;
     struct user_fetch *mine =
         stream_take_memory(stream, sizeof *mine + most_ranges * sizeof(struct range));
     if (!mine)
-        return PARCEL_ENOMEM;
+        return fail_plainly(error, PARCEL_ENOMEM);
     completion_begin(&mine->completion, stream, OPERATION_FETCH, p->action);
     mine->completion.callbacks = *completion;
     mine->fetch =
@@ -312,16 +318,10 @@ int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
     if (!completion)
         return fail(error, PARCEL_EINVAL, "a fetch needs a completion");
     int status = check_fetch(p, into, count, error);
-    if (status < 0)
-        return status;
-    status = PARCEL_ESTATE;
-    if (lane) {
-        lane_lock(lane);
-        status = start_fetch(p, into, completion);
-        lane_unlock(lane);
-    }
-    if (status == PARCEL_ESTATE)
-        return fail(error, status, "the parcel was fetched before, or is detached");
-    return status < 0 ? fail_peer(error, status, parcel_source(p), "%s", parcel_strerror(status))
-                      : 0;
+    if (status < 0 || !lane)
+        return status < 0 ? status : refuse_second_fetch(error);
+    lane_lock(lane);
+    status = start_fetch(p, into, completion, error);
+    lane_unlock(lane);
+    return status;
 }

@@ -4,10 +4,12 @@
 #include "pattern.h"
 
 #include <parcel/flow.h>
+#include <sched.h>
 #include <signal.h>
+#include <unistd.h>
 
 static parcel_flow *flow;
-static atomic_ulong consumed, answered, failed, returned;
+static atomic_ulong consumed, answered, failed, returned, marked_answers;
 static parcel_error last_failure;
 static parcel_store *store;
 
@@ -43,6 +45,7 @@ static void hear_back(const parcel_item *item, const parcel_item *answer,
           (*(const uint64_t *)answer->body == item->key + 1 && answer->chunk_count == 1));
     if (failure)
         last_failure = *failure;
+    marked_answers += answer && answer->flags == PARCEL_REDELIVERED;
     ++*(answer ? &answered : &failed);
 }
 
@@ -130,24 +133,29 @@ static void send_cargoes(parcel_output *output, uint64_t count)
     CHECK(returned == count / 2 && failed == 0);
 }
 
-static void check_and_answer(parcel_item *item, void *arg)
+static void send_answer(const parcel_item *item)
 {
-    (void)arg;
-    struct shape shape = shape_of(item->key);
-    struct cargo *expected = cargo_create(shape);
     uint64_t reply = item->key + 1;
-    cargo_fill(expected);
-    CHECK(item->key == consumed++ && item->body_size == shape.body_size &&
-          item->chunk_count == shape.chunk_count);
-    CHECK(memcmp(item->body, expected->body, shape.body_size) == 0 &&
-          shape_matches_chunks(shape, item->chunks));
-    CHECK((uintptr_t)item->body % PARCEL_ALIGNMENT == 0 && item->flags == 0);
     OK(parcel_flow_answer(item,
                           &(parcel_item){.body = &reply,
                                          .body_size = sizeof reply,
                                          .chunks = &(parcel_chunk){.data = &reply, .size = 1},
                                          .chunk_count = 1},
                           0, &error));
+}
+
+static void check_and_answer(parcel_item *item, void *arg)
+{
+    (void)arg;
+    struct shape shape = shape_of(item->key);
+    struct cargo *expected = cargo_create(shape);
+    cargo_fill(expected);
+    CHECK(item->key == consumed++ && item->body_size == shape.body_size &&
+          item->chunk_count == shape.chunk_count);
+    CHECK(memcmp(item->body, expected->body, shape.body_size) == 0 &&
+          shape_matches_chunks(shape, item->chunks));
+    CHECK((uintptr_t)item->body % PARCEL_ALIGNMENT == 0 && item->flags == 0);
+    send_answer(item);
     parcel_flow_finish(item, NULL);
     cargo_destroy(expected);
 }
@@ -330,7 +338,8 @@ SCENARIO(abort_wakes_every_member_with_the_reason)
 static void count_marked(parcel_item *item, void *arg)
 {
     (void)arg;
-    answered += item->flags == PARCEL_REDELIVERED;
+    CHECK(item->flags == PARCEL_REDELIVERED);
+    send_answer(item);
     count_item(item, &consumed);
 }
 
@@ -356,7 +365,7 @@ SCENARIO(lost_members_items_are_redelivered_or_failed)
                         PATIENCE_MS, &error));
     signal_outside("replaced");
     flush();
-    CHECK(consumed == 5 && answered == 5 && failed == 5 &&
+    CHECK(consumed == 5 && marked_answers == 5 && failed == 5 &&
           flow_counter("route/safe/redelivered") == 5);
     CHECK(last_failure.code == PARCEL_EPEER &&
           strstr(last_failure.text, "member \"rank1\" is lost"));
@@ -365,6 +374,32 @@ SCENARIO(lost_members_items_are_redelivered_or_failed)
           NULL); /* with the flow left open */
     port = NULL;
     printf("survived\n");
+}
+
+static atomic_bool is_computing;
+
+static void compute(parcel_item *item, void *arg)
+{
+    (void)arg;
+    is_computing = true;
+    usleep(BRIEF_MS * 1000);
+    count_item(item, &consumed);
+}
+
+SCENARIO(close_after_an_abort_waits_for_a_running_handler)
+{
+    setenv("PARCEL_POLLERS", "1", 1);
+    open_flow();
+    declare((parcel_queue_spec){"slow", 1, .handler = compute});
+    bind_route("r", "out", "slow", NULL);
+    parcel_output *output = output_named("out", NULL);
+    drain();
+    OK(send_key(output, 0, 0));
+    while (!is_computing)
+        sched_yield();
+    OK(parcel_flow_abort(flow, "enough", &error));
+    FAILS(parcel_flow_close(flow, PATIENCE_MS, &error), PARCEL_EABORTED, "enough");
+    CHECK_EQUAL(consumed, 1);
 }
 
 static void forward_again(parcel_item *item, void *output)

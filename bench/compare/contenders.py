@@ -1,5 +1,6 @@
 """How to run each contender, with each of the settings that are worth trying for it."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -32,6 +33,24 @@ def output_of(command: list[str], variables: dict[str, str]) -> str:
     ).stdout
 
 
+def first_lines_of(command: list[str], variables: dict[str, str], count: int) -> list[str]:
+    """For a command that may never exit: MPICH over tcp sometimes hangs in MPI_Finalize."""
+    with subprocess.Popen(
+        ["timeout", str(PATIENCE), *command], env={**os.environ, **variables}, text=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+    ) as process:
+        assert process.stdout
+        lines = list(itertools.islice((line for line in process.stdout if line.startswith("{")), count))
+        try:
+            process.wait(1)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            process.communicate()
+    if len(lines) < count:
+        raise RuntimeError(f"{command} ended early")
+    return lines
+
+
 @dataclass(frozen=True)
 class Bench:
     """A program with parcel-bench's command line."""
@@ -41,13 +60,17 @@ class Bench:
     variables: dict[str, str] = field(default_factory=dict)
     test: str = ""  # instead of the workload's
     provider: str = ""  # if given, only the lines that name it count
+    may_hang_at_exit: bool = False
 
     def run(self, workload: Workload) -> Figures:
         command = [
             *self.command, self.test or workload.test, "--json", "--seconds", str(workload.seconds),
             "--sizes", ",".join(map(str, workload.sizes)), *workload.flags, *self.flags,
         ]
-        lines = output_of(command, self.variables).splitlines()
+        if self.may_hang_at_exit:
+            lines = first_lines_of(command, self.variables, len(workload.sizes))
+        else:
+            lines = output_of(command, self.variables).splitlines()
         rows = [json.loads(line) for line in lines if line.startswith("{")]
         return {row["size"]: row for row in rows if self.provider in ("", row["provider"])}
 
@@ -161,4 +184,5 @@ class Field:
     def mpich(self, is_tcp: bool, windows: list[int], program: str = "parcel-bench") -> list[Entrant]:
         tcp = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
         command = ["mpiexec.mpich", "-n", "2", "-bind-to", "hwthread", self.program(f"{program}-mpich")]
-        return [Bench(command, ["--window", str(window)], tcp if is_tcp else {}) for window in windows]
+        variables = tcp if is_tcp else {}
+        return [Bench(command, ["--window", str(window)], variables, may_hang_at_exit=is_tcp) for window in windows]

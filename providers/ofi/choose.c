@@ -29,6 +29,8 @@ struct fi_info *ofi_query(const struct ofi_library *library, const char *provide
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
     if (!provider || hints->fabric_attr->prov_name)
         library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
+    if (!found && provider && strncmp(provider, "verbs", 5) == 0 && ofi_library_forgo_sharing())
+        library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
     library->freeinfo(hints);
     return found;
 }

@@ -47,11 +47,12 @@ static size_t count_paths(const char *pattern)
     return count;
 }
 
-/* Two things that RDMA devices need can only be asked for by variables, which libfabric reads once,
- * in its first call. The user's own values stand.
+/* Some things that RDMA devices need can only be asked for by variables, which libfabric reads
+ * once, in its first call. The user's own values stand.
  *
  * FI_UNIVERSE_SIZE: rxm gives its completion queue 256 entries for each of that many peers. Too few
  * overrun it, and software devices (those with a parent interface) allow only 32,767 entries.
+ * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
  * FI_MR_CACHE_MAX_COUNT: the cache lets peers write to every region, keeps keys alive after they
  * are closed, and cannot register read-only memory. */
 static void initialise(const struct ofi_library *library, size_t peers)
@@ -68,7 +69,9 @@ static void initialise(const struct ofi_library *library, size_t peers)
     snprintf(universe, sizeof universe, "%zu", all_are_software ? 120 : max_u64(peers, 1024));
     struct {
         const char *name, *value;
-    } variables[] = {{"FI_UNIVERSE_SIZE", universe}, {"FI_MR_CACHE_MAX_COUNT", "0"}};
+    } variables[] = {{"FI_UNIVERSE_SIZE", universe},
+                     {"FI_OFI_RXM_MSG_RX_SIZE", "512"},
+                     {"FI_MR_CACHE_MAX_COUNT", "0"}};
     for (size_t i = 0; i < count_of(variables); i++)
         if (getenv(variables[i].name) || setenv(variables[i].name, variables[i].value, 0) != 0)
             variables[i].value = NULL;
@@ -95,6 +98,26 @@ static int load(struct ofi_library *library, size_t peers, parcel_error *error)
     return 0;
 }
 
+/* Without a shared receive queue, rxm can crash as a connection closes: it posts the buffer of a
+ * late packet to the endpoint that it has just freed. It reads this variable at each set-up. */
+static const char sharing_variable[] = "FI_OFI_RXM_USE_SRX";
+static bool has_set_sharing;
+
+static void ask_for_sharing(void)
+{
+    has_set_sharing = count_paths("/sys/class/infiniband/*") > 0 && !getenv(sharing_variable) &&
+                      setenv(sharing_variable, "1", 0) == 0;
+}
+
+bool ofi_library_forgo_sharing(void)
+{
+    bool had_set_it = has_set_sharing;
+    if (had_set_it)
+        unsetenv(sharing_variable);
+    has_set_sharing = false;
+    return had_set_it;
+}
+
 int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error)
 {
     pthread_mutex_lock(&setup_lock);
@@ -103,11 +126,14 @@ int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *e
     int status = load(library, peers, error);
     if (status < 0)
         ofi_library_leave(library);
+    else
+        ask_for_sharing();
     return status;
 }
 
 void ofi_library_leave(struct ofi_library *library)
 {
+    ofi_library_forgo_sharing();
     for (int i = 0; i < OFI_GUARDED_SIGNALS; i++) {
         struct sigaction now;
         sigaction(guarded_signals[i], NULL, &now);

@@ -28,3 +28,6 @@ struct ofi_library {
  * must follow a successful entry. The functions stay valid afterwards. */
 int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error);
 void ofi_library_leave(struct ofi_library *library);
+/* Stops asking rxm for a shared receive queue, which some devices lack. False if none was asked
+ * for. Only between the two above. */
+bool ofi_library_forgo_sharing(void);

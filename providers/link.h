@@ -29,6 +29,8 @@ struct link_traits {
     /* It streams each read's reply from the source buffer, in line with the sends to that peer, and
      * drops the connection at a stale key. Such a link needs no local pins. */
     bool streams_reads;
+    /* When both ends connect at once, it can replace the connection with packets in it. */
+    bool loses_first_packets;
     bool can_wedge;      /* a peer's death can leave a call into it spinning for ever */
     bool reads_in_order; /* reads from one peer take their bytes in the order posted */
 };

@@ -50,12 +50,21 @@ static void init(struct stream *stream)
     receiver_init(&stream->receiver);
     sender_init(&stream->sender);
     reader_init(stream);
-    /* A peer that comes back shares its old connection, which a stale read may yet tear down with
-     * our packets in it. An answered probe shows that none is left in line. */
-    if (stream->rail->has_stale_reads && peer_is_guest(stream->peer)) {
-        stream->credit.packet_window = 0;
-        outbox_signal(stream, WIRE_PROBE);
-    }
+}
+
+/* Whether packets could be lost until a probe has been answered. A peer that comes back shares its
+ * old connection, which a stale read may yet tear down with our packets in it. */
+static bool is_path_in_doubt(const struct stream *stream, const struct route *route)
+{
+    if (stream->rail->has_stale_reads && peer_is_guest(stream->peer))
+        return true;
+    if (!stream->rail->link->traits.loses_first_packets)
+        return false;
+    for (size_t number = 0; number < route->stream_count; number++)
+        if (route->streams[number] && route->streams[number]->credit.packet_window > 0 &&
+            route->streams[number]->address == stream->address)
+            return false;
+    return true;
 }
 
 static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum stream_kind kind,
@@ -81,6 +90,10 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
         return peer_explain_status(engine, peer, error);
     }
     init(stream);
+    if (is_path_in_doubt(stream, route)) {
+        stream->credit.packet_window = 0;
+        outbox_signal(stream, WIRE_PROBE);
+    }
     route->streams[stream_number(channel, kind)] = stream;
     *created = stream;
     peer_contact(engine, peer);

@@ -27,7 +27,8 @@ static const struct ofi_profile profiles[] = {
      .public_name = "tcp",
      .traits = NATIVE_TCP_TRAITS,
      .receive_buffers = 48,
-     .waiting = OFI_WAITS_BY_WAITSET},
+     .waiting = OFI_WAITS_BY_WAITSET,
+     .loses_first_packets = true},
     {.provider = "tcp;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
     {.provider = "verbs;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
@@ -58,6 +59,7 @@ static const struct ofi_profile profiles[] = {
      .receive_buffers = 128,
      .cannot_forget_peers = true,
      .has_fixed_packets = true,
+     .loses_first_packets = true,
      .wants_event_queue = true},
 };
 

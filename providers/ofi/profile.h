@@ -17,6 +17,7 @@ struct ofi_profile {
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
     bool wants_event_queue;   /* efa aborts the process for an error that has nowhere to go */
+    bool loses_first_packets; /* as in link_traits */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
     bool has_fixed_packets;   /* efa 1.17 reports a longer send's failure once for each fragment */
     bool uses_shared_memory_files;

@@ -154,6 +154,7 @@ test(
   },
   depends: [programs, strict],
   suite: 'strict',
+  priority: 1, # it is the longest
   timeout: 0,
   verbose: true,
 )

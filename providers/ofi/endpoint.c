@@ -133,6 +133,16 @@ static int open_endpoint(struct endpoint *e, const struct ofi_library *library, 
     return opened ? 0 : e->link.trouble.code;
 }
 
+/* When it cannot pin its buffers, rxm 2.6 frees part of the endpoint, and closing it would free
+ * that again. So it is abandoned, and what it holds refuses to close. */
+static int enable(struct endpoint *endpoint)
+{
+    int result = fi_enable(endpoint->ep);
+    if (result == -FI_ENOMEM && strstr(endpoint->info->fabric_attr->prov_name, "ofi_rxm"))
+        endpoint->ep = NULL;
+    return check(endpoint, "fi_enable", result);
+}
+
 static int enable_endpoint(struct endpoint *e)
 {
     if (e->profile->wants_event_queue)
@@ -142,7 +152,7 @@ static int enable_endpoint(struct endpoint *e)
         (!e->profile->uses_shared_memory_files || name_shared_memory_file(e) == 0) &&
         check(e, "fi_ep_bind", fi_ep_bind(e->ep, &e->av->fid, 0)) == 0 &&
         check(e, "fi_ep_bind", fi_ep_bind(e->ep, &e->cq->fid, FI_TRANSMIT | FI_RECV)) == 0 &&
-        check(e, "fi_enable", fi_enable(e->ep)) == 0 &&
+        enable(e) == 0 &&
         check(e, "fi_getname", fi_getname(&e->ep->fid, e->link.name, &e->link.name_size)) == 0;
     return enabled ? 0 : e->link.trouble.code;
 }

@@ -2,6 +2,9 @@
  * a client says "quit".
  *
  *     kv-server 127.0.0.1:7000 */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): tdestroy
+#endif
 #include "protocol.h"
 
 #include <parcel/parcel.h>

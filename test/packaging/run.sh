@@ -34,9 +34,9 @@ quietly meson install -C built
     export PKG_CONFIG_PATH=$PWD/prefix/lib/pkgconfig PATH=$PWD/prefix/bin:$PATH
     read -ra flags <<<"$(pkg-config --cflags --libs parcel-flow) -pthread -Wl,-rpath,$PWD/prefix/lib"
     for example in hello heat pipeline key_value/server key_value/client; do
-        cc -O1 "$release/examples/$example.c" -o "${example#*/}" "${flags[@]}"
+        cc -Wall -Werror -O1 "$release/examples/$example.c" -o "${example#*/}" "${flags[@]}"
     done
-    cc -O1 "$release"/examples/work_stealing/*.c -o nqueens "${flags[@]}"
+    cc -Wall -Werror -O1 "$release"/examples/work_stealing/*.c -o nqueens "${flags[@]}"
     says "rank 1 says hello" parcel-run -n 2 ./hello
     says "$(./heat 100 5)" parcel-run -n 2 ./heat 100 5
     says "9 queens: 352 solutions" parcel-run -n 2 ./nqueens 9

@@ -503,5 +503,7 @@ SCENARIO(consume_from_a_gateway)
     FAILS(parcel_flow_pop(declare((parcel_queue_spec){"never", .depth = 1}), &item, PATIENCE_MS,
                           &error),
           PARCEL_EABORTED, "it is over");
+    await_count(&peers_lost,
+                1); /* the abort can come first, and close would then report the loss */
     parcel_store_close(store, 0, NULL);
 }

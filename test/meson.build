@@ -142,7 +142,8 @@ strict = shared_module(
 test(
   'strict',
   provider_tests,
-  args: '--jobs=1',
+  # Its tiny packets make it slow, so it leaves out the suites that only test the engine.
+  args: ['--jobs=1', '--filter', '@(calls|delivery|lifetime|network|programs|receiving|sending)/*'],
   env: {
     'FI_PROVIDER_PATH': meson.current_build_dir(),
     'PARCEL_POOL_MAX': '512M',

@@ -64,7 +64,7 @@ class Bench:
 
     def run(self, workload: Workload) -> Figures:
         command = [
-            *self.command, self.test or workload.test, "--json", "--seconds", str(workload.seconds),
+            *self.command, self.test or workload.test, "--json", "--seconds", f"{workload.seconds:.3f}",
             "--sizes", ",".join(map(str, workload.sizes)), *workload.flags, *self.flags,
         ]
         if self.may_hang_at_exit:

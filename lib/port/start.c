@@ -173,6 +173,7 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     if ((status = swap_cards(port, error)) < 0 ||
         (port->tethers.listener >= 0 && (status = tethers_start(&port->tethers, error)) < 0))
         return status;
+    sleepers_stock(&port->waiting.sleepers, 1 + engine->options.pollers);
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);
     log_line(&engine->log, LOG_LEVEL_INFO, "started as one of %zu ranks (from %s), with %s%s%s%s",
              engine->ranks, job->ticket.issuer, engine->options.provider,

@@ -25,20 +25,32 @@ void sleepers_destroy(struct sleepers *sleepers)
     }
 }
 
-struct sleeper *sleepers_take(struct sleepers *sleepers)
+static struct sleeper *sleeper_create(void)
 {
-    lock_acquire(&sleepers->lock);
-    struct sleeper *sleeper =
-        list_empty(&sleepers->spare) ? NULL : sleeper_at(list_pop(&sleepers->spare));
-    lock_release(&sleepers->lock);
-    if (sleeper || (sleeper = calloc(1, sizeof *sleeper)) == NULL)
-        return sleeper;
+    struct sleeper *sleeper = calloc(1, sizeof *sleeper);
+    if (!sleeper)
+        return NULL;
     list_init(&sleeper->node);
     sleeper->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (sleeper->bell >= 0)
         return sleeper;
     free(sleeper);
     return NULL;
+}
+
+void sleepers_stock(struct sleepers *sleepers, size_t count)
+{
+    for (struct sleeper *sleeper; count > 0 && (sleeper = sleeper_create()) != NULL; count--)
+        sleepers_give(sleepers, sleeper);
+}
+
+struct sleeper *sleepers_take(struct sleepers *sleepers)
+{
+    lock_acquire(&sleepers->lock);
+    struct sleeper *sleeper =
+        list_empty(&sleepers->spare) ? NULL : sleeper_at(list_pop(&sleepers->spare));
+    lock_release(&sleepers->lock);
+    return sleeper ? sleeper : sleeper_create();
 }
 
 void sleepers_give(struct sleepers *sleepers, struct sleeper *sleeper)

@@ -21,6 +21,8 @@ void sleepers_init(struct sleepers *sleepers);
 /* All must have been given back. */
 void sleepers_destroy(struct sleepers *sleepers);
 
+/* Makes some ahead of need, while the process still has descriptors. */
+void sleepers_stock(struct sleepers *sleepers, size_t count);
 /* NULL if the system has no descriptor or memory for one. */
 struct sleeper *sleepers_take(struct sleepers *sleepers);
 void sleepers_give(struct sleepers *sleepers, struct sleeper *sleeper);

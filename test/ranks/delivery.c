@@ -187,16 +187,32 @@ SCENARIO(parcels_above_the_providers_limit)
 
 enum { STAMP_SPACING = 16 * 1024 * 1024 - 4093 };
 
-/* Untouched pages cost nothing, so only a word here and there is written. */
-static unsigned char *map_stamped(size_t size, bool stamps)
+static unsigned char *map_at(void *where, size_t size, int flags, int file)
 {
-    unsigned char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE,
-                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *bytes = mmap(where, size, PROT_READ | PROT_WRITE, flags | MAP_NORESERVE, file, 0);
     CHECK(bytes != MAP_FAILED);
-    if (!stamps)
-        madvise(bytes, size, MADV_HUGEPAGE);
-    for (size_t end = size; stamps && end >= STAMP_SPACING; end -= STAMP_SPACING)
+    return bytes;
+}
+
+/* Untouched pages cost nothing, so only a word here and there is written. */
+static unsigned char *map_source(size_t size)
+{
+    unsigned char *bytes = map_at(NULL, size, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    for (size_t end = size; end >= STAMP_SPACING; end -= STAMP_SPACING)
         pattern_fill(bytes + end - 16, 16, end);
+    return bytes;
+}
+
+/* Only the mebibytes that will hold a stamp get memory of their own. */
+static unsigned char *map_target(size_t size)
+{
+    unsigned char *bytes = map_at(NULL, size, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    int sink = memfd_create("sink", MFD_CLOEXEC);
+    CHECK(ftruncate(sink, MIB) == 0);
+    for (size_t at = 0; at + MIB < size; at += MIB)
+        if ((size - at) % STAMP_SPACING > MIB + 32)
+            map_at(bytes + at, MIB, MAP_SHARED | MAP_FIXED | MAP_POPULATE, sink);
+    close(sink);
     return bytes;
 }
 
@@ -228,7 +244,7 @@ static void on_huge(parcel *p, void *expected)
         checked++;
         return;
     }
-    into = (parcel_chunk){.data = map_stamped(total, false), .size = total};
+    into = (parcel_chunk){.data = map_target(total), .size = total};
     OK(parcel_fetch(p, &into, 1, &(parcel_completion){.done = on_huge_fetched, .arg = &into},
                     NULL));
 }
@@ -242,7 +258,7 @@ static void send_huge(size_t size, enum huge_form form)
     parcel_chunk chunks[3];
     for (size_t i = 0; i < count; i++) {
         size_t part = size / count + (i == 0 ? size % count : 0);
-        chunks[i] = (parcel_chunk){.data = map_stamped(part, true), .size = part};
+        chunks[i] = (parcel_chunk){.data = map_source(part), .size = part};
     }
     if (form == COPIED_BODY)
         post((parcel_message){.to = 1, .action = WHOLE, .body = chunks[0].data, .body_size = size});
@@ -262,8 +278,8 @@ SCENARIO(parcels_beyond_four_gibibytes)
     static const size_t sizes[] = {4 * GIB + 1, 2 * GIB + 1, 2 * GIB - 1};
     static size_t expected;
     if (is_slow_machine() || (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) <
-                                 quick_or_thorough(7, 12) * GIB)
-        skip("this needs a fast machine with 8 GiB of memory, or 16 GiB when thorough");
+                                 quick_or_thorough(0, 12) * GIB)
+        skip("this needs a fast machine, with 16 GiB of memory when thorough");
     create("read_size=1M");
     OK(parcel_on(port, WHOLE, on_huge, &expected));
     OK(parcel_on_body(port, TWO_PHASE, on_huge, &expected));

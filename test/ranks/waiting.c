@@ -92,6 +92,15 @@ SCENARIO(barrier_waits_for_every_rank)
     }
 }
 
+SCENARIO(first_sleep_needs_no_new_descriptor)
+{
+    create("pollers=1");
+    start();
+    uint64_t descriptors = entries_in("/proc/self/fd", "");
+    FAILS(parcel_wait(port, NULL, NULL, BRIEF_MS, &error), PARCEL_ETIMEDOUT, NULL);
+    CHECK_EQUAL(entries_in("/proc/self/fd", ""), descriptors);
+}
+
 static uint64_t processor_time(void)
 {
     struct timespec used;

@@ -98,6 +98,8 @@ struct link_methods {
                 struct link_op *op);
     int (*read)(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
                 uint64_t key, struct link_op *op);
+    /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
+    bool (*prefers_read)(struct link *link, uint64_t to, size_t size);
     /* Returns the number of events, which is never negative. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);

@@ -5,6 +5,7 @@ provider_sources = shm_files_source + files(
   'local/local.c',
   'local/reads.c',
   'local/rings.c',
+  'local/ways.c',
   'ofi/addresses.c',
   'ofi/choose.c',
   'ofi/endpoint.c',

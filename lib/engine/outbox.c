@@ -375,20 +375,26 @@ static bool leaves_at_once(const struct stream *stream, enum outbox_urgency urge
            !stream->lane->engine->options.batching;
 }
 
-bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size,
-                   enum outbox_urgency urgency)
+static size_t direct_capacity(const struct stream *stream)
+{
+    return min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
+}
+
+bool outbox_may_inject(const struct stream *stream, size_t record_size, enum outbox_urgency urgency)
+{
+    return HEADER_SIZE + record_size <= direct_capacity(stream) &&
+           list_empty(&stream->outbox.queue) && leaves_at_once(stream, urgency) &&
+           credit_allows(&stream->credit, wire_charge((uint32_t)record_size, 1));
+}
+
+bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size)
 {
     struct outbox *outbox = &stream->outbox;
-    size_t capacity = min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
     size_t size = HEADER_SIZE + record_size;
-    uint32_t charge = wire_charge((uint32_t)record_size, 1);
-    if (size > capacity || !list_empty(&outbox->queue) || !leaves_at_once(stream, urgency) ||
-        !credit_allows(&stream->credit, charge))
-        return false;
-    size_t notes = stamp(stream, bytes, size, capacity, 1);
+    size_t notes = stamp(stream, bytes, size, direct_capacity(stream), 1);
     if (inject(stream, bytes, size + notes * NOTE_SIZE) < 0)
         return false;
-    take_as_sent(stream, charge, notes);
+    take_as_sent(stream, wire_charge((uint32_t)record_size, 1), notes);
     outbox->busy_pass = stream->lane->pass;
     outbox->parcels++;
     return true;

@@ -56,7 +56,7 @@ struct outbox {
 enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
 
 /* The largest packet that is built on the stack when nothing is ahead of it. */
-enum { OUTBOX_DIRECT_SIZE = 256 };
+enum { OUTBOX_DIRECT_SIZE = 2048 + 256 };
 
 union direct_packet {
     struct wire_header header;
@@ -70,10 +70,11 @@ void outbox_destroy(struct stream *stream);
 /* The largest record that the link, the peer and the window allow. It never shrinks. */
 size_t outbox_record_limit(const struct stream *stream);
 
-/* Injects one parcel's record, which follows the header of a direct_packet's `bytes`.
- * False if it has to be queued instead. */
-bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size,
-                   enum outbox_urgency urgency);
+/* Whether one parcel could leave now in a direct_packet, and need not be queued. */
+bool outbox_may_inject(const struct stream *stream, size_t record_size,
+                       enum outbox_urgency urgency);
+/* Injects it; its record follows the header. False if it has to be queued after all. */
+bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size);
 
 /* Finds room for a record in the open packet or a new one; `written` leaves out its tail.
  * A parcel with an `admitted` loan is not refused. Fails with EAGAIN or ENOMEM. Otherwise

@@ -400,22 +400,35 @@ static int check_pieces(const struct stream *stream, const parcel_message *messa
     return 0;
 }
 
+static struct wire_plan plan_for(const struct stream *stream, const parcel_message *message,
+                                 bool is_tagged)
+{
+    struct link *link = stream->rail->link;
+    struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk};
+    struct wire_plan plan = wire_plan(message, is_tagged, limits);
+    size_t largest = wire_gather_candidate(&plan, message);
+    size_t size = largest == WIRE_NO_PIECE ? 0 : wire_piece(message, largest).size;
+    if (size > max_u64(limits.small_chunk, WIRE_MIN_RECORD) && link->methods->prefers_read &&
+        link->methods->prefers_read(link, stream->address, size)) {
+        limits.record = plan.record_size - WIRE_ALIGNMENT;
+        return wire_plan(message, is_tagged, limits);
+    }
+    if (lends_buffers(message) && largest != WIRE_NO_PIECE && size >= link->traits.gather_size)
+        plan.gathered = largest;
+    return plan;
+}
+
 static int post_on(struct stream *stream, const parcel_message *message, uint64_t call,
                    parcel_error *error)
 {
-    const struct link_traits *traits = &stream->rail->link->traits;
     int status = check_pieces(stream, message, error);
     if (status < 0)
         return status;
-    struct wire_limits limits = {outbox_record_limit(stream), traits->small_chunk};
     struct wire_plan plan =
-        wire_plan(message, call || completion_is_wanted(&message->completion), limits);
-    if (!lends_buffers(message) && !needs_note(message, &plan))
-        return post_copied(stream, message, call, &plan, error);
-    size_t largest = lends_buffers(message) ? wire_gather_candidate(&plan, message) : WIRE_NO_PIECE;
-    if (largest != WIRE_NO_PIECE && wire_piece(message, largest).size >= traits->gather_size)
-        plan.gathered = largest;
-    return post_followed(stream, message, call, &plan, error);
+        plan_for(stream, message, call || completion_is_wanted(&message->completion));
+    return lends_buffers(message) || needs_note(message, &plan)
+               ? post_followed(stream, message, call, &plan, error)
+               : post_copied(stream, message, call, &plan, error);
 }
 
 static inline bool takes_plain(const struct stream *stream, const void *body, size_t size)
@@ -440,10 +453,10 @@ __attribute__((flatten)) static bool inject_plain(struct stream *stream, parcel_
                                                   enum outbox_urgency urgency)
 {
     union direct_packet packet;
-    if (wire_plain_size(size) > sizeof packet - sizeof packet.header)
+    if (!outbox_may_inject(stream, wire_plain_size(size), urgency))
         return false;
     wire_write_plain(packet.bytes + sizeof packet.header, action, body, size);
-    return outbox_inject(stream, packet.bytes, wire_plain_size(size), urgency);
+    return outbox_inject(stream, packet.bytes, wire_plain_size(size));
 }
 
 __attribute__((always_inline)) static inline bool post_plain(struct stream *stream,
@@ -497,11 +510,11 @@ static bool post_tagged(struct stream *stream, const parcel_message *message, ui
     size_t size = wire_tagged_size(message->body_size);
     unsigned char *record =
         urgency_of(message) == OUTBOX_BATCH ? outbox_append(&stream->outbox, size) : NULL;
-    if (!record && size > sizeof packet - sizeof packet.header)
+    if (!record && !outbox_may_inject(stream, size, urgency_of(message)))
         return false;
     wire_write_tagged(record ? record : packet.bytes + sizeof packet.header, message->action,
                       (struct wire_tags){.call = call}, message->body, message->body_size);
-    return record || outbox_inject(stream, packet.bytes, size, urgency_of(message));
+    return record || outbox_inject(stream, packet.bytes, size);
 }
 
 int sender_post_on(struct stream *stream, const parcel_message *message, uint64_t call,

@@ -56,12 +56,17 @@ static inline size_t wire_plain_size(size_t body_size)
     return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
 }
 
-/* One or two words are moved in place, since a call would cost more than they do. */
+/* A few words are moved in place, since a call would cost more than they do. */
 static inline void wire_copy_body(unsigned char *to, const unsigned char *from, size_t size)
 {
     const size_t word = sizeof(uint64_t);
     if (size >= word && size <= 2 * word) {
         memcpy(to, from, word);
+        memcpy(to + size - word, from + size - word, word);
+    } else if (size > 2 * word && size <= 4 * word) {
+        memcpy(to, from, word);
+        memcpy(to + word, from + word, word);
+        memcpy(to + size - 2 * word, from + size - 2 * word, word);
         memcpy(to + size - word, from + size - word, word);
     } else if (size > 0) {
         memcpy(to, from, size);

@@ -120,6 +120,7 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
 static void outbound_destroy(struct outbound *outbound)
 {
     reads_revoke(outbound);
+    outbound->local->wide_count -= outbound->is_wide;
     if (outbound->segment)
         munmap(outbound->segment, sizeof *outbound->segment);
     hang_up(outbound->socket);
@@ -221,6 +222,8 @@ void contacts_drop(struct local *local, struct inbound *inbound)
 {
     list_remove(&inbound->in_link);
     pair_up(local, inbound->name);
+    if (inbound->filling)
+        local_recycle(&local->link, &inbound->filling->packet);
     if (inbound->segment)
         munmap(inbound->segment, sizeof *inbound->segment);
     if (inbound->pool)

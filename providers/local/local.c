@@ -6,11 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A packet costs two copies and a read costs one, so packets stay small. */
 static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =
-        min_u64(request->packet_size ? request->packet_size : 8 * KIB + 256, LOCAL_MAX_PACKET);
+        request->packet_size ? min_u64(request->packet_size, LOCAL_MAX_PACKET) : LOCAL_MAX_PACKET;
     return (struct link_traits){.inject_size = packet_size,
                                 .packet_size = packet_size,
                                 .batch_size = min_u64(8 * KIB, packet_size),
@@ -42,6 +41,7 @@ static int open_one(const struct local_request *request, struct link **link, par
         .inject = local_inject,
         .send = local_send,
         .read = local_read,
+        .prefers_read = local_prefers_read,
         .poll = local_poll,
         .recycle = local_recycle,
         .pin = local_pin,

@@ -301,6 +301,20 @@ static int read_crossed(struct local *local, struct outbound *outbound, void *in
     return 0;
 }
 
+/* Fails with ESTATE if it has to be relayed. */
+static int read_directly(struct local *local, struct outbound *outbound, void *into,
+                         struct wish wish, struct link_op *op)
+{
+    struct inbound *inbound = outbound->inbound;
+    uint64_t offset = wish.address - inbound->pool_address;
+    if (offset >= inbound->pool_size || wish.size > inbound->pool_size - offset)
+        return inbound->pid ? read_crossed(local, outbound, into, wish, op) : PARCEL_ESTATE;
+    memcpy(into, inbound->pool + offset, wish.size);
+    count(local, BYTES_READ_MAPPED, wish.size);
+    rings_finish(local, op, 0);
+    return 0;
+}
+
 int local_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
                uint64_t key, struct link_op *op)
 {
@@ -311,14 +325,12 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
     if (!inbound)
         return PARCEL_EAGAIN;                  /* it has hung up */
     atomic_thread_fence(memory_order_acquire); /* a seal must be read after what it vouches for */
-    uint64_t offset = address - inbound->pool_address;
-    if (offset < inbound->pool_size && wish.size <= inbound->pool_size - offset) {
-        memcpy(into->data, inbound->pool + offset, wish.size);
-        count(local, BYTES_READ_MAPPED, wish.size);
-        rings_finish(local, op, 0);
-        return 0;
+    uint64_t start = is_middling(wish.size) ? clock_now() : 0;
+    int status = read_directly(local, outbound, into->data, wish, op);
+    if (start && status == 0) {
+        ways_note_read(&inbound->ways, wish.size, clock_now() - start);
+        inbound_advise(inbound);
     }
-    int status = inbound->pid ? read_crossed(local, outbound, into->data, wish, op) : PARCEL_ESTATE;
     if (status != PARCEL_ESTATE)
         return status;
     inbound->pid = 0;

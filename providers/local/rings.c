@@ -4,15 +4,33 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { MOST_BUFFERS = 256, POLLS_PER_CLOCK_READING = 4, GLANCES_PER_LINGER = 24 };
+enum {
+    MOST_BUFFERS = 256,
+    POLLS_PER_CLOCK_READING = 4,
+    GLANCES_PER_LINGER = 24,
+    PARTS_PER_TIMING = 7,
+    MOST_WIDE_RINGS = 4, /* with more busy peers, the narrow ones together outgrow the cache */
+};
+#define WORTH_A_WIDE_RING KIB
+#define BYTES_PER_TURN (16 * KIB)
 
 /* ---- Sending ---- */
 
+/* As a running total. A packet never wraps around the end. */
+static uint32_t place_for(const struct outbound *outbound, size_t size)
+{
+    uint32_t offset = outbound->bytes_sent % SEGMENT_BYTES;
+    return offset + size <= (outbound->is_wide ? SEGMENT_BYTES : NARROW_BYTES)
+               ? outbound->bytes_sent
+               : outbound->bytes_sent - offset + (uint32_t)SEGMENT_BYTES;
+}
+
 static bool has_room(const struct outbound *outbound, size_t size)
 {
-    uint32_t end = segment_after(segment_place(outbound->bytes_sent, size), size);
-    return outbound->cells_sent != outbound->cells_allowed &&
+    uint32_t end = segment_after(place_for(outbound, size), size);
+    return (size_t)(outbound->cells_allowed - outbound->cells_sent) * PART_SIZE >= size &&
            (size <= CELL_BYTES || (int32_t)(outbound->bytes_allowed - end) >= 0);
 }
 
@@ -31,34 +49,76 @@ static int find_room(struct local *local, struct outbound *outbound, size_t size
     return has_room(outbound, size) ? 0 : PARCEL_EAGAIN;
 }
 
-static inline unsigned char *claim(struct outbound *outbound, size_t size)
+static inline struct cell *free_cell(const struct outbound *outbound)
 {
-    if (size <= CELL_BYTES)
-        return outbound->segment->cells[outbound->cells_sent % SEGMENT_CELLS].bytes;
-    uint32_t place = segment_place(outbound->bytes_sent, size);
-    outbound->bytes_sent = segment_after(place, size);
-    return outbound->segment->bytes + place % SEGMENT_BYTES;
+    return &outbound->segment->cells[outbound->cells_sent % SEGMENT_CELLS];
 }
 
 static inline void publish(struct outbound *outbound, size_t size)
 {
-    struct cell *cell = &outbound->segment->cells[outbound->cells_sent++ % SEGMENT_CELLS];
-    atomic_store_explicit(&cell->mark, (uint64_t)size << 32 | outbound->cells_sent,
+    struct cell *cell = free_cell(outbound);
+    atomic_store_explicit(&cell->mark, (uint64_t)size << 32 | ++outbound->cells_sent,
                           memory_order_release);
-    contacts_ring_if_wanted(outbound);
+}
+
+/* Moves the next `size` bytes of the two pieces. */
+static void gather(unsigned char *to, struct link_piece pieces[LINK_MAX_PIECES], size_t size)
+{
+    for (struct link_piece *piece = pieces; size > 0; piece++) {
+        size_t some = min_u64(piece->size, size);
+        to = mempcpy(to, piece->data, some);
+        piece->data = (unsigned char *)piece->data + some;
+        piece->size -= some;
+        size -= some;
+    }
+}
+
+/* Its pages are made at once, or their faults would pass for the cost of copying. */
+static void widen(struct local *local, struct outbound *outbound)
+{
+    outbound->is_wide = true;
+    local->wide_count++;
+    madvise(outbound->segment, sizeof *outbound->segment, MADV_POPULATE_WRITE);
+}
+
+static void put_parts(struct local *local, struct outbound *outbound, struct link_piece *pieces,
+                      size_t size)
+{
+    struct segment *segment = outbound->segment;
+    uint32_t place = place_for(outbound, size);
+    if (place != outbound->bytes_sent && !outbound->is_wide && size >= WORTH_A_WIDE_RING &&
+        local->wide_count < MOST_WIDE_RINGS)
+        widen(local, outbound);
+    for (size_t done = 0; done < size; done += PART_SIZE) {
+        struct part part = {place + (uint32_t)done, (uint32_t)min_u64(size - done, PART_SIZE), 0};
+        bool is_timed = is_middling(part.size) &&
+                        (atomic_load_explicit(&segment->advice, memory_order_relaxed) ||
+                         ++outbound->middling_parts % PARTS_PER_TIMING == 0);
+        uint64_t start = is_timed ? clock_now() : 0;
+        gather(segment->bytes + part.place % SEGMENT_BYTES, pieces, part.size);
+        if (is_timed)
+            part.nanoseconds = (uint32_t)(clock_now() - start);
+        free_cell(outbound)->part = part;
+        publish(outbound, size);
+    }
+    outbound->bytes_sent = segment_after(place, size);
 }
 
 __attribute__((noinline)) static int put(struct local *local, struct outbound *outbound,
-                                         const struct link_piece *pieces, size_t count)
+                                         struct link_piece head, struct link_piece tail)
 {
-    size_t size = pieces[0].size + (count > 1 ? pieces[1].size : 0);
+    struct link_piece pieces[LINK_MAX_PIECES] = {head, tail};
+    size_t size = head.size + tail.size;
     int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
     if (status < 0)
         return status;
-    unsigned char *at = claim(outbound, size);
-    for (size_t i = 0; i < count; i++)
-        at = mempcpy(at, pieces[i].data, pieces[i].size);
-    publish(outbound, size);
+    if (size > CELL_BYTES) {
+        put_parts(local, outbound, pieces, size);
+    } else {
+        gather(free_cell(outbound)->bytes, pieces, size);
+        publish(outbound, size);
+    }
+    contacts_ring_if_wanted(outbound);
     return 0;
 }
 
@@ -80,10 +140,11 @@ int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
     struct outbound *outbound = outbound_at(to);
     if (unlikely(size > CELL_BYTES || size % sizeof(uint64_t) != 0 ||
                  outbound->cells_sent == outbound->cells_allowed))
-        return put(local_of(link), outbound, &(struct link_piece){without_const(data), size, NULL},
-                   1);
-    copy_words(claim(outbound, size), data, size);
+        return put(local_of(link), outbound, (struct link_piece){without_const(data), size, NULL},
+                   (struct link_piece){0});
+    copy_words(free_cell(outbound)->bytes, data, size);
     publish(outbound, size);
+    contacts_ring_if_wanted(outbound);
     return 0;
 }
 
@@ -97,10 +158,19 @@ void rings_finish(struct local *local, struct link_op *op, int status)
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op)
 {
-    int status = put(local_of(link), outbound_at(to), pieces, count);
+    int status = put(local_of(link), outbound_at(to), pieces[0],
+                     count > 1 ? pieces[1] : (struct link_piece){0});
     if (status == 0)
         rings_finish(local_of(link), op, 0);
     return status;
+}
+
+bool local_prefers_read(struct link *link, uint64_t to, size_t size)
+{
+    struct outbound *outbound = outbound_at(to);
+    return local_of(link)->request.packet_size == 0 && outbound->segment &&
+           ways_choose_read(atomic_load_explicit(&outbound->segment->advice, memory_order_relaxed),
+                            size, &outbound->middling_pieces);
 }
 
 /* ---- Receiving ---- */
@@ -138,26 +208,54 @@ void local_recycle(struct link *link, struct link_packet *packet)
     local_of(link)->spare = buffer;
 }
 
-/* It is copied out, so that the producer cannot change it once it has been checked. One of
- * impossible size is passed on empty, to be counted as malformed. */
-static inline struct link_packet *take_packet(struct local *local, struct inbound *inbound,
-                                              size_t size)
+/* Returns whether the packet is now whole. An impossible one is passed on empty, to be counted as
+ * malformed. */
+__attribute__((noinline)) static bool take_part(struct inbound *inbound, struct link_packet *packet,
+                                                size_t size)
 {
     struct segment *segment = inbound->segment;
-    struct local_buffer *buffer = local->spare;
-    local->spare = buffer->next_spare;
-    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
-    buffer->packet.size = size <= LOCAL_MAX_PACKET ? size : 0;
-    if (likely(buffer->packet.size <= CELL_BYTES)) {
-        memcpy(buffer->bytes, (void *)next_cell(inbound), sizeof(struct cell));
-    } else {
-        uint32_t place = segment_place(inbound->bytes_taken, size);
-        memcpy(buffer->bytes, segment->bytes + place % SEGMENT_BYTES, size);
-        inbound->bytes_taken = segment_after(place, size);
-        atomic_store_explicit(&segment->bytes_taken, inbound->bytes_taken, memory_order_release);
+    const volatile struct part *shared = &next_cell(inbound)->part;
+    struct part part = {shared->place, shared->size, shared->nanoseconds};
+    size_t offset = part.place % SEGMENT_BYTES;
+    if (size > LOCAL_MAX_PACKET || packet->size + part.size > size ||
+        offset + part.size > SEGMENT_BYTES) {
+        packet->size = 0;
+        return true;
     }
-    atomic_store_explicit(&segment->cells_taken, ++inbound->cells_taken, memory_order_release);
-    return &buffer->packet;
+    uint64_t start = part.nanoseconds > 0 && is_middling(part.size) ? clock_now() : 0;
+    memcpy(packet->data + packet->size, segment->bytes + offset, part.size);
+    if (start) {
+        ways_note_copy(&inbound->ways, part.size, part.nanoseconds + clock_now() - start);
+        inbound_advise(inbound);
+    }
+    atomic_store_explicit(&segment->bytes_taken, segment_after(part.place, part.size),
+                          memory_order_release);
+    packet->size += part.size;
+    return packet->size == size;
+}
+
+/* Returns the packet once it is whole. It is copied out, so that the producer cannot change it
+ * after it has been checked. */
+static inline struct link_packet *take_cell(struct local *local, struct inbound *inbound,
+                                            size_t size)
+{
+    struct local_buffer *buffer = inbound->filling;
+    if (likely(!buffer)) {
+        buffer = local->spare;
+        local->spare = buffer->next_spare;
+        buffer->packet.size = 0;
+    }
+    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
+    inbound->filling = NULL;
+    if (likely(size <= CELL_BYTES)) {
+        buffer->packet.size = size;
+        memcpy(buffer->bytes, (void *)next_cell(inbound), sizeof(struct cell));
+    } else if (!take_part(inbound, &buffer->packet, size)) {
+        inbound->filling = buffer;
+    }
+    atomic_store_explicit(&inbound->segment->cells_taken, ++inbound->cells_taken,
+                          memory_order_release);
+    return inbound->filling ? NULL : &buffer->packet;
 }
 
 static inline struct link_event *poll_inbound(struct local *local, struct inbound *inbound,
@@ -167,9 +265,10 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
     uint64_t mark = 0;
     /* More at once would push the first out of the cache before it is handled. */
     for (size_t bytes = 0; event < end && (mark = next_mark(inbound)) != 0; bytes += mark >> 32) {
-        if (bytes >= LOCAL_MAX_PACKET / 2 || (unlikely(!local->spare) && !add_buffer(local)))
+        if (bytes >= BYTES_PER_TURN ||
+            (unlikely(!local->spare) && !inbound->filling && !add_buffer(local)))
             break;
-        *event++ = (struct link_event){.packet = take_packet(local, inbound, mark >> 32)};
+        *event++ = (struct link_event){.packet = take_cell(local, inbound, mark >> 32)};
         /* Looking at the next cell can miss the cache, and a packet after a gap is seldom followed.
          */
         if (inbound->was_empty)

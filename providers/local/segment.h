@@ -1,8 +1,9 @@
 /* What two links share for one direction: a file in memory, made by the producer on first contact
  * and passed over a UNIX socket. The socket then serves as the consumer's doorbell.
  *
- * Each packet takes one cell. A small one is in the cell, so that it costs one cache line, and any
- * other is next in `bytes`. Each cache line here has one usual writer. */
+ * A small packet is in its cell, so that it costs one cache line. Any other is in `bytes`, in parts
+ * with a cell each, so that the two ends copy at once. Each cache line here has one usual writer.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -10,8 +11,12 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-#define LOCAL_MAX_PACKET (32 * KIB)
-#define SEGMENT_BYTES (256 * KIB)
+#define LOCAL_MAX_PACKET (64 * KIB + 512)
+#define PART_SIZE (8 * KIB + 256)
+/* Bytes cross two to four times as fast once they have left both cores' own caches before their
+ * place is used again. That takes memory, so most producers use only the narrow start. */
+#define SEGMENT_BYTES (2 * MIB)
+#define NARROW_BYTES (256 * KIB)
 #define RELAY_SIZE (32 * KIB)
 enum { SEGMENT_CELLS = 512, CELL_BYTES = 56, RELAYS = 4 };
 
@@ -29,9 +34,18 @@ struct hello {
 };
 
 struct cell {
-    _Alignas(CACHE_LINE) unsigned char bytes[CELL_BYTES];
-    _Atomic uint64_t mark; /* written last: the size << 32 | how many cells have now been sent */
+    _Alignas(CACHE_LINE) union {
+        unsigned char bytes[CELL_BYTES];
+        struct part {
+            uint32_t place; /* in `bytes`, as a running total */
+            uint32_t size;
+            uint32_t nanoseconds; /* that it took to write, or 0 if that was not timed */
+        } part;
+    };
+    _Atomic uint64_t mark; /* written last: the packet's size << 32 | the cells sent so far */
 };
+
+_Static_assert(sizeof(struct cell) == CACHE_LINE, "a small packet must cost one line");
 
 /* A range of the consumer's memory, which the producer wants. */
 struct wish {
@@ -45,6 +59,7 @@ enum { OFFER_PHASE_MASK = 7 };
 struct segment {
     /* Set by a consumer that has stopped looking; cleared by the producer as it rings. */
     _Alignas(2 * CACHE_LINE) atomic_uint wants_bell;
+    _Atomic uint32_t advice; /* see ways.h */
 
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t cells_taken;
     _Atomic uint32_t bytes_taken;
@@ -63,13 +78,6 @@ struct segment {
     unsigned char bytes[SEGMENT_BYTES];
     unsigned char relays[RELAYS][RELAY_SIZE];
 };
-
-/* Where a packet goes in `bytes`, as a running total. It never wraps around the end. */
-static inline uint32_t segment_place(uint32_t total, size_t size)
-{
-    uint32_t left = (uint32_t)(SEGMENT_BYTES - total % SEGMENT_BYTES);
-    return size <= left ? total : total + left;
-}
 
 static inline uint32_t segment_after(uint32_t place, size_t size)
 {

@@ -5,6 +5,7 @@
 #include "base/ids.h"
 #include "local/local.h"
 #include "local/segment.h"
+#include "local/ways.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -12,7 +13,9 @@
 /* A peer's segment, of which we are the consumer. It lasts until the peer hangs up. */
 struct inbound {
     struct segment *segment; /* NULL until its hello */
-    uint32_t cells_taken, bytes_taken, relays_answered;
+    uint32_t cells_taken, relays_answered;
+    struct local_buffer *filling; /* with a packet whose last part has not come */
+    struct ways ways;
     uint32_t cells_at_last_look;
     struct list in_hot; /* while it is polled; otherwise its producer rings */
     struct list in_link;
@@ -30,6 +33,8 @@ struct inbound {
 struct outbound {
     struct segment *segment; /* NULL until the first packet */
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
+    uint32_t middling_pieces, middling_parts;
+    bool is_wide;
     int socket;
     unsigned users;
     uint64_t short_since; /* of what it takes to make the segment */
@@ -73,7 +78,7 @@ struct local {
     struct local_buffer *buffers;
     size_t buffer_count;
     struct list inbounds, outbounds;
-    size_t hot_count, inbound_count;
+    size_t hot_count, inbound_count, wide_count;
     uint64_t cooled_at;
     pid_t pid;
     int listener;
@@ -115,10 +120,19 @@ static inline void contacts_ring_if_wanted(const struct outbound *outbound)
         contacts_ring_slowly(outbound);
 }
 
+/* The producer reads that line for every packet, so it is written only for a change. */
+static inline void inbound_advise(const struct inbound *inbound)
+{
+    _Atomic uint32_t *advice = &inbound->segment->advice;
+    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->ways.advice)
+        atomic_store_explicit(advice, inbound->ways.advice, memory_order_relaxed);
+}
+
 /* rings.c */
 int local_inject(struct link *link, uint64_t to, const void *data, size_t size);
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op);
+bool local_prefers_read(struct link *link, uint64_t to, size_t size);
 int local_poll(struct link *link, struct link_event *events, int most);
 void local_recycle(struct link *link, struct link_packet *packet);
 bool local_arm(struct link *link);

@@ -1,0 +1,44 @@
+/* Keeps the costs of copying and of reading, and weighs them. */
+#include "local/ways.h"
+
+enum { TURNS_PER_TRIAL = 61 };
+
+static unsigned class_of(size_t size)
+{
+    return log2_floor(size / SMALLEST_MIDDLING);
+}
+
+/* A sample can only double the last, since it may include an interruption. */
+static void blend(uint32_t *cost, size_t size, uint64_t nanoseconds)
+{
+    uint64_t sample = min_u64(nanoseconds * KIB / size + 1, UINT16_MAX);
+    *cost = (uint32_t)(sample < *cost / 2 || *cost == 0
+                           ? sample
+                           : (3 * (uint64_t)*cost + min_u64(sample, 2 * (uint64_t)*cost) + 3) / 4);
+}
+
+static void advise(struct ways *ways)
+{
+    ways->advice = 0;
+    for (unsigned index = 0; index < WAY_CLASSES; index++)
+        if (ways->read_costs[index] > 0 && ways->read_costs[index] < ways->copy_cost)
+            ways->advice |= 1U << index;
+}
+
+void ways_note_copy(struct ways *ways, size_t size, uint64_t nanoseconds)
+{
+    blend(&ways->copy_cost, size, nanoseconds);
+    advise(ways);
+}
+
+void ways_note_read(struct ways *ways, size_t size, uint64_t nanoseconds)
+{
+    blend(&ways->read_costs[class_of(size)], size, nanoseconds);
+    advise(ways);
+}
+
+/* The other way is tried now and then, to keep its cost known. */
+bool ways_choose_read(uint32_t advice, size_t size, uint32_t *turn)
+{
+    return is_middling(size) && (advice >> class_of(size) & 1) != (++*turn % TURNS_PER_TRIAL == 0);
+}

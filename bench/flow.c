@@ -28,7 +28,7 @@ static void consume(parcel_item *item, void *arg)
     if (run.bench->settings.verify &&
         !pattern_holds(chunk ? chunk->data : item->body, chunk ? chunk->size : item->body_size, 1))
         bench_fail(run.bench, "an item arrived damaged");
-    memcpy(run.target, item->body, min_u64(item->body_size, LARGEST_BODY));
+    memcpy(run.target, item->body, item->body_size);
     parcel_flow_finish(item, NULL);
 }
 

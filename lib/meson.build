@@ -150,6 +150,7 @@ flow_sources = files(
   'flow/feeds.c',
   'flow/flow.c',
   'flow/intakes.c',
+  'flow/journal.c',
   'flow/member.c',
   'flow/plans.c',
   'flow/queues.c',

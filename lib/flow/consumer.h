@@ -40,6 +40,7 @@ struct intake {
 struct received {
     parcel_item item;
     struct list in_queue;
+    parcel_flow *flow;
     struct intake *intake;
     parcel *kept; /* unless the body is here */
     uint64_t number;

@@ -26,6 +26,7 @@ static struct delivery *delivery_at(struct list *node)
 
 void feed_add(struct feed *feed, struct delivery *delivery)
 {
+    journal_unpack(feed);
     list_append(&feed->unsent, &delivery->in_feed);
     feed->load++;
 }
@@ -178,6 +179,7 @@ static void empty_feed(struct feed *feed, const parcel_error *why)
 {
     parcel_error retired;
     fail(&retired, PARCEL_ENOENT, "%s", why->text);
+    journal_unpack(feed);
     feed->is_open = false;
     feed->sent_count = 0;
     while (!list_empty(&feed->sent)) {
@@ -242,6 +244,7 @@ void feeds_fail_all(parcel_flow *flow)
 {
     list_each (node, &flow->feeds) {
         struct feed *feed = container_of(node, struct feed, in_flow);
+        journal_unpack(feed);
         while (feed->load > 0)
             end_delivery(feed,
                          delivery_at((list_empty(&feed->sent) ? &feed->unsent : &feed->sent)->next),
@@ -282,6 +285,7 @@ static void take_outcome(struct feed *feed, const struct notice *notice)
     else if (notice->status != 0)
         fail_peer(&failure, PARCEL_EREMOTE, feed->contact->peer, "queue \"%s\" failed the item: %s",
                   feed->queue, notice->text);
+    journal_take_outcome(feed, notice);
     list_each (node, &feed->sent) {
         struct delivery *delivery = delivery_at(node);
         if (delivery->number >= notice->first + notice->count)
@@ -321,6 +325,7 @@ struct delivery *feeds_find_answered(parcel_flow *flow, parcel_peer from,
     struct feed *feed = find_feed(flow, from, trailer->feed);
     if (!feed)
         return NULL;
+    journal_unpack(feed);
     list_each (node, &feed->sent)
         if (delivery_at(node)->number == trailer->key)
             return delivery_at(node);

@@ -1,4 +1,5 @@
 /* Takes producers' items in, shares each queue's depth among them, and tells them the outcomes. */
+#include "base/copy.h"
 #include "flow/consumer.h"
 
 #include <stdlib.h>
@@ -13,10 +14,13 @@ static struct list *bucket_for(parcel_flow *flow, parcel_peer peer, uint32_t fee
 
 static struct intake *find(parcel_flow *flow, parcel_peer peer, uint32_t feed)
 {
+    struct intake *last = flow->last_intake;
+    if (likely(last && last->peer == peer && last->feed == feed))
+        return last;
     list_each (node, bucket_for(flow, peer, feed)) {
         struct intake *intake = container_of(node, struct intake, in_bucket);
         if (intake->peer == peer && intake->feed == feed)
-            return intake;
+            return flow->last_intake = intake;
     }
     return NULL;
 }
@@ -107,6 +111,7 @@ static void free_if_unused(struct intake *intake)
 static void shut(struct intake *intake)
 {
     list_remove(&intake->in_bucket);
+    intake->queue->flow->last_intake = NULL;
     intake->queue->intake_count--;
     free_if_unused(intake);
 }
@@ -225,7 +230,7 @@ static void release(struct received *received)
     struct intake *intake = received->intake;
     if (received->kept)
         parcel_release(received->kept);
-    flow_give(intake->queue->flow, received, SPARE_SIZE);
+    flow_give(received->flow, received, SPARE_SIZE);
     intake->held--;
     intake->queue->counters.held--;
 }
@@ -237,7 +242,8 @@ static bool keep(struct received *received, parcel *p)
     struct trailer trailer;
     received->kept = NULL;
     if (likely(item->chunk_count == 0 && item->body_size <= SPARE_SIZE - sizeof *received)) {
-        item->body = memcpy(received->body, item->body, item->body_size);
+        copy_small(received->body, item->body, item->body_size);
+        item->body = received->body;
         return true;
     }
     if ((received->kept = parcel_keep(p)) == NULL)
@@ -269,6 +275,7 @@ static bool accept_item(parcel_flow *flow, struct received *received, parcel *p)
         return false;
     }
     received->item.producer = intake->producer;
+    received->flow = flow;
     received->intake = intake;
     received->number = number;
     received->epoch = trailer.epoch;
@@ -319,7 +326,7 @@ void received_end(const parcel_item *item, int status, const char *failure)
 {
     struct intake *intake = received_of(item)->intake;
     parcel_queue *queue = intake->queue;
-    parcel_flow *flow = queue->flow;
+    parcel_flow *flow = received_of(item)->flow;
     uint64_t number = received_of(item)->number;
     char text[TEXT_SIZE];
     if (unlikely(status != 0)) /* it may be in the item */

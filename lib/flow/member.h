@@ -2,7 +2,8 @@
  * and consumers share. Unless it says otherwise, every function in lib/flow needs the lock.
  *
  * An item goes   shipments.c -> feeds.c -> the port -> intakes.c -> queues.c -> its consumer.
- * plans.c turns the wiring into feeds, and steward.c is the thread that follows the store. */
+ * journal.c is a short cut for the first two. plans.c turns the wiring into feeds, and steward.c is
+ * the thread that follows the store. */
 #pragma once
 
 #include "base/biased_lock.h"
@@ -37,7 +38,8 @@ struct parcel_flow {
 
     struct list queues;
     struct list intakes[INTAKE_BUCKETS];
-    struct list owing; /* intakes with outcomes to send */
+    struct intake *last_intake; /* to be found there, or NULL */
+    struct list owing;          /* intakes with outcomes to send */
 
     parcel_store *store;
     parcel_error store_fate;

@@ -124,6 +124,7 @@ static bool plan_output(parcel_output *output)
     const struct facts *facts = &output->flow->facts;
     bool is_planned = true;
     output->bound_count = 0;
+    output->only_route = NULL;
     list_each (node, &output->routes)
         container_of(node, struct route, in_output)->is_bound = false;
     for (const struct fact *fact = NULL; (fact = facts_next(facts, "routes/", fact)) != NULL;) {
@@ -135,7 +136,7 @@ static bool plan_output(parcel_output *output)
             return false;
         route->fact = bound;
         route->is_bound = true;
-        output->bound_count++;
+        output->only_route = output->bound_count++ == 0 ? route : NULL;
     }
     list_each (node, &output->routes)
         is_planned &= plan_route(container_of(node, struct route, in_output));
@@ -153,6 +154,14 @@ bool plans_update(parcel_flow *flow)
     return true;
 }
 
+static void feed_destroy(struct feed *feed)
+{
+    feed->contact->users--;
+    list_remove(&feed->in_flow);
+    free(feed->journal.entries);
+    free(feed);
+}
+
 void plans_tidy(parcel_flow *flow)
 {
     list_each (node, &flow->feeds) {
@@ -162,9 +171,7 @@ void plans_tidy(parcel_flow *flow)
         if (feed->is_open)
             flow_notify(flow, feed->contact->peer,
                         &(struct notice){.kind = NOTICE_CLOSE, .feed = feed->id}, 0);
-        feed->contact->users--;
-        list_remove(node);
-        free(feed);
+        feed_destroy(feed);
     }
     /* One whose member is still there is kept, since its connection would be made again. */
     list_each (node, &flow->contacts) {
@@ -182,7 +189,7 @@ void plans_tidy(parcel_flow *flow)
 void plans_destroy(parcel_flow *flow)
 {
     list_each (node, &flow->feeds)
-        free(container_of(node, struct feed, in_flow));
+        feed_destroy(container_of(node, struct feed, in_flow));
     list_each (node, &flow->contacts)
         free(container_of(node, struct contact, in_flow));
     list_each (node, &flow->outputs) {

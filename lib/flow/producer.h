@@ -40,8 +40,15 @@ struct route {
     char name[NAME_SIZE];
 };
 
+/* The items that a feed has sent since the last on its `sent` list. */
+struct journal {
+    struct entry *entries;
+    size_t capacity, count;
+};
+
 struct feed {
     struct list unsent, sent;
+    struct journal journal;
     size_t load, sent_count, window;
     uint64_t next_number;
     struct contact *contact;
@@ -60,6 +67,7 @@ struct parcel_output {
     struct list in_flow, routes;
     parcel_flow *flow;
     size_t bound_count;
+    struct route *only_route; /* unless more or fewer are bound */
     parcel_output_spec spec;
     char name[NAME_SIZE];
 };
@@ -118,7 +126,25 @@ static inline bool feed_has_room(const struct feed *feed)
     return feed->load < feed->window && feed->is_open;
 }
 
+/* journal.c */
+enum { JOURNAL_BODY = 104 };
+
+static inline bool journal_takes(const parcel_item *item)
+{
+    return item->chunk_count == 0 && item->body_size <= JOURNAL_BODY &&
+           !(item->flags & PARCEL_NOW) && !item->completion.done && !item->completion.release;
+}
+
+/* The feed must have room. False if the item needs a shipment after all. */
+bool journal_send(struct feed *feed, const parcel_item *item);
+/* Ends the items that it can, and leaves the outcome's others on the `sent` list. */
+void journal_take_outcome(struct feed *feed, const struct notice *outcome);
+/* Moves all to the `sent` list. */
+void journal_unpack(struct feed *feed);
+
 /* shipments.c */
+/* Returns the delivery, on no feed yet, of a new shipment that copies the item; or NULL. */
+struct delivery *shipment_of_one_route(parcel_output *output, const parcel_item *item);
 parcel_item shipment_item(const struct shipment *shipment);
 /* One of its deliveries has ended. `failure` may be NULL. */
 void shipment_note_outcome(struct shipment *shipment, const parcel_error *failure);

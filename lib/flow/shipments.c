@@ -66,12 +66,11 @@ static void copy_chunks(struct shipment *shipment, const struct order *order, un
     }
 }
 
-static struct shipment *shipment_create(const struct order *order)
+static struct shipment *shipment_create(const struct order *order, size_t routes)
 {
     parcel_flow *flow = order->output->flow;
     const parcel_item *item = order->item;
-    size_t chunks_at =
-        sizeof(struct shipment) + order->output->bound_count * sizeof(struct delivery);
+    size_t chunks_at = sizeof(struct shipment) + routes * sizeof(struct delivery);
     size_t body_at =
         round_up(chunks_at + item->chunk_count * sizeof(parcel_chunk), PARCEL_ALIGNMENT);
     size_t copies_at =
@@ -90,6 +89,7 @@ static struct shipment *shipment_create(const struct order *order)
                                   .chunks = (void *)(block + chunks_at),
                                   .completion = item->completion,
                                   .origin = order->origin,
+                                  .pending = (unsigned)routes,
                                   .hops = (uint8_t)(order->origin ? item->hops + 1 : 0),
                                   .leaves_now = item->flags & PARCEL_NOW};
     list_init(&shipment->in_due);
@@ -98,6 +98,15 @@ static struct shipment *shipment_create(const struct order *order)
         memcpy(shipment->body, item->body, item->body_size);
     copy_chunks(shipment, order, block + copies_at);
     return shipment;
+}
+
+struct delivery *shipment_of_one_route(parcel_output *output, const parcel_item *item)
+{
+    struct shipment *shipment = shipment_create(&(struct order){output, item, NULL, 0}, 1);
+    if (!shipment)
+        return NULL;
+    shipment->deliveries[0] = (struct delivery){.shipment = shipment};
+    return shipment->deliveries;
 }
 
 /* A forwarded item keeps its age within a set: the two flows of a gateway see a clear apart. */
@@ -118,11 +127,14 @@ static int admit(void *arg, parcel_error *error)
     int status = choose_feeds(order, error);
     if (status < 0)
         return status;
-    struct shipment *shipment = shipment_create(order);
+    struct route *only_route = order->output->only_route;
+    if (only_route && !order->origin && journal_takes(order->item) &&
+        journal_send(only_route->chosen, order->item))
+        return 0;
+    struct shipment *shipment = shipment_create(order, order->output->bound_count);
     if (!shipment)
         return fail_plainly(error, PARCEL_ENOMEM);
     struct delivery *delivery = shipment->deliveries;
-    shipment->pending = (unsigned)order->output->bound_count;
     list_each (node, &order->output->routes) {
         struct route *route = container_of(node, struct route, in_output);
         if (!route->is_bound)
@@ -155,12 +167,27 @@ static int measure(const parcel_item *item, size_t *chunk_bytes, parcel_error *e
                       "the item has a size with no data, an impossible size, or unknown flags");
 }
 
+/* The fast path, for an output that leads to one queue with room. */
+static bool send_straight(parcel_output *output, const parcel_item *item)
+{
+    parcel_flow *flow = output->flow;
+    flow_lock(flow);
+    const struct route *route = output->only_route;
+    bool is_sent = route && route->policy == 0 && route->feed_count == 1 && !route->is_paused &&
+                   flow->fate.code == 0 && feed_has_room(route->feeds[0]) &&
+                   journal_send(route->feeds[0], item);
+    flow_unlock(flow);
+    return is_sent;
+}
+
 int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout_ms,
                      parcel_error *error)
 {
     struct order order = {output, item, NULL, 0};
     if (measure(item, &order.copied, error) < 0)
         return PARCEL_EINVAL;
+    if (journal_takes(item) && send_straight(output, item))
+        return 0;
     if (has_completion(&item->completion))
         order.copied = 0;
     return flow_await(output->flow, admit, &order, timeout_ms, error);
@@ -337,6 +364,8 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (status < 0)
         return status;
     flow_lock(flow);
+    list_each (node, &flow->feeds)
+        journal_unpack(container_of(node, struct feed, in_flow));
     struct flush flush = {flow, flow->shipped};
     flow_unlock(flow);
     if ((status = flow_await(flow, is_flushed, &flush, timeout_ms ? timeout_ms : 1, error)) < 0)

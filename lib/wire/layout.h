@@ -1,6 +1,7 @@
 /* Sizes a parcel's record and lays it out. The fit check and the writer share one plan. */
 #pragma once
 
+#include "base/copy.h"
 #include "base/util.h"
 #include "wire/format.h"
 
@@ -56,23 +57,6 @@ static inline size_t wire_plain_size(size_t body_size)
     return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
 }
 
-/* A few words are moved in place, since a call would cost more than they do. */
-static inline void wire_copy_body(unsigned char *to, const unsigned char *from, size_t size)
-{
-    const size_t word = sizeof(uint64_t);
-    if (size >= word && size <= 2 * word) {
-        memcpy(to, from, word);
-        memcpy(to + size - word, from + size - word, word);
-    } else if (size > 2 * word && size <= 4 * word) {
-        memcpy(to, from, word);
-        memcpy(to + word, from + word, word);
-        memcpy(to + size - 2 * word, from + size - 2 * word, word);
-        memcpy(to + size - word, from + size - word, word);
-    } else if (size > 0) {
-        memcpy(to, from, size);
-    }
-}
-
 /* The fast path: an untagged parcel with no chunks, in wire_plain_size bytes at `record`. */
 static inline void wire_write_plain(unsigned char *record, parcel_action action, const void *body,
                                     size_t size)
@@ -81,7 +65,7 @@ static inline void wire_write_plain(unsigned char *record, parcel_action action,
     /* Padding is zeroed first, so that no old bytes of the buffer reach the peer. */
     memset(record + wire_plain_size(size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
     memcpy(record, &head, sizeof head);
-    wire_copy_body(record + sizeof head, body, size);
+    copy_small(record + sizeof head, body, size);
 }
 
 static inline size_t wire_tagged_size(size_t body_size)
@@ -98,7 +82,7 @@ static inline void wire_write_tagged(unsigned char *record, parcel_action action
     memset(record + wire_tagged_size(size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
     memcpy(record, &head, sizeof head);
     memcpy(record + sizeof head, &tags, sizeof tags);
-    wire_copy_body(record + sizeof head + sizeof tags, body, size);
+    copy_small(record + sizeof head + sizeof tags, body, size);
 }
 
 /* The sizes must add up to less than 2^60. A parcel that leaves bytes behind is always tagged. */

@@ -16,10 +16,12 @@ static struct ledger {
     struct item {
         uint64_t accepted_at; /* a turn */
         unsigned plain_takes, marked_takes, finishes, outcomes, releases;
+        bool is_plain; /* it has no completion, so only its failure is told */
         unsigned char bytes[200];
     } items[PRODUCERS * ITEMS_EACH];
     uint64_t cleared_before; /* the turn at which the last completed clear began */
     unsigned producers_left, deaths, clears;
+    uint64_t plainness; /* in quarters of the items */
     bool redelivers, is_paused, must_retire[MOST_MEMBERS];
 } ledger;
 static uint64_t outcomes_by_code[32], redeliveries;
@@ -59,14 +61,34 @@ static void on_release(void *arg)
     memset(item->bytes, 0, sizeof item->bytes);
 }
 
+static void on_failure(const parcel_item *sent, const parcel_item *answer,
+                       const parcel_error *error, void *arg)
+{
+    struct item *item = &ledger.items[sent->key];
+    (void)arg;
+    REQUIRE(error && !answer && pattern_holds(sent->body, sent->body_size, sent->key),
+            "a listener was told the wrong thing");
+    if (item->is_plain)
+        on_outcome(error, item);
+}
+
+static void account_for(struct item *item)
+{
+    if (item->is_plain && item->outcomes == 0)
+        on_outcome(NULL, item);
+    if (item->is_plain)
+        on_release(item);
+    REQUIRE(item->outcomes == 1, "a flush returned before an item's outcome");
+}
+
 static void *produce(void *arg)
 {
     parcel_port *port = arg;
     parcel_flow *flow = open_member(port);
     parcel_output *output = NULL;
     parcel_error error;
-    REQUIRE(parcel_flow_output(flow, &(parcel_output_spec){.name = "out"}, &output, PARCEL_FOREVER,
-                               &error) == 0,
+    REQUIRE(parcel_flow_output(flow, &(parcel_output_spec){"out", .listener = on_failure}, &output,
+                               PARCEL_FOREVER, &error) == 0,
             "%s", error.text);
     for (uint64_t key = port->index * ITEMS_EACH; key < (port->index + 1) * ITEMS_EACH; key++) {
         struct item *item = &ledger.items[key];
@@ -74,6 +96,11 @@ static void *produce(void *arg)
         pattern_fill(item->bytes, sizeof item->bytes, key);
         parcel_item sent = {key, .chunks = &chunk, .chunk_count = below(2),
                             .completion = {on_outcome, on_release, item}};
+        item->is_plain = below(4) < ledger.plainness;
+        if (item->is_plain) {
+            sent = (parcel_item){key, .body = item->bytes, .body_size = below(120)};
+            pattern_fill(item->bytes, sent.body_size, key);
+        }
         REQUIRE(parcel_flow_send(output, &sent, PARCEL_FOREVER, &error) == 0, "%s", error.text);
         REQUIRE(!ledger.is_paused, "a paused route took an item");
         item->accepted_at = world.turns;
@@ -81,7 +108,7 @@ static void *produce(void *arg)
     }
     REQUIRE(parcel_flow_flush(flow, PARCEL_FOREVER, &error) == 0, "%s", error.text);
     for (size_t key = port->index * ITEMS_EACH; key < (port->index + 1) * ITEMS_EACH; key++)
-        REQUIRE(ledger.items[key].outcomes == 1, "a flush returned before an item's outcome");
+        account_for(&ledger.items[key]);
     REQUIRE(parcel_flow_close(flow, PARCEL_FOREVER, &error) == 0, "%s", error.text);
     ledger.producers_left--;
     return NULL;
@@ -95,8 +122,9 @@ static void note_taking(const parcel_port *port, const parcel_item *taken)
     bool is_marked = taken->flags & PARCEL_REDELIVERED;
     if (port->is_dead)
         return;
-    REQUIRE(taken->chunk_count == 0 ||
-                pattern_holds(taken->chunks->data, taken->chunks->size, taken->key),
+    REQUIRE(pattern_holds(taken->body, taken->body_size, taken->key) &&
+                (taken->chunk_count == 0 ||
+                 pattern_holds(taken->chunks->data, taken->chunks->size, taken->key)),
             "an item was damaged");
     REQUIRE(item->accepted_at >= ledger.cleared_before,
             "an item from before a clear appeared after it");
@@ -210,7 +238,8 @@ static void run_schedule(uint64_t seed)
 {
     pthread_t threads[DIRECTOR];
     threads_begin(seed);
-    ledger = (struct ledger){.producers_left = PRODUCERS, .redelivers = below(3) > 0};
+    ledger = (struct ledger){
+        .producers_left = PRODUCERS, .redelivers = below(3) > 0, .plainness = below(5)};
     world.refusal = below(2) ? 0 : (unsigned)below(400);
     for (size_t index = 0; index < MOST_MEMBERS; index++)
         port_open(index);

@@ -14,11 +14,6 @@ struct loan {
     _Alignas(PARCEL_ALIGNMENT) unsigned char body[];
 };
 
-static parcel_flow *flow_of(const struct feed *feed)
-{
-    return feed->route->output->flow;
-}
-
 static struct delivery *delivery_at(struct list *node)
 {
     return container_of(node, struct delivery, in_feed);
@@ -86,7 +81,7 @@ static int post_lent(parcel_flow *flow, struct shipment *shipment, parcel_messag
 
 static int post(struct feed *feed, const struct delivery *delivery, parcel_error *error)
 {
-    parcel_flow *flow = flow_of(feed);
+    parcel_flow *flow = feed->flow;
     struct shipment *shipment = delivery->shipment;
     struct trailer trailer = {shipment->key, feed->id, delivery->epoch, shipment->hops,
                               delivery->is_redelivered};
@@ -108,7 +103,7 @@ static int post(struct feed *feed, const struct delivery *delivery, parcel_error
 /* It is posted directly, and never as a letter, so that no item can overtake it. */
 static void open_feed(struct feed *feed)
 {
-    parcel_flow *flow = flow_of(feed);
+    parcel_flow *flow = feed->flow;
     struct notice open = {.kind = NOTICE_OPEN, .feed = flow->last_feed + 1, .first = feed->serial};
     parcel_error error;
     memcpy(open.producer, flow->member, NAME_SIZE);
@@ -138,7 +133,7 @@ void feed_pump(struct feed *feed)
         struct delivery *delivery = delivery_at(feed->unsent.next);
         int status = post(feed, delivery, &error);
         if (unlikely(status == PARCEL_EPEER))
-            lose_contact(flow_of(feed), feed->contact, error.text);
+            lose_contact(feed->flow, feed->contact, error.text);
         if (unlikely(status == PARCEL_EAGAIN || status == PARCEL_EPEER))
             return;
         if (unlikely(status < 0)) {
@@ -276,7 +271,7 @@ static struct feed *find_feed(parcel_flow *flow, parcel_peer from, uint32_t id)
 static void take_outcome(struct feed *feed, const struct notice *notice)
 {
     parcel_error failure;
-    if (notice->status == PARCEL_ECANCELED && flow_of(feed)->store_fate.code != 0)
+    if (notice->status == PARCEL_ECANCELED && feed->flow->store_fate.code != 0)
         fail(&failure, PARCEL_ESTORE,
              "route \"%s\" was cleared, and this member cannot follow that without the store",
              feed->route->name);
@@ -298,7 +293,7 @@ static void take_outcome(struct feed *feed, const struct notice *notice)
     feed->window = max_u64(notice->window, 1);
     feed_pump(feed);
     if (!feed->is_planned)
-        plans_tidy(flow_of(feed));
+        plans_tidy(feed->flow);
 }
 
 void feeds_take_notice(parcel_flow *flow, parcel_peer from, const struct notice *notice)

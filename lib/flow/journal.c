@@ -55,7 +55,7 @@ void journal_unpack(struct feed *feed)
         journal->count--;
     if (journal->count == 0)
         return;
-    parcel_abort(feed->route->output->flow->port, "a flow ran out of memory");
+    parcel_abort(feed->flow->port, "a flow ran out of memory");
     forget(feed, journal->count, &feed->route->counters.failed);
 }
 
@@ -88,13 +88,13 @@ bool journal_send(struct feed *feed, const parcel_item *item)
 {
     struct journal *journal = &feed->journal;
     struct route *route = feed->route;
-    const parcel_flow *flow = route->output->flow;
+    const parcel_flow *flow = feed->flow;
     if (!list_empty(&feed->unsent) ||
         (unlikely(journal->count == journal->capacity) && !make_room(feed)))
         return false;
     struct entry *entry = entry_for(journal, feed->next_number);
     struct trailer trailer = {item->key, feed->id,
-                              atomic_load_explicit(&route->set->epoch, memory_order_relaxed), 0,
+                              atomic_load_explicit(&feed->set->epoch, memory_order_relaxed), 0,
                               (item->flags & PARCEL_REDELIVERED) != 0};
     entry->body_size = item->body_size;
     copy_small(entry->bytes, item->body, item->body_size);

@@ -48,7 +48,8 @@ static struct feed *feed_for(struct route *route, struct contact *contact, const
     struct feed *feed = malloc(sizeof *feed);
     if (!feed)
         return NULL;
-    *feed = (struct feed){.contact = contact,
+    *feed = (struct feed){.flow = flow,
+                          .contact = contact,
                           .route = route,
                           .set = route->set,
                           .serial = serial,
@@ -140,6 +141,9 @@ static bool plan_output(parcel_output *output)
     }
     list_each (node, &output->routes)
         is_planned &= plan_route(container_of(node, struct route, in_output));
+    const struct route *only = output->only_route;
+    bool is_straight = only && only->policy == 0 && only->feed_count == 1 && !only->is_paused;
+    output->only_feed = is_straight ? only->feeds[0] : NULL;
     return is_planned;
 }
 

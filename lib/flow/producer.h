@@ -51,6 +51,7 @@ struct feed {
     struct journal journal;
     size_t load, sent_count, window;
     uint64_t next_number;
+    parcel_flow *flow;
     struct contact *contact;
     struct route *route;
     struct set *set;
@@ -68,6 +69,7 @@ struct parcel_output {
     parcel_flow *flow;
     size_t bound_count;
     struct route *only_route; /* unless more or fewer are bound */
+    struct feed *only_feed;   /* if that route leads to one queue, and is not paused */
     parcel_output_spec spec;
     char name[NAME_SIZE];
 };

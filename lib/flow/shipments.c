@@ -172,10 +172,8 @@ static bool send_straight(parcel_output *output, const parcel_item *item)
 {
     parcel_flow *flow = output->flow;
     flow_lock(flow);
-    const struct route *route = output->only_route;
-    bool is_sent = route && route->policy == 0 && route->feed_count == 1 && !route->is_paused &&
-                   flow->fate.code == 0 && feed_has_room(route->feeds[0]) &&
-                   journal_send(route->feeds[0], item);
+    struct feed *feed = flow->fate.code == 0 ? output->only_feed : NULL;
+    bool is_sent = feed && feed_has_room(feed) && journal_send(feed, item);
     flow_unlock(flow);
     return is_sent;
 }
@@ -183,13 +181,12 @@ static bool send_straight(parcel_output *output, const parcel_item *item)
 int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout_ms,
                      parcel_error *error)
 {
-    struct order order = {output, item, NULL, 0};
-    if (measure(item, &order.copied, error) < 0)
+    size_t chunk_bytes = 0;
+    if (measure(item, &chunk_bytes, error) < 0)
         return PARCEL_EINVAL;
     if (journal_takes(item) && send_straight(output, item))
         return 0;
-    if (has_completion(&item->completion))
-        order.copied = 0;
+    struct order order = {output, item, NULL, has_completion(&item->completion) ? 0 : chunk_bytes};
     return flow_await(output->flow, admit, &order, timeout_ms, error);
 }
 

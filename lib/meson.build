@@ -88,9 +88,11 @@ library_dependencies = [
   dl,
 ]
 
-# GCC otherwise clears structs with `rep stos`, which takes longer than a whole small send.
+# GCC otherwise clears structs with `rep stos`, which takes longer than a whole small send, and
+# pairs up stores to pointers, which delays the loads that follow.
 speed_arguments = cc.get_supported_arguments(
   '-fno-plt',
+  '-fno-tree-slp-vectorize',
   '-fno-semantic-interposition',
   '-mstringop-strategy=libcall',
 )

@@ -2,6 +2,7 @@
 #include "engine/outbox.h"
 
 #include "engine/stream.h"
+#include "wire/layout.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -146,7 +147,7 @@ static inline size_t stamp(const struct stream *stream, unsigned char *bytes, si
         notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES), (capacity - size) / NOTE_SIZE);
         memcpy(bytes + size, outbox->notes + outbox->first_note, notes * NOTE_SIZE);
     }
-    *(struct wire_header *)(void *)bytes = header_for(stream, record_count, notes);
+    wire_write_header(bytes, header_for(stream, record_count, notes));
     return notes;
 }
 

@@ -57,6 +57,20 @@ static inline size_t wire_plain_size(size_t body_size)
     return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
 }
 
+/* As whole words: a link that reads one back would have to wait for stores to its parts. */
+static inline void wire_write_header(unsigned char *packet, struct wire_header header)
+{
+    uint64_t first = (uint64_t)header.version | (uint64_t)header.flags << 8 |
+                     (uint64_t)header.window_log2 << 11 | (uint64_t)header.note_count << 16 |
+                     (uint64_t)header.channel << 24 | (uint64_t)header.sequence << 32 |
+                     (uint64_t)header.received << 48;
+    uint64_t last = (uint64_t)header.source | (uint64_t)header.limit << 24 |
+                    (uint64_t)header.record_count << 48;
+    memcpy(packet, &first, sizeof first);
+    memcpy(packet + sizeof first, &header.token, sizeof header.token);
+    memcpy(packet + sizeof header - sizeof last, &last, sizeof last);
+}
+
 /* The fast path: an untagged parcel with no chunks, in wire_plain_size bytes at `record`. */
 static inline void wire_write_plain(unsigned char *record, parcel_action action, const void *body,
                                     size_t size)

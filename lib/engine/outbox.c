@@ -376,6 +376,13 @@ static bool leaves_at_once(const struct stream *stream, enum outbox_urgency urge
            !stream->lane->engine->options.batching;
 }
 
+bool outbox_would_batch(const struct stream *stream, size_t record_size,
+                        enum outbox_urgency urgency)
+{
+    return !leaves_at_once(stream, urgency) &&
+           HEADER_SIZE + 2 * record_size <= stream->rail->link->traits.batch_size;
+}
+
 static size_t direct_capacity(const struct stream *stream)
 {
     return min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);

@@ -70,6 +70,9 @@ void outbox_destroy(struct stream *stream);
 /* The largest record that the link, the peer and the window allow. It never shrinks. */
 size_t outbox_record_limit(const struct stream *stream);
 
+/* Whether a record sent now would be in a batch, with room for another like it. */
+bool outbox_would_batch(const struct stream *stream, size_t record_size,
+                        enum outbox_urgency urgency);
 /* Whether one parcel could leave now in a direct_packet, and need not be queued. */
 bool outbox_may_inject(const struct stream *stream, size_t record_size,
                        enum outbox_urgency urgency);

@@ -413,7 +413,9 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
         limits.record = plan.record_size - WIRE_ALIGNMENT;
         return wire_plan(message, is_tagged, limits);
     }
-    if (lends_buffers(message) && largest != WIRE_NO_PIECE && size >= link->traits.gather_size)
+    /* A gathered piece ends its packet, which costs more than a copy if others could follow. */
+    if (lends_buffers(message) && size >= link->traits.gather_size &&
+        !outbox_would_batch(stream, plan.record_size, urgency_of(message)))
         plan.gathered = largest;
     return plan;
 }

@@ -3,38 +3,27 @@
 #include "base/error.h"
 #include "port/port.h"
 
-struct attempt {
-    struct engine *engine;
-    const parcel_message *request;
+struct call_attempt {
+    struct attempt attempt;
     struct call_terms terms;
     parcel_call_id *id;
-    parcel_error *error;
-    int status;
 };
 
-static bool is_answered(void *arg)
+static int start_call(struct attempt *attempt)
 {
-    struct attempt *attempt = arg;
-    attempt->status =
-        calls_start(attempt->engine, attempt->request, attempt->terms, attempt->id, attempt->error);
-    return attempt->status != PARCEL_EAGAIN;
+    const struct call_attempt *call = container_of(attempt, struct call_attempt, attempt);
+    return calls_start(&attempt->port->engine, attempt->message, call->terms, call->id,
+                       attempt->error);
 }
 
 int parcel_call(parcel_port *port, const parcel_message *request, int reply_timeout_ms,
                 parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
                 parcel_error *error)
 {
-    int status =
-        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
-    if (status < 0)
-        return status;
-    struct attempt attempt = {&port->engine, request, {reply_timeout_ms, handler, arg},
-                              NULL,          error,   0};
-    attempt.id = id;
-    if (likely(is_answered(&attempt)) ||
-        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, &attempt, timeout_ms)))
-        return attempt.status;
-    return port_explain_no_room(request, timeout_ms, error);
+    struct call_attempt call = {
+        {start_call, port, request, error, 0}, {reply_timeout_ms, handler, arg}, NULL};
+    call.id = id;
+    return port_send_when_there_is_room(&call.attempt, timeout_ms);
 }
 
 int parcel_cancel(parcel_port *port, parcel_call_id id)
@@ -43,12 +32,10 @@ int parcel_cancel(parcel_port *port, parcel_call_id id)
 }
 
 struct awaited_call {
-    struct engine *engine;
-    const parcel_message *request;
+    struct attempt attempt;
     uint64_t deadline;
     parcel **reply;
-    parcel_error *error;
-    int status, outcome; /* of sending the request, and of the call */
+    int outcome;
     atomic_bool is_over;
 };
 
@@ -56,21 +43,19 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
 {
     struct awaited_call *call = arg;
     call->outcome = failure ? failure->code : 0;
-    if (failure && call->error)
-        *call->error = *failure;
+    if (failure && call->attempt.error)
+        *call->attempt.error = *failure;
     if (reply && call->reply && (*call->reply = parcel_keep(reply)) == NULL)
-        call->outcome = fail_plainly(call->error, PARCEL_ENOMEM);
+        call->outcome = fail_plainly(call->attempt.error, PARCEL_ENOMEM);
     atomic_store_explicit(&call->is_over, true, memory_order_release);
 }
 
-static bool is_accepted_or_refused(void *arg)
+static int start_awaited_call(struct attempt *attempt)
 {
-    struct awaited_call *call = arg;
-    call->status =
-        calls_start(call->engine, call->request,
-                    (struct call_terms){milliseconds_until(call->deadline), take_reply, call}, NULL,
-                    call->error);
-    return call->status != PARCEL_EAGAIN;
+    struct awaited_call *call = container_of(attempt, struct awaited_call, attempt);
+    return calls_start(&attempt->port->engine, attempt->message,
+                       (struct call_terms){milliseconds_until(call->deadline), take_reply, call},
+                       NULL, attempt->error);
 }
 
 static bool is_over(void *call)
@@ -84,14 +69,12 @@ int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **
     if (reply)
         *reply = NULL;
     int status = port_check_may_block(port, error);
-    if (status < 0)
+    struct awaited_call call = {{start_awaited_call, port, request, error, 0},
+                                deadline_after(timeout_ms),
+                                reply,
+                                .is_over = false};
+    if (status < 0 || (status = port_send_when_there_is_room(&call.attempt, timeout_ms)) < 0)
         return status;
-    struct awaited_call call = {&port->engine, request, deadline_after(timeout_ms),
-                                reply,         error,   .is_over = false};
-    if (!waiting_until(&port->waiting, is_accepted_or_refused, &call, timeout_ms))
-        return port_explain_no_room(request, timeout_ms, error);
-    if (call.status < 0)
-        return call.status;
     /* The call's own deadline ends this wait, and its handler must have run before we return. */
     waiting_until(&port->waiting, is_over, &call, PARCEL_FOREVER);
     return call.outcome;

@@ -61,7 +61,17 @@ int port_reach_out(parcel_port *port, const union net_address *far, parcel_error
 /* memory.c. With the port's lock held. */
 int port_register_regions(parcel_port *port, parcel_error *error);
 
-int port_explain_no_room(const parcel_message *message, int timeout_ms, parcel_error *error);
+/* sending.c. A parcel or a call, and how to try sending it. */
+struct attempt {
+    int (*send)(struct attempt *attempt);
+    parcel_port *port;
+    const parcel_message *message;
+    parcel_error *error;
+    int status;
+};
+int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms);
+
+/* waiting.c and guests.c */
 int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
 /* What comes before leaving one guest, or FLUSH_ALL_GUESTS. */
 int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms,

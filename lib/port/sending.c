@@ -13,40 +13,40 @@ int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const v
     return sender_send(&port->engine, to, action, body, size);
 }
 
-struct attempt {
-    struct engine *engine;
-    const parcel_message *message;
-    parcel_error *error;
-    int status;
-};
-
 static bool is_answered(void *arg)
 {
     struct attempt *attempt = arg;
-    attempt->status = sender_post(attempt->engine, attempt->message, attempt->error);
+    attempt->status = attempt->send(attempt);
     return attempt->status != PARCEL_EAGAIN;
 }
 
-int port_explain_no_room(const parcel_message *message, int timeout_ms, parcel_error *error)
+int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
 {
-    return fail_peer(error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT, message->to,
-                     "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
+    parcel_port *port = attempt->port;
+    const parcel_message *message = attempt->message;
+    int status = timeout_ms == 0 ? port_check_running(port, attempt->error)
+                                 : port_check_may_block(port, attempt->error);
+    if (status < 0)
+        return status;
+    if (likely(is_answered(attempt)) ||
+        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, attempt, timeout_ms)))
+        return attempt->status;
+    return fail_peer(attempt->error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT,
+                     message->to, "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
                      timeout_ms == 0 ? "there is no room in" : "timed out waiting for room in",
                      message->to, message->channel);
+}
+
+static int post(struct attempt *attempt)
+{
+    return sender_post(&attempt->port->engine, attempt->message, attempt->error);
 }
 
 int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
                 parcel_error *error)
 {
-    int status =
-        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
-    if (status < 0)
-        return status;
-    struct attempt attempt = {&port->engine, message, error, 0};
-    if (likely(is_answered(&attempt)) ||
-        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, &attempt, timeout_ms)))
-        return attempt.status;
-    return port_explain_no_room(message, timeout_ms, error);
+    return port_send_when_there_is_room(&(struct attempt){post, port, message, error, 0},
+                                        timeout_ms);
 }
 
 int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,

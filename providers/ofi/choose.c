@@ -29,7 +29,8 @@ struct fi_info *ofi_query(const struct ofi_library *library, const char *provide
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
     if (!provider || hints->fabric_attr->prov_name)
         library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
-    if (!found && provider && strncmp(provider, "verbs", 5) == 0 && ofi_library_forgo_sharing())
+    if (!found && provider && ofi_profile_for(provider)->asks_for_shared_receives &&
+        ofi_library_forgo_sharing())
         library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
     library->freeinfo(hints);
     return found;
@@ -217,7 +218,6 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     /* A zero-copy reply can take its bytes after a later, copied one has. */
     if (getenv("FI_TCP_ZEROCOPY_SIZE") || getenv("FI_NET_ZEROCOPY_SIZE"))
         traits.reads_in_order = false;
-    traits.loses_first_packets = ofi_profile_for(info->fabric_attr->prov_name)->loses_first_packets;
     traits.needs_local_pins = info->domain_attr->mr_mode & FI_MR_LOCAL;
     traits.pins_lock_pages = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
     return traits;

@@ -133,12 +133,11 @@ static int open_endpoint(struct endpoint *e, const struct ofi_library *library, 
     return opened ? 0 : e->link.trouble.code;
 }
 
-/* When it cannot pin its buffers, rxm 2.6 frees part of the endpoint, and closing it would free
- * that again. So it is abandoned, and what it holds refuses to close. */
+/* A wrecked endpoint is abandoned, and what it holds then refuses to close. */
 static int enable(struct endpoint *endpoint)
 {
     int result = fi_enable(endpoint->ep);
-    if (result == -FI_ENOMEM && strstr(endpoint->info->fabric_attr->prov_name, "ofi_rxm"))
+    if (result == -FI_ENOMEM && endpoint->profile->is_wrecked_by_a_failed_enable)
         endpoint->ep = NULL;
     return check(endpoint, "fi_enable", result);
 }

@@ -6,11 +6,9 @@
 /* A read costs three trips through the kernel's network stack, so packets are large. Replies to
  * reads share one socket, which keeps them in order. */
 #define NATIVE_TCP_TRAITS                                                                          \
-    {                                                                                              \
-        .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 64 * KIB,                      \
-        .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                   \
-        .read_size = 4 * MIB, .reads_in_order = true, .streams_reads = true                        \
-    }
+    .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 128 * KIB,                         \
+    .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB, .read_size = 4 * MIB, \
+    .reads_in_order = true, .streams_reads = true
 
 /* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
 #define RXM_TRAITS                                                                                 \
@@ -21,16 +19,22 @@
     }
 
 static const struct ofi_profile profiles[] = {
-    {.provider = "tcp", .traits = NATIVE_TCP_TRAITS, .receive_buffers = 48},
+    {.provider = "tcp", .traits = {NATIVE_TCP_TRAITS}, .receive_buffers = 48},
     /* The same provider under its name in 1.17. */
     {.provider = "net",
      .public_name = "tcp",
-     .traits = NATIVE_TCP_TRAITS,
+     .traits = {NATIVE_TCP_TRAITS, .loses_first_packets = true},
      .receive_buffers = 48,
-     .waiting = OFI_WAITS_BY_WAITSET,
-     .loses_first_packets = true},
-    {.provider = "tcp;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
-    {.provider = "verbs;ofi_rxm", .traits = RXM_TRAITS, .receive_buffers = 64},
+     .waiting = OFI_WAITS_BY_WAITSET},
+    {.provider = "tcp;ofi_rxm",
+     .traits = RXM_TRAITS,
+     .receive_buffers = 64,
+     .is_wrecked_by_a_failed_enable = true},
+    {.provider = "verbs;ofi_rxm",
+     .traits = RXM_TRAITS,
+     .receive_buffers = 64,
+     .is_wrecked_by_a_failed_enable = true,
+     .asks_for_shared_receives = true},
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
      * lock held, so it is kept short. */
     {.provider = "shm",
@@ -55,11 +59,11 @@ static const struct ofi_profile profiles[] = {
                 .gather_size = 2 * KIB,
                 .small_chunk = 2 * KIB,
                 .read_size = 4 * MIB,
-                .transmits = SIZE_MAX},
+                .transmits = SIZE_MAX,
+                .loses_first_packets = true},
      .receive_buffers = 128,
      .cannot_forget_peers = true,
      .has_fixed_packets = true,
-     .loses_first_packets = true,
      .wants_event_queue = true},
 };
 

@@ -16,8 +16,11 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
-    bool wants_event_queue;   /* efa aborts the process for an error that has nowhere to go */
-    bool loses_first_packets; /* as in link_traits */
+    bool wants_event_queue; /* efa aborts the process for an error that has nowhere to go */
+    /* When it cannot pin its buffers, rxm 2.6 frees part of the endpoint, and closing it would free
+     * that again. */
+    bool is_wrecked_by_a_failed_enable;
+    bool asks_for_shared_receives; /* see library.c */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
     bool has_fixed_packets;   /* efa 1.17 reports a longer send's failure once for each fragment */
     bool uses_shared_memory_files;

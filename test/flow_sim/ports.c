@@ -206,7 +206,7 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
 
 void parcel_abort(parcel_port *port, const char *reason)
 {
-    world_fail("port %zu was aborted: %s", port->index, reason);
+    fail_with_replay(world.seed, "port %zu was aborted: %s", port->index, reason);
 }
 
 parcel_peer parcel_rank(const parcel_port *port)

@@ -24,17 +24,6 @@ static struct thread {
 static size_t thread_count;
 static _Thread_local struct thread *self;
 
-void world_fail(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fprintf(stderr, "replay with TEST_SEED=%" PRIu64 " TEST_SCHEDULES=1: ", world.seed);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-    va_end(arguments);
-    _Exit(1);
-}
-
 uint64_t below(uint64_t bound)
 {
     return pattern_below(&world.random, bound);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "support/replay.h"
 
 #include <parcel/flow.h>
 
@@ -34,8 +35,6 @@ extern struct world {
     parcel_port ports[MOST_MEMBERS];
 } world;
 
-_Noreturn void world_fail(const char *format, ...) PRINTF_LIKE(1, 2);
-#define REQUIRE(claim, ...) ((claim) ? (void)0 : world_fail(__VA_ARGS__))
 uint64_t below(uint64_t bound);
 
 /* threads.c. The caller becomes the first thread. */

@@ -192,6 +192,12 @@ static int sim_read(struct link *base, uint64_t from, const struct link_piece *i
                 link->last_read_due);
 }
 
+static bool sim_prefers_read(struct link *base, uint64_t to, size_t size)
+{
+    (void)base, (void)to, (void)size;
+    return below(8) == 0;
+}
+
 /* The owner may have taken this memory back, which only the seal can tell the reader. */
 __attribute__((no_sanitize_address)) static void
 copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t size)
@@ -375,6 +381,7 @@ struct sim_link *sim_link_open(size_t port, unsigned lane)
                                                 .inject = sim_inject,
                                                 .send = sim_send,
                                                 .read = sim_read,
+                                                .prefers_read = sim_prefers_read,
                                                 .poll = sim_poll,
                                                 .recycle = sim_recycle,
                                                 .pin = sim_pin,

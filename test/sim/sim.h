@@ -8,6 +8,7 @@
 #include "engine/flush.h"
 #include "engine/lane.h"
 #include "pattern.h"
+#include "support/replay.h"
 
 /* What goes wrong in one run. Chances are in thousandths. */
 struct weather {
@@ -40,9 +41,6 @@ struct world {
 };
 
 extern struct world world;
-
-_Noreturn void sim_fail(const char *format, ...) PRINTF_LIKE(1, 2);
-#define REQUIRE(claim, ...) ((claim) ? (void)0 : sim_fail(__VA_ARGS__))
 
 static inline uint64_t below(uint64_t bound)
 {

@@ -13,7 +13,7 @@
 static void name_the_seed(int number)
 {
     // NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): the process is dying anyway
-    sim_fail("the engine died of signal %d", number);
+    fail_with_replay(world.seed, "the engine died of signal %d", number);
 }
 
 /* A sanitizer that finds a fault aborts too, given abort_on_error. */

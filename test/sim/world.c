@@ -10,17 +10,6 @@
 struct world world;
 static int64_t blocks_before;
 
-void sim_fail(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fprintf(stderr, "replay with TEST_SEED=%" PRIu64 " TEST_SCHEDULES=1: ", world.seed);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-    va_end(arguments);
-    _Exit(1);
-}
-
 static uint64_t host_now(struct engine_host *host)
 {
     (void)host;

@@ -22,15 +22,14 @@
 #include <unistd.h>
 
 enum {
-    RECEIVES = 256,    /* kept posted in a stream */
-    LARGE_WINDOW = 64, /* as in parcel-bench */
+    RECEIVES = 256, /* kept posted in a stream */
     ENTRIES_PER_READ = 64,
     SECONDS_ALLOWED = 120, /* for one round */
 };
 
 static const char usage[] =
-    "usage: parcel-bench-bare pingpong|stream|start --provider shm|tcp [--sizes LIST] [--iters N] "
-    "[--json]\n"
+    "usage: parcel-bench-bare pingpong|stream|start --provider shm|tcp [--sizes LIST] [--iters N]\n"
+    "                         [--seconds S] [--window N] [--json]\n"
     "\nThe baseline for parcel-bench: libfabric alone, with one send per message.\n";
 
 struct bare {
@@ -169,18 +168,17 @@ static void play_pingpong(struct bare *bare, uint64_t iterations)
             post_receive(bare, bare->size);
         if (bare->rank == 0)
             await_received(bare, i + 1);
-        if (bare->samples) {
-            uint64_t now = clock_now();
-            bare->samples[i] = (uint32_t)min_u64(now - earlier, UINT32_MAX);
-            earlier = now;
-        }
+        if (bare->samples)
+            bare->samples[i] = results_lap(&earlier);
     }
 }
 
 /* The receiver reports each half window, so that no message finds its receives used up. */
 static void play_stream(struct bare *bare, uint64_t iterations)
 {
-    uint64_t window = bare->size <= bare->info->tx_attr->inject_size ? RECEIVES : LARGE_WINDOW;
+    uint64_t window = bare->size <= bare->info->tx_attr->inject_size
+                          ? RECEIVES
+                          : max_u64(bare->settings.window, 2);
     uint64_t half = window / 2;
     uint64_t reports = (iterations + half - 1) / half;
     uint64_t posted = 0;

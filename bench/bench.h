@@ -1,4 +1,4 @@
-/* What parcel-bench's tests share. They reach the library through <parcel/parcel.h> alone. */
+/* What parcel-bench's tests share. They reach the library through its public headers alone. */
 #pragma once
 
 #include "base/util.h"
@@ -9,6 +9,9 @@
 
 /* The longest that anything may take with no progress before the run counts as failed. */
 enum { PATIENCE_MS = 120000 };
+
+/* A larger payload is a chunk. */
+enum { LARGEST_BODY = 2048 };
 
 struct bench {
     struct settings settings;

@@ -75,12 +75,8 @@ static void on_reply(parcel *reply, const parcel_error *error, void *arg)
          !pattern_holds(parcel_body(reply), calling->size, caller->answered)))
         bench_fail(calling->bench, "a reply arrived damaged, or for another call");
     memcpy(caller->target, parcel_body(reply), calling->size);
-    if (calling->samples && caller->channel == 0) {
-        uint64_t now = clock_now();
-        calling->samples[caller->answered] =
-            (uint32_t)min_u64(now - caller->sampled_at, UINT32_MAX);
-        caller->sampled_at = now;
-    }
+    if (calling->samples && caller->channel == 0)
+        calling->samples[caller->answered] = results_lap(&caller->sampled_at);
     caller->answered++;
     while (caller->made < calling->iterations && caller->made - caller->answered < calling->depth)
         make_call(caller);

@@ -7,7 +7,7 @@
 #include <parcel/flow.h>
 
 enum { STOP };
-enum { LARGEST_BODY = 2048, MOST_DEPTH = 8192 };
+enum { MOST_DEPTH = 8192 };
 #define QUEUE_BYTES (4 * MIB)
 
 static struct run {

@@ -56,9 +56,7 @@ static void measure_line(const struct settings *settings, struct result result)
     placement_bind(0, 2, 1);
     uint64_t iterations = settings_warm_up(settings, bounce, line);
     result.nanoseconds = bounce(line, iterations);
-    result.parcels = 2 * iterations;
-    result.size = sizeof(uint64_t);
-    result.bytes = result.parcels * result.size;
+    results_count(&result, 2 * iterations, sizeof(uint64_t));
     result.samples_ns = &(uint32_t){(uint32_t)(result.nanoseconds / iterations)};
     result.sample_count = 1;
     results_print(settings, &result, true);
@@ -98,8 +96,7 @@ int main(int argc, char **argv)
         memset(copy.from, 1, room);
         result.parcels = settings_warm_up(&settings, copy_often, &copy);
         result.nanoseconds = copy_often(&copy, result.parcels);
-        result.size = copy.size;
-        result.bytes = result.parcels * copy.size;
+        results_count(&result, result.parcels, copy.size);
         results_print(&settings, &result, index == 0);
         free(copy.from);
         free(copy.to);

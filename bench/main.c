@@ -27,7 +27,7 @@ static const char usage[] =
     "  --iters N        round trips or parcels for each size and thread\n"
     "  --seconds S      or else the time for each size, 0.3; or how long to soak or idle, 10\n"
     "  --window N       the most chunks in flight, up to the default of 64\n"
-    "  --load SIZE      stream chunks of this size beside a ping-pong, on another channel\n"
+    "  --load SIZE      stream chunks of this size beside the test, on another channel\n"
     "  --threads N      sending threads, each on a channel of its own\n"
     "  --pollers N      polling threads\n"
     "  --memory KIND    where the buffers come from: heap (the default) or pool\n"
@@ -50,10 +50,8 @@ static uint64_t get_count(const struct bench *bench, const char *option)
 static void apply(struct bench *bench, const char *option, const char *value)
 {
     parcel_error error;
-    if (value && parcel_set(bench->port, option, value, &error) < 0) {
-        fprintf(stderr, "parcel-bench: %s\n", error.text);
-        exit(STATUS_USAGE);
-    }
+    if (value && parcel_set(bench->port, option, value, &error) < 0)
+        tool_fail(STATUS_USAGE, "%s", error.text);
 }
 
 static void configure(struct bench *bench)

@@ -36,11 +36,8 @@ static void return_ball(parcel *p, void *port)
 static void count_ball(parcel *p, void *arg)
 {
     struct rally *rally = &rallies[parcel_source(p) != 1];
-    if (rally->samples) {
-        uint64_t now = clock_now();
-        *rally->samples++ = (uint32_t)min_u64(now - rally->last, UINT32_MAX);
-        rally->last = now;
-    }
+    if (rally->samples)
+        *rally->samples++ = results_lap(&rally->last);
     if (--rally->left > 0)
         hit(arg, rally->peer);
 }
@@ -106,9 +103,7 @@ static void measure(struct rally *rally, const char *name)
     uint64_t iterations = settings_warm_up(settings, run_round, rally);
     result.provider = name;
     result.nanoseconds = run_round(rally, iterations);
-    result.size = sizeof(uint64_t);
-    result.parcels = 2 * iterations;
-    result.bytes = result.parcels * result.size;
+    results_count(&result, 2 * iterations, sizeof(uint64_t));
     result.samples_ns = rally->samples = samples;
     result.sample_count = min_u64(iterations, MAX_SAMPLES);
     run_round(rally, result.sample_count);

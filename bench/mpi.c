@@ -74,11 +74,8 @@ static void pingpong(int size, uint64_t iterations)
         else
             MPI_Recv(buffers[1][0], size, MPI_BYTE, 1 - rank, PAYLOAD, MPI_COMM_WORLD,
                      MPI_STATUS_IGNORE);
-        if (samples && step % 2) {
-            uint64_t now = clock_now();
-            samples[step / 2] = (uint32_t)min_u64(now - last, UINT32_MAX);
-            last = now;
-        }
+        if (samples && step % 2)
+            samples[step / 2] = results_lap(&last);
     }
     if (load)
         end_load(requests);
@@ -158,8 +155,7 @@ static void measure(size_t index)
         buffers[i % 2][i / 2] = touched_memory(result.size);
     uint64_t iterations = settings_warm_up(&settings, run_round, &result.size);
     result.nanoseconds = run_round(&result.size, iterations);
-    result.parcels = iterations * (settings.test == TEST_PINGPONG ? 2 : 1);
-    result.bytes = result.parcels * result.size;
+    results_count(&result, iterations * (settings.test == TEST_PINGPONG ? 2 : 1), result.size);
     if (settings.test == TEST_PINGPONG) {
         result.samples_ns = samples = all_samples;
         result.sample_count = min_u64(iterations, MAX_SAMPLES);

@@ -13,7 +13,6 @@
 #include <stdlib.h>
 
 enum { PLAN, BODY, CHUNK, FINISHED, STOP, LOAD };
-enum { LARGEST_BODY = 2048 };
 #define MOST_VERIFIED_BYTES (128 * MIB)
 
 struct plan {
@@ -198,13 +197,6 @@ static void on_chunk(parcel *p, void *arg)
     bench_check(pair->bench, parcel_fetch(p, &into, 1, &completion, NULL), NULL);
 }
 
-static void take_sample(struct chain *chain, uint64_t index)
-{
-    uint64_t now = clock_now();
-    chain->pair->samples[index] = (uint32_t)min_u64(now - chain->sampled_at, UINT32_MAX);
-    chain->sampled_at = now;
-}
-
 /* The chain's `count`th payload is in this rank's buffer. */
 static void arrived(struct chain *chain, uint64_t count)
 {
@@ -218,7 +210,7 @@ static void arrived(struct chain *chain, uint64_t count)
         return;
     }
     if (pair->samples && chain->channel == 0)
-        take_sample(chain, count - 1);
+        pair->samples[count - 1] = results_lap(&chain->sampled_at);
     if (pair->bench->rank == 0 && is_last)
         chain->is_finished = true;
     else
@@ -370,9 +362,8 @@ static void measure(struct pair *pair, size_t index)
     struct result result = bench_result(pair->bench);
     uint64_t iterations = settings_warm_up(settings, run_round, &round);
     result.nanoseconds = run_round(&round, iterations);
-    result.size = round.size;
-    result.parcels = iterations * settings->threads * (pair->is_pingpong ? 2 : 1);
-    result.bytes = result.parcels * round.size;
+    results_count(&result, iterations * settings->threads * (pair->is_pingpong ? 2 : 1),
+                  round.size);
     /* Percentiles come from a round of their own, so that reading the clock is not in the mean. */
     if (pair->is_pingpong) {
         result.samples_ns = pair->samples = samples;

@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #define MAX_SIZE (16 * GIB)
 #define MAX_ITERATIONS UINT64_C(1000000000000)

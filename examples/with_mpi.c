@@ -1,6 +1,6 @@
 /* MPI and libparcel in one program: MPI starts the job, and lends libparcel its allgather.
  *
- *   mpiexec -n 4 with-mpi */
+ *   mpiexec -n 4 with-mpich, or with-openmpi */
 #include <mpi.h>
 #include <parcel/parcel.h>
 

@@ -181,7 +181,7 @@ test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', 
 tools_tests = executable('tools-tests', 'jobs/flow_test.c', 'jobs/tools_test.c', dependencies: runner_dep)
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 
-if get_option('b_sanitize') == 'none' and not meson.is_subproject()
+if get_option('b_sanitize') == 'none' and not get_option('b_coverage') and not meson.is_subproject()
   test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), tools['parcel-info']], suite: 'tools')
   test(
     'install',

@@ -4,7 +4,6 @@
 #include "base/util.h"
 
 #include <parcel/store.h>
-#include <signal.h>
 
 enum { STATUS_USAGE = 2 };
 
@@ -20,13 +19,3 @@ uint64_t flag_duration(const char *flag, const char *text);
 /* For --help, and for a flag that getopt has complained of. */
 _Noreturn void usage_exit(const char *usage, bool was_asked_for);
 _Noreturn void tool_fail(int status, const char *format, ...) PRINTF_LIKE(2, 3);
-
-/* `given` if it is not NULL, or else PARCEL_STORE. */
-const char *store_address_or_exit(const char *given);
-/* From the file if it is not NULL, or else PARCEL_KEY: never from argv, which others can read. */
-const char *access_key_or_exit(const char *file);
-
-/* For a server: blocks SIGINT and SIGTERM, before any thread starts; and prints a line, and waits
- * for one of them. */
-sigset_t block_endings(void);
-void announce_and_await(const char *line, const sigset_t *endings);

@@ -5,6 +5,7 @@ tool_library = static_library(
   'launch.c',
   'placement.c',
   'relay.c',
+  'service.c',
   'supervisor.c',
   support_sources,
   shm_files_source,

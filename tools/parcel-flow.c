@@ -2,10 +2,10 @@
 #include "base/clock.h"
 #include "boot/ticket.h"
 #include "command_line.h"
+#include "service.h"
 
 #include <getopt.h>
 #include <parcel/flow.h>
-#include <strings.h>
 
 static const char usage[] =
     "usage: parcel-flow [FLAG...] FLOW COMMAND [ARGUMENT...]\n"
@@ -15,15 +15,15 @@ static const char usage[] =
     "  unbind ROUTE\n"
     "  group NAME POLICY          by-key, least-loaded or by-chooser\n"
     "  pause SET, clear SET, resume SET\n"
-    "  abort REASON\n"
+    "  abort REASON               fail every member's items and waits; the flow's name is spent\n"
     "\n"
-    "A change returns once every member has seen it.\n"
+    "Each change but abort returns once every member has seen it.\n"
     "\n"
     "  --set SET         for bind: the set that the route is in\n"
     "  --redeliver       for bind: a lost member's items go to another, and do not fail\n"
     "  --store ADDRESS   default: PARCEL_STORE\n"
     "  --key-file FILE   holds the store's key; default: the key in PARCEL_KEY\n"
-    "  --timeout T       default: 30 s\n";
+    "  --timeout T       for each step; default: 30 s\n";
 
 enum command { ROUTES, BIND, UNBIND, GROUP, PAUSE, CLEAR, RESUME, ABORT, COMMANDS };
 

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "command_line.h"
+#include "service.h"
 
 #include <getopt.h>
 #include <parcel/flow.h>
@@ -16,7 +17,8 @@ static const char usage[] =
     "\n"
     "Declares each QUEUE, and forwards its items along the routes of its OUTPUT, which by default\n"
     "has the same name. An item stays unfinished until its last consumer has finished it.\n"
-    "It prints \"ready\", and runs until SIGTERM or SIGINT.\n"
+    "It prints \"ready\", and runs until SIGTERM or SIGINT, or until the flow is aborted.\n"
+    "Both ports use the store's key as their access_key, unless PARCEL_ACCESS_KEY is set.\n"
     "\n"
     "  --flow NAME       the flow to join\n"
     "  --in OPTIONS      for the port that has the queues: listen=10.0.0.1:0,provider=verbs\n"
@@ -26,10 +28,11 @@ static const char usage[] =
     "  --depth N         of each queue; default: 64\n"
     "  --max-hops N      fail an item that has been forwarded this often; default: 16\n"
     "  --store ADDRESS   default: PARCEL_STORE\n"
-    "  --key-file FILE   holds the key of the store, and of both ports; default: PARCEL_KEY\n"
+    "  --key-file FILE   holds the store's key; default: the key in PARCEL_KEY\n"
     "  --timeout T       for starting, and for stopping; default: 30 s\n";
 
-enum { SIDES = 2, SLICE_MS = 200 };
+enum { IN, OUT, SIDES };
+enum { SLICE_MS = 200 };
 
 static struct {
     const char *flow, *name, *group, *store, *key_file, *options[SIDES];
@@ -74,13 +77,13 @@ static void open_side(int side, parcel_store *store, const char *key)
     parcel_port *port = gateway.ports[side] = parcel_create();
     check(port ? parcel_set_job(port, 0, 1, NULL, NULL, &error) : PARCEL_ENOMEM, &error);
     check(parcel_set(port, "pollers", "1", &error), &error);
-    if (!getenv("PARCEL_ACCESS_KEY"))
+    if (!variable_unless_blank("PARCEL_ACCESS_KEY"))
         check(parcel_set(port, "access_key", key, &error), &error);
-    apply_options(port, side == 0 ? "--in" : "--out", gateway.options[side]);
+    apply_options(port, side == IN ? "--in" : "--out", gateway.options[side]);
     check(parcel_start(port, gateway.timeout_ms, &error), &error);
-    if (side == 0 && parcel_get(port, "address", member, sizeof member) < 0)
+    if (side == IN && parcel_get(port, "address", member, sizeof member) < 0)
         tool_fail(STATUS_USAGE, "--in needs listen=HOST:PORT, for producers to connect to");
-    snprintf(member, sizeof member, "%s.%s", gateway.name, side == 0 ? "in" : "out");
+    snprintf(member, sizeof member, "%s.%s", gateway.name, side == IN ? "in" : "out");
     check(parcel_flow_open(port, store, gateway.flow, member, &gateway.flows[side],
                            gateway.timeout_ms, &error),
           &error);
@@ -116,12 +119,13 @@ static void open_crossing(struct crossing *crossing, char *output)
     parcel_error error = {.text = "cannot start a thread"};
     const char *queue = strsep(&output, "=");
     check(parcel_flow_output(
-              gateway.flows[1],
+              gateway.flows[OUT],
               &(parcel_output_spec){output ? output : queue, .max_hops = gateway.max_hops},
               &crossing->output, gateway.timeout_ms, &error),
           &error);
-    check(parcel_flow_declare(gateway.flows[0], &(parcel_queue_spec){queue, .depth = gateway.depth},
-                              &crossing->queue, gateway.timeout_ms, &error),
+    check(parcel_flow_declare(gateway.flows[IN],
+                              &(parcel_queue_spec){queue, .depth = gateway.depth}, &crossing->queue,
+                              gateway.timeout_ms, &error),
           &error);
     if (gateway.group)
         check(parcel_flow_join(crossing->queue, gateway.group, gateway.timeout_ms, &error), &error);
@@ -130,8 +134,9 @@ static void open_crossing(struct crossing *crossing, char *output)
 
 static void take_flags(int argc, char **argv)
 {
-    const char **texts[] = {&gateway.flow,  &gateway.options[0], &gateway.options[1], &gateway.name,
-                            &gateway.group, &gateway.store,      &gateway.key_file};
+    const char **texts[] = {&gateway.flow,    &gateway.options[IN], &gateway.options[OUT],
+                            &gateway.name,    &gateway.group,       &gateway.store,
+                            &gateway.key_file};
     static const struct option flags[] = {{"flow", required_argument, NULL, 0},
                                           {"in", required_argument, NULL, 1},
                                           {"out", required_argument, NULL, 2},
@@ -159,7 +164,7 @@ static void take_flags(int argc, char **argv)
         else
             usage_exit(usage, flag == 'h');
     }
-    if (!gateway.flow || !gateway.options[0] || optind == argc)
+    if (!gateway.flow || !gateway.options[IN] || optind == argc)
         tool_fail(STATUS_USAGE, "it needs --flow, --in and a queue: see --help");
 }
 

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "boot/ticket.h"
 #include "command_line.h"
+#include "service.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -18,6 +19,7 @@ static const char usage[] =
     "\n"
     "  key                        print a new random access key\n"
     "  serve [ADDRESS]            print the address, and serve until SIGTERM or SIGINT\n"
+    "                             default: --store, PARCEL_STORE, or else 127.0.0.1:0\n"
     "  set KEY VALUE              a VALUE of - is standard input\n"
     "  get KEY                    print the value as it is\n"
     "  add KEY NUMBER             print the sum\n"
@@ -30,11 +32,11 @@ static const char usage[] =
     "\n"
     "  --store ADDRESS   host:port, a UNIX socket's path, or @name; default: PARCEL_STORE\n"
     "  --key-file FILE   holds the access key; default: the key in PARCEL_KEY\n"
-    "  --timeout T       such as 30, 500ms or 10min; default: 30 s, and none for watch\n"
+    "  --timeout T       such as 30, 500ms or 10min; default: 30 s, and none once watching\n"
     "  --capacity SIZE   for serve: the most that it holds; default: 1 GiB\n"
     "\n"
-    "The exit status is 1 for an absent or differing key, 3 for a time-out, and 4 for other "
-    "errors.\n";
+    "The exit status is 1 for an absent or differing key, 2 for a wrong command line, 3 for a\n"
+    "time-out, and 4 for other errors. A watch that reaches its --timeout exits with 0.\n";
 
 enum { STATUS_NO = 1, STATUS_LATE = 3, STATUS_FAILED = 4 };
 
@@ -66,8 +68,9 @@ static int make_key(char **words, int count)
 static int serve(char **words, int count)
 {
     const char *given = count > 0 ? words[0] : tool.address;
-    const char *address =
-        given || getenv("PARCEL_STORE") ? store_address_or_exit(given) : "127.0.0.1:0";
+    const char *address = given || variable_unless_blank("PARCEL_STORE")
+                              ? store_address_or_exit(given)
+                              : "127.0.0.1:0";
     struct rlimit files;
     sigset_t endings = block_endings();
     if (getrlimit(RLIMIT_NOFILE, &files) == 0)

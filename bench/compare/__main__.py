@@ -1,7 +1,7 @@
 """Races libparcel against UCX, Open MPI, MPICH, bare libfabric and the hardware.
 
 The contenders take turns, so that the machine's drift falls on all. Each ratio is the median over
-the turns of libparcel's figure divided by that of the best rival in the same turn.
+the turns of libparcel's figure divided by that, in the same turn, of the rival with the best median.
 """
 
 import argparse
@@ -40,6 +40,8 @@ def main() -> None:
     known = list(dict.fromkeys(race.group for race in races))
     if arguments.turns < 2 or not set(arguments.groups) <= set(known):
         parser.error(f"--turns must be at least 2, and the groups are {', '.join(known)}")
+    if arguments.match and arguments.write:
+        parser.error("--write replaces whole tables, so it cannot go with --match")
 
     for group in arguments.groups or known:
         chosen = [race for race in races if race.group == group and arguments.match in race.title]

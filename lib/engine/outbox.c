@@ -24,6 +24,8 @@ void outbox_init(struct stream *stream)
     outbox->packet_limit = stream->rail->link->traits.packet_size;
     if (stream->peer->rail == RAIL_FABRIC)
         outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
+    outbox->direct_limit = min_u64(min_u64(outbox->packet_limit, OUTBOX_DIRECT_SIZE),
+                                   stream->rail->link->traits.inject_size);
 }
 
 size_t outbox_record_limit(const struct stream *stream)
@@ -383,14 +385,9 @@ bool outbox_would_batch(const struct stream *stream, size_t record_size,
            HEADER_SIZE + 2 * record_size <= stream->rail->link->traits.batch_size;
 }
 
-static size_t direct_capacity(const struct stream *stream)
-{
-    return min_u64(stream->rail->link->traits.inject_size, OUTBOX_DIRECT_SIZE);
-}
-
 bool outbox_may_inject(const struct stream *stream, size_t record_size, enum outbox_urgency urgency)
 {
-    return HEADER_SIZE + record_size <= direct_capacity(stream) &&
+    return HEADER_SIZE + record_size <= stream->outbox.direct_limit &&
            list_empty(&stream->outbox.queue) && leaves_at_once(stream, urgency) &&
            credit_allows(&stream->credit, wire_charge((uint32_t)record_size, 1));
 }
@@ -399,7 +396,7 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
 {
     struct outbox *outbox = &stream->outbox;
     size_t size = HEADER_SIZE + record_size;
-    size_t notes = stamp(stream, bytes, size, direct_capacity(stream), 1);
+    size_t notes = stamp(stream, bytes, size, stream->outbox.direct_limit, 1);
     if (inject(stream, bytes, size + notes * NOTE_SIZE) < 0)
         return false;
     take_as_sent(stream, wire_charge((uint32_t)record_size, 1), notes);

@@ -42,7 +42,7 @@ struct outbox {
     uint64_t busy_pass;      /* the pass in which a parcel last left */
     struct list queue, failed;
     size_t batch_size; /* follows the traffic, so that light streams hold little memory */
-    size_t packet_limit;
+    size_t packet_limit, direct_limit;
 
     struct wire_note *notes;
     size_t first_note, note_count, notes_promised, note_capacity;

@@ -13,6 +13,9 @@ enum {
     PARTS_PER_TIMING = 7,
     MOST_WIDE_RINGS = 4, /* with more busy peers, the narrow ones together outgrow the cache */
 };
+#ifndef MADV_POPULATE_WRITE /* before glibc 2.35; a kernel before 5.14 refuses it harmlessly */
+#define MADV_POPULATE_WRITE 23
+#endif
 #define WORTH_A_WIDE_RING KIB
 #define BYTES_PER_TURN (16 * KIB)
 
@@ -264,7 +267,8 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
 {
     uint64_t mark = 0;
     /* More at once would push the first out of the cache before it is handled. */
-    for (size_t bytes = 0; event < end && (mark = next_mark(inbound)) != 0; bytes += mark >> 32) {
+    for (size_t bytes = 0; event < end && (mark = next_mark(inbound)) != 0;
+         bytes += min_u64(mark >> 32, PART_SIZE)) {
         if (bytes >= BYTES_PER_TURN ||
             (unlikely(!local->spare) && !inbound->filling && !add_buffer(local)))
             break;

@@ -64,6 +64,7 @@ static const struct ofi_profile profiles[] = {
      .receive_buffers = 128,
      .cannot_forget_peers = true,
      .has_fixed_packets = true,
+     .is_wrecked_by_a_failed_enable = true, /* it may be under rxm */
      .wants_event_queue = true},
 };
 

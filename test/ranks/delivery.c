@@ -174,6 +174,21 @@ SCENARIO(smallest_settings_still_deliver)
     CHECK(counter("pool_misses") > 0);
 }
 
+/* Each is alone, so that it can go straight to the link. */
+SCENARIO(lone_parcels_fit_the_receivers_smaller_packets)
+{
+    static unsigned char bytes[4 * KIB];
+    create(rank == 1 ? "packet_size=256" : "stall_timeout=5s");
+    OK(parcel_on(port, WHOLE, count_parcel, &checked));
+    start();
+    for (size_t size = 64; rank == 0 && size <= sizeof bytes; size += 64) {
+        post((parcel_message){1, WHOLE, .flags = PARCEL_NOW, .body = bytes, .body_size = size});
+        OK(parcel_flush(port, 1, PATIENCE_MS, &error));
+    }
+    drain();
+    CHECK_EQUAL(checked, rank == 1 ? sizeof bytes / 64 : 0);
+}
+
 /* Soft-RoCE's largest message is 8 MiB. */
 SCENARIO(parcels_above_the_providers_limit)
 {

@@ -97,6 +97,7 @@ Test(parcel_flow, tools_explain_a_bad_command_line)
            "--in cannot be \"tcp\"");
 }
 
+SCENARIO_TEST(lost_store, items_go_on_without_the_store, 2)
 SCENARIO_TEST(one_member, groups_follow_their_policies, 1)
 SCENARIO_TEST(one_member, close_after_an_abort_waits_for_a_running_handler, 1)
 SCENARIO_TEST(one_member, mistakes_get_clear_errors, 1)

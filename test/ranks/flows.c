@@ -376,6 +376,40 @@ SCENARIO(lost_members_items_are_redelivered_or_failed)
     printf("survived\n");
 }
 
+/* Rank 0 serves a store of its own, so that it can take it away. */
+SCENARIO(items_go_on_without_the_store)
+{
+    char address[4096];
+    snprintf(address, sizeof address, "%s/store", getenv("TEST_DIRECTORY"));
+    create_service("");
+    start();
+    OK(rank == 0 ? parcel_store_serve(address, "key", 0, &store, &error)
+                 : parcel_store_connect(address, "key", &store, PATIENCE_MS, &error));
+    OK(parcel_flow_open(port, store, "test", queue_names[rank], &flow, PATIENCE_MS, &error));
+    parcel_queue *queue = rank == 1 ? declare((parcel_queue_spec){"q", .depth = 4}) : NULL;
+    barrier();
+    bind_route("r", "out", "q", NULL);
+    parcel_output *output = rank == 0 ? output_named("out", NULL) : NULL;
+    barrier();
+    parcel_store_close(store, 0, NULL);
+    barrier();
+    FAILS(parcel_flow_unbind(flow, "r", PATIENCE_MS, &error), PARCEL_ESTORE, NULL);
+    if (rank == 0) {
+        send_keys(output, 0, 101);
+        flush();
+        CHECK(failed == 1 && last_failure.code == PARCEL_EPEER &&
+              strstr(last_failure.text, "enough"));
+    } else {
+        for (int i = 0; i < 100; i++)
+            parcel_flow_finish(pop(queue), NULL);
+        parcel_item *last = pop(queue);
+        FAILS(parcel_flow_abort(flow, "enough", &error), PARCEL_ESTORE, NULL);
+        parcel_flow_finish(last, NULL);
+    }
+    barrier();
+    parcel_flow_close(flow, PATIENCE_MS, NULL);
+}
+
 static atomic_bool is_computing;
 
 static void compute(parcel_item *item, void *arg)

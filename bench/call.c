@@ -1,6 +1,6 @@
 /* call: rank 0 calls rank 1, which replies with as many bytes. One call at a time gives the
- * latency, and many at a time the rate. Payloads are bodies, copied into the receiver's own buffer.
- */
+ * latency, and many at a time the rate. Payloads are bodies, copied into the
+ * receiver's own buffer. */
 #include "bench.h"
 
 #include "base/clock.h"

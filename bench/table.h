@@ -1,6 +1,6 @@
 /* The table of the updates test, in the manner of HPCC RandomAccess. Each rank owns a part of one
- * table, and makes a stream of random words, each of which is XORed into the entry that it names.
- */
+ * table, and makes a stream of random words, each of which is XORed into the entry
+ * that it names. */
 #pragma once
 
 #include "command_line.h"
@@ -39,8 +39,8 @@ static inline void table_apply(const struct table *table, uint64_t word)
     table->entries[word & ((1U << TABLE_BITS) - 1)] ^= word;
 }
 
-/* Replays every rank's stream here, which clears the table only if each update came exactly once.
- */
+/* Replays every rank's stream here, which clears the table only if each update
+ * came exactly once. */
 static inline void table_verify(const struct table *table, uint64_t steps)
 {
     uint64_t left = 0;

@@ -122,8 +122,8 @@ static void rank_ended(struct job *job, unsigned rank, int how)
         job->status = status;
 }
 
-/* `first` is 0, or the child whose end was signalled: it died before those that may have followed.
- */
+/* `first` is 0, or the child whose end was signalled: it died before those that
+ * may have followed. */
 static void reap(struct job *job, pid_t first)
 {
     int how;

@@ -61,8 +61,8 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
 
 /* ---- Queues ---- */
 
-/* The item is yours until parcel_flow_finish. Those of one producer come one at a time, in order.
- */
+/* The item is yours until parcel_flow_finish. Those of one producer come one at a
+ * time, in order. */
 typedef void parcel_item_handler(parcel_item *item, void *arg);
 
 typedef struct parcel_queue_spec {

@@ -128,8 +128,8 @@ int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
 int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Fails all of this port's work with EABORTED, now and from now on, wakes every waiter, and tells
- * the peers `reason`. Completions run in the next progress, or in parcel_close, which must follow.
- */
+ * the peers `reason`. Completions run in the next progress, or in parcel_close,
+ * which must follow. */
 void parcel_abort(parcel_port *port, const char *reason);
 
 /* This port's rank, and the number of ranks. Both are 0 before start. */
@@ -260,8 +260,8 @@ int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
 parcel *parcel_keep(parcel *p);
 
 /* Gives back a kept parcel's credit, declines its unfetched chunks, and fails its caller if it is
- * an unanswered call. Its memory stays yours until parcel_release, even after the port has closed.
- */
+ * an unanswered call. Its memory stays yours until parcel_release, even after the
+ * port has closed. */
 void parcel_detach(parcel *kept);
 
 /* Ends a handle from parcel_keep. NULL is ignored. */

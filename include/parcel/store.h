@@ -65,8 +65,8 @@ int parcel_store_close(parcel_store *store, int timeout_ms, parcel_error *error)
 int parcel_store_set(parcel_store *store, const char *key, const void *value, size_t size,
                      int timeout_ms, parcel_error *error);
 
-/* Sets a key that is deleted when this connection ends. Fails with EEXIST if it is there already.
- */
+/* Sets a key that is deleted when this connection ends. Fails with EEXIST if it
+ * is there already. */
 int parcel_store_claim(parcel_store *store, const char *key, const void *value, size_t size,
                        int timeout_ms, parcel_error *error);
 

@@ -1,4 +1,4 @@
-/* Parses, prints and listens at addresses. */
+/* Addresses, and the sockets made for them. */
 #include "base/net.h"
 
 #include "base/error.h"
@@ -6,6 +6,7 @@
 #include "base/text.h"
 
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <string.h>
 
 int net_parse(const char *text, union net_address *address, parcel_error *error)
@@ -125,4 +126,16 @@ int net_listen(struct sockaddr *address, socklen_t size)
     /* Those connections must allow it too; but not before now, or two could draw one port. */
     switch_option(listener, SOL_SOCKET, SO_REUSEADDR, true);
     return listener;
+}
+
+/* A UNIX socket refuses the TCP options, and needs none. */
+void net_keep_alive(int socket)
+{
+    static const int options[][3] = {{SOL_SOCKET, SO_KEEPALIVE, 1},
+                                     {IPPROTO_TCP, TCP_NODELAY, 1},
+                                     {IPPROTO_TCP, TCP_KEEPIDLE, 10},
+                                     {IPPROTO_TCP, TCP_KEEPINTVL, 5},
+                                     {IPPROTO_TCP, TCP_KEEPCNT, 4}};
+    for (size_t i = 0; i < count_of(options); i++)
+        setsockopt(socket, options[i][0], options[i][1], &options[i][2], sizeof(int));
 }

@@ -29,3 +29,5 @@ bool net_route_to(const union net_address *far, union net_address *own);
 bool net_is_own(const union net_address *address);
 /* A non-blocking listener of any family; or -1, with errno set. A port of 0 is filled in. */
 int net_listen(struct sockaddr *address, socklen_t size);
+/* Has the kernel notice within half a minute that the other host has gone. */
+void net_keep_alive(int socket);

@@ -1,5 +1,5 @@
-/* Numbers, sizes and durations as people type and read them. Parsers ignore case and outer space.
- */
+/* Numbers, sizes and durations as people type and read them. Parsers ignore case
+ * and outer space. */
 #pragma once
 
 #include <stdbool.h>

@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/host.h"
-#include "base/text.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -135,8 +134,8 @@ static int survey(struct job *job, parcel_error *error)
     union net_address seen_from_afar = {.v6 = {0}};
     status = get_fixed(job, SPREAD, &seen_from_afar, sizeof seen_from_afar, error);
     job->spans_hosts = status == 0;
-    /* Beside the store any interface leads to it, so the one that ranks elsewhere came by is used.
-     */
+    /* Beside the store any interface leads to it, so the one that ranks elsewhere came
+     * by is used. */
     if (job->spans_hosts && !(home == host_place() && net_route_to(&seen_from_afar, &job->address)))
         net_route_to(&store, &job->address);
     return status == PARCEL_ENOENT ? 0 : status;

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "engine/completion.h"
+#include "engine/posting.h"
 #include "engine/stream.h"
 
 #include <inttypes.h>
@@ -79,15 +80,15 @@ static int start(struct lane *lane, const parcel_message *request, struct call_t
     struct call *call = call_create(stream, request, terms);
     if (!call)
         return fail_plainly(error, PARCEL_ENOMEM);
-    status = call->id ? sender_post_on(stream, request, call->id, error)
+    status = call->id ? post_on_stream(stream, request, call->id, error)
                       : fail_plainly(error, PARCEL_ENOMEM);
     if (status < 0) {
         withdraw(call);
         finish(call, status);
         return status;
     }
-    /* Only now, since sending may have left the lock; and the request need not wait for the clock.
-     */
+    /* Only now, since sending may have left the lock; and the request need not wait
+     * for the clock. */
     list_append(&stream->calls, &call->in_stream);
     struct engine_host *host = lane->engine->host;
     if (terms.deadline_ms >= 0)

@@ -7,7 +7,6 @@
 
 #include "base/ids.h"
 #include "base/timers.h"
-#include "wire/format.h"
 
 #include <parcel/parcel.h>
 

@@ -1,10 +1,8 @@
 /* The end of an operation that borrowed the user's buffers: one outcome, and one release.
  *
- *                  settle                     let_go
- *   UNDER_WAY  ------------->  SETTLED  ------------------>  OVER      (or in the other order)
- *                        (`done` runs now if it is a         (`done` if it has not run, then
- *                         failure and there is a `release`)   `release`; the block is freed)
- */
+ * It waits to be `settled` and for `buffers_free`, in either order. A failure's `done` runs as soon
+ * as it is settled if there is a `release`. Otherwise `done` waits for both, and `release` follows
+ * it. Then the block is freed. */
 #pragma once
 
 #include "base/list.h"
@@ -27,7 +25,8 @@ struct completion {
     int status;
     uint8_t kind;
     bool settled, buffers_free;
-    bool reported, queued, last_run;
+    bool queued, last_run; /* for a run of its callbacks, and whether that run frees it */
+    bool reported;         /* `done` has run */
 };
 
 static inline bool completion_is_wanted(const parcel_completion *callbacks)

@@ -7,7 +7,6 @@
 #include "engine/lane.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 void engine_init(struct engine *engine, struct engine_host *host)
 {

@@ -1,8 +1,8 @@
 /* The engine: a port's protocol state, with no threads, sleeping or providers of its own.
  *
- * A parcel goes   sender.c -> outbox.c -> a link -> inbox.c -> receiver.c -> its handler,
- * and through arrival.c and reader.c if some of it was left at the sender. lane.c drives them all.
- * Nothing here blocks, so the simulator runs it just as a port does. */
+ * A parcel goes   posting.c -> outbox.c -> a link -> inbox.c -> receiver.c -> its handler,
+ * and through sender.c, arrival.c and reader.c if some of it is left at the sender. lane.c drives
+ * them all. Nothing here blocks, so the simulator runs it just as a port does. */
 #pragma once
 
 #include "base/counters.h"

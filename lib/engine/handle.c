@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "engine/arrival.h"
 #include "engine/completion.h"
+#include "engine/posting.h"
 #include "engine/stream.h"
 
 /* A parcel_fetch under way; its ranges follow. */
@@ -185,7 +186,7 @@ static int send_reply(parcel *request, const parcel_message *reply, parcel_error
     /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
     request->call = 0;
     stream_hold(stream);
-    status = sender_post_on(replies, reply, call, error);
+    status = post_on_stream(replies, reply, call, error);
     if (status == 0)
         outbox_forgo_note(stream);
     else if (request->stream)

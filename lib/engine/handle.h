@@ -3,6 +3,6 @@
 
 struct lane;
 
-/* Cuts the lane's kept parcels loose from it, so that they can be released after the port is gone.
- */
+/* Cuts the lane's kept parcels loose from it, so that they can be released after the
+ * port is gone. */
 void handles_orphan(struct lane *lane);

@@ -3,8 +3,6 @@
 
 #include "engine/stream.h"
 
-#include <inttypes.h>
-
 /* A copy's bytes follow its link_packet. A packet's `owner` is its rail, or NULL for a copy. */
 #define COPY_OFFSET round_up(sizeof(struct link_packet), WIRE_ALIGNMENT)
 

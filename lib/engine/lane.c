@@ -18,8 +18,8 @@ enum {
     PASSES_PER_UNUSED_POLL = 4096,
 };
 /* A poll of the network can be a system call, which takes as long as several local round trips. So
- * while the local link is busy and the network is not, the network waits this long between polls.
- */
+ * while the local link is busy and the network is not, the network waits this
+ * long between polls. */
 #define FABRIC_PAUSE (2 * MICROSECOND)
 
 _Thread_local bool inside_callback;
@@ -144,15 +144,22 @@ __attribute__((always_inline)) static inline bool poll_rail(struct rail *rail)
     return count > 0;
 }
 
+static bool is_fabric_due(const struct lane *lane, bool pauses)
+{
+    struct engine *engine = lane->engine;
+    if (lane->clock_is_stale)
+        return true;
+    /* Even a fabric that no peer uses must turn strangers away, or it would keep us awake. */
+    if (!atomic_load_explicit(&engine->peers.need_fabric, memory_order_relaxed))
+        return lane->pass % PASSES_PER_UNUSED_POLL == 0;
+    return !pauses || engine->host->now(engine->host) >= lane->fabric_due_at;
+}
+
 static void poll_fabric_beside_local(struct lane *lane)
 {
     struct engine *engine = lane->engine;
     bool pauses = lane->pass < lane->local_busy_until;
-    /* Even a fabric that no peer uses must turn strangers away, or it would keep us awake. */
-    if (!atomic_load_explicit(&engine->peers.need_fabric, memory_order_relaxed)
-            ? !lane->clock_is_stale && lane->pass % PASSES_PER_UNUSED_POLL != 0
-            : pauses && !lane->clock_is_stale &&
-                  engine->host->now(engine->host) < lane->fabric_due_at)
+    if (!is_fabric_due(lane, pauses))
         return;
     bool had_any = poll_rail(&lane->rails[RAIL_FABRIC]);
     lane->fabric_due_at = pauses && !had_any ? engine->host->now(engine->host) + FABRIC_PAUSE : 0;
@@ -267,6 +274,7 @@ void lane_allow_lingering(struct lane *lane)
 
 bool lane_arm(struct lane *lane, struct rest *rest)
 {
+    assert(biased_lock_seems_held(&lane->lock));
     if (has_work(lane))
         return false;
     lane->clock_is_stale = true;

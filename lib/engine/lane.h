@@ -53,8 +53,8 @@ struct lane {
     size_t window_growth; /* receive budget left for widening windows */
     struct list streams;
     struct list kept; /* arrivals that the user has handles to */
-    struct peer
-        *unflushed; /* held: a peer whose end, with parcels unhandled, no flush has reported */
+    /* Held: a peer whose end, with parcels unhandled, no flush has reported. */
+    struct peer *unflushed;
     struct counters counters;
 };
 
@@ -121,8 +121,8 @@ static inline void lane_note_progress(struct lane *lane)
     atomic_store_explicit(&lane->progress, lane_progress_mark(lane) + 1, memory_order_release);
 }
 
-/* For a change that a barrier, drain or parting may be waiting for, and that no packet need follow.
- */
+/* For a change that a barrier, drain or parting may be waiting for, and that no
+ * packet need follow. */
 static inline void lane_nudge_collectives(struct lane *lane)
 {
     if (atomic_load_explicit(&lane->engine->gatherings, memory_order_relaxed) > 0)

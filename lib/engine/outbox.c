@@ -50,7 +50,6 @@ static struct packet *packet_create(struct stream *stream, size_t capacity)
     *packet = (struct packet){.bytes = bytes,
                               .size = HEADER_SIZE,
                               .capacity = (uint32_t)capacity,
-
                               .stream = stream,
                               .posted.ended = packet_ended};
     list_init(&packet->in_outbox);
@@ -106,8 +105,8 @@ static void packet_ended(struct posted *posted, int status)
 {
     struct packet *packet = container_of(posted, struct packet, posted);
     struct stream *stream = packet->stream;
-    if (status < 0 && peer_lives(stream->peer) && ++packet->attempts == RAIL_ATTEMPTS)
-        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    if (status < 0)
+        stream_note_link_error(stream, &packet->attempts);
     if (status == 0 || !peer_lives(stream->peer)) {
         packet_destroy(packet);
         return;

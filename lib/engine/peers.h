@@ -16,8 +16,8 @@ enum { MAX_PEER_SLOTS = 1 << 24 };
 /* All that a peer costs until it is contacted. */
 struct peer {
     parcel_peer id; /* a slot in the directory, and above it a generation, which is 0 for ranks */
-    atomic_int
-        status; /* 0 while it lives, and then for good the code that its operations end with */
+    /* 0 while it lives, and then for good the code that its operations end with. */
+    atomic_int status;
     uint32_t our_slot; /* where its directory has us */
     uint64_t token;
     uint64_t max_parcel;
@@ -82,8 +82,8 @@ void peer_drop(struct engine *engine, struct peer *peer);
 /* Has the host watch the peer from now on. */
 void peer_contact(struct engine *engine, struct peer *peer);
 
-/* These end a peer, which the caller holds, once. Each lane ends its work with it on its next pass.
- */
+/* These end a peer, which the caller holds, once. Each lane ends its work with it on
+ * its next pass. */
 void peer_fail(struct engine *engine, struct peer *peer, const char *format, ...) PRINTF_LIKE(3, 4);
 void peer_leave(struct engine *engine, struct peer *peer);
 /* Ends every living peer with ECLOSED or EABORTED, and with no event. */

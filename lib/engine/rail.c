@@ -128,8 +128,8 @@ int rail_add_arena(struct rail *rail, const void *block)
     uint64_t bit = pool_arena_bit(rail->lane->cache.pool, block);
     if (covering(rail, block, 1, LINK_SOURCE))
         return 0;
-    /* A refusal is slow and likely to repeat, so such an arena is used like the heap from then on.
-     */
+    /* A refusal is slow and likely to repeat, so such an arena is used like the heap
+     * from then on. */
     if (rail->refused_arenas & bit)
         return PARCEL_ENOMEM;
     int status = rail_add_region(rail, arena.base, arena.size, LINK_SOURCE | LINK_TARGET);

@@ -41,8 +41,8 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
     stream_schedule_transmit(stream);
 }
 
-/* Until the stream is buried, a lost peer's fetches wait: burial tells them that they are doomed.
- */
+/* Until the stream is buried, a lost peer's fetches wait: burial tells them that
+ * they are doomed. */
 static void end_finished_fetches(struct stream *stream)
 {
     struct reader *reader = &stream->reader;
@@ -101,8 +101,8 @@ static void read_ended(struct posted *posted, int status)
 {
     struct read *read = container_of(posted, struct read, posted);
     struct stream *stream = read->stream;
-    if (status < 0 && peer_lives(stream->peer) && ++read->attempts == RAIL_ATTEMPTS)
-        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    if (status < 0)
+        stream_note_link_error(stream, &read->attempts);
     if (status < 0 && !stream->buried) {
         lane_count(stream->lane, RETRIES, 1);
         list_append(&stream->reader.failed, &read->in_reader);

@@ -163,8 +163,8 @@ static inline void pay_for(struct stream *stream, uint64_t records)
     *paid -= (uint32_t)records;
 }
 
-/* The fast path: runs the packet's plain records with the lock left once. False if there are none.
- */
+/* The fast path: runs the packet's plain records with the lock left once. False if
+ * there are none. */
 static bool handle_plain_run(struct stream *stream)
 {
     const struct actions *actions = &stream->lane->engine->actions;
@@ -257,8 +257,8 @@ static void advance_waiting(struct stream *stream)
     while (!list_empty(&receiver->waiting)) {
         struct arrival *arrival = container_of(receiver->waiting.next, struct arrival, in_waiting);
         if (arrival->state == ARRIVAL_WANTS_MEMORY) {
-            /* An earlier parcel's handler may yet add the action, so only the first is sent back.
-             */
+            /* An earlier parcel's handler may yet add the action, so only the first
+             * is sent back. */
             const struct action *action =
                 receiver_action_for(stream, arrival->parcel.action, arrival->tags.call);
             if (!action && arrival != first_in_queue(receiver))

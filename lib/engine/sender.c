@@ -7,8 +7,6 @@
 #include "engine/stream.h"
 #include "wire/layout.h"
 
-#include <inttypes.h>
-
 enum { AWAITS_NOTE = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
 
 /* One block: this struct, and then the three arrays. */
@@ -16,7 +14,6 @@ struct send {
     struct completion completion;
     struct list in_stream;
     unsigned awaits;
-    uint64_t call;
     uint64_t id; /* while it awaits a note */
     struct loan loan;
     unsigned char *staging; /* a spilled manifest, then copies of pieces that were not lent */
@@ -55,7 +52,7 @@ static void release_resources(struct send *send)
     lane_count_transfer(stream->lane, false);
 }
 
-/* Every transition happens here. */
+/* Every wait ends here. `what` is 0 for a send that never had to wait. */
 static void stop_awaiting(struct send *send, unsigned what, int status)
 {
     send->awaits &= ~what;
@@ -165,17 +162,6 @@ static int make_seal(struct stream *stream)
     return 0;
 }
 
-static bool lends_buffers(const parcel_message *message)
-{
-    return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
-}
-
-static bool needs_note(const parcel_message *message, const struct wire_plan *plan)
-{
-    return completion_is_wanted(&message->completion) || plan->remote_count > 0 ||
-           plan->flags & WIRE_SPILLED;
-}
-
 static size_t staging_size(const parcel_message *message, const struct wire_plan *plan)
 {
     return (plan->flags & WIRE_SPILLED ? plan->manifest_size : 0) +
@@ -231,16 +217,6 @@ static void fill_staging(struct send *send, const parcel_message *message,
 }
 
 /* ---- Accepting a parcel ---- */
-
-static enum outbox_urgency urgency_of(const parcel_message *message)
-{
-    return message->flags & PARCEL_NOW ? OUTBOX_NOW : OUTBOX_BATCH;
-}
-
-static int explain_refusal(int status, parcel_error *error)
-{
-    return status == PARCEL_EAGAIN ? status : fail_plainly(error, status);
-}
 
 static int send_create(struct stream *stream, const parcel_message *message,
                        const struct wire_plan *plan, struct send **created)
@@ -301,7 +277,8 @@ static int prepare(struct send *send, const parcel_message *message, const struc
     return peer_lives(stream->peer) ? 0 : stream_explain_end(stream, error);
 }
 
-static int enqueue(struct send *send, const parcel_message *message, struct wire_plan *plan)
+static int enqueue(struct send *send, const parcel_message *message, uint64_t call,
+                   struct wire_plan *plan)
 {
     struct stream *stream = send->completion.stream;
     struct engine *engine = stream->lane->engine;
@@ -323,7 +300,7 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
         return status;
 
     struct wire_arrangement arranged = {
-        .tags = {send->id, send->call}, .seal = stream->sender.seal, .remote = send->remote};
+        .tags = {send->id, call}, .seal = stream->sender.seal, .remote = send->remote};
     if (plan->flags & WIRE_SPILLED)
         arranged.manifest = extent_of(send->pins[0], send->staging, plan->manifest_size);
     size_t written = wire_write_record(record, plan, message, &arranged);
@@ -341,230 +318,19 @@ static int enqueue(struct send *send, const parcel_message *message, struct wire
     return 0;
 }
 
-static int post_followed(struct stream *stream, const parcel_message *message, uint64_t call,
-                         struct wire_plan *plan, parcel_error *error)
+int sender_follow(struct stream *stream, const parcel_message *message, uint64_t call,
+                  struct wire_plan *plan, parcel_error *error)
 {
     struct send *send = NULL;
     int status = send_create(stream, message, plan, &send);
     if (!send)
-        return explain_refusal(status, error);
-    send->call = call;
+        return sender_explain_refusal(status, error);
     if (status < 0)
-        explain_refusal(status, error);
+        sender_explain_refusal(status, error);
     else if ((status = prepare(send, message, plan, error)) == 0 &&
-             (status = enqueue(send, message, plan)) < 0)
+             (status = enqueue(send, message, call, plan)) < 0)
         fail_plainly(error, status);
     if (status < 0)
         stop_awaiting(send, 0, status);
-    return status;
-}
-
-static int post_copied(struct stream *stream, const parcel_message *message, uint64_t call,
-                       const struct wire_plan *plan, parcel_error *error)
-{
-    unsigned char *record = NULL;
-    int status = outbox_reserve(stream, plan->record_size, plan->record_size, NULL, &record);
-    if (status < 0)
-        return explain_refusal(status, error);
-    outbox_commit(
-        stream,
-        wire_write_record(record, plan, message, &(struct wire_arrangement){.tags.call = call}),
-        NULL, NULL, urgency_of(message));
-    return 0;
-}
-
-static int check_pieces(const struct stream *stream, const parcel_message *message,
-                        parcel_error *error)
-{
-    uint64_t allowed = stream->peer->max_parcel;
-    if (message->chunk_count > WIRE_MAX_CHUNKS || (message->chunk_count > 0 && !message->chunks))
-        return fail(error, PARCEL_EINVAL,
-                    "a parcel needs an array of its chunks, and may have %d at most",
-                    WIRE_MAX_CHUNKS);
-    for (size_t piece = 0; piece <= message->chunk_count; piece++) {
-        parcel_chunk bytes = wire_piece(message, piece);
-        if ((!bytes.data && bytes.size > 0) || bytes.reserved[0] || bytes.reserved[1])
-            return fail(error, PARCEL_EINVAL,
-                        "the body or a chunk has a size but no data, or was not zeroed first");
-        if (message->flags & PARCEL_GIVE && bytes.data &&
-            !pool_is_block(stream->lane->cache.pool, bytes.data))
-            return fail(error, PARCEL_EINVAL,
-                        "PARCEL_GIVE needs the body and every chunk to come from parcel_alloc");
-        if (bytes.size > allowed)
-            return fail_peer(error, PARCEL_ETOOBIG, stream->peer->id,
-                             "the parcel is larger than peer %" PRIu64
-                             " accepts: its max_parcel is %s",
-                             stream->peer->id, text_of_size(stream->peer->max_parcel).text);
-        allowed -= bytes.size;
-    }
-    return 0;
-}
-
-static struct wire_plan plan_for(const struct stream *stream, const parcel_message *message,
-                                 bool is_tagged)
-{
-    struct link *link = stream->rail->link;
-    struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk};
-    struct wire_plan plan = wire_plan(message, is_tagged, limits);
-    size_t largest = wire_gather_candidate(&plan, message);
-    size_t size = largest == WIRE_NO_PIECE ? 0 : wire_piece(message, largest).size;
-    if (size > max_u64(limits.small_chunk, WIRE_MIN_RECORD) && link->methods->prefers_read &&
-        link->methods->prefers_read(link, stream->address, size)) {
-        limits.record = plan.record_size - WIRE_ALIGNMENT;
-        return wire_plan(message, is_tagged, limits);
-    }
-    /* A gathered piece ends its packet, which costs more than a copy if others could follow. */
-    if (lends_buffers(message) && size >= link->traits.gather_size &&
-        !outbox_would_batch(stream, plan.record_size, urgency_of(message)))
-        plan.gathered = largest;
-    return plan;
-}
-
-static int post_on(struct stream *stream, const parcel_message *message, uint64_t call,
-                   parcel_error *error)
-{
-    int status = check_pieces(stream, message, error);
-    if (status < 0)
-        return status;
-    struct wire_plan plan =
-        plan_for(stream, message, call || completion_is_wanted(&message->completion));
-    return lends_buffers(message) || needs_note(message, &plan)
-               ? post_followed(stream, message, call, &plan, error)
-               : post_copied(stream, message, call, &plan, error);
-}
-
-static inline bool takes_plain(const struct stream *stream, const void *body, size_t size)
-{
-    return likely(stream && peer_lives(stream->peer) && size <= stream->peer->max_parcel &&
-                  (body || size == 0));
-}
-
-/* The fastest path, for a copied body with no chunks: into the open packet. */
-static inline bool append_plain(struct stream *stream, parcel_action action, const void *body,
-                                size_t size)
-{
-    unsigned char *record = outbox_append(&stream->outbox, wire_plain_size(size));
-    if (record)
-        wire_write_plain(record, action, body, size);
-    return record != NULL;
-}
-
-/* The next fastest: from the stack straight to the link. */
-__attribute__((flatten)) static bool inject_plain(struct stream *stream, parcel_action action,
-                                                  const void *body, size_t size,
-                                                  enum outbox_urgency urgency)
-{
-    union direct_packet packet;
-    if (!outbox_may_inject(stream, wire_plain_size(size), urgency))
-        return false;
-    wire_write_plain(packet.bytes + sizeof packet.header, action, body, size);
-    return outbox_inject(stream, packet.bytes, wire_plain_size(size));
-}
-
-__attribute__((always_inline)) static inline bool post_plain(struct stream *stream,
-                                                             parcel_action action, const void *body,
-                                                             size_t size,
-                                                             enum outbox_urgency urgency)
-{
-    return takes_plain(stream, body, size) &&
-           ((urgency == OUTBOX_BATCH && append_plain(stream, action, body, size)) ||
-            inject_plain(stream, action, body, size, urgency));
-}
-
-static bool is_plain(const parcel_message *message)
-{
-    return message->chunk_count == 0 && !lends_buffers(message);
-}
-
-static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
-{
-    struct stream *stream = NULL;
-    int status = stream_open(lane, message->to, message->channel, STREAM_PARCELS, &stream, error);
-    if (status < 0)
-        return status;
-    /* Credit may be waiting in the link. Without it, a caller that only sends would fill the whole
-     * backlog while the receiver sat idle. */
-    if (outbox_is_held_up(stream)) {
-        lane_poll(lane);
-        outbox_pump_full_packets(stream);
-        if (is_plain(message) && post_plain(stream, message->action, message->body,
-                                            message->body_size, urgency_of(message)))
-            return 0;
-    }
-    return post_on(stream, message, 0, error);
-}
-
-static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)
-{
-    const uint64_t *reserved = message->reserved;
-    if (likely(!(message->flags & ~(PARCEL_NOW | PARCEL_GIVE | allowed)) &&
-               !(reserved[0] | reserved[1] | reserved[2] | reserved[3])))
-        return 0;
-    return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
-}
-
-/* The fast path for small requests and replies. */
-static bool post_tagged(struct stream *stream, const parcel_message *message, uint64_t call)
-{
-    union direct_packet packet;
-    if (!is_plain(message) || !takes_plain(stream, message->body, message->body_size))
-        return false;
-    size_t size = wire_tagged_size(message->body_size);
-    unsigned char *record =
-        urgency_of(message) == OUTBOX_BATCH ? outbox_append(&stream->outbox, size) : NULL;
-    if (!record && !outbox_may_inject(stream, size, urgency_of(message)))
-        return false;
-    wire_write_tagged(record ? record : packet.bytes + sizeof packet.header, message->action,
-                      (struct wire_tags){.call = call}, message->body, message->body_size);
-    return record || outbox_inject(stream, packet.bytes, size);
-}
-
-int sender_post_on(struct stream *stream, const parcel_message *message, uint64_t call,
-                   parcel_error *error)
-{
-    struct lane *lane = stream->lane;
-    int status =
-        check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
-    if (status == 0 && !post_tagged(stream, message, call))
-        status = post_on(stream, message, call, error);
-    lane_count(lane, PARCELS_SENT, status == 0);
-    return status;
-}
-
-int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error)
-{
-    if (check_flags(message, 0, error) < 0)
-        return PARCEL_EINVAL;
-    struct lane *lane = lane_of_channel(engine, message->channel);
-    int status = 0;
-    lane_lock(lane);
-    if (!is_plain(message) ||
-        !post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
-                    message->action, message->body, message->body_size, urgency_of(message)))
-        status = post_slowly(lane, message, error);
-    lane_count(lane, PARCELS_SENT, status == 0);
-    lane_unlock(lane);
-    return status;
-}
-
-/* Apart, so that the fast path needs no room for a message on its stack. */
-__attribute__((noinline)) static int
-send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
-{
-    return post_slowly(
-        lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
-}
-
-int sender_send(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
-                size_t size)
-{
-    struct lane *lane = engine->lanes;
-    int status = 0;
-    lane_lock(lane);
-    if (unlikely(!post_plain(stream_find(lane, to, 0, STREAM_PARCELS), action, body, size,
-                             OUTBOX_BATCH)))
-        status = send_slowly(lane, to, action, body, size);
-    lane_count(lane, PARCELS_SENT, status == 0);
-    lane_unlock(lane);
     return status;
 }

@@ -1,4 +1,4 @@
-/* Accepts parcels, and follows those that need more than a copy into a packet.
+/* Follows the parcels that need more than a copy into a packet.
  *
  * Such a send waits for up to three things, which may come in any order:
  *
@@ -9,12 +9,13 @@
  * The outcome is known once the first is over, and the buffers are free once all are. */
 #pragma once
 
-#include "engine/rail.h"
-#include "wire/format.h"
+#include "base/error.h"
+#include "engine/completion.h"
+#include "engine/outbox.h"
+#include "wire/layout.h"
 
 #include <parcel/parcel.h>
 
-struct engine;
 struct send;
 struct stream;
 
@@ -27,18 +28,33 @@ struct sender {
     struct posted fence;
 };
 
-/* These two take the lane's lock themselves. EAGAIN is too frequent to get a sentence. */
-int sender_send(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
-                size_t size);
-int sender_post(struct engine *engine, const parcel_message *message, parcel_error *error);
-
-/* `call` goes in the record's tags: the id of a request, or of the call that a reply answers. */
-int sender_post_on(struct stream *stream, const parcel_message *message, uint64_t call,
-                   parcel_error *error);
-
 void sender_init(struct sender *sender);
+/* Accepts or refuses a parcel that lends its buffers or needs a note. It may leave the lock. */
+int sender_follow(struct stream *stream, const parcel_message *message, uint64_t call,
+                  struct wire_plan *plan, parcel_error *error);
 /* A WIRE_NOTE_DONE or WIRE_NOTE_NO_ACTION has come. False if it matches no send. */
 bool sender_take_note(struct stream *stream, const struct wire_note *note);
 void sender_tail_left(struct send *send);
 void sender_abandon(struct stream *stream);
 void sender_destroy(struct stream *stream);
+
+static inline bool lends_buffers(const parcel_message *message)
+{
+    return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
+}
+
+static inline bool needs_note(const parcel_message *message, const struct wire_plan *plan)
+{
+    return completion_is_wanted(&message->completion) || plan->remote_count > 0 ||
+           plan->flags & WIRE_SPILLED;
+}
+
+static inline enum outbox_urgency urgency_of(const parcel_message *message)
+{
+    return message->flags & PARCEL_NOW ? OUTBOX_NOW : OUTBOX_BATCH;
+}
+
+static inline int sender_explain_refusal(int status, parcel_error *error)
+{
+    return status == PARCEL_EAGAIN ? status : fail_plainly(error, status);
+}

@@ -72,6 +72,7 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
 {
     struct engine *engine = lane->engine;
     struct rail *rail = &lane->rails[peer->rail];
+    assert(biased_lock_seems_held(&lane->lock));
     if (channel >= peer->channels)
         return fail_peer(error, PARCEL_EINVAL, peer->id,
                          "there is no channel %" PRIu32 " to peer %" PRIu64
@@ -156,6 +157,7 @@ static void bury(struct stream *stream)
 
 void streams_bury_lost(struct lane *lane)
 {
+    assert(biased_lock_seems_held(&lane->lock));
     for (size_t slot = 0; slot < lane->route_count; slot++) {
         struct route *route = lane->routes[slot];
         if (!route || peer_lives(route->peer))
@@ -175,6 +177,12 @@ void stream_reject(struct stream *stream, const char *offence)
     peer_fail(stream->lane->engine, stream->peer, "it sent %s", offence);
 }
 
+void stream_note_link_error(struct stream *stream, unsigned *errors)
+{
+    if (peer_lives(stream->peer) && ++*errors == RAIL_ATTEMPTS)
+        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+}
+
 bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
 {
     if (likely(status == 0)) {
@@ -182,8 +190,8 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
         return true;
     }
     lane_count(stream->lane, status == PARCEL_EAGAIN ? STALLS_LINK : RETRIES, 1);
-    if (status != PARCEL_EAGAIN && ++*refusals == RAIL_ATTEMPTS)
-        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    if (status != PARCEL_EAGAIN)
+        stream_note_link_error(stream, refusals);
     watchdog_watch(stream);
     stream_retry_later(stream);
     return false;

@@ -64,11 +64,13 @@ void streams_bury_lost(struct lane *lane);
 
 /* The peer has broken the protocol; `offence` is a phrase from the parser. */
 void stream_reject(struct stream *stream, const char *offence);
+/* Counts one more of an operation's errors. Too many fail the peer. */
+void stream_note_link_error(struct stream *stream, unsigned *errors);
 /* Takes a post's status. A refusal is tried again on later passes; `refusals` counts the errors in
  * a row, and too many fail the peer. */
 bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals);
-/* Memory or a registration was refused: tries again on later passes, until the watchdog gives up.
- */
+/* Memory or a registration was refused: tries again on later passes, until the
+ * watchdog gives up. */
 void stream_lacks(struct stream *stream, enum shortage shortage);
 
 static inline size_t stream_number(uint32_t channel, enum stream_kind kind)

@@ -100,8 +100,8 @@ void flow_replan(parcel_flow *flow);
 
 /* The rest take the lock themselves, or need none. */
 
-/* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error` may be NULL.
- */
+/* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error`
+ * may be NULL. */
 typedef int flow_attempt(void *arg, parcel_error *error);
 /* Tries under the lock until the time-out, and then once more for the reason. That is EAGAIN, which
  * becomes ETIMEDOUT unless the time-out was 0; or ENOENT, which is waited on too. */

@@ -82,8 +82,8 @@ struct delivery {
     bool is_redelivered;
 };
 
-/* One block: this, its deliveries, its chunks, its body, room for a trailer, and any copied chunks.
- */
+/* One block: this, its deliveries, its chunks, its body, room for a trailer, and
+ * any copied chunks. */
 struct shipment {
     struct list in_flow, in_due;
     parcel_output *output;

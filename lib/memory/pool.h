@@ -30,8 +30,8 @@ struct span {
     size_t size;
 };
 
-/* `most` is rounded down to a power of two, and must be at least a page. NULL if memory is short.
- */
+/* `most` is rounded down to a power of two, and must be at least a page. NULL if
+ * memory is short. */
 struct pool *pool_create(size_t most, bool is_shared);
 /* A detached parcel holds the pool, so that it can outlive its port. */
 void pool_hold(struct pool *pool);

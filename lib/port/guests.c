@@ -5,7 +5,6 @@
 #include "port/port.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 struct visiting {
     const struct engine *engine;
@@ -39,7 +38,7 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
         waiting_aside(&port->waiting, visit_is_over, &visiting, timeout_ms);
     else
         waiting_until(&port->waiting, visit_is_over, &visiting, timeout_ms);
-    status = tethers_end_visit(&port->tethers, visit, peer, error);
+    status = tethers_collect_visit(&port->tethers, visit, peer, error);
     return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
 }
 

@@ -26,8 +26,8 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
     return status;
 }
 
-/* Returns the length of what is not an option, as snprintf does; or -1 if it is not one of those.
- */
+/* Returns the length of what is not an option, as snprintf does; or -1 if it is not
+ * one of those. */
 static int describe(const parcel_port *port, const char *name, char *value, size_t size)
 {
     if (strcasecmp(name, "fabric") == 0)

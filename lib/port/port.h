@@ -58,7 +58,10 @@ bool port_may_use_fabric(const struct options *options);
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);
-/* memory.c. With the port's lock held. */
+
+/* memory.c */
+void port_free_regions(parcel_port *port);
+/* With the port's lock held. */
 int port_register_regions(parcel_port *port, parcel_error *error);
 
 /* sending.c. A parcel or a call, and how to try sending it. */
@@ -78,4 +81,3 @@ int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms
                             parcel_error *error);
 /* The drain and goodbye that come before a close. */
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error);
-void port_free_regions(parcel_port *port);

@@ -1,6 +1,6 @@
 /* The public sending functions, and waiting for room on top of them. */
 #include "base/error.h"
-#include "engine/sender.h"
+#include "engine/posting.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -10,7 +10,7 @@ int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const v
 {
     if (unlikely(!port_is_running(port)))
         return PARCEL_ESTATE;
-    return sender_send(&port->engine, to, action, body, size);
+    return post_body(&port->engine, to, action, body, size);
 }
 
 static bool is_answered(void *arg)
@@ -39,7 +39,7 @@ int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
 
 static int post(struct attempt *attempt)
 {
-    return sender_post(&attempt->port->engine, attempt->message, attempt->error);
+    return post_message(&attempt->port->engine, attempt->message, attempt->error);
 }
 
 int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,

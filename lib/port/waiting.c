@@ -4,8 +4,6 @@
 #include "engine/flush.h"
 #include "port/port.h"
 
-#include <inttypes.h>
-
 /* How long a closing rank waits to hear that its goodbye arrived. Its parent may have gone. */
 enum { COURTESY_MS = 200 };
 

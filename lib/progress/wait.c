@@ -8,8 +8,8 @@
 
 enum {
     IDLE_PASSES_PER_CLOCK_READING = 32,
-    /* A nap is this fraction of the time already spent idle, which bounds the delay that it adds.
-     */
+    /* A nap is this fraction of the time already spent idle, which bounds the delay
+     * that it adds. */
     NAPS_PER_IDLE_TIME = 16,
     SPINS_PER_TRANSFER = 16,
     PASSES_PER_INSISTENCE = 32,

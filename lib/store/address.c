@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "base/text.h"
 
-#include <netinet/tcp.h>
 #include <string.h>
 #include <strings.h>
 
@@ -47,16 +46,4 @@ void store_address_print(const struct store_address *address, char text[STORE_AD
         snprintf(text, STORE_ADDRESS_SIZE, "%s%s", strchr("/.", path[0]) ? "" : "./", path);
     else
         snprintf(text, STORE_ADDRESS_SIZE, "@%s", path + 1);
-}
-
-/* A UNIX socket refuses the TCP options, and needs none. */
-void store_tune_socket(int socket)
-{
-    static const int options[][3] = {{SOL_SOCKET, SO_KEEPALIVE, 1},
-                                     {IPPROTO_TCP, TCP_NODELAY, 1},
-                                     {IPPROTO_TCP, TCP_KEEPIDLE, 10},
-                                     {IPPROTO_TCP, TCP_KEEPINTVL, 5},
-                                     {IPPROTO_TCP, TCP_KEEPCNT, 4}};
-    for (size_t i = 0; i < count_of(options); i++)
-        setsockopt(socket, options[i][0], options[i][1], &options[i][2], sizeof(int));
 }

@@ -19,8 +19,6 @@ struct store_address {
 /* Fails with EINVAL. */
 int store_address_parse(const char *text, struct store_address *address, parcel_error *error);
 void store_address_print(const struct store_address *address, char text[STORE_ADDRESS_SIZE]);
-/* Has the kernel notice within half a minute that the other host has gone. */
-void store_tune_socket(int socket);
 
 static inline bool store_address_is_file(const struct store_address *address)
 {

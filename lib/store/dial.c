@@ -13,9 +13,8 @@
 enum { MOST_ADDRESSES = 16 };
 #define FIRST_PAUSE MILLISECOND
 #define LONGEST_PAUSE (100 * MILLISECOND)
-#define FIRST_TURN                                                                                 \
-    (500 * MILLISECOND) /* for one of several addresses, which may be a black hole                 \
-                         */
+/* For one of several addresses, which may be a black hole. */
+#define FIRST_TURN (500 * MILLISECOND)
 
 static bool await(int socket, short events, uint64_t deadline)
 {
@@ -85,7 +84,7 @@ static int attempt(const struct dialling *dialling, const struct store_address *
     if (dialler < 0)
         return fail_errno(why, errno == EAFNOSUPPORT ? PARCEL_EAGAIN : PARCEL_ESYSTEM,
                           "cannot make a socket");
-    store_tune_socket(dialler);
+    net_keep_alive(dialler);
     int cause = reach(dialler, address, deadline);
     bool has_gone = dialling->was_there && (cause == ECONNREFUSED || cause == ENOENT);
     int status = cause ? fail(why, has_gone ? PARCEL_ESTORE : PARCEL_EAGAIN, "%s",

@@ -4,7 +4,6 @@
 #include "store/client.h"
 #include "store/server.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define TIME_TO_REACH_OWN_STORE (30 * SECOND)

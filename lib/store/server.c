@@ -129,7 +129,7 @@ static void admit(struct store_server *server)
         *client = (struct client){
             .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_stranger = true};
         session_begin(&client->session, &server->keeper);
-        store_tune_socket(socket);
+        net_keep_alive(socket);
         list_append(&server->strangers, &client->in_server);
     }
 }

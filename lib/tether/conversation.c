@@ -5,10 +5,11 @@
 #include "engine/lane.h"
 #include "tether/tether.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+
+static_assert(FRAME_KEY_SIZE == sizeof((struct options *)NULL)->access_key, "a key is sent whole");
 
 static struct engine *engine_of(const struct tether *tether)
 {
@@ -58,7 +59,7 @@ static void refuse(struct tether *tether, const char *why)
     fail(&result, PARCEL_EREFUSED, "the port at %s %s",
          tether->visit ? net_print(&tether->visit->address).text : "", why);
     if (tether->visit)
-        tether_end_visit(tether, &result);
+        tether_report_visit(tether, &result);
     else
         log_line(&engine_of(tether)->log, LOG_LEVEL_WARN, "refused a port that %s", why);
     tether_part(tether, "it refuses a port that %s", why);
@@ -66,11 +67,11 @@ static void refuse(struct tether *tether, const char *why)
 
 /* ---- Handshakes ---- */
 
-/* Guests get a token of their own, and never the incarnation that the job's tokens are made from.
- */
+/* Guests get a token of their own, and never the incarnation that the job's tokens
+ * are made from. */
 static bool send_card(struct tether *tether, struct frame frame, const char *key)
 {
-    size_t key_size = key ? OPTION_TEXT_SIZE : 0;
+    size_t key_size = key ? FRAME_KEY_SIZE : 0;
     size_t size = 0;
     unsigned char *card = engine_write_card(engine_of(tether), &size);
     unsigned char *payload = card ? calloc(1, key_size + size) : NULL;
@@ -97,7 +98,8 @@ void tether_connected(struct tether *tether)
                                    .value = tether->peer->token},
                     NULL);
         tether->state = TETHER_HOLDING;
-    } else if (send_card(tether, (struct frame){.kind = FRAME_JOIN}, tether->tethers->access_key)) {
+    } else if (send_card(tether, (struct frame){.kind = FRAME_JOIN},
+                         tether->tethers->engine->options.access_key)) {
         tether->state = TETHER_JOINING;
     } else {
         tether_cut(tether);
@@ -124,7 +126,8 @@ static void greet_rank(struct tether *tether)
 static bool is_our_key(const struct tether *tether)
 {
     const char *offered = (const char *)tether->payload;
-    return text_is_secret(tether->tethers->access_key, offered, strnlen(offered, OPTION_TEXT_SIZE));
+    return text_is_secret(tether->tethers->engine->options.access_key, offered,
+                          strnlen(offered, FRAME_KEY_SIZE));
 }
 
 static bool admit(struct tether *tether, size_t offset, uint64_t token)
@@ -142,11 +145,11 @@ static void welcome_guest(struct tether *tether)
     uint64_t token = 0;
     if (!tether->tethers->takes_guests)
         refuse(tether, "is not of the job, since this port has no listen option");
-    else if (tether->frame.payload_size < OPTION_TEXT_SIZE || !is_our_key(tether))
+    else if (tether->frame.payload_size < FRAME_KEY_SIZE || !is_our_key(tether))
         refuse(tether, "has another access_key");
     else if (!random_take(&(struct random){0}, &token))
         tether_cut(tether);
-    else if (admit(tether, OPTION_TEXT_SIZE, token) &&
+    else if (admit(tether, FRAME_KEY_SIZE, token) &&
              send_card(tether,
                        (struct frame){.kind = FRAME_WELCOME,
                                       .slot = (uint32_t)tether->peer->id,
@@ -173,7 +176,7 @@ static void become_ready(struct tether *tether)
         peers_welcome(engine_of(tether), tether->peer, tether->frame.slot);
         tether_send(tether, (struct frame){.kind = FRAME_READY}, NULL);
     } else {
-        tether_end_visit(tether, &(parcel_error){0});
+        tether_report_visit(tether, &(parcel_error){0});
     }
     tether->state = TETHER_HOLDING;
 }
@@ -208,7 +211,7 @@ static void hear_parting(struct tether *tether)
     if (tether->visit) {
         fail(&result, PARCEL_EREFUSED, "cannot connect to %s: %.400s",
              net_print(&tether->visit->address).text, text);
-        tether_end_visit(tether, &result);
+        tether_report_visit(tether, &result);
     } else if (tether->state == TETHER_WELCOMED) {
         log_line(&engine_of(tether)->log, LOG_LEVEL_WARN, "a guest would not stay: %.400s", text);
     }

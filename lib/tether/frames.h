@@ -6,7 +6,7 @@
  * Either end may send PARTED at any time, with a sentence that says why. */
 #pragma once
 
-#include "base/options.h"
+#include <stdint.h>
 
 enum frame_kind {
     FRAME_HELLO = 1,
@@ -21,6 +21,7 @@ enum frame_kind {
 
 #define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */
 
+enum { FRAME_KEY_SIZE = 128 };
 enum { FRAME_MAX_PAYLOAD = 20 * 1024 }; /* an access key and a card with 64 lanes */
 
 /* The first four fields, and PARTED, keep their places in every version. */
@@ -28,7 +29,7 @@ struct frame {
     uint32_t magic;
     uint16_t version; /* of the wire format */
     uint16_t kind;
-    uint32_t payload_size; /* JOIN: the access key, in OPTION_TEXT_SIZE bytes, and a card.
+    uint32_t payload_size; /* JOIN: the access key, in FRAME_KEY_SIZE bytes, and a card.
                               WELCOME: a card. PARTED: text. */
     uint32_t slot;  /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there. */
     uint64_t value; /* HELLO, WELCOME: the token. PING: whether to report the lanes.

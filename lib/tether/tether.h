@@ -1,5 +1,5 @@
-/* One tether, and the two files that handle it: conversation.c for what is said, and tethers.c for
- * the sockets and the clock. All of it runs on the tethers' thread. */
+/* One tether. socket.c has its connection, conversation.c what is said on it, and tethers.c its
+ * clock. All of it runs on the tethers' thread. */
 #pragma once
 
 #include "tether/frames.h"
@@ -32,12 +32,24 @@ struct tether {
     size_t received;
 };
 
-/* tethers.c */
-/* Frames are small and rare, so one that does not fit in the socket is dropped: the peer is silent.
- */
+/* socket.c */
+/* As epoll_ctl, on the thread's set. */
+void tethers_poll_socket(const struct tethers *tethers, int operation, int socket, uint32_t events,
+                         void *what);
+/* NULL if memory is short. */
+struct tether *tether_create(struct tethers *tethers, enum tether_state state);
+void tether_adopt(struct tether *tether, int socket, uint32_t events);
+void tether_dial(struct tether *tether, const union net_address *address);
+void tether_finish_dialling(struct tether *tether);
+void tether_read(struct tether *tether);
+/* `cause` is an errno, or 0 for a hang-up. */
+void tether_explain_failure(const struct tether *tether, int cause, parcel_error *reason);
+void tether_give_up(struct tether *tether, int cause);
+/* Frames are small and rare, so one that does not fit in the socket is dropped: the
+ * peer is silent. */
 void tether_send(struct tether *tether, struct frame frame, const void *payload);
 void tether_cut(struct tether *tether);
-void tether_end_visit(struct tether *tether, const parcel_error *result);
+void tether_report_visit(struct tether *tether, const parcel_error *result);
 
 /* conversation.c */
 void tether_connected(struct tether *tether);

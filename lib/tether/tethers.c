@@ -1,4 +1,4 @@
-/* The tethers' thread: sockets, the clock, and what other threads ask of it. */
+/* The tethers' thread: its loop, the clock, and what other threads ask of it. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -8,7 +8,6 @@
 #include "tether/tether.h"
 
 #include <errno.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -17,190 +16,11 @@
 
 #define TICK (125 * MILLISECOND)
 #define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
-enum { EVENTS_PER_ROUND = 64, FRAMES_PER_TURN = 16, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
+enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
 
 static struct tether *tether_at(struct list *node)
 {
     return container_of(node, struct tether, node);
-}
-
-static void watch(const struct tethers *tethers, int operation, int socket, uint32_t events,
-                  void *what)
-{
-    epoll_ctl(tethers->epoll, operation, socket, &(struct epoll_event){events, {.ptr = what}});
-}
-
-/* ---- One tether's socket ---- */
-
-static struct tether *tether_create(struct tethers *tethers, enum tether_state state)
-{
-    struct tether *tether = malloc(sizeof *tether);
-    if (tether) {
-        *tether = (struct tether){.tethers = tethers, .state = state, .socket = -1};
-        list_append(&tethers->all, &tether->node);
-    }
-    return tether;
-}
-
-static void adopt_socket(struct tether *tether, int socket, uint32_t events)
-{
-    tether->socket = socket;
-    tether->silent_ticks = 0;
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    watch(tether->tethers, EPOLL_CTL_ADD, socket, events, tether);
-}
-
-void tether_send(struct tether *tether, struct frame frame, const void *payload)
-{
-    frame.magic = FRAME_MAGIC;
-    frame.version = WIRE_VERSION;
-    struct iovec parts[] = {{&frame, sizeof frame}, {without_const(payload), frame.payload_size}};
-    if (tether->socket >= 0)
-        sendmsg(tether->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
-}
-
-/* A visit that has not been answered tries again on the next tick. */
-void tether_cut(struct tether *tether)
-{
-    if (tether->socket >= 0) {
-        /* Closing with unread bytes resets the connection, which could lose our last words. */
-        recv(tether->socket, NULL, MIB, MSG_TRUNC);
-        watch(tether->tethers, EPOLL_CTL_DEL, tether->socket, 0, NULL);
-        hang_up(tether->socket);
-    }
-    if (tether->peer) {
-        peer_fail(tether->tethers->engine, tether->peer, "the handshake was broken off");
-        peer_drop(tether->tethers->engine, tether->peer);
-    }
-    free(tether->payload);
-    *tether = (struct tether){.node = tether->node,
-                              .tethers = tether->tethers,
-                              .socket = -1,
-                              .visit = tether->visit,
-                              .state = tether->visit ? TETHER_RESTING : TETHER_CUT};
-}
-
-void tether_end_visit(struct tether *tether, const parcel_error *result)
-{
-    struct tethers *tethers = tether->tethers;
-    struct visit *visit = tether->visit;
-    tether->visit = NULL;
-    lock_acquire(&tethers->lock);
-    bool is_abandoned = visit->is_abandoned;
-    visit->result = *result;
-    visit->peer = tether->peer ? tether->peer->id : PARCEL_NO_PEER;
-    visit->is_over = true;
-    lock_release(&tethers->lock);
-    if (is_abandoned) {
-        free(visit);
-        if (tether->peer)
-            peer_leave(tethers->engine, tether->peer);
-    }
-    tethers->engine->host->wake(tethers->engine->host);
-}
-
-static void explain_failure(const struct tether *tether, int cause, parcel_error *reason)
-{
-    char buffer[128];
-    const struct tethers *tethers = tether->tethers;
-    if (cause == 0 || cause == ECONNRESET || cause == ECONNREFUSED || cause == EPIPE)
-        fail(reason, 0, "its process has ended");
-    else if (tether->peer && !peer_is_guest(tether->peer))
-        fail(reason, 0, "it cannot be reached at %s from %s: %s",
-             net_print(&tethers->rank_addresses[tether->peer->id]).text,
-             net_print(&tethers->address).text, strerror_r(cause, buffer, sizeof buffer));
-    else
-        fail(reason, 0, "it cannot be reached: %s", strerror_r(cause, buffer, sizeof buffer));
-}
-
-static void give_up(struct tether *tether, int cause)
-{
-    parcel_error reason;
-    explain_failure(tether, cause, &reason);
-    tether_lost(tether, reason.text);
-}
-
-/* A rank is not given up until the others have been heard: see mourn(). */
-static void connection_failed(struct tether *tether, int cause)
-{
-    if (tether->visit)
-        tether->visit->last_errno = cause;
-    if (!tether->peer || peer_is_guest(tether->peer)) {
-        give_up(tether, cause);
-        return;
-    }
-    tether->state = TETHER_BROKEN;
-    tether->cause = cause;
-    tether->tethers->has_broken = true;
-}
-
-static void dial(struct tether *tether, const union net_address *address)
-{
-    int dialler = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    tether->state = dialler < 0 ? TETHER_RESTING : TETHER_DIALLING;
-    if (dialler < 0)
-        return; /* our own shortage is no fault of the peer's */
-    if (connect(dialler, &address->any, net_size(address)) == 0 || errno == EINPROGRESS) {
-        adopt_socket(tether, dialler, EPOLLOUT);
-        return;
-    }
-    int cause = errno;
-    close(dialler);
-    connection_failed(tether, cause);
-}
-
-static void finish_dialling(struct tether *tether)
-{
-    int cause = 0;
-    getsockopt(tether->socket, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
-    if (cause != 0) {
-        connection_failed(tether, cause);
-        return;
-    }
-    watch(tether->tethers, EPOLL_CTL_MOD, tether->socket, EPOLLIN, tether);
-    tether_connected(tether);
-    tether_review(tether);
-}
-
-/* Reads towards `size` bytes in all. False if they are not there yet, or the connection has ended.
- */
-static bool fill(struct tether *tether, void *part, size_t offset, size_t size)
-{
-    while (tether->received < offset + size) {
-        size_t done = tether->received - offset;
-        ssize_t got = recv(tether->socket, (unsigned char *)part + done, size - done, 0);
-        if (got == 0 || (got < 0 && errno != EAGAIN))
-            connection_failed(tether, got == 0 ? 0 : errno);
-        if (got <= 0)
-            return false;
-        tether->received += (size_t)got;
-    }
-    return true;
-}
-
-static void read_frames(struct tether *tether)
-{
-    struct frame *frame = &tether->frame;
-    for (int count = 0;
-         count < FRAMES_PER_TURN && tether->socket >= 0 && fill(tether, frame, 0, sizeof *frame);
-         count++) {
-        bool is_sound = frame->magic == FRAME_MAGIC && frame->payload_size <= FRAME_MAX_PAYLOAD;
-        if (!is_sound ||
-            (!tether->payload && (tether->payload = calloc(1, frame->payload_size + 1)) == NULL)) {
-            if (tether->visit)
-                tether->visit->last_errno = EPROTO;
-            tether_lost(tether, is_sound ? "this port is out of memory"
-                                         : "it sent something that is not a frame");
-            return;
-        }
-        if (!fill(tether, tether->payload, sizeof *frame, frame->payload_size))
-            return;
-        tether->silent_ticks = 0;
-        tether_hear(tether);
-        free(tether->payload);
-        tether->payload = NULL;
-        tether->received = 0;
-    }
 }
 
 /* ---- The clock ---- */
@@ -211,15 +31,15 @@ static void tick_one(struct tether *tether)
     uint64_t timeout = tether->tethers->engine->options.peer_timeout;
     uint64_t silence = ++tether->silent_ticks * TICK;
     if (tether->state == TETHER_RESTING) {
-        dial(tether, tether->visit ? &tether->visit->address
-                                   : &tether->tethers->rank_addresses[tether->peer->id]);
+        tether_dial(tether, tether->visit ? &tether->visit->address
+                                          : &tether->tethers->rank_addresses[tether->peer->id]);
     } else if (!tether->peer || tether->visit) {
         if (silence > HANDSHAKE_TIME)
             tether_lost(tether, "it did not finish the handshake");
     } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK)) {
         parcel_error reason;
         if (tether->state == TETHER_DIALLING)
-            explain_failure(tether, ETIMEDOUT, &reason);
+            tether_explain_failure(tether, ETIMEDOUT, &reason);
         else
             fail(&reason, 0, "it has been silent for %s (peer_timeout)",
                  text_of_duration(timeout).text);
@@ -265,7 +85,7 @@ static void tick(struct tethers *tethers)
     if (may_be_wedged(tethers))
         announce_if_wedged(tethers);
     if (tethers->listener >= 0)
-        watch(tethers, EPOLL_CTL_MOD, tethers->listener, EPOLLIN, &tethers->listener);
+        tethers_poll_socket(tethers, EPOLL_CTL_MOD, tethers->listener, EPOLLIN, &tethers->listener);
     tethers->is_listener_paused = false;
 }
 
@@ -277,11 +97,11 @@ static void accept_strangers(struct tethers *tethers)
         int stranger = accept4(tethers->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         struct tether *tether = stranger >= 0 ? tether_create(tethers, TETHER_STRANGER) : NULL;
         if (tether) {
-            adopt_socket(tether, stranger, EPOLLIN);
+            tether_adopt(tether, stranger, EPOLLIN);
             continue;
         }
         if (stranger >= 0 || errno != EAGAIN) { /* out of descriptors or memory: wait for a tick */
-            watch(tethers, EPOLL_CTL_MOD, tethers->listener, 0, &tethers->listener);
+            tethers_poll_socket(tethers, EPOLL_CTL_MOD, tethers->listener, 0, &tethers->listener);
             tethers->is_listener_paused = true;
         }
         if (stranger >= 0)
@@ -299,10 +119,10 @@ static void mourn(struct tethers *tethers)
     accept_strangers(tethers);
     list_each (node, &tethers->all)
         if (tether_at(node)->state == TETHER_STRANGER || tether_at(node)->state == TETHER_HOLDING)
-            read_frames(tether_at(node));
+            tether_read(tether_at(node));
     list_each (node, &tethers->all)
         if (tether_at(node)->state == TETHER_BROKEN && tether_at(node)->is_mourned)
-            give_up(tether_at(node), tether_at(node)->cause);
+            tether_give_up(tether_at(node), tether_at(node)->cause);
 }
 
 static void call_rank(struct tethers *tethers, uint32_t rank)
@@ -315,7 +135,7 @@ static void call_rank(struct tethers *tethers, uint32_t rank)
         return;
     }
     tether->peer = peer;
-    dial(tether, &tethers->rank_addresses[rank]);
+    tether_dial(tether, &tethers->rank_addresses[rank]);
 }
 
 /* Returns false when the thread must stop. */
@@ -335,12 +155,12 @@ static bool take_requests(struct tethers *tethers)
         struct visit *visit = container_of(list_pop(&visits), struct visit, node);
         struct tether *tether = tether_create(tethers, TETHER_RESTING);
         if (!tether) {
-            tether_end_visit(&(struct tether){.tethers = tethers, .visit = visit},
-                             &(parcel_error){PARCEL_ENOMEM, PARCEL_NO_PEER, "out of memory"});
+            tether_report_visit(&(struct tether){.tethers = tethers, .visit = visit},
+                                &(parcel_error){PARCEL_ENOMEM, PARCEL_NO_PEER, "out of memory"});
             continue;
         }
         tether->visit = visit;
-        dial(tether, &visit->address);
+        tether_dial(tether, &visit->address);
     }
     list_each (node, &tethers->all)
         if (tether_at(node)->state != TETHER_DIALLING)
@@ -353,7 +173,7 @@ static void free_the_cut(struct tethers *tethers)
     list_each (node, &tethers->all) {
         struct tether *tether = tether_at(node);
         if (tether->visit && tether->visit->is_abandoned) {
-            tether_end_visit(tether, &(parcel_error){0});
+            tether_report_visit(tether, &(parcel_error){0});
             tether_review(tether);
             tether_cut(tether);
         }
@@ -372,9 +192,9 @@ static void take_event(struct tethers *tethers, void *source)
     else if (source == &tethers->bell || tether->socket < 0 || tether->state == TETHER_BROKEN)
         return;
     else if (tether->state == TETHER_DIALLING)
-        finish_dialling(tether);
+        tether_finish_dialling(tether);
     else
-        read_frames(tether);
+        tether_read(tether);
 }
 
 static void *serve(void *arg)
@@ -385,9 +205,8 @@ static void *serve(void *arg)
         struct epoll_event events[EVENTS_PER_ROUND];
         bool needs_ticks =
             !list_empty(&tethers->all) || tethers->is_listener_paused || may_be_wedged(tethers);
-        int count = epoll_wait(
-            tethers->epoll, events, EVENTS_PER_ROUND,
-            needs_ticks ? (int)(time_until(next_tick, clock_now()) / MILLISECOND) + 1 : -1);
+        int count = epoll_wait(tethers->epoll, events, EVENTS_PER_ROUND,
+                               needs_ticks ? milliseconds_until(next_tick) : -1);
         bool was_rung = false;
         for (int i = 0; i < count; i++) {
             was_rung |= events[i].data.ptr == &tethers->bell;
@@ -412,11 +231,7 @@ static void *serve(void *arg)
 
 void tethers_init(struct tethers *tethers, struct engine *engine)
 {
-    *tethers = (struct tethers){.engine = engine,
-                                .listener = -1,
-                                .epoll = -1,
-                                .bell = -1,
-                                .access_key = engine->options.access_key};
+    *tethers = (struct tethers){.engine = engine, .listener = -1, .epoll = -1, .bell = -1};
     list_init(&tethers->new_visits);
     list_init(&tethers->all);
 }
@@ -445,9 +260,9 @@ static int start_thread(struct tethers *tethers, parcel_error *error)
         tethers->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (tethers->epoll < 0 || tethers->bell < 0)
         return fail_errno(error, PARCEL_ESYSTEM, "cannot make descriptors to watch peers with");
-    watch(tethers, EPOLL_CTL_ADD, tethers->bell, EPOLLIN, &tethers->bell);
+    tethers_poll_socket(tethers, EPOLL_CTL_ADD, tethers->bell, EPOLLIN, &tethers->bell);
     if (tethers->listener >= 0)
-        watch(tethers, EPOLL_CTL_ADD, tethers->listener, EPOLLIN, &tethers->listener);
+        tethers_poll_socket(tethers, EPOLL_CTL_ADD, tethers->listener, EPOLLIN, &tethers->listener);
     return thread_start(&tethers->thread, "parcel-watch", serve, tethers, error);
 }
 
@@ -493,8 +308,8 @@ struct visit *tethers_begin_visit(struct tethers *tethers, const union net_addre
     return visit;
 }
 
-int tethers_end_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
-                      parcel_error *error)
+int tethers_collect_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
+                          parcel_error *error)
 {
     char buffer[128];
     lock_acquire(&tethers->lock);

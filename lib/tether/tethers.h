@@ -28,7 +28,6 @@ struct tethers {
     union net_address address;         /* the listener's */
     union net_address *rank_addresses; /* by rank */
     bool takes_guests, can_wedge;
-    const char *access_key;
 
     struct lock lock; /* for what other threads ask of this one, down to `is_running` */
     struct list new_visits;
@@ -61,5 +60,5 @@ void tethers_review(struct tethers *tethers);
 /* NULL if memory is short. When the visit is over, the engine's host is woken. */
 struct visit *tethers_begin_visit(struct tethers *tethers, const union net_address *address);
 /* Frees it, and returns its result: a time-out, if it is not over. */
-int tethers_end_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
-                      parcel_error *error);
+int tethers_collect_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
+                          parcel_error *error);

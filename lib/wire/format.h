@@ -7,8 +7,8 @@
  *   manifest  extent of the body | extent of each chunk | the bytes that ride along
  *
  * The header is 24 bytes and a record's head is 8, so that what follows each head is aligned to 16.
- * With any more, the smallest packet would cost another cache line in libfabric's shm provider.
- */
+ * With any more, the smallest packet would cost another cache line in
+ * libfabric's shm provider. */
 #pragma once
 
 #include <assert.h>

@@ -1,5 +1,5 @@
-/* Parses packets, trusting nothing. Each function returns NULL, or a phrase saying what is wrong.
- */
+/* Parses packets, trusting nothing. Each function returns NULL, or a phrase saying
+ * what is wrong. */
 #pragma once
 
 #include "base/util.h"
@@ -93,8 +93,8 @@ static inline bool wire_peek_plain(const struct wire_cursor *cursor, struct wire
     return head->shape <= left - sizeof *head;
 }
 
-/* Moves past a record with `size` bytes after its head. A packet's last one may lack its padding.
- */
+/* Moves past a record with `size` bytes after its head. A packet's last one may
+ * lack its padding. */
 static inline void wire_skip(struct wire_cursor *cursor, size_t size)
 {
     cursor->at += min_u64(round_up(sizeof(struct wire_head) + size, WIRE_ALIGNMENT),

@@ -273,8 +273,8 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
             (unlikely(!local->spare) && !inbound->filling && !add_buffer(local)))
             break;
         *event++ = (struct link_event){.packet = take_cell(local, inbound, mark >> 32)};
-        /* Looking at the next cell can miss the cache, and a packet after a gap is seldom followed.
-         */
+        /* Looking at the next cell can miss the cache, and a packet after a gap
+         * is seldom followed. */
         if (inbound->was_empty)
             break;
     }

@@ -2,8 +2,8 @@
  * and passed over a UNIX socket. The socket then serves as the consumer's doorbell.
  *
  * A small packet is in its cell, so that it costs one cache line. Any other is in `bytes`, in parts
- * with a cell each, so that the two ends copy at once. Each cache line here has one usual writer.
- */
+ * with a cell each, so that the two ends copy at once. Each cache line here has
+ * one usual writer. */
 #pragma once
 
 #include "base/util.h"

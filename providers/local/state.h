@@ -113,8 +113,8 @@ void contacts_close(struct local *local);
 /* Call it after writing something that the consumer must see. */
 static inline void contacts_ring_if_wanted(const struct outbound *outbound)
 {
-    /* Either the consumer, which looks after setting the flag, sees our write, or we see the flag.
-     */
+    /* Either the consumer, which looks after setting the flag, sees our write, or we
+     * see the flag. */
     atomic_thread_fence(memory_order_seq_cst);
     if (unlikely(atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed)))
         contacts_ring_slowly(outbound);

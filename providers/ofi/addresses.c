@@ -8,8 +8,8 @@
 #include <string.h>
 
 struct address {
-    /* Providers read a whole address of their own format, or up to a NUL, whatever the peer sent.
-     */
+    /* Providers read a whole address of their own format, or up to a NUL, whatever
+     * the peer sent. */
     _Alignas(16) unsigned char name[LINK_MAX_NAME + 1];
     fi_addr_t number;
     unsigned users;

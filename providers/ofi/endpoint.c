@@ -38,8 +38,8 @@ static int check(struct endpoint *endpoint, const char *call, long result)
 static void endpoint_close(struct link *link)
 {
     struct endpoint *endpoint = endpoint_of(link);
-    /* Regions bound to the endpoint must go before it. Others wait until no operation can use them.
-     */
+    /* Regions bound to the endpoint must go before it. Others wait until no operation
+     * can use them. */
     if (endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
         endpoint_unpin_all(endpoint);
     CLOSE(endpoint->ep);

@@ -15,8 +15,8 @@ static const int guarded_signals[OFI_GUARDED_SIGNALS] = {SIGINT, SIGTERM, SIGSEG
 /* Signal handlers and the environment belong to the process, so this lock does too. */
 static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* The symbol versions are those of 1.17. A later default would pass structs laid out differently.
- */
+/* The symbol versions are those of 1.17. A later default would pass structs
+ * laid out differently. */
 static bool find_functions(void *handle, struct ofi_library *library)
 {
     const struct {

@@ -12,11 +12,8 @@
 
 /* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
 #define RXM_TRAITS                                                                                 \
-    {                                                                                              \
-        .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB,                       \
-        .packet_cost = 16 * KIB, .gather_size = 2 * KIB, .small_chunk = 2 * KIB,                   \
-        .read_size = 4 * MIB, .transmits = SIZE_MAX                                                \
-    }
+    .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB, .packet_cost = 16 * KIB,  \
+    .gather_size = 2 * KIB, .small_chunk = 2 * KIB, .read_size = 4 * MIB, .transmits = SIZE_MAX
 
 static const struct ofi_profile profiles[] = {
     {.provider = "tcp", .traits = {NATIVE_TCP_TRAITS}, .receive_buffers = 48},
@@ -27,11 +24,11 @@ static const struct ofi_profile profiles[] = {
      .receive_buffers = 48,
      .waiting = OFI_WAITS_BY_WAITSET},
     {.provider = "tcp;ofi_rxm",
-     .traits = RXM_TRAITS,
+     .traits = {RXM_TRAITS},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true},
     {.provider = "verbs;ofi_rxm",
-     .traits = RXM_TRAITS,
+     .traits = {RXM_TRAITS},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true,
      .asks_for_shared_receives = true},
@@ -78,7 +75,6 @@ const struct ofi_profile *ofi_profile_for(const char *provider)
 
 const char *const *ofi_candidates_for(const char *name)
 {
-    /* shm and opx are left out of auto, since a lost peer can wedge or crash them. */
     static const char *const automatic[] = {"cxi",         "efa", "verbs;ofi_rxm", "tcp", "net",
                                             "tcp;ofi_rxm", NULL};
     static const char *const tcp[] = {"tcp", "net", "tcp;ofi_rxm", NULL};
@@ -88,4 +84,13 @@ const char *const *ofi_candidates_for(const char *name)
     if (strcmp(name, "tcp") == 0)
         return tcp;
     return strcmp(name, "verbs") == 0 ? verbs : NULL;
+}
+
+const char *ofi_why_only_on_request(const char *provider)
+{
+    if (strcmp(provider, "shm") == 0)
+        return "only on request: it cannot sleep, and a killed peer can wedge it";
+    if (strcmp(provider, "opx") == 0)
+        return "only on request: a late read from a lost peer can crash it";
+    return "only on request: it is neither RDMA hardware nor tcp";
 }

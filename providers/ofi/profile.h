@@ -31,3 +31,5 @@ const struct ofi_profile *ofi_profile_for(const char *provider);
 
 /* libfabric's names for one of ours, best first and ended by NULL; or NULL if it is not ours. */
 const char *const *ofi_candidates_for(const char *name);
+/* For a provider that auto never chooses. */
+const char *ofi_why_only_on_request(const char *provider);

@@ -22,11 +22,7 @@ static const char *verdict_on(const char *provider, const struct fi_info *chosen
         return "not the one that the provider option names";
     if (is_candidate("auto", provider))
         return chosen ? "a faster one is available" : "it lacks the interface asked for";
-    if (strcmp(provider, "shm") == 0)
-        return "only on request: it cannot sleep, and a killed peer can wedge it";
-    if (strcmp(provider, "opx") == 0)
-        return "only on request: a late read from a lost peer can crash it";
-    return "only on request: it is neither RDMA hardware nor tcp";
+    return ofi_why_only_on_request(provider);
 }
 
 static void report_usable(const struct fi_info *first, const char *verdict,

@@ -1,5 +1,5 @@
-/* A file's name holds its owner's pid namespace and pid, so that anyone can tell when it is stale.
- */
+/* A file's name holds its owner's pid namespace and pid, so that anyone can tell when
+ * it is stale. */
 #include "ofi/shm_files.h"
 
 #include <dirent.h>

@@ -4,6 +4,7 @@
  * bytes changed, so that the search reaches the state machines and not only the first check. */
 #include "base/clock.h"
 #include "engine/flush.h"
+#include "engine/posting.h"
 #include "engine/stream.h"
 #include "wire/layout.h"
 
@@ -277,7 +278,7 @@ static void take_step(void)
         parcel_message message = {
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
         if (step & 8)
-            fuzz.open_operations += sender_post(&fuzz.engine, &message, NULL) == 0;
+            fuzz.open_operations += post_message(&fuzz.engine, &message, NULL) == 0;
         else if (calls_start(&fuzz.engine, &message, (struct call_terms){step, on_reply, NULL},
                              NULL, NULL) == 0)
             fuzz.open_operations += 2, fuzz.replies_asked++;

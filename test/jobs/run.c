@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/wait.h>
 
-/* The command travels in a variable, so that it needs no quoting. `timeout` ends its whole group.
- */
+/* The command travels in a variable, so that it needs no quoting. `timeout` ends
+ * its whole group. */
 static const char wrapper[] =
     "export PATH=\"${TEST_HOSTS:+$SOURCE/test/mixed:}$BUILD/tools:$BUILD/bench:$PATH\" "
     "LD_LIBRARY_PATH=\"$BUILD/lib:$LD_LIBRARY_PATH\" "

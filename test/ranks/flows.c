@@ -506,8 +506,8 @@ static void open_flow_alone(const char *member)
     OK(parcel_flow_open(port, store, "test", member, &flow, PATIENCE_MS, &error));
 }
 
-/* When the consumer stops taking items, the queues along the way fill, and then the gateway dies.
- */
+/* When the consumer stops taking items, the queues along the way fill, and then
+ * the gateway dies. */
 SCENARIO(produce_for_a_gateway)
 {
     open_flow_alone("producer");

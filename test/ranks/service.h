@@ -5,8 +5,8 @@
 
 #include <sys/types.h>
 
-/* EXCHANGE checks the request's chunk, and replies with one. CENSUS replies with a struct census.
- */
+/* EXCHANGE checks the request's chunk, and replies with one. CENSUS replies with
+ * a struct census. */
 enum { EXCHANGE = 100, CENSUS, QUIT };
 
 /* The peer time-out of the scenarios. An emulator or a sanitizer needs a longer one. */

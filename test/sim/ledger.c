@@ -2,7 +2,7 @@
 #include "ledger.h"
 
 #include "base/clock.h"
-#include "engine/sender.h"
+#include "engine/posting.h"
 #include "support/cargo.h"
 
 #include <inttypes.h>
@@ -234,7 +234,7 @@ int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hop
         message.completion = begin_operation(port, cargo, entry, false);
 
     int status =
-        chance(300) ? call(port, entry, &message) : sender_post(&port->engine, &message, NULL);
+        chance(300) ? call(port, entry, &message) : post_message(&port->engine, &message, NULL);
     REQUIRE(status == 0 || status == PARCEL_EAGAIN || is_excused(status), "a send was refused: %s",
             parcel_strerror(status));
     take_back(cargo, message.completion, status);

@@ -2,7 +2,7 @@
 #include "sim.h"
 
 #include "base/clock.h"
-#include "engine/sender.h"
+#include "engine/posting.h"
 #include "support/setting.h"
 
 #include <criterion/criterion.h>
@@ -125,9 +125,9 @@ Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
     int64_t bytes_before = allocations.bytes;
     open_calm_world(ports);
     for (size_t rank = 0; rank < ports; rank++) {
-        cr_assert_eq(sender_send(&world.ports[rank].engine, (rank + 1) % ports, 0, "right", 5), 0);
-        cr_assert_eq(
-            sender_send(&world.ports[rank].engine, (rank + ports - 1) % ports, 0, "left", 4), 0);
+        cr_assert_eq(post_body(&world.ports[rank].engine, (rank + 1) % ports, 0, "right", 5), 0);
+        cr_assert_eq(post_body(&world.ports[rank].engine, (rank + ports - 1) % ports, 0, "left", 4),
+                     0);
     }
     uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
     /* All of a port's heap is charged to its peers here, so this overstates their cost. */
@@ -152,9 +152,9 @@ static void exchange_small_parcels(int rounds)
     for (int round = 0; round < rounds; round++, world.now++)
         for (size_t rank = 0; rank < 2; rank++) {
             for (int i = 0; i < round % 50; i++)
-                REQUIRE(
-                    sender_send(&world.ports[rank].engine, 1 - rank, 0, &world, 8 + (size_t)i) == 0,
-                    "a send was refused");
+                REQUIRE(post_body(&world.ports[rank].engine, 1 - rank, 0, &world, 8 + (size_t)i) ==
+                            0,
+                        "a send was refused");
             port_pass_all(&world.ports[rank]);
         }
 }

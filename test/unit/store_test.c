@@ -233,7 +233,7 @@ static int dial_by_hand(void)
     struct store_address address;
     OK(store_address_parse(parcel_store_address(host), &address, &error));
     int caller = socket(AF_INET, SOCK_STREAM, 0);
-    store_tune_socket(caller);
+    net_keep_alive(caller);
     cr_assert_eq(connect(caller, &address.any, address.size), 0);
     return caller;
 }

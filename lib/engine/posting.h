@@ -1,0 +1,17 @@
+/* Where a parcel enters the engine. Most are copied into a packet and forgotten; sender.h follows
+ * the rest. */
+#pragma once
+
+#include <parcel/parcel.h>
+
+struct engine;
+struct stream;
+
+/* These two take the lane's lock themselves. EAGAIN is too frequent to get a sentence. */
+int post_body(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
+              size_t size);
+int post_message(struct engine *engine, const parcel_message *message, parcel_error *error);
+
+/* `call` goes in the record's tags: the id of a request, or of the call that a reply answers. */
+int post_on_stream(struct stream *stream, const parcel_message *message, uint64_t call,
+                   parcel_error *error);

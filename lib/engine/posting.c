@@ -55,7 +55,7 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
     struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk};
     struct wire_plan plan = wire_plan(message, is_tagged, limits);
     size_t largest = wire_gather_candidate(&plan, message);
-    size_t size = largest == WIRE_NO_PIECE ? 0 : wire_piece(message, largest).size;
+    size_t size = largest > message->chunk_count ? 0 : wire_piece(message, largest).size;
     if (size > max_u64(limits.small_chunk, WIRE_MIN_RECORD) && link->methods->prefers_read &&
         link->methods->prefers_read(link, stream->address, size)) {
         limits.record = plan.record_size - WIRE_ALIGNMENT;

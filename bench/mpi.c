@@ -26,14 +26,15 @@ static void check(const void *bytes, int size, uint64_t seed)
         tool_fail(1, "a message arrived damaged");
 }
 
-/* Waits for a message while the load goes on. requests[0] is the message's. */
+/* Waits for a message while the load goes on. requests[0] is the message's. The load's sends are
+ * synchronous, as libparcel's are: eager ones would pile up at the receiver without bound. */
 static void receive_under_load(int size, MPI_Request *requests)
 {
     MPI_Irecv(buffers[1][0], size, MPI_BYTE, 1 - rank, PAYLOAD, MPI_COMM_WORLD, requests);
     for (int index = 1; index != 0;) {
         for (MPI_Request *next = requests + 1; next <= requests + LOAD_IN_FLIGHT; next++) {
             if (*next == MPI_REQUEST_NULL && rank == 0)
-                MPI_Isend(load, (int)settings.load, MPI_BYTE, 1, LOAD, MPI_COMM_WORLD, next);
+                MPI_Issend(load, (int)settings.load, MPI_BYTE, 1, LOAD, MPI_COMM_WORLD, next);
             else if (*next == MPI_REQUEST_NULL)
                 MPI_Irecv(load, (int)settings.load, MPI_BYTE, 0, LOAD, MPI_COMM_WORLD, next);
         }

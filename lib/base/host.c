@@ -2,7 +2,7 @@
 #include "base/host.h"
 
 #include "base/files.h"
-#include "base/text.h"
+#include "base/hash.h"
 
 #include <sys/stat.h>
 
@@ -11,7 +11,7 @@ uint64_t host_kernel(void)
     char id[64] = "";
     if (!file_read_text("/proc/sys/kernel/random/boot_id", id, sizeof id))
         gethostname(id, sizeof id);
-    return text_hash(id, sizeof id) | 1;
+    return hash_bytes(id, sizeof id) | 1;
 }
 
 uint64_t host_place(void)
@@ -19,5 +19,5 @@ uint64_t host_place(void)
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);
     uint64_t both[] = {host_kernel(), network.st_ino};
-    return text_hash(both, sizeof both) | 1;
+    return hash_bytes(both, sizeof both) | 1;
 }

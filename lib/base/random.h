@@ -1,8 +1,8 @@
 /* Unguessable numbers from the kernel, fetched in batches. All zeroes is a valid state. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/error.h"
+
 #include <sys/random.h>
 
 struct random {
@@ -10,13 +10,16 @@ struct random {
     unsigned left;
 };
 
-static inline bool random_take(struct random *random, uint64_t *number)
+/* Fails with ESYSTEM. */
+static inline int random_take(struct random *random, uint64_t *number, parcel_error *error)
 {
     if (random->left == 0) {
-        if (getrandom(random->stock, sizeof random->stock, 0) != sizeof random->stock)
-            return false;
-        random->left = sizeof random->stock / sizeof random->stock[0];
+        if (getrandom(random->stock, sizeof random->stock, 0) != sizeof random->stock) {
+            fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+            return PARCEL_ESYSTEM;
+        }
+        random->left = count_of(random->stock);
     }
     *number = random->stock[--random->left];
-    return true;
+    return 0;
 }

@@ -147,12 +147,3 @@ bool text_is_secret(const char *secret, const void *offered, size_t size)
         differences |= ((const unsigned char *)offered)[i] ^ (unsigned char)secret[i];
     return differences == 0;
 }
-
-/* FNV-1a. Named action ids come from it, so it is part of the wire format. */
-uint64_t text_hash(const void *bytes, size_t size)
-{
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
-    for (size_t i = 0; i < size; i++)
-        hash = (hash ^ ((const unsigned char *)bytes)[i]) * UINT64_C(0x100000001b3);
-    return hash;
-}

@@ -30,5 +30,3 @@ struct words text_of_duration(uint64_t nanoseconds);
 
 /* Takes the same time wherever the first difference is. */
 bool text_is_secret(const char *secret, const void *offered, size_t size);
-
-uint64_t text_hash(const void *bytes, size_t size);

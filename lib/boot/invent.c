@@ -10,8 +10,8 @@ int ticket_invent(struct ticket *ticket, parcel_error *error)
     struct random random = {0};
     uint64_t words[3];
     for (size_t i = 0; i < count_of(words); i++)
-        if (!random_take(&random, &words[i]))
-            return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+        if (random_take(&random, &words[i], error) < 0)
+            return PARCEL_ESYSTEM;
     snprintf(ticket->store, sizeof ticket->store, "@parcel-%016" PRIx64, words[0]);
     snprintf(ticket->serve_at, sizeof ticket->serve_at, "@parcel-%016" PRIx64, words[0]);
     snprintf(ticket->key, sizeof ticket->key, "%016" PRIx64 "%016" PRIx64, words[1], words[2]);

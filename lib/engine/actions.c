@@ -1,14 +1,14 @@
 /* Adds and removes handlers. */
 #include "engine/actions.h"
 
-#include "base/text.h"
+#include "base/hash.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 parcel_action parcel_action_named(const char *name)
 {
-    uint64_t hash = text_hash(name, strlen(name));
+    uint64_t hash = hash_bytes(name, strlen(name));
     return (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
 }
 

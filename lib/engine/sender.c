@@ -2,7 +2,7 @@
 #include "engine/sender.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/hash.h"
 #include "engine/completion.h"
 #include "engine/stream.h"
 #include "wire/layout.h"
@@ -157,7 +157,7 @@ static int make_seal(struct stream *stream)
     uint64_t unique[] = {stream->peer->token, stream_number(stream->channel, stream->kind)};
     sender->seal =
         (struct wire_seal){pin_address(sender->seal_pin, word), pin_key(sender->seal_pin),
-                           text_hash(unique, sizeof unique) | 1};
+                           hash_bytes(unique, sizeof unique) | 1};
     sender->seal_word = memcpy(word, &sender->seal.value, sizeof sender->seal.value);
     return 0;
 }

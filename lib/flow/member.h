@@ -83,6 +83,11 @@ void *flow_take(parcel_flow *flow, size_t size);
 void flow_give(parcel_flow *flow, void *block, size_t size);
 struct set *flow_set(parcel_flow *flow, const char *name);
 
+static inline bool has_completion(const parcel_completion *completion)
+{
+    return completion->done || completion->release;
+}
+
 static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
 {
     return (int16_t)(uint16_t)(atomic_load_explicit(&set->epoch, memory_order_relaxed) - epoch) > 0;

@@ -1,6 +1,6 @@
 /* Works out each output's routes and feeds from the wiring, and picks a feed for an item. */
 #include "base/error.h"
-#include "base/text.h"
+#include "base/hash.h"
 #include "flow/producer.h"
 
 #include <inttypes.h>
@@ -53,7 +53,7 @@ static struct feed *feed_for(struct route *route, struct contact *contact, const
                           .route = route,
                           .set = route->set,
                           .serial = serial,
-                          .name_hash = text_hash(queue, strlen(queue))};
+                          .name_hash = hash_bytes(queue, strlen(queue))};
     snprintf(feed->queue, sizeof feed->queue, "%s", queue);
     list_init(&feed->unsent);
     list_init(&feed->sent);

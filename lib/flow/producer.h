@@ -134,7 +134,7 @@ enum { JOURNAL_BODY = 104 };
 static inline bool journal_takes(const parcel_item *item)
 {
     return item->chunk_count == 0 && item->body_size <= JOURNAL_BODY &&
-           !(item->flags & PARCEL_NOW) && !item->completion.done && !item->completion.release;
+           !(item->flags & PARCEL_NOW) && !has_completion(&item->completion);
 }
 
 /* The feed must have room. False if the item needs a shipment after all. */

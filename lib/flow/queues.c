@@ -217,7 +217,7 @@ int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int t
                               .feed = intake->feed,
                               .is_redelivered = (answer->flags & PARCEL_REDELIVERED) != 0};
     if ((!answer->body && answer->body_size > 0) || answer->body_size > SIZE_MAX / 2 ||
-        answer->completion.done || answer->completion.release ||
+        has_completion(&answer->completion) ||
         answer->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED))
         return fail(error, PARCEL_EINVAL,
                     "an answer needs data for its size and known flags, and takes no completion");

@@ -19,11 +19,6 @@ struct order {
     size_t copied;             /* bytes of chunks */
 };
 
-static bool has_completion(const parcel_completion *completion)
-{
-    return completion->done || completion->release;
-}
-
 static int explain_no_room(const struct route *route, parcel_error *error)
 {
     const struct feed *feed = route->chosen;

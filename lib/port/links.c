@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "base/random.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include "local/local.h"
 #include "port/port.h"
@@ -102,7 +103,7 @@ static int add_local(parcel_port *port, parcel_error *error)
         return status;
     if (!port->job.spans_hosts)
         note_sizes(&engine->options, links[0]);
-    return engine_add_local(engine, links, text_hash(whose, sizeof whose) | 1, error);
+    return engine_add_local(engine, links, hash_bytes(whose, sizeof whose) | 1, error);
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
@@ -114,8 +115,8 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
                                  .ranks = port->job.ticket.ranks,
                                  .shares_pool = port_wants_local(options)};
     port->asked = *options;
-    if (!random_take(&(struct random){0}, &setup.incarnation))
-        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    if (random_take(&(struct random){0}, &setup.incarnation, error) < 0)
+        return PARCEL_ESYSTEM;
     bool needs_fabric = port_may_use_fabric(options) &&
                         (!port_wants_local(options) || port->job.spans_hosts ||
                          options->listen[0] || strcmp(options->interface, "auto") != 0);

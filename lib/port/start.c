@@ -141,8 +141,8 @@ static int swap_cards(parcel_port *port, parcel_error *error)
     struct bytes value = {0};
     size_t size = 0;
     memset(&meeting, 0, sizeof meeting);
-    if (!random_take(&(struct random){0}, &port->job_id))
-        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    if (random_take(&(struct random){0}, &port->job_id, error) < 0)
+        return PARCEL_ESYSTEM;
     meeting.port = port;
     meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;

@@ -147,7 +147,7 @@ static void welcome_guest(struct tether *tether)
         refuse(tether, "is not of the job, since this port has no listen option");
     else if (tether->frame.payload_size < FRAME_KEY_SIZE || !is_our_key(tether))
         refuse(tether, "has another access_key");
-    else if (!random_take(&(struct random){0}, &token))
+    else if (random_take(&(struct random){0}, &token, NULL) < 0)
         tether_cut(tether);
     else if (admit(tether, FRAME_KEY_SIZE, token) &&
              send_card(tether,

@@ -62,8 +62,8 @@ int contacts_listen(struct local *local, parcel_error *error)
 {
     struct random random = {0};
     struct sockaddr_un address;
-    if (!random_take(&random, &local->name.socket) || !random_take(&random, &local->name.secret))
-        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    if (random_take(&random, &local->name.socket, error) < 0 || random_take(&random, &local->name.secret, error) < 0)
+        return PARCEL_ESYSTEM;
     socklen_t size = socket_address(local->name, &address);
     if ((local->link.descriptor = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (local->listener = net_listen((struct sockaddr *)&address, size)) < 0 ||

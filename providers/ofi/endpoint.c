@@ -99,8 +99,8 @@ static int name_shared_memory_file(struct endpoint *endpoint)
 {
     char name[96];
     uint64_t unique;
-    if (!random_take(&endpoint->random, &unique))
-        return fail_errno(&endpoint->link.trouble, PARCEL_ESYSTEM, "getrandom");
+    if (random_take(&endpoint->random, &unique, &endpoint->link.trouble) < 0)
+        return PARCEL_ESYSTEM;
     shm_files_sweep();
     shm_files_name(name, sizeof name, unique);
     return check(endpoint, "fi_setname", fi_setname(&endpoint->ep->fid, name, strlen(name) + 1));

@@ -18,7 +18,7 @@ static bool choose_key(struct endpoint *endpoint, uint64_t *key)
     *key = 0;
     if (domain->mr_mode & FI_MR_PROV_KEY)
         return true;
-    if (!random_take(&endpoint->random, key))
+    if (random_take(&endpoint->random, key, &endpoint->link.trouble) < 0)
         return false;
     if (domain->mr_key_size < sizeof *key)
         *key &= (UINT64_C(1) << 8 * domain->mr_key_size) - 1;

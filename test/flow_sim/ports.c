@@ -3,7 +3,7 @@
 #include "world.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/hash.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -216,7 +216,7 @@ parcel_peer parcel_rank(const parcel_port *port)
 
 parcel_action parcel_action_named(const char *name)
 {
-    return (parcel_action)text_hash(name, strlen(name));
+    return (parcel_action)hash_bytes(name, strlen(name));
 }
 
 void parcel_push(parcel_port *port)

@@ -1,0 +1,14 @@
+/* One hash for every use. Named action ids come from it, so it is part of the wire format. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* FNV-1a */
+static inline uint64_t hash_bytes(const void *bytes, size_t size)
+{
+    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+    for (size_t i = 0; i < size; i++)
+        hash = (hash ^ ((const unsigned char *)bytes)[i]) * UINT64_C(0x100000001b3);
+    return hash;
+}

@@ -222,8 +222,10 @@ static void hear_parting(struct tether *tether)
 
 static void hear_leaving(struct tether *tether)
 {
-    peer_leave(engine_of(tether), tether->peer);
-    tether_cut(tether);
+    tether->has_heard_leaving = true;
+    if (peer_is_guest(tether->peer))
+        peer_leave(engine_of(tether), tether->peer);
+    tether_break(tether, 0);
 }
 
 static void hear_pong(struct tether *tether)

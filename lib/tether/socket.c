@@ -10,8 +10,6 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-enum { FRAMES_PER_TURN = 16 };
-
 void tethers_poll_socket(const struct tethers *tethers, int operation, int socket, uint32_t events,
                          void *what)
 {
@@ -106,8 +104,7 @@ void tether_give_up(struct tether *tether, int cause)
     tether_lost(tether, reason.text);
 }
 
-/* A rank is not given up until the others have been heard: see mourn(). */
-static void connection_failed(struct tether *tether, int cause)
+void tether_break(struct tether *tether, int cause)
 {
     if (tether->visit)
         tether->visit->last_errno = cause;
@@ -132,7 +129,7 @@ void tether_dial(struct tether *tether, const union net_address *address)
     }
     int cause = errno;
     close(dialler);
-    connection_failed(tether, cause);
+    tether_break(tether, cause);
 }
 
 void tether_finish_dialling(struct tether *tether)
@@ -140,7 +137,7 @@ void tether_finish_dialling(struct tether *tether)
     int cause = 0;
     getsockopt(tether->socket, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
     if (cause != 0) {
-        connection_failed(tether, cause);
+        tether_break(tether, cause);
         return;
     }
     tethers_poll_socket(tether->tethers, EPOLL_CTL_MOD, tether->socket, EPOLLIN, tether);
@@ -156,7 +153,7 @@ static bool fill(struct tether *tether, void *part, size_t offset, size_t size)
         size_t done = tether->received - offset;
         ssize_t got = recv(tether->socket, (unsigned char *)part + done, size - done, 0);
         if (got == 0 || (got < 0 && errno != EAGAIN))
-            connection_failed(tether, got == 0 ? 0 : errno);
+            tether_break(tether, got == 0 ? 0 : errno);
         if (got <= 0)
             return false;
         tether->received += (size_t)got;
@@ -164,11 +161,11 @@ static bool fill(struct tether *tether, void *part, size_t offset, size_t size)
     return true;
 }
 
-void tether_read(struct tether *tether)
+void tether_read(struct tether *tether, int most_frames)
 {
     struct frame *frame = &tether->frame;
-    for (int count = 0;
-         count < FRAMES_PER_TURN && tether->socket >= 0 && fill(tether, frame, 0, sizeof *frame);
+    for (int count = 0; count < most_frames && tether->socket >= 0 &&
+                        tether->state != TETHER_BROKEN && fill(tether, frame, 0, sizeof *frame);
          count++) {
         bool is_sound = frame->magic == FRAME_MAGIC && frame->payload_size <= FRAME_MAX_PAYLOAD;
         if (!is_sound ||

@@ -25,7 +25,7 @@ struct tether {
     struct peer *peer;   /* held */
     struct visit *visit; /* until it is over */
     uint64_t ticks, silent_ticks;
-    bool has_asked_lanes, is_mourned;
+    bool has_asked_lanes, has_heard_leaving;
     int cause;
     struct frame frame; /* being received */
     unsigned char *payload;
@@ -41,10 +41,12 @@ struct tether *tether_create(struct tethers *tethers, enum tether_state state);
 void tether_adopt(struct tether *tether, int socket, uint32_t events);
 void tether_dial(struct tether *tether, const union net_address *address);
 void tether_finish_dialling(struct tether *tether);
-void tether_read(struct tether *tether);
+void tether_read(struct tether *tether, int most_frames);
 /* `cause` is an errno, or 0 for a hang-up. */
 void tether_explain_failure(const struct tether *tether, int cause, parcel_error *reason);
 void tether_give_up(struct tether *tether, int cause);
+/* Gives a guest up at once, and a rank when its last words have been heard. */
+void tether_break(struct tether *tether, int cause);
 /* Frames are small and rare, so one that does not fit in the socket is dropped: the
  * peer is silent. */
 void tether_send(struct tether *tether, struct frame frame, const void *payload);

@@ -17,6 +17,7 @@
 #define TICK (125 * MILLISECOND)
 #define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
 enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
+enum { FRAMES_PER_TURN = 16, MOST_LAST_FRAMES = 4096 }; /* so that no flood holds the thread */
 
 static struct tether *tether_at(struct list *node)
 {
@@ -110,19 +111,33 @@ static void accept_strangers(struct tethers *tethers)
     }
 }
 
-/* A rank that has left may have said so on a connection of its own, which is still to be read. */
+/* Two ranks that dial each other at once hold two tethers, and the other may have more to say: that
+ * the rank left before this one broke, or that it gave us up before it left. */
+static void hear_last_words(struct tethers *tethers, struct peer *rank)
+{
+    bool has_left = false;
+    accept_strangers(tethers);
+    list_each (node, &tethers->all) {
+        struct tether *tether = tether_at(node);
+        if (tether->state == TETHER_STRANGER ||
+            (tether->state == TETHER_HOLDING && tether->peer == rank))
+            tether_read(tether, MOST_LAST_FRAMES);
+        has_left |= tether->peer == rank && tether->has_heard_leaving;
+    }
+    if (has_left)
+        peer_leave(tethers->engine, rank);
+}
+
 static void mourn(struct tethers *tethers)
 {
-    list_each (node, &tethers->all)
-        tether_at(node)->is_mourned = tether_at(node)->state == TETHER_BROKEN;
     tethers->has_broken = false;
-    accept_strangers(tethers);
-    list_each (node, &tethers->all)
-        if (tether_at(node)->state == TETHER_STRANGER || tether_at(node)->state == TETHER_HOLDING)
-            tether_read(tether_at(node));
-    list_each (node, &tethers->all)
-        if (tether_at(node)->state == TETHER_BROKEN && tether_at(node)->is_mourned)
-            tether_give_up(tether_at(node), tether_at(node)->cause);
+    list_each (node, &tethers->all) {
+        struct tether *tether = tether_at(node);
+        if (tether->state == TETHER_BROKEN) {
+            hear_last_words(tethers, tether->peer);
+            tether_give_up(tether, tether->cause);
+        }
+    }
 }
 
 static void call_rank(struct tethers *tethers, uint32_t rank)
@@ -194,7 +209,7 @@ static void take_event(struct tethers *tethers, void *source)
     else if (tether->state == TETHER_DIALLING)
         tether_finish_dialling(tether);
     else
-        tether_read(tether);
+        tether_read(tether, FRAMES_PER_TURN);
 }
 
 static void *serve(void *arg)

@@ -113,8 +113,8 @@ SCENARIO(load_and_computing_evict_nobody)
     CHECK(peers_lost == 0 && load.first_failure.code == 0);
 }
 
-/* Returns whether rank 1 was lost while it was stopped. */
-static bool stop_rank_one(const char *settings, uint64_t most_ms)
+/* Returns the status of a barrier that spans the stop. */
+static int stop_rank_one(const char *settings, uint64_t most_ms)
 {
     skip_on_shm();
     publish_pid();
@@ -123,7 +123,7 @@ static bool stop_rank_one(const char *settings, uint64_t most_ms)
     barrier();
     if (rank == 1) {
         signal_outside("past the barrier");
-        return parcel_barrier(port, PATIENCE_MS, &error) < 0;
+        return parcel_barrier(port, PATIENCE_MS, &error);
     }
     while (!was_signalled("past the barrier"))
         OK(parcel_progress(port, 1));
@@ -132,18 +132,18 @@ static bool stop_rank_one(const char *settings, uint64_t most_ms)
     while (peers_lost == 0 && clock_now() < end)
         OK(parcel_progress(port, 10));
     CHECK(kill(pid_of_rank(1), SIGCONT) == 0);
-    return parcel_barrier(port, PATIENCE_MS, &error) < 0;
+    return parcel_barrier(port, PATIENCE_MS, &error);
 }
 
 SCENARIO(stopped_rank_is_lost_and_told_so)
 {
-    CHECK(stop_rank_one("", quick_or_thorough(PATIENCE_MS, timeout_ms() + 1000)));
-    CHECK(strstr(error.text, "it has been silent for"));
+    FAILS(stop_rank_one("", quick_or_thorough(PATIENCE_MS, timeout_ms() + 1000)), PARCEL_EPEER,
+          "it has been silent for");
     close_and_survive(rank == 0 ? "peer 1 is lost: it has been silent"
                                 : "it has declared this port lost");
 }
 
 SCENARIO(detector_can_be_switched_off)
 {
-    CHECK(!stop_rank_one("peer_timeout=0", timeout_ms() * quick_or_thorough(3, 6) / 2));
+    OK(stop_rank_one("peer_timeout=0", timeout_ms() * quick_or_thorough(3, 6) / 2));
 }

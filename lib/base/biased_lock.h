@@ -66,11 +66,15 @@ static inline bool biased_lock_try_politely(struct biased_lock *lock)
     return true;
 }
 
+static inline void biased_lock_leave_as_owner(struct biased_lock *lock)
+{
+    atomic_store_explicit(&lock->entered_by->inside, false, memory_order_release);
+}
+
 static inline void biased_lock_release(struct biased_lock *lock)
 {
-    struct bias_seat *seat = lock->entered_by;
-    if (likely(seat))
-        atomic_store_explicit(&seat->inside, false, memory_order_release);
+    if (likely(lock->entered_by))
+        biased_lock_leave_as_owner(lock);
     else
         lock_release(&lock->plain);
 }

@@ -37,10 +37,14 @@ static inline struct action *actions_find(const struct actions *actions, parcel_
     return action;
 }
 
+static inline bool action_is_active(const struct action *action)
+{
+    return atomic_load_explicit(&action->active, memory_order_relaxed);
+}
+
 /* For a run of parcels, most of which have the same action as the last. */
 static inline const struct action *actions_find_again(const struct actions *actions,
                                                       const struct action *last, parcel_action id)
 {
-    bool is_same = last->id == id && atomic_load_explicit(&last->active, memory_order_relaxed);
-    return likely(is_same) ? last : actions_find(actions, id);
+    return likely(last->id == id && action_is_active(last)) ? last : actions_find(actions, id);
 }

@@ -31,8 +31,7 @@ static void report_failure(const parcel_error *error, void *arg)
 static void withdraw(struct call *call)
 {
     struct calls *calls = &call->completion.stream->lane->calls;
-    if (call->id)
-        ids_remove(&calls->ids, call->id);
+    ids_remove(&calls->ids, call->id);
     timers_clear(&calls->deadlines, &call->deadline);
     list_remove(&call->in_stream);
     calls->count--;
@@ -51,58 +50,67 @@ static void fail_call(struct call *call, int status)
     finish(call, status);
 }
 
-static struct call *call_create(struct stream *stream, const parcel_message *request,
-                                struct call_terms terms)
+/* It takes all that could be refused, and leaves the rest until the request is on its way. */
+static struct call *call_reserve(struct lane *lane)
 {
-    struct calls *calls = &stream->lane->calls;
+    struct calls *calls = &lane->calls;
     bool has_room = calls->count < MAX_CALLS && timers_reserve(&calls->deadlines, calls->count + 1);
-    struct call *call = has_room ? stream_take_memory(stream, sizeof *call) : NULL;
-    if (!call)
+    struct call *call = has_room ? cache_take(&lane->cache, sizeof *call) : NULL;
+    if (!call || (call->id = ids_add(&calls->ids, call)) == 0) {
+        cache_give(&lane->cache, call);
         return NULL;
-    completion_begin(&call->completion, stream, OPERATION_CALL, request->action);
-    call->deadline.place = 0;
-    call->fetches_reply = request->flags & PARCEL_FETCH_REPLY;
-    call->handler = terms.handler;
-    call->arg = terms.arg;
-    call->id = ids_add(&calls->ids, call);
+    }
     list_init(&call->in_stream);
     calls->count++;
     return call;
 }
 
-static int start(struct lane *lane, const parcel_message *request, struct call_terms terms,
+static void call_forgo(struct lane *lane, struct call *call)
+{
+    ids_remove(&lane->calls.ids, call->id);
+    lane->calls.count--;
+    cache_give(&lane->cache, call);
+}
+
+static void call_begin(struct call *call, struct stream *stream, const parcel_message *request,
+                       const struct call_terms *terms)
+{
+    struct engine_host *host = stream->lane->engine->host;
+    completion_begin(&call->completion, stream, OPERATION_CALL, request->action);
+    call->deadline.place = 0;
+    call->fetches_reply = request->flags & PARCEL_FETCH_REPLY;
+    call->handler = terms->handler;
+    call->arg = terms->arg;
+    list_append(&stream->calls, &call->in_stream);
+    if (terms->deadline_ms >= 0)
+        timers_set(&stream->lane->calls.deadlines, &call->deadline,
+                   host->now(host) + (uint64_t)terms->deadline_ms * MILLISECOND);
+}
+
+static int start(struct lane *lane, const parcel_message *request, const struct call_terms *terms,
                  parcel_call_id *id, parcel_error *error)
 {
     struct stream *stream = NULL;
     int status = stream_open(lane, request->to, request->channel, STREAM_PARCELS, &stream, error);
     if (status < 0)
         return status;
-    struct call *call = call_create(stream, request, terms);
+    struct call *call = call_reserve(lane);
     if (!call)
         return fail_plainly(error, PARCEL_ENOMEM);
-    status = call->id ? post_on_stream(stream, request, call->id, error)
-                      : fail_plainly(error, PARCEL_ENOMEM);
-    if (status < 0) {
-        withdraw(call);
-        finish(call, status);
+    if ((status = post_on_stream(stream, request, request->action, call->id, error)) < 0) {
+        call_forgo(lane, call);
         return status;
     }
-    /* Only now, since sending may have left the lock; and the request need not wait
-     * for the clock. */
-    list_append(&stream->calls, &call->in_stream);
-    struct engine_host *host = lane->engine->host;
-    if (terms.deadline_ms >= 0)
-        timers_set(&lane->calls.deadlines, &call->deadline,
-                   host->now(host) + (uint64_t)terms.deadline_ms * MILLISECOND);
+    call_begin(call, stream, request, terms);
     if (id)
         *id = call->id | (uint64_t)(lane - lane->engine->lanes) << LANE_SHIFT;
     return 0;
 }
 
-int calls_start(struct engine *engine, const parcel_message *request, struct call_terms terms,
-                parcel_call_id *id, parcel_error *error)
+int calls_start(struct engine *engine, const parcel_message *request,
+                const struct call_terms *terms, parcel_call_id *id, parcel_error *error)
 {
-    if (!terms.handler)
+    if (!terms->handler)
         return fail(error, PARCEL_EINVAL, "a call needs a handler for its reply");
     struct lane *lane = lane_of_channel(engine, request->channel);
     lane_lock(lane);

@@ -28,8 +28,8 @@ struct call_terms {
 };
 
 /* These two take the lane's lock themselves. */
-int calls_start(struct engine *engine, const parcel_message *request, struct call_terms terms,
-                parcel_call_id *id, parcel_error *error);
+int calls_start(struct engine *engine, const parcel_message *request,
+                const struct call_terms *terms, parcel_call_id *id, parcel_error *error);
 int calls_cancel(struct engine *engine, parcel_call_id id);
 
 /* How the reply to a call is to be received, or NULL if it is no longer wanted. */

@@ -39,7 +39,8 @@ void credit_init(struct stream *stream)
                                                              : stream->peer->first_window_log2);
     set_own_window(stream, first_own_window(stream));
     stream->credit.limit = stream->credit.window;
-    stream->credit.limit_told = UINT32_C(1) << stream->credit.own_window_log2;
+    credit_raise_limit(&stream->credit);
+    stream->credit.limit_told = stream->credit.limit_due;
 }
 
 void credit_destroy(struct stream *stream)
@@ -67,12 +68,13 @@ static bool grow_window(struct stream *stream)
 
 void credit_review(struct stream *stream)
 {
-    const struct credit *credit = &stream->credit;
+    struct credit *credit = &stream->credit;
     if (!peer_lives(stream->peer))
         return;
-    if (grow_window(stream) ||
-        credit->received - credit->received_told >= credit->packets_per_ack ||
-        credit_limit_due(credit) - credit->limit_told >=
+    bool has_grown = grow_window(stream);
+    credit_raise_limit(credit);
+    if (has_grown || credit->received - credit->received_told >= credit->packets_per_ack ||
+        credit->limit_due - credit->limit_told >=
             (UINT32_C(1) << credit->own_window_log2) / CREDIT_PARTS)
         outbox_signal(stream, 0);
 }

@@ -30,7 +30,7 @@ struct credit {
 
     /* What we allow the peer. */
     uint32_t received, received_told, packets_per_ack;
-    uint32_t arrived, consumed, limit_told;
+    uint32_t arrived, consumed, limit_due, limit_told;
     uint32_t received_at_growth, consumed_at_growth;
     uint8_t own_window_log2;
     size_t held; /* by parcels that are waiting or kept */
@@ -69,10 +69,11 @@ static inline void credit_learn(struct credit *credit, const struct wire_header 
         credit->limit += bytes;
 }
 
-/* The limit that the next header will carry. */
-static inline uint32_t credit_limit_due(const struct credit *credit)
+/* Works out the limit for the next header, so that a send need not. */
+static inline void credit_raise_limit(struct credit *credit)
 {
     uint32_t window = UINT32_C(1) << credit->own_window_log2;
     uint32_t due = credit->consumed + (credit->held < window ? window - (uint32_t)credit->held : 0);
-    return comes_after(due, credit->limit_told) ? due : credit->limit_told;
+    if (comes_after(due, credit->limit_due))
+        credit->limit_due = due;
 }

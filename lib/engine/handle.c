@@ -172,7 +172,8 @@ bool parcel_wants_reply(parcel *p)
     return wants_reply;
 }
 
-static int send_reply(parcel *request, const parcel_message *reply, parcel_error *error)
+static int send_reply(parcel *request, const parcel_message *reply, enum wire_reply_action action,
+                      parcel_error *error)
 {
     struct stream *stream = request->stream;
     struct stream *replies = NULL;
@@ -186,7 +187,7 @@ static int send_reply(parcel *request, const parcel_message *reply, parcel_error
     /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
     request->call = 0;
     stream_hold(stream);
-    status = post_on_stream(replies, reply, call, error);
+    status = post_on_stream(replies, reply, action, call, error);
     if (status == 0)
         outbox_forgo_note(stream);
     else if (request->stream)
@@ -197,29 +198,28 @@ static int send_reply(parcel *request, const parcel_message *reply, parcel_error
     return status;
 }
 
-static int answer(parcel *request, parcel_message reply, enum wire_reply_action action,
+static int answer(parcel *request, const parcel_message *reply, enum wire_reply_action action,
                   parcel_error *error)
 {
     struct lane *lane = lane_of(request);
     if (!lane)
         return fail(error, PARCEL_ESTATE, "the parcel's port has closed");
-    reply.action = action;
     lane_lock(lane);
-    int status = send_reply(debtor_of(request), &reply, error);
+    int status = send_reply(debtor_of(request), reply, action, error);
     lane_unlock(lane);
     return status;
 }
 
 int parcel_reply(parcel *request, const parcel_message *reply, parcel_error *error)
 {
-    return answer(request, *reply, WIRE_REPLY, error);
+    return answer(request, reply, WIRE_REPLY, error);
 }
 
 int parcel_reply_error(parcel *request, const char *text)
 {
     parcel_message reply = {.body = text,
                             .body_size = strnlen(text, sizeof((parcel_error *)NULL)->text)};
-    return answer(request, reply, WIRE_REPLY_ERROR, NULL);
+    return answer(request, &reply, WIRE_REPLY_ERROR, NULL);
 }
 
 /* ---- Fetching ---- */

@@ -210,15 +210,15 @@ __attribute__((noinline)) static void route(struct link_packet *packet)
 
 /* The fast path, in the manner of TCP's header prediction: the next packet of a known stream, with
  * parcels and nothing else to say. Any other is left untouched for route(). */
-static inline bool take_expected(struct rail *rail, struct link_packet *packet)
+static inline struct stream *take_expected(struct rail *rail, struct link_packet *packet)
 {
     struct wire_header header;
     if (packet->size <= sizeof header)
-        return false;
+        return NULL;
     memcpy(&header, packet->data, sizeof header);
     struct stream *stream = known_stream(rail->lane, &header);
     if (!stream || stream->rail != rail || stream->peer->token != header.token)
-        return false;
+        return NULL;
     struct credit *credit = &stream->credit;
     uint32_t charge = wire_charge((uint32_t)(packet->size - sizeof header), header.record_count);
     if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED || header.note_count != 0 ||
@@ -226,25 +226,31 @@ static inline bool take_expected(struct rail *rail, struct link_packet *packet)
         header.sequence != (uint16_t)credit->received ||
         charge > credit->limit_told - credit->arrived || !list_empty(&stream->inbox.early) ||
         stream->outbox.lacks_credit)
-        return false;
+        return NULL;
     credit_learn(credit, &header);
     credit->arrived += charge;
     credit->received++;
     packet->charge = charge;
     packet->record_count = header.record_count;
     packet->records_end = (uint32_t)packet->size;
-    queue_for_receiver(stream, packet);
-    stream_schedule_receive(stream);
-    return true;
+    return stream;
 }
 
-void inbox_take(struct rail *rail, struct link_packet *packet)
+struct stream *inbox_take(struct rail *rail, struct link_packet *packet)
 {
     lane_count(rail->lane, PACKETS_RECEIVED, 1);
     lane_count(rail->lane, BYTES_RECEIVED, packet->size);
     packet->owner = rail;
-    if (!take_expected(rail, packet))
+    struct stream *stream = take_expected(rail, packet);
+    if (unlikely(!stream))
         route(packet);
+    return stream;
+}
+
+void inbox_queue(struct stream *stream, struct link_packet *packet)
+{
+    queue_for_receiver(stream, packet);
+    stream_schedule_receive(stream);
 }
 
 void inbox_route_again(struct lane *lane)
@@ -279,14 +285,14 @@ struct link_packet *inbox_next(struct stream *stream, struct wire_cursor *record
         return NULL;
     struct link_packet *packet = packet_at(list_pop(&stream->inbox.ready));
     stream->inbox.borrowed -= packet->owner != NULL;
-    *records = (struct wire_cursor){packet->data + sizeof(struct wire_header),
-                                    packet->data + packet->records_end};
+    *records = inbox_records_of(packet);
     return packet;
 }
 
 void inbox_finish(struct stream *stream, struct link_packet *packet)
 {
     stream->credit.consumed += packet->charge;
+    credit_raise_limit(&stream->credit);
     discard(stream->lane, packet);
 }
 

@@ -18,8 +18,10 @@ struct inbox {
 };
 
 void inbox_init(struct inbox *inbox);
-/* Takes a packet from a link, whoever sent it. */
-void inbox_take(struct rail *rail, struct link_packet *packet);
+/* Takes a packet from a link, whoever sent it. If it is just the next of a stream's parcels, it
+ * returns that stream, and the caller must queue the packet or run it. */
+struct stream *inbox_take(struct rail *rail, struct link_packet *packet);
+void inbox_queue(struct stream *stream, struct link_packet *packet);
 void inbox_route_again(struct lane *lane);
 void inbox_forget_unrouted(struct lane *lane);
 
@@ -29,3 +31,9 @@ void inbox_finish(struct stream *stream, struct link_packet *packet);
 /* Copies the packets that are still waiting out of the link's buffers. */
 void inbox_return_buffers(struct stream *stream);
 void inbox_abandon(struct stream *stream);
+
+static inline struct wire_cursor inbox_records_of(const struct link_packet *packet)
+{
+    return (struct wire_cursor){packet->data + sizeof(struct wire_header),
+                                packet->data + packet->records_end};
+}

@@ -128,20 +128,46 @@ static void do_chores(struct lane *lane)
     lane_note_progress(lane);
 }
 
-/* Returns whether the link had anything. */
-__attribute__((always_inline)) static inline bool poll_rail(struct rail *rail)
+/* A packet that comes alone is in a conversation, where every instruction before its handler adds
+ * to the latency. Chores come first, so that a guest is announced before its first parcel. */
+__attribute__((noinline, flatten)) static void take_lone_packet(struct rail *rail,
+                                                                struct link_packet *packet)
 {
-    struct link_event events[EVENTS_PER_POLL];
-    int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);
-    if (count > 0)
-        lane_note_progress(rail->lane);
-    for (struct link_event *event = events; event < events + count; event++) {
-        if (event->packet)
-            inbox_take(rail, event->packet);
+    struct lane *lane = rail->lane;
+    struct stream *stream = inbox_take(rail, packet);
+    if (likely(stream && list_empty(&lane->to_receive) && receiver_is_idle(stream) &&
+               !atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+        receiver_run_with(stream, packet);
+    else if (stream)
+        inbox_queue(stream, packet);
+}
+
+__attribute__((noinline)) static void take_events(struct rail *rail,
+                                                  const struct link_event *events, int count)
+{
+    for (const struct link_event *event = events; event < events + count; event++) {
+        struct stream *stream = event->packet ? inbox_take(rail, event->packet) : NULL;
+        if (stream)
+            inbox_queue(stream, event->packet);
         else if (event->op)
             rail_end(rail, container_of(event->op, struct posted, op), event->status);
     }
-    return count > 0;
+}
+
+/* Returns whether the link had anything. */
+__attribute__((always_inline)) static inline bool poll_rail(struct rail *rail,
+                                                            bool may_run_handlers)
+{
+    struct link_event events[EVENTS_PER_POLL];
+    int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);
+    if (count == 0)
+        return false;
+    lane_note_progress(rail->lane);
+    if (may_run_handlers && count == 1 && events->packet)
+        take_lone_packet(rail, events->packet);
+    else
+        take_events(rail, events, count);
+    return true;
 }
 
 static bool is_fabric_due(const struct lane *lane, bool pauses)
@@ -161,22 +187,27 @@ static void poll_fabric_beside_local(struct lane *lane)
     bool pauses = lane->pass < lane->local_busy_until;
     if (!is_fabric_due(lane, pauses))
         return;
-    bool had_any = poll_rail(&lane->rails[RAIL_FABRIC]);
+    bool had_any = poll_rail(&lane->rails[RAIL_FABRIC], false);
     lane->fabric_due_at = pauses && !had_any ? engine->host->now(engine->host) + FABRIC_PAUSE : 0;
+}
+
+static inline void poll_rails(struct lane *lane, bool may_run_handlers)
+{
+    if (!lane->rails[RAIL_LOCAL].link) {
+        poll_rail(&lane->rails[RAIL_FABRIC], may_run_handlers);
+    } else {
+        if (lane->rails[RAIL_FABRIC].link)
+            poll_fabric_beside_local(lane);
+        if (poll_rail(&lane->rails[RAIL_LOCAL], may_run_handlers))
+            lane->local_busy_until = lane->pass + PASSES_TO_FALL_QUIET;
+    }
+    if (unlikely(!lane->rails[RAIL_SELF].link->has_nothing))
+        poll_rail(&lane->rails[RAIL_SELF], false);
 }
 
 void lane_poll(struct lane *lane)
 {
-    if (!lane->rails[RAIL_LOCAL].link) {
-        poll_rail(&lane->rails[RAIL_FABRIC]);
-    } else {
-        if (lane->rails[RAIL_FABRIC].link)
-            poll_fabric_beside_local(lane);
-        if (poll_rail(&lane->rails[RAIL_LOCAL]))
-            lane->local_busy_until = lane->pass + PASSES_TO_FALL_QUIET;
-    }
-    if (unlikely(!lane->rails[RAIL_SELF].link->has_nothing))
-        poll_rail(&lane->rails[RAIL_SELF]);
+    poll_rails(lane, false);
 }
 
 static void retry(struct lane *lane)
@@ -232,7 +263,7 @@ bool lane_progress(struct lane *lane)
     /* Batched parcels go first, or they would wait for this pass's handlers. */
     if (!list_empty(&lane->to_transmit))
         transmit(lane);
-    lane_poll(lane);
+    poll_rails(lane, true);
     if (unlikely(has_retries(lane)))
         retry(lane);
     /* Before the handlers, so that a guest is announced before its first parcel. */

@@ -2,7 +2,6 @@
 #include "engine/outbox.h"
 
 #include "engine/stream.h"
-#include "wire/layout.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,6 +25,11 @@ void outbox_init(struct stream *stream)
         outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
     outbox->direct_limit = min_u64(min_u64(outbox->packet_limit, OUTBOX_DIRECT_SIZE),
                                    stream->rail->link->traits.inject_size);
+    outbox->fixed_header = wire_words_of(
+        (struct wire_header){.version = WIRE_VERSION,
+                             .channel = (uint8_t)stream_number(stream->channel, stream->kind),
+                             .token = stream->peer->token,
+                             .source = stream->peer->our_slot & WIRE_24_BITS});
 }
 
 size_t outbox_record_limit(const struct stream *stream)
@@ -124,16 +128,12 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
     const struct credit *credit = &stream->credit;
     bool is_numbered = record_count > 0 || note_count > 0;
     return (struct wire_header){
-        .version = WIRE_VERSION,
         .flags = (stream->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
         .window_log2 = credit->own_window_log2 & 31U,
         .note_count = (uint8_t)note_count,
-        .channel = (uint8_t)stream_number(stream->channel, stream->kind),
         .sequence = (uint16_t)credit->sent,
         .received = (uint16_t)credit->received,
-        .token = stream->peer->token,
-        .source = stream->peer->our_slot & WIRE_24_BITS,
-        .limit = credit_limit_due(credit) / WIRE_ALIGNMENT & WIRE_24_BITS,
+        .limit = credit->limit_due / WIRE_ALIGNMENT & WIRE_24_BITS,
         .record_count = (uint16_t)record_count,
     };
 }
@@ -144,11 +144,11 @@ static inline size_t stamp(const struct stream *stream, unsigned char *bytes, si
 {
     const struct outbox *outbox = &stream->outbox;
     size_t notes = 0;
-    if (outbox->note_count > 0 && credit_allows(&stream->credit, 0)) {
+    if (unlikely(outbox->note_count > 0) && credit_allows(&stream->credit, 0)) {
         notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES), (capacity - size) / NOTE_SIZE);
         memcpy(bytes + size, outbox->notes + outbox->first_note, notes * NOTE_SIZE);
     }
-    wire_write_header(bytes, header_for(stream, record_count, notes));
+    wire_write_header(bytes, &outbox->fixed_header, header_for(stream, record_count, notes));
     return notes;
 }
 
@@ -158,7 +158,7 @@ static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t n
     struct outbox *outbox = &stream->outbox;
     struct credit *credit = &stream->credit;
     credit->received_told = credit->received;
-    credit->limit_told = credit_limit_due(credit);
+    credit->limit_told = credit->limit_due;
     outbox->header_due = false;
     outbox->header_flags = 0;
     lane_note_progress(stream->lane);

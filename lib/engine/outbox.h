@@ -9,7 +9,7 @@
 
 #include "engine/rail.h"
 #include "memory/budget.h"
-#include "wire/format.h"
+#include "wire/layout.h"
 
 struct send;
 struct stream;
@@ -43,6 +43,7 @@ struct outbox {
     struct list queue, failed;
     size_t batch_size; /* follows the traffic, so that light streams hold little memory */
     size_t packet_limit, direct_limit;
+    struct wire_words fixed_header;
 
     struct wire_note *notes;
     size_t first_note, note_count, notes_promised, note_capacity;
@@ -107,12 +108,10 @@ static inline bool outbox_has_notes_to_send(const struct outbox *outbox)
     return outbox->note_count > 0 || outbox->sending_notes > 0;
 }
 
-/* The fast path: accepts a parcel into the open packet, which is already due to leave.
- * Returns where to write its record, or NULL. */
+/* The fast path: accepts a parcel into the open packet, which is already due to leave and must have
+ * the room. Returns where to write its record. */
 static inline unsigned char *outbox_append(struct outbox *outbox, size_t record_size)
 {
-    if (record_size > outbox->room)
-        return NULL;
     unsigned char *record = outbox->cursor;
     outbox->cursor += record_size;
     outbox->room -= record_size;

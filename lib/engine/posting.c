@@ -91,10 +91,10 @@ static inline bool takes_plain(const struct stream *stream, const void *body, si
 static inline bool append_plain(struct stream *stream, parcel_action action, const void *body,
                                 size_t size)
 {
-    unsigned char *record = outbox_append(&stream->outbox, wire_plain_size(size));
-    if (record)
-        wire_write_plain(record, action, body, size);
-    return record != NULL;
+    if (wire_plain_size(size) > stream->outbox.room)
+        return false;
+    wire_write_plain(outbox_append(&stream->outbox, wire_plain_size(size)), action, body, size);
+    return true;
 }
 
 /* The next fastest: from the stack straight to the link. */
@@ -152,29 +152,45 @@ static inline int check_flags(const parcel_message *message, uint64_t allowed, p
 }
 
 /* The fast path for small requests and replies. */
-static bool post_tagged(struct stream *stream, const parcel_message *message, uint64_t call)
+static bool post_tagged(struct stream *stream, const parcel_message *message, parcel_action action,
+                        uint64_t call)
 {
     union direct_packet packet;
+    struct wire_tags tags = {.call = call};
     if (!is_plain(message) || !takes_plain(stream, message->body, message->body_size))
         return false;
     size_t size = wire_tagged_size(message->body_size);
-    unsigned char *record =
-        urgency_of(message) == OUTBOX_BATCH ? outbox_append(&stream->outbox, size) : NULL;
-    if (!record && !outbox_may_inject(stream, size, urgency_of(message)))
+    if (size <= stream->outbox.room && urgency_of(message) == OUTBOX_BATCH) {
+        wire_write_tagged(outbox_append(&stream->outbox, size), action, tags, message->body,
+                          message->body_size);
+        return true;
+    }
+    if (!outbox_may_inject(stream, size, urgency_of(message)))
         return false;
-    wire_write_tagged(record ? record : packet.bytes + sizeof packet.header, message->action,
-                      (struct wire_tags){.call = call}, message->body, message->body_size);
-    return record || outbox_inject(stream, packet.bytes, size);
+    wire_write_tagged(packet.bytes + sizeof packet.header, action, tags, message->body,
+                      message->body_size);
+    return outbox_inject(stream, packet.bytes, size);
 }
 
-int post_on_stream(struct stream *stream, const parcel_message *message, uint64_t call,
-                   parcel_error *error)
+__attribute__((noinline)) static int post_tagged_slowly(struct stream *stream,
+                                                        const parcel_message *message,
+                                                        parcel_action action, uint64_t call,
+                                                        parcel_error *error)
+{
+    parcel_message copy = *message;
+    copy.action = action;
+    return post_on(stream, &copy, call, error);
+}
+
+__attribute__((flatten)) int post_on_stream(struct stream *stream, const parcel_message *message,
+                                            parcel_action action, uint64_t call,
+                                            parcel_error *error)
 {
     struct lane *lane = stream->lane;
     int status =
         check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
-    if (status == 0 && !post_tagged(stream, message, call))
-        status = post_on(stream, message, call, error);
+    if (status == 0 && !post_tagged(stream, message, action, call))
+        status = post_tagged_slowly(stream, message, action, call, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     return status;
 }
@@ -203,16 +219,41 @@ send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void 
         lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
 }
 
+/* `stream` is NULL if there is none yet. */
+__attribute__((noinline, flatten)) static int send_and_unlock(struct lane *lane, parcel_peer to,
+                                                              parcel_action action,
+                                                              const void *body, size_t size,
+                                                              struct stream *stream)
+{
+    int status = likely(post_plain(stream, action, body, size, OUTBOX_BATCH))
+                     ? 0
+                     : send_slowly(lane, to, action, body, size);
+    lane_count(lane, PARCELS_SENT, status == 0);
+    lane_unlock(lane);
+    return status;
+}
+
+__attribute__((noinline)) static int lock_and_send(struct lane *lane, parcel_peer to,
+                                                   parcel_action action, const void *body,
+                                                   size_t size)
+{
+    lane_lock(lane);
+    return send_and_unlock(lane, to, action, body, size, stream_find(lane, to, 0, STREAM_PARCELS));
+}
+
+/* It calls nothing on its way through, and so saves no register. An open packet is due to leave
+ * already, so no sleeper needs waking. */
 int post_body(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
               size_t size)
 {
     struct lane *lane = engine->lanes;
-    int status = 0;
-    lane_lock(lane);
-    if (unlikely(!post_plain(stream_find(lane, to, 0, STREAM_PARCELS), action, body, size,
-                             OUTBOX_BATCH)))
-        status = send_slowly(lane, to, action, body, size);
-    lane_count(lane, PARCELS_SENT, status == 0);
-    lane_unlock(lane);
-    return status;
+    if (unlikely(!biased_lock_enter_as_owner(&lane->lock)))
+        return lock_and_send(lane, to, action, body, size);
+    struct stream *stream = stream_find(lane, to, 0, STREAM_PARCELS);
+    if (!is_a_few_words(size) || !takes_plain(stream, body, size) ||
+        !append_plain(stream, action, body, size))
+        return send_and_unlock(lane, to, action, body, size, stream);
+    lane_count(lane, PARCELS_SENT, 1);
+    biased_lock_leave_as_owner(&lane->lock);
+    return 0;
 }

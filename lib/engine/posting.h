@@ -12,6 +12,7 @@ int post_body(struct engine *engine, parcel_peer to, parcel_action action, const
               size_t size);
 int post_message(struct engine *engine, const parcel_message *message, parcel_error *error);
 
-/* `call` goes in the record's tags: the id of a request, or of the call that a reply answers. */
-int post_on_stream(struct stream *stream, const parcel_message *message, uint64_t call,
-                   parcel_error *error);
+/* `action` replaces the message's. `call` goes in the record's tags: the id of a request, or of the
+ * call that a reply answers. */
+int post_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
+                   uint64_t call, parcel_error *error);

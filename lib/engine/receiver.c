@@ -172,18 +172,19 @@ static bool handle_plain_run(struct stream *stream)
     struct wire_head head;
     const struct action *action =
         wire_peek_plain(&records, &head) ? actions_find(actions, head.action) : NULL;
-    /* Only the slow path checks max_parcel, which is seldom less than a packet. */
-    if (!action || (size_t)(records.end - records.at) > stream->lane->engine->options.max_parcel)
+    if (!action)
         return false;
     struct parcel p = parcel_from(stream);
     uint64_t count = 0;
     lane_leave_for_callback(stream->lane);
     do {
         p.action = head.action;
-        p.body = records.at + sizeof head;
         p.body_size = head.shape;
-        action->handler(&p, action->arg);
-        count++;
+        do {
+            p.body = records.at + sizeof head;
+            action->handler(&p, action->arg);
+            count++;
+        } while (action_is_active(action) && wire_skip_to_twin(&records, head));
         wire_skip(&records, head.shape);
     } while (wire_peek_plain(&records, &head) &&
              (action = actions_find_again(actions, action, head.action)) != NULL);
@@ -194,23 +195,56 @@ static bool handle_plain_run(struct stream *stream)
     return true;
 }
 
-/* The note goes before the handler runs, so that it can ride with what the handler sends. */
-static void handle_in_place(parcel *p, const struct wire_record *record)
+static void handle_from_packet(parcel *p, const struct action *action,
+                               const struct wire_record *record)
 {
-    struct stream *stream = p->stream;
-    const struct action *action = receiver_action_for(stream, record->action, record->tags.call);
     p->action = record->action;
     p->body = record->bytes;
     p->body_size = record->size;
-    if (!action) {
-        bounce(p, record->tags);
-        return;
-    }
-    receiver_answer(stream, record->tags.send);
-    handle(stream, action, p, record->tags);
+    handle(p->stream, action, p, record->tags);
     receiver_end_call(p);
     if (p->heir)
         arrival_drop(container_of(p->heir, struct arrival, parcel));
+}
+
+/* The fast path for a small request or reply. False if the next record is no such one. */
+static bool handle_call(struct stream *stream)
+{
+    struct wire_record record;
+    bool is_request = stream->kind == STREAM_PARCELS;
+    const struct action *action = wire_peek_call(&stream->receiver.records, &record)
+                                      ? receiver_action_for(stream, record.action, record.tags.call)
+                                      : NULL;
+    if (!action || (is_request && !outbox_promise_note(stream)))
+        return false;
+    struct parcel p = parcel_from(stream);
+    p.call = is_request ? record.tags.call : 0;
+    handle_from_packet(&p, action, &record);
+    wire_skip(&stream->receiver.records, sizeof record.tags + record.size);
+    pay_for(stream, 1);
+    return true;
+}
+
+/* Nothing may be ahead of the next record. Only the slow path checks max_parcel, which is seldom
+ * less than a packet. */
+static inline bool handle_quickly(struct stream *stream)
+{
+    const struct wire_cursor *records = &stream->receiver.records;
+    return (size_t)(records->end - records->at) <= stream->lane->engine->options.max_parcel &&
+           ((stream->kind == STREAM_PARCELS && handle_plain_run(stream)) || handle_call(stream));
+}
+
+/* The note goes before the handler runs, so that it can ride with what the handler sends. */
+static void handle_in_place(parcel *p, const struct wire_record *record)
+{
+    const struct action *action = receiver_action_for(p->stream, record->action, record->tags.call);
+    if (!action) {
+        p->action = record->action;
+        bounce(p, record->tags);
+        return;
+    }
+    receiver_answer(p->stream, record->tags.send);
+    handle_from_packet(p, action, record);
 }
 
 static void dequeue(struct arrival *arrival)
@@ -283,7 +317,7 @@ static bool take_record(struct stream *stream)
 {
     struct receiver *receiver = &stream->receiver;
     bool is_next = list_empty(&receiver->queue);
-    if (likely(is_next && stream->kind == STREAM_PARCELS && handle_plain_run(stream)))
+    if (likely(is_next && handle_quickly(stream)))
         return true;
     struct wire_cursor after = receiver->records;
     struct wire_record record;
@@ -340,27 +374,61 @@ static bool step(struct stream *stream)
     return true;
 }
 
-void receiver_run(struct stream *stream)
+static void begin_run(struct stream *stream)
 {
-    struct receiver *receiver = &stream->receiver;
-    if (!receiver->running) {
-        int steps = 0;
-        receiver->running = true;
-        stream_hold(stream);
-        while (peer_lives(stream->peer) && step(stream) && ++steps < STEPS_PER_RUN)
-            continue;
-        receiver->running = false;
-        if (steps == STEPS_PER_RUN)
-            stream_schedule_receive(stream);
-        if (unlikely(stream->buried))
-            receiver_abandon(stream);
-    } else {
-        stream_hold(stream);
-    }
+    stream->receiver.running = true;
+    stream_hold(stream);
+}
+
+/* It drops the run's hold. */
+static void tidy_up(struct stream *stream)
+{
     inbox_return_buffers(stream);
     flush_report(stream);
     credit_review(stream);
     stream_drop(stream);
+}
+
+__attribute__((noinline)) static void run_to_the_end(struct stream *stream)
+{
+    int steps = 0;
+    while (peer_lives(stream->peer) && step(stream) && ++steps < STEPS_PER_RUN)
+        continue;
+    stream->receiver.running = false;
+    if (steps == STEPS_PER_RUN)
+        stream_schedule_receive(stream);
+    if (unlikely(stream->buried))
+        receiver_abandon(stream);
+    tidy_up(stream);
+}
+
+void receiver_run(struct stream *stream)
+{
+    if (stream->receiver.running) {
+        stream_hold(stream);
+        tidy_up(stream);
+        return;
+    }
+    begin_run(stream);
+    run_to_the_end(stream);
+}
+
+bool receiver_is_idle(const struct stream *stream)
+{
+    const struct receiver *receiver = &stream->receiver;
+    return !receiver->running && !receiver->packet && list_empty(&receiver->queue) &&
+           list_empty(&stream->inbox.ready) && peer_lives(stream->peer);
+}
+
+void receiver_run_with(struct stream *stream, struct link_packet *packet)
+{
+    struct receiver *receiver = &stream->receiver;
+    begin_run(stream);
+    receiver->packet = packet;
+    receiver->records = inbox_records_of(packet);
+    if (handle_quickly(stream) && receiver->records.at == receiver->records.end)
+        finish_packet(stream);
+    run_to_the_end(stream);
 }
 
 void receiver_abandon(struct stream *stream)

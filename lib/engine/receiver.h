@@ -32,6 +32,9 @@ struct receiver {
 void receiver_init(struct receiver *receiver);
 /* Handles what can be handled. It leaves the lane's lock while handlers run. */
 void receiver_run(struct stream *stream);
+/* The same for an idle receiver, beginning with a packet that has been in no queue. */
+bool receiver_is_idle(const struct stream *stream);
+void receiver_run_with(struct stream *stream, struct link_packet *packet);
 void receiver_abandon(struct stream *stream);
 void receiver_offer_memory(struct lane *lane);
 

@@ -101,12 +101,9 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
     return 0;
 }
 
-int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
-                struct stream **stream, parcel_error *error)
+int stream_create(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
+                  struct stream **stream, parcel_error *error)
 {
-    *stream = stream_find(lane, id, channel, kind);
-    if (likely(*stream))
-        return peer_lives((*stream)->peer) ? 0 : stream_explain_end(*stream, error);
     struct peer *peer = NULL;
     int status = peers_hold(lane->engine, id, &peer, error);
     if (!peer)

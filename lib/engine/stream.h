@@ -53,9 +53,9 @@ struct route {
     struct stream *streams[]; /* by their numbers on the wire */
 };
 
-/* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
-int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
-                struct stream **stream, parcel_error *error);
+/* The slow half of stream_open. */
+int stream_create(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
+                  struct stream **stream, parcel_error *error);
 /* Says how the stream's peer ended, and returns its status. */
 int stream_explain_end(const struct stream *stream, parcel_error *error);
 void stream_destroy(struct stream *stream);
@@ -87,6 +87,16 @@ static inline struct stream *stream_find(const struct lane *lane, parcel_peer id
     const struct route *route = likely(slot < lane->route_count) ? lane->routes[slot] : NULL;
     return likely(route && route->id == id && number < route->stream_count) ? route->streams[number]
                                                                             : NULL;
+}
+
+/* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
+static inline int stream_open(struct lane *lane, parcel_peer id, uint32_t channel,
+                              enum stream_kind kind, struct stream **stream, parcel_error *error)
+{
+    *stream = stream_find(lane, id, channel, kind);
+    if (unlikely(!*stream))
+        return stream_create(lane, id, channel, kind, stream, error);
+    return likely(peer_lives((*stream)->peer)) ? 0 : stream_explain_end(*stream, error);
 }
 
 static inline void stream_hold(struct stream *stream)

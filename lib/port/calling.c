@@ -12,7 +12,7 @@ struct call_attempt {
 static int start_call(struct attempt *attempt)
 {
     const struct call_attempt *call = container_of(attempt, struct call_attempt, attempt);
-    return calls_start(&attempt->port->engine, attempt->message, call->terms, call->id,
+    return calls_start(&attempt->port->engine, attempt->message, &call->terms, call->id,
                        attempt->error);
 }
 
@@ -54,7 +54,7 @@ static int start_awaited_call(struct attempt *attempt)
 {
     struct awaited_call *call = container_of(attempt, struct awaited_call, attempt);
     return calls_start(&attempt->port->engine, attempt->message,
-                       (struct call_terms){milliseconds_until(call->deadline), take_reply, call},
+                       &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
                        NULL, attempt->error);
 }
 

@@ -57,18 +57,35 @@ static inline size_t wire_plain_size(size_t body_size)
     return round_up(sizeof(struct wire_head) + body_size, WIRE_ALIGNMENT);
 }
 
-/* As whole words: a link that reads one back would have to wait for stores to its parts. */
-static inline void wire_write_header(unsigned char *packet, struct wire_header header)
+/* A header as whole words: a link that reads one back would have to wait for stores to its parts.
+ */
+struct wire_words {
+    uint64_t first, token, last;
+};
+
+static inline struct wire_words wire_words_of(struct wire_header header)
 {
-    uint64_t first = (uint64_t)header.version | (uint64_t)header.flags << 8 |
-                     (uint64_t)header.window_log2 << 11 | (uint64_t)header.note_count << 16 |
-                     (uint64_t)header.channel << 24 | (uint64_t)header.sequence << 32 |
-                     (uint64_t)header.received << 48;
-    uint64_t last = (uint64_t)header.source | (uint64_t)header.limit << 24 |
-                    (uint64_t)header.record_count << 48;
-    memcpy(packet, &first, sizeof first);
-    memcpy(packet + sizeof first, &header.token, sizeof header.token);
-    memcpy(packet + sizeof header - sizeof last, &last, sizeof last);
+    return (struct wire_words){
+        (uint64_t)header.version | (uint64_t)header.flags << 8 |
+            (uint64_t)header.window_log2 << 11 | (uint64_t)header.note_count << 16 |
+            (uint64_t)header.channel << 24 | (uint64_t)header.sequence << 32 |
+            (uint64_t)header.received << 48,
+        header.token,
+        (uint64_t)header.source | (uint64_t)header.limit << 24 |
+            (uint64_t)header.record_count << 48};
+}
+
+/* `fixed` has the fields that never change on a stream, and `rest` the others. */
+static inline void wire_write_header(unsigned char *packet, const struct wire_words *fixed,
+                                     struct wire_header rest)
+{
+    struct wire_words words = wire_words_of(rest);
+    words.first |= fixed->first;
+    words.token |= fixed->token;
+    words.last |= fixed->last;
+    memcpy(packet, &words.first, sizeof words.first);
+    memcpy(packet + offsetof(struct wire_words, token), &words.token, sizeof words.token);
+    memcpy(packet + offsetof(struct wire_words, last), &words.last, sizeof words.last);
 }
 
 /* The fast path: an untagged parcel with no chunks, in wire_plain_size bytes at `record`. */

@@ -93,6 +93,34 @@ static inline bool wire_peek_plain(const struct wire_cursor *cursor, struct wire
     return head->shape <= left - sizeof *head;
 }
 
+/* The same for a request or reply that has no chunks and wants no note. `record` gets only what
+ * such a one has. */
+static inline bool wire_peek_call(const struct wire_cursor *cursor, struct wire_record *record)
+{
+    struct wire_head head;
+    const size_t before_body = sizeof head + sizeof record->tags;
+    size_t left = (size_t)(cursor->end - cursor->at);
+    if (left < before_body)
+        return false;
+    memcpy(&head, cursor->at, sizeof head);
+    memcpy(&record->tags, cursor->at + sizeof head, sizeof record->tags);
+    record->action = head.action;
+    record->bytes = cursor->at + before_body;
+    record->size = (size_t)head.shape - (WIRE_TAGGED << WIRE_SIZE_BITS) - sizeof record->tags;
+    return record->size <= left - before_body && record->tags.call && !record->tags.send;
+}
+
+/* Moves on from a plain record with this head, if the next has the same. */
+static inline bool wire_skip_to_twin(struct wire_cursor *cursor, struct wire_head head)
+{
+    size_t stride = round_up(sizeof head + head.shape, WIRE_ALIGNMENT);
+    if ((size_t)(cursor->end - cursor->at) < 2 * stride ||
+        memcmp(cursor->at + stride, &head, sizeof head) != 0)
+        return false;
+    cursor->at += stride;
+    return true;
+}
+
 /* Moves past a record with `size` bytes after its head. A packet's last one may
  * lack its padding. */
 static inline void wire_skip(struct wire_cursor *cursor, size_t size)

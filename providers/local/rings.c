@@ -125,26 +125,36 @@ __attribute__((noinline)) static int put(struct local *local, struct outbound *o
     return 0;
 }
 
-/* The packet has only just been written, and wider loads would have to wait for those stores. */
+static inline void copy_word(unsigned char *to, const unsigned char *from, size_t offset)
+{
+    uint64_t word;
+    memcpy(&word, from + offset, sizeof word);
+    memcpy(to + offset, &word, sizeof word);
+}
+
+/* For 32 to 56 bytes. They have only just been written, and wider loads would have to wait for
+ * those stores. */
 static inline void copy_words(unsigned char *to, const unsigned char *from, size_t size)
 {
-#pragma GCC unroll 7
-    for (size_t done = 0; done < CELL_BYTES; done += sizeof(uint64_t)) {
-        uint64_t word;
-        if (done >= size)
-            return;
-        memcpy(&word, from + done, sizeof word);
-        memcpy(to + done, &word, sizeof word);
-    }
+    for (size_t word = 0; word < 4; word++)
+        copy_word(to, from, word * sizeof(uint64_t));
+    for (size_t word = 3; word > 0; word--)
+        copy_word(to, from, size - word * sizeof(uint64_t));
+}
+
+__attribute__((noinline)) static int inject_slowly(struct link *link, uint64_t to, const void *data,
+                                                   size_t size)
+{
+    return put(local_of(link), outbound_at(to),
+               (struct link_piece){without_const(data), size, NULL}, (struct link_piece){0});
 }
 
 int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
 {
     struct outbound *outbound = outbound_at(to);
-    if (unlikely(size > CELL_BYTES || size % sizeof(uint64_t) != 0 ||
+    if (unlikely(size > CELL_BYTES || size < 4 * sizeof(uint64_t) ||
                  outbound->cells_sent == outbound->cells_allowed))
-        return put(local_of(link), outbound, (struct link_piece){without_const(data), size, NULL},
-                   (struct link_piece){0});
+        return inject_slowly(link, to, data, size);
     copy_words(free_cell(outbound)->bytes, data, size);
     publish(outbound, size);
     contacts_ring_if_wanted(outbound);
@@ -304,35 +314,41 @@ __attribute__((noinline)) static int take_finished(struct local *local, struct l
     return count;
 }
 
-/* A packet is seen sooner from this loop than from the caller's, which is many times longer. */
-static inline void linger(struct local *local)
+/* A packet is seen sooner from this loop than from the caller's, which is many times longer.
+ * Returns a small packet that came once every segment had been found empty. */
+static inline struct link_packet *linger(struct local *local)
 {
     struct list *node = &local->hot;
-    for (int glances = 0; glances < GLANCES_PER_LINGER; glances++) {
+    for (size_t glances = 0; glances < GLANCES_PER_LINGER; glances++) {
         node = node->next == &local->hot ? local->hot.next : node->next;
-        const struct inbound *inbound = container_of(node, struct inbound, in_hot);
-        if (next_mark(inbound) || helping_is_wanted(inbound))
-            return;
+        struct inbound *inbound = container_of(node, struct inbound, in_hot);
+        bool may_take = glances >= local->hot_count && local->spare && !inbound->filling;
+        inbound->was_empty |= may_take;
+        uint64_t mark = next_mark(inbound);
+        if (mark)
+            return may_take && mark >> 32 <= CELL_BYTES ? take_cell(local, inbound, mark >> 32)
+                                                        : NULL;
+        if (helping_is_wanted(inbound))
+            return NULL;
         cpu_relax(); /* which also spares a flush of the pipeline when the cell does change */
     }
+    return NULL;
 }
 
-int local_poll(struct link *link, struct link_event *events, int most)
+static bool has_reads_or_ends(const struct local *local)
 {
-    struct local *local = local_of(link);
+    return !list_empty(&local->finished) || !list_empty(&local->reading);
+}
+
+__attribute__((noinline)) static int take_all(struct local *local, struct link_event *events,
+                                              int most)
+{
     struct link_event *event = events;
-    /* The clock is for callers that poll seldom. */
-    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
-        unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
-        contacts_look(local);
-    if (unlikely(!list_empty(&local->finished) || !list_empty(&local->reading))) {
+    if (unlikely(has_reads_or_ends(local))) {
         event += take_finished(local, events, (most + 1) / 2);
         if (event == events + most || (event > events && event[-1].status < 0))
             return (int)(event - events);
-    } else if (link->may_linger && local->hot_count > 0) {
-        linger(local);
     }
-    link->may_linger = false;
     list_each (node, &local->hot) {
         event =
             poll_inbound(local, container_of(node, struct inbound, in_hot), event, events + most);
@@ -345,6 +361,22 @@ int local_poll(struct link *link, struct link_event *events, int most)
         }
     }
     return (int)(event - events);
+}
+
+int local_poll(struct link *link, struct link_event *events, int most)
+{
+    struct local *local = local_of(link);
+    bool may_linger = link->may_linger;
+    link->may_linger = false;
+    /* The clock is for callers that poll seldom. */
+    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
+        unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
+        contacts_look(local);
+    *events = (struct link_event){0};
+    if (may_linger && local->hot_count > 0 && !has_reads_or_ends(local) &&
+        (events->packet = linger(local)) != NULL)
+        return 1;
+    return take_all(local, events, most);
 }
 
 /* ---- Sleeping ---- */

@@ -279,7 +279,7 @@ static void take_step(void)
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
         if (step & 8)
             fuzz.open_operations += post_message(&fuzz.engine, &message, NULL) == 0;
-        else if (calls_start(&fuzz.engine, &message, (struct call_terms){step, on_reply, NULL},
+        else if (calls_start(&fuzz.engine, &message, &(struct call_terms){step, on_reply, NULL},
                              NULL, NULL) == 0)
             fuzz.open_operations += 2, fuzz.replies_asked++;
     } else if (step % 8 == 5 && *kept) {

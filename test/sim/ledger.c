@@ -198,7 +198,7 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
     entry->expires_at = deadline_ms < 0 ? NEVER : world.now + (uint64_t)deadline_ms * MILLISECOND;
     message->flags |= entry->fetches_reply ? PARCEL_FETCH_REPLY : 0;
     int status = calls_start(&port->engine, message,
-                             (struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
+                             &(struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
     open_operations += status == 0;
     if (status == 0)
         latest_call[rank_of(port)] = entry;

@@ -107,6 +107,14 @@ static void put_parts(struct local *local, struct outbound *outbound, struct lin
     outbound->bytes_sent = segment_after(place, size);
 }
 
+/* The next packet is likely to be as large, and need not then wait for its lines one by one. */
+static void claim_lines(const struct outbound *outbound, size_t size)
+{
+    const unsigned char *next = outbound->segment->bytes + place_for(outbound, size) % SEGMENT_BYTES;
+    for (size_t offset = 0; offset < min_u64(size, PART_SIZE); offset += CACHE_LINE)
+        cpu_prefetch_for_writing(next + offset);
+}
+
 __attribute__((noinline)) static int put(struct local *local, struct outbound *outbound,
                                          struct link_piece head, struct link_piece tail)
 {
@@ -122,6 +130,8 @@ __attribute__((noinline)) static int put(struct local *local, struct outbound *o
         publish(outbound, size);
     }
     contacts_ring_if_wanted(outbound);
+    if (size > CELL_BYTES)
+        claim_lines(outbound, size);
     return 0;
 }
 

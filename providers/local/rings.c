@@ -110,7 +110,8 @@ static void put_parts(struct local *local, struct outbound *outbound, struct lin
 /* The next packet is likely to be as large, and need not then wait for its lines one by one. */
 static void claim_lines(const struct outbound *outbound, size_t size)
 {
-    const unsigned char *next = outbound->segment->bytes + place_for(outbound, size) % SEGMENT_BYTES;
+    const unsigned char *next =
+        outbound->segment->bytes + place_for(outbound, size) % SEGMENT_BYTES;
     for (size_t offset = 0; offset < min_u64(size, PART_SIZE); offset += CACHE_LINE)
         cpu_prefetch_for_writing(next + offset);
 }
@@ -165,7 +166,12 @@ int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
     if (unlikely(size > CELL_BYTES || size < 4 * sizeof(uint64_t) ||
                  outbound->cells_sent == outbound->cells_allowed))
         return inject_slowly(link, to, data, size);
-    copy_words(free_cell(outbound)->bytes, data, size);
+    unsigned char *bytes = free_cell(outbound)->bytes;
+    /* From the back, so that the line which the consumer watches is written all at once. */
+    size_t left = size;
+    for (; left > FIRST_LINE_BYTES; left -= sizeof(uint64_t))
+        copy_word(bytes, data, left - sizeof(uint64_t));
+    copy_words(bytes, data, left);
     publish(outbound, size);
     contacts_ring_if_wanted(outbound);
     return 0;
@@ -272,7 +278,11 @@ static inline struct link_packet *take_cell(struct local *local, struct inbound 
     inbound->filling = NULL;
     if (likely(size <= CELL_BYTES)) {
         buffer->packet.size = size;
-        memcpy(buffer->bytes, (void *)next_cell(inbound), sizeof(struct cell));
+        const unsigned char *bytes = next_cell(inbound)->bytes;
+        if (likely(size <= FIRST_LINE_BYTES))
+            memcpy(buffer->bytes, bytes, FIRST_LINE_BYTES);
+        else
+            memcpy(buffer->bytes, bytes, CELL_BYTES);
     } else if (!take_part(inbound, &buffer->packet, size)) {
         inbound->filling = buffer;
     }

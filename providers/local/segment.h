@@ -1,7 +1,7 @@
 /* What two links share for one direction: a file in memory, made by the producer on first contact
  * and passed over a UNIX socket. The socket then serves as the consumer's doorbell.
  *
- * A small packet is in its cell, so that it costs one cache line. Any other is in `bytes`, in parts
+ * A small packet is in its cell, so that it costs one cache miss. Any other is in `bytes`, in parts
  * with a cell each, so that the two ends copy at once. Each cache line here has
  * one usual writer. */
 #pragma once
@@ -18,7 +18,7 @@
 #define SEGMENT_BYTES (2 * MIB)
 #define NARROW_BYTES (256 * KIB)
 #define RELAY_SIZE (32 * KIB)
-enum { SEGMENT_CELLS = 512, CELL_BYTES = 56, RELAYS = 4 };
+enum { SEGMENT_CELLS = 256, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, RELAYS = 4 };
 
 struct local_name {
     uint64_t socket; /* anyone on the host can list this, */
@@ -33,8 +33,11 @@ struct hello {
     int64_t pid; /* as it sees itself */
 };
 
+/* A pair of lines, which processors fetch together. */
 struct cell {
-    _Alignas(CACHE_LINE) union {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t
+        mark; /* written last: the packet's size << 32 | the cells sent so far */
+    union {
         unsigned char bytes[CELL_BYTES];
         struct part {
             uint32_t place; /* in `bytes`, as a running total */
@@ -42,10 +45,9 @@ struct cell {
             uint32_t nanoseconds; /* that it took to write, or 0 if that was not timed */
         } part;
     };
-    _Atomic uint64_t mark; /* written last: the packet's size << 32 | the cells sent so far */
 };
 
-_Static_assert(sizeof(struct cell) == CACHE_LINE, "a small packet must cost one line");
+_Static_assert(sizeof(struct cell) == 2 * CACHE_LINE, "a small packet must cost one miss");
 
 /* A range of the consumer's memory, which the producer wants. */
 struct wish {

@@ -52,6 +52,8 @@ static void end_finished_fetches(struct stream *stream)
             (stream->buried || fetch->seal_needed <= reader->seals_confirmed)) {
             list_remove(node);
             fetch->ended(fetch, stream->buried ? stream->peer->status : 0);
+        } else if (!stream->buried) {
+            return; /* those behind it were posted later */
         }
     }
 }

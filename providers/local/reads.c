@@ -1,8 +1,10 @@
 /* Reads a peer's memory, in the first of three ways that is open:
  *
  *   mapped    from its pool, with memcpy
- *   crossed   with process_vm_readv; the peer is offered half, to write with process_vm_writev
- *   relayed   the peer copies it into the segment, piece by piece, and we copy it out */
+ *   crossed   with process_vm_readv
+ *   relayed   the peer copies it into the segment, piece by piece, and we copy it out
+ *
+ * In the first two, the peer is offered about half, to write with process_vm_writev. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -15,26 +17,43 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#define WORTH_SHARING (24 * KIB)
+#define WORTH_SHARING_CROSSED (24 * KIB)
+#define WORTH_SHARING_MAPPED (256 * KIB)
 #define WORTH_A_BELL (512 * KIB)
 #define TIME_BETWEEN_CHECKS (20 * MILLISECOND) /* on a helper that has not finished */
 #define TIME_TO_REVOKE (10 * SECOND)
+enum { SLICES = 64, MOST_EXTRA_SLICES = 24, READS_PER_TIMING = 7 };
 
 static void count(struct local *local, enum counter counter, size_t bytes)
 {
     local->link.counters->of[counter] += bytes;
 }
 
-static struct iovec remote(uint64_t address, size_t size)
+/* Returns 0 or an errno. */
+static int cross(pid_t pid, void *into, struct wish wish)
 {
-    return (struct iovec){(void *)(uintptr_t)address, size}; // NOLINT(*-int-to-ptr)
+    struct iovec from = {(void *)(uintptr_t)wish.address, wish.size}; // NOLINT(*-int-to-ptr)
+    ssize_t got = process_vm_readv(pid, &(struct iovec){into, wish.size}, 1, &from, 1, 0);
+    return got == (ssize_t)wish.size ? 0 : got < 0 ? errno : EFAULT;
+}
+
+/* NULL unless it is all in the peer's pool. */
+static const unsigned char *mapping_of(const struct inbound *inbound, struct wish wish)
+{
+    uint64_t offset = wish.address - inbound->pool_address;
+    return offset < inbound->pool_size && wish.size <= inbound->pool_size - offset
+               ? inbound->pool + offset
+               : NULL;
 }
 
 /* Returns 0 or an errno. */
-static int cross(pid_t pid, struct iovec into, struct iovec from)
+static int copy_unshared(const struct outbound *outbound, void *into, struct wish wish)
 {
-    ssize_t got = process_vm_readv(pid, &into, 1, &from, 1, 0);
-    return got == (ssize_t)into.iov_len ? 0 : got < 0 ? errno : EFAULT;
+    const unsigned char *mapping = outbound->inbound ? mapping_of(outbound->inbound, wish) : NULL;
+    if (!mapping)
+        return cross(outbound->offer.pid, into, wish);
+    memcpy(into, mapping, wish.size);
+    return 0;
 }
 
 static int explain(struct local *local, int cause)
@@ -49,7 +68,7 @@ static void await_peer(struct local *local, struct outbound *outbound)
     local->link.is_disarmed = true;
 }
 
-/* ---- Sharing a crossed read ---- */
+/* ---- Sharing a read ---- */
 
 static enum offer_phase phase_of(const struct outbound *outbound)
 {
@@ -60,7 +79,7 @@ static enum offer_phase phase_of(const struct outbound *outbound)
 static bool may_offer(struct outbound *outbound, size_t size)
 {
     struct offer *offer = &outbound->offer;
-    if (size < WORTH_SHARING || !outbound->segment || offer->op || offer->is_forbidden ||
+    if (!outbound->inbound->pid || !outbound->segment || offer->op || offer->is_forbidden ||
         !outbound->inbound->shares_pids || (offer->is_out && phase_of(outbound) == OFFER_TAKEN))
         return false;
     offer->is_out = false;
@@ -69,21 +88,19 @@ static bool may_offer(struct outbound *outbound, size_t size)
 }
 
 /* Returns the state that it wrote. */
-static uint64_t make_offer(struct outbound *outbound, struct iovec into, struct wish wish)
+static uint64_t make_offer(struct outbound *outbound, void *into, struct wish wish)
 {
     struct offer *offer = &outbound->offer;
     struct segment *segment = outbound->segment;
     *offer = (struct offer){.into = into,
-                            .from = remote(wish.address, wish.size),
+                            .wish = wish,
                             .pid = outbound->inbound->pid,
                             .serial = offer->serial + OFFER_PHASE_MASK + 1,
                             .is_out = true};
     segment->offer = wish;
-    segment->offer_target = into;
+    segment->offer_target = (struct iovec){into, wish.size};
     segment->offered_at = clock_roughly_now();
     atomic_store_explicit(&segment->offer_state, offer->serial | OFFER_OPEN, memory_order_release);
-    if (wish.size >= WORTH_A_BELL / 2)
-        contacts_ring_if_wanted(outbound);
     return offer->serial | OFFER_OPEN;
 }
 
@@ -134,9 +151,9 @@ static void settle_offer(struct local *local, struct outbound *outbound, struct 
     enum offer_phase phase = phase_of(outbound);
     int cause = local_op_of(op)->status;
     if (cause == 0 && phase != OFFER_DONE)
-        cause = cross(offer->pid, offer->into, offer->from);
+        cause = copy_unshared(outbound, offer->into, offer->wish);
     if (phase == OFFER_DONE)
-        count(local, BYTES_READ_SHARED, offer->into.iov_len);
+        count(local, BYTES_READ_SHARED, offer->wish.size);
     if (cause != 0 && outbound->inbound)
         outbound->inbound->has_crossed = false; /* so that the next attempt can fall back */
     offer->is_forbidden = phase == OFFER_FORBIDDEN;
@@ -158,17 +175,31 @@ static bool advance_offer(struct local *local, struct outbound *outbound)
     return true;
 }
 
-static void read_shared(struct local *local, struct outbound *outbound, unsigned char *into,
-                        struct wish wish, struct link_op *op)
+/* Whoever ended first gets a slice more next time. */
+static void rebalance(int *extra_slices, enum offer_phase helpers_phase)
 {
+    if (helpers_phase == OFFER_TAKEN && *extra_slices < MOST_EXTRA_SLICES)
+        ++*extra_slices;
+    else if (helpers_phase == OFFER_DONE && *extra_slices > -MOST_EXTRA_SLICES)
+        --*extra_slices;
+}
+
+/* We take half, and `extra_slices` more. */
+static void read_shared(struct local *local, struct outbound *outbound, unsigned char *into,
+                        struct wish wish, int *extra_slices, struct link_op *op)
+{
+    size_t share = wish.size / SLICES * (size_t)(SLICES / 2 + *extra_slices);
     /* No cache line of the target is written by both. */
-    size_t ours = round_up((uintptr_t)into + wish.size / 2, CACHE_LINE) - (uintptr_t)into;
-    uint64_t open = make_offer(outbound, (struct iovec){into + ours, wish.size - ours},
+    size_t ours = round_up((uintptr_t)into + share, CACHE_LINE) - (uintptr_t)into;
+    uint64_t open = make_offer(outbound, into + ours,
                                (struct wish){wish.address + ours, wish.key, wish.size - ours});
+    if (wish.size >= WORTH_A_BELL)
+        contacts_ring_if_wanted(outbound);
     uint64_t start = clock_now();
     local_op_of(op)->status =
-        cross(outbound->offer.pid, (struct iovec){into, ours}, remote(wish.address, ours));
+        copy_unshared(outbound, into, (struct wish){wish.address, wish.key, ours});
     if (!atomic_compare_exchange_strong(&outbound->segment->offer_state, &open, OFFER_NONE)) {
+        rebalance(extra_slices, open & OFFER_PHASE_MASK);
         /* It should end about when ours did, and the next read can then be shared too. */
         uint64_t deadline = clock_now();
         for (deadline += deadline - start;
@@ -285,13 +316,13 @@ static int read_crossed(struct local *local, struct outbound *outbound, void *in
                         struct wish wish, struct link_op *op)
 {
     struct inbound *inbound = outbound->inbound;
-    if (inbound->has_crossed && may_offer(outbound, wish.size)) {
-        read_shared(local, outbound, into, wish, op);
+    if (wish.size >= WORTH_SHARING_CROSSED && inbound->has_crossed &&
+        may_offer(outbound, wish.size)) {
+        read_shared(local, outbound, into, wish, &outbound->extra_crossed_slices, op);
         count(local, BYTES_READ_CROSSED, wish.size);
         return 0;
     }
-    int cause =
-        cross(inbound->pid, (struct iovec){into, wish.size}, remote(wish.address, wish.size));
+    int cause = cross(inbound->pid, into, wish);
     /* ESRCH is also the answer for a living process whose first thread has ended. */
     if (cause == EPERM || cause == ENOSYS || cause == EACCES || cause == ESRCH)
         return PARCEL_ESTATE;
@@ -306,12 +337,16 @@ static int read_directly(struct local *local, struct outbound *outbound, void *i
                          struct wish wish, struct link_op *op)
 {
     struct inbound *inbound = outbound->inbound;
-    uint64_t offset = wish.address - inbound->pool_address;
-    if (offset >= inbound->pool_size || wish.size > inbound->pool_size - offset)
+    const unsigned char *mapping = mapping_of(inbound, wish);
+    if (!mapping)
         return inbound->pid ? read_crossed(local, outbound, into, wish, op) : PARCEL_ESTATE;
-    memcpy(into, inbound->pool + offset, wish.size);
     count(local, BYTES_READ_MAPPED, wish.size);
-    rings_finish(local, op, 0);
+    if (wish.size >= WORTH_SHARING_MAPPED && may_offer(outbound, wish.size)) {
+        read_shared(local, outbound, into, wish, &outbound->extra_mapped_slices, op);
+    } else {
+        memcpy(into, mapping, wish.size);
+        rings_finish(local, op, 0);
+    }
     return 0;
 }
 
@@ -325,7 +360,9 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
     if (!inbound)
         return PARCEL_EAGAIN;                  /* it has hung up */
     atomic_thread_fence(memory_order_acquire); /* a seal must be read after what it vouches for */
-    uint64_t start = is_middling(wish.size) ? clock_now() : 0;
+    bool is_timed = is_middling(wish.size) && (!ways_advise_read(&inbound->ways, wish.size) ||
+                                               ++outbound->middling_reads % READS_PER_TIMING == 0);
+    uint64_t start = is_timed ? clock_now() : 0;
     int status = read_directly(local, outbound, into->data, wish, op);
     if (start && status == 0) {
         ways_note_read(&inbound->ways, wish.size, clock_now() - start);

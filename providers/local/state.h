@@ -33,7 +33,7 @@ struct inbound {
 struct outbound {
     struct segment *segment; /* NULL until the first packet */
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
-    uint32_t middling_pieces, middling_parts;
+    uint32_t middling_pieces, middling_parts, middling_reads;
     bool is_wide;
     int socket;
     unsigned users;
@@ -53,13 +53,15 @@ struct outbound {
     } relays[RELAYS];
     struct offer {
         struct link_op *op; /* NULL unless its read still waits for the helper */
-        struct iovec into, from;
+        void *into;
+        struct wish wish;
         pid_t pid;
         uint32_t serial;
         uint64_t check_at;
         bool is_out; /* the segment's offer is the helper's until it says otherwise */
         bool is_forbidden;
     } offer;
+    int extra_mapped_slices, extra_crossed_slices; /* of a shared read, beyond our half */
 };
 
 struct local_buffer {

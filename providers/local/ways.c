@@ -37,6 +37,11 @@ void ways_note_read(struct ways *ways, size_t size, uint64_t nanoseconds)
     advise(ways);
 }
 
+bool ways_advise_read(const struct ways *ways, size_t size)
+{
+    return ways->advice >> class_of(size) & 1;
+}
+
 /* The other way is tried now and then, to keep its cost known. */
 bool ways_choose_read(uint32_t advice, size_t size, uint32_t *turn)
 {

@@ -55,7 +55,7 @@ static void tell(struct intake *intake, uint64_t first, uint64_t count, int stat
     flow_notify(intake->queue->flow, intake->peer, &outcome, PARCEL_NOW);
 }
 
-static void send_owed(struct intake *intake)
+__attribute__((noinline)) static void send_owed(struct intake *intake)
 {
     if (intake->owed_count > 0)
         tell(intake, intake->owed_first, intake->owed_count, 0, NULL);
@@ -322,24 +322,34 @@ void intakes_drop_waiting(parcel_queue *queue)
     }
 }
 
+__attribute__((noinline)) static void release_as_failed(struct received *received, int status,
+                                                        const char *failure)
+{
+    struct intake *intake = received->intake;
+    uint64_t number = received->number;
+    bool was_cleared = status == PARCEL_ECANCELED || received_was_cleared(&received->item);
+    char text[TEXT_SIZE];
+    snprintf(text, sizeof text, "%s", failure); /* it may be in the item */
+    release(received);
+    tell(intake, number, 1, was_cleared ? PARCEL_ECANCELED : PARCEL_EREMOTE, text);
+}
+
 void received_end(const parcel_item *item, int status, const char *failure)
 {
-    struct intake *intake = received_of(item)->intake;
+    struct received *received = received_of(item);
+    struct intake *intake = received->intake;
     parcel_queue *queue = intake->queue;
-    parcel_flow *flow = received_of(item)->flow;
-    uint64_t number = received_of(item)->number;
-    char text[TEXT_SIZE];
-    if (unlikely(status != 0)) /* it may be in the item */
-        snprintf(text, sizeof text, "%s", failure);
+    parcel_flow *flow = received->flow;
+    uint64_t number = received->number;
     flow_lock(flow);
-    bool was_cleared = status == PARCEL_ECANCELED || (status != 0 && received_was_cleared(item));
-    release(received_of(item));
     queue->taken--;
     queue->counters.finished++;
-    if (likely(status == 0))
+    if (likely(status == 0)) {
+        release(received);
         owe(intake, number);
-    else
-        tell(intake, number, 1, was_cleared ? PARCEL_ECANCELED : PARCEL_EREMOTE, text);
+    } else {
+        release_as_failed(received, status, failure);
+    }
     free_if_unused(intake);
     if (unlikely(queue->is_retired))
         parcel_wake(flow->port);

@@ -218,7 +218,7 @@ int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], pa
 
 int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error)
 {
-    if (likely(!(reserved[0] | reserved[1] | reserved[2] | reserved[3])))
+    if (flow_is_zeroed(reserved))
         return 0;
     return fail(error, PARCEL_EINVAL, "the struct was not zeroed first");
 }

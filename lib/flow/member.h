@@ -125,6 +125,12 @@ int flow_explain_fate(const parcel_flow *flow, parcel_error *error);
 
 /* Copies a name without its outer space. Fails with EINVAL. */
 int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);
+
+static inline bool flow_is_zeroed(const uint64_t reserved[4])
+{
+    return !(reserved[0] | reserved[1] | reserved[2] | reserved[3]);
+}
+
 /* Fails with EINVAL if a struct's reserved words are not zero. */
 int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error);
 

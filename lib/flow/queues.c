@@ -203,7 +203,7 @@ int parcel_flow_pop(parcel_queue *queue, parcel_item **item, int timeout_ms, par
     return flow_await(queue->flow, take_first, &(struct popping){queue, item}, timeout_ms, error);
 }
 
-void parcel_flow_finish(parcel_item *item, const char *failure)
+__attribute__((flatten)) void parcel_flow_finish(parcel_item *item, const char *failure)
 {
     received_end(item, failure ? PARCEL_EREMOTE : 0, failure);
 }
@@ -217,8 +217,7 @@ int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int t
                               .feed = intake->feed,
                               .is_redelivered = (answer->flags & PARCEL_REDELIVERED) != 0};
     if ((!answer->body && answer->body_size > 0) || answer->body_size > SIZE_MAX / 2 ||
-        has_completion(&answer->completion) ||
-        answer->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED))
+        has_completion(&answer->completion) || answer->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED))
         return fail(error, PARCEL_EINVAL,
                     "an answer needs data for its size and known flags, and takes no completion");
     if (flow_check_zeroed(answer->reserved, error) < 0)

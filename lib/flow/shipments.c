@@ -173,16 +173,24 @@ static bool send_straight(parcel_output *output, const parcel_item *item)
     return is_sent;
 }
 
-int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout_ms,
-                     parcel_error *error)
+__attribute__((noinline)) static int send_slowly(parcel_output *output, const parcel_item *item,
+                                                 int timeout_ms, parcel_error *error)
 {
     size_t chunk_bytes = 0;
     if (measure(item, &chunk_bytes, error) < 0)
         return PARCEL_EINVAL;
-    if (journal_takes(item) && send_straight(output, item))
-        return 0;
     struct order order = {output, item, NULL, has_completion(&item->completion) ? 0 : chunk_bytes};
     return flow_await(output->flow, admit, &order, timeout_ms, error);
+}
+
+__attribute__((flatten)) int parcel_flow_send(parcel_output *output, const parcel_item *item,
+                                              int timeout_ms, parcel_error *error)
+{
+    bool is_usual = journal_takes(item) && item->body && !(item->flags & ~PARCEL_REDELIVERED) &&
+                    flow_is_zeroed(item->reserved);
+    return likely(is_usual && send_straight(output, item))
+               ? 0
+               : send_slowly(output, item, timeout_ms, error);
 }
 
 int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms,

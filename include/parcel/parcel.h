@@ -191,7 +191,7 @@ typedef struct parcel_message {
     const parcel_chunk *chunks; /* the array itself is always free on return */
     size_t chunk_count;
     parcel_completion completion;
-    uint64_t reserved[4];
+    uint64_t reserved; /* only one word, since GCC is slow to zero more than 80 bytes */
 } parcel_message;
 
 /* Copies `body` and sends it on channel 0. Never blocks and runs no callback.

@@ -95,8 +95,7 @@ extern _Thread_local bool inside_callback __attribute__((tls_model("initial-exec
 
 static inline struct lane *lane_of_channel(const struct engine *engine, uint32_t channel)
 {
-    return &engine->lanes[likely(channel < engine->lane_count) ? channel
-                                                               : channel % engine->lane_count];
+    return engine->lane_count == 1 ? engine->lanes : &engine->lanes[channel % engine->lane_count];
 }
 
 static inline void lane_lock(struct lane *lane)

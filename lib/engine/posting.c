@@ -144,9 +144,7 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
 
 static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)
 {
-    const uint64_t *reserved = message->reserved;
-    if (likely(!(message->flags & ~(PARCEL_NOW | PARCEL_GIVE | allowed)) &&
-               !(reserved[0] | reserved[1] | reserved[2] | reserved[3])))
+    if (likely(!(message->flags & ~(PARCEL_NOW | PARCEL_GIVE | allowed)) && !message->reserved))
         return 0;
     return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
 }
@@ -211,6 +209,31 @@ int post_message(struct engine *engine, const parcel_message *message, parcel_er
     return status;
 }
 
+/* It calls nothing, so its callers need save no register. An open packet is due to leave already,
+ * so no sleeper needs waking. */
+static inline bool append_few_words(struct lane *lane, struct stream *stream, parcel_action action,
+                                    const void *body, size_t size)
+{
+    if (!is_a_few_words(size) || !takes_plain(stream, body, size) ||
+        !append_plain(stream, action, body, size))
+        return false;
+    lane_count(lane, PARCELS_SENT, 1);
+    return true;
+}
+
+bool post_into_batch(struct engine *engine, const parcel_message *message)
+{
+    struct lane *lane = lane_of_channel(engine, message->channel);
+    if (message->flags || message->reserved || !is_plain(message) ||
+        !biased_lock_enter_as_owner(&lane->lock))
+        return false;
+    bool is_posted =
+        append_few_words(lane, stream_find(lane, message->to, message->channel, STREAM_PARCELS),
+                         message->action, message->body, message->body_size);
+    biased_lock_leave_as_owner(&lane->lock);
+    return is_posted;
+}
+
 /* Apart, so that the fast path needs no room for a message on its stack. */
 __attribute__((noinline)) static int
 send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
@@ -241,8 +264,6 @@ __attribute__((noinline)) static int lock_and_send(struct lane *lane, parcel_pee
     return send_and_unlock(lane, to, action, body, size, stream_find(lane, to, 0, STREAM_PARCELS));
 }
 
-/* It calls nothing on its way through, and so saves no register. An open packet is due to leave
- * already, so no sleeper needs waking. */
 int post_body(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
               size_t size)
 {
@@ -250,10 +271,8 @@ int post_body(struct engine *engine, parcel_peer to, parcel_action action, const
     if (unlikely(!biased_lock_enter_as_owner(&lane->lock)))
         return lock_and_send(lane, to, action, body, size);
     struct stream *stream = stream_find(lane, to, 0, STREAM_PARCELS);
-    if (!is_a_few_words(size) || !takes_plain(stream, body, size) ||
-        !append_plain(stream, action, body, size))
+    if (!append_few_words(lane, stream, action, body, size))
         return send_and_unlock(lane, to, action, body, size, stream);
-    lane_count(lane, PARCELS_SENT, 1);
     biased_lock_leave_as_owner(&lane->lock);
     return 0;
 }

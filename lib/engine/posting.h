@@ -11,6 +11,8 @@ struct stream;
 int post_body(struct engine *engine, parcel_peer to, parcel_action action, const void *body,
               size_t size);
 int post_message(struct engine *engine, const parcel_message *message, parcel_error *error);
+/* The same for a few words that can join a batch at once. False leaves it for post_message. */
+bool post_into_batch(struct engine *engine, const parcel_message *message);
 
 /* `action` replaces the message's. `call` goes in the record's tags: the id of a request, or of the
  * call that a reply answers. */

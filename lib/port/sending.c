@@ -42,11 +42,21 @@ static int post(struct attempt *attempt)
     return post_message(&attempt->port->engine, attempt->message, attempt->error);
 }
 
-int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
-                parcel_error *error)
+__attribute__((noinline)) static int post_patiently(parcel_port *port,
+                                                    const parcel_message *message, int timeout_ms,
+                                                    parcel_error *error)
 {
     return port_send_when_there_is_room(&(struct attempt){post, port, message, error, 0},
                                         timeout_ms);
+}
+
+int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                parcel_error *error)
+{
+    bool may_post = port_is_running(port) && (timeout_ms == 0 || !inside_callback);
+    return may_post && post_into_batch(&port->engine, message)
+               ? 0
+               : post_patiently(port, message, timeout_ms, error);
 }
 
 int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,

@@ -242,7 +242,7 @@ SCENARIO(bad_sends_are_refused_with_no_effect)
         {{.to = UINT64_C(1) << 32}, "there is no peer"},
         {{.channel = 2}, "raise the channels option"},
         {{.flags = 1 << 20}, "unknown flags"},
-        {{.reserved[3] = 1}, "not zeroed"},
+        {{.reserved = 1}, "not zeroed"},
         {{.body_size = 1}, "no data"},
         {{.chunk_count = 1}, "array of its chunks"},
         {{.chunks = &(parcel_chunk){.size = 1}, .chunk_count = 1}, "no data"},

@@ -62,7 +62,8 @@ int contacts_listen(struct local *local, parcel_error *error)
 {
     struct random random = {0};
     struct sockaddr_un address;
-    if (random_take(&random, &local->name.socket, error) < 0 || random_take(&random, &local->name.secret, error) < 0)
+    if (random_take(&random, &local->name.socket, error) < 0 ||
+        random_take(&random, &local->name.secret, error) < 0)
         return PARCEL_ESYSTEM;
     socklen_t size = socket_address(local->name, &address);
     if ((local->link.descriptor = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
@@ -120,6 +121,7 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
 static void outbound_destroy(struct outbound *outbound)
 {
     reads_revoke(outbound);
+    outbound->local->last_told = NULL;
     outbound->local->wide_count -= outbound->is_wide;
     if (outbound->segment)
         munmap(outbound->segment, sizeof *outbound->segment);

@@ -173,6 +173,7 @@ int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
         copy_word(bytes, data, left - sizeof(uint64_t));
     copy_words(bytes, data, left);
     publish(outbound, size);
+    local_of(link)->last_told = outbound;
     contacts_ring_if_wanted(outbound);
     return 0;
 }
@@ -334,6 +335,13 @@ __attribute__((noinline)) static int take_finished(struct local *local, struct l
     return count;
 }
 
+/* In a conversation, the answer's cell can be on its way here while the handler runs. */
+static inline void expect_to_answer(const struct local *local, const struct inbound *inbound)
+{
+    if (local->last_told && local->last_told->inbound == inbound)
+        cpu_prefetch_for_writing(free_cell(local->last_told)->bytes);
+}
+
 /* A packet is seen sooner from this loop than from the caller's, which is many times longer.
  * Returns a small packet that came once every segment had been found empty. */
 static inline struct link_packet *linger(struct local *local)
@@ -345,10 +353,11 @@ static inline struct link_packet *linger(struct local *local)
         bool may_take = glances >= local->hot_count && local->spare && !inbound->filling;
         inbound->was_empty |= may_take;
         uint64_t mark = next_mark(inbound);
-        if (mark)
-            return may_take && mark >> 32 <= CELL_BYTES ? take_cell(local, inbound, mark >> 32)
-                                                        : NULL;
-        if (helping_is_wanted(inbound))
+        if (mark && may_take && mark >> 32 <= CELL_BYTES) {
+            expect_to_answer(local, inbound);
+            return take_cell(local, inbound, mark >> 32);
+        }
+        if (mark || helping_is_wanted(inbound))
             return NULL;
         cpu_relax(); /* which also spares a flush of the pipeline when the cell does change */
     }

@@ -74,6 +74,7 @@ struct local {
     struct link link;
     struct list hot, finished, reading;
     struct local_buffer *spare;
+    struct outbound *last_told; /* that got the last small packet, or NULL */
     unsigned polls_until_look;
     uint64_t looked_at; /* roughly */
 

@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 2 };
+enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3 };
 
 /* What a link can do, and the thresholds that suit it. */
 struct link_traits {

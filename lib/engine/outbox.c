@@ -65,7 +65,7 @@ static void packet_destroy(struct packet *packet)
 {
     struct stream *stream = packet->stream;
     list_remove(&packet->in_outbox);
-    if (packet->has_notes) {
+    if (packet->notes_size > 0) {
         stream->outbox.sending_notes--;
         lane_nudge_collectives(stream->lane);
     }
@@ -229,7 +229,7 @@ static int inject(struct stream *stream, const unsigned char *bytes, size_t size
     return status;
 }
 
-static int send_with_completion(struct packet *packet, size_t size)
+static int send_with_completion(struct packet *packet, size_t notes_size)
 {
     struct stream *stream = packet->stream;
     struct link *link = stream->rail->link;
@@ -241,38 +241,48 @@ static int send_with_completion(struct packet *packet, size_t size)
         stream_lacks(stream, SHORT_OF_PINS);
         return PARCEL_EAGAIN;
     }
-    struct link_piece pieces[] = {pin_piece(packet->pin, packet->bytes, size), packet->tail};
-    int status =
-        link->methods->send(link, stream->address, pieces, gathers ? 2 : 1, &packet->posted.op);
+    struct link_piece pieces[] = {
+        pin_piece(packet->pin, packet->bytes, packet->size + (gathers ? 0 : notes_size)),
+        packet->tail, pin_piece(packet->pin, packet->bytes + packet->size, notes_size)};
+    size_t count = !gathers ? 1 : notes_size == 0 ? 2 : 3;
+    int status = link->methods->send(link, stream->address, pieces, count, &packet->posted.op);
     if (status < 0)
         return status;
     rail_track(stream->rail, &packet->posted, &stream->posted);
     if (packet->record_count > 0)
         watchdog_note_supply(&stream->watchdog);
     lane_count(stream->lane, gathers ? PACKETS_GATHERED : PACKETS_SENT, 1);
-    lane_count(stream->lane, gathers ? BYTES_GATHERED : BYTES_SENT, size + packet->tail.size);
+    lane_count(stream->lane, gathers ? BYTES_GATHERED : BYTES_SENT,
+               packet->size + packet->tail.size + notes_size);
     return 0;
+}
+
+/* Where even a large packet can be injected, a second costs less than a delay to its parcel. */
+static size_t end_of_notes(const struct packet *packet)
+{
+    const struct stream *stream = packet->stream;
+    if (packet->tail_owner && packet->tail.size <= stream->rail->link->traits.inject_size)
+        return packet->size;
+    return min_u64(packet->capacity, stream->outbox.packet_limit - packet->tail.size);
 }
 
 /* Returns false if the link put it off. */
 static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
-    /* Notes end a packet, so they cannot come between a record and its tail. */
     size_t notes =
-        stamp(stream, packet->bytes, packet->size,
-              packet->tail_owner ? packet->size : packet->capacity, packet->record_count);
+        stamp(stream, packet->bytes, packet->size, end_of_notes(packet), packet->record_count);
     size_t size = packet->size + notes * NOTE_SIZE;
     bool injects = !packet->tail_owner && size <= stream->rail->link->traits.inject_size;
-    int status = injects ? inject(stream, packet->bytes, size) : send_with_completion(packet, size);
+    int status = injects ? inject(stream, packet->bytes, size)
+                         : send_with_completion(packet, notes * NOTE_SIZE);
     if (!stream_link_accepted(stream, status, &stream->outbox.refusals))
         return false;
     packet->sequence = stream->credit.sent;
-    packet->has_notes = notes > 0;
+    packet->notes_size = (uint32_t)(notes * NOTE_SIZE);
     take_as_sent(stream, charge_of(packet), notes);
     packet->is_numbered = stream->credit.sent != packet->sequence;
-    stream->outbox.sending_notes += packet->has_notes;
-    packet->size = (uint32_t)size;
+    stream->outbox.sending_notes += notes > 0;
     list_remove(&packet->in_outbox);
     if (injects)
         packet_destroy(packet);
@@ -289,7 +299,7 @@ static bool post_failed_again(struct stream *stream)
             packet_destroy(packet);
             continue;
         }
-        if (!stream_link_accepted(stream, send_with_completion(packet, packet->size),
+        if (!stream_link_accepted(stream, send_with_completion(packet, packet->notes_size),
                                   &stream->outbox.refusals))
             return false;
         list_remove(&packet->in_outbox);

@@ -16,7 +16,8 @@ struct stream;
 
 struct packet {
     unsigned char *bytes;
-    uint32_t size; /* so far, with the header */
+    uint32_t size;       /* so far, with the header */
+    uint32_t notes_size; /* once posted. They follow in `bytes`, but after any tail on the wire */
     uint32_t capacity;
     uint32_t record_count;
     uint32_t sequence; /* once posted */
@@ -27,7 +28,7 @@ struct packet {
     struct link_piece tail;  /* sent after `bytes`, from where it lies */
     struct send *tail_owner; /* told when the link is done with it */
     unsigned attempts;
-    bool has_notes, is_numbered;
+    bool is_numbered;
     struct posted posted;
 };
 

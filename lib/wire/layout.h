@@ -123,7 +123,7 @@ struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wi
 size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message);
 
 /* Writes at most plan->record_size bytes, and returns how many. A gathered piece must follow them
- * directly, and ends the packet. */
+ * directly, and ends the packet's records. */
 size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
                          const parcel_message *message, const struct wire_arrangement *arranged);
 

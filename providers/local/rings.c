@@ -64,7 +64,7 @@ static inline void publish(struct outbound *outbound, size_t size)
                           memory_order_release);
 }
 
-/* Moves the next `size` bytes of the two pieces. */
+/* Moves the next `size` bytes of the pieces. */
 static void gather(unsigned char *to, struct link_piece pieces[LINK_MAX_PIECES], size_t size)
 {
     for (struct link_piece *piece = pieces; size > 0; piece++) {
@@ -117,10 +117,14 @@ static void claim_lines(const struct outbound *outbound, size_t size)
 }
 
 __attribute__((noinline)) static int put(struct local *local, struct outbound *outbound,
-                                         struct link_piece head, struct link_piece tail)
+                                         const struct link_piece *given, size_t count)
 {
-    struct link_piece pieces[LINK_MAX_PIECES] = {head, tail};
-    size_t size = head.size + tail.size;
+    struct link_piece pieces[LINK_MAX_PIECES] = {0};
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++) {
+        pieces[i] = given[i];
+        size += given[i].size;
+    }
     int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
     if (status < 0)
         return status;
@@ -157,7 +161,7 @@ __attribute__((noinline)) static int inject_slowly(struct link *link, uint64_t t
                                                    size_t size)
 {
     return put(local_of(link), outbound_at(to),
-               (struct link_piece){without_const(data), size, NULL}, (struct link_piece){0});
+               &(struct link_piece){without_const(data), size, NULL}, 1);
 }
 
 int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
@@ -188,8 +192,7 @@ void rings_finish(struct local *local, struct link_op *op, int status)
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op)
 {
-    int status = put(local_of(link), outbound_at(to), pieces[0],
-                     count > 1 ? pieces[1] : (struct link_piece){0});
+    int status = put(local_of(link), outbound_at(to), pieces, count);
     if (status == 0)
         rings_finish(local_of(link), op, 0);
     return status;

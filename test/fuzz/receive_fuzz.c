@@ -82,7 +82,10 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
                      struct link_op *op)
 {
     (void)link, (void)to;
-    require(pieces[0].size + (count > 1 ? pieces[1].size : 0) <= PACKET_SIZE);
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += pieces[i].size;
+    require(size <= PACKET_SIZE);
     return hold((struct pending){.op = op});
 }
 

@@ -169,6 +169,36 @@ static uint64_t packets(void)
     return counter("packets_injected") + counter("packets_sent") + counter("packets_gathered");
 }
 
+static void lend_to_rank_zero(parcel *p, void *chunk)
+{
+    (void)p;
+    parcel_message answer = {.action = COUNT,
+                             .chunks = chunk,
+                             .chunk_count = 1,
+                             .completion = count_success(&completed)};
+    OK(parcel_post(port, &answer, 0, &error));
+}
+
+SCENARIO(lent_answer_carries_the_receipt)
+{
+    static unsigned char bytes[MIB];
+    enum { ASK = UNKNOWN + 1, ROUNDS = 50 };
+    parcel_chunk chunk = {.data = bytes};
+    start_counting("");
+    chunk.size = size_option("packet_size") * 3 / 4;
+    OK(parcel_on(port, ASK, lend_to_rank_zero, &chunk));
+    warm_up();
+    uint64_t before = packets();
+    for (uint64_t round = 1; rank == 0 && round <= ROUNDS; round++) {
+        post((parcel_message){.to = 1, .action = ASK, .completion = count_success(&completed)});
+        await_count(&handled, round);
+    }
+    await_count(&completed, ROUNDS);
+    /* A few more may return credit. The local link sends receipts apart, since that is faster. */
+    if (rank == 1 && counter("peers_local") == 0)
+        CHECK_AT_MOST(packets() - before, ROUNDS * 3 / 2);
+}
+
 static void send_some(int count)
 {
     while (count-- > 0)

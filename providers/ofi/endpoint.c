@@ -156,7 +156,21 @@ static int enable_endpoint(struct endpoint *e)
     return enabled ? 0 : e->link.trouble.code;
 }
 
-static int post_receives(struct endpoint *endpoint)
+/* Buffers are used in turn, so a few stay in the cache where many would not. But each user of an
+ * address can hold two for long: one in a handler, and one that a stopped peer has half filled. */
+static size_t receives_for(const struct endpoint *endpoint, size_t users)
+{
+    return endpoint->profile->waits_for_receives ? min_u64(2 + 2 * users, endpoint->receive_count)
+                                                 : endpoint->receive_count;
+}
+
+void endpoint_add_receives(struct endpoint *endpoint)
+{
+    while (endpoint->receives_in_use < receives_for(endpoint, endpoint->address_users))
+        endpoint_recycle(&endpoint->link, &endpoint->receives[endpoint->receives_in_use++].packet);
+}
+
+static int post_receives(struct endpoint *endpoint, size_t peers)
 {
     /* The extra line keeps the buffers' headers out of one set of the processor's cache. */
     size_t stride = round_up(endpoint->link.traits.packet_size, CACHE_LINE) + CACHE_LINE;
@@ -171,11 +185,12 @@ static int post_receives(struct endpoint *endpoint)
     if (endpoint->link.traits.needs_local_pins)
         status = endpoint_register(endpoint, buffers, endpoint->buffers_size, FI_RECV,
                                    &endpoint->buffers_pin);
-    for (size_t i = 0; status == 0 && i < endpoint->receive_count; i++) {
+    for (size_t i = 0; i < endpoint->receive_count; i++)
         endpoint->receives[i].packet.data = endpoint->buffers + i * stride;
+    endpoint->receives_in_use = receives_for(endpoint, peers);
+    for (size_t i = 0; status == 0 && i < endpoint->receives_in_use; i++)
         status =
             check(endpoint, "fi_recv", endpoint_post_receive(endpoint, &endpoint->receives[i]));
-    }
     return status;
 }
 
@@ -215,7 +230,7 @@ static int endpoint_open(const struct ofi_library *library, const struct fi_info
     if (status == 0)
         status = enable_endpoint(endpoint);
     if (status == 0)
-        status = post_receives(endpoint);
+        status = post_receives(endpoint, request->peers);
     if (status < 0) {
         fail(error, status, "%s", endpoint->link.trouble.text);
         endpoint_close(&endpoint->link);

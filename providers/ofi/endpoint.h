@@ -25,7 +25,7 @@ struct endpoint {
     const struct ofi_profile *profile;
 
     struct receive *receives;
-    size_t receive_count;
+    size_t receive_count, receives_in_use;
     struct list unposted; /* receives that the provider has put off */
     unsigned char *buffers;
     size_t buffers_size;
@@ -34,6 +34,7 @@ struct endpoint {
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
     void *addresses_by_name, *addresses_by_number; /* trees of <search.h> */
+    size_t address_users;
     struct list regions;
     struct random random; /* for keys */
 
@@ -53,6 +54,8 @@ static inline struct endpoint *endpoint_of(struct link *link)
 
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
 int endpoint_fail(struct endpoint *endpoint, const char *call, long result);
+/* Posts more receives, if the addresses' users have come to need them. */
+void endpoint_add_receives(struct endpoint *endpoint);
 
 int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
 void endpoint_forget(struct link *link, uint64_t address);

@@ -16,12 +16,16 @@
     .gather_size = 2 * KIB, .small_chunk = 2 * KIB, .read_size = 4 * MIB, .transmits = SIZE_MAX
 
 static const struct ofi_profile profiles[] = {
-    {.provider = "tcp", .traits = {NATIVE_TCP_TRAITS}, .receive_buffers = 48},
+    {.provider = "tcp",
+     .traits = {NATIVE_TCP_TRAITS},
+     .receive_buffers = 48,
+     .waits_for_receives = true},
     /* The same provider under its name in 1.17. */
     {.provider = "net",
      .public_name = "tcp",
      .traits = {NATIVE_TCP_TRAITS, .loses_first_packets = true},
      .receive_buffers = 48,
+     .waits_for_receives = true,
      .waiting = OFI_WAITS_BY_WAITSET},
     {.provider = "tcp;ofi_rxm",
      .traits = {RXM_TRAITS},

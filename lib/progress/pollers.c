@@ -25,7 +25,7 @@ static void *poll_until_stopped(void *arg)
     return NULL;
 }
 
-int pollers_start(struct pollers *pollers, struct waiting *waiting, const struct topology *topology,
+int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topology *topology,
                   parcel_error *error)
 {
     const struct engine *engine = waiting->engine;

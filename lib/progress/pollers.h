@@ -12,6 +12,6 @@ struct pollers {
 };
 
 /* pollers_stop must follow, even after a failure. */
-int pollers_start(struct pollers *pollers, struct waiting *waiting, const struct topology *topology,
+int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topology *topology,
                   parcel_error *error);
 void pollers_stop(struct pollers *pollers, struct waiting *waiting);

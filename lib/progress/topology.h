@@ -14,7 +14,7 @@ struct footprint {
 };
 
 struct topology {
-    struct hwloc_topology *machine;
+    struct hwloc_topology *machine; /* once something is to be placed */
     struct hwloc_topology *devices; /* the same with its PCI bus, once that is needed */
     struct hwloc_bitmap_s *cpus;    /* those that the process was given */
     struct footprint footprint;
@@ -34,7 +34,7 @@ bool topology_is_oversubscribed(const struct topology *topology);
 int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
                       unsigned function);
 /* Asks that the range be placed in memory near our cpus. */
-void topology_place_memory(const struct topology *topology, void *base, size_t size);
+void topology_place_memory(struct topology *topology, void *base, size_t size);
 /* Gives a polling thread a core of its own, if there is one to spare. Returns its index, or -1. */
-int topology_bind_poller(const struct topology *topology, pthread_t thread, unsigned index);
+int topology_bind_poller(struct topology *topology, pthread_t thread, unsigned index);
 void topology_report(const struct topology *topology, FILE *out);

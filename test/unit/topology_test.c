@@ -15,6 +15,37 @@ static struct topology on_cpus(const char *cpus, unsigned pollers)
     return topology;
 }
 
+static void *wait_at(void *barrier)
+{
+    pthread_barrier_wait(barrier);
+    return NULL;
+}
+
+static int count_our_cpus(void)
+{
+    struct topology topology;
+    cr_assert_eq(topology_load(&topology, 0, NULL), 0);
+    int count = hwloc_bitmap_weight(topology.cpus);
+    topology_destroy(&topology);
+    return count;
+}
+
+Test(topology, the_cpus_are_those_of_any_thread)
+{
+    cpu_set_t given, one;
+    pthread_t other;
+    pthread_barrier_t barrier;
+    cr_assert_eq(sched_getaffinity(0, sizeof given, &given), 0);
+    pthread_barrier_init(&barrier, NULL, 2);
+    cr_assert_eq(pthread_create(&other, NULL, wait_at, &barrier), 0);
+    CPU_ZERO(&one);
+    CPU_SET((size_t)sched_getcpu(), &one);
+    cr_assert_eq(sched_setaffinity(0, sizeof one, &one), 0);
+    cr_assert_eq(count_our_cpus(), CPU_COUNT(&given));
+    pthread_barrier_wait(&barrier);
+    pthread_join(other, NULL);
+}
+
 Test(topology, the_nic_beside_our_cores_is_nearest)
 {
     struct topology topology = on_cpus("2-3", 0);

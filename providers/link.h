@@ -53,6 +53,14 @@ struct link_piece {
     void *descriptor; /* from a pin, if the link needs local ones */
 };
 
+static inline size_t link_size_of(const struct link_piece *pieces, size_t count)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += pieces[i].size;
+    return size;
+}
+
 /* A send or read in flight. It is the link's from a successful post to its event. */
 struct link_op {
     void *provider_context[8];

@@ -120,11 +120,9 @@ __attribute__((noinline)) static int put(struct local *local, struct outbound *o
                                          const struct link_piece *given, size_t count)
 {
     struct link_piece pieces[LINK_MAX_PIECES] = {0};
-    size_t size = 0;
-    for (size_t i = 0; i < count; i++) {
+    size_t size = link_size_of(given, count);
+    for (size_t i = 0; i < count; i++)
         pieces[i] = given[i];
-        size += given[i].size;
-    }
     int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
     if (status < 0)
         return status;

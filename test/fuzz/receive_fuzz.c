@@ -82,10 +82,7 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
                      struct link_op *op)
 {
     (void)link, (void)to;
-    size_t size = 0;
-    for (size_t i = 0; i < count; i++)
-        size += pieces[i].size;
-    require(size <= PACKET_SIZE);
+    require(link_size_of(pieces, count) <= PACKET_SIZE);
     return hold((struct pending){.op = op});
 }
 

@@ -72,12 +72,26 @@ static void exchange_every_size(const char *settings)
     free(bytes);
 }
 
+/* Several times, so that some reads find their sender free to help. */
+static void exchange_pool_chunks(void)
+{
+    void *block = parcel_alloc(port, MIB);
+    CHECK(block);
+    for (size_t round = 0; round < 20; round++)
+        lend(CHECKED, block, MIB - round);
+    drain();
+    parcel_free(port, block);
+    CHECK(counter("bytes_read_mapped") >= 19 * MIB);
+}
+
 SCENARIO(forbidden_cross_copies_are_relayed)
 {
     filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
     filter_call(SYS_process_vm_writev, SECCOMP_RET_ERRNO | EPERM);
     exchange_every_size("");
     CHECK(counter("bytes_read_relayed") == counter("bytes_read") && counter("bytes_read") > 0);
+    barrier();
+    exchange_pool_chunks();
 }
 
 SCENARIO(forbidden_help_leaves_the_reader_to_it)
@@ -117,6 +131,8 @@ SCENARIO(cross_copies_can_be_switched_off)
     filter_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
     filter_call(SYS_process_vm_writev, SECCOMP_RET_KILL_PROCESS);
     exchange_every_size("cross_memory=off");
+    barrier();
+    exchange_pool_chunks();
 }
 
 SCENARIO(pool_chunks_are_read_from_a_mapping)
@@ -124,11 +140,8 @@ SCENARIO(pool_chunks_are_read_from_a_mapping)
     create("");
     OK(parcel_on(port, CHECKED, check_chunk, NULL));
     start();
-    void *block = parcel_alloc(port, MIB);
-    lend(CHECKED, block, MIB);
-    drain();
-    parcel_free(port, block);
-    CHECK(counter("bytes_read_mapped") >= MIB && counter("peers_local") == 1);
+    exchange_pool_chunks();
+    CHECK_EQUAL(counter("peers_local"), 1);
     CHECK_EQUAL(entries_in("/dev/shm", "parcel-ring") + entries_in("/dev/shm", "parcel-pool"), 0);
 }
 
@@ -213,7 +226,7 @@ static void fetch_to_target(parcel *p, void *arg)
                     &(parcel_completion){.done = check_and_mark}, NULL));
 }
 
-SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)
+static void stop_a_helper(bool lends_from_pool)
 {
 #if !defined(__x86_64__)
     skip("this is written for x86-64");
@@ -225,11 +238,25 @@ SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)
     create("spin=1s");
     OK(parcel_on_body(port, FETCHED, fetch_to_target, NULL));
     start();
+    void *source = lends_from_pool ? parcel_alloc(port, sizeof target) : target;
+    CHECK(source);
     for (uint64_t end = deadline_after(20000);
          rank == 0 && !was_signalled("resumed") && clock_now() < end;)
-        lend(FETCHED, target, sizeof target);
+        lend(FETCHED, source, sizeof target);
     drain();
+    if (lends_from_pool)
+        parcel_free(port, source);
     if (!was_signalled("resumed"))
         skip("no read was shared: the kernel forbids it, or there is one core");
     CHECK(rank == 0 || released > 0);
+}
+
+SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)
+{
+    stop_a_helper(false);
+}
+
+SCENARIO(stopped_helper_with_a_pool_chunk_never_writes_either)
+{
+    stop_a_helper(true);
 }

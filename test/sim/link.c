@@ -108,8 +108,7 @@ static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
     struct sim_link *target = link_at(to);
     if (!target)
         return;
-    struct flying *flying =
-        sim_allocate(sizeof *flying + pieces[0].size + (count > 1 ? pieces[1].size : 0));
+    struct flying *flying = sim_allocate(sizeof *flying + link_size_of(pieces, count));
     flying->packet.data = flying->bytes;
     for (size_t i = 0; i < count; flying->packet.size += pieces[i++].size)
         memcpy(flying->bytes + flying->packet.size, pieces[i].data, pieces[i].size);

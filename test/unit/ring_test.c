@@ -70,18 +70,18 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
         uint64_t packet_size;
         struct part part;
     } lies[] = {{LOCAL_MAX_PACKET + 1, {0, 64, 0}},
-                {100, {0, 101, 0}},
-                {100, {SEGMENT_BYTES - 99, 100, 0}},
+                {200, {0, 201, 0}},
+                {200, {SEGMENT_BYTES - 199, 200, 0}},
                 {UINT32_MAX, {UINT32_MAX, UINT32_MAX, 1}}};
     for (uint32_t index = 0; index < count_of(lies); index++) {
-        cr_assert_eq(put(1, 100, 0), 0);
+        cr_assert_eq(put(1, 200, 0), 0);
         struct cell *cell = &outbound_at(addresses[1])->segment->cells[index];
         cell->part = lies[index].part;
         cell->mark = lies[index].packet_size << 32 | (index + 1);
         expect_packet(1, 0, 0);
     }
-    cr_assert_eq(put(1, 100, 7), 0);
-    expect_packet(1, 100, 7);
+    cr_assert_eq(put(1, 200, 7), 0);
+    expect_packet(1, 200, 7);
 }
 
 Test(ring, half_a_packet_from_a_dead_producer_is_dropped)

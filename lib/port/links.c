@@ -1,9 +1,9 @@
 /* Which links a port has. provider=auto takes the local one, and libfabric only once the port may
  * have a peer elsewhere: loading it takes longer than all the rest of a start. */
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/host.h"
 #include "base/random.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "local/local.h"
 #include "port/port.h"

@@ -18,6 +18,5 @@ uint64_t host_place(void)
 {
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);
-    uint64_t both[] = {host_kernel(), network.st_ino};
-    return hash_bytes(both, sizeof both) | 1;
+    return hash_pair(host_kernel(), network.st_ino) | 1;
 }

@@ -154,10 +154,9 @@ static int make_seal(struct stream *stream)
         stream_give_memory(stream, word);
         return status;
     }
-    uint64_t unique[] = {stream->peer->token, stream_number(stream->channel, stream->kind)};
-    sender->seal =
-        (struct wire_seal){pin_address(sender->seal_pin, word), pin_key(sender->seal_pin),
-                           hash_bytes(unique, sizeof unique) | 1};
+    uint64_t unique = hash_pair(stream->peer->token, stream_number(stream->channel, stream->kind));
+    sender->seal = (struct wire_seal){pin_address(sender->seal_pin, word),
+                                      pin_key(sender->seal_pin), unique | 1};
     sender->seal_word = memcpy(word, &sender->seal.value, sizeof sender->seal.value);
     return 0;
 }

@@ -97,13 +97,12 @@ static int add_local(parcel_port *port, parcel_error *error)
     struct local_request request = {port->asked.packet_size,  port->asked.read_size,
                                     port->asked.cross_memory, engine->pool->file,
                                     engine->pool->base,       engine->pool->size};
-    uint64_t whose[] = {host_place(), geteuid()};
     int status = local_open(&request, links, engine->lane_count, error);
     if (status < 0)
         return status;
     if (!port->job.spans_hosts)
         note_sizes(&engine->options, links[0]);
-    return engine_add_local(engine, links, hash_bytes(whose, sizeof whose) | 1, error);
+    return engine_add_local(engine, links, hash_pair(host_place(), geteuid()) | 1, error);
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)

@@ -32,7 +32,7 @@ struct entry *table_find(struct table *table, const char *key)
 
 struct entry *table_add(struct table *table, const char *key)
 {
-    table->dice = hash_bytes(&table->dice, sizeof table->dice);
+    table->dice = hash_pair(table->dice, 0);
     size_t levels =
         1 + (size_t)__builtin_ctzll(table->dice >> 32 | 1U << 2 * (TABLE_LEVELS - 1)) / 2;
     size_t key_size = strlen(key) + 1;

@@ -43,19 +43,19 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
 
 /* Until the stream is buried, a lost peer's fetches wait: burial tells them that
  * they are doomed. */
+static void end_if_finished(struct stream *stream, struct fetch *fetch)
+{
+    bool is_whole = fetch->range_count == 0 && fetch->seal_needed <= stream->reader.seals_confirmed;
+    if (fetch->reads == 0 && (stream->buried || is_whole)) {
+        list_remove(&fetch->in_reader);
+        fetch->ended(fetch, stream->buried ? stream->peer->status : 0);
+    }
+}
+
 static void end_finished_fetches(struct stream *stream)
 {
-    struct reader *reader = &stream->reader;
-    list_each (node, &reader->posted) {
-        struct fetch *fetch = fetch_at(node);
-        if (fetch->reads == 0 &&
-            (stream->buried || fetch->seal_needed <= reader->seals_confirmed)) {
-            list_remove(node);
-            fetch->ended(fetch, stream->buried ? stream->peer->status : 0);
-        } else if (!stream->buried) {
-            return; /* those behind it were posted later */
-        }
-    }
+    list_each (node, &stream->reader.posted)
+        end_if_finished(stream, fetch_at(node));
 }
 
 /* The fetch's bytes so far will be good once a seal read posted from now on has come back. */
@@ -110,10 +110,14 @@ static void read_ended(struct posted *posted, int status)
         list_append(&stream->reader.failed, &read->in_reader);
         stream_retry_later(stream);
     } else {
+        struct fetch *fetch = read->fetch;
         if (!stream->buried)
             read_succeeded(read);
         read_retire(read);
-        end_finished_fetches(stream);
+        if (fetch)
+            end_if_finished(stream, fetch);
+        else
+            end_finished_fetches(stream);
         stream_schedule_transmit(stream);
     }
     stream_drop(stream);

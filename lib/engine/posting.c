@@ -61,7 +61,7 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
         limits.record = plan.record_size - WIRE_ALIGNMENT;
         return wire_plan(message, is_tagged, limits);
     }
-    /* A gathered piece ends its packet, which costs more than a copy if others could follow. */
+    /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
     if (lends_buffers(message) && size >= link->traits.gather_size &&
         !outbox_would_batch(stream, plan.record_size, urgency_of(message)))
         plan.gathered = largest;

@@ -1,4 +1,4 @@
-/* Asks hwloc about the machine, always within the process's own cpuset. */
+/* Asks the kernel and hwloc about the machine, always within the process's own cpuset. */
 #include "progress/topology.h"
 
 #include "base/error.h"

@@ -1,4 +1,4 @@
-/* Where this process runs, from hwloc: its cores, their memory, and the NICs near them. */
+/* Where this process runs: its cores, their memory, and the NICs near them. */
 #pragma once
 
 #include <parcel/parcel.h>

@@ -68,7 +68,7 @@ struct segment {
 
     /* The producer's reads of the consumer's memory, where they need the consumer's help. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t relays_asked;
-    _Atomic uint64_t offer_state; /* to write half of a read straight to its target */
+    _Atomic uint64_t offer_state; /* to write part of a read straight to its target */
     struct wish offer;
     uint64_t offered_at;       /* roughly */
     struct iovec offer_target; /* the kernel reads it from here, so emptying it revokes the offer */

@@ -66,8 +66,7 @@ int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t 
     if (known)
         free(wanted);
     entry->users++;
-    endpoint->address_users++;
-    endpoint_add_receives(endpoint);
+    endpoint_expect_peer(endpoint);
     *address = entry->number;
     return 0;
 }
@@ -77,7 +76,6 @@ void endpoint_forget(struct link *link, uint64_t address)
     struct endpoint *endpoint = endpoint_of(link);
     struct address **known =
         tfind(&(struct address){.number = address}, &endpoint->addresses_by_number, by_number);
-    endpoint->address_users -= known != NULL;
     if (known && --(*known)->users == 0 && !endpoint->profile->cannot_forget_peers)
         discard(endpoint, *known);
 }

@@ -156,18 +156,20 @@ static int enable_endpoint(struct endpoint *e)
     return enabled ? 0 : e->link.trouble.code;
 }
 
-/* Buffers are used in turn, so a few stay in the cache where many would not. But each user of an
- * address can hold two for long: one in a handler, and one that a stopped peer has half filled. */
-static size_t receives_for(const struct endpoint *endpoint, size_t users)
+/* Posted buffers are filled in turn, so a few stay in the cache where many would not. But a peer
+ * that is cut off in mid-packet keeps one for good, even once it has been forgotten. */
+static size_t receives_for(const struct endpoint *endpoint, size_t peers)
 {
-    return endpoint->profile->waits_for_receives ? min_u64(2 + 2 * users, endpoint->receive_count)
-                                                 : endpoint->receive_count;
+    return endpoint->profile->waits_for_receives
+               ? min_u64(2 * (size_t)RECEIVES_OF_SLACK + peers, endpoint->receive_count)
+               : endpoint->receive_count;
 }
 
-void endpoint_add_receives(struct endpoint *endpoint)
+void endpoint_expect_peer(struct endpoint *endpoint)
 {
-    while (endpoint->receives_in_use < receives_for(endpoint, endpoint->address_users))
-        endpoint_recycle(&endpoint->link, &endpoint->receives[endpoint->receives_in_use++].packet);
+    endpoint->receives_wanted =
+        max_u64(endpoint->receives_wanted, receives_for(endpoint, ++endpoint->resolves));
+    endpoint_post_spares(endpoint);
 }
 
 static int post_receives(struct endpoint *endpoint, size_t peers)
@@ -185,12 +187,15 @@ static int post_receives(struct endpoint *endpoint, size_t peers)
     if (endpoint->link.traits.needs_local_pins)
         status = endpoint_register(endpoint, buffers, endpoint->buffers_size, FI_RECV,
                                    &endpoint->buffers_pin);
-    for (size_t i = 0; i < endpoint->receive_count; i++)
-        endpoint->receives[i].packet.data = endpoint->buffers + i * stride;
-    endpoint->receives_in_use = receives_for(endpoint, peers);
-    for (size_t i = 0; status == 0 && i < endpoint->receives_in_use; i++)
-        status =
-            check(endpoint, "fi_recv", endpoint_post_receive(endpoint, &endpoint->receives[i]));
+    endpoint->receives_posted = endpoint->receives_wanted = receives_for(endpoint, peers);
+    for (size_t i = 0; status == 0 && i < endpoint->receive_count; i++) {
+        struct receive *receive = &endpoint->receives[i];
+        receive->packet.data = endpoint->buffers + i * stride;
+        if (i < endpoint->receives_wanted)
+            status = check(endpoint, "fi_recv", endpoint_post_receive(endpoint, receive));
+        else
+            list_append(&endpoint->spares, &receive->packet.in_engine);
+    }
     return status;
 }
 
@@ -223,6 +228,7 @@ static int endpoint_open(const struct ofi_library *library, const struct fi_info
     endpoint->freeinfo = library->freeinfo;
     endpoint->strerror = library->strerror;
     list_init(&endpoint->unposted);
+    list_init(&endpoint->spares);
     list_init(&endpoint->reads);
     list_init(&endpoint->regions);
 

@@ -10,6 +10,9 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+/* Spares are posted once the engine holds more than this many of the receives wanted. */
+enum { RECEIVES_OF_SLACK = 2 };
+
 struct receive {
     struct fi_context2 context;
     struct link_packet packet;
@@ -25,8 +28,10 @@ struct endpoint {
     const struct ofi_profile *profile;
 
     struct receive *receives;
-    size_t receive_count, receives_in_use;
-    struct list unposted; /* receives that the provider has put off */
+    size_t receive_count, receives_wanted;
+    size_t receives_posted; /* or put off */
+    struct list spares;     /* the last used first */
+    struct list unposted;   /* receives that the provider has put off */
     unsigned char *buffers;
     size_t buffers_size;
     struct link_pin buffers_pin;
@@ -34,7 +39,7 @@ struct endpoint {
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
     void *addresses_by_name, *addresses_by_number; /* trees of <search.h> */
-    size_t address_users;
+    size_t resolves;
     struct list regions;
     struct random random; /* for keys */
 
@@ -54,8 +59,8 @@ static inline struct endpoint *endpoint_of(struct link *link)
 
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
 int endpoint_fail(struct endpoint *endpoint, const char *call, long result);
-/* Posts more receives, if the addresses' users have come to need them. */
-void endpoint_add_receives(struct endpoint *endpoint);
+/* Keeps one more receive posted from now on, if there are any to spare. */
+void endpoint_expect_peer(struct endpoint *endpoint);
 
 int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
 void endpoint_forget(struct link *link, uint64_t address);
@@ -74,6 +79,7 @@ int endpoint_read(struct link *link, uint64_t from, const struct link_piece *int
                   uint64_t key, struct link_op *op);
 int endpoint_poll(struct link *link, struct link_event *events, int most);
 void endpoint_recycle(struct link *link, struct link_packet *packet);
+void endpoint_post_spares(struct endpoint *endpoint);
 bool endpoint_arm(struct link *link);
 /* Returns libfabric's result. */
 long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive);

@@ -70,14 +70,32 @@ long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive)
                    endpoint->buffers_pin.descriptor, FI_ADDR_UNSPEC, &receive->context);
 }
 
+static void post_or_put_off(struct endpoint *endpoint, struct list *node)
+{
+    long result =
+        endpoint_post_receive(endpoint, container_of(node, struct receive, packet.in_engine));
+    if (unlikely(result == -FI_EAGAIN || result == -FI_ENOMEM))
+        list_append(&endpoint->unposted, node);
+    else if (unlikely(result < 0))
+        break_down(endpoint, "fi_recv", result);
+}
+
 void endpoint_recycle(struct link *link, struct link_packet *packet)
 {
     struct endpoint *endpoint = endpoint_of(link);
-    long result = endpoint_post_receive(endpoint, container_of(packet, struct receive, packet));
-    if (unlikely(result == -FI_EAGAIN || result == -FI_ENOMEM))
-        list_append(&endpoint->unposted, &packet->in_engine);
-    else if (unlikely(result < 0))
-        break_down(endpoint, "fi_recv", result);
+    if (endpoint->receives_posted == endpoint->receives_wanted) {
+        list_prepend(&endpoint->spares, &packet->in_engine);
+        return;
+    }
+    endpoint->receives_posted++;
+    post_or_put_off(endpoint, &packet->in_engine);
+}
+
+void endpoint_post_spares(struct endpoint *endpoint)
+{
+    for (; endpoint->receives_posted < endpoint->receives_wanted && !list_empty(&endpoint->spares);
+         endpoint->receives_posted++)
+        post_or_put_off(endpoint, list_pop(&endpoint->spares));
 }
 
 static void post_receives_again(struct endpoint *endpoint)
@@ -85,8 +103,7 @@ static void post_receives_again(struct endpoint *endpoint)
     struct list waiting;
     list_move(&waiting, &endpoint->unposted);
     while (!list_empty(&waiting))
-        endpoint_recycle(&endpoint->link,
-                         container_of(list_pop(&waiting), struct link_packet, in_engine));
+        post_or_put_off(endpoint, list_pop(&waiting));
 }
 
 /* Told by its address, since the flags of an error entry cannot be relied on. */
@@ -115,7 +132,7 @@ static int take_error(struct endpoint *endpoint, struct link_event *event)
     struct receive *receive = as_receive(endpoint, entry.op_context);
     if (receive) {
         /* A packet cut off by a broken connection. Its sender will notice the gap. */
-        endpoint_recycle(&endpoint->link, &receive->packet);
+        post_or_put_off(endpoint, &receive->packet.in_engine);
         return 0;
     }
     int status = endpoint_fail(endpoint, "a transfer", -labs(entry.err));
@@ -184,11 +201,14 @@ int endpoint_poll(struct link *link, struct link_event *events, int most)
         struct receive *receive = as_receive(endpoint, entry->op_context);
         if (receive) {
             receive->packet.size = entry->len;
+            endpoint->receives_posted--;
             events[taken++] = (struct link_event){.packet = &receive->packet};
         } else if (entry->op_context) {
             events[taken++] = operation_ended(endpoint, entry->op_context, entry->flags, 0);
         }
     }
+    if (unlikely(endpoint->receives_posted + RECEIVES_OF_SLACK < endpoint->receives_wanted))
+        endpoint_post_spares(endpoint);
     return taken;
 }
 

@@ -49,6 +49,7 @@ SCENARIO_TEST(waiting, ring_of_sleeping_pollers, 3)
 SCENARIO_TEST(waiting, ring_in_the_callers_epoll, 3)
 SCENARIO_TEST(waiting, close_after_a_timed_out_drain_loses_nothing, 2)
 SCENARIO_TEST(waiting, busy_lane_does_not_starve_another, 1)
+SCENARIO_TEST(waiting, slow_handler_leaves_buffers_for_other_channels, 2)
 SCENARIO_TEST(waiting, wake_reaches_every_kind_of_wait, 1)
 
 SCENARIO_TEST(lifetime, send_to_an_absent_rank_does_not_block, 2)

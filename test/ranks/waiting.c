@@ -306,3 +306,47 @@ SCENARIO(busy_lane_does_not_starve_another)
     OK(parcel_send(port, 0, TOKEN, NULL, 0));
     await_count(&handled, 1000);
 }
+
+static void *handle_one_more(void *arg)
+{
+    (void)arg;
+    signal_outside("inside");
+    await_count(&handled, 1);
+    return NULL;
+}
+
+/* The first time, it does not return until another thread has handled a parcel. */
+static void outlast_another_thread(parcel *p, void *count)
+{
+    pthread_t thread;
+    if (handled == 0)
+        CHECK(pthread_create(&thread, NULL, handle_one_more, NULL) == 0 &&
+              pthread_join(thread, NULL) == 0);
+    count_parcel(p, count);
+}
+
+/* Its packets are all waiting when the rank first looks, so that one poll takes many of them. */
+SCENARIO(slow_handler_leaves_buffers_for_other_channels)
+{
+    enum { PACKETS = 16 };
+    static atomic_ulong slow;
+    create("lanes=1,channels=2");
+    OK(parcel_on(port, COUNT, count_parcel, &handled));
+    OK(parcel_on(port, SLOW, outlast_another_thread, &slow));
+    start();
+    drain();
+    if (rank == 1) {
+        signal_outside("away");
+        await_outside("sent");
+        await_count(&slow, PACKETS);
+        return;
+    }
+    while (!was_signalled("away"))
+        CHECK(parcel_progress(port, 1) >= 0);
+    for (int sent = 0; sent < PACKETS; sent++)
+        post((parcel_message){.to = 1, .action = SLOW, .flags = PARCEL_NOW});
+    signal_outside("sent");
+    while (!was_signalled("inside"))
+        CHECK(parcel_progress(port, 1) >= 0);
+    post((parcel_message){.to = 1, .action = COUNT, .channel = 1});
+}

@@ -2,6 +2,7 @@
 #include "ofi/endpoint.h"
 
 #include <assert.h>
+#include <errno.h>
 #include <rdma/fi_rma.h>
 #include <stdlib.h>
 
@@ -22,6 +23,13 @@ static void break_down(struct endpoint *endpoint, const char *call, long result)
 {
     endpoint_fail(endpoint, call, result);
     endpoint->is_broken = true;
+}
+
+/* Before 2.2, tcp takes errno for the reason why a handshake's socket has ended, although recv sets
+ * none. On a stale EAGAIN it polls that socket for ever, or in 1.17 never closes it. */
+static void explain_hang_ups_in_advance(void)
+{
+    errno = ECONNRESET;
 }
 
 int endpoint_inject(struct link *link, uint64_t to, const void *data, size_t size)
@@ -180,6 +188,12 @@ static int after_empty_read(struct endpoint *endpoint, ssize_t result, struct li
                : 0;
 }
 
+static ssize_t read_queue(struct endpoint *endpoint, struct fi_cq_msg_entry *entries, size_t most)
+{
+    explain_hang_ups_in_advance();
+    return fi_cq_read(endpoint->cq, entries, most);
+}
+
 int endpoint_poll(struct link *link, struct link_event *events, int most)
 {
     struct endpoint *endpoint = endpoint_of(link);
@@ -187,12 +201,12 @@ int endpoint_poll(struct link *link, struct link_event *events, int most)
     if (unlikely(!list_empty(&endpoint->unposted)))
         post_receives_again(endpoint);
     size_t wanted = min_u64((size_t)most, ENTRIES_PER_READ);
-    ssize_t count = fi_cq_read(endpoint->cq, entries, wanted);
+    ssize_t count = read_queue(endpoint, entries, wanted);
     /* Errors that make no event must not pile up in front of other peers' completions. */
     for (int errors = 0; unlikely(count == -FI_EAVAIL) && errors < ERRORS_PER_POLL; errors++) {
         if (take_error(endpoint, events))
             return 1;
-        count = fi_cq_read(endpoint->cq, entries, wanted);
+        count = read_queue(endpoint, entries, wanted);
     }
     if (count <= 0)
         return after_empty_read(endpoint, count, events);
@@ -222,6 +236,7 @@ bool endpoint_arm(struct link *link)
         return false;
     if (link->needs_naps)
         return true;
+    explain_hang_ups_in_advance();
     /* A wait of no length clears the set's signal, and then looks at the queue. */
     int result =
         endpoint->waitset ? fi_wait(endpoint->waitset, 0) : fi_trywait(endpoint->fabric, &queue, 1);

@@ -135,6 +135,7 @@ SCENARIO_TEST(calls, calls_on_the_smallest_pools_survive_a_pause, many(16))
 
 SCENARIO_TEST(guests, guests_come_and_go, 1)
 SCENARIO_TEST(guests, refusals_name_their_cause, 1)
+SCENARIO_TEST(guests, silent_callers_are_hung_up_on, 1)
 SCENARIO_TEST(guests, interrupted_clients_leave_the_server_whole, 1)
 SCENARIO_TEST(guests, kills_at_random_moments_harm_no_survivor, 1)
 SCENARIO_TEST(guests, departed_clients_are_forgotten, 1)

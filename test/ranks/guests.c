@@ -5,6 +5,7 @@
 #include "pattern.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -24,7 +25,7 @@ static const char *server_address = "127.0.0.1:0";
 
 static void serve(void)
 {
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256});
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){USUAL_DESCRIPTORS, USUAL_DESCRIPTORS});
     serve_at(board->addresses[0], server_settings);
 }
 
@@ -136,6 +137,41 @@ SCENARIO(refusals_name_their_cause)
 }
 
 /* ---- Clients that crash ---- */
+
+/* To the listener, this is a client that was killed before it could say anything. */
+static void call_and_hang_up(const struct sockaddr_in *address)
+{
+    int caller = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(connect(caller, (const struct sockaddr *)address, sizeof *address) == 0 &&
+          shutdown(caller, SHUT_WR) == 0);
+    uint64_t deadline = deadline_after(PATIENCE_MS / 8);
+    while (recv(caller, &(char){0}, 1, MSG_DONTWAIT) < 0) {
+        CHECK(errno == EAGAIN && clock_now() < deadline);
+        parcel_wait(port, NULL, NULL, 1, &error);
+    }
+    close(caller);
+}
+
+/* The port's own listener, and libfabric's, which must not take our last errno for its own. */
+SCENARIO(silent_callers_are_hung_up_on)
+{
+    unsigned listeners = 0;
+    create("listen=127.0.0.1:0");
+    start();
+    for (int descriptor = 0; descriptor < USUAL_DESCRIPTORS; descriptor++) {
+        int is_listening = 0;
+        struct sockaddr_in address = {0};
+        getsockopt(descriptor, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &(socklen_t){sizeof(int)});
+        getsockname(descriptor, (struct sockaddr *)&address, &(socklen_t){sizeof address});
+        if (is_listening && address.sin_family == AF_INET) {
+            call_and_hang_up(&address);
+            listeners++;
+        }
+    }
+    char provider[64];
+    OK(parcel_get(port, "provider", provider, sizeof provider));
+    CHECK_AT_MOST(strstr(provider, "tcp") ? 2 : 1, listeners);
+}
 
 static size_t victim_size;
 

@@ -9,6 +9,9 @@
  * a struct census. */
 enum { EXCHANGE = 100, CENSUS, QUIT };
 
+/* A server needs no more, however many clients have come and gone. */
+enum { USUAL_DESCRIPTORS = 256 };
+
 /* The peer time-out of the scenarios. An emulator or a sanitizer needs a longer one. */
 uint64_t timeout_ms(void);
 /* As create, with that time-out and the service's handlers. */

@@ -31,8 +31,9 @@ struct link_traits {
     bool streams_reads;
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
-    bool can_wedge;      /* a peer's death can leave a call into it spinning for ever */
-    bool reads_in_order; /* reads from one peer take their bytes in the order posted */
+    bool has_cheap_packets; /* a second one costs less than making the first wait */
+    bool can_wedge;         /* a peer's death can leave a call into it spinning for ever */
+    bool reads_in_order;    /* reads from one peer take their bytes in the order posted */
 };
 
 enum link_access {
@@ -106,6 +107,8 @@ struct link_methods {
                 struct link_op *op);
     int (*read)(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
                 uint64_t key, struct link_op *op);
+    /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
+    bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
     bool (*prefers_read)(struct link *link, uint64_t to, size_t size);
     /* Returns the number of events, which is never negative. */

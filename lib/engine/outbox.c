@@ -257,11 +257,11 @@ static int send_with_completion(struct packet *packet, size_t notes_size)
     return 0;
 }
 
-/* Where even a large packet can be injected, a second costs less than a delay to its parcel. */
+/* Notes behind a gathered piece would delay it. */
 static size_t end_of_notes(const struct packet *packet)
 {
     const struct stream *stream = packet->stream;
-    if (packet->tail_owner && packet->tail.size <= stream->rail->link->traits.inject_size)
+    if (packet->tail_owner && stream->rail->link->traits.has_cheap_packets)
         return packet->size;
     return min_u64(packet->capacity, stream->outbox.packet_limit - packet->tail.size);
 }

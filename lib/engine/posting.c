@@ -52,19 +52,16 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
                                  bool is_tagged)
 {
     struct link *link = stream->rail->link;
-    struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk};
+    struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk, SIZE_MAX};
+    size_t largest = wire_largest_size(message);
+    if (largest > limits.small_chunk && largest <= limits.record && link->methods->prefers_read &&
+        link->methods->prefers_read(link, stream->address, largest))
+        limits.piece = largest - 1;
     struct wire_plan plan = wire_plan(message, is_tagged, limits);
-    size_t largest = wire_gather_candidate(&plan, message);
-    size_t size = largest > message->chunk_count ? 0 : wire_piece(message, largest).size;
-    if (size > max_u64(limits.small_chunk, WIRE_MIN_RECORD) && link->methods->prefers_read &&
-        link->methods->prefers_read(link, stream->address, size)) {
-        limits.record = plan.record_size - WIRE_ALIGNMENT;
-        return wire_plan(message, is_tagged, limits);
-    }
     /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
-    if (lends_buffers(message) && size >= link->traits.gather_size &&
+    if (lends_buffers(message) && plan.record_size >= link->traits.gather_size &&
         !outbox_would_batch(stream, plan.record_size, urgency_of(message)))
-        plan.gathered = largest;
+        plan.gathered = wire_gather_candidate(&plan, message, link->traits.gather_size);
     return plan;
 }
 

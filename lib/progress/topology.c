@@ -28,7 +28,8 @@ static int find_cpus(hwloc_bitmap_t cpus)
     add_cpus_of(0, all);
     DIR *threads = opendir("/proc/self/task");
     for (const struct dirent *entry; threads && (entry = readdir(threads)) != NULL;)
-        add_cpus_of((pid_t)strtol(entry->d_name, NULL, 10), all);
+        if (entry->d_name[0] != '.')
+            add_cpus_of((pid_t)strtol(entry->d_name, NULL, 10), all);
     if (threads)
         closedir(threads);
     return hwloc_bitmap_from_ulongs(cpus, MOST_CPU_WORDS, all);
@@ -51,18 +52,11 @@ static hwloc_topology_t read_machine(bool with_devices)
     return NULL;
 }
 
-static bool load_machine(struct topology *topology)
+static bool load_once(hwloc_topology_t *machine, bool with_devices)
 {
-    if (!topology->machine)
-        topology->machine = read_machine(false);
-    return topology->machine != NULL;
-}
-
-static bool load_devices(struct topology *topology)
-{
-    if (!topology->devices)
-        topology->devices = read_machine(true);
-    return topology->devices != NULL;
+    if (!*machine)
+        *machine = read_machine(with_devices);
+    return *machine != NULL;
 }
 
 int topology_load(struct topology *topology, unsigned pollers, parcel_error *error)
@@ -114,9 +108,10 @@ bool topology_is_oversubscribed(const struct topology *topology)
 int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
                       unsigned function)
 {
-    hwloc_obj_t nic = load_devices(topology) ? hwloc_get_pcidev_by_busid(topology->devices, domain,
-                                                                         bus, device, function)
-                                             : NULL;
+    hwloc_obj_t nic =
+        load_once(&topology->devices, true)
+            ? hwloc_get_pcidev_by_busid(topology->devices, domain, bus, device, function)
+            : NULL;
     if (!nic)
         return 0;
     /* The share of our cpus that sit beside it, in percent. */
@@ -138,7 +133,7 @@ static bool has_several_nodes(void)
 /* A process that spans the machine is left to first touch. Refusal only costs speed. */
 void topology_place_memory(struct topology *topology, void *base, size_t size)
 {
-    if (has_several_nodes() && load_machine(topology) &&
+    if (has_several_nodes() && load_once(&topology->machine, false) &&
         !hwloc_bitmap_isequal(topology->cpus, hwloc_topology_get_allowed_cpuset(topology->machine)))
         hwloc_set_area_membind(topology->machine, base, size, topology->cpus, HWLOC_MEMBIND_BIND,
                                0);
@@ -147,7 +142,7 @@ void topology_place_memory(struct topology *topology, void *base, size_t size)
 /* Cores are taken from the top, since runtimes put their own threads from the bottom. */
 int topology_bind_poller(struct topology *topology, pthread_t thread, unsigned index)
 {
-    if (topology_is_oversubscribed(topology) || !load_machine(topology))
+    if (topology_is_oversubscribed(topology) || !load_once(&topology->machine, false))
         return -1;
     hwloc_topology_t machine = topology->machine;
     int cores = hwloc_get_nbobjs_inside_cpuset_by_type(machine, topology->cpus, HWLOC_OBJ_CORE);

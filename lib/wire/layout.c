@@ -18,40 +18,54 @@ static size_t preamble_size(unsigned flags)
            (flags & WIRE_MANIFEST ? sizeof(struct wire_contents) : 0);
 }
 
-static struct wire_plan plan_manifest(const parcel_message *message, bool tagged, bool body_rides,
-                                      size_t riding_chunk)
+static inline void plan_piece(struct wire_plan *plan, bool rides, size_t size, uint64_t *remainder)
+{
+    if (rides) {
+        plan->manifest_size += padded(size);
+    } else {
+        *remainder += padded(size);
+        plan->remote_count++;
+    }
+}
+
+static inline struct wire_plan plan_manifest(const parcel_message *message, bool tagged,
+                                             bool body_rides, size_t riding_chunk)
 {
     struct wire_plan plan = {.manifest_size = table_size(message->chunk_count),
                              .body_rides = body_rides,
                              .riding_chunk = riding_chunk,
                              .gathered = WIRE_NO_PIECE};
-    for (size_t piece = 0; piece <= message->chunk_count; piece++) {
-        size_t size = wire_piece(message, piece).size;
-        if (wire_piece_rides(&plan, piece, size)) {
-            plan.manifest_size += padded(size);
-        } else {
-            *(piece == 0 ? &plan.remainder.body : &plan.remainder.chunks) += padded(size);
-            plan.remote_count++;
-        }
+    plan_piece(&plan, body_rides, message->body_size, &plan.remainder.body);
+    for (size_t chunk = 0; chunk < message->chunk_count; chunk++) {
+        size_t size = message->chunks[chunk].size;
+        plan_piece(&plan, size <= riding_chunk, size, &plan.remainder.chunks);
     }
     plan.flags = WIRE_MANIFEST | (tagged || plan.remote_count > 0 ? WIRE_TAGGED : 0U);
     plan.record_size = wire_plain_size(preamble_size(plan.flags) + plan.manifest_size);
     return plan;
 }
 
+static struct wire_plan plan_body_alone(const parcel_message *message, bool tagged)
+{
+    unsigned flags = tagged ? WIRE_TAGGED : 0;
+    return (struct wire_plan){.flags = flags,
+                              .record_size =
+                                  wire_plain_size(preamble_size(flags) + message->body_size),
+                              .body_rides = true,
+                              .gathered = WIRE_NO_PIECE};
+}
+
 struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits)
 {
-    struct wire_plan plan = {
-        .flags = tagged ? WIRE_TAGGED : 0, .body_rides = true, .gathered = WIRE_NO_PIECE};
-    if (message->chunk_count == 0)
-        plan.record_size = wire_plain_size(preamble_size(plan.flags) + message->body_size);
-    else
-        plan = plan_manifest(message, tagged, true, SIZE_MAX);
+    size_t largest = min_u64(limits.piece, limits.record);
+    bool body_is_large = message->body_size > largest;
+    struct wire_plan plan = message->chunk_count == 0 && !body_is_large
+                                ? plan_body_alone(message, tagged)
+                                : plan_manifest(message, tagged, !body_is_large, limits.piece);
     if (plan.record_size <= limits.record)
         return plan;
 
     /* Large chunks stay behind first, since a two-phase handler cannot start without the body. */
-    bool body_is_large = message->body_size > limits.record;
     plan = plan_manifest(message, tagged, !body_is_large, limits.small_chunk);
     if (plan.record_size <= limits.record)
         return plan;
@@ -65,10 +79,11 @@ struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wi
     return plan;
 }
 
-size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message)
+size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message,
+                             size_t smallest)
 {
     size_t best = WIRE_NO_PIECE;
-    size_t best_size = 0;
+    size_t best_size = smallest - 1;
     for (size_t piece = 0; piece <= message->chunk_count && !(plan->flags & WIRE_SPILLED);
          piece++) {
         size_t size = wire_piece(message, piece).size;

@@ -19,6 +19,7 @@
 struct wire_limits {
     size_t record;      /* the largest record: a multiple of 16, and at least WIRE_MIN_RECORD */
     size_t small_chunk; /* when not everything fits, chunks up to this size still ride along */
+    size_t piece;       /* a larger piece stays behind even if it fits; at least small_chunk */
 };
 
 struct wire_plan {
@@ -116,11 +117,21 @@ static inline void wire_write_tagged(unsigned char *record, parcel_action action
     copy_small(record + sizeof head + sizeof tags, body, size);
 }
 
+static inline size_t wire_largest_size(const parcel_message *message)
+{
+    size_t largest = message->body_size;
+    for (size_t chunk = 0; chunk < message->chunk_count; chunk++)
+        largest = max_u64(largest, message->chunks[chunk].size);
+    return largest;
+}
+
 /* The sizes must add up to less than 2^60. A parcel that leaves bytes behind is always tagged. */
 struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits);
 
-/* The largest piece that could be gathered, or WIRE_NO_PIECE. Set plan->gathered to take it up. */
-size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message);
+/* The largest piece that could be gathered, if it has `smallest` bytes, which must be 1 or more; or
+ * WIRE_NO_PIECE. Set plan->gathered to take it up. */
+size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message *message,
+                             size_t smallest);
 
 /* Writes at most plan->record_size bytes, and returns how many. A gathered piece must follow them
  * directly, and ends the packet's records. */

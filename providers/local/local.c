@@ -16,7 +16,8 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .packet_cost = 2 * KIB,
                                 .gather_size = 512,
                                 .small_chunk = 2 * KIB,
-                                .read_size = request->read_size ? request->read_size : MIB};
+                                .read_size = request->read_size ? request->read_size : MIB,
+                                .has_cheap_packets = true};
 }
 
 static void local_close(struct link *link)
@@ -41,6 +42,7 @@ static int open_one(const struct local_request *request, struct link **link, par
         .inject = local_inject,
         .send = local_send,
         .read = local_read,
+        .peek = local_peek,
         .prefers_read = local_prefers_read,
         .poll = local_poll,
         .recycle = local_recycle,

@@ -360,7 +360,7 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
     if (!inbound)
         return PARCEL_EAGAIN;                  /* it has hung up */
     atomic_thread_fence(memory_order_acquire); /* a seal must be read after what it vouches for */
-    bool is_timed = is_middling(wish.size) && (!ways_advise_read(&inbound->ways, wish.size) ||
+    bool is_timed = is_middling(wish.size) && (!ways_advise_read(inbound->ways.advice, wish.size) ||
                                                ++outbound->middling_reads % READS_PER_TIMING == 0);
     uint64_t start = is_timed ? clock_now() : 0;
     int status = read_directly(local, outbound, into->data, wish, op);
@@ -372,4 +372,16 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
         return status;
     inbound->pid = 0;
     return read_relayed(local, outbound, into->data, wish, op);
+}
+
+bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)
+{
+    const struct inbound *inbound = outbound_at(from)->inbound;
+    const unsigned char *mapping =
+        inbound ? mapping_of(inbound, (struct wish){address, key, sizeof *word}) : NULL;
+    (void)link;
+    atomic_thread_fence(memory_order_acquire); /* as for a read */
+    if (mapping)
+        memcpy(word, mapping, sizeof *word);
+    return mapping != NULL;
 }

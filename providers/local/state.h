@@ -147,6 +147,7 @@ void rings_finish(struct local *local, struct link_op *op, int status);
 /* reads.c */
 int local_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
                uint64_t key, struct link_op *op);
+bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
 void local_abandon(struct link *link, uint64_t address);
 /* Returns whether any got further. */
 bool reads_advance(struct local *local);

@@ -37,13 +37,13 @@ void ways_note_read(struct ways *ways, size_t size, uint64_t nanoseconds)
     advise(ways);
 }
 
-bool ways_advise_read(const struct ways *ways, size_t size)
+bool ways_advise_read(uint32_t advice, size_t size)
 {
-    return ways->advice >> class_of(size) & 1;
+    return advice >> class_of(size) & 1;
 }
 
 /* The other way is tried now and then, to keep its cost known. */
 bool ways_choose_read(uint32_t advice, size_t size, uint32_t *turn)
 {
-    return is_middling(size) && (advice >> class_of(size) & 1) != (++*turn % TURNS_PER_TRIAL == 0);
+    return is_middling(size) && ways_advise_read(advice, size) != (++*turn % TURNS_PER_TRIAL == 0);
 }

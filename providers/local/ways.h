@@ -25,7 +25,7 @@ static inline bool is_middling(size_t size)
 /* `nanoseconds` is for both copies, into the ring and out of it. */
 void ways_note_copy(struct ways *ways, size_t size, uint64_t nanoseconds);
 void ways_note_read(struct ways *ways, size_t size, uint64_t nanoseconds);
-bool ways_advise_read(const struct ways *ways, size_t size);
+bool ways_advise_read(uint32_t advice, size_t size);
 
 /* For the producer, which counts its middling pieces in *turn. */
 bool ways_choose_read(uint32_t advice, size_t size, uint32_t *turn);

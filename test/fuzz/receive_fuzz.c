@@ -186,7 +186,8 @@ static size_t write_true_record(unsigned char *at, size_t room)
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
     for (size_t i = 0; i < message.chunk_count; i++)
         chunks[i] = (parcel_chunk){.data = scratch, .size = i < 3 ? next_size() : i};
-    struct wire_plan plan = wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64});
+    struct wire_plan plan =
+        wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64, SIZE_MAX});
     for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
         if (!wire_piece_rides(&plan, piece, wire_piece(&message, piece).size))
             remote[count++] = (struct wire_extent){.size = wire_piece(&message, piece).size};

@@ -125,8 +125,7 @@ static int stop_rank_one(const char *settings, uint64_t most_ms)
         signal_outside("past the barrier");
         return parcel_barrier(port, PATIENCE_MS, &error);
     }
-    while (!was_signalled("past the barrier"))
-        OK(parcel_progress(port, 1));
+    await_inside("past the barrier");
     CHECK(kill(pid_of_rank(1), SIGSTOP) == 0);
     uint64_t end = clock_now() + most_ms * MILLISECOND;
     while (peers_lost == 0 && clock_now() < end)

@@ -226,8 +226,7 @@ SCENARIO(buffer_taken_back_is_never_accepted)
         await_outside("read");
     } else {
         await_count(&handled, 1);
-        while (!was_signalled("reused"))
-            OK(parcel_progress(port, 1));
+        await_inside("reused");
         parcel_completion completion = {.done = on_fetch_failed, .arg = &completed};
         int status = parcel_fetch(kept, &(parcel_chunk){.data = bytes, .size = sizeof bytes}, 1,
                                   &completion, NULL);

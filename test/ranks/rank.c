@@ -208,6 +208,13 @@ bool was_signalled(const char *name)
     return access(path, F_OK) == 0;
 }
 
+void await_inside(const char *name)
+{
+    for (uint64_t deadline = deadline_after(PATIENCE_MS); !was_signalled(name);)
+        if (parcel_progress(port, 1) < 0 || clock_now() > deadline)
+            fail_at(__FILE__, __LINE__, "no rank signalled \"%s\"", name);
+}
+
 void await_outside(const char *name)
 {
     for (uint64_t deadline = deadline_after(PATIENCE_MS); !was_signalled(name); compute_for(1))

@@ -76,4 +76,6 @@ uint64_t status_bytes(const char *field);
 /* Ranks signal each other through files, so that one can wait without making progress. */
 void signal_outside(const char *name);
 void await_outside(const char *name);
+/* The same, while making progress. */
+void await_inside(const char *name);
 bool was_signalled(const char *name);

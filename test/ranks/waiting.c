@@ -341,12 +341,10 @@ SCENARIO(slow_handler_leaves_buffers_for_other_channels)
         await_count(&slow, PACKETS);
         return;
     }
-    while (!was_signalled("away"))
-        CHECK(parcel_progress(port, 1) >= 0);
+    await_inside("away");
     for (int sent = 0; sent < PACKETS; sent++)
         post((parcel_message){.to = 1, .action = SLOW, .flags = PARCEL_NOW});
     signal_outside("sent");
-    while (!was_signalled("inside"))
-        CHECK(parcel_progress(port, 1) >= 0);
+    await_inside("inside");
     post((parcel_message){.to = 1, .action = COUNT, .channel = 1});
 }

@@ -197,6 +197,29 @@ static bool sim_prefers_read(struct link *base, uint64_t to, size_t size)
     return below(8) == 0;
 }
 
+/* NULL if there is none, or no link. */
+static const struct region *region_with(struct sim_link *link, uint64_t key)
+{
+    if (!link)
+        return NULL;
+    list_each (node, &link->regions)
+        if (region_at(node)->key == key)
+            return region_at(node);
+    return NULL;
+}
+
+static bool sim_peek(struct link *base, uint64_t from, uint64_t address, uint64_t key,
+                     uint64_t *word)
+{
+    const struct region *found = region_with(link_at(from), key);
+    (void)base;
+    if (!found || below(2))
+        return false;
+    REQUIRE(address + sizeof *word <= found->size, "a peek outside its region");
+    memcpy(word, found->base + address, sizeof *word);
+    return true;
+}
+
 /* The owner may have taken this memory back, which only the seal can tell the reader. */
 __attribute__((no_sanitize_address)) static void
 copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t size)
@@ -209,13 +232,9 @@ static int perform_read(struct sim_link *link, const struct transfer *read)
 {
     const struct link_piece *into = &read->pieces[0];
     struct sim_link *source = link_at(read->peer);
-    const struct region *found = NULL;
+    const struct region *found = region_with(source, read->key);
     bool is_disowned =
         !source || peers_check(&world.ports[source->port].engine, link->port, NULL) < 0;
-    for (struct list *node = source ? source->regions.next : NULL;
-         source && node != &source->regions; node = node->next)
-        if (region_at(node)->key == read->key)
-            found = region_at(node);
     bool is_valid = found && found->access & LINK_SOURCE && read->address <= found->size &&
                     into->size <= found->size - read->address;
     REQUIRE(is_valid || is_disowned, "a read of memory that its owner does not expose");
@@ -380,6 +399,7 @@ struct sim_link *sim_link_open(size_t port, unsigned lane)
                                                 .inject = sim_inject,
                                                 .send = sim_send,
                                                 .read = sim_read,
+                                                .peek = sim_peek,
                                                 .prefers_read = sim_prefers_read,
                                                 .poll = sim_poll,
                                                 .recycle = sim_recycle,

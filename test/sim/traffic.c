@@ -71,6 +71,7 @@ static void choose_weather(void)
     traits->read_size = (size_t)1024 << below(8);
     traits->needs_local_pins = below(2);
     traits->reads_in_order = below(2);
+    traits->has_cheap_packets = below(2);
     traits->loses_first_packets = below(2);
     traits->streams_reads = !traits->needs_local_pins && below(2);
 }

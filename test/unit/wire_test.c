@@ -41,12 +41,13 @@ static struct encoded encode_random(uint64_t *state)
         .limits = {WIRE_MIN_RECORD + 16 * pattern_size(state, 9), pattern_size(state, 10)}};
     struct wire_extent remote[1 + MOST_CHUNKS];
     size_t remote_count = 0;
+    e.limits.piece = e.limits.small_chunk + pattern_size(state, 14);
     cargo_fill(e.cargo);
     e.message = cargo_message(e.cargo);
     e.message.action = (parcel_action)*state;
     e.plan = wire_plan(&e.message, pattern_below(state, 2), e.limits);
     if (pattern_below(state, 2))
-        e.plan.gathered = wire_gather_candidate(&e.plan, &e.message);
+        e.plan.gathered = wire_gather_candidate(&e.plan, &e.message, 1);
     for (size_t piece = 0; piece <= shape.chunk_count; piece++)
         if (!wire_piece_rides(&e.plan, piece, wire_piece(&e.message, piece).size))
             remote[remote_count++] =
@@ -172,7 +173,8 @@ Test(wire, plain_records_are_the_same_from_both_writers)
         unsigned char fast[256];
         unsigned char planned[256];
         parcel_message message = {.action = 3, .body = body, .body_size = size};
-        struct wire_plan plan = wire_plan(&message, false, (struct wire_limits){sizeof planned, 0});
+        struct wire_plan plan =
+            wire_plan(&message, false, (struct wire_limits){sizeof planned, 0, SIZE_MAX});
         memset(fast, 1, sizeof fast);
         memset(planned, 2, sizeof planned);
         wire_write_plain(fast, 3, body, size);

@@ -23,6 +23,7 @@ struct link_traits {
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read */
+    size_t read_ahead;  /* how much to read for parcels that wait their turn; at least 1 */
     size_t transmits;   /* how many sends and reads it holds for all peers together; 0 is any */
     bool needs_local_pins; /* for what it sends from and reads into */
     bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */

@@ -6,8 +6,6 @@
 
 /* After this many steps other streams get their turn. */
 enum { STEPS_PER_RUN = 4096 };
-/* Reading further ahead than this only pushes parcels out of the cache before they are used. */
-#define MAX_READ_AHEAD (4 * MIB)
 
 void receiver_init(struct receiver *receiver)
 {
@@ -32,7 +30,7 @@ bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan)
     struct budget *budget = &lane->receive_budget;
     if (size == 0)
         return true;
-    if (receiver->read_ahead >= MAX_READ_AHEAD)
+    if (receiver->read_ahead >= stream->rail->link->traits.read_ahead)
         return false; /* a delivery will bring us back */
     if (stream->kind == STREAM_REPLIES) {
         *loan =

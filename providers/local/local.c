@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+/* A read is a copy that nothing overlaps, so reading far ahead only empties the cache. */
 static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =
@@ -17,6 +18,7 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .gather_size = 512,
                                 .small_chunk = 2 * KIB,
                                 .read_size = request->read_size ? request->read_size : MIB,
+                                .read_ahead = 256 * KIB,
                                 .has_cheap_packets = true};
 }
 

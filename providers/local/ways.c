@@ -1,7 +1,7 @@
 /* Keeps the costs of copying and of reading, and weighs them. */
 #include "local/ways.h"
 
-enum { TURNS_PER_TRIAL = 61 };
+enum { TURNS_PER_TRIAL = 251 };
 
 static unsigned class_of(size_t size)
 {

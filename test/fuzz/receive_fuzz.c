@@ -327,6 +327,7 @@ static void open_engine(void)
                                             .packet_cost = 256,
                                             .gather_size = 256,
                                             .read_size = 16 * KIB,
+                                            .read_ahead = 32 * KIB,
                                             .reads_in_order = next_byte() % 2};
     fuzz.host = (struct engine_host){.now = host_now, .wake = host_wake};
     engine_init(engine, &fuzz.host);

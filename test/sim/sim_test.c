@@ -80,7 +80,8 @@ static void open_calm_world(size_t port_count)
                                                 .batch_size = 4096,
                                                 .packet_cost = 4096,
                                                 .gather_size = KIB,
-                                                .read_size = MIB}};
+                                                .read_size = MIB,
+                                                .read_ahead = MIB}};
     world_open(0, port_count, configure_plainly);
 }
 

@@ -69,6 +69,7 @@ static void choose_weather(void)
     traits->gather_size = below(4) == 0 ? SIZE_MAX : (size_t)1 << below(9);
     traits->small_chunk = pattern_size(&world.random, 10);
     traits->read_size = (size_t)1024 << below(8);
+    traits->read_ahead = below(2) ? 4 * MIB : 1 + pattern_size(&world.random, 16);
     traits->needs_local_pins = below(2);
     traits->reads_in_order = below(2);
     traits->has_cheap_packets = below(2);

@@ -66,13 +66,14 @@ static void require_seal(struct reader *reader, struct fetch *fetch)
         reader->seals_wanted = fetch->seal_needed;
 }
 
-/* One that is broken, or out of sight, is left for a read to find out about. */
-static bool is_seal_seen_whole(const struct stream *stream)
+/* A seal that is broken or out of sight is left to a read. A fetch must then wait for that read,
+ * which could otherwise outlast the peer's clean close. */
+static bool is_vouched_for(const struct stream *stream, const struct fetch *fetch)
 {
     struct link *link = stream->rail->link;
     const struct wire_seal *seal = &stream->reader.seal;
     uint64_t value = 0;
-    return link->methods->peek &&
+    return fetch->seal_needed == 0 && link->methods->peek &&
            link->methods->peek(link, stream->address, seal->address, seal->key, &value) &&
            value == seal->value;
 }
@@ -106,11 +107,7 @@ static void read_succeeded(struct read *read)
     else if (!read->fetch)
         peer_fail(stream->lane->engine, stream->peer,
                   "it took its buffers back while they were being read");
-    else if (stream->rail->link->traits.reads_in_order)
-        return; /* its seal read was asked for as it was posted */
-    else if (is_seal_seen_whole(stream))
-        read->fetch->seal_needed = 0;
-    else
+    else if (!stream->rail->link->traits.reads_in_order && !is_vouched_for(stream, read->fetch))
         require_seal(reader, read->fetch);
 }
 

@@ -11,15 +11,28 @@
 #include <stdlib.h>
 #include <strings.h>
 
-void tool_fail(int status, const char *format, ...)
+PRINTF_LIKE(1, 0) static void complain(const char *format, va_list arguments)
 {
     char text[1024];
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
     text_make_printable(text);
     fprintf(stderr, "%s: %s\n", program_invocation_short_name, text);
+}
+
+void tool_warn(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+}
+
+void tool_fail(int status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
     exit(status);
 }
 

@@ -19,3 +19,4 @@ uint64_t flag_duration(const char *flag, const char *text);
 /* For --help, and for a flag that getopt has complained of. */
 _Noreturn void usage_exit(const char *usage, bool was_asked_for);
 _Noreturn void tool_fail(int status, const char *format, ...) PRINTF_LIKE(2, 3);
+void tool_warn(const char *format, ...) PRINTF_LIKE(1, 2);

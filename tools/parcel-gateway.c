@@ -132,6 +132,20 @@ static void open_crossing(struct crossing *crossing, char *output)
     check(-pthread_create(&crossing->thread, NULL, carry, crossing), &error);
 }
 
+static void ignore_change(const char *key, const void *value, size_t size, void *arg)
+{
+    (void)key, (void)value, (void)size, (void)arg;
+}
+
+/* Nothing is watched, so the wait ends only with the connection. */
+static void *report_lost_store(void *store)
+{
+    parcel_error error;
+    if (parcel_store_changes(store, ignore_change, NULL, PARCEL_FOREVER, &error) == PARCEL_ESTORE)
+        tool_warn("%s; items go on along the last wiring", error.text);
+    return NULL;
+}
+
 static void take_flags(int argc, char **argv)
 {
     const char **texts[] = {&gateway.flow,    &gateway.options[IN], &gateway.options[OUT],
@@ -200,14 +214,19 @@ int main(int argc, char **argv)
           &error);
     for (int side = 0; side < SIDES; side++)
         open_side(side, store, key);
-    parcel_store_close(store, 0, NULL);
     int count = argc - optind;
     struct crossing *crossings = calloc((size_t)count, sizeof *crossings);
     if (!crossings)
         tool_fail(1, "out of memory");
     for (int i = 0; i < count; i++)
         open_crossing(&crossings[i], argv[optind + i]);
+    pthread_t reporter;
+    if (pthread_create(&reporter, NULL, report_lost_store, store) != 0)
+        tool_fail(1, "cannot start a thread");
     announce_and_await("ready", &endings);
+    parcel_store_abort(store);
+    pthread_join(reporter, NULL);
+    parcel_store_close(store, 0, NULL);
     int status = stop(crossings, count, &error);
     free(crossings);
     check(status, &error);

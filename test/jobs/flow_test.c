@@ -69,6 +69,14 @@ Test(gateway, stops_cleanly_on_sigterm)
            1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
 }
 
+Test(gateway, reports_a_lost_store_and_runs_on)
+{
+    expect(run(WITH_STORE("") "trap - EXIT; store=$!; parcel-gateway --store $at --flow f --in "
+                              "listen=127.0.0.1:0 q >log 2>&1 & await ready log; kill $store; "
+                              "await 'last wiring' log; cat log; kill $! && wait $!"),
+           0, "it has closed, or its process has ended; items go on along the last wiring");
+}
+
 Test(parcel_flow, changes_and_prints_the_wiring)
 {
     expect(run(WITH_STORE("") "f=\"parcel-flow --store $at f\"; $f routes; $f group g ' By-Key'; "

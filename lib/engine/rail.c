@@ -11,8 +11,10 @@ void rail_init(struct rail *rail, struct lane *lane, struct link *link)
 {
     *rail = (struct rail){.link = link, .lane = lane, .closed = !link};
     list_init(&rail->posted);
-    if (link)
-        link->counters = &lane->counters;
+    if (!link)
+        return;
+    assert(link->traits.read_ahead > 0);
+    link->counters = &lane->counters;
 }
 
 void rail_close(struct rail *rail)

@@ -57,11 +57,11 @@ static struct wire_plan plan_body_alone(const parcel_message *message, bool tagg
 
 struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wire_limits limits)
 {
-    size_t largest = min_u64(limits.piece, limits.record);
-    bool body_is_large = message->body_size > largest;
-    struct wire_plan plan = message->chunk_count == 0 && !body_is_large
-                                ? plan_body_alone(message, tagged)
-                                : plan_manifest(message, tagged, !body_is_large, limits.piece);
+    bool body_is_large = message->body_size > min_u64(limits.piece, limits.record);
+    struct wire_plan plan =
+        body_is_large              ? plan_manifest(message, tagged, false, limits.small_chunk)
+        : message->chunk_count > 0 ? plan_manifest(message, tagged, true, limits.piece)
+                                   : plan_body_alone(message, tagged);
     if (plan.record_size <= limits.record)
         return plan;
 

@@ -83,6 +83,7 @@ SCENARIO(rank_killed_during_close)
     create_service("");
     start();
     barrier();
+    let_others_go_first(victim);
     if (rank == victim) {
         compute_for(test_seed() % 50);
         raise(SIGKILL);

@@ -106,6 +106,7 @@ SCENARIO(cross_copies_forbidden_later_are_relayed)
     static unsigned char bytes[MIB];
     exchange_every_size("");
     filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
+    barrier();
     lend(CHECKED, bytes, sizeof bytes);
     drain();
     CHECK(counter("bytes_read_relayed") >= sizeof bytes);

@@ -215,6 +215,18 @@ void await_inside(const char *name)
             fail_at(__FILE__, __LINE__, "no rank signalled \"%s\"", name);
 }
 
+void let_others_go_first(parcel_peer last)
+{
+    for (parcel_peer other = 0; other < ranks; other++) {
+        char name[32];
+        snprintf(name, sizeof name, "%d has gone on", (int)other);
+        if (other == rank)
+            signal_outside(name);
+        else if (rank == last)
+            await_inside(name);
+    }
+}
+
 void await_outside(const char *name)
 {
     for (uint64_t deadline = deadline_after(PATIENCE_MS); !was_signalled(name); compute_for(1))

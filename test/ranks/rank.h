@@ -79,3 +79,6 @@ void await_outside(const char *name);
 /* The same, while making progress. */
 void await_inside(const char *name);
 bool was_signalled(const char *name);
+/* Every rank calls it, and `last` makes progress until all have. A rank that dies any sooner can
+ * fail what the others were still finishing. */
+void let_others_go_first(parcel_peer last);

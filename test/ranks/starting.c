@@ -112,9 +112,7 @@ SCENARIO(waiters_hear_that_the_store_has_died)
 {
     parcel_store *store = start_with_store();
     OK(parcel_store_barrier(store, "connected", rank, ranks, PATIENCE_MS, &error));
-    OK(parcel_store_add(store, "waiting", 1, NULL, PATIENCE_MS, &error));
-    for (int64_t waiting = 0; rank == 0 && waiting < (int64_t)ranks;)
-        OK(parcel_store_add(store, "waiting", 0, &waiting, PATIENCE_MS, &error));
+    let_others_go_first(0);
     if (rank == 0)
         raise(SIGKILL);
     FAILS(parcel_store_wait(store, (const char *[]){"never"}, 1, PATIENCE_MS, &error),

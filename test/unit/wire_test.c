@@ -183,6 +183,21 @@ Test(wire, plain_records_are_the_same_from_both_writers)
     }
 }
 
+Test(wire, large_pieces_stay_behind_and_small_ones_ride)
+{
+    static unsigned char bytes[MIB];
+    const parcel_chunk chunks[] = {{.data = bytes, .size = KIB}, {.data = bytes, .size = 48 * KIB}};
+    parcel_message message = {.body = bytes, .body_size = 8, .chunks = chunks, .chunk_count = 2};
+    struct wire_limits limits = {64 * KIB, 2 * KIB, SIZE_MAX};
+    cr_assert_eq(wire_plan(&message, false, limits).remote_count, 0);
+    limits.piece = 48 * KIB - 1;
+    cr_assert_eq(wire_plan(&message, false, limits).remainder.chunks, 48 * KIB);
+    limits.piece = SIZE_MAX;
+    message.body_size = MIB;
+    struct wire_remainder left = wire_plan(&message, false, limits).remainder;
+    cr_assert(left.body == MIB && left.chunks == 48 * KIB);
+}
+
 Test(wire, header_has_the_documented_bytes)
 {
     static const unsigned char bytes[24 + 16] = {1, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,

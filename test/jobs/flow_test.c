@@ -8,18 +8,20 @@
     "trap \"kill $!\" EXIT; read at <out; await() { until grep -qs \"$1\" $2; do sleep 0.02; "     \
     "done; }; "
 
+/* Worker a never finishes its first item, so the source cannot end before the kill. */
 Test(pipeline, accounts_for_every_item_as_workers_die_and_join)
 {
     int count = is_slow_machine() ? 30000 : 100000;
     const struct outcome *outcome =
-        run(WITH_STORE("") "p=\"$BUILD/examples/pipeline $at\"; $p source %d & source=$!; "
-                           "$p worker a >a & doomed=$!; $p worker b >b & $p worker c >c & await "
-                           "ready a; await ready b; await ready c; "
-                           "$p sink %d >sink & sink=$!; await 'so far' sink; kill -STOP $source; "
-                           "kill -9 $doomed; "
-                           "$p worker d >d & await ready d; parcel-flow --store $at pipeline "
-                           "routes; kill -CONT $source; "
-                           "wait $source && wait $sink && wait $! && tail -1 sink",
+        run(WITH_STORE("") "p=\"$BUILD/examples/pipeline $at\"; "
+                           "$p worker a 600000000 >a & doomed=$!; $p worker b >b & "
+                           "$p worker c >c & await ready a; await ready b; await ready c; "
+                           "$p source %d & source=$!; $p sink %d >sink & sink=$!; "
+                           "await 'so far' sink; kill -STOP $source; "
+                           "kill -9 $doomed; wait $doomed; $p worker d >d & await ready d; "
+                           "parcel-flow --store $at pipeline routes; kill -CONT $source; "
+                           "wait $source && wait $sink && wait $! && "
+                           "tail -1 sink | grep -v ' 0 marked'",
             count, count);
     expect(outcome, 0,
            is_slow_machine() ? "30000 of 30000 numbers, 0 wrong"
@@ -52,21 +54,22 @@ Test(gateway, joins_two_networks_with_back_pressure_and_its_death_is_reported)
            0, "passed");
 }
 
-/* Two gateways stand between the source and the worker, and one is stopped under load. */
+/* Two gateways stand between the source and the worker. One is stopped under load, while the other
+ * has no route yet, and so keeps the source from ending. */
 Test(gateway, stops_cleanly_on_sigterm)
 {
-    expect(run(WITH_STORE(
-               "") "p=\"$BUILD/examples/pipeline $at\"; f=\"parcel-flow --store $at pipeline\"; "
-                   "export PARCEL_ACCESS_KEY=key; g() { exec parcel-gateway --store $at --flow "
-                   "pipeline --in listen=127.0.0.1:0 "
-                   "--name $1 --group workers $1=inner >$1; }; g one & first=$!; g two & "
-                   "second=$!; await ready one; await ready two; "
-                   "$p worker real >real & await ready real; parcel-store --store $at delete "
-                   "flow/pipeline/joins/workers/real; "
-                   "$f bind on inner real; $p sink 25000 >sink & sink=$!; $p source 25000 & await "
-                   "'so far' sink; "
-                   "kill $first; wait $first && wait $sink && tail -1 sink; wait $second"),
-           1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
+    expect(
+        run(WITH_STORE("") "p=\"$BUILD/examples/pipeline $at\"; "
+                           "f=\"parcel-flow --store $at pipeline\"; export PARCEL_ACCESS_KEY=key; "
+                           "g() { exec parcel-gateway --store $at --flow pipeline "
+                           "--in listen=127.0.0.1:0 --name $1 --group workers $1 >$1; }; "
+                           "g one & first=$!; g two & second=$!; await ready one; await ready two; "
+                           "$p worker real >real & await ready real; "
+                           "parcel-store --store $at delete flow/pipeline/joins/workers/real; "
+                           "$f bind a one real; $p sink 25000 >sink & sink=$!; $p source 25000 & "
+                           "await 'so far' sink; kill $first; wait $first && $f bind b two real && "
+                           "wait $sink && tail -1 sink; wait $second"),
+        1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
 }
 
 Test(gateway, reports_a_lost_store_and_runs_on)

@@ -87,7 +87,8 @@ Test(by_hand, absent_stopped_and_foreign_stores_time_out)
            3, "no store answered at @parcel-test-");
     expect(run("export PARCEL_KEY=k; cd $TEST_DIRECTORY; mkfifo out; parcel-store serve >out & "
                "read at <out; "
-               "kill -STOP $!; PARCEL_RANK=0 PARCEL_SIZE=2 PARCEL_STORE=$at $BUILD/test/scenarios "
+               "kill -STOP $!; until grep -q 'State:.T' /proc/$!/status; do sleep 0.02; done; "
+               "PARCEL_RANK=0 PARCEL_SIZE=2 PARCEL_STORE=$at $BUILD/test/scenarios "
                "start_without_some; kill -9 $!"),
            0, "says nothing; and rank 0 cannot serve a store at 127.0.0.1:");
 }

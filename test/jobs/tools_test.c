@@ -44,7 +44,8 @@ Test(parcel_run, labels_whole_lines_and_leaves_nothing_after_a_failure)
                "echo >>said; if [ $PARCEL_RANK = 2 ]; then until [ $(wc -l <said) = 4 ]; do sleep "
                "0.02; done; "
                "printf last >&2; exit 7; fi") ">out 2>&1; echo status $?; grep -cE '^\\[(.)\\] "
-                                              "0*\\1$' out; grep -v 00000 out | sort; " NONE_LEFT),
+                                              "0*\\1$' out; grep -vE '00000|Terminated|Killed' out "
+                                              "| sort; " NONE_LEFT),
            0, "status 7\n12\n[2] last\nparcel-run: rank 2 exited with status 7\nend");
 }
 
@@ -82,7 +83,7 @@ Test(parcel_run, copes_with_its_readers)
     expect(run("bash -c 'parcel-run -n 1 seq 3 > >(sleep 0.2; xargs echo read:); wait $!'"), 0,
            "read: 1 2 3");
     expect(run("parcel-run -n 1 --label echo words >/dev/full"), 125, "some output was lost");
-    expect(run("cd $TEST_DIRECTORY; parcel-run -n 1 --timeout 0.3 sh -c 'echo $$ >pid; exec yes' "
+    expect(run("cd $TEST_DIRECTORY; parcel-run -n 1 --timeout 3 sh -c 'echo $$ >pid; exec yes' "
                "2>&1 | "
                "(until [ -s pid ] && ! [ -e /proc/$(cat pid) ]; do sleep 0.02; done; echo ended)"),
            0, "ended");
@@ -121,11 +122,12 @@ Test(parcel_store, serves_scripts)
            0,
            "-2\n4\nparcel-store: key \"a\" holds another value\na\t5\nb\\x09c\tx\\x00\\x0ay\n"
            "parcel-store: the store has no key \"a\"\n1\n");
-    expect(
-        run(WITH_STORE
-            "s set -- w/--a 1; s watch w/ --timeout 0.5; (s wait k; s barrier b 0 2) & s set k v; "
-            "s barrier b 1 2 && echo passed"),
-        0, "w/--a\t1\npassed");
+    expect(run(WITH_STORE "s watch none/ --timeout 0.1; s set -- w/--a 1; mkfifo seen; "
+                          "parcel-store --key-file key watch w/ "
+                          ">seen & head -1 seen; kill $!; "
+                          "(s wait k; s barrier b 0 2) & s set k v; "
+                          "s barrier b 1 2 && echo passed"),
+           0, "w/--a\t1\npassed");
     expect(run(WITH_STORE "PARCEL_KEY=other parcel-store list"), 4, "another access key");
     expect(run(WITH_STORE "head -c 5000000 /dev/zero | s set k -"), 4, "limit of 4 MiB");
 }

@@ -328,8 +328,10 @@ SCENARIO(calls_on_the_smallest_pools_survive_a_pause)
     uint64_t total = ranks * quick_or_thorough(is_slow_machine() ? 20 : 100, 1000);
     skip_on_shm();
     publish_pid();
-    snprintf(settings, sizeof settings,
-             "channels=1,receive_budget=%zuK,send_budget=64K,backlog=4K,pool_max=64K", 24 * ranks);
+    snprintf(
+        settings, sizeof settings,
+        "channels=1,receive_budget=%zuK,send_budget=64K,backlog=4K,pool_max=64K,peer_timeout=%dms",
+        24 * ranks, 4 * (int)timeout_ms());
     create_service(settings);
     OK(parcel_on(port, MIRROR, mirror_and_send, &made));
     OK(parcel_on(port, COUNT, count_parcel, &handled));

@@ -529,14 +529,13 @@ SCENARIO(consume_from_a_gateway)
     parcel_item *item = NULL;
     open_flow_alone("consumer");
     parcel_queue *queue = declare((parcel_queue_spec){"far", .depth = 4});
+    parcel_queue *empty = declare((parcel_queue_spec){"never", .depth = 1});
     for (int i = 0; i < THROUGH_GATEWAY; i++) {
         item = pop(queue);
         CHECK(item->hops == 1 && strcmp(item->producer, "gateway.out") == 0);
         check_and_answer(item, NULL);
     }
-    FAILS(parcel_flow_pop(declare((parcel_queue_spec){"never", .depth = 1}), &item, PATIENCE_MS,
-                          &error),
-          PARCEL_EABORTED, "it is over");
+    FAILS(parcel_flow_pop(empty, &item, PATIENCE_MS, &error), PARCEL_EABORTED, "it is over");
     await_count(&peers_lost,
                 1); /* the abort can come first, and close would then report the loss */
     parcel_store_close(store, 0, NULL);

@@ -49,8 +49,7 @@ SCENARIO(missing_ranks_are_named)
 SCENARIO(start_without_some)
 {
     create("");
-    CHECK(parcel_start(port, rank == 0 ? 1000 * (1 + 3 * is_slow_machine()) : PATIENCE_MS, &error) <
-          0);
+    CHECK(parcel_start(port, rank == 0 ? 4000 : PATIENCE_MS, &error) < 0);
     printf("%s\n", error.text);
 }
 

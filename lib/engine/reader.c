@@ -66,14 +66,21 @@ static void require_seal(struct reader *reader, struct fetch *fetch)
         reader->seals_wanted = fetch->seal_needed;
 }
 
-/* A seal that is broken or out of sight is left to a read. A fetch must then wait for that read,
- * which could otherwise outlast the peer's clean close. */
+static bool is_down_to_one_read(const struct reader *reader)
+{
+    return reader->reads == 1 && list_empty(&reader->waiting[FETCH_BLOCKING]) &&
+           list_empty(&reader->waiting[FETCH_BACKGROUND]);
+}
+
+/* Only a lone read peeks: in a stream, one seal read serves many, and its pass lets other streams
+ * in. A fetch that has needed a seal read waits for it, or that read could outlast the peer's
+ * close. */
 static bool is_vouched_for(const struct stream *stream, const struct fetch *fetch)
 {
     struct link *link = stream->rail->link;
     const struct wire_seal *seal = &stream->reader.seal;
     uint64_t value = 0;
-    return fetch->seal_needed == 0 && link->methods->peek &&
+    return link->methods->peek && fetch->seal_needed == 0 && is_down_to_one_read(&stream->reader) &&
            link->methods->peek(link, stream->address, seal->address, seal->key, &value) &&
            value == seal->value;
 }

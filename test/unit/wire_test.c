@@ -36,9 +36,9 @@ static struct encoded encode_random(uint64_t *state)
 {
     struct shape shape = {*state, pattern_size(state, 13), pattern_size(state, 6),
                           pattern_size(state, 12), true};
-    struct encoded e = {
-        .cargo = cargo_create(shape),
-        .limits = {WIRE_MIN_RECORD + 16 * pattern_size(state, 9), pattern_size(state, 10)}};
+    struct encoded e = {.cargo = cargo_create(shape),
+                        .limits = {.record = WIRE_MIN_RECORD + 16 * pattern_size(state, 9),
+                                   .small_chunk = pattern_size(state, 10)}};
     struct wire_extent remote[1 + MOST_CHUNKS];
     size_t remote_count = 0;
     e.limits.piece = e.limits.small_chunk + pattern_size(state, 14);

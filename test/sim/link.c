@@ -208,18 +208,6 @@ static const struct region *region_with(struct sim_link *link, uint64_t key)
     return NULL;
 }
 
-static bool sim_peek(struct link *base, uint64_t from, uint64_t address, uint64_t key,
-                     uint64_t *word)
-{
-    const struct region *found = region_with(link_at(from), key);
-    (void)base;
-    if (!found || below(2))
-        return false;
-    REQUIRE(address + sizeof *word <= found->size, "a peek outside its region");
-    memcpy(word, found->base + address, sizeof *word);
-    return true;
-}
-
 /* The owner may have taken this memory back, which only the seal can tell the reader. */
 __attribute__((no_sanitize_address)) static void
 copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t size)
@@ -228,13 +216,37 @@ copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t si
         to[i] = from[i];
 }
 
+static bool has_given_up_on(const struct sim_link *source, const struct sim_link *reader)
+{
+    return !source || peers_check(&world.ports[source->port].engine, reader->port, NULL) < 0;
+}
+
+static void copy_from(bool is_disowned, void *to, const unsigned char *from, size_t size)
+{
+    if (is_disowned)
+        copy_regardless(to, from, size);
+    else
+        memcpy(to, from, size);
+}
+
+static bool sim_peek(struct link *base, uint64_t from, uint64_t address, uint64_t key,
+                     uint64_t *word)
+{
+    const struct region *found = region_with(link_at(from), key);
+    if (!found || below(2))
+        return false;
+    REQUIRE(address + sizeof *word <= found->size, "a peek outside its region");
+    copy_from(has_given_up_on(link_at(from), sim_of(base)), word, found->base + address,
+              sizeof *word);
+    return true;
+}
+
 static int perform_read(struct sim_link *link, const struct transfer *read)
 {
     const struct link_piece *into = &read->pieces[0];
     struct sim_link *source = link_at(read->peer);
     const struct region *found = region_with(source, read->key);
-    bool is_disowned =
-        !source || peers_check(&world.ports[source->port].engine, link->port, NULL) < 0;
+    bool is_disowned = has_given_up_on(source, link);
     bool is_valid = found && found->access & LINK_SOURCE && read->address <= found->size &&
                     into->size <= found->size - read->address;
     REQUIRE(is_valid || is_disowned, "a read of memory that its owner does not expose");
@@ -242,10 +254,7 @@ static int perform_read(struct sim_link *link, const struct transfer *read)
         memset(into->data, 0xbb, into->size);
         return is_valid || below(2) ? break_down(link, "read") : 0; /* shm checks no keys */
     }
-    if (is_disowned)
-        copy_regardless(into->data, found->base + read->address, into->size);
-    else
-        memcpy(into->data, found->base + read->address, into->size);
+    copy_from(is_disowned, into->data, found->base + read->address, into->size);
     return 0;
 }
 

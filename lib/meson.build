@@ -1,36 +1,6 @@
-# What the launcher and the benchmarks need too.
-support_sources = files(
-  'base/biased_lock.c',
-  'base/bytes.c',
-  'base/codes.c',
-  'base/counters.c',
-  'base/error.c',
-  'base/files.c',
-  'base/host.c',
-  'base/ids.c',
-  'base/lock.c',
-  'base/log.c',
-  'base/net.c',
-  'base/options.c',
-  'base/text.c',
-  'base/thread.c',
-  'base/timers.c',
-  'boot/environment.c',
-  'boot/invent.c',
-  'store/address.c',
-  'store/keeper.c',
-  'store/keys.c',
-  'store/protocol.c',
-  'store/server.c',
-  'store/table.c',
-  'store/waits.c',
-)
-
+# The first are those that the launcher and the benchmarks need too.
+support_sources = []
 library_sources = files(
-  'boot/job.c',
-  'boot/pmi.c',
-  pmix.found() ? 'boot/pmix.c' : 'boot/pmix_absent.c',
-  'boot/ticket.c',
   'engine/actions.c',
   'engine/arrival.c',
   'engine/backlog.c',
@@ -71,9 +41,6 @@ library_sources = files(
   'progress/sleepers.c',
   'progress/topology.c',
   'progress/wait.c',
-  'store/client.c',
-  'store/dial.c',
-  'store/operations.c',
   'tether/conversation.c',
   'tether/socket.c',
   'tether/tethers.c',
@@ -81,6 +48,9 @@ library_sources = files(
   'wire/layout.c',
   'wire/parse.c',
 )
+subdir('base')
+subdir('boot')
+subdir('store')
 
 # libfabric and libpmix are loaded at run time, so only their headers are used here.
 library_dependencies = [
@@ -146,24 +116,13 @@ meson.override_dependency('parcel', parcel_dep)
 
 # ---- libparcel-flow, which has its own copies of the few helpers that it needs ----
 
-flow_sources = files(
+subdir('flow')
+flow_sources += files(
   'base/biased_lock.c',
   'base/error.c',
   'base/lock.c',
   'base/text.c',
   'base/thread.c',
-  'flow/feeds.c',
-  'flow/flow.c',
-  'flow/intakes.c',
-  'flow/journal.c',
-  'flow/member.c',
-  'flow/plans.c',
-  'flow/queues.c',
-  'flow/report.c',
-  'flow/shipments.c',
-  'flow/steward.c',
-  'flow/table.c',
-  'flow/wiring.c',
 )
 flow_internals_library = static_library(
   'parcel-flow-internals',

@@ -44,20 +44,7 @@ simulator = executable(
 )
 test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
-flow_simulator = executable(
-  'flow-simulator',
-  'flow_sim/flow_sim_test.c',
-  'flow_sim/ports.c',
-  'flow_sim/store.c',
-  'flow_sim/threads.c',
-  'support/replay.c',
-  '../lib/base/codes.c',
-  include_directories: test_includes,
-  link_with: flow_internals_library,
-  dependencies: [criterion, threads],
-  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create', '-Wl,--wrap=pthread_join'],
-)
-test('flow simulation', flow_simulator, suite: 'simulation', timeout: 0, verbose: true)
+subdir('flow_sim')
 
 scenarios = executable(
   'scenarios',
@@ -174,6 +161,8 @@ foreach target : ['receive', 'store']
     static_library(target + '-fuzz', source, dependencies: internals_dep)
   endif
 endforeach
+
+subdir('host')
 
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
 test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)

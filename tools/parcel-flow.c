@@ -1,6 +1,6 @@
 /* parcel-flow: shows and changes a running flow's wiring. */
 #include "base/clock.h"
-#include "boot/ticket.h"
+#include "boot/job_info.h"
 #include "command_line.h"
 #include "service.h"
 
@@ -95,12 +95,12 @@ int main(int argc, char **argv)
                   word_counts[command]);
 
     parcel_error error = {.text = "out of memory"};
-    struct ticket unique;
+    struct job_info unique;
     parcel_store *store = NULL;
     parcel_flow *flow = NULL;
     parcel_port *port = parcel_create();
     bool is_done =
-        port && ticket_invent(&unique, &error) == 0 &&
+        port && job_info_invent(&unique, &error) == 0 &&
         parcel_store_connect(store_address_or_exit(address), access_key_or_exit(key_file), &store,
                              timeout_ms, &error) == 0 &&
         parcel_set_job(port, 0, 1, NULL, NULL, &error) == 0 &&

@@ -1,7 +1,7 @@
 /* parcel-store: serves a store, and lets scripts use one. */
 #include "base/clock.h"
 #include "base/text.h"
-#include "boot/ticket.h"
+#include "boot/job_info.h"
 #include "command_line.h"
 #include "service.h"
 
@@ -58,10 +58,10 @@ static int time_left(void)
 static int make_key(char **words, int count)
 {
     (void)words, (void)count;
-    struct ticket ticket;
-    int status = ticket_invent(&ticket, &tool.error);
+    struct job_info info;
+    int status = job_info_invent(&info, &tool.error);
     if (status == 0)
-        puts(ticket.key);
+        puts(info.key);
     return status;
 }
 

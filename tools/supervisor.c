@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "boot/ticket.h"
+#include "boot/job_info.h"
 #include "descendants.h"
 #include "ofi/shm_files.h"
 #include "placement.h"
@@ -28,7 +28,7 @@ struct job {
     const struct launch *launch;
     const struct inheritance *inheritance;
     struct relay *relay;
-    struct ticket ticket;
+    struct job_info info;
     pid_t *pids; /* 0 once reaped */
     unsigned living;
     int status;
@@ -60,8 +60,8 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
         relay_attach_rank(job->relay, rank);
     set_number("PARCEL_RANK", rank);
     set_number("PARCEL_SIZE", launch->ranks);
-    setenv("PARCEL_STORE", job->ticket.store, 1);
-    setenv("PARCEL_KEY", job->ticket.key, 1);
+    setenv("PARCEL_STORE", job->info.store, 1);
+    setenv("PARCEL_KEY", job->info.key, 1);
     if (launch->cores_per_rank > 0 && !placement_bind(rank, launch->ranks, launch->cores_per_rank))
         fprintf(stderr, "%s: rank %u could not be bound, and runs on any core\n", launch->name,
                 rank);
@@ -213,8 +213,8 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
     struct store_server *store = NULL;
     stand_apart(relay);
     int signals = signalfd(-1, &inheritance->watched, SFD_CLOEXEC | SFD_NONBLOCK);
-    if (!job.pids || signals < 0 || ticket_invent(&job.ticket, &error) < 0 ||
-        store_server_open(job.ticket.store, job.ticket.key, 0, &store, &error) < 0) {
+    if (!job.pids || signals < 0 || job_info_invent(&job.info, &error) < 0 ||
+        store_server_open(job.info.store, job.info.key, 0, &store, &error) < 0) {
         fprintf(stderr, "%s: %s\n", launch->name, error.text);
         free(job.pids);
         return STATUS_CANNOT_LAUNCH;

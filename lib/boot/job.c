@@ -24,7 +24,7 @@ static int time_left(const struct job *job)
 
 static int barrier(struct job *job, const char *name, parcel_error *error)
 {
-    return store_barrier(job->store, name, job->ticket.rank, job->ticket.ranks, STORE_NEEDS_HOST,
+    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_HOST,
                          job->deadline, error);
 }
 
@@ -42,7 +42,7 @@ static void make_room_for_clients(size_t ranks)
 
 static int serve(struct job *job, parcel_error *error)
 {
-    int status = store_server_open(job->ticket.serve_at, job->ticket.key, 0, &job->server, error);
+    int status = store_server_open(job->info.serve_at, job->info.key, 0, &job->server, error);
     if (status == 0 && (status = store_server_start(job->server, error)) < 0)
         job_leave(job, 0);
     return status;
@@ -50,18 +50,18 @@ static int serve(struct job *job, parcel_error *error)
 
 int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error)
 {
-    struct ticket *ticket = &job->ticket;
+    struct job_info *info = &job->info;
     parcel_error not_served = {0};
-    if (ticket->store[0] == '\0' && ticket_invent(ticket, error) < 0)
+    if (info->store[0] == '\0' && job_info_invent(info, error) < 0)
         return PARCEL_ESYSTEM;
     /* If the address is in use, or is not this host's, the store is somebody else's to serve. */
-    if (ticket->rank == 0 && !job->server && !job->has_met)
+    if (info->rank == 0 && !job->server && !job->has_met)
         serve(job, &not_served);
     if (job->server && !job->has_met)
-        make_room_for_clients(ticket->ranks);
-    int status = store_open(
-        &(struct dialling){ticket->store, ticket->key, job->server, deadline, job->has_met}, store,
-        error);
+        make_room_for_clients(info->ranks);
+    int status =
+        store_open(&(struct dialling){info->store, info->key, job->server, deadline, job->has_met},
+                   store, error);
     if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
         error_append(error, "; and rank 0 %s", not_served.text);
     return status;
@@ -94,7 +94,7 @@ static int arrive(struct job *job, parcel_error *error)
     do {
         store_free(job->store);
         status = job_open_store(job, job->deadline, &job->store, error);
-        if (status == 0 && job->ticket.rank == 0)
+        if (status == 0 && job->info.rank == 0)
             status = clear_the_ground(job, error);
         if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
             hint_at_loopback(job, error);
@@ -144,14 +144,14 @@ static int survey(struct job *job, parcel_error *error)
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, parcel_error *error)
 {
     *job = (struct job){.deadline = deadline};
-    int status = ticket_obtain(given, deadline, &job->ticket, &job->server, error);
-    if (status < 0 || job->ticket.ranks == 1)
+    int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
+    if (status < 0 || job->info.ranks == 1)
         return status;
     status = arrive(job, error);
     if (status < 0)
         return status;
     job->has_met = true;
-    memcpy(job->ticket.store, job->store->address, sizeof job->ticket.store);
+    memcpy(job->info.store, job->store->address, sizeof job->info.store);
     return survey(job, error);
 }
 
@@ -173,7 +173,7 @@ static void collect(const char *key, const void *value, size_t size, void *arg)
     uint64_t rank = strtoull(key + strlen(CARDS), NULL, 10);
     snprintf(canonical, sizeof canonical, CARDS "%" PRIu64, rank);
     /* A larger job may have used this store before. */
-    if (collection->status < 0 || rank >= collection->job->ticket.ranks ||
+    if (collection->status < 0 || rank >= collection->job->info.ranks ||
         strcmp(key, canonical) != 0)
         return;
     collection->status = collection->receive(collection->arg, rank, value, size, collection->error);
@@ -195,16 +195,16 @@ int job_exchange(struct job *job, const void *value, size_t size, job_receiver *
 {
     struct collection collection = {job, receive, arg, error, 0, 0};
     char key[64];
-    if (job->ticket.ranks == 1)
+    if (job->info.ranks == 1)
         return receive(arg, 0, value, size, error);
-    snprintf(key, sizeof key, CARDS "%" PRIu64, job->ticket.rank);
+    snprintf(key, sizeof key, CARDS "%" PRIu64, job->info.rank);
     int status = parcel_store_set(job->store, key, value, size, time_left(job), error);
     if (status < 0 || (status = barrier(job, "parcel/cards", error)) < 0 ||
         (status = hear_excuse(job, error)) < 0 ||
         (status =
              parcel_store_list(job->store, CARDS, collect, &collection, time_left(job), error)) < 0)
         return status;
-    if (collection.status == 0 && collection.count < job->ticket.ranks)
+    if (collection.status == 0 && collection.count < job->info.ranks)
         return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
     return collection.status;
 }
@@ -212,7 +212,7 @@ int job_exchange(struct job *job, const void *value, size_t size, job_receiver *
 void job_withdraw(struct job *job, const parcel_error *why)
 {
     parcel_error excuse;
-    fail(&excuse, 0, "rank %" PRIu64 " could not start: %s", job->ticket.rank, why->text);
+    fail(&excuse, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
     if (job->store && parcel_store_set(job->store, EXCUSE, excuse.text, strlen(excuse.text),
                                        time_left(job), NULL) == 0)
         barrier(job, "parcel/cards", NULL);

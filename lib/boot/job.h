@@ -1,11 +1,11 @@
 /* A port's job: the ranks meet in a store, learn whether they span hosts, and swap cards. */
 #pragma once
 
-#include "boot/ticket.h"
+#include "boot/job_info.h"
 #include "store/client.h"
 
 struct job {
-    struct ticket ticket;
+    struct job_info info;
     struct store_server *server; /* if this port serves the store */
     parcel_store *store;         /* until the cards have been swapped */
     uint64_t deadline;

@@ -2,7 +2,7 @@
  * name=value words each way, on an inherited socket. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "boot/courier.h"
+#include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -16,7 +16,7 @@
 enum { LINE_SIZE = 2048 };
 
 struct pmi {
-    struct courier courier;
+    struct bootstrap bootstrap;
     int socket;
     char space[257]; /* the name of the job's keys */
     char line[LINE_SIZE];
@@ -35,14 +35,14 @@ static int read_answer(struct pmi *pmi, parcel_error *error)
         ssize_t got = recv(pmi->socket, pmi->line + size, LINE_SIZE - 1 - size, MSG_DONTWAIT);
         if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
             return fail(error, PARCEL_EJOB, "the launcher has closed its PMI socket");
-        if (got < 0 && clock_now() >= pmi->courier.deadline)
+        if (got < 0 && clock_now() >= pmi->bootstrap.deadline)
             return fail(
                 error, PARCEL_ETIMEDOUT,
                 "timed out waiting for the launcher (PMI): have all %zu ranks started a port?",
-                pmi->courier.ranks);
+                pmi->bootstrap.ranks);
         if (got < 0)
             poll(&(struct pollfd){pmi->socket, POLLIN, 0}, 1,
-                 milliseconds_until(pmi->courier.deadline));
+                 milliseconds_until(pmi->bootstrap.deadline));
         size += got > 0 ? (size_t)got : 0;
         pmi->line[size] = '\0';
     }
@@ -72,12 +72,12 @@ static int ask(struct pmi *pmi, const char *expected, parcel_error *error, const
 
 static int put(struct pmi *pmi, const struct round *round, parcel_error *error)
 {
-    char digits[2 * COURIER_MOST + 1];
+    char digits[2 * BOOTSTRAP_MOST + 1];
     for (size_t i = 0; i < round->size; i++)
         snprintf(digits + 2 * i, 3, "%02x", ((const unsigned char *)round->mine)[i]);
     return ask(pmi, "cmd=put_result", error,
                "cmd=put kvsname=%s key=parcel-%s-%" PRIu64 " value=%s\n", pmi->space, round->topic,
-               pmi->courier.rank, digits);
+               pmi->bootstrap.rank, digits);
 }
 
 static int get(struct pmi *pmi, const struct round *round, size_t rank, parcel_error *error)
@@ -95,10 +95,10 @@ static int get(struct pmi *pmi, const struct round *round, size_t rank, parcel_e
     return 0;
 }
 
-static int deliver(struct courier *courier, const struct round *round, parcel_error *error)
+static int deliver(struct bootstrap *bootstrap, const struct round *round, parcel_error *error)
 {
-    struct pmi *pmi = container_of(courier, struct pmi, courier);
-    int status = courier->rank < round->senders ? put(pmi, round, error) : 0;
+    struct pmi *pmi = container_of(bootstrap, struct pmi, bootstrap);
+    int status = bootstrap->rank < round->senders ? put(pmi, round, error) : 0;
     if (status == 0)
         status = ask(pmi, "cmd=barrier_out", error, "cmd=barrier_in\n");
     for (size_t rank = 0; status == 0 && round->all && rank < round->senders; rank++)
@@ -106,16 +106,16 @@ static int deliver(struct courier *courier, const struct round *round, parcel_er
     return status;
 }
 
-static void close_pmi(struct courier *courier, bool has_succeeded)
+static void close_pmi(struct bootstrap *bootstrap, bool has_succeeded)
 {
-    struct pmi *pmi = container_of(courier, struct pmi, courier);
+    struct pmi *pmi = container_of(bootstrap, struct pmi, bootstrap);
     if (has_succeeded)
         ask(pmi, "cmd=finalize_ack", NULL, "cmd=finalize\n");
     free(pmi);
 }
 
-int courier_open_pmi(const struct environment *environment, uint64_t deadline,
-                     struct courier **courier, parcel_error *error)
+int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
+                       struct bootstrap **bootstrap, parcel_error *error)
 {
     if (dlsym(RTLD_DEFAULT, "PMPI_Init"))
         return fail(error, PARCEL_EJOB,
@@ -137,6 +137,6 @@ int courier_open_pmi(const struct environment *environment, uint64_t deadline,
     const char *name = field(pmi, " kvsname=");
     snprintf(pmi->space, sizeof pmi->space, "%.*s", name ? (int)strcspn(name, " ") : 0,
              name ? name : "");
-    *courier = &pmi->courier;
+    *bootstrap = &pmi->bootstrap;
     return 0;
 }

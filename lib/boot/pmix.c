@@ -2,7 +2,7 @@
  * them has started us. Its macros are avoided, since some releases make them calls into it. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "boot/courier.h"
+#include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -12,7 +12,7 @@
 #include <string.h>
 
 struct pmix {
-    struct courier courier;
+    struct bootstrap bootstrap;
     pmix_proc_t self;
     pmix_info_t collects;
     sem_t fence_is_over;
@@ -48,14 +48,14 @@ static int fence(struct pmix *pmix, parcel_error *error)
     pmix_status_t status = pmix->fence(NULL, 0, &pmix->collects, 1, on_fence, pmix);
     if (status != PMIX_SUCCESS)
         return status == PMIX_OPERATION_SUCCEEDED ? 0 : check(pmix, "PMIx_Fence", status, error);
-    struct timespec deadline = timespec_of(pmix->courier.deadline);
+    struct timespec deadline = timespec_of(pmix->bootstrap.deadline);
     do
         pmix->is_in_fence = sem_clockwait(&pmix->fence_is_over, CLOCK_MONOTONIC, &deadline) != 0;
     while (pmix->is_in_fence && errno == EINTR);
     if (pmix->is_in_fence)
         return fail(error, PARCEL_ETIMEDOUT,
                     "timed out waiting for the launcher (PMIx): have all %zu ranks started a port?",
-                    pmix->courier.ranks);
+                    pmix->bootstrap.ranks);
     return check(pmix, "PMIx_Fence", pmix->fence_status, error);
 }
 
@@ -88,14 +88,14 @@ static int get_note(const struct pmix *pmix, const struct round *round, const ch
     return status;
 }
 
-static int deliver(struct courier *courier, const struct round *round, parcel_error *error)
+static int deliver(struct bootstrap *bootstrap, const struct round *round, parcel_error *error)
 {
-    struct pmix *pmix = container_of(courier, struct pmix, courier);
+    struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
     pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(round->mine), round->size}}};
     pmix_key_t key = "";
     int status = 0;
     snprintf(key, sizeof key, "parcel.%s", round->topic);
-    if (courier->rank < round->senders &&
+    if (bootstrap->rank < round->senders &&
         (status = check(pmix, "PMIx_Put", pmix->put(PMIX_GLOBAL, key, &mine), error)) == 0)
         status = check(pmix, "PMIx_Commit", pmix->commit(), error);
     if (status == 0)
@@ -105,9 +105,9 @@ static int deliver(struct courier *courier, const struct round *round, parcel_er
     return status;
 }
 
-static void close_pmix(struct courier *courier, bool has_succeeded)
+static void close_pmix(struct bootstrap *bootstrap, bool has_succeeded)
 {
-    struct pmix *pmix = container_of(courier, struct pmix, courier);
+    struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
     if (has_succeeded)
         pmix->finalize(NULL, 0);
     if (!pmix->is_in_fence)
@@ -138,7 +138,7 @@ static int load(struct pmix *pmix, parcel_error *error)
     return 0;
 }
 
-int courier_open_pmix(uint64_t deadline, struct courier **courier, parcel_error *error)
+int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error)
 {
     struct pmix *pmix = malloc(sizeof *pmix);
     pmix_value_t *size = NULL;
@@ -154,9 +154,9 @@ int courier_open_pmix(uint64_t deadline, struct courier **courier, parcel_error 
         free(pmix);
         return status;
     }
-    pmix->courier.rank = pmix->self.rank;
-    pmix->courier.ranks = size->data.uint32;
+    pmix->bootstrap.rank = pmix->self.rank;
+    pmix->bootstrap.ranks = size->data.uint32;
     free(size);
-    *courier = &pmix->courier;
+    *bootstrap = &pmix->bootstrap;
     return 0;
 }

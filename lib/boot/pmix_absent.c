@@ -1,10 +1,10 @@
 /* Stands in for pmix.c in a build without PMIx. */
 #include "base/error.h"
-#include "boot/courier.h"
+#include "boot/bootstrap.h"
 
-int courier_open_pmix(uint64_t deadline, struct courier **courier, parcel_error *error)
+int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error)
 {
-    (void)deadline, (void)courier;
+    (void)deadline, (void)bootstrap;
     return fail(error, PARCEL_EJOB,
                 "the launcher speaks PMIx, but libparcel was built without it: build it with "
                 "libpmix's headers, or use srun --mpi=pmi2");

@@ -63,7 +63,7 @@ static int open_fabric(parcel_port *port, const union net_address *own, struct l
 {
     struct ofi_description description;
     struct ofi_request request =
-        port_fabric_request(&port->asked, &port->topology, port->job.ticket.ranks);
+        port_fabric_request(&port->asked, &port->topology, port->job.info.ranks);
     request.address = own ? &own->any : NULL;
     request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
     int status = ofi_open(&request, links, port->asked.lanes, &description, error);
@@ -110,8 +110,8 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     struct engine *engine = &port->engine;
     struct options *options = &engine->options;
     struct link *fabric[MAX_LANES] = {NULL};
-    struct engine_setup setup = {.rank = port->job.ticket.rank,
-                                 .ranks = port->job.ticket.ranks,
+    struct engine_setup setup = {.rank = port->job.info.rank,
+                                 .ranks = port->job.info.ranks,
                                  .shares_pool = port_wants_local(options)};
     port->asked = *options;
     if (random_take(&(struct random){0}, &setup.incarnation, error) < 0)

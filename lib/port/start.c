@@ -83,7 +83,7 @@ static int prepare(parcel_port *port, parcel_error *error)
     const union net_address *own = job->address.any.sa_family != AF_UNSPEC ? &job->address : NULL;
     int status = topology_load(&port->topology, (unsigned)engine->options.pollers, error);
     if (status == 0)
-        status = tethers_expect_ranks(&port->tethers, job->ticket.ranks, error);
+        status = tethers_expect_ranks(&port->tethers, job->info.ranks, error);
     if (status == 0 && engine->options.listen[0]) {
         status = listen_for_guests(port, error);
         own = &port->tethers.address;
@@ -92,7 +92,7 @@ static int prepare(parcel_port *port, parcel_error *error)
         (status = check_reach(port, error)) < 0)
         return status;
     topology_place_memory(&port->topology, engine->pool->base, engine->pool->size);
-    return job->ticket.ranks > 1 && port->tethers.listener < 0 ? listen_for_ranks(port, error) : 0;
+    return job->info.ranks > 1 && port->tethers.listener < 0 ? listen_for_ranks(port, error) : 0;
 }
 
 /* ---- Swapping cards ---- */
@@ -165,7 +165,7 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     int status = options_read_environment(&engine->options, error);
     if (status < 0 || (status = job_meet(job, &port->given_job, deadline, error)) < 0)
         return status;
-    engine->log = (struct log){(enum log_level)engine->options.log, job->ticket.rank};
+    engine->log = (struct log){(enum log_level)engine->options.log, job->info.rank};
     if ((status = prepare(port, error)) < 0) {
         job_withdraw(job, error);
         return status;
@@ -176,7 +176,7 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     sleepers_stock(&port->waiting.sleepers, 1 + engine->options.pollers);
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);
     log_line(&engine->log, LOG_LEVEL_INFO, "started as one of %zu ranks (from %s), with %s%s%s%s",
-             engine->ranks, job->ticket.issuer, engine->options.provider,
+             engine->ranks, job->info.issuer, engine->options.provider,
              port->fabric.summary[0] ? ": " : "", port->fabric.summary,
              port->waiting.is_oversubscribed ? "; the cores are oversubscribed, so waits will yield"
                                              : "");

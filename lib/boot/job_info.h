@@ -1,11 +1,11 @@
-/* A ticket: all that a process needs in order to join its job, whichever launcher started it. */
+/* Job info: all that a process needs in order to join its job, whichever launcher started it. */
 #pragma once
 
 #include "store/address.h"
 #include "store/protocol.h"
 #include "store/server.h"
 
-struct ticket {
+struct job_info {
     parcel_peer rank;
     size_t ranks;
     char store[STORE_ADDRESS_SIZE];    /* empty for a job of one that has none yet */
@@ -23,7 +23,7 @@ struct given_job {
 };
 
 /* Rank 0 may get a running `server` with it, even after a failure. */
-int ticket_obtain(const struct given_job *given, uint64_t deadline, struct ticket *ticket,
-                  struct store_server **server, parcel_error *error);
+int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job_info *info,
+                    struct store_server **server, parcel_error *error);
 /* Gives it a new key, and an address on this host that nobody could have guessed. */
-int ticket_invent(struct ticket *ticket, parcel_error *error);
+int job_info_invent(struct job_info *info, parcel_error *error);

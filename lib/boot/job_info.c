@@ -1,10 +1,11 @@
-/* Gets a ticket from the environment, or has rank 0 serve a store and send the others theirs. */
-#include "boot/ticket.h"
+/* Gets the job info from the environment, or has rank 0 serve a store and send the others theirs.
+ */
+#include "boot/job_info.h"
 
 #include "base/error.h"
 #include "base/host.h"
 #include "base/text.h"
-#include "boot/courier.h"
+#include "boot/bootstrap.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -20,7 +21,7 @@ struct invitation {
     uint64_t place;
     char store[STORE_ADDRESS_SIZE];
 };
-_Static_assert(sizeof(struct invitation) <= COURIER_MOST, "it must fit in a note");
+_Static_assert(sizeof(struct invitation) <= BOOTSTRAP_MOST, "it must fit in a note");
 
 /* ---- Rank 0's part ---- */
 
@@ -43,44 +44,44 @@ static void list_addresses(const struct ifaddrs *interfaces, sa_family_t family,
     }
 }
 
-static int serve_on_network(struct ticket *ticket, struct store_server **server,
+static int serve_on_network(struct job_info *info, struct store_server **server,
                             parcel_error *error)
 {
     union net_address own;
     struct ifaddrs *interfaces = NULL;
     size_t count = 0;
-    int status = store_server_open("[::]:0", ticket->key, 0, server, error);
-    if (status < 0 && (status = store_server_open("0.0.0.0:0", ticket->key, 0, server, error)) < 0)
+    int status = store_server_open("[::]:0", info->key, 0, server, error);
+    if (status < 0 && (status = store_server_open("0.0.0.0:0", info->key, 0, server, error)) < 0)
         return status;
-    snprintf(ticket->serve_at, sizeof ticket->serve_at, "%s", store_server_address(*server));
-    if (net_parse(ticket->serve_at, &own, error) < 0 || getifaddrs(&interfaces) != 0)
+    snprintf(info->serve_at, sizeof info->serve_at, "%s", store_server_address(*server));
+    if (net_parse(info->serve_at, &own, error) < 0 || getifaddrs(&interfaces) != 0)
         return fail_errno(error, PARCEL_ESYSTEM, "cannot list this host's addresses");
-    ticket->store[0] = '\0';
-    list_addresses(interfaces, AF_INET, own.v4.sin_port, ticket->store, &count);
+    info->store[0] = '\0';
+    list_addresses(interfaces, AF_INET, own.v4.sin_port, info->store, &count);
     if (own.any.sa_family == AF_INET6)
-        list_addresses(interfaces, AF_INET6, own.v4.sin_port, ticket->store, &count);
+        list_addresses(interfaces, AF_INET6, own.v4.sin_port, info->store, &count);
     freeifaddrs(interfaces);
     return count > 0 ? 0
                      : fail(error, PARCEL_EJOB,
                             "the job spans hosts, but rank 0's has no network address");
 }
 
-static void host(const uint64_t *places, struct ticket *ticket, struct store_server **server,
+static void host(const uint64_t *places, struct job_info *info, struct store_server **server,
                  struct invitation *invitation)
 {
     parcel_error error;
     bool spans_hosts = false;
-    for (size_t rank = 1; rank < ticket->ranks; rank++)
+    for (size_t rank = 1; rank < info->ranks; rank++)
         spans_hosts |= places[rank] != places[0];
     invitation->place = places[0];
-    int status = ticket_invent(ticket, &error);
+    int status = job_info_invent(info, &error);
     if (status == 0)
-        status = spans_hosts ? serve_on_network(ticket, server, &error)
-                             : store_server_open(ticket->store, ticket->key, 0, server, &error);
+        status = spans_hosts ? serve_on_network(info, server, &error)
+                             : store_server_open(info->store, info->key, 0, server, &error);
     if (status == 0 && (status = store_server_start(*server, &error)) == 0)
-        snprintf(invitation->key, sizeof invitation->key, "%.39s", ticket->key);
+        snprintf(invitation->key, sizeof invitation->key, "%.39s", info->key);
     snprintf(invitation->store, sizeof invitation->store, "%.399s",
-             status == 0 ? ticket->store : error.text);
+             status == 0 ? info->store : error.text);
 }
 
 /* ---- Every rank's part ---- */
@@ -99,47 +100,47 @@ static void drop_own_addresses(char *list)
     memcpy(list, kept, sizeof kept);
 }
 
-static int send_for_ticket(struct courier *courier, struct ticket *ticket,
-                           struct store_server **server, parcel_error *error)
+static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
+                         struct store_server **server, parcel_error *error)
 {
     struct invitation invitation = {.key = ""};
     struct invitation received = {.key = ""};
     uint64_t place = host_place();
-    uint64_t *places = courier->rank == 0 ? calloc(courier->ranks, sizeof place) : NULL;
-    ticket->rank = courier->rank;
-    ticket->ranks = courier->ranks;
+    uint64_t *places = bootstrap->rank == 0 ? calloc(bootstrap->ranks, sizeof place) : NULL;
+    info->rank = bootstrap->rank;
+    info->ranks = bootstrap->ranks;
     int status =
-        courier->rank == 0 && !places
+        bootstrap->rank == 0 && !places
             ? fail_plainly(error, PARCEL_ENOMEM)
-            : courier->deliver(
-                  courier, &(struct round){"place", &place, places, sizeof place, courier->ranks},
-                  error);
+            : bootstrap->deliver(
+                  bootstrap,
+                  &(struct round){"place", &place, places, sizeof place, bootstrap->ranks}, error);
     if (status == 0 && places)
-        host(places, ticket, server, &invitation);
+        host(places, info, server, &invitation);
     free(places);
     if (status == 0)
-        status = courier->deliver(
-            courier, &(struct round){"store", &invitation, &received, sizeof received, 1}, error);
-    courier->close(courier, status == 0);
-    snprintf(ticket->store, sizeof ticket->store, "%.399s", received.store);
-    snprintf(ticket->key, sizeof ticket->key, "%.39s", received.key);
-    if (status == 0 && ticket->key[0] == '\0')
+        status = bootstrap->deliver(
+            bootstrap, &(struct round){"store", &invitation, &received, sizeof received, 1}, error);
+    bootstrap->close(bootstrap, status == 0);
+    snprintf(info->store, sizeof info->store, "%.399s", received.store);
+    snprintf(info->key, sizeof info->key, "%.39s", received.key);
+    if (status == 0 && info->key[0] == '\0')
         return fail_peer(error, PARCEL_EJOB, 0, "rank 0 could not serve the job's store: %s",
-                         ticket->store);
+                         info->store);
     if (status == 0 && received.place != place)
-        drop_own_addresses(ticket->store);
+        drop_own_addresses(info->store);
     return status;
 }
 
 struct caller {
-    struct courier courier;
+    struct bootstrap bootstrap;
     const struct given_job *given;
 };
 
-static int deliver_by_caller(struct courier *courier, const struct round *round,
+static int deliver_by_caller(struct bootstrap *bootstrap, const struct round *round,
                              parcel_error *error)
 {
-    const struct given_job *given = container_of(courier, struct caller, courier)->given;
+    const struct given_job *given = container_of(bootstrap, struct caller, bootstrap)->given;
     void *all = calloc(given->ranks, round->size);
     if (!all)
         return fail_plainly(error, PARCEL_ENOMEM);
@@ -152,56 +153,56 @@ static int deliver_by_caller(struct courier *courier, const struct round *round,
                               "the callback given to parcel_set_job returned %d", result);
 }
 
-static void close_caller(struct courier *courier, bool has_succeeded)
+static void close_caller(struct bootstrap *bootstrap, bool has_succeeded)
 {
-    (void)courier, (void)has_succeeded;
+    (void)bootstrap, (void)has_succeeded;
 }
 
 /* A launcher can be asked only once in a process's life, so later ports get the same answer. */
 static int ask_launcher(const struct environment *environment, uint64_t deadline,
-                        struct ticket *ticket, struct store_server **server, parcel_error *error)
+                        struct job_info *info, struct store_server **server, parcel_error *error)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static struct ticket answer;
+    static struct job_info answer;
     static parcel_error failure;
     pthread_mutex_lock(&lock);
     if (!answer.issuer) {
-        struct courier *courier = NULL;
+        struct bootstrap *bootstrap = NULL;
         answer.issuer = environment->clue;
         if ((environment->launcher == LAUNCHER_PMI
-                 ? courier_open_pmi(environment, deadline, &courier, &failure)
-                 : courier_open_pmix(deadline, &courier, &failure)) == 0 &&
-            send_for_ticket(courier, &answer, server, &failure) == 0)
+                 ? bootstrap_open_pmi(environment, deadline, &bootstrap, &failure)
+                 : bootstrap_open_pmix(deadline, &bootstrap, &failure)) == 0 &&
+            send_for_info(bootstrap, &answer, server, &failure) == 0)
             failure.code = 0;
     }
     pthread_mutex_unlock(&lock);
-    *ticket = answer;
+    *info = answer;
     return failure.code == 0 ? 0 : fail(error, failure.code, "%s", failure.text);
 }
 
-static int copy_variables(const struct environment *environment, struct ticket *ticket,
+static int copy_variables(const struct environment *environment, struct job_info *info,
                           parcel_error *error)
 {
-    if (!text_trim(environment->store, ticket->store, sizeof ticket->store) ||
-        !text_trim(environment->key, ticket->key, sizeof ticket->key))
+    if (!text_trim(environment->store, info->store, sizeof info->store) ||
+        !text_trim(environment->key, info->key, sizeof info->key))
         return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
                     STORE_ADDRESS_SIZE - 1, STORE_MAX_ACCESS_KEY);
-    memcpy(ticket->serve_at, ticket->store, strcspn(ticket->store, ","));
-    ticket->rank = environment->rank;
-    ticket->ranks = environment->ranks;
-    ticket->issuer = environment->clue;
+    memcpy(info->serve_at, info->store, strcspn(info->store, ","));
+    info->rank = environment->rank;
+    info->ranks = environment->ranks;
+    info->issuer = environment->clue;
     return 0;
 }
 
-int ticket_obtain(const struct given_job *given, uint64_t deadline, struct ticket *ticket,
-                  struct store_server **server, parcel_error *error)
+int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job_info *info,
+                    struct store_server **server, parcel_error *error)
 {
     struct environment environment;
-    *ticket = (struct ticket){.ranks = 1, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
+    *info = (struct job_info){.ranks = 1, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
         struct caller caller = {
             {given->rank, given->ranks, deadline, deliver_by_caller, close_caller}, given};
-        return send_for_ticket(&caller.courier, ticket, server, error);
+        return send_for_info(&caller.bootstrap, info, server, error);
     }
     if (given->ranks == 1)
         return 0;
@@ -209,6 +210,6 @@ int ticket_obtain(const struct given_job *given, uint64_t deadline, struct ticke
     if (status < 0 || environment.launcher == LAUNCHER_NONE)
         return status;
     return environment.launcher == LAUNCHER_VARIABLES
-               ? copy_variables(&environment, ticket, error)
-               : ask_launcher(&environment, deadline, ticket, server, error);
+               ? copy_variables(&environment, info, error)
+               : ask_launcher(&environment, deadline, info, server, error);
 }

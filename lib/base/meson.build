@@ -1,0 +1,17 @@
+support_sources += files(
+  'biased_lock.c',
+  'bytes.c',
+  'codes.c',
+  'counters.c',
+  'error.c',
+  'files.c',
+  'host.c',
+  'ids.c',
+  'lock.c',
+  'log.c',
+  'net.c',
+  'options.c',
+  'text.c',
+  'thread.c',
+  'timers.c',
+)

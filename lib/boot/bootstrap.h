@@ -1,0 +1,30 @@
+/* A bootstrap method: a launcher's own way to pass a few bytes between ranks. It is used only to
+ * tell them where the job's store is, so that everything after that is the same under every
+ * launcher. */
+#pragma once
+
+#include "boot/environment.h"
+
+enum { BOOTSTRAP_MOST = 448 }; /* bytes in a note; twice that must fit in a PMI value */
+
+/* Ranks below `senders` each give `size` bytes. Those that want them get all, in `all`. */
+struct round {
+    const char *topic;
+    const void *mine;
+    void *all; /* or NULL */
+    size_t size, senders;
+};
+
+struct bootstrap {
+    parcel_peer rank;
+    size_t ranks;
+    uint64_t deadline;
+    int (*deliver)(struct bootstrap *bootstrap, const struct round *round, parcel_error *error);
+    /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
+    void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
+};
+
+/* These fail with EJOB, ETIMEDOUT or ENOMEM. */
+int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
+                       struct bootstrap **bootstrap, parcel_error *error);
+int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error);

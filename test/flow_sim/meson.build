@@ -1,0 +1,14 @@
+flow_simulator = executable(
+  'flow-simulator',
+  'flow_sim_test.c',
+  'ports.c',
+  'store.c',
+  'threads.c',
+  '../support/replay.c',
+  '../../lib/base/codes.c',
+  include_directories: test_includes,
+  link_with: flow_internals_library,
+  dependencies: [criterion, threads],
+  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create', '-Wl,--wrap=pthread_join'],
+)
+test('flow simulation', flow_simulator, suite: 'simulation', timeout: 0, verbose: true)

@@ -1,0 +1,1 @@
+# Awkward hosts: limits, names, locales and namespaces.

@@ -1,0 +1,180 @@
+/* Takes the library's hot paths a known number of times, for callgrind to count (see check.sh).
+ * Two ports in one thread take turns over the local link, so every run does the same work. */
+#include <parcel/parcel.h>
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { COUNTED, CALLED, FETCHED };
+enum { OPERATIONS = 10240, BATCH = 256, PATIENCE_MS = 60000 };
+
+static parcel_port *sender, *receiver;
+static parcel_peer peer;
+static unsigned long handled, completed;
+static unsigned char source[16 << 10], target[sizeof source];
+static atomic_bool clock_stands;
+
+/* The library does some work by the clock, which would make the count depend on the machine. */
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved
+int clock_gettime(clockid_t clock, struct timespec *now)
+{
+    static _Thread_local struct timespec last;
+    if (!clock_stands)
+        syscall(SYS_clock_gettime, clock, &last);
+    *now = last;
+    return 0;
+}
+
+static void must(int status)
+{
+    if (status >= 0)
+        return;
+    fprintf(stderr, "%s\n", parcel_strerror(status));
+    _exit(1);
+}
+
+static void count_parcel(parcel *p, void *arg)
+{
+    (void)p, (void)arg;
+    handled++;
+}
+
+static void count_completion(const parcel_error *error, void *count)
+{
+    must(error ? error->code : 0);
+    ++*(unsigned long *)count;
+}
+
+static void answer(parcel *p, void *arg)
+{
+    (void)arg;
+    must(parcel_reply(p, &(parcel_message){.body = source, .body_size = 8}, NULL));
+    handled++;
+}
+
+static void take_reply(parcel *reply, const parcel_error *error, void *arg)
+{
+    (void)reply;
+    count_completion(error, arg);
+}
+
+static void fetch(parcel *p, void *arg)
+{
+    (void)arg;
+    must(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target}, 1,
+                      &(parcel_completion){.done = count_completion, .arg = &handled}, NULL));
+}
+
+/* Each end makes progress only until its own part is done. */
+static void finish(unsigned long handled_goal, unsigned long completed_goal)
+{
+    for (int turn = 1; handled < handled_goal || completed < completed_goal; turn++) {
+        must(parcel_progress(handled < handled_goal && turn % 8 ? receiver : sender, 0));
+        if (turn % 8 == 0)
+            must(parcel_progress(receiver, 0));
+    }
+}
+
+static unsigned batched(void)
+{
+    for (int i = 0; i < BATCH; i++)
+        must(parcel_send(sender, peer, COUNTED, source, 8));
+    must(parcel_progress(sender, 0));
+    finish(handled + BATCH, 0);
+    return BATCH;
+}
+
+static unsigned unbatched(void)
+{
+    must(parcel_send(sender, peer, COUNTED, source, 8));
+    finish(handled + 1, 0);
+    must(parcel_progress(sender, 0));
+    return 1;
+}
+
+static unsigned call(void)
+{
+    parcel_message request = {.to = peer, .action = CALLED, .body = source, .body_size = 8};
+    must(parcel_call(sender, &request, PARCEL_FOREVER, take_reply, &completed, NULL, 0, NULL));
+    finish(handled + 1, completed + 1);
+    return 1;
+}
+
+static unsigned lend_chunk(size_t size)
+{
+    parcel_message message = {.to = peer,
+                              .action = FETCHED,
+                              .chunks = &(parcel_chunk){.data = source, .size = size},
+                              .chunk_count = 1,
+                              .completion = {.done = count_completion, .arg = &completed}};
+    must(parcel_post(sender, &message, 0, NULL));
+    finish(handled + 1, completed + 1);
+    return 1;
+}
+
+static unsigned eager_chunk(void)
+{
+    return lend_chunk(1024);
+}
+
+static unsigned rendezvous_chunk(void)
+{
+    return lend_chunk(sizeof source);
+}
+
+static void repeat(unsigned (*path)(void))
+{
+    for (unsigned done = 0; done < OPERATIONS;)
+        done += path();
+}
+
+/* Callgrind counts only within this. */
+__attribute__((noinline)) static void measured(unsigned (*path)(void))
+{
+    clock_stands = true;
+    repeat(path);
+    clock_stands = false;
+}
+
+/* With a packet size given, the link does not choose between its protocols by timing them. */
+static parcel_port *start_port(const char *listen)
+{
+    parcel_port *port = parcel_create();
+    must(parcel_set(port, "provider", "local", NULL));
+    must(parcel_set(port, "packet_size", "8k", NULL));
+    must(parcel_set(port, "listen", listen, NULL));
+    must(parcel_on(port, COUNTED, count_parcel, NULL));
+    must(parcel_on(port, CALLED, answer, NULL));
+    must(parcel_on_body(port, FETCHED, fetch, NULL));
+    must(parcel_start(port, PATIENCE_MS, NULL));
+    return port;
+}
+
+int main(int count, char **arguments)
+{
+    static const struct {
+        const char *name;
+        unsigned (*take)(void);
+    } paths[] = {{"batched", batched},
+                 {"unbatched", unbatched},
+                 {"call", call},
+                 {"eager_chunk", eager_chunk},
+                 {"rendezvous_chunk", rendezvous_chunk}};
+    char address[128];
+    sender = start_port("none");
+    receiver = start_port("127.0.0.1:0");
+    must(parcel_get(receiver, "address", address, sizeof address));
+    must(parcel_connect(sender, address, 0, &peer, PATIENCE_MS, NULL));
+    for (size_t i = 0; count == 2 && i < sizeof paths / sizeof *paths; i++)
+        if (strcmp(paths[i].name, arguments[1]) == 0) {
+            repeat(paths[i].take);
+            measured(paths[i].take);
+            printf("%d\n", OPERATIONS);
+            return 0;
+        }
+    return 2;
+}

@@ -25,10 +25,10 @@ struct link_traits {
     size_t read_size;   /* the largest read */
     size_t read_ahead;  /* how much to read for parcels that wait their turn; at least 1 */
     size_t transmits;   /* how many sends and reads it holds for all peers together; 0 is any */
-    bool needs_local_pins; /* for what it sends from and reads into */
-    bool pins_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
+    bool needs_local_mr; /* for what it sends from and reads into */
+    bool mrs_lock_pages; /* and so count against RLIMIT_MEMLOCK */
     /* It streams each read's reply from the source buffer, in line with the sends to that peer, and
-     * drops the connection at a stale key. Such a link needs no local pins. */
+     * drops the connection at a stale key. Such a link needs no local registrations. */
     bool streams_reads;
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
@@ -42,7 +42,7 @@ enum link_access {
     LINK_TARGET = 1 << 1, /* read into */
 };
 
-struct link_pin {
+struct link_mr {
     void *handle;
     void *descriptor;
     uint64_t key;
@@ -52,7 +52,7 @@ struct link_pin {
 struct link_piece {
     void *data;
     size_t size;
-    void *descriptor; /* from a pin, if the link needs local ones */
+    void *descriptor; /* from a registration, if the link needs local ones */
 };
 
 static inline size_t link_size_of(const struct link_piece *pieces, size_t count)
@@ -115,12 +115,14 @@ struct link_methods {
     /* Returns the number of events, which is never negative. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);
-    /* A pin stays where it is until unpinned. Both are NULL for a link that reads by address. */
-    int (*pin)(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
-    void (*unpin)(struct link *link, struct link_pin *pin);
+    /* A registration stays where it is until deregistered. Both are NULL for a link that reads by
+     * address. */
+    int (*register_memory)(struct link *link, void *base, size_t size, unsigned access,
+                           struct link_mr *mr);
+    void (*deregister_memory)(struct link *link, struct link_mr *mr);
     /* Prepares for sleep, or returns false if the link must be polled first. */
     bool (*arm)(struct link *link);
-    /* Frees the link with its pins and packets. Operations in flight end with no event. */
+    /* Frees the link with its registrations and packets. Operations in flight end with no event. */
     void (*close)(struct link *link);
 };
 

@@ -1,11 +1,11 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
-  'local/contacts.c',
-  'local/helping.c',
+  'local/connections.c',
+  'local/serving.c',
   'local/local.c',
   'local/reads.c',
   'local/rings.c',
-  'local/ways.c',
+  'local/selection.c',
   'ofi/addresses.c',
   'ofi/choose.c',
   'ofi/endpoint.c',

@@ -3,16 +3,16 @@
 
 #include "engine/stream.h"
 
-static enum loan_terms terms_for(const struct stream *stream, enum account account, size_t size,
-                                 size_t most)
+static enum reservation_kind terms_for(const struct stream *stream, enum account account,
+                                       size_t size, size_t most)
 {
-    return budget_terms(&stream->lane->send_budgets[account], &stream->backlog.shares[account],
+    return budget_check(&stream->lane->send_budgets[account], &stream->backlog.quotas[account],
                         size, most);
 }
 
 bool backlog_can_spare(const struct stream *stream, size_t size)
 {
-    return terms_for(stream, ACCOUNT_ORDINARY, size, SIZE_MAX) == LOAN_FITS;
+    return terms_for(stream, ACCOUNT_ORDINARY, size, SIZE_MAX) == RESERVATION_FITS;
 }
 
 static void await_room(struct stream *stream, size_t size)
@@ -25,54 +25,57 @@ static void await_room(struct stream *stream, size_t size)
     lane_count(stream->lane, STALLS_BACKLOG, 1);
 }
 
-void backlog_await_pins(struct stream *stream)
+void backlog_await_mrs(struct stream *stream)
 {
-    stream->backlog.lacks_pins = true;
+    stream->backlog.lacks_mrs = true;
     await_room(stream, 1);
 }
 
-bool backlog_admit(struct stream *stream, size_t size, struct loan *loan)
+bool backlog_admit(struct stream *stream, size_t size, struct reservation *reservation)
 {
     struct lane *lane = stream->lane;
     if (stream->kind == STREAM_REPLIES) {
-        *loan = backlog_extend(stream, &(struct loan){.account = ACCOUNT_REPLIES}, size);
+        *reservation =
+            backlog_extend(stream, &(struct reservation){.account = ACCOUNT_REPLIES}, size);
         return true;
     }
     enum account account = ACCOUNT_ORDINARY;
-    enum loan_terms terms = terms_for(stream, account, size, lane->engine->options.backlog);
-    if (terms != LOAN_FITS && inside_callback) {
+    enum reservation_kind terms = terms_for(stream, account, size, lane->engine->options.backlog);
+    if (terms != RESERVATION_FITS && inside_callback) {
         account = ACCOUNT_OVERDRAFT;
         terms = terms_for(stream, account, size, SIZE_MAX);
     }
-    if (!budget_lend(&lane->send_budgets[account], &stream->backlog.shares[account], terms, size,
-                     loan)) {
+    if (!budget_reserve(&lane->send_budgets[account], &stream->backlog.quotas[account], terms, size,
+                        reservation)) {
         await_room(stream, size);
         return false;
     }
-    loan->account = (uint8_t)account;
+    reservation->account = (uint8_t)account;
     lane_count(lane, BACKLOG_BYTES, size);
     return true;
 }
 
-struct loan backlog_extend(struct stream *stream, const struct loan *first, size_t size)
+struct reservation backlog_extend(struct stream *stream, const struct reservation *first,
+                                  size_t size)
 {
-    struct loan loan = budget_overdraw(&stream->lane->send_budgets[first->account],
-                                       &stream->backlog.shares[first->account], size);
-    loan.account = first->account;
+    struct reservation reservation = budget_overdraw(&stream->lane->send_budgets[first->account],
+                                                     &stream->backlog.quotas[first->account], size);
+    reservation.account = first->account;
     lane_count(stream->lane, BACKLOG_BYTES, size);
-    return loan;
+    return reservation;
 }
 
-void backlog_repay(struct stream *stream, struct loan *loan)
+void backlog_release(struct stream *stream, struct reservation *reservation)
 {
     struct lane *lane = stream->lane;
-    bool was_oversize = loan->oversize;
-    lane_discount(lane, BACKLOG_BYTES, loan->size);
-    budget_repay(&lane->send_budgets[loan->account], &stream->backlog.shares[loan->account], loan);
+    bool was_oversize = reservation->oversize;
+    lane_discount(lane, BACKLOG_BYTES, reservation->size);
+    budget_release(&lane->send_budgets[reservation->account],
+                   &stream->backlog.quotas[reservation->account], reservation);
     if (was_oversize)
-        lanes_assign(lane->engine, CHORE_OFFER_ROOM);
+        lanes_defer(lane->engine, DEFERRED_OFFER_ROOM);
     else if (!list_empty(&lane->want_room))
-        lane->own_chores |= CHORE_OFFER_ROOM;
+        lane->own_deferred |= DEFERRED_OFFER_ROOM;
 }
 
 static void stop_waiting(struct stream *stream)
@@ -87,9 +90,9 @@ void backlog_offer_room(struct lane *lane)
 {
     list_each (node, &lane->want_room) {
         struct stream *stream = container_of(node, struct stream, backlog.in_lane);
-        if (!stream->backlog.lacks_pins &&
+        if (!stream->backlog.lacks_mrs &&
             terms_for(stream, ACCOUNT_ORDINARY, stream->backlog.wanted,
-                      lane->engine->options.backlog / 2) != LOAN_REFUSED)
+                      lane->engine->options.backlog / 2) != RESERVATION_REFUSED)
             stop_waiting(stream);
     }
 }

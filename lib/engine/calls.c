@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "engine/completion.h"
-#include "engine/posting.h"
+#include "engine/send.h"
 #include "engine/stream.h"
 
 #include <inttypes.h>

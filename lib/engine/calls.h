@@ -1,6 +1,6 @@
 /* The caller's side of calls. A call is in its lane's table from its acceptance until the first of:
  *
- *   the reply | a note that none will come | its deadline | cancel | the peer's end
+ *   the reply | a control message that none will come | its deadline | cancel | the peer's end
  *
  * Whatever comes for it after that finds nothing there, and is dropped. */
 #pragma once

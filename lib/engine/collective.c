@@ -46,18 +46,18 @@ static void add_wave(struct wave *sum, struct wave part)
     sum->lost = sum->lost ? sum->lost : part.lost;
 }
 
-bool collective_take_note(struct stream *stream, const struct wire_note *note)
+bool collective_take_control(struct stream *stream, const struct wire_control *control)
 {
     struct engine *engine = stream->lane->engine;
     parcel_peer from = stream->peer->id;
-    if (stream_number(stream->channel, stream->kind) != 0 || note->collective >= COLLECTIVE_KINDS ||
-        note->c > engine->ranks)
+    if (stream_number(stream->channel, stream->kind) != 0 ||
+        control->collective >= COLLECTIVE_KINDS || control->c > engine->ranks)
         return false;
-    struct collective *collective = &engine->collectives[note->collective];
-    struct wave wave = {note->a, note->b, note->c};
-    if (note->kind == WIRE_NOTE_RESULT) {
+    struct collective *collective = &engine->collectives[control->collective];
+    struct wave wave = {control->a, control->b, control->c};
+    if (control->kind == WIRE_CONTROL_RESULT) {
         if (engine->rank == 0 || from != parent_of(engine->rank) ||
-            collective->phase != COLLECTIVE_REPORTED || note->round != collective->round)
+            collective->phase != COLLECTIVE_REPORTED || control->round != collective->round)
             return false;
         collective->result = wave;
         collective->phase = COLLECTIVE_DECIDED;
@@ -66,13 +66,13 @@ bool collective_take_note(struct stream *stream, const struct wire_note *note)
     if (from == 0 || from >= engine->ranks || parent_of(from) != engine->rank)
         return false;
     unsigned bit = 1U << (from - child_of(engine, 0));
-    if (note->kind == WIRE_NOTE_GOODBYE) {
+    if (control->kind == WIRE_CONTROL_GOODBYE) {
         collective->left |= bit;
         outbox_signal(stream, 0);
         return true;
     }
     /* A child that has the result may start the next round while its siblings are being told. */
-    if (collective->heard & bit || note->round != collective->round + !!(collective->told & bit))
+    if (collective->heard & bit || control->round != collective->round + !!(collective->told & bit))
         return false;
     collective->heard |= bit;
     add_wave(&collective->gathered, wave);
@@ -80,33 +80,33 @@ bool collective_take_note(struct stream *stream, const struct wire_note *note)
 }
 
 /* False if memory is short. A lost rank counts as told. */
-static bool tell(struct engine *engine, parcel_peer rank, struct wire_note note)
+static bool tell(struct engine *engine, parcel_peer rank, struct wire_control control)
 {
     struct stream *stream = NULL;
     int status = stream_open(engine->lanes, rank, 0, STREAM_PARCELS, &stream, NULL);
-    if (status == PARCEL_ENOMEM || (status == 0 && !outbox_promise_note(stream))) {
-        engine->lanes->own_chores |= CHORE_LOOK_AGAIN;
+    if (status == PARCEL_ENOMEM || (status == 0 && !outbox_reserve_control(stream))) {
+        engine->lanes->own_deferred |= DEFERRED_LOOK_AGAIN;
         return false;
     }
     if (status == 0) {
-        outbox_note(stream, note);
+        outbox_send_control(stream, control);
         outbox_pump(stream);
     }
     return true;
 }
 
-static struct wire_note note_of(enum wire_note_kind what, enum collective_kind kind, uint32_t round,
-                                struct wave wave)
+static struct wire_control control_of(enum wire_control_kind what, enum collective_kind kind,
+                                      uint32_t round, struct wave wave)
 {
-    return (struct wire_note){(uint16_t)what, (uint16_t)kind, round,
-                              wave.begun,     wave.ended,     wave.lost};
+    return (struct wire_control){(uint16_t)what, (uint16_t)kind, round,
+                                 wave.begun,     wave.ended,     wave.lost};
 }
 
 /* Whether the link has yet to finish with something that we told this rank. */
 static bool is_telling(struct engine *engine, parcel_peer rank)
 {
     const struct stream *stream = stream_find(engine->lanes, rank, 0, STREAM_PARCELS);
-    return stream && peer_lives(stream->peer) && outbox_has_notes_to_send(&stream->outbox);
+    return stream && peer_lives(stream->peer) && outbox_has_controls_to_send(&stream->outbox);
 }
 
 static parcel_peer first_being_told(struct engine *engine)
@@ -126,11 +126,11 @@ static uint64_t count_work(struct engine *engine, struct wave *wave)
         lane_lock(lane);
         list_each (node, &lane->streams) {
             const struct stream *stream = container_of(node, struct stream, in_lane);
-            if (stream->buried || peer_is_guest(stream->peer))
+            if (stream->is_torn_down || peer_is_guest(stream->peer))
                 continue;
             wave->begun += stream->outbox.parcels + stream->work_begun;
             wave->ended += stream->receiver.handled - stream->receiver.unknown +
-                           stream->flush.bounced + stream->work_ended;
+                           stream->flush.unhandled + stream->work_ended;
             open += stream->work_begun - stream->work_ended;
         }
         lane_unlock(lane);
@@ -156,7 +156,7 @@ static void gather(struct engine *engine, enum collective_kind kind)
     if (open > 0 && !wave.lost)
         return; /* a wave now would only have to be repeated */
     if (engine->rank != 0 && !tell(engine, parent_of(engine->rank),
-                                   note_of(WIRE_NOTE_GATHER, kind, collective->round, wave)))
+                                   control_of(WIRE_CONTROL_GATHER, kind, collective->round, wave)))
         return;
     collective->result = wave;
     collective->gathered = (struct wave){0};
@@ -169,7 +169,7 @@ static void spread(struct engine *engine, enum collective_kind kind)
     struct collective *collective = &engine->collectives[kind];
     struct wave result = collective->result;
     for (parcel_peer child; (child = first_missing(engine, collective->told)) != PARCEL_NO_PEER;) {
-        if (!tell(engine, child, note_of(WIRE_NOTE_RESULT, kind, collective->round, result)))
+        if (!tell(engine, child, control_of(WIRE_CONTROL_RESULT, kind, collective->round, result)))
             return;
         collective->told |= 1U << (child - child_of(engine, 0));
     }
@@ -216,7 +216,7 @@ static bool advance(struct engine *engine, enum collective_kind kind)
     if (collective->phase == COLLECTIVE_DECIDED)
         spread(engine, kind);
     if (collective->phase == COLLECTIVE_GATHERING && collective->round != round)
-        engine->lanes->own_chores |= CHORE_LOOK_AGAIN;
+        engine->lanes->own_deferred |= DEFERRED_LOOK_AGAIN;
     /* The caller may stop polling once it leaves, and must not strand its children. */
     if (collective->phase == COLLECTIVE_LEAVING && first_being_told(engine) == PARCEL_NO_PEER)
         collective->phase = COLLECTIVE_IDLE;
@@ -300,28 +300,28 @@ int collective_end(struct engine *engine, enum collective_kind kind, parcel_erro
     return status;
 }
 
-static enum farewell farewell_to_parent(struct engine *engine, struct collective *collective)
+static enum goodbye goodbye_to_parent(struct engine *engine, struct collective *collective)
 {
     parcel_peer parent = parent_of(engine->rank);
     if (!collective->said_goodbye)
         collective->said_goodbye =
-            tell(engine, parent, note_of(WIRE_NOTE_GOODBYE, COLLECTIVE_CLOSE, 0, (struct wave){0}));
+            tell(engine, parent,
+                 control_of(WIRE_CONTROL_GOODBYE, COLLECTIVE_CLOSE, 0, (struct wave){0}));
     if (!collective->said_goodbye || is_telling(engine, parent))
-        return FAREWELL_NEEDED;
+        return GOODBYE_NEEDED;
     const struct stream *stream = stream_find(engine->lanes, parent, 0, STREAM_PARCELS);
     return stream && peer_lives(stream->peer) && stream->credit.acknowledged != stream->credit.sent
-               ? FAREWELL_COURTEOUS
-               : FAREWELL_OVER;
+               ? GOODBYE_COURTEOUS
+               : GOODBYE_OVER;
 }
 
-enum farewell collective_say_goodbye(struct engine *engine)
+enum goodbye collective_say_goodbye(struct engine *engine)
 {
     struct collective *collective = &engine->collectives[COLLECTIVE_CLOSE];
     lane_lock(engine->lanes);
-    enum farewell farewell =
-        engine->rank == 0 ? FAREWELL_OVER : farewell_to_parent(engine, collective);
+    enum goodbye goodbye = engine->rank == 0 ? GOODBYE_OVER : goodbye_to_parent(engine, collective);
     if (first_missing(engine, collective->left) != PARCEL_NO_PEER)
-        farewell = FAREWELL_NEEDED;
+        goodbye = GOODBYE_NEEDED;
     lane_unlock(engine->lanes);
-    return farewell;
+    return goodbye;
 }

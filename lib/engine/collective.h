@@ -3,7 +3,7 @@
  * A barrier is one wave. A drain's waves add up the work begun and the work ended on every rank.
  * When one wave's "ended" equals the next wave's "begun", nothing was under way between the two,
  * and so nothing can start again. The state lives under the lock of lane 0, which carries the
- * notes. */
+ * control messages. */
 #pragma once
 
 #include "wire/format.h"
@@ -22,7 +22,7 @@ enum collective_phase {
     COLLECTIVE_GATHERING, /* waiting for the children, and in a drain for this rank's own work */
     COLLECTIVE_REPORTED,  /* waiting for the parent's result */
     COLLECTIVE_DECIDED,   /* the result has yet to go to the children */
-    COLLECTIVE_LEAVING,   /* its notes have yet to be posted */
+    COLLECTIVE_LEAVING,   /* its control messages have yet to be posted */
 };
 
 struct wave {
@@ -52,11 +52,11 @@ bool collective_is_over(struct engine *engine, enum collective_kind kind);
 int collective_end(struct engine *engine, enum collective_kind kind, parcel_error *error);
 
 /* After the last drain, a closing port must stay until its result has reached its children. */
-enum farewell {
-    FAREWELL_NEEDED,    /* a child has not confirmed, or our own goodbye has not been posted */
-    FAREWELL_COURTEOUS, /* only the parent's acknowledgement is missing, and it may have gone */
-    FAREWELL_OVER,
+enum goodbye {
+    GOODBYE_NEEDED,    /* a child has not confirmed, or our own goodbye has not been posted */
+    GOODBYE_COURTEOUS, /* only the parent's acknowledgement is missing, and it may have gone */
+    GOODBYE_OVER,
 };
-enum farewell collective_say_goodbye(struct engine *engine);
+enum goodbye collective_say_goodbye(struct engine *engine);
 
-bool collective_take_note(struct stream *stream, const struct wire_note *note);
+bool collective_take_control(struct stream *stream, const struct wire_control *control);

@@ -5,7 +5,7 @@
 
 static uint32_t packets_in(const struct stream *stream, uint32_t window)
 {
-    return (uint32_t)min_u64(max_u64(window / stream->rail->link->traits.packet_cost, 2),
+    return (uint32_t)min_u64(max_u64(window / stream->endpoint->link->traits.packet_cost, 2),
                              CREDIT_MAX_PACKETS);
 }
 
@@ -30,7 +30,7 @@ static unsigned first_own_window(const struct stream *stream)
     if (stream->kind == STREAM_REPLIES)
         return WIRE_REPLY_WINDOW_LOG2;
     return peer_is_guest(stream->peer) ? WIRE_GUEST_WINDOW_LOG2
-                                       : stream->lane->engine->card.window_log2;
+                                       : stream->lane->engine->record.window_log2;
 }
 
 void credit_init(struct stream *stream)

@@ -12,7 +12,8 @@ enum { OLDEST_SHOWN = 3 };
 
 void dump_peers(struct engine *engine, const char *provider, FILE *out)
 {
-    const char *links[] = {[RAIL_FABRIC] = provider, [RAIL_LOCAL] = "local", [RAIL_SELF] = "self"};
+    const char *links[] = {
+        [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
     lock_acquire(&engine->peers.lock);
     for (size_t slot = 0; slot < engine->peers.slot_count; slot++) {
         const struct peer *peer = engine->peers.slots[slot].peer;
@@ -22,11 +23,11 @@ void dump_peers(struct engine *engine, const char *provider, FILE *out)
         if (!peer_lives(peer))
             peer_explain_status(engine, peer, &end);
         fprintf(out, "  %s %" PRIu64 ": link %s, %s\n", peer_is_guest(peer) ? "guest" : "rank",
-                peer->id, links[peer->rail],
-                !peer_lives(peer)         ? end.text
-                : peer->rail == RAIL_SELF ? "this port"
-                : peer->was_contacted     ? "alive"
-                                          : "never contacted");
+                peer->id, links[peer->transport],
+                !peer_lives(peer)                   ? end.text
+                : peer->transport == TRANSPORT_SELF ? "this port"
+                : peer->was_contacted               ? "alive"
+                                                    : "never contacted");
     }
     lock_release(&engine->peers.lock);
 }

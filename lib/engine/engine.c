@@ -15,7 +15,7 @@ void engine_init(struct engine *engine, struct engine_host *host)
     peers_init(&engine->peers);
 }
 
-/* A quarter of the receive budget is promised in advance, as every channel's first window. */
+/* A quarter of the receive budget is reserved in advance, as every channel's first window. */
 static int choose_first_window(struct engine *engine, parcel_error *error)
 {
     struct options *options = &engine->options;
@@ -30,20 +30,20 @@ static int choose_first_window(struct engine *engine, parcel_error *error)
                     "it, or lower channels",
                     text_of_size(options->receive_budget).text, engine->ranks,
                     (unsigned)options->channels, text_of_size(least).text);
-    engine->card.window_log2 = (uint16_t)min_u64(
+    engine->record.window_log2 = (uint16_t)min_u64(
         log2_floor(options->receive_budget / per_window_byte), WIRE_MAX_WINDOW_LOG2);
     return 0;
 }
 
-static void fill_card(struct engine *engine, const struct engine_setup *setup)
+static void fill_address(struct engine *engine, const struct engine_setup *setup)
 {
-    struct wire_card *card = &engine->card;
-    card->magic = WIRE_CARD_MAGIC;
-    card->version = WIRE_VERSION;
-    card->lanes = (uint16_t)engine->options.lanes;
-    card->channels = (uint16_t)engine->options.channels;
-    card->max_parcel = engine->options.max_parcel;
-    card->incarnation = setup->incarnation;
+    struct wire_address *record = &engine->record;
+    record->magic = WIRE_ADDRESS_MAGIC;
+    record->version = WIRE_VERSION;
+    record->lanes = (uint16_t)engine->options.lanes;
+    record->channels = (uint16_t)engine->options.channels;
+    record->max_parcel = engine->options.max_parcel;
+    record->incarnation = setup->incarnation;
 }
 
 int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_error *error)
@@ -51,7 +51,7 @@ int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_
     struct options *options = &engine->options;
     engine->rank = setup->rank;
     engine->ranks = setup->ranks;
-    fill_card(engine, setup);
+    fill_address(engine, setup);
     int status = choose_first_window(engine, error);
     if (status < 0)
         return status;
@@ -70,15 +70,15 @@ int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_
     return status;
 }
 
-static int add_links(struct engine *engine, int rail, struct link **links, parcel_error *error)
+static int add_links(struct engine *engine, int transport, struct link **links, parcel_error *error)
 {
     int status = 0;
-    if (rail == RAIL_FABRIC || engine->card.packet_size == 0)
-        engine->card.packet_size = (uint32_t)links[0]->traits.packet_size;
+    if (transport == TRANSPORT_FABRIC || engine->record.packet_size == 0)
+        engine->record.packet_size = (uint32_t)links[0]->traits.packet_size;
     for (unsigned index = 0; index < engine->lane_count; index++) {
         struct lane *lane = &engine->lanes[index];
         lane_lock(lane);
-        int result = lane_add_link(lane, rail, links[index], error);
+        int result = lane_add_link(lane, transport, links[index], error);
         lane_unlock(lane);
         status = result < 0 ? result : status;
     }
@@ -88,15 +88,15 @@ static int add_links(struct engine *engine, int rail, struct link **links, parce
 int engine_add_fabric(struct engine *engine, struct link **links, const char *protocol,
                       parcel_error *error)
 {
-    snprintf(engine->card.fabric, sizeof engine->card.fabric, "%s", protocol);
-    return add_links(engine, RAIL_FABRIC, links, error);
+    snprintf(engine->record.fabric, sizeof engine->record.fabric, "%s", protocol);
+    return add_links(engine, TRANSPORT_FABRIC, links, error);
 }
 
-int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
+int engine_add_local(struct engine *engine, struct link **links, uint64_t host_id,
                      parcel_error *error)
 {
-    engine->card.place = place;
-    return add_links(engine, RAIL_LOCAL, links, error);
+    engine->record.host_id = host_id;
+    return add_links(engine, TRANSPORT_LOCAL, links, error);
 }
 
 void engine_shut(struct engine *engine)
@@ -126,7 +126,7 @@ void engine_abort(struct engine *engine, const char *reason)
         return;
     fail(&engine->abort_reason, PARCEL_EABORTED, "%s", reason);
     peers_end_all(engine, PARCEL_EABORTED);
-    lanes_assign(engine, CHORE_REVIEW_PEERS);
+    lanes_defer(engine, DEFERRED_REVIEW_PEERS);
     if (engine->host->peers_changed)
         engine->host->peers_changed(engine->host);
 }
@@ -136,21 +136,21 @@ int engine_explain_abort(const struct engine *engine, parcel_error *error)
     return fail(error, PARCEL_EABORTED, "the port was aborted: %s", engine->abort_reason.text);
 }
 
-unsigned char *engine_write_card(const struct engine *engine, size_t *size)
+unsigned char *engine_write_address(const struct engine *engine, size_t *size)
 {
     struct wire_name names[2 * MAX_LANES];
     struct wire_name *name = names;
-    for (int rail = RAIL_FABRIC; rail <= RAIL_LOCAL; rail++)
+    for (int transport = TRANSPORT_FABRIC; transport <= TRANSPORT_LOCAL; transport++)
         for (unsigned index = 0; index < engine->lane_count; index++) {
-            const struct link *link = engine->lanes[index].rails[rail].link;
+            const struct link *link = engine->lanes[index].endpoints[transport].link;
             *name++ =
                 link ? (struct wire_name){link->name, link->name_size} : (struct wire_name){0};
         }
-    *size = wire_write_card(NULL, &engine->card, names);
-    unsigned char *card = malloc(*size);
-    if (card)
-        wire_write_card(card, &engine->card, names);
-    return card;
+    *size = wire_write_address(NULL, &engine->record, names);
+    unsigned char *record = malloc(*size);
+    if (record)
+        wire_write_address(record, &engine->record, names);
+    return record;
 }
 
 void engine_read_counters(struct engine *engine, struct counters *total)

@@ -1,7 +1,7 @@
 /* The engine: a port's protocol state, with no threads, sleeping or providers of its own.
  *
- * A parcel goes   posting.c -> outbox.c -> a link -> inbox.c -> receiver.c -> its handler,
- * and through sender.c, arrival.c and reader.c if some of it is left at the sender. lane.c drives
+ * A parcel goes   send.c -> outbox.c -> a link -> inbox.c -> dispatch.c -> its handler,
+ * and through sender.c, receive.c and reader.c if some of it is left at the sender. lane.c drives
  * them all. Nothing here blocks, so the simulator runs it just as a port does. */
 #pragma once
 
@@ -12,7 +12,7 @@
 #include "engine/collective.h"
 #include "engine/events.h"
 #include "engine/peers.h"
-#include "wire/card.h"
+#include "wire/address.h"
 
 struct link;
 
@@ -35,7 +35,7 @@ struct engine {
     struct log log;
     parcel_peer rank;
     size_t ranks;
-    struct wire_card card;
+    struct wire_address record;
     struct pool *pool;
     atomic_bool oversize_sending, oversize_receiving; /* each budget's one oversize place */
     atomic_uint gatherings; /* threads waiting in a barrier, a drain or a parting */
@@ -62,7 +62,7 @@ int engine_open(struct engine *engine, const struct engine_setup *setup, parcel_
  * later, while no guest is shaking hands. */
 int engine_add_fabric(struct engine *engine, struct link **links, const char *protocol,
                       parcel_error *error);
-int engine_add_local(struct engine *engine, struct link **links, uint64_t place,
+int engine_add_local(struct engine *engine, struct link **links, uint64_t host_id,
                      parcel_error *error);
 /* Fails whatever is left, and runs the last completions. */
 void engine_shut(struct engine *engine);
@@ -78,6 +78,6 @@ static inline bool engine_is_aborted(const struct engine *engine)
     return atomic_load(&engine->peers.ending) == PARCEL_EABORTED;
 }
 
-/* This port's card, to be freed by the caller, or NULL. */
-unsigned char *engine_write_card(const struct engine *engine, size_t *size);
+/* This port's address record, to be freed by the caller, or NULL. */
+unsigned char *engine_write_address(const struct engine *engine, size_t *size);
 void engine_read_counters(struct engine *engine, struct counters *total);

@@ -7,13 +7,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-bool flush_take_note(struct stream *stream, const struct wire_note *note)
+bool flush_take_control(struct stream *stream, const struct wire_control *control)
 {
     struct flush_state *state = &stream->flush;
-    if (note->kind == WIRE_NOTE_FLUSH)
-        state->wanted = max_u64(state->wanted, note->a);
-    else if (note->a <= stream->outbox.parcels)
-        state->confirmed = max_u64(state->confirmed, note->a);
+    if (control->kind == WIRE_CONTROL_FLUSH)
+        state->wanted = max_u64(state->wanted, control->a);
+    else if (control->a <= stream->outbox.parcels)
+        state->confirmed = max_u64(state->confirmed, control->a);
     else
         return false;
     return true;
@@ -24,21 +24,22 @@ void flush_report(struct stream *stream)
     struct flush_state *state = &stream->flush;
     if (likely(state->reported >= state->wanted) || state->reported == stream->receiver.handled)
         return;
-    if (!outbox_promise_note(stream)) {
+    if (!outbox_reserve_control(stream)) {
         stream_lacks(stream, SHORT_OF_MEMORY);
         return;
     }
     state->reported = stream->receiver.handled;
-    outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_HANDLED, .a = state->reported});
+    outbox_send_control(stream,
+                        (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = state->reported});
 }
 
-void flush_note_bounce(struct stream *stream, parcel_action action, bool has_completion)
+void flush_count_unhandled(struct stream *stream, parcel_action action, bool has_completion)
 {
-    stream->flush.bounced++;
+    stream->flush.unhandled++;
     if (has_completion)
         return;
     stream->flush.unknown_action = action;
-    stream->flush.has_untold_bounce = true;
+    stream->flush.has_unreported = true;
     events_raise(stream, PARCEL_EVENT_NO_ACTION);
 }
 
@@ -54,7 +55,7 @@ static void set_unflushed(struct lane *lane, struct peer *peer)
 void flush_abandon(struct stream *stream)
 {
     if (stream->kind == STREAM_PARCELS &&
-        (stream->flush.confirmed < stream->outbox.parcels || stream->flush.has_untold_bounce))
+        (stream->flush.confirmed < stream->outbox.parcels || stream->flush.has_unreported))
         set_unflushed(stream->lane, stream->peer);
 }
 
@@ -68,7 +69,7 @@ static bool add_goal(struct flush *flush, struct stream *stream)
 {
     struct flush_state *state = &stream->flush;
     uint64_t parcels = stream->outbox.parcels;
-    if (state->confirmed == parcels && !state->has_untold_bounce)
+    if (state->confirmed == parcels && !state->has_unreported)
         return true;
     if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
         struct flush_goal *goals =
@@ -78,9 +79,10 @@ static bool add_goal(struct flush *flush, struct stream *stream)
         flush->goals = goals;
     }
     if (state->asked < parcels) {
-        if (!outbox_promise_note(stream))
+        if (!outbox_reserve_control(stream))
             return false;
-        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_FLUSH, .a = parcels});
+        outbox_send_control(stream,
+                            (struct wire_control){.kind = WIRE_CONTROL_FLUSH, .a = parcels});
         state->asked = parcels;
     }
     stream_hold(stream);
@@ -125,7 +127,7 @@ void flush_begin(struct flush *flush, struct engine *engine, parcel_peer peer)
         add_lane(flush, lane);
         lane_unlock(lane);
     }
-    /* A peer buried since the first check has left no stream to wait for. */
+    /* A peer torn down since the first check has left no stream to wait for. */
     if (peer < FLUSH_ALL_RANKS)
         peers_check(engine, peer, first_failure(flush));
 }
@@ -134,16 +136,16 @@ static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
 {
     struct stream *stream = goal->stream;
     bool is_reached = stream->flush.confirmed >= goal->parcels;
-    if (!is_reached && !stream->buried)
+    if (!is_reached && !stream->is_torn_down)
         return false;
     if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
         stream_explain_end(stream, first_failure(flush));
         if (stream->lane->unflushed == stream->peer)
             set_unflushed(stream->lane, NULL);
-    } else if (stream->flush.has_untold_bounce) {
+    } else if (stream->flush.has_unreported) {
         peer_explain_no_action(stream->peer->id, stream->flush.unknown_action,
                                first_failure(flush));
-        stream->flush.has_untold_bounce = false;
+        stream->flush.has_unreported = false;
     }
     stream_drop(stream);
     return true;
@@ -168,9 +170,9 @@ static bool is_quiet(struct stream *stream)
     /* Unasked, so that the peer's next flush does not take what we handled for lost. */
     stream->flush.wanted = max_u64(stream->flush.wanted, stream->receiver.handled);
     flush_report(stream);
-    if (stream->work_begun != stream->work_ended || outbox_has_notes_to_send(&stream->outbox))
+    if (stream->work_begun != stream->work_ended || outbox_has_controls_to_send(&stream->outbox))
         return false;
-    /* The goodbye goes another way, and must not overtake our last notes. */
+    /* The goodbye goes another way, and must not overtake our last control messages. */
     if (stream->credit.acknowledged != stream->credit.sent &&
         stream->flush.probed != stream->credit.sent) {
         stream->flush.probed = stream->credit.sent;

@@ -14,10 +14,10 @@ struct stream;
 struct flush_state {
     uint64_t asked, confirmed; /* of the parcels that we sent */
     uint64_t wanted, reported; /* of the parcels that we receive */
-    uint64_t bounced;          /* ours that met no handler */
+    uint64_t unhandled;        /* ours that met no handler */
     uint32_t probed;           /* the packets sent when a parting last asked what had arrived */
     parcel_action unknown_action;
-    bool has_untold_bounce; /* no completion reported it, so the next flush must */
+    bool has_unreported; /* no completion reported it, so the next flush must */
 };
 
 struct flush_goal {
@@ -43,8 +43,8 @@ int flush_end(struct flush *flush, parcel_error *error);
  * unacknowledged packets; or PARCEL_NO_PEER. It takes the lanes' locks itself. */
 parcel_peer flush_first_busy_guest(struct engine *engine, parcel_peer guest);
 
-bool flush_take_note(struct stream *stream, const struct wire_note *note);
-void flush_note_bounce(struct stream *stream, parcel_action action, bool has_completion);
+bool flush_take_control(struct stream *stream, const struct wire_control *control);
+void flush_count_unhandled(struct stream *stream, parcel_action action, bool has_completion);
 /* Tells the peer how far its parcels have got, if it has asked. */
 void flush_report(struct stream *stream);
 void flush_abandon(struct stream *stream);

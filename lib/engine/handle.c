@@ -2,9 +2,9 @@
 #include "engine/handle.h"
 
 #include "base/error.h"
-#include "engine/arrival.h"
 #include "engine/completion.h"
-#include "engine/posting.h"
+#include "engine/receive.h"
+#include "engine/send.h"
 #include "engine/stream.h"
 
 /* A parcel_fetch under way; its ranges follow. */
@@ -49,24 +49,24 @@ const parcel_chunk *parcel_chunks(const parcel *p)
     return p->chunks;
 }
 
-static struct arrival *arrival_of(parcel *p)
+static struct receive *receive_of(parcel *p)
 {
-    return container_of(p, struct arrival, parcel);
+    return container_of(p, struct receive, parcel);
 }
 
 static struct lane *lane_of(parcel *p)
 {
-    return p->is_arrival ? arrival_of(p)->lane : p->stream->lane;
+    return p->is_receive ? receive_of(p)->lane : p->stream->lane;
 }
 
 /* ---- Keeping ---- */
 
-static struct arrival *hold_for_user(parcel *p)
+static struct receive *hold_for_user(parcel *p)
 {
     if (p->heir)
         p = p->heir;
-    if (!p->is_arrival) {
-        struct arrival *copy = arrival_copy_of(p);
+    if (!p->is_receive) {
+        struct receive *copy = receive_copy_of(p);
         if (copy && p->call) {
             /* It is held for the handler too, which may still answer through its own pointer. */
             copy->holds++;
@@ -76,47 +76,47 @@ static struct arrival *hold_for_user(parcel *p)
         }
         return copy;
     }
-    if (!arrival_own_bytes(arrival_of(p)))
+    if (!receive_own_bytes(receive_of(p)))
         return NULL;
-    arrival_of(p)->holds++;
-    return arrival_of(p);
+    receive_of(p)->holds++;
+    return receive_of(p);
 }
 
 parcel *parcel_keep(parcel *p)
 {
     struct lane *lane = lane_of(p);
     if (!lane) {
-        arrival_of(p)->holds++;
+        receive_of(p)->holds++;
         return p;
     }
     lane_lock(lane);
-    struct arrival *arrival = hold_for_user(p);
-    if (arrival && arrival->handles++ == 0) {
-        list_append(&lane->kept, &arrival->in_order);
-        if (arrival->parcel.stream)
-            stream_begin_work(arrival->parcel.stream);
+    struct receive *receive = hold_for_user(p);
+    if (receive && receive->handles++ == 0) {
+        list_append(&lane->kept, &receive->in_order);
+        if (receive->parcel.stream)
+            stream_begin_work(receive->parcel.stream);
     }
-    lane_count(lane, PARCELS_KEPT, arrival != NULL);
+    lane_count(lane, PARCELS_KEPT, receive != NULL);
     lane_unlock(lane);
-    return arrival ? &arrival->parcel : NULL;
+    return receive ? &receive->parcel : NULL;
 }
 
-static void detach(struct arrival *arrival)
+static void detach(struct receive *receive)
 {
-    if (!arrival->parcel.stream)
+    if (!receive->parcel.stream)
         return;
-    stream_end_work(arrival->parcel.stream);
-    arrival_detach(arrival);
+    stream_end_work(receive->parcel.stream);
+    receive_detach(receive);
 }
 
 void parcel_detach(parcel *kept)
 {
-    struct lane *lane = kept->is_arrival ? lane_of(kept) : NULL;
+    struct lane *lane = kept->is_receive ? lane_of(kept) : NULL;
     if (!lane)
         return;
     lane_lock(lane);
-    if (arrival_of(kept)->handles > 0)
-        detach(arrival_of(kept));
+    if (receive_of(kept)->handles > 0)
+        detach(receive_of(kept));
     lane_nudge_collectives(lane);
     lane_unlock(lane);
 }
@@ -125,21 +125,21 @@ void parcel_release(parcel *kept)
 {
     if (!kept)
         return;
-    assert(kept->is_arrival && "only a handle from parcel_keep can be released");
-    struct arrival *arrival = arrival_of(kept);
-    struct lane *lane = arrival->lane;
+    assert(kept->is_receive && "only a handle from parcel_keep can be released");
+    struct receive *receive = receive_of(kept);
+    struct lane *lane = receive->lane;
     if (!lane) {
-        arrival_drop(arrival);
+        receive_drop(receive);
         return;
     }
     lane_lock(lane);
-    if (--arrival->handles == 0) {
-        list_remove(&arrival->in_order);
+    if (--receive->handles == 0) {
+        list_remove(&receive->in_order);
         if (kept->stream)
             stream_end_work(kept->stream);
     }
     lane_discount(lane, PARCELS_KEPT, 1);
-    arrival_drop(arrival);
+    receive_drop(receive);
     lane_nudge_collectives(lane);
     lane_unlock(lane);
 }
@@ -147,10 +147,10 @@ void parcel_release(parcel *kept)
 void handles_orphan(struct lane *lane)
 {
     while (!list_empty(&lane->kept)) {
-        struct arrival *arrival = container_of(list_pop(&lane->kept), struct arrival, in_order);
-        detach(arrival);
-        arrival->lane = NULL;
-        pool_hold(arrival->pool);
+        struct receive *receive = container_of(list_pop(&lane->kept), struct receive, in_order);
+        detach(receive);
+        receive->lane = NULL;
+        pool_hold(receive->pool);
     }
 }
 
@@ -189,11 +189,12 @@ static int send_reply(parcel *request, const parcel_message *reply, enum wire_re
     stream_hold(stream);
     status = post_on_stream(replies, reply, action, call, error);
     if (status == 0)
-        outbox_forgo_note(stream);
+        outbox_release_control(stream);
     else if (request->stream)
         request->call = call;
     else
-        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_NO_REPLY, .c = call});
+        outbox_send_control(stream,
+                            (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = call});
     stream_drop(stream);
     return status;
 }
@@ -259,17 +260,17 @@ static int check_fetch(const parcel *p, const parcel_chunk *into, size_t count, 
     return 0;
 }
 
-/* Copies the chunks that rode along, and lists the rest. */
-static void sort_chunks(const struct arrival *arrival, const parcel_chunk *into,
+/* Copies the chunks that came eagerly, and lists the rest. */
+static void sort_chunks(const struct receive *receive, const parcel_chunk *into,
                         struct fetch *fetch)
 {
-    struct wire_manifest manifest = arrival_manifest(arrival);
-    for (size_t i = 0; i < manifest.chunk_count; i++) {
-        struct wire_extent extent = wire_extent_at(&manifest, i + 1);
-        if (into[i].data && wire_extent_rides(extent))
-            memcpy(into[i].data, manifest.bytes + extent.address, wire_extent_size(extent));
+    struct wire_iov_list iov_list = receive_iov_list(receive);
+    for (size_t i = 0; i < iov_list.chunk_count; i++) {
+        struct wire_iov iov = wire_iov_at(&iov_list, i + 1);
+        if (into[i].data && wire_iov_is_eager(iov))
+            memcpy(into[i].data, iov_list.bytes + iov.address, wire_iov_size(iov));
         else if (into[i].data)
-            fetch->ranges[fetch->range_count++] = (struct range){into[i].data, extent};
+            fetch->ranges[fetch->range_count++] = (struct range){into[i].data, iov};
     }
 }
 
@@ -282,12 +283,12 @@ static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_complet
                        parcel_error *error)
 {
     struct stream *stream = p->stream;
-    struct arrival *arrival = p->chunk_count > 0 ? arrival_of(p) : NULL;
-    if (!stream || (arrival && arrival->fetched))
+    struct receive *receive = p->chunk_count > 0 ? receive_of(p) : NULL;
+    if (!stream || (receive && receive->fetched))
         return refuse_second_fetch(error);
     if (!peer_lives(stream->peer))
         return peer_explain_status(stream->lane->engine, stream->peer, error);
-    size_t most_ranges = arrival && arrival->remainder.chunks > 0 ? p->chunk_count : 0;
+    size_t most_ranges = receive && receive->remainder.chunks > 0 ? p->chunk_count : 0;
     struct user_fetch *mine =
         stream_take_memory(stream, sizeof *mine + most_ranges * sizeof(struct range));
     if (!mine)
@@ -296,18 +297,18 @@ static int start_fetch(parcel *p, const parcel_chunk *into, const parcel_complet
     mine->completion.callbacks = *completion;
     mine->fetch =
         (struct fetch){.ranges = (void *)(mine + 1), .doomed = fetch_doomed, .ended = fetch_ended};
-    if (arrival) {
-        arrival->fetched = true;
-        sort_chunks(arrival, into, &mine->fetch);
+    if (receive) {
+        receive->fetched = true;
+        sort_chunks(receive, into, &mine->fetch);
     }
-    if (arrival && mine->fetch.range_count > 0) {
-        mine->send = arrival->tags.send;
-        arrival->owes_note = false; /* the promised note is now the fetch's to send */
+    if (receive && mine->fetch.range_count > 0) {
+        mine->send = receive->tags.send;
+        receive->owes_ack = false; /* the reserved control message is now the fetch's to send */
         reader_fetch(stream, &mine->fetch, FETCH_BACKGROUND);
         return 0;
     }
-    if (arrival)
-        arrival_answer(arrival);
+    if (receive)
+        receive_answer(receive);
     finish(mine, 0);
     return 0;
 }

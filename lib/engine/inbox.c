@@ -3,7 +3,7 @@
 
 #include "engine/stream.h"
 
-/* A copy's bytes follow its link_packet. A packet's `owner` is its rail, or NULL for a copy. */
+/* A copy's bytes follow its link_packet. A packet's `owner` is its endpoint, or NULL for a copy. */
 #define COPY_OFFSET round_up(sizeof(struct link_packet), WIRE_ALIGNMENT)
 
 static struct link_packet *packet_at(struct list *node)
@@ -19,9 +19,9 @@ void inbox_init(struct inbox *inbox)
 
 static void discard(struct lane *lane, struct link_packet *packet)
 {
-    struct rail *rail = packet->owner;
-    if (rail)
-        rail->link->methods->recycle(rail->link, packet);
+    struct endpoint *endpoint = packet->owner;
+    if (endpoint)
+        endpoint->link->methods->recycle(endpoint->link, packet);
     else
         cache_give(&lane->cache, packet);
 }
@@ -33,24 +33,24 @@ static void drop(struct lane *lane, struct link_packet *packet, const char *what
     discard(lane, packet);
 }
 
-static bool take_note(struct stream *stream, const struct wire_note *note)
+static bool take_control(struct stream *stream, const struct wire_control *control)
 {
-    switch (note->kind) {
-    case WIRE_NOTE_NO_REPLY:
-        calls_refused(stream, note->c, PARCEL_ENOREPLY);
+    switch (control->kind) {
+    case WIRE_CONTROL_NO_REPLY:
+        calls_refused(stream, control->c, PARCEL_ENOREPLY);
         return true;
-    case WIRE_NOTE_NO_ACTION:
-        calls_refused(stream, note->c, PARCEL_ENOACTION);
-        return sender_take_note(stream, note);
-    case WIRE_NOTE_DONE:
-        return sender_take_note(stream, note);
-    case WIRE_NOTE_FLUSH:
-    case WIRE_NOTE_HANDLED:
-        return flush_take_note(stream, note);
-    case WIRE_NOTE_GATHER:
-    case WIRE_NOTE_RESULT:
-    case WIRE_NOTE_GOODBYE:
-        return collective_take_note(stream, note);
+    case WIRE_CONTROL_NO_ACTION:
+        calls_refused(stream, control->c, PARCEL_ENOACTION);
+        return sender_take_ack(stream, control);
+    case WIRE_CONTROL_ACK:
+        return sender_take_ack(stream, control);
+    case WIRE_CONTROL_FLUSH:
+    case WIRE_CONTROL_HANDLED:
+        return flush_take_control(stream, control);
+    case WIRE_CONTROL_GATHER:
+    case WIRE_CONTROL_RESULT:
+    case WIRE_CONTROL_GOODBYE:
+        return collective_take_control(stream, control);
     default:
         return false;
     }
@@ -67,10 +67,10 @@ static void accept_next(struct stream *stream, struct link_packet *packet,
                         const struct wire_packet *parsed)
 {
     stream->credit.received++;
-    for (unsigned index = 0; index < parsed->header.note_count; index++) {
-        struct wire_note note = wire_note_at(parsed, index);
-        if (!take_note(stream, &note)) {
-            stream_reject(stream, "a note that answers nothing");
+    for (unsigned index = 0; index < parsed->header.control_count; index++) {
+        struct wire_control control = wire_control_at(parsed, index);
+        if (!take_control(stream, &control)) {
+            stream_reject(stream, "a control message that answers nothing");
             break;
         }
     }
@@ -141,11 +141,11 @@ static void take_numbered(struct stream *stream, struct link_packet *packet,
     stream_schedule_receive(stream);
 }
 
-static bool is_from(const struct peer *peer, const struct rail *rail,
+static bool is_from(const struct peer *peer, const struct endpoint *endpoint,
                     const struct wire_header *header)
 {
-    return peer && peer->token == header->token && &rail->lane->rails[peer->rail] == rail &&
-           peer_lives(peer);
+    return peer && peer->token == header->token &&
+           &endpoint->lane->endpoints[peer->transport] == endpoint && peer_lives(peer);
 }
 
 static struct stream *known_stream(const struct lane *lane, const struct wire_header *header)
@@ -157,18 +157,19 @@ static struct stream *known_stream(const struct lane *lane, const struct wire_he
 
 /* Fails with ENOMEM if the packet must wait, for memory or for its guest's handshake to end; or
  * with something else for a packet that is not ours. */
-static int find_stream(struct rail *rail, const struct wire_header *header, struct stream **stream)
+static int find_stream(struct endpoint *endpoint, const struct wire_header *header,
+                       struct stream **stream)
 {
-    struct lane *lane = rail->lane;
+    struct lane *lane = endpoint->lane;
     *stream = known_stream(lane, header);
     if (likely(*stream))
-        return is_from((*stream)->peer, rail, header) ? 0 : PARCEL_EINVAL;
+        return is_from((*stream)->peer, endpoint, header) ? 0 : PARCEL_EINVAL;
     struct peer *peer = peers_hold_slot(lane->engine, header->source);
     uint32_t channel = header->channel / STREAM_KINDS;
     int status = !peer && peers_is_joining(lane->engine, header->source, header->token)
                      ? PARCEL_ENOMEM
                      : PARCEL_EINVAL;
-    if (is_from(peer, rail, header) && lane_of_channel(lane->engine, channel) == lane)
+    if (is_from(peer, endpoint, header) && lane_of_channel(lane->engine, channel) == lane)
         status = stream_open(lane, peer->id, channel, header->channel % STREAM_KINDS, stream, NULL);
     if (peer)
         peer_drop(lane->engine, peer);
@@ -177,12 +178,12 @@ static int find_stream(struct rail *rail, const struct wire_header *header, stru
 
 __attribute__((noinline)) static void route(struct link_packet *packet)
 {
-    struct rail *rail = packet->owner;
-    struct lane *lane = rail->lane;
+    struct endpoint *endpoint = packet->owner;
+    struct lane *lane = endpoint->lane;
     struct wire_packet parsed;
     struct stream *stream = NULL;
     const char *flaw = wire_parse_packet(packet->data, packet->size, &parsed);
-    int status = flaw ? PARCEL_EINVAL : find_stream(rail, &parsed.header, &stream);
+    int status = flaw ? PARCEL_EINVAL : find_stream(endpoint, &parsed.header, &stream);
     if (unlikely(status < 0)) {
         if (status == PARCEL_ENOMEM)
             list_append(&lane->unrouted, &packet->in_engine);
@@ -210,19 +211,20 @@ __attribute__((noinline)) static void route(struct link_packet *packet)
 
 /* The fast path, in the manner of TCP's header prediction: the next packet of a known stream, with
  * parcels and nothing else to say. Any other is left untouched for route(). */
-static inline struct stream *take_expected(struct rail *rail, struct link_packet *packet)
+static inline struct stream *take_expected(struct endpoint *endpoint, struct link_packet *packet)
 {
     struct wire_header header;
     if (packet->size <= sizeof header)
         return NULL;
     memcpy(&header, packet->data, sizeof header);
-    struct stream *stream = known_stream(rail->lane, &header);
-    if (!stream || stream->rail != rail || stream->peer->token != header.token)
+    struct stream *stream = known_stream(endpoint->lane, &header);
+    if (!stream || stream->endpoint != endpoint || stream->peer->token != header.token)
         return NULL;
     struct credit *credit = &stream->credit;
     uint32_t charge = wire_charge((uint32_t)(packet->size - sizeof header), header.record_count);
-    if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED || header.note_count != 0 ||
-        header.record_count == 0 || UINT32_C(1) << header.window_log2 != credit->window ||
+    if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED ||
+        header.control_count != 0 || header.record_count == 0 ||
+        UINT32_C(1) << header.window_log2 != credit->window ||
         header.sequence != (uint16_t)credit->received ||
         charge > credit->limit_told - credit->arrived || !list_empty(&stream->inbox.early) ||
         stream->outbox.lacks_credit)
@@ -236,12 +238,12 @@ static inline struct stream *take_expected(struct rail *rail, struct link_packet
     return stream;
 }
 
-struct stream *inbox_take(struct rail *rail, struct link_packet *packet)
+struct stream *inbox_take(struct endpoint *endpoint, struct link_packet *packet)
 {
-    lane_count(rail->lane, PACKETS_RECEIVED, 1);
-    lane_count(rail->lane, BYTES_RECEIVED, packet->size);
-    packet->owner = rail;
-    struct stream *stream = take_expected(rail, packet);
+    lane_count(endpoint->lane, PACKETS_RECEIVED, 1);
+    lane_count(endpoint->lane, BYTES_RECEIVED, packet->size);
+    packet->owner = endpoint;
+    struct stream *stream = take_expected(endpoint, packet);
     if (unlikely(!stream))
         route(packet);
     return stream;

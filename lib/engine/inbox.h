@@ -1,11 +1,11 @@
-/* A stream's incoming packets: who sent them, put in order, with repeats dropped and notes acted
- * on.
+/* A stream's incoming packets: who sent them, put in order, with repeats dropped and control
+ * messages acted on.
  *
  * A packet is read where the link put it. Only one that has to wait is copied, so that a slow
  * stream never holds the buffers that the link needs for the others. */
 #pragma once
 
-#include "engine/rail.h"
+#include "engine/endpoint.h"
 #include "wire/parse.h"
 
 struct lane;
@@ -20,7 +20,7 @@ struct inbox {
 void inbox_init(struct inbox *inbox);
 /* Takes a packet from a link, whoever sent it. If it is just the next of a stream's parcels, it
  * returns that stream, and the caller must queue the packet or run it. */
-struct stream *inbox_take(struct rail *rail, struct link_packet *packet);
+struct stream *inbox_take(struct endpoint *endpoint, struct link_packet *packet);
 void inbox_queue(struct stream *stream, struct link_packet *packet);
 void inbox_route_again(struct lane *lane);
 void inbox_forget_unrouted(struct lane *lane);

@@ -25,21 +25,21 @@ enum {
 _Thread_local bool inside_callback;
 
 /* Registers the pool's first arena now, so that a low memory-lock limit is reported at start. */
-static int prime_pool(struct lane *lane, struct rail *rail, parcel_error *error)
+static int prime_pool(struct lane *lane, struct endpoint *endpoint, parcel_error *error)
 {
     void *block = pool_take(lane->cache.pool, 1);
     if (!block)
         return fail_plainly(error, PARCEL_ENOMEM);
-    int status = rail_add_arena(rail, block);
+    int status = endpoint_add_arena(endpoint, block);
     pool_give(lane->cache.pool, block);
-    return status < 0 ? fail(error, status, "%s", rail->link->trouble.text) : 0;
+    return status < 0 ? fail(error, status, "%s", endpoint->link->trouble.text) : 0;
 }
 
-int lane_add_link(struct lane *lane, int rail, struct link *link, parcel_error *error)
+int lane_add_link(struct lane *lane, int transport, struct link *link, parcel_error *error)
 {
-    rail_init(&lane->rails[rail], lane, link);
-    lane->descriptors[rail] = link->descriptor;
-    return prime_pool(lane, &lane->rails[rail], error);
+    endpoint_init(&lane->endpoints[transport], lane, link);
+    lane->descriptors[transport] = link->descriptor;
+    return prime_pool(lane, &lane->endpoints[transport], error);
 }
 
 int lane_open(struct lane *lane, struct engine *engine, parcel_error *error)
@@ -64,9 +64,10 @@ int lane_open(struct lane *lane, struct engine *engine, parcel_error *error)
         list_init(lists[i]);
     biased_lock_allow(&lane->lock);
     cache_init(&lane->cache, engine->pool, (unsigned)options->lanes);
-    for (int rail = 0; rail < RAIL_COUNT; rail++)
-        rail_init(&lane->rails[rail], lane, rail == RAIL_SELF ? self_link_open() : NULL);
-    return lane->rails[RAIL_SELF].link ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+    for (int transport = 0; transport < TRANSPORTS; transport++)
+        endpoint_init(&lane->endpoints[transport], lane,
+                      transport == TRANSPORT_SELF ? self_link_open() : NULL);
+    return lane->endpoints[TRANSPORT_SELF].link ? 0 : fail_plainly(error, PARCEL_ENOMEM);
 }
 
 static void announce_peers(struct lane *lane)
@@ -82,9 +83,9 @@ void lane_shut(struct lane *lane)
     lane_lock(lane);
     lane->armed = false;
     inbox_forget_unrouted(lane);
-    streams_bury_lost(lane);
-    for (int rail = 0; rail < RAIL_COUNT; rail++)
-        rail_close(&lane->rails[rail]);
+    streams_tear_down_lost(lane);
+    for (int transport = 0; transport < TRANSPORTS; transport++)
+        endpoint_close(&lane->endpoints[transport]);
     while (!list_empty(&lane->completions) || !list_empty(&lane->eventful)) {
         completions_run(lane);
         events_announce(lane);
@@ -97,76 +98,77 @@ void lane_destroy(struct lane *lane)
 {
     handles_orphan(lane);
     assert(list_empty(&lane->streams));
-    for (int rail = 0; rail < RAIL_COUNT; rail++)
-        rail_destroy(&lane->rails[rail]);
+    for (int transport = 0; transport < TRANSPORTS; transport++)
+        endpoint_destroy(&lane->endpoints[transport]);
     cache_empty(&lane->cache);
     ids_destroy(&lane->sends);
     calls_destroy(&lane->calls);
     free(lane->routes);
 }
 
-void lanes_assign(struct engine *engine, enum chore chore)
+void lanes_defer(struct engine *engine, enum deferred_work work)
 {
     for (unsigned index = 0; index < engine->lane_count; index++)
-        atomic_fetch_or(&engine->lanes[index].chores, chore);
+        atomic_fetch_or(&engine->lanes[index].deferred, work);
     engine->host->wake(engine->host);
 }
 
-static void do_chores(struct lane *lane)
+static void do_deferred(struct lane *lane)
 {
-    unsigned chores =
-        lane->own_chores | (atomic_load(&lane->chores) ? atomic_exchange(&lane->chores, 0) : 0);
-    lane->own_chores = 0;
-    if (chores & CHORE_OFFER_ROOM)
+    unsigned deferred = lane->own_deferred |
+                        (atomic_load(&lane->deferred) ? atomic_exchange(&lane->deferred, 0) : 0);
+    lane->own_deferred = 0;
+    if (deferred & DEFERRED_OFFER_ROOM)
         backlog_offer_room(lane);
-    if (chores & CHORE_OFFER_MEMORY)
+    if (deferred & DEFERRED_OFFER_MEMORY)
         receiver_offer_memory(lane);
-    if (chores & CHORE_REVIEW_PEERS) {
-        streams_bury_lost(lane);
+    if (deferred & DEFERRED_REVIEW_PEERS) {
+        streams_tear_down_lost(lane);
         announce_peers(lane);
     }
-    lane_note_progress(lane);
+    lane_count_progress(lane);
 }
 
 /* A packet that comes alone is in a conversation, where every instruction before its handler adds
- * to the latency. Chores come first, so that a guest is announced before its first parcel. */
-__attribute__((noinline, flatten)) static void take_lone_packet(struct rail *rail,
+ * to the latency. Deferred work comes first, so that a guest is announced before its first parcel.
+ */
+__attribute__((noinline, flatten)) static void take_lone_packet(struct endpoint *endpoint,
                                                                 struct link_packet *packet)
 {
-    struct lane *lane = rail->lane;
-    struct stream *stream = inbox_take(rail, packet);
+    struct lane *lane = endpoint->lane;
+    struct stream *stream = inbox_take(endpoint, packet);
     if (likely(stream && list_empty(&lane->to_receive) && receiver_is_idle(stream) &&
-               !atomic_load_explicit(&lane->chores, memory_order_relaxed)))
+               !atomic_load_explicit(&lane->deferred, memory_order_relaxed)))
         receiver_run_with(stream, packet);
     else if (stream)
         inbox_queue(stream, packet);
 }
 
-__attribute__((noinline)) static void take_events(struct rail *rail,
+__attribute__((noinline)) static void take_events(struct endpoint *endpoint,
                                                   const struct link_event *events, int count)
 {
     for (const struct link_event *event = events; event < events + count; event++) {
-        struct stream *stream = event->packet ? inbox_take(rail, event->packet) : NULL;
+        struct stream *stream = event->packet ? inbox_take(endpoint, event->packet) : NULL;
         if (stream)
             inbox_queue(stream, event->packet);
         else if (event->op)
-            rail_end(rail, container_of(event->op, struct posted, op), event->status);
+            endpoint_end(endpoint, container_of(event->op, struct posted, op), event->status);
     }
 }
 
 /* Returns whether the link had anything. */
-__attribute__((always_inline)) static inline bool poll_rail(struct rail *rail,
-                                                            bool may_run_handlers)
+__attribute__((always_inline)) static inline bool poll_endpoint(struct endpoint *endpoint,
+                                                                bool may_run_handlers)
 {
     struct link_event events[EVENTS_PER_POLL];
-    int count = rail->link->methods->poll(rail->link, events, EVENTS_PER_POLL);
+    int count = endpoint->link->methods->poll(endpoint->link, events, EVENTS_PER_POLL);
     if (count == 0)
         return false;
-    lane_note_progress(rail->lane);
+    lane_count_progress(endpoint->lane);
     if (may_run_handlers && count == 1 && events->packet)
-        take_lone_packet(rail, events->packet);
+        take_lone_packet(endpoint, events->packet);
     else
-        take_events(rail, events, count);
+        take_events(endpoint, events, count);
     return true;
 }
 
@@ -187,27 +189,27 @@ static void poll_fabric_beside_local(struct lane *lane)
     bool pauses = lane->pass < lane->local_busy_until;
     if (!is_fabric_due(lane, pauses))
         return;
-    bool had_any = poll_rail(&lane->rails[RAIL_FABRIC], false);
+    bool had_any = poll_endpoint(&lane->endpoints[TRANSPORT_FABRIC], false);
     lane->fabric_due_at = pauses && !had_any ? engine->host->now(engine->host) + FABRIC_PAUSE : 0;
 }
 
-static inline void poll_rails(struct lane *lane, bool may_run_handlers)
+static inline void poll_endpoints(struct lane *lane, bool may_run_handlers)
 {
-    if (!lane->rails[RAIL_LOCAL].link) {
-        poll_rail(&lane->rails[RAIL_FABRIC], may_run_handlers);
+    if (!lane->endpoints[TRANSPORT_LOCAL].link) {
+        poll_endpoint(&lane->endpoints[TRANSPORT_FABRIC], may_run_handlers);
     } else {
-        if (lane->rails[RAIL_FABRIC].link)
+        if (lane->endpoints[TRANSPORT_FABRIC].link)
             poll_fabric_beside_local(lane);
-        if (poll_rail(&lane->rails[RAIL_LOCAL], may_run_handlers))
+        if (poll_endpoint(&lane->endpoints[TRANSPORT_LOCAL], may_run_handlers))
             lane->local_busy_until = lane->pass + PASSES_TO_FALL_QUIET;
     }
-    if (unlikely(!lane->rails[RAIL_SELF].link->has_nothing))
-        poll_rail(&lane->rails[RAIL_SELF], false);
+    if (unlikely(!lane->endpoints[TRANSPORT_SELF].link->has_nothing))
+        poll_endpoint(&lane->endpoints[TRANSPORT_SELF], false);
 }
 
 void lane_poll(struct lane *lane)
 {
-    poll_rails(lane, false);
+    poll_endpoints(lane, false);
 }
 
 static void retry(struct lane *lane)
@@ -263,12 +265,12 @@ bool lane_progress(struct lane *lane)
     /* Batched parcels go first, or they would wait for this pass's handlers. */
     if (!list_empty(&lane->to_transmit))
         transmit(lane);
-    poll_rails(lane, true);
+    poll_endpoints(lane, true);
     if (unlikely(has_retries(lane)))
         retry(lane);
     /* Before the handlers, so that a guest is announced before its first parcel. */
-    if (unlikely(atomic_load_explicit(&lane->chores, memory_order_relaxed)))
-        do_chores(lane);
+    if (unlikely(atomic_load_explicit(&lane->deferred, memory_order_relaxed)))
+        do_deferred(lane);
     for (int i = 0; i < STREAMS_PER_PASS && !list_empty(&lane->to_receive); i++)
         receiver_run(container_of(list_pop(&lane->to_receive), struct stream, in_receive));
     if (unlikely(lane->pass % PASSES_PER_CLOCK_READING == 0 || lane->clock_is_stale ||
@@ -276,8 +278,8 @@ bool lane_progress(struct lane *lane)
         tick_if_due(lane);
     if (!list_empty(&lane->completions))
         completions_run(lane);
-    if (unlikely(lane->own_chores))
-        do_chores(lane);
+    if (unlikely(lane->own_deferred))
+        do_deferred(lane);
     if (unlikely(!list_empty(&lane->eventful)))
         events_announce(lane);
     if (!list_empty(&lane->to_transmit))
@@ -289,13 +291,13 @@ static bool has_work(struct lane *lane)
 {
     return !list_empty(&lane->to_receive) || !list_empty(&lane->to_transmit) ||
            !list_empty(&lane->completions) || !list_empty(&lane->eventful) ||
-           !lane->rails[RAIL_SELF].link->has_nothing || lane->own_chores ||
-           atomic_load(&lane->chores);
+           !lane->endpoints[TRANSPORT_SELF].link->has_nothing || lane->own_deferred ||
+           atomic_load(&lane->deferred);
 }
 
 void lane_allow_lingering(struct lane *lane)
 {
-    struct link *local = lane->rails[RAIL_LOCAL].link;
+    struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
     if (local && lane->pass < lane->local_busy_until)
         local->may_linger =
             !has_work(lane) &&
@@ -309,10 +311,11 @@ bool lane_arm(struct lane *lane, struct rest *rest)
     if (has_work(lane))
         return false;
     lane->clock_is_stale = true;
-    for (struct rail *rail = lane->rails; rail < lane->rails + RAIL_COUNT; rail++) {
-        if (rail->link && !rail->link->methods->arm(rail->link))
+    for (struct endpoint *endpoint = lane->endpoints; endpoint < lane->endpoints + TRANSPORTS;
+         endpoint++) {
+        if (endpoint->link && !endpoint->link->methods->arm(endpoint->link))
             return false;
-        rest->needs_naps |= rail->link && rail->link->needs_naps;
+        rest->needs_naps |= endpoint->link && endpoint->link->needs_naps;
     }
     rest->needs_naps |= has_retries(lane);
     lane->armed = true;
@@ -327,7 +330,7 @@ bool lane_arm(struct lane *lane, struct rest *rest)
 
 void lane_wake_if_needed(struct lane *lane)
 {
-    const struct link *local = lane->rails[RAIL_LOCAL].link;
+    const struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
     bool unforeseen = (local && local->is_disarmed) ||
                       (has_retries(lane) && !lane->armed_for_retries) ||
                       (!list_empty(&lane->watched) && !lane->armed_for_tick) ||

@@ -6,17 +6,18 @@
 #include "base/ids.h"
 #include "engine/backlog.h"
 #include "engine/calls.h"
+#include "engine/endpoint.h"
 #include "engine/engine.h"
-#include "engine/rail.h"
 #include "memory/budget.h"
 #include "memory/cache.h"
 
 /* Work for the next pass, which any thread can ask for without the lane's lock. */
-enum chore {
-    CHORE_REVIEW_PEERS = 1 << 0, /* a peer has come or gone */
-    CHORE_OFFER_ROOM = 1 << 1,   /* send budget has been freed */
-    CHORE_OFFER_MEMORY = 1 << 2, /* receive budget has been freed */
-    CHORE_LOOK_AGAIN = 1 << 3,   /* nothing but a pass, after which waiters test their conditions */
+enum deferred_work {
+    DEFERRED_REVIEW_PEERS = 1 << 0, /* a peer has come or gone */
+    DEFERRED_OFFER_ROOM = 1 << 1,   /* send budget has been freed */
+    DEFERRED_OFFER_MEMORY = 1 << 2, /* receive budget has been freed */
+    DEFERRED_LOOK_AGAIN =
+        1 << 3, /* nothing but a pass, after which waiters test their conditions */
 };
 
 struct lane {
@@ -25,8 +26,8 @@ struct lane {
     bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
     bool clock_is_stale;
     uint64_t armed_until;
-    unsigned own_chores; /* asked for under the lock */
-    atomic_uint chores;
+    unsigned own_deferred; /* asked for under the lock */
+    atomic_uint deferred;
     uint64_t pass;             /* counts passes; parcels sent within one are batched */
     _Atomic uint64_t progress; /* grows with everything that gets done; readable with no lock */
     atomic_uint transfers;     /* sends and reads under way; readable with no lock */
@@ -42,17 +43,17 @@ struct lane {
     struct list watched;  /* streams that watchdog.c looks at every tick */
     uint64_t next_tick;
 
-    struct rail rails[RAIL_COUNT];
-    atomic_int descriptors[RAIL_SELF]; /* the links', or -1; readable with no lock */
-    uint64_t local_busy_until;         /* a pass */
-    uint64_t fabric_due_at;            /* while the local link is busy */
+    struct endpoint endpoints[TRANSPORTS];
+    atomic_int descriptors[TRANSPORT_SELF]; /* the links', or -1; readable with no lock */
+    uint64_t local_busy_until;              /* a pass */
+    uint64_t fabric_due_at;                 /* while the local link is busy */
     struct cache cache;
     struct ids sends;
     struct calls calls;
     struct budget send_budgets[ACCOUNTS], receive_budget;
     size_t window_growth; /* receive budget left for widening windows */
     struct list streams;
-    struct list kept; /* arrivals that the user has handles to */
+    struct list kept; /* receives that the user has handles to */
     /* Held: a peer whose end, with parcels unhandled, no flush has reported. */
     struct peer *unflushed;
     struct counters counters;
@@ -71,7 +72,7 @@ void lane_shut(struct lane *lane);
 void lane_destroy(struct lane *lane);
 
 /* Gives the lane its fabric or local link, which it owns even if this fails. */
-int lane_add_link(struct lane *lane, int rail, struct link *link, parcel_error *error);
+int lane_add_link(struct lane *lane, int transport, struct link *link, parcel_error *error);
 
 /* One pass: polls the links, runs callbacks, and sends what is due. It leaves the lock while user
  * code runs. Returns whether anything got done. */
@@ -87,7 +88,7 @@ void lane_push(struct lane *lane);
 bool lane_arm(struct lane *lane, struct rest *rest);
 
 /* Takes no lock. */
-void lanes_assign(struct engine *engine, enum chore chore);
+void lanes_defer(struct engine *engine, enum deferred_work work);
 void lane_wake_if_needed(struct lane *lane);
 
 /* Whether this thread is inside one of the user's callbacks, for any port. */
@@ -115,7 +116,7 @@ static inline uint64_t lane_progress_mark(const struct lane *lane)
     return atomic_load_explicit(&lane->progress, memory_order_acquire);
 }
 
-static inline void lane_note_progress(struct lane *lane)
+static inline void lane_count_progress(struct lane *lane)
 {
     atomic_store_explicit(&lane->progress, lane_progress_mark(lane) + 1, memory_order_release);
 }
@@ -125,7 +126,7 @@ static inline void lane_note_progress(struct lane *lane)
 static inline void lane_nudge_collectives(struct lane *lane)
 {
     if (atomic_load_explicit(&lane->engine->gatherings, memory_order_relaxed) > 0)
-        lane->own_chores |= CHORE_LOOK_AGAIN;
+        lane->own_deferred |= DEFERRED_LOOK_AGAIN;
 }
 
 static inline void lane_count_transfer(struct lane *lane, bool begins)
@@ -144,7 +145,7 @@ static inline void lane_return_from_callback(struct lane *lane)
 {
     inside_callback = false;
     lane_lock(lane);
-    lane_note_progress(lane);
+    lane_count_progress(lane);
 }
 
 static inline void lane_count(struct lane *lane, enum counter counter, uint64_t amount)

@@ -1,4 +1,4 @@
-/* Fills packets with records and notes, and hands them to the link. */
+/* Fills packets with records and control messages, and hands them to the link. */
 #include "engine/outbox.h"
 
 #include "engine/stream.h"
@@ -8,10 +8,11 @@
 
 enum {
     HEADER_SIZE = sizeof(struct wire_header),
-    NOTE_SIZE = sizeof(struct wire_note),
+    CONTROL_SIZE = sizeof(struct wire_control),
     SMALLEST_BATCH = 512,
-    /* Far more than an honest peer can cause: each note answers a send in its backlog. */
-    MAX_WAITING_NOTES = 1 << 22,
+    /* Far more than an honest peer can cause: each control message answers a send in its backlog.
+     */
+    MAX_WAITING_CONTROLS = 1 << 22,
 };
 
 void outbox_init(struct stream *stream)
@@ -20,11 +21,11 @@ void outbox_init(struct stream *stream)
     list_init(&outbox->queue);
     list_init(&outbox->failed);
     outbox->batch_size = SMALLEST_BATCH;
-    outbox->packet_limit = stream->rail->link->traits.packet_size;
-    if (stream->peer->rail == RAIL_FABRIC)
+    outbox->packet_limit = stream->endpoint->link->traits.packet_size;
+    if (stream->peer->transport == TRANSPORT_FABRIC)
         outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
     outbox->direct_limit = min_u64(min_u64(outbox->packet_limit, OUTBOX_DIRECT_SIZE),
-                                   stream->rail->link->traits.inject_size);
+                                   stream->endpoint->link->traits.inject_size);
     outbox->fixed_header = wire_words_of(
         (struct wire_header){.version = WIRE_VERSION,
                              .channel = (uint8_t)stream_number(stream->channel, stream->kind),
@@ -65,14 +66,14 @@ static void packet_destroy(struct packet *packet)
 {
     struct stream *stream = packet->stream;
     list_remove(&packet->in_outbox);
-    if (packet->notes_size > 0) {
-        stream->outbox.sending_notes--;
+    if (packet->controls_size > 0) {
+        stream->outbox.sending_controls--;
         lane_nudge_collectives(stream->lane);
     }
     if (packet->tail_owner)
         sender_tail_left(packet->tail_owner);
-    rail_unpin(stream->rail, packet->pin);
-    backlog_repay(stream, &packet->loan);
+    endpoint_deregister(stream->endpoint, packet->mr);
+    backlog_release(stream, &packet->reservation);
     stream_give_memory(stream, packet->bytes);
     stream_give_memory(stream, packet);
     stream_drop(stream);
@@ -110,7 +111,7 @@ static void packet_ended(struct posted *posted, int status)
     struct packet *packet = container_of(posted, struct packet, posted);
     struct stream *stream = packet->stream;
     if (status < 0)
-        stream_note_link_error(stream, &packet->attempts);
+        stream_count_link_error(stream, &packet->attempts);
     if (status == 0 || !peer_lives(stream->peer)) {
         packet_destroy(packet);
         return;
@@ -120,17 +121,17 @@ static void packet_ended(struct posted *posted, int status)
     stream_retry_later(stream);
 }
 
-/* ---- Headers and notes ---- */
+/* ---- Headers and control messages ---- */
 
 static inline struct wire_header header_for(const struct stream *stream, uint32_t record_count,
-                                            size_t note_count)
+                                            size_t control_count)
 {
     const struct credit *credit = &stream->credit;
-    bool is_numbered = record_count > 0 || note_count > 0;
+    bool is_numbered = record_count > 0 || control_count > 0;
     return (struct wire_header){
         .flags = (stream->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
         .window_log2 = credit->own_window_log2 & 31U,
-        .note_count = (uint8_t)note_count,
+        .control_count = (uint8_t)control_count,
         .sequence = (uint16_t)credit->sent,
         .received = (uint16_t)credit->received,
         .limit = credit->limit_due / WIRE_ALIGNMENT & WIRE_24_BITS,
@@ -138,22 +139,24 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
     };
 }
 
-/* Writes the header, and as many notes as fit after the `size` bytes. Returns how many did. */
+/* Writes the header, and as many control messages as fit after the `size` bytes. Returns how many
+ * did. */
 static inline size_t stamp(const struct stream *stream, unsigned char *bytes, size_t size,
                            size_t capacity, uint32_t record_count)
 {
     const struct outbox *outbox = &stream->outbox;
-    size_t notes = 0;
-    if (unlikely(outbox->note_count > 0) && credit_allows(&stream->credit, 0)) {
-        notes = min_u64(min_u64(outbox->note_count, WIRE_MAX_NOTES), (capacity - size) / NOTE_SIZE);
-        memcpy(bytes + size, outbox->notes + outbox->first_note, notes * NOTE_SIZE);
+    size_t controls = 0;
+    if (unlikely(outbox->control_count > 0) && credit_allows(&stream->credit, 0)) {
+        controls = min_u64(min_u64(outbox->control_count, WIRE_MAX_CONTROLS),
+                           (capacity - size) / CONTROL_SIZE);
+        memcpy(bytes + size, outbox->controls + outbox->first_control, controls * CONTROL_SIZE);
     }
-    wire_write_header(bytes, &outbox->fixed_header, header_for(stream, record_count, notes));
-    return notes;
+    wire_write_header(bytes, &outbox->fixed_header, header_for(stream, record_count, controls));
+    return controls;
 }
 
 /* The link has taken a packet just stamped, so what its header says now counts as said. */
-static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t notes)
+static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t controls)
 {
     struct outbox *outbox = &stream->outbox;
     struct credit *credit = &stream->credit;
@@ -161,51 +164,52 @@ static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t n
     credit->limit_told = credit->limit_due;
     outbox->header_due = false;
     outbox->header_flags = 0;
-    lane_note_progress(stream->lane);
-    if (charge == 0 && notes == 0)
+    lane_count_progress(stream->lane);
+    if (charge == 0 && controls == 0)
         return;
     credit->sent++;
     credit->charged += charge;
-    if (notes > 0) {
+    if (controls > 0) {
         lane_nudge_collectives(stream->lane);
-        outbox->note_count -= notes;
-        outbox->first_note = outbox->note_count > 0 ? outbox->first_note + notes : 0;
+        outbox->control_count -= controls;
+        outbox->first_control = outbox->control_count > 0 ? outbox->first_control + controls : 0;
     }
     if (unlikely(!list_linked(&stream->watchdog.in_lane)))
         watchdog_watch(stream);
 }
 
-bool outbox_promise_note(struct stream *stream)
+bool outbox_reserve_control(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    size_t needed = outbox->note_count + outbox->notes_promised + 1;
-    if (outbox->first_note + needed > outbox->note_capacity) {
-        if (needed > MAX_WAITING_NOTES)
+    size_t needed = outbox->control_count + outbox->controls_reserved + 1;
+    if (outbox->first_control + needed > outbox->control_capacity) {
+        if (needed > MAX_WAITING_CONTROLS)
             return false;
-        size_t capacity = max_u64(2 * needed, outbox->note_capacity);
-        struct wire_note *notes = realloc(outbox->notes, capacity * sizeof *notes);
-        if (!notes)
+        size_t capacity = max_u64(2 * needed, outbox->control_capacity);
+        struct wire_control *controls = realloc(outbox->controls, capacity * sizeof *controls);
+        if (!controls)
             return false;
-        memmove(notes, notes + outbox->first_note, outbox->note_count * sizeof *notes);
-        outbox->notes = notes;
-        outbox->note_capacity = capacity;
-        outbox->first_note = 0;
+        memmove(controls, controls + outbox->first_control,
+                outbox->control_count * sizeof *controls);
+        outbox->controls = controls;
+        outbox->control_capacity = capacity;
+        outbox->first_control = 0;
     }
-    outbox->notes_promised++;
+    outbox->controls_reserved++;
     return true;
 }
 
-void outbox_forgo_note(struct stream *stream)
+void outbox_release_control(struct stream *stream)
 {
-    stream->outbox.notes_promised--;
+    stream->outbox.controls_reserved--;
 }
 
-void outbox_note(struct stream *stream, struct wire_note promised)
+void outbox_send_control(struct stream *stream, struct wire_control reserved)
 {
     struct outbox *outbox = &stream->outbox;
-    assert(outbox->notes_promised > 0);
-    outbox->notes_promised--;
-    outbox->notes[outbox->first_note + outbox->note_count++] = promised;
+    assert(outbox->controls_reserved > 0);
+    outbox->controls_reserved--;
+    outbox->controls[outbox->first_control + outbox->control_count++] = reserved;
     stream_schedule_transmit(stream);
 }
 
@@ -220,7 +224,7 @@ void outbox_signal(struct stream *stream, unsigned flags)
 
 static int inject(struct stream *stream, const unsigned char *bytes, size_t size)
 {
-    struct link *link = stream->rail->link;
+    struct link *link = stream->endpoint->link;
     int status = link->methods->inject(link, stream->address, bytes, size);
     if (likely(status == 0)) {
         lane_count(stream->lane, PACKETS_INJECTED, 1);
@@ -229,39 +233,39 @@ static int inject(struct stream *stream, const unsigned char *bytes, size_t size
     return status;
 }
 
-static int send_with_completion(struct packet *packet, size_t notes_size)
+static int send_with_completion(struct packet *packet, size_t controls_size)
 {
     struct stream *stream = packet->stream;
-    struct link *link = stream->rail->link;
+    struct link *link = stream->endpoint->link;
     bool gathers = packet->tail_owner != NULL;
-    if (!rail_has_room(stream->rail, stream->posted))
+    if (!endpoint_has_room(stream->endpoint, stream->posted))
         return PARCEL_EAGAIN;
-    if (!packet->pin && rail_pin_locally(stream->rail, packet->bytes, packet->capacity, LINK_SOURCE,
-                                         &packet->pin) < 0) {
-        stream_lacks(stream, SHORT_OF_PINS);
+    if (!packet->mr && endpoint_register_local(stream->endpoint, packet->bytes, packet->capacity,
+                                               LINK_SOURCE, &packet->mr) < 0) {
+        stream_lacks(stream, SHORT_OF_MRS);
         return PARCEL_EAGAIN;
     }
     struct link_piece pieces[] = {
-        pin_piece(packet->pin, packet->bytes, packet->size + (gathers ? 0 : notes_size)),
-        packet->tail, pin_piece(packet->pin, packet->bytes + packet->size, notes_size)};
-    size_t count = !gathers ? 1 : notes_size == 0 ? 2 : 3;
+        mr_piece(packet->mr, packet->bytes, packet->size + (gathers ? 0 : controls_size)),
+        packet->tail, mr_piece(packet->mr, packet->bytes + packet->size, controls_size)};
+    size_t count = !gathers ? 1 : controls_size == 0 ? 2 : 3;
     int status = link->methods->send(link, stream->address, pieces, count, &packet->posted.op);
     if (status < 0)
         return status;
-    rail_track(stream->rail, &packet->posted, &stream->posted);
+    endpoint_track(stream->endpoint, &packet->posted, &stream->posted);
     if (packet->record_count > 0)
-        watchdog_note_supply(&stream->watchdog);
+        watchdog_end_shortage(&stream->watchdog);
     lane_count(stream->lane, gathers ? PACKETS_GATHERED : PACKETS_SENT, 1);
     lane_count(stream->lane, gathers ? BYTES_GATHERED : BYTES_SENT,
-               packet->size + packet->tail.size + notes_size);
+               packet->size + packet->tail.size + controls_size);
     return 0;
 }
 
-/* Notes behind a gathered piece would delay it. */
-static size_t end_of_notes(const struct packet *packet)
+/* Control messages behind a gathered piece would delay it. */
+static size_t end_of_controls(const struct packet *packet)
 {
     const struct stream *stream = packet->stream;
-    if (packet->tail_owner && stream->rail->link->traits.has_cheap_packets)
+    if (packet->tail_owner && stream->endpoint->link->traits.has_cheap_packets)
         return packet->size;
     return min_u64(packet->capacity, stream->outbox.packet_limit - packet->tail.size);
 }
@@ -270,19 +274,19 @@ static size_t end_of_notes(const struct packet *packet)
 static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
-    size_t notes =
-        stamp(stream, packet->bytes, packet->size, end_of_notes(packet), packet->record_count);
-    size_t size = packet->size + notes * NOTE_SIZE;
-    bool injects = !packet->tail_owner && size <= stream->rail->link->traits.inject_size;
+    size_t controls =
+        stamp(stream, packet->bytes, packet->size, end_of_controls(packet), packet->record_count);
+    size_t size = packet->size + controls * CONTROL_SIZE;
+    bool injects = !packet->tail_owner && size <= stream->endpoint->link->traits.inject_size;
     int status = injects ? inject(stream, packet->bytes, size)
-                         : send_with_completion(packet, notes * NOTE_SIZE);
+                         : send_with_completion(packet, controls * CONTROL_SIZE);
     if (!stream_link_accepted(stream, status, &stream->outbox.refusals))
         return false;
     packet->sequence = stream->credit.sent;
-    packet->notes_size = (uint32_t)(notes * NOTE_SIZE);
-    take_as_sent(stream, charge_of(packet), notes);
+    packet->controls_size = (uint32_t)(controls * CONTROL_SIZE);
+    take_as_sent(stream, charge_of(packet), controls);
     packet->is_numbered = stream->credit.sent != packet->sequence;
-    stream->outbox.sending_notes += notes > 0;
+    stream->outbox.sending_controls += controls > 0;
     list_remove(&packet->in_outbox);
     if (injects)
         packet_destroy(packet);
@@ -299,7 +303,7 @@ static bool post_failed_again(struct stream *stream)
             packet_destroy(packet);
             continue;
         }
-        if (!stream_link_accepted(stream, send_with_completion(packet, packet->notes_size),
+        if (!stream_link_accepted(stream, send_with_completion(packet, packet->controls_size),
                                   &stream->outbox.refusals))
             return false;
         list_remove(&packet->in_outbox);
@@ -341,14 +345,14 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
     return true;
 }
 
-/* Sends the notes and credit that found no packet of parcels to ride in. */
+/* Sends the control messages and credit that found no packet of parcels to ride in. */
 static void post_control(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    while ((outbox->note_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
-        size_t notes = min_u64(outbox->note_count, WIRE_MAX_NOTES);
-        struct packet *packet =
-            packet_create(stream, min_u64(HEADER_SIZE + notes * NOTE_SIZE, outbox->packet_limit));
+    while ((outbox->control_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
+        size_t controls = min_u64(outbox->control_count, WIRE_MAX_CONTROLS);
+        struct packet *packet = packet_create(
+            stream, min_u64(HEADER_SIZE + controls * CONTROL_SIZE, outbox->packet_limit));
         if (!packet) {
             stream_lacks(stream, SHORT_OF_MEMORY);
             return;
@@ -358,7 +362,7 @@ static void post_control(struct stream *stream)
             return;
         }
     }
-    if (outbox->note_count == 0 && list_empty(&outbox->queue))
+    if (outbox->control_count == 0 && list_empty(&outbox->queue))
         outbox->lacks_credit = false;
 }
 
@@ -391,7 +395,7 @@ bool outbox_would_batch(const struct stream *stream, size_t record_size,
                         enum outbox_urgency urgency)
 {
     return !leaves_at_once(stream, urgency) &&
-           HEADER_SIZE + 2 * record_size <= stream->rail->link->traits.batch_size;
+           HEADER_SIZE + 2 * record_size <= stream->endpoint->link->traits.batch_size;
 }
 
 bool outbox_may_inject(const struct stream *stream, size_t record_size, enum outbox_urgency urgency)
@@ -405,10 +409,10 @@ bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_si
 {
     struct outbox *outbox = &stream->outbox;
     size_t size = HEADER_SIZE + record_size;
-    size_t notes = stamp(stream, bytes, size, stream->outbox.direct_limit, 1);
-    if (inject(stream, bytes, size + notes * NOTE_SIZE) < 0)
+    size_t controls = stamp(stream, bytes, size, stream->outbox.direct_limit, 1);
+    if (inject(stream, bytes, size + controls * CONTROL_SIZE) < 0)
         return false;
-    take_as_sent(stream, wire_charge((uint32_t)record_size, 1), notes);
+    take_as_sent(stream, wire_charge((uint32_t)record_size, 1), controls);
     outbox->busy_pass = stream->lane->pass;
     outbox->parcels++;
     return true;
@@ -426,7 +430,7 @@ static size_t next_capacity(struct stream *stream, size_t record_size)
     size_t needed = pool_block_size(HEADER_SIZE + record_size);
     size_t wanted = 0;
     if (stream->lane->engine->options.batching) {
-        if (outbox->open && outbox->batch_size < stream->rail->link->traits.batch_size)
+        if (outbox->open && outbox->batch_size < stream->endpoint->link->traits.batch_size)
             outbox->batch_size *= 2;
         wanted = min_u64(outbox->batch_size, stream->credit.window / CREDIT_PARTS);
     }
@@ -441,7 +445,7 @@ static uint32_t charge_left(const struct stream *stream, const struct packet *pa
 }
 
 int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
-                   const struct loan *admitted, unsigned char **record)
+                   const struct reservation *admitted, unsigned char **record)
 {
     struct outbox *outbox = &stream->outbox;
     struct packet *packet = outbox->open;
@@ -450,17 +454,17 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
         wire_charge((uint32_t)record_size, 1) > charge_left(stream, packet)) {
         size_t capacity = next_capacity(stream, written);
         size_t cost = cost_of(capacity);
-        struct loan loan;
+        struct reservation reservation;
         if (admitted)
-            loan = backlog_extend(stream, admitted, cost);
-        else if (!backlog_admit(stream, cost, &loan))
+            reservation = backlog_extend(stream, admitted, cost);
+        else if (!backlog_admit(stream, cost, &reservation))
             return PARCEL_EAGAIN;
         packet = packet_create(stream, capacity);
         if (!packet) {
-            backlog_repay(stream, &loan);
+            backlog_release(stream, &reservation);
             return PARCEL_ENOMEM;
         }
-        packet->loan = loan;
+        packet->reservation = reservation;
         list_append(&outbox->queue, &packet->in_outbox);
         outbox->open = packet;
         outbox->parcels_before = outbox->parcels;
@@ -506,5 +510,5 @@ void outbox_abandon(struct stream *stream)
 
 void outbox_destroy(struct stream *stream)
 {
-    free(stream->outbox.notes);
+    free(stream->outbox.controls);
 }

@@ -4,10 +4,10 @@
  *                                                            ^  |
  *                                                            +--+ failed: same number, sent again
  *
- * A packet gets its header, its number and any waiting notes only as it is posted. */
+ * A packet gets its header, its number and any waiting control messages only as it is posted. */
 #pragma once
 
-#include "engine/rail.h"
+#include "engine/endpoint.h"
 #include "memory/budget.h"
 #include "wire/layout.h"
 
@@ -16,15 +16,16 @@ struct stream;
 
 struct packet {
     unsigned char *bytes;
-    uint32_t size;       /* so far, with the header */
-    uint32_t notes_size; /* once posted. They follow in `bytes`, but after any tail on the wire */
+    uint32_t size; /* so far, with the header */
+    uint32_t
+        controls_size; /* once posted. They follow in `bytes`, but after any tail on the wire */
     uint32_t capacity;
     uint32_t record_count;
     uint32_t sequence; /* once posted */
     struct list in_outbox;
-    struct loan loan;
+    struct reservation reservation;
     struct stream *stream;
-    struct pin *pin;
+    struct mr *mr;
     struct link_piece tail;  /* sent after `bytes`, from where it lies */
     struct send *tail_owner; /* told when the link is done with it */
     unsigned attempts;
@@ -46,11 +47,11 @@ struct outbox {
     size_t packet_limit, direct_limit;
     struct wire_words fixed_header;
 
-    struct wire_note *notes;
-    size_t first_note, note_count, notes_promised, note_capacity;
-    size_t sending_notes; /* packets with notes that the link has not finished with */
-    bool header_due;      /* a packet must go, even with nothing but a header */
-    uint8_t header_flags; /* for the next one */
+    struct wire_control *controls;
+    size_t first_control, control_count, controls_reserved, control_capacity;
+    size_t sending_controls; /* packets with control messages that the link has not finished with */
+    bool header_due;         /* a packet must go, even with nothing but a header */
+    uint8_t header_flags;    /* for the next one */
     bool lacks_credit;
     unsigned refusals; /* posts in a row that ended in an error */
 };
@@ -82,18 +83,18 @@ bool outbox_may_inject(const struct stream *stream, size_t record_size,
 bool outbox_inject(struct stream *stream, unsigned char *bytes, size_t record_size);
 
 /* Finds room for a record in the open packet or a new one; `written` leaves out its tail.
- * A parcel with an `admitted` loan is not refused. Fails with EAGAIN or ENOMEM. Otherwise
+ * A parcel with an `admitted` reservation is not refused. Fails with EAGAIN or ENOMEM. Otherwise
  * outbox_commit must follow, under the same lock. */
 int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
-                   const struct loan *admitted, unsigned char **record);
+                   const struct reservation *admitted, unsigned char **record);
 /* A `tail` follows the `written` bytes on the wire; `tail_owner` then gets sender_tail_left. */
 void outbox_commit(struct stream *stream, size_t written, const struct link_piece *tail,
                    struct send *tail_owner, enum outbox_urgency urgency);
 
-/* Notes cannot be allowed to fail, so the room for one is promised beforehand. */
-bool outbox_promise_note(struct stream *stream);
-void outbox_note(struct stream *stream, struct wire_note promised);
-void outbox_forgo_note(struct stream *stream);
+/* Control messages cannot be allowed to fail, so the room for one is reserved beforehand. */
+bool outbox_reserve_control(struct stream *stream);
+void outbox_send_control(struct stream *stream, struct wire_control reserved);
+void outbox_release_control(struct stream *stream);
 /* Has a header sent with the next pass, with `flags`. */
 void outbox_signal(struct stream *stream, unsigned flags);
 
@@ -104,9 +105,9 @@ void outbox_pump_full_packets(struct stream *stream);
 /* Whether the next packet would have to wait for credit, or for the link. */
 bool outbox_is_held_up(const struct stream *stream);
 
-static inline bool outbox_has_notes_to_send(const struct outbox *outbox)
+static inline bool outbox_has_controls_to_send(const struct outbox *outbox)
 {
-    return outbox->note_count > 0 || outbox->sending_notes > 0;
+    return outbox->control_count > 0 || outbox->sending_controls > 0;
 }
 
 /* The fast path: accepts a parcel into the open packet, which is already due to leave and must have

@@ -32,36 +32,36 @@ void peers_destroy(struct peers *peers)
 /* ---- Arrivals ---- */
 
 /* It is held once, for the directory. */
-static int peer_from_card(struct engine *engine, bool is_self, const unsigned char *bytes,
-                          size_t size, struct peer **made, parcel_error *error)
+static int peer_from_address(struct engine *engine, bool is_self, const unsigned char *bytes,
+                             size_t size, struct peer **made, parcel_error *error)
 {
-    struct wire_card card;
-    int status = wire_parse_card(bytes, size, &engine->card, &card, error);
+    struct wire_address record;
+    int status = wire_parse_address(bytes, size, &engine->record, &record, error);
     if (status < 0)
         return status;
     const unsigned char *local_names =
-        wire_card_name(bytes + sizeof card, card.lanes).bytes - sizeof(uint16_t);
-    bool is_near = wire_cards_are_near(&card, &engine->card);
-    const unsigned char *names = is_near ? local_names : bytes + sizeof card;
+        wire_address_name(bytes + sizeof record, record.lanes).bytes - sizeof(uint16_t);
+    bool is_near = wire_addresses_are_near(&record, &engine->record);
+    const unsigned char *names = is_near ? local_names : bytes + sizeof record;
     size_t names_size = (size_t)((is_near ? bytes + size : local_names) - names);
     struct peer *peer = *made = malloc(sizeof *peer + names_size);
     if (!peer)
         return fail(error, PARCEL_ENOMEM, "could not be recorded: out of memory");
     *peer = (struct peer){
-        .token = card.incarnation + engine->card.incarnation,
-        .max_parcel = card.max_parcel,
-        .packet_size = card.packet_size,
-        .lanes = card.lanes,
-        .channels = (uint16_t)min_u64(card.channels, engine->card.channels),
-        .first_window_log2 = (uint8_t)card.window_log2,
-        .rail = is_near ? RAIL_LOCAL : RAIL_FABRIC,
+        .token = record.incarnation + engine->record.incarnation,
+        .max_parcel = record.max_parcel,
+        .packet_size = record.packet_size,
+        .lanes = record.lanes,
+        .channels = (uint16_t)min_u64(record.channels, engine->record.channels),
+        .first_window_log2 = (uint8_t)record.window_log2,
+        .transport = is_near ? TRANSPORT_LOCAL : TRANSPORT_FABRIC,
         .holds = 1,
     };
     list_init(&peer->in_news);
     memcpy(peer->names, names, names_size);
     if (is_self)
-        peer->rail = RAIL_SELF;
-    if (peer->rail == RAIL_FABRIC)
+        peer->transport = TRANSPORT_SELF;
+    if (peer->transport == TRANSPORT_FABRIC)
         engine->peers.need_fabric = true;
     return 0;
 }
@@ -81,14 +81,15 @@ static bool grow(struct peers *peers, size_t count)
     return true;
 }
 
-int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char *card, size_t size,
-                    parcel_error *error)
+int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char *record,
+                    size_t size, parcel_error *error)
 {
     struct peer *peer = NULL;
     parcel_error mismatch;
     if (!grow(&engine->peers, engine->ranks))
         return fail_plainly(error, PARCEL_ENOMEM);
-    if (peer_from_card(engine, rank == engine->rank, card, size, &peer, &mismatch) < 0 || !peer)
+    if (peer_from_address(engine, rank == engine->rank, record, size, &peer, &mismatch) < 0 ||
+        !peer)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
     peer->id = rank;
     peer->our_slot = (uint32_t)engine->rank;
@@ -112,12 +113,12 @@ static bool seat(struct peers *peers, struct peer *guest)
     return true;
 }
 
-int peers_admit(struct engine *engine, const unsigned char *card, size_t size, uint64_t token,
+int peers_admit(struct engine *engine, const unsigned char *record, size_t size, uint64_t token,
                 struct peer **guest, parcel_error *error)
 {
     struct peers *peers = &engine->peers;
     struct peer *peer = NULL;
-    int status = peer_from_card(engine, false, card, size, &peer, error);
+    int status = peer_from_address(engine, false, record, size, &peer, error);
     if (!peer)
         return status;
     peer->token = token;
@@ -152,7 +153,7 @@ void peers_welcome(struct engine *engine, struct peer *guest, uint32_t our_slot)
     if (guest->was_announced)
         add_news(&engine->peers, guest, PARCEL_EVENT_PEER_JOINED);
     lock_release(&engine->peers.lock);
-    lanes_assign(engine, CHORE_REVIEW_PEERS);
+    lanes_defer(engine, DEFERRED_REVIEW_PEERS);
 }
 
 void peer_contact(struct engine *engine, struct peer *peer)
@@ -270,7 +271,7 @@ static void end(struct engine *engine, struct peer *peer, const char *reason)
         return;
     if (reason)
         log_line(&engine->log, LOG_LEVEL_WARN, "peer %" PRIu64 " is lost: %s", peer->id, reason);
-    lanes_assign(engine, CHORE_REVIEW_PEERS);
+    lanes_defer(engine, DEFERRED_REVIEW_PEERS);
     if (engine->host->peers_changed)
         engine->host->peers_changed(engine->host);
 }
@@ -315,8 +316,8 @@ void peers_count(struct peers *peers, struct counters *counters)
     lock_acquire(&peers->lock);
     for (size_t slot = 0; slot < peers->slot_count; slot++) {
         const struct peer *peer = peers->slots[slot].peer;
-        if (peer && peer_lives(peer) && peer->rail != RAIL_SELF)
-            counters->of[peer->rail == RAIL_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
+        if (peer && peer_lives(peer) && peer->transport != TRANSPORT_SELF)
+            counters->of[peer->transport == TRANSPORT_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
     }
     lock_release(&peers->lock);
     counters->of[GUESTS] = atomic_load(&peers->guest_count);

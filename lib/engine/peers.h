@@ -24,7 +24,7 @@ struct peer {
     uint32_t packet_size;
     uint16_t lanes, channels;
     uint8_t first_window_log2; /* the credit that we start with */
-    uint8_t rail;
+    uint8_t transport;
     bool has_left; /* of its own accord, or ours; this and `reason` are written before `status` */
     uint8_t news;  /* a bit for each parcel_event_kind still to announce; under the lock */
     atomic_uint holds; /* a guest is freed, and its slot reused, when the last goes */
@@ -36,7 +36,7 @@ struct peer {
     atomic_bool was_contacted;
     bool was_announced, is_being_announced;
     _Atomic uint64_t polling_lanes;
-    unsigned char names[]; /* from its card: those for our rail */
+    unsigned char names[]; /* from its address record: those for our endpoint */
 };
 
 struct peer_slot {
@@ -60,12 +60,12 @@ struct peers {
 void peers_init(struct peers *peers);
 void peers_destroy(struct peers *peers);
 
-/* Adds a rank of the job, this one included, from its card. */
-int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char *card, size_t size,
-                    parcel_error *error);
+/* Adds a rank of the job, this one included, from its address record. */
+int peers_introduce(struct engine *engine, parcel_peer rank, const unsigned char *record,
+                    size_t size, parcel_error *error);
 /* Adds a guest, held for the caller. Nothing may be sent to it until peers_welcome. A mismatch
  * fails with EJOB, and a sentence that lacks its subject. */
-int peers_admit(struct engine *engine, const unsigned char *card, size_t size, uint64_t token,
+int peers_admit(struct engine *engine, const unsigned char *record, size_t size, uint64_t token,
                 struct peer **guest, parcel_error *error);
 void peers_welcome(struct engine *engine, struct peer *guest, uint32_t our_slot);
 

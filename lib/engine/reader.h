@@ -1,8 +1,8 @@
 /* Reads what a peer left in its own memory, in pieces that the link can take.
  *
  * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
- * reads then. So bytes count only once a later read has found the sender's seal unbroken. One such
- * read vouches for every fetch before it. */
+ * reads then. So bytes count only once a later read has found the sender's validity word unbroken.
+ * One such read vouches for every fetch before it. */
 #pragma once
 
 #include "base/list.h"
@@ -12,7 +12,7 @@ struct stream;
 
 struct range {
     unsigned char *into;
-    struct wire_extent from; /* never empty */
+    struct wire_iov from; /* never empty */
 };
 
 struct fetch {
@@ -25,7 +25,7 @@ struct fetch {
 
     struct list in_reader;
     size_t reads; /* in flight */
-    uint64_t seal_needed;
+    uint64_t check_needed;
 };
 
 /* Parcels that are holding up their stream go ahead of the chunks that handlers asked for. */
@@ -37,8 +37,8 @@ struct reader {
     struct list failed;  /* reads to post again */
     size_t reads, bytes; /* in flight */
     size_t piece_size;
-    struct wire_seal seal;
-    uint64_t seals_wanted, seals_posted, seals_confirmed;
+    struct wire_validity validity;
+    uint64_t checks_wanted, checks_posted, checks_passed;
     unsigned refusals;
 };
 

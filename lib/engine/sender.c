@@ -7,20 +7,20 @@
 #include "engine/stream.h"
 #include "wire/layout.h"
 
-enum { AWAITS_NOTE = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
+enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
 
 /* One block: this struct, and then the three arrays. */
 struct send {
     struct completion completion;
     struct list in_stream;
     unsigned awaits;
-    uint64_t id; /* while it awaits a note */
-    struct loan loan;
-    unsigned char *staging; /* a spilled manifest, then copies of pieces that were not lent */
-    struct wire_extent *remote;
-    struct pin **pins;
+    uint64_t id; /* while it awaits a control message */
+    struct reservation reservation;
+    unsigned char *staging; /* a spilled iov list, then copies of pieces that were not lent */
+    struct wire_iov *remote;
+    struct mr **mrs;
     void **given; /* pool blocks to free at the end */
-    size_t pin_count, given_count;
+    size_t mr_count, given_count;
 };
 
 void sender_init(struct sender *sender)
@@ -30,10 +30,10 @@ void sender_init(struct sender *sender)
 
 /* ---- The end of a send ---- */
 
-static void unpin_all(struct send *send)
+static void deregister_all(struct send *send)
 {
-    while (send->pin_count > 0)
-        rail_unpin(send->completion.stream->rail, send->pins[--send->pin_count]);
+    while (send->mr_count > 0)
+        endpoint_deregister(send->completion.stream->endpoint, send->mrs[--send->mr_count]);
 }
 
 static void release_resources(struct send *send)
@@ -41,13 +41,13 @@ static void release_resources(struct send *send)
     struct stream *stream = send->completion.stream;
     if (send->id)
         ids_remove(&stream->lane->sends, send->id);
-    unpin_all(send);
+    deregister_all(send);
     for (size_t i = 0; i < send->given_count; i++)
         stream_give_memory(stream, send->given[i]);
     stream_give_memory(stream, send->staging);
     if (list_linked(&send->in_stream)) /* it was accepted */
-        stream->backlog.lacks_pins = false;
-    backlog_repay(stream, &send->loan);
+        stream->backlog.lacks_mrs = false;
+    backlog_release(stream, &send->reservation);
     list_remove(&send->in_stream);
     lane_count_transfer(stream->lane, false);
 }
@@ -56,7 +56,7 @@ static void release_resources(struct send *send)
 static void stop_awaiting(struct send *send, unsigned what, int status)
 {
     send->awaits &= ~what;
-    if (!(send->awaits & AWAITS_NOTE))
+    if (!(send->awaits & AWAITS_ACK))
         completion_settle(&send->completion, status);
     if (send->awaits == 0) {
         release_resources(send);
@@ -69,18 +69,18 @@ void sender_tail_left(struct send *send)
     stop_awaiting(send, AWAITS_TAIL, 0);
 }
 
-bool sender_take_note(struct stream *stream, const struct wire_note *note)
+bool sender_take_ack(struct stream *stream, const struct wire_control *control)
 {
-    bool bounced = note->kind == WIRE_NOTE_NO_ACTION;
-    struct send *send = ids_find(&stream->lane->sends, note->a);
-    bool matches = send && send->completion.stream == stream && send->awaits & AWAITS_NOTE;
-    if (!matches && !(bounced && note->a == 0))
+    bool unhandled = control->kind == WIRE_CONTROL_NO_ACTION;
+    struct send *send = ids_find(&stream->lane->sends, control->a);
+    bool matches = send && send->completion.stream == stream && send->awaits & AWAITS_ACK;
+    if (!matches && !(unhandled && control->a == 0))
         return false;
-    if (bounced)
-        flush_note_bounce(stream, (parcel_action)note->b,
-                          note->c || (send && send->completion.callbacks.done));
+    if (unhandled)
+        flush_count_unhandled(stream, (parcel_action)control->b,
+                              control->c || (send && send->completion.callbacks.done));
     if (send)
-        stop_awaiting(send, AWAITS_NOTE, bounced ? PARCEL_ENOACTION : 0);
+        stop_awaiting(send, AWAITS_ACK, unhandled ? PARCEL_ENOACTION : 0);
     return true;
 }
 
@@ -104,15 +104,15 @@ static void fence_ended(struct posted *fence, int status)
 static void post_fence(struct stream *stream)
 {
     static unsigned char nothing;
-    struct link *link = stream->rail->link;
-    stream->rail->has_stale_reads = true;
+    struct link *link = stream->endpoint->link;
+    stream->endpoint->has_stale_reads = true;
     list_each (node, &stream->sender.sends)
-        unpin_all(send_at(node));
+        deregister_all(send_at(node));
     stream->sender.fence.ended = fence_ended;
     if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1,
                             &stream->sender.fence.op) < 0)
         return;
-    rail_track(stream->rail, &stream->sender.fence, &stream->posted);
+    endpoint_track(stream->endpoint, &stream->sender.fence, &stream->posted);
     stream_hold(stream);
     list_each (node, &stream->sender.sends)
         send_at(node)->awaits |= AWAITS_FENCE;
@@ -122,77 +122,77 @@ void sender_abandon(struct stream *stream)
 {
     struct sender *sender = &stream->sender;
     /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
-    if (sender->seal_word)
-        atomic_store((_Atomic uint64_t *)sender->seal_word, 0);
+    if (sender->validity_word)
+        atomic_store((_Atomic uint64_t *)sender->validity_word, 0);
     atomic_thread_fence(memory_order_seq_cst);
-    if (sender->seal_word && !list_empty(&sender->sends) &&
-        stream->rail->link->traits.streams_reads)
+    if (sender->validity_word && !list_empty(&sender->sends) &&
+        stream->endpoint->link->traits.streams_reads)
         post_fence(stream);
     list_each (node, &sender->sends)
-        stop_awaiting(send_at(node), AWAITS_NOTE, stream->peer->status);
+        stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
 }
 
 void sender_destroy(struct stream *stream)
 {
-    rail_unpin(stream->rail, stream->sender.seal_pin);
-    stream_give_memory(stream, stream->sender.seal_word);
+    endpoint_deregister(stream->endpoint, stream->sender.validity_mr);
+    stream_give_memory(stream, stream->sender.validity_word);
 }
 
 /* ---- Arranging for the pieces that stay behind ---- */
 
-static int make_seal(struct stream *stream)
+static int make_validity_word(struct stream *stream)
 {
     struct sender *sender = &stream->sender;
-    if (sender->seal_word)
+    if (sender->validity_word)
         return 0;
-    void *word = stream_take_memory(stream, sizeof sender->seal.value);
+    void *word = stream_take_memory(stream, sizeof sender->validity.value);
     if (!word)
-        return fail_plainly(&stream->rail->link->trouble, PARCEL_ENOMEM);
-    int status =
-        rail_pin(stream->rail, word, sizeof sender->seal.value, LINK_SOURCE, &sender->seal_pin);
+        return fail_plainly(&stream->endpoint->link->trouble, PARCEL_ENOMEM);
+    int status = endpoint_register(stream->endpoint, word, sizeof sender->validity.value,
+                                   LINK_SOURCE, &sender->validity_mr);
     if (status < 0) {
         stream_give_memory(stream, word);
         return status;
     }
     uint64_t unique = hash_pair(stream->peer->token, stream_number(stream->channel, stream->kind));
-    sender->seal = (struct wire_seal){pin_address(sender->seal_pin, word),
-                                      pin_key(sender->seal_pin), unique | 1};
-    sender->seal_word = memcpy(word, &sender->seal.value, sizeof sender->seal.value);
+    sender->validity = (struct wire_validity){mr_address(sender->validity_mr, word),
+                                              mr_key(sender->validity_mr), unique | 1};
+    sender->validity_word = memcpy(word, &sender->validity.value, sizeof sender->validity.value);
     return 0;
 }
 
 static size_t staging_size(const parcel_message *message, const struct wire_plan *plan)
 {
-    return (plan->flags & WIRE_SPILLED ? plan->manifest_size : 0) +
+    return (plan->flags & WIRE_SPILLED ? plan->iov_list_size : 0) +
            (lends_buffers(message) ? 0 : plan->remainder.body + plan->remainder.chunks);
 }
 
-static struct wire_extent extent_of(const struct pin *pin, const void *data, size_t size)
+static struct wire_iov iov_of(const struct mr *mr, const void *data, size_t size)
 {
-    return (struct wire_extent){size, pin_address(pin, data), pin_key(pin)};
+    return (struct wire_iov){size, mr_address(mr, data), mr_key(mr)};
 }
 
-static int add_pin(struct send *send, const void *data, size_t size)
+static int add_mr(struct send *send, const void *data, size_t size)
 {
-    int status = rail_pin(send->completion.stream->rail, data, size, LINK_SOURCE,
-                          &send->pins[send->pin_count]);
-    send->pin_count += status == 0;
+    int status = endpoint_register(send->completion.stream->endpoint, data, size, LINK_SOURCE,
+                                   &send->mrs[send->mr_count]);
+    send->mr_count += status == 0;
     return status;
 }
 
-/* The staging block's pin, if there is one, comes first. */
+/* The staging block's registration, if there is one, comes first. */
 static int expose(struct send *send, const parcel_message *message, const struct wire_plan *plan)
 {
-    int status = make_seal(send->completion.stream);
+    int status = make_validity_word(send->completion.stream);
     if (status == 0 && send->staging)
-        status = add_pin(send, send->staging, staging_size(message, plan));
-    struct wire_extent *extent = send->remote;
+        status = add_mr(send, send->staging, staging_size(message, plan));
+    struct wire_iov *iov = send->remote;
     for (size_t piece = 0; status == 0 && lends_buffers(message) && piece <= message->chunk_count;
          piece++) {
         parcel_chunk bytes = wire_piece(message, piece);
-        if (!wire_piece_rides(plan, piece, bytes.size) &&
-            (status = add_pin(send, bytes.data, bytes.size)) == 0)
-            *extent++ = extent_of(send->pins[send->pin_count - 1], bytes.data, bytes.size);
+        if (!wire_piece_is_eager(plan, piece, bytes.size) &&
+            (status = add_mr(send, bytes.data, bytes.size)) == 0)
+            *iov++ = iov_of(send->mrs[send->mr_count - 1], bytes.data, bytes.size);
     }
     return status;
 }
@@ -201,18 +201,18 @@ static int expose(struct send *send, const parcel_message *message, const struct
 static void fill_staging(struct send *send, const parcel_message *message,
                          const struct wire_plan *plan)
 {
-    unsigned char *at = send->staging + (plan->flags & WIRE_SPILLED ? plan->manifest_size : 0);
-    struct wire_extent *extent = send->remote;
+    unsigned char *at = send->staging + (plan->flags & WIRE_SPILLED ? plan->iov_list_size : 0);
+    struct wire_iov *iov = send->remote;
     for (size_t piece = 0; !lends_buffers(message) && piece <= message->chunk_count; piece++) {
         parcel_chunk bytes = wire_piece(message, piece);
-        if (wire_piece_rides(plan, piece, bytes.size))
+        if (wire_piece_is_eager(plan, piece, bytes.size))
             continue;
         memcpy(at, bytes.data, bytes.size);
-        *extent++ = extent_of(send->pins[0], at, bytes.size);
+        *iov++ = iov_of(send->mrs[0], at, bytes.size);
         at += round_up(bytes.size, WIRE_ALIGNMENT);
     }
     if (plan->flags & WIRE_SPILLED)
-        wire_write_manifest(send->staging, plan, message, send->remote);
+        wire_write_iov_list(send->staging, plan, message, send->remote);
 }
 
 /* ---- Accepting a parcel ---- */
@@ -220,29 +220,29 @@ static void fill_staging(struct send *send, const parcel_message *message,
 static int send_create(struct stream *stream, const parcel_message *message,
                        const struct wire_plan *plan, struct send **created)
 {
-    size_t pins = plan->remote_count + 2; /* and the staging block's, and the tail's */
+    size_t mrs = plan->remote_count + 2; /* and the staging block's, and the tail's */
     size_t given = message->flags & PARCEL_GIVE ? 1 + message->chunk_count : 0;
-    size_t size = sizeof(struct send) + plan->remote_count * sizeof(struct wire_extent) +
-                  (pins + given) * sizeof(void *);
+    size_t size = sizeof(struct send) + plan->remote_count * sizeof(struct wire_iov) +
+                  (mrs + given) * sizeof(void *);
     size_t staging = staging_size(message, plan);
-    struct loan loan;
+    struct reservation reservation;
     if (!backlog_admit(stream, pool_block_size(size) + (staging ? pool_block_size(staging) : 0),
-                       &loan))
+                       &reservation))
         return PARCEL_EAGAIN;
     struct send *send = stream_take_memory(stream, size);
     if (!send) {
-        backlog_repay(stream, &loan);
+        backlog_release(stream, &reservation);
         return PARCEL_ENOMEM;
     }
-    *send = (struct send){.loan = loan, .remote = (void *)(send + 1)};
-    send->pins = (void *)(send->remote + plan->remote_count);
-    send->given = (void *)(send->pins + pins);
+    *send = (struct send){.reservation = reservation, .remote = (void *)(send + 1)};
+    send->mrs = (void *)(send->remote + plan->remote_count);
+    send->given = (void *)(send->mrs + mrs);
     list_init(&send->in_stream);
     lane_count_transfer(stream->lane, true);
     /* The user's callbacks are added on acceptance, so that a refusal runs none. */
     completion_begin(&send->completion, stream, OPERATION_SEND, message->action);
     *created = send;
-    if (needs_note(message, plan) && (send->id = ids_add(&stream->lane->sends, send)) == 0)
+    if (needs_ack(message, plan) && (send->id = ids_add(&stream->lane->sends, send)) == 0)
         return PARCEL_ENOMEM;
     if (staging && (send->staging = stream_take_memory(stream, staging)) == NULL)
         return PARCEL_ENOMEM;
@@ -250,12 +250,12 @@ static int send_create(struct stream *stream, const parcel_message *message,
 }
 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
-static int explain_pin_refusal(struct stream *stream, int status, parcel_error *error)
+static int explain_mr_refusal(struct stream *stream, int status, parcel_error *error)
 {
     if (status != PARCEL_ENOMEM || list_empty(&stream->sender.sends) ||
         stream->kind == STREAM_REPLIES)
-        return fail(error, status, "%s", stream->rail->link->trouble.text);
-    backlog_await_pins(stream);
+        return fail(error, status, "%s", stream->endpoint->link->trouble.text);
+    backlog_await_mrs(stream);
     return PARCEL_EAGAIN;
 }
 
@@ -267,7 +267,7 @@ static int prepare(struct send *send, const parcel_message *message, const struc
         return 0;
     int status = expose(send, message, plan);
     if (status < 0)
-        return explain_pin_refusal(stream, status, error);
+        return explain_mr_refusal(stream, status, error);
     if (!send->staging)
         return 0;
     lane_unlock(stream->lane);
@@ -284,28 +284,29 @@ static int enqueue(struct send *send, const parcel_message *message, uint64_t ca
     struct link_piece tail = {0};
     if (plan->gathered != WIRE_NO_PIECE) {
         parcel_chunk bytes = wire_piece(message, plan->gathered);
-        struct pin **pin = &send->pins[send->pin_count];
-        if (rail_pin_locally(stream->rail, bytes.data, bytes.size, LINK_SOURCE, pin) == 0) {
-            tail = pin_piece(*pin, bytes.data, bytes.size);
-            send->pin_count++;
+        struct mr **mr = &send->mrs[send->mr_count];
+        if (endpoint_register_local(stream->endpoint, bytes.data, bytes.size, LINK_SOURCE, mr) ==
+            0) {
+            tail = mr_piece(*mr, bytes.data, bytes.size);
+            send->mr_count++;
         } else {
             plan->gathered = WIRE_NO_PIECE;
         }
     }
     unsigned char *record = NULL;
     int status = outbox_reserve(stream, plan->record_size, plan->record_size - tail.size,
-                                &send->loan, &record);
+                                &send->reservation, &record);
     if (status < 0)
         return status;
 
     struct wire_arrangement arranged = {
-        .tags = {send->id, call}, .seal = stream->sender.seal, .remote = send->remote};
+        .tags = {send->id, call}, .validity = stream->sender.validity, .remote = send->remote};
     if (plan->flags & WIRE_SPILLED)
-        arranged.manifest = extent_of(send->pins[0], send->staging, plan->manifest_size);
+        arranged.iov_list = iov_of(send->mrs[0], send->staging, plan->iov_list_size);
     size_t written = wire_write_record(record, plan, message, &arranged);
     for (size_t piece = 0; message->flags & PARCEL_GIVE && piece <= message->chunk_count; piece++)
         send->given[send->given_count++] = wire_piece(message, piece).data;
-    send->awaits = (send->id ? AWAITS_NOTE : 0U) | (tail.size ? AWAITS_TAIL : 0U);
+    send->awaits = (send->id ? AWAITS_ACK : 0U) | (tail.size ? AWAITS_TAIL : 0U);
     send->completion.callbacks = message->completion;
     if (engine->options.timing)
         send->completion.started = engine->host->now(engine->host);

@@ -2,7 +2,7 @@
  *
  * Such a send waits for up to three things, which may come in any order:
  *
- *   AWAITS_NOTE   the receiver's word that it has the parcel, and has read what it wants
+ *   AWAITS_ACK   the receiver's word that it has the parcel, and has read what it wants
  *   AWAITS_TAIL   the link's completion, if the packet takes a piece from where it lies
  *   AWAITS_FENCE  only if the peer has ended: a sign that the link has stopped serving its reads
  *
@@ -21,19 +21,20 @@ struct stream;
 
 struct sender {
     struct list sends;
-    /* Made for the first parcel that is read remotely, and broken when the peer is buried. */
-    void *seal_word;
-    struct pin *seal_pin;
-    struct wire_seal seal;
+    /* Made for the first parcel that is read remotely, and broken when the peer is torn down. */
+    void *validity_word;
+    struct mr *validity_mr;
+    struct wire_validity validity;
     struct posted fence;
 };
 
 void sender_init(struct sender *sender);
-/* Accepts or refuses a parcel that lends its buffers or needs a note. It may leave the lock. */
+/* Accepts or refuses a parcel that lends its buffers or needs a control message. It may leave the
+ * lock. */
 int sender_follow(struct stream *stream, const parcel_message *message, uint64_t call,
                   struct wire_plan *plan, parcel_error *error);
-/* A WIRE_NOTE_DONE or WIRE_NOTE_NO_ACTION has come. False if it matches no send. */
-bool sender_take_note(struct stream *stream, const struct wire_note *note);
+/* A WIRE_CONTROL_ACK or WIRE_CONTROL_NO_ACTION has come. False if it matches no send. */
+bool sender_take_ack(struct stream *stream, const struct wire_control *control);
 void sender_tail_left(struct send *send);
 void sender_abandon(struct stream *stream);
 void sender_destroy(struct stream *stream);
@@ -43,7 +44,7 @@ static inline bool lends_buffers(const parcel_message *message)
     return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
 }
 
-static inline bool needs_note(const parcel_message *message, const struct wire_plan *plan)
+static inline bool needs_ack(const parcel_message *message, const struct wire_plan *plan)
 {
     return completion_is_wanted(&message->completion) || plan->remote_count > 0 ||
            plan->flags & WIRE_SPILLED;

@@ -56,9 +56,9 @@ static void init(struct stream *stream)
  * old connection, which a stale read may yet tear down with our packets in it. */
 static bool is_path_in_doubt(const struct stream *stream, const struct route *route)
 {
-    if (stream->rail->has_stale_reads && peer_is_guest(stream->peer))
+    if (stream->endpoint->has_stale_reads && peer_is_guest(stream->peer))
         return true;
-    if (!stream->rail->link->traits.loses_first_packets)
+    if (!stream->endpoint->link->traits.loses_first_packets)
         return false;
     for (size_t number = 0; number < route->stream_count; number++)
         if (route->streams[number] && route->streams[number]->credit.packet_window > 0 &&
@@ -71,7 +71,7 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
                   struct stream **created, parcel_error *error)
 {
     struct engine *engine = lane->engine;
-    struct rail *rail = &lane->rails[peer->rail];
+    struct endpoint *endpoint = &lane->endpoints[peer->transport];
     assert(biased_lock_seems_held(&lane->lock));
     if (channel >= peer->channels)
         return fail_peer(error, PARCEL_EINVAL, peer->id,
@@ -82,12 +82,17 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
     struct stream *stream = route ? malloc(sizeof *stream) : NULL;
     if (!stream)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *stream = (struct stream){
-        .lane = lane, .peer = peer, .rail = rail, .channel = channel, .kind = kind, .holds = 1};
-    struct wire_name name = wire_card_name(peer->names, channel % peer->lanes);
-    if (rail->link->methods->resolve(rail->link, name.bytes, name.size, &stream->address) < 0) {
+    *stream = (struct stream){.lane = lane,
+                              .peer = peer,
+                              .endpoint = endpoint,
+                              .channel = channel,
+                              .kind = kind,
+                              .holds = 1};
+    struct wire_name name = wire_address_name(peer->names, channel % peer->lanes);
+    if (endpoint->link->methods->resolve(endpoint->link, name.bytes, name.size, &stream->address) <
+        0) {
         free(stream);
-        peer_fail(engine, peer, "%s", rail->link->trouble.text);
+        peer_fail(engine, peer, "%s", endpoint->link->trouble.text);
         return peer_explain_status(engine, peer, error);
     }
     init(stream);
@@ -128,17 +133,17 @@ void stream_destroy(struct stream *stream)
     credit_destroy(stream);
     outbox_destroy(stream);
     sender_destroy(stream);
-    if (!stream->rail->closed && stream->rail->link->methods->forget)
-        stream->rail->link->methods->forget(stream->rail->link, stream->address);
+    if (!stream->endpoint->closed && stream->endpoint->link->methods->forget)
+        stream->endpoint->link->methods->forget(stream->endpoint->link, stream->address);
     peer_drop(stream->lane->engine, stream->peer);
     free(stream);
 }
 
 /* Operations that a link still holds, and kept parcels, end later and hold the stream till then. */
-static void bury(struct stream *stream)
+static void tear_down(struct stream *stream)
 {
-    struct link *link = stream->rail->link;
-    stream->buried = true;
+    struct link *link = stream->endpoint->link;
+    stream->is_torn_down = true;
     if (link->methods->abandon)
         link->methods->abandon(link, stream->address);
     flush_abandon(stream);
@@ -152,7 +157,7 @@ static void bury(struct stream *stream)
     stream_drop(stream);
 }
 
-void streams_bury_lost(struct lane *lane)
+void streams_tear_down_lost(struct lane *lane)
 {
     assert(biased_lock_seems_held(&lane->lock));
     for (size_t slot = 0; slot < lane->route_count; slot++) {
@@ -162,7 +167,7 @@ void streams_bury_lost(struct lane *lane)
         lane->routes[slot] = NULL;
         for (size_t number = 0; number < route->stream_count; number++)
             if (route->streams[number])
-                bury(route->streams[number]);
+                tear_down(route->streams[number]);
         peer_drop(lane->engine, route->peer);
         free(route);
     }
@@ -174,10 +179,10 @@ void stream_reject(struct stream *stream, const char *offence)
     peer_fail(stream->lane->engine, stream->peer, "it sent %s", offence);
 }
 
-void stream_note_link_error(struct stream *stream, unsigned *errors)
+void stream_count_link_error(struct stream *stream, unsigned *errors)
 {
-    if (peer_lives(stream->peer) && ++*errors == RAIL_ATTEMPTS)
-        peer_fail(stream->lane->engine, stream->peer, "%s", stream->rail->link->trouble.text);
+    if (peer_lives(stream->peer) && ++*errors == LINK_ATTEMPTS)
+        peer_fail(stream->lane->engine, stream->peer, "%s", stream->endpoint->link->trouble.text);
 }
 
 bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
@@ -188,7 +193,7 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
     }
     lane_count(stream->lane, status == PARCEL_EAGAIN ? STALLS_LINK : RETRIES, 1);
     if (status != PARCEL_EAGAIN)
-        stream_note_link_error(stream, refusals);
+        stream_count_link_error(stream, refusals);
     watchdog_watch(stream);
     stream_retry_later(stream);
     return false;

@@ -4,12 +4,12 @@
 
 #include "engine/backlog.h"
 #include "engine/credit.h"
+#include "engine/dispatch.h"
 #include "engine/flush.h"
 #include "engine/inbox.h"
 #include "engine/lane.h"
 #include "engine/outbox.h"
 #include "engine/reader.h"
-#include "engine/receiver.h"
 #include "engine/sender.h"
 #include "engine/watchdog.h"
 
@@ -19,13 +19,13 @@ enum stream_kind { STREAM_PARCELS, STREAM_REPLIES, STREAM_KINDS };
 struct stream {
     struct lane *lane;
     struct peer *peer;
-    struct rail *rail;
+    struct endpoint *endpoint;
     uint64_t address; /* of the peer's lane for this channel */
     uint32_t channel;
     enum stream_kind kind;
-    unsigned holds;  /* by its route until the peer is buried, and by whatever points to it */
+    unsigned holds;  /* by its route until the peer is torn down, and by whatever points to it */
     unsigned posted; /* operations that its link holds */
-    bool buried;
+    bool is_torn_down;
 
     struct outbox outbox;
     struct credit credit;
@@ -60,12 +60,12 @@ int stream_create(struct lane *lane, parcel_peer id, uint32_t channel, enum stre
 int stream_explain_end(const struct stream *stream, parcel_error *error);
 void stream_destroy(struct stream *stream);
 /* Ends the work of every stream whose peer no longer lives. */
-void streams_bury_lost(struct lane *lane);
+void streams_tear_down_lost(struct lane *lane);
 
 /* The peer has broken the protocol; `offence` is a phrase from the parser. */
 void stream_reject(struct stream *stream, const char *offence);
 /* Counts one more of an operation's errors. Too many fail the peer. */
-void stream_note_link_error(struct stream *stream, unsigned *errors);
+void stream_count_link_error(struct stream *stream, unsigned *errors);
 /* Takes a post's status. A refusal is tried again on later passes; `refusals` counts the errors in
  * a row, and too many fail the peer. */
 bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals);

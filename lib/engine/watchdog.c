@@ -26,8 +26,8 @@ static void check_shortage(struct stream *stream)
     if (is_too_long(engine, dog->short_ticks))
         peer_fail(engine, stream->peer, "this port could not serve it for %s: %s",
                   text_of_duration(engine->options.stall_timeout).text,
-                  dog->shortage == SHORT_OF_PINS ? stream->rail->link->trouble.text
-                                                 : "out of memory");
+                  dog->shortage == SHORT_OF_MRS ? stream->endpoint->link->trouble.text
+                                                : "out of memory");
     dog->shortage = SHORT_OF_NOTHING;
 }
 

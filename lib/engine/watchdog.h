@@ -9,7 +9,7 @@
 
 struct stream;
 
-enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_OF_PINS };
+enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_OF_MRS };
 
 struct watchdog {
     struct list in_lane;
@@ -25,7 +25,7 @@ void watchdog_watch(struct stream *stream);
 void watchdog_tick(struct stream *stream);
 
 /* A transfer has got the memory that it needed, so any shortage only slows the stream. */
-static inline void watchdog_note_supply(struct watchdog *watchdog)
+static inline void watchdog_end_shortage(struct watchdog *watchdog)
 {
     watchdog->short_ticks = 0;
 }

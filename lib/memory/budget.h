@@ -16,57 +16,61 @@ struct budget {
 };
 
 /* One stream's part in a budget. */
-struct share {
+struct quota {
     size_t held;
 };
 
-struct loan {
+struct reservation {
     size_t size;
     bool oversize;
     uint8_t account; /* for a lender with several budgets */
 };
 
-enum loan_terms { LOAN_REFUSED, LOAN_FITS, LOAN_OVERSIZE };
+enum reservation_kind { RESERVATION_REFUSED, RESERVATION_FITS, RESERVATION_OVERSIZE };
 
-/* What budget_lend would say now. A share that has reached `most` gets no more. */
-static inline enum loan_terms budget_terms(const struct budget *budget, const struct share *share,
-                                           size_t size, size_t most)
+/* What budget_reserve would say now. A quota that has reached `most` gets no more. */
+static inline enum reservation_kind
+budget_check(const struct budget *budget, const struct quota *quota, size_t size, size_t most)
 {
     size_t left = budget->capacity > budget->used ? budget->capacity - budget->used : 0;
-    if (share->held + size <= left && share->held < most)
-        return LOAN_FITS;
-    bool needs_the_place = share->held == 0 || size > budget->capacity / 2;
-    return needs_the_place && !atomic_load(budget->oversize_taken) ? LOAN_OVERSIZE : LOAN_REFUSED;
+    if (quota->held + size <= left && quota->held < most)
+        return RESERVATION_FITS;
+    bool needs_the_place = quota->held == 0 || size > budget->capacity / 2;
+    return needs_the_place && !atomic_load(budget->oversize_taken) ? RESERVATION_OVERSIZE
+                                                                   : RESERVATION_REFUSED;
 }
 
-/* A loan that is never refused. */
-static inline struct loan budget_overdraw(struct budget *budget, struct share *share, size_t size)
+/* A reservation that is never refused. */
+static inline struct reservation budget_overdraw(struct budget *budget, struct quota *quota,
+                                                 size_t size)
 {
     budget->used += size;
-    share->held += size;
-    return (struct loan){.size = size};
+    quota->held += size;
+    return (struct reservation){.size = size};
 }
 
-static inline bool budget_lend(struct budget *budget, struct share *share, enum loan_terms terms,
-                               size_t size, struct loan *loan)
+static inline bool budget_reserve(struct budget *budget, struct quota *quota,
+                                  enum reservation_kind terms, size_t size,
+                                  struct reservation *reservation)
 {
-    if (terms == LOAN_FITS) {
-        *loan = budget_overdraw(budget, share, size);
+    if (terms == RESERVATION_FITS) {
+        *reservation = budget_overdraw(budget, quota, size);
         return true;
     }
-    if (terms == LOAN_REFUSED || atomic_exchange(budget->oversize_taken, true))
+    if (terms == RESERVATION_REFUSED || atomic_exchange(budget->oversize_taken, true))
         return false;
-    *loan = (struct loan){.size = size, .oversize = true};
+    *reservation = (struct reservation){.size = size, .oversize = true};
     return true;
 }
 
-static inline void budget_repay(struct budget *budget, struct share *share, struct loan *loan)
+static inline void budget_release(struct budget *budget, struct quota *quota,
+                                  struct reservation *reservation)
 {
-    if (loan->oversize) {
+    if (reservation->oversize) {
         atomic_store(budget->oversize_taken, false);
     } else {
-        budget->used -= loan->size;
-        share->held -= loan->size;
+        budget->used -= reservation->size;
+        quota->held -= reservation->size;
     }
-    *loan = (struct loan){0};
+    *reservation = (struct reservation){0};
 }

@@ -6,15 +6,15 @@
 
 #include <inttypes.h>
 
-struct visiting {
+struct connecting {
     const struct engine *engine;
-    const struct visit *visit;
+    const struct connect_request *request;
 };
 
-static bool visit_is_over(void *arg)
+static bool request_is_over(void *arg)
 {
-    const struct visiting *visiting = arg;
-    return visiting->visit->is_over || engine_is_aborted(visiting->engine);
+    const struct connecting *connecting = arg;
+    return connecting->request->is_over || engine_is_aborted(connecting->engine);
 }
 
 int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
@@ -28,17 +28,17 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
     if ((status = port_reach_out(port, &where, error)) < 0 ||
-        (status = tethers_start(&port->tethers, error)) < 0)
+        (status = liveness_start(&port->liveness, error)) < 0)
         return status;
-    struct visit *visit = tethers_begin_visit(&port->tethers, &where);
-    if (!visit)
+    struct connect_request *request = liveness_begin_request(&port->liveness, &where);
+    if (!request)
         return fail_plainly(error, PARCEL_ENOMEM);
-    struct visiting visiting = {&port->engine, visit};
+    struct connecting connecting = {&port->engine, request};
     if (flags & PARCEL_NO_PROGRESS)
-        waiting_aside(&port->waiting, visit_is_over, &visiting, timeout_ms);
+        waiting_aside(&port->waiting, request_is_over, &connecting, timeout_ms);
     else
-        waiting_until(&port->waiting, visit_is_over, &visiting, timeout_ms);
-    status = tethers_collect_visit(&port->tethers, visit, peer, error);
+        waiting_until(&port->waiting, request_is_over, &connecting, timeout_ms);
+    status = liveness_collect_request(&port->liveness, request, peer, error);
     return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
 }
 

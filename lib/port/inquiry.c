@@ -32,8 +32,8 @@ static int describe(const parcel_port *port, const char *name, char *value, size
 {
     if (strcasecmp(name, "fabric") == 0)
         return snprintf(value, size, "%s", port->fabric.summary[0] ? port->fabric.summary : "none");
-    if (strcasecmp(name, "address") == 0 && port->tethers.takes_guests)
-        return snprintf(value, size, "%s", net_print(&port->tethers.address).text);
+    if (strcasecmp(name, "address") == 0 && port->liveness.takes_guests)
+        return snprintf(value, size, "%s", net_print(&port->liveness.address).text);
     return strcasecmp(name, "job") == 0 ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
 }
 

@@ -72,14 +72,14 @@ static int open_fabric(parcel_port *port, const union net_address *own, struct l
     return status;
 }
 
-static void note_sizes(struct options *options, const struct link *link)
+static void show_sizes(struct options *options, const struct link *link)
 {
     options->packet_size = link->traits.packet_size;
     options->read_size = link->traits.read_size;
 }
 
 /* The options now say what is really in use. */
-static void note_links(parcel_port *port)
+static void show_links(parcel_port *port)
 {
     struct options *options = &port->engine.options;
     bool has_both = port_wants_local(&port->asked) && port->fabric.provider[0];
@@ -101,7 +101,7 @@ static int add_local(parcel_port *port, parcel_error *error)
     if (status < 0)
         return status;
     if (!port->job.spans_hosts)
-        note_sizes(&engine->options, links[0]);
+        show_sizes(&engine->options, links[0]);
     return engine_add_local(engine, links, hash_pair(host_place(), geteuid()) | 1, error);
 }
 
@@ -123,9 +123,9 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     if (status < 0)
         return status;
     if (fabric[0]) {
-        note_sizes(options, fabric[0]);
-        port->tethers.can_wedge = fabric[0]->traits.can_wedge;
-        if (fabric[0]->traits.pins_lock_pages && options->pool_max == 0)
+        show_sizes(options, fabric[0]);
+        port->liveness.can_wedge = fabric[0]->traits.can_wedge;
+        if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
             fit_pool_to_locked_memory(options, &engine->log);
     }
     status = engine_open(engine, &setup, error);
@@ -135,7 +135,7 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         status = engine_add_fabric(engine, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
         status = add_local(port, error);
-    note_links(port);
+    show_links(port);
     return status;
 }
 
@@ -146,9 +146,9 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
     int status = open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
     if (status < 0)
         return status;
-    note_links(port);
+    show_links(port);
     status = engine_add_fabric(&port->engine, links, port->fabric.protocol, error);
-    lanes_assign(&port->engine, CHORE_LOOK_AGAIN); /* sleepers must watch its descriptors too */
+    lanes_defer(&port->engine, DEFERRED_LOOK_AGAIN); /* sleepers must watch its descriptors too */
     if (status == 0 && descriptor_add_links(&port->descriptor, &port->waiting) < 0)
         status = fail_errno(error, PARCEL_ESYSTEM, "cannot watch the fabric's descriptors");
     return status < 0 ? status : port_register_regions(port, error);

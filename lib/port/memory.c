@@ -24,8 +24,8 @@ static void register_arena_everywhere(struct engine *engine, const void *block)
 {
     for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
-        for (int rail = 0; rail < RAIL_SELF; rail++)
-            rail_add_arena(&lane->rails[rail], block);
+        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
+            endpoint_add_arena(&lane->endpoints[transport], block);
         lane_unlock(lane);
     }
 }
@@ -78,22 +78,23 @@ static void remove_from_lanes(struct engine *engine, const parcel_region *region
 {
     for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
         lane_lock(lane);
-        for (int rail = 0; rail < RAIL_SELF; rail++)
-            rail_remove_region(&lane->rails[rail], region->base);
+        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
+            endpoint_remove_region(&lane->endpoints[transport], region->base);
         lane_unlock(lane);
     }
 }
 
-static int add_to_lanes(struct engine *engine, int rail, const parcel_region *region,
+static int add_to_lanes(struct engine *engine, int transport, const parcel_region *region,
                         parcel_error *error)
 {
     int status = 0;
     for (unsigned index = 0; status == 0 && index < engine->lane_count; index++) {
         struct lane *lane = &engine->lanes[index];
         lane_lock(lane);
-        status = rail_add_region(&lane->rails[rail], region->base, region->size, region->access);
+        status = endpoint_add_region(&lane->endpoints[transport], region->base, region->size,
+                                     region->access);
         if (status < 0)
-            fail(error, status, "%s", lane->rails[rail].link->trouble.text);
+            fail(error, status, "%s", lane->endpoints[transport].link->trouble.text);
         lane_unlock(lane);
     }
     return status;
@@ -104,7 +105,7 @@ int port_register_regions(parcel_port *port, parcel_error *error)
     int status = 0;
     list_each (node, &port->regions)
         if (status == 0)
-            status = add_to_lanes(&port->engine, RAIL_FABRIC,
+            status = add_to_lanes(&port->engine, TRANSPORT_FABRIC,
                                   container_of(node, parcel_region, in_port), error);
     return status;
 }
@@ -131,8 +132,8 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
                             .size = size,
                             .access = LINK_SOURCE | (flags & PARCEL_READ_ONLY ? 0U : LINK_TARGET)};
     lock_acquire(&port->lock);
-    for (int rail = 0; status == 0 && rail < RAIL_SELF; rail++)
-        status = add_to_lanes(&port->engine, rail, made, error);
+    for (int transport = 0; status == 0 && transport < TRANSPORT_SELF; transport++)
+        status = add_to_lanes(&port->engine, transport, made, error);
     if (status == 0)
         list_append(&port->regions, &made->in_port);
     else if (status != PARCEL_EEXIST) /* an overlap is found first, and may be at the same base */

@@ -21,12 +21,12 @@ static void host_wake(struct engine_host *host)
 
 static void host_contacted(struct engine_host *host, struct peer *rank)
 {
-    tethers_watch_rank(&container_of(host, parcel_port, host)->tethers, (uint32_t)rank->id);
+    liveness_watch_rank(&container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id);
 }
 
 static void host_peers_changed(struct engine_host *host)
 {
-    tethers_review(&container_of(host, parcel_port, host)->tethers);
+    liveness_review(&container_of(host, parcel_port, host)->liveness);
 }
 
 parcel_port *parcel_create(void)
@@ -37,7 +37,7 @@ parcel_port *parcel_create(void)
     *port = (parcel_port){.host = {host_now, host_wake, host_contacted, host_peers_changed}};
     engine_init(&port->engine, &port->host);
     waiting_init(&port->waiting, &port->engine);
-    tethers_init(&port->tethers, &port->engine);
+    liveness_init(&port->liveness, &port->engine);
     list_init(&port->regions);
     options_read_environment(&port->engine.options, NULL); /* start reports what is wrong */
     return port;
@@ -86,7 +86,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (port_is_running(port) && port->engine.options.print_counters)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
-    tethers_close(&port->tethers, leaves_cleanly);
+    liveness_close(&port->liveness, leaves_cleanly);
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);

@@ -3,10 +3,10 @@
 
 #include "boot/job.h"
 #include "engine/engine.h"
+#include "liveness/liveness.h"
 #include "ofi/ofi.h"
 #include "progress/descriptor.h"
 #include "progress/pollers.h"
-#include "tether/tethers.h"
 
 enum port_state { PORT_NEW, PORT_STARTING, PORT_FAILED, PORT_RUNNING, PORT_CLOSING };
 
@@ -18,7 +18,7 @@ struct parcel_port {
     struct engine_host host;
     struct pollers pollers;
     struct descriptor descriptor;
-    struct tethers tethers;
+    struct liveness liveness;
     struct topology topology;
     struct lock store_lock;
     parcel_store *store; /* once asked for */

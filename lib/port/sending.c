@@ -1,6 +1,6 @@
 /* The public sending functions, and waiting for room on top of them. */
 #include "base/error.h"
-#include "engine/posting.h"
+#include "engine/send.h"
 #include "port/port.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* A port's start: it meets its job, opens its links and its listener, and swaps cards. */
+/* A port's start: it meets its job, opens its links and its listener, and swaps address records. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/host.h"
@@ -41,8 +41,8 @@ static int listen_for_guests(parcel_port *port, parcel_error *error)
         return fail(error, PARCEL_EINVAL,
                     "listening at %s would let anyone there run handlers: set access_key",
                     options->listen);
-    port->tethers.takes_guests = true;
-    return tethers_listen(&port->tethers, &address, error);
+    port->liveness.takes_guests = true;
+    return liveness_listen(&port->liveness, &address, error);
 }
 
 /* Beside the fabric if it has an IP address, so that one working network is enough. */
@@ -53,15 +53,15 @@ static int listen_for_ranks(parcel_port *port, parcel_error *error)
     union net_address address = {
         .v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
     if (!port->job.spans_hosts)
-        return tethers_listen(&port->tethers, &address, error) == 0
+        return liveness_listen(&port->liveness, &address, error) == 0
                    ? 0
-                   : tethers_listen(&port->tethers, &loopback6, error);
+                   : liveness_listen(&port->liveness, &loopback6, error);
     address =
         port->fabric.address.any.sa_family != AF_UNSPEC ? port->fabric.address : port->job.address;
     if (address.any.sa_family == AF_UNSPEC)
         return fail(error, PARCEL_EJOB, "the job spans hosts, but no network leads to its store");
     address.v4.sin_port = 0;
-    return tethers_listen(&port->tethers, &address, error);
+    return liveness_listen(&port->liveness, &address, error);
 }
 
 static int check_reach(const parcel_port *port, parcel_error *error)
@@ -71,7 +71,7 @@ static int check_reach(const parcel_port *port, parcel_error *error)
     if (!port->fabric.provider[0] || port->fabric.stays_on_host)
         return fail(error, PARCEL_EJOB, "the job spans hosts, and %s reaches no other host",
                     port->fabric.provider[0] ? port->fabric.summary : "provider local");
-    if (port->tethers.takes_guests && net_is_loopback(&port->tethers.address))
+    if (port->liveness.takes_guests && net_is_loopback(&port->liveness.address))
         return fail(error, PARCEL_EINVAL, "the job spans hosts, so listen cannot be loopback");
     return 0;
 }
@@ -83,31 +83,32 @@ static int prepare(parcel_port *port, parcel_error *error)
     const union net_address *own = job->address.any.sa_family != AF_UNSPEC ? &job->address : NULL;
     int status = topology_load(&port->topology, (unsigned)engine->options.pollers, error);
     if (status == 0)
-        status = tethers_expect_ranks(&port->tethers, job->info.ranks, error);
+        status = liveness_expect_ranks(&port->liveness, job->info.ranks, error);
     if (status == 0 && engine->options.listen[0]) {
         status = listen_for_guests(port, error);
-        own = &port->tethers.address;
+        own = &port->liveness.address;
     }
     if (status < 0 || (status = port_open_links(port, own, error)) < 0 ||
         (status = check_reach(port, error)) < 0)
         return status;
     topology_place_memory(&port->topology, engine->pool->base, engine->pool->size);
-    return job->info.ranks > 1 && port->tethers.listener < 0 ? listen_for_ranks(port, error) : 0;
+    return job->info.ranks > 1 && port->liveness.listener < 0 ? listen_for_ranks(port, error) : 0;
 }
 
-/* ---- Swapping cards ---- */
+/* ---- Swapping address records ---- */
 
-/* What ranks exchange is a card followed by this. The card is first, as it has the version. */
-struct whereabouts {
+/* What ranks exchange is an address record followed by this. The address record is first, as it has
+ * the version. */
+struct rank_info {
     struct footprint footprint;
     uint64_t place;
     uint64_t job_id; /* rank 0's counts */
-    union net_address tether;
+    union net_address connection;
 };
 
 struct meeting {
     parcel_port *port;
-    struct whereabouts ours;
+    struct rank_info ours;
 };
 
 static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
@@ -115,27 +116,27 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
 {
     const struct meeting *meeting = arg;
     parcel_port *port = meeting->port;
-    struct whereabouts theirs;
-    size_t card_size = size - min_u64(size, sizeof theirs);
-    int status = peers_introduce(&port->engine, rank, value, card_size, error);
+    struct rank_info theirs;
+    size_t record_size = size - min_u64(size, sizeof theirs);
+    int status = peers_introduce(&port->engine, rank, value, record_size, error);
     if (status < 0 || rank == port->engine.rank)
         return status;
-    memcpy(&theirs, value + card_size, sizeof theirs);
+    memcpy(&theirs, value + record_size, sizeof theirs);
     if (rank == 0)
         port->job_id = theirs.job_id;
     if (theirs.place != meeting->ours.place &&
-        net_same_host(&theirs.tether.any, &meeting->ours.tether.any))
+        net_same_host(&theirs.connection.any, &meeting->ours.connection.any))
         return fail_peer(error, PARCEL_EJOB, rank,
                          "rank %" PRIu64 " is at %s on another host, and cannot be reached from %s "
                          "(%s): set the interface option to one that leads there",
-                         rank, net_print(&theirs.tether).text,
-                         net_print(&meeting->ours.tether).text, port->fabric.summary);
+                         rank, net_print(&theirs.connection).text,
+                         net_print(&meeting->ours.connection).text, port->fabric.summary);
     topology_add_rank(&port->topology, &theirs.footprint, rank < port->engine.rank);
-    port->tethers.rank_addresses[rank] = theirs.tether;
+    port->liveness.rank_addresses[rank] = theirs.connection;
     return 0;
 }
 
-static int swap_cards(parcel_port *port, parcel_error *error)
+static int exchange_addresses(parcel_port *port, parcel_error *error)
 {
     struct meeting meeting;
     struct bytes value = {0};
@@ -147,13 +148,13 @@ static int swap_cards(parcel_port *port, parcel_error *error)
     meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;
     meeting.ours.place = host_place();
-    meeting.ours.tether = port->tethers.address;
-    unsigned char *card = engine_write_card(&port->engine, &size);
-    int status = card && bytes_append(&value, card, size) &&
+    meeting.ours.connection = port->liveness.address;
+    unsigned char *record = engine_write_address(&port->engine, &size);
+    int status = record && bytes_append(&value, record, size) &&
                          bytes_append(&value, &meeting.ours, sizeof meeting.ours)
                      ? job_exchange(&port->job, value.data, value.size, meet_rank, &meeting, error)
                      : fail_plainly(error, PARCEL_ENOMEM);
-    free(card);
+    free(record);
     bytes_clear(&value);
     return status;
 }
@@ -170,8 +171,8 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
         job_withdraw(job, error);
         return status;
     }
-    if ((status = swap_cards(port, error)) < 0 ||
-        (port->tethers.listener >= 0 && (status = tethers_start(&port->tethers, error)) < 0))
+    if ((status = exchange_addresses(port, error)) < 0 ||
+        (port->liveness.listener >= 0 && (status = liveness_start(&port->liveness, error)) < 0))
         return status;
     sleepers_stock(&port->waiting.sleepers, 1 + engine->options.pollers);
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);

@@ -171,12 +171,12 @@ int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error)
 
 static bool may_leave(void *engine)
 {
-    return collective_say_goodbye(engine) != FAREWELL_NEEDED;
+    return collective_say_goodbye(engine) != GOODBYE_NEEDED;
 }
 
 static bool has_left(void *engine)
 {
-    return collective_say_goodbye(engine) == FAREWELL_OVER;
+    return collective_say_goodbye(engine) == GOODBYE_OVER;
 }
 
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)

@@ -29,8 +29,8 @@ static bool watch_links(const struct descriptor *descriptor, const struct engine
 {
     bool watches = true;
     for (unsigned index = 0; index < engine->lane_count; index++)
-        for (int rail = 0; rail < RAIL_SELF; rail++) {
-            int file = engine->lanes[index].descriptors[rail];
+        for (int transport = 0; transport < TRANSPORT_SELF; transport++) {
+            int file = engine->lanes[index].descriptors[transport];
             watches &= file < 0 || watch(descriptor->epoll, file) || errno == EEXIST;
         }
     return watches;

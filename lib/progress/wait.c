@@ -102,12 +102,12 @@ bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, u
 static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int bell,
                      uint64_t duration)
 {
-    struct pollfd watched[1 + RAIL_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
+    struct pollfd watched[1 + TRANSPORT_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
     nfds_t count = 1;
     for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step)
-        for (int rail = 0; rail < RAIL_SELF; rail++)
+        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
             watched[count++] =
-                (struct pollfd){waiting->engine->lanes[index].descriptors[rail], POLLIN, 0};
+                (struct pollfd){waiting->engine->lanes[index].descriptors[transport], POLLIN, 0};
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
     ppoll(watched, count, &timeout, NULL);
 }
@@ -138,7 +138,7 @@ static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
     const struct engine *engine = waiting->engine;
     for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step) {
         struct lane *lane = &engine->lanes[index];
-        struct link *local = lane->rails[RAIL_LOCAL].link;
+        struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
         if (atomic_load_explicit(&lane->transfers, memory_order_relaxed) > 0 ||
             (local && !waiting->is_oversubscribed &&
              atomic_load_explicit(&local->has_woken_a_peer, memory_order_relaxed)))

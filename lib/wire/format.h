@@ -1,10 +1,10 @@
 /* The wire format, and nothing else. Fields are little-endian, and bit-fields fill from bit 0.
  *
- *   packet    header | record... | note...
+ *   packet    header | record... | control message...
  *   record    head | [tags] | body                      a parcel with no chunks
- *             head | [tags] | contents | manifest       chunks, or a body too large to ride along
- *             head | [tags] | contents | spill          a large manifest, which is read first
- *   manifest  extent of the body | extent of each chunk | the bytes that ride along
+ *             head | [tags] | contents | iov list       chunks, or a body too large to go eagerly
+ *             head | [tags] | contents | spill          a large iov list, which is read first
+ *   iov list  iov of the body | iov of each chunk | the bytes that go eagerly
  *
  * The header is 24 bytes and a record's head is 8, so that what follows each head is aligned to 16.
  * With any more, the smallest packet would cost another cache line in
@@ -21,16 +21,17 @@ enum {
     WIRE_VERSION = 1,
     WIRE_ALIGNMENT = 16,
     WIRE_MAX_CHUNKS = 1 << 28,
-    WIRE_MAX_NOTES = 255,
+    WIRE_MAX_CONTROLS = 255,
     WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
     WIRE_MIN_WINDOW_LOG2 = 11,
     WIRE_MAX_WINDOW_LOG2 = 22,
-    WIRE_GUEST_WINDOW_LOG2 = 15, /* the first, whatever the card says: no budget counted it */
+    WIRE_GUEST_WINDOW_LOG2 =
+        15, /* the first, whatever the address record says: no budget counted it */
     WIRE_REPLY_WINDOW_LOG2 = 20, /* it needs no budget, since the caller asked for each reply */
 };
 
 enum wire_packet_flag {
-    WIRE_NUMBERED = 1 << 0, /* has records or notes, and uses up `sequence` */
+    WIRE_NUMBERED = 1 << 0, /* has records or control messages, and uses up `sequence` */
     WIRE_PROBE = 1 << 1,    /* asks for an answer, to learn what has arrived */
     WIRE_ANSWER = 1 << 2,
 };
@@ -40,7 +41,7 @@ struct wire_header {
     uint64_t version : 8;
     uint64_t flags : 3;
     uint64_t window_log2 : 5; /* the window for the opposite direction */
-    uint64_t note_count : 8;
+    uint64_t control_count : 8;
     uint64_t channel : 8;
     uint64_t sequence : 16;
     uint64_t received : 16; /* opposite direction: the next sequence number expected */
@@ -64,8 +65,8 @@ static inline uint32_t wire_charge(uint32_t record_bytes, uint32_t record_count)
 
 enum wire_record_flag {
     WIRE_TAGGED = 1 << 0,
-    WIRE_MANIFEST = 1 << 1,
-    WIRE_SPILLED = 1 << 2, /* only with WIRE_MANIFEST */
+    WIRE_IOV_LIST = 1 << 1,
+    WIRE_SPILLED = 1 << 2, /* only with WIRE_IOV_LIST */
 };
 
 enum { WIRE_SIZE_BITS = 24 };
@@ -76,7 +77,7 @@ struct wire_head {
 };
 
 struct wire_tags {
-    uint64_t send; /* the id to return in a WIRE_NOTE_DONE, or 0 */
+    uint64_t send; /* the id to return in a WIRE_CONTROL_ACK, or 0 */
     uint64_t call; /* the caller's id for this request, or for the call that this answers; or 0 */
 };
 
@@ -85,19 +86,19 @@ struct wire_tags {
 enum wire_reply_action { WIRE_REPLY, WIRE_REPLY_ERROR };
 
 /* A word of the sender's that holds `value` for as long as its buffers may be believed. */
-struct wire_seal {
+struct wire_validity {
     uint64_t address, key, value;
 };
 
 struct wire_contents {
-    struct wire_seal seal;
+    struct wire_validity validity;
     uint64_t chunk_count;
 };
 
-/* In an extent's size: the bytes are in the manifest, at offset `address`. */
-#define WIRE_RIDES_ALONG (UINT64_C(1) << 63)
+/* In an iov's size: the bytes are in the iov list, at offset `address`. */
+#define WIRE_EAGER (UINT64_C(1) << 63)
 
-struct wire_extent {
+struct wire_iov {
     uint64_t size, address, key;
 };
 
@@ -107,23 +108,24 @@ struct wire_remainder {
 };
 
 struct wire_spill {
-    struct wire_extent manifest;
+    struct wire_iov iov_list;
     struct wire_remainder remainder; /* lets the receiver budget for the whole parcel at once */
 };
 
-/* Notes need no credit, and take effect on arrival, ahead of the parcels still waiting. */
-enum wire_note_kind {
-    WIRE_NOTE_DONE = 1,  /* a: the id from the tags */
-    WIRE_NOTE_NO_ACTION, /* a: the id from the tags, or 0; b: the action; c: the call, or 0 */
-    WIRE_NOTE_FLUSH,     /* a: report progress until this many parcels are handled */
-    WIRE_NOTE_HANDLED,   /* a: parcels handled so far */
-    WIRE_NOTE_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
-    WIRE_NOTE_RESULT,    /* down the tree, with the same fields */
-    WIRE_NOTE_GOODBYE,
-    WIRE_NOTE_NO_REPLY, /* c: the call */
+/* Control messages need no credit, and take effect on arrival, ahead of the parcels still waiting.
+ */
+enum wire_control_kind {
+    WIRE_CONTROL_ACK = 1,   /* a: the id from the tags */
+    WIRE_CONTROL_NO_ACTION, /* a: the id from the tags, or 0; b: the action; c: the call, or 0 */
+    WIRE_CONTROL_FLUSH,     /* a: report progress until this many parcels are handled */
+    WIRE_CONTROL_HANDLED,   /* a: parcels handled so far */
+    WIRE_CONTROL_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
+    WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
+    WIRE_CONTROL_GOODBYE,
+    WIRE_CONTROL_NO_REPLY, /* c: the call */
 };
 
-struct wire_note {
+struct wire_control {
     uint16_t kind;
     uint16_t collective;
     uint32_t round;
@@ -132,4 +134,4 @@ struct wire_note {
 
 static_assert(sizeof(struct wire_header) == 24 && sizeof(struct wire_head) == 8, "alignment");
 static_assert(sizeof(struct wire_tags) == 16 && sizeof(struct wire_contents) == 32, "alignment");
-static_assert(sizeof(struct wire_spill) == 40 && sizeof(struct wire_note) == 32, "no padding");
+static_assert(sizeof(struct wire_spill) == 40 && sizeof(struct wire_control) == 32, "no padding");

@@ -8,40 +8,41 @@ static size_t padded(size_t size)
 
 static size_t table_size(size_t chunk_count)
 {
-    return padded((1 + chunk_count) * sizeof(struct wire_extent));
+    return padded((1 + chunk_count) * sizeof(struct wire_iov));
 }
 
-/* The bytes between a record's head and its body, manifest or spill. */
+/* The bytes between a record's head and its body, iov list or spill. */
 static size_t preamble_size(unsigned flags)
 {
     return (flags & WIRE_TAGGED ? sizeof(struct wire_tags) : 0) +
-           (flags & WIRE_MANIFEST ? sizeof(struct wire_contents) : 0);
+           (flags & WIRE_IOV_LIST ? sizeof(struct wire_contents) : 0);
 }
 
-static inline void plan_piece(struct wire_plan *plan, bool rides, size_t size, uint64_t *remainder)
+static inline void plan_piece(struct wire_plan *plan, bool is_eager, size_t size,
+                              uint64_t *remainder)
 {
-    if (rides) {
-        plan->manifest_size += padded(size);
+    if (is_eager) {
+        plan->iov_list_size += padded(size);
     } else {
         *remainder += padded(size);
         plan->remote_count++;
     }
 }
 
-static inline struct wire_plan plan_manifest(const parcel_message *message, bool tagged,
-                                             bool body_rides, size_t riding_chunk)
+static inline struct wire_plan plan_iov_list(const parcel_message *message, bool tagged,
+                                             bool body_is_eager, size_t eager_chunk)
 {
-    struct wire_plan plan = {.manifest_size = table_size(message->chunk_count),
-                             .body_rides = body_rides,
-                             .riding_chunk = riding_chunk,
+    struct wire_plan plan = {.iov_list_size = table_size(message->chunk_count),
+                             .body_is_eager = body_is_eager,
+                             .eager_chunk = eager_chunk,
                              .gathered = WIRE_NO_PIECE};
-    plan_piece(&plan, body_rides, message->body_size, &plan.remainder.body);
+    plan_piece(&plan, body_is_eager, message->body_size, &plan.remainder.body);
     for (size_t chunk = 0; chunk < message->chunk_count; chunk++) {
         size_t size = message->chunks[chunk].size;
-        plan_piece(&plan, size <= riding_chunk, size, &plan.remainder.chunks);
+        plan_piece(&plan, size <= eager_chunk, size, &plan.remainder.chunks);
     }
-    plan.flags = WIRE_MANIFEST | (tagged || plan.remote_count > 0 ? WIRE_TAGGED : 0U);
-    plan.record_size = wire_plain_size(preamble_size(plan.flags) + plan.manifest_size);
+    plan.flags = WIRE_IOV_LIST | (tagged || plan.remote_count > 0 ? WIRE_TAGGED : 0U);
+    plan.record_size = wire_plain_size(preamble_size(plan.flags) + plan.iov_list_size);
     return plan;
 }
 
@@ -51,7 +52,7 @@ static struct wire_plan plan_body_alone(const parcel_message *message, bool tagg
     return (struct wire_plan){.flags = flags,
                               .record_size =
                                   wire_plain_size(preamble_size(flags) + message->body_size),
-                              .body_rides = true,
+                              .body_is_eager = true,
                               .gathered = WIRE_NO_PIECE};
 }
 
@@ -59,18 +60,18 @@ struct wire_plan wire_plan(const parcel_message *message, bool tagged, struct wi
 {
     bool body_is_large = message->body_size > min_u64(limits.piece, limits.record);
     struct wire_plan plan =
-        body_is_large              ? plan_manifest(message, tagged, false, limits.small_chunk)
-        : message->chunk_count > 0 ? plan_manifest(message, tagged, true, limits.piece)
+        body_is_large              ? plan_iov_list(message, tagged, false, limits.small_chunk)
+        : message->chunk_count > 0 ? plan_iov_list(message, tagged, true, limits.piece)
                                    : plan_body_alone(message, tagged);
     if (plan.record_size <= limits.record)
         return plan;
 
     /* Large chunks stay behind first, since a two-phase handler cannot start without the body. */
-    plan = plan_manifest(message, tagged, !body_is_large, limits.small_chunk);
+    plan = plan_iov_list(message, tagged, !body_is_large, limits.small_chunk);
     if (plan.record_size <= limits.record)
         return plan;
     if (!body_is_large && message->body_size > 0) {
-        struct wire_plan without_body = plan_manifest(message, tagged, false, limits.small_chunk);
+        struct wire_plan without_body = plan_iov_list(message, tagged, false, limits.small_chunk);
         if (without_body.record_size <= limits.record)
             return without_body;
     }
@@ -87,7 +88,7 @@ size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message 
     for (size_t piece = 0; piece <= message->chunk_count && !(plan->flags & WIRE_SPILLED);
          piece++) {
         size_t size = wire_piece(message, piece).size;
-        if (size > best_size && wire_piece_rides(plan, piece, size)) {
+        if (size > best_size && wire_piece_is_eager(plan, piece, size)) {
             best = piece;
             best_size = size;
         }
@@ -110,26 +111,26 @@ static unsigned char *pad(const unsigned char *start, unsigned char *at)
     return at + (padded(used) - used);
 }
 
-size_t wire_write_manifest(unsigned char *manifest, const struct wire_plan *plan,
-                           const parcel_message *message, const struct wire_extent *remote)
+size_t wire_write_iov_list(unsigned char *iov_list, const struct wire_plan *plan,
+                           const parcel_message *message, const struct wire_iov *remote)
 {
-    unsigned char *entry = manifest;
-    unsigned char *at = manifest + table_size(message->chunk_count);
+    unsigned char *entry = iov_list;
+    unsigned char *at = iov_list + table_size(message->chunk_count);
     for (size_t piece = 0; piece <= message->chunk_count; piece++) {
         parcel_chunk bytes = wire_piece(message, piece);
-        struct wire_extent extent = {.size = bytes.size | WIRE_RIDES_ALONG};
-        if (!wire_piece_rides(plan, piece, bytes.size)) {
-            extent = *remote++;
+        struct wire_iov iov = {.size = bytes.size | WIRE_EAGER};
+        if (!wire_piece_is_eager(plan, piece, bytes.size)) {
+            iov = *remote++;
         } else if (piece == plan->gathered) {
-            extent.address = plan->manifest_size - padded(bytes.size);
+            iov.address = plan->iov_list_size - padded(bytes.size);
         } else {
-            extent.address = (uint64_t)(at - manifest);
-            at = pad(manifest, put(at, bytes.data, bytes.size));
+            iov.address = (uint64_t)(at - iov_list);
+            at = pad(iov_list, put(at, bytes.data, bytes.size));
         }
-        entry = put(entry, &extent, sizeof extent);
+        entry = put(entry, &iov, sizeof iov);
     }
-    pad(manifest, entry);
-    return (size_t)(at - manifest);
+    pad(iov_list, entry);
+    return (size_t)(at - iov_list);
 }
 
 size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
@@ -140,15 +141,15 @@ size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
     bool gathers = plan->gathered != WIRE_NO_PIECE;
     if (plan->flags & WIRE_TAGGED)
         at = put(at, &arranged->tags, sizeof arranged->tags);
-    if (plan->flags & WIRE_MANIFEST)
-        at = put(at, &(struct wire_contents){arranged->seal, message->chunk_count},
+    if (plan->flags & WIRE_IOV_LIST)
+        at = put(at, &(struct wire_contents){arranged->validity, message->chunk_count},
                  sizeof(struct wire_contents));
 
     if (plan->flags & WIRE_SPILLED)
-        at = put(at, &(struct wire_spill){arranged->manifest, plan->remainder},
+        at = put(at, &(struct wire_spill){arranged->iov_list, plan->remainder},
                  sizeof(struct wire_spill));
-    else if (plan->flags & WIRE_MANIFEST)
-        at += wire_write_manifest(at, plan, message, arranged->remote);
+    else if (plan->flags & WIRE_IOV_LIST)
+        at += wire_write_iov_list(at, plan, message, arranged->remote);
     else if (!gathers)
         at = put(at, message->body, message->body_size);
 

@@ -18,16 +18,16 @@
 
 struct wire_limits {
     size_t record;      /* the largest record: a multiple of 16, and at least WIRE_MIN_RECORD */
-    size_t small_chunk; /* when not everything fits, chunks up to this size still ride along */
+    size_t small_chunk; /* when not everything fits, chunks up to this size still go eagerly */
     size_t piece;       /* a larger piece stays behind even if it fits; at least small_chunk */
 };
 
 struct wire_plan {
     unsigned flags;       /* enum wire_record_flag */
     size_t record_size;   /* padded */
-    size_t manifest_size; /* padded */
-    bool body_rides;
-    size_t riding_chunk; /* chunks up to this size ride along */
+    size_t iov_list_size; /* padded */
+    bool body_is_eager;
+    size_t eager_chunk;  /* chunks up to this size go eagerly */
     size_t remote_count; /* pieces left at the sender */
     struct wire_remainder remainder;
     size_t gathered; /* a piece that the link appends from the caller's memory, or WIRE_NO_PIECE */
@@ -36,9 +36,9 @@ struct wire_plan {
 /* What the sender has arranged for a plan. */
 struct wire_arrangement {
     struct wire_tags tags;
-    struct wire_seal seal;
-    const struct wire_extent *remote; /* one for each piece left at the sender, in order */
-    struct wire_extent manifest;      /* where a spilled manifest can be read */
+    struct wire_validity validity;
+    const struct wire_iov *remote; /* one for each piece left at the sender, in order */
+    struct wire_iov iov_list;      /* where a spilled iov list can be read */
 };
 
 static inline parcel_chunk wire_piece(const parcel_message *message, size_t piece)
@@ -48,9 +48,9 @@ static inline parcel_chunk wire_piece(const parcel_message *message, size_t piec
     return message->chunks[piece - 1];
 }
 
-static inline bool wire_piece_rides(const struct wire_plan *plan, size_t piece, size_t size)
+static inline bool wire_piece_is_eager(const struct wire_plan *plan, size_t piece, size_t size)
 {
-    return piece == 0 ? plan->body_rides : size <= plan->riding_chunk;
+    return piece == 0 ? plan->body_is_eager : size <= plan->eager_chunk;
 }
 
 static inline size_t wire_plain_size(size_t body_size)
@@ -68,7 +68,7 @@ static inline struct wire_words wire_words_of(struct wire_header header)
 {
     return (struct wire_words){
         (uint64_t)header.version | (uint64_t)header.flags << 8 |
-            (uint64_t)header.window_log2 << 11 | (uint64_t)header.note_count << 16 |
+            (uint64_t)header.window_log2 << 11 | (uint64_t)header.control_count << 16 |
             (uint64_t)header.channel << 24 | (uint64_t)header.sequence << 32 |
             (uint64_t)header.received << 48,
         header.token,
@@ -138,6 +138,6 @@ size_t wire_gather_candidate(const struct wire_plan *plan, const parcel_message 
 size_t wire_write_record(unsigned char *record, const struct wire_plan *plan,
                          const parcel_message *message, const struct wire_arrangement *arranged);
 
-/* Writes a spilled manifest: plan->manifest_size bytes. */
-size_t wire_write_manifest(unsigned char *manifest, const struct wire_plan *plan,
-                           const parcel_message *message, const struct wire_extent *remote);
+/* Writes a spilled iov list: plan->iov_list_size bytes. */
+size_t wire_write_iov_list(unsigned char *iov_list, const struct wire_plan *plan,
+                           const parcel_message *message, const struct wire_iov *remote);

@@ -3,11 +3,11 @@
 
 static const char too_large[] = "a parcel above max_parcel";
 
-struct wire_note wire_note_at(const struct wire_packet *packet, unsigned index)
+struct wire_control wire_control_at(const struct wire_packet *packet, unsigned index)
 {
-    struct wire_note note;
-    memcpy(&note, packet->records.end + index * sizeof note, sizeof note);
-    return note;
+    struct wire_control control;
+    memcpy(&control, packet->records.end + index * sizeof control, sizeof control);
+    return control;
 }
 
 /* Moves the first `size` bytes of the record into `part`, if they are there. */
@@ -21,25 +21,25 @@ static bool take(struct wire_record *record, void *part, size_t size)
     return true;
 }
 
-/* A spill's sizes decide an allocation before the manifest is seen, so they are bounded here. */
+/* A spill's sizes decide an allocation before the iov list is seen, so they are bounded here. */
 static const char *check_spill(const struct wire_record *record, uint64_t max_parcel)
 {
     const struct wire_spill *spill = &record->spill;
     uint64_t pieces = record->contents.chunk_count + 1;
-    uint64_t most = max_parcel + (pieces + 1) * (sizeof(struct wire_extent) + WIRE_ALIGNMENT);
-    if (spill->manifest.size > most || spill->remainder.body > most ||
+    uint64_t most = max_parcel + (pieces + 1) * (sizeof(struct wire_iov) + WIRE_ALIGNMENT);
+    if (spill->iov_list.size > most || spill->remainder.body > most ||
         spill->remainder.chunks > most ||
-        spill->manifest.size + spill->remainder.body + spill->remainder.chunks > most)
+        spill->iov_list.size + spill->remainder.body + spill->remainder.chunks > most)
         return too_large;
-    if (spill->manifest.size < pieces * sizeof(struct wire_extent))
-        return "more chunks than the manifest holds";
+    if (spill->iov_list.size < pieces * sizeof(struct wire_iov))
+        return "more chunks than the iov list holds";
     return record->tags.send ? NULL : "a spilled parcel with no id";
 }
 
 static bool flags_make_sense(unsigned flags)
 {
-    return flags <= (WIRE_TAGGED | WIRE_MANIFEST) ||
-           flags == (WIRE_TAGGED | WIRE_MANIFEST | WIRE_SPILLED);
+    return flags <= (WIRE_TAGGED | WIRE_IOV_LIST) ||
+           flags == (WIRE_TAGGED | WIRE_IOV_LIST | WIRE_SPILLED);
 }
 
 const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
@@ -59,38 +59,38 @@ const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
     if (!flags_make_sense(record->flags))
         return "a record of unknown shape";
     if ((record->flags & WIRE_TAGGED && !take(record, &record->tags, sizeof record->tags)) ||
-        (record->flags & WIRE_MANIFEST &&
+        (record->flags & WIRE_IOV_LIST &&
          !take(record, &record->contents, sizeof record->contents)) ||
         (record->flags & WIRE_SPILLED && !take(record, &record->spill, sizeof record->spill)))
         return cut_short;
     if (record->contents.chunk_count > WIRE_MAX_CHUNKS)
         return "too many chunks";
-    if (!(record->flags & WIRE_MANIFEST) && record->size > max_parcel)
+    if (!(record->flags & WIRE_IOV_LIST) && record->size > max_parcel)
         return too_large;
     wire_skip(cursor, size);
     return record->flags & WIRE_SPILLED ? check_spill(record, max_parcel) : NULL;
 }
 
-const char *wire_check_manifest(const struct wire_manifest *manifest, uint64_t max_parcel,
+const char *wire_check_iov_list(const struct wire_iov_list *iov_list, uint64_t max_parcel,
                                 struct wire_remainder *remainder)
 {
     *remainder = (struct wire_remainder){0};
-    if (manifest->chunk_count >= manifest->size / sizeof(struct wire_extent))
-        return "more chunks than the manifest holds";
+    if (iov_list->chunk_count >= iov_list->size / sizeof(struct wire_iov))
+        return "more chunks than the iov list holds";
     uint64_t allowed = max_parcel;
-    for (size_t piece = 0; piece <= manifest->chunk_count; piece++) {
-        struct wire_extent extent = wire_extent_at(manifest, piece);
-        size_t size = wire_extent_size(extent);
+    for (size_t piece = 0; piece <= iov_list->chunk_count; piece++) {
+        struct wire_iov iov = wire_iov_at(iov_list, piece);
+        size_t size = wire_iov_size(iov);
         if (size > allowed)
             return too_large;
         allowed -= size;
-        if (!wire_extent_rides(extent) && size == 0)
+        if (!wire_iov_is_eager(iov) && size == 0)
             return "an empty piece to be read";
-        if (!wire_extent_rides(extent))
+        if (!wire_iov_is_eager(iov))
             *(piece == 0 ? &remainder->body : &remainder->chunks) += round_up(size, WIRE_ALIGNMENT);
-        else if (extent.address % WIRE_ALIGNMENT || extent.address > manifest->size ||
-                 size > manifest->size - extent.address)
-            return "a piece outside its manifest";
+        else if (iov.address % WIRE_ALIGNMENT || iov.address > iov_list->size ||
+                 size > iov_list->size - iov.address)
+            return "a piece outside its iov list";
     }
     return NULL;
 }

@@ -15,7 +15,7 @@ struct wire_cursor {
 
 struct wire_packet {
     struct wire_header header;
-    struct wire_cursor records; /* the notes begin at its end */
+    struct wire_cursor records; /* the control messages begin at its end */
 };
 
 struct wire_record {
@@ -24,11 +24,11 @@ struct wire_record {
     struct wire_tags tags;
     struct wire_contents contents;
     struct wire_spill spill;
-    const unsigned char *bytes; /* the body or the manifest, unless spilled */
+    const unsigned char *bytes; /* the body or the iov list, unless spilled */
     size_t size;
 };
 
-struct wire_manifest {
+struct wire_iov_list {
     const unsigned char *bytes;
     size_t size;
     size_t chunk_count;
@@ -44,42 +44,42 @@ static inline const char *wire_parse_packet(const unsigned char *bytes, size_t s
     if (header->version != WIRE_VERSION)
         return "a packet of another wire version";
     size_t rest = size - sizeof *header;
-    size_t notes = header->note_count * sizeof(struct wire_note);
-    if (notes > rest || (header->record_count > 0) != (rest > notes) ||
+    size_t controls = header->control_count * sizeof(struct wire_control);
+    if (controls > rest || (header->record_count > 0) != (rest > controls) ||
         (rest > 0) != !!(header->flags & WIRE_NUMBERED))
         return "a packet whose header contradicts its size";
     if (header->window_log2 < WIRE_MIN_WINDOW_LOG2 || header->window_log2 > WIRE_MAX_WINDOW_LOG2)
         return "a window out of range";
-    packet->records = (struct wire_cursor){bytes + sizeof *header, bytes + size - notes};
+    packet->records = (struct wire_cursor){bytes + sizeof *header, bytes + size - controls};
     return NULL;
 }
 
-struct wire_note wire_note_at(const struct wire_packet *packet, unsigned index);
+struct wire_control wire_control_at(const struct wire_packet *packet, unsigned index);
 
 /* Reads the next record, and moves the cursor past it. */
 const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
                               struct wire_record *record);
 
-/* Checks every extent, and adds up what is left at the sender. */
-const char *wire_check_manifest(const struct wire_manifest *manifest, uint64_t max_parcel,
+/* Checks every iov, and adds up what is left at the sender. */
+const char *wire_check_iov_list(const struct wire_iov_list *iov_list, uint64_t max_parcel,
                                 struct wire_remainder *remainder);
 
-/* The extent of the body (piece 0) or of a chunk, in a manifest that has been checked. */
-static inline struct wire_extent wire_extent_at(const struct wire_manifest *manifest, size_t piece)
+/* The iov of the body (piece 0) or of a chunk, in an iov list that has been checked. */
+static inline struct wire_iov wire_iov_at(const struct wire_iov_list *iov_list, size_t piece)
 {
-    struct wire_extent extent;
-    memcpy(&extent, manifest->bytes + piece * sizeof extent, sizeof extent);
-    return extent;
+    struct wire_iov iov;
+    memcpy(&iov, iov_list->bytes + piece * sizeof iov, sizeof iov);
+    return iov;
 }
 
-static inline bool wire_extent_rides(struct wire_extent extent)
+static inline bool wire_iov_is_eager(struct wire_iov iov)
 {
-    return extent.size & WIRE_RIDES_ALONG;
+    return iov.size & WIRE_EAGER;
 }
 
-static inline size_t wire_extent_size(struct wire_extent extent)
+static inline size_t wire_iov_size(struct wire_iov iov)
 {
-    return extent.size & ~WIRE_RIDES_ALONG;
+    return iov.size & ~WIRE_EAGER;
 }
 
 /* The fast path: true if the next record is whole, untagged and has no chunks. Flags make `shape`
@@ -93,8 +93,8 @@ static inline bool wire_peek_plain(const struct wire_cursor *cursor, struct wire
     return head->shape <= left - sizeof *head;
 }
 
-/* The same for a request or reply that has no chunks and wants no note. `record` gets only what
- * such a one has. */
+/* The same for a request or reply that has no chunks and wants no control message. `record` gets
+ * only what such a one has. */
 static inline bool wire_peek_call(const struct wire_cursor *cursor, struct wire_record *record)
 {
     struct wire_head head;

@@ -25,13 +25,13 @@ static struct link_traits traits_for(const struct local_request *request)
 static void local_close(struct link *link)
 {
     struct local *local = local_of(link);
-    contacts_close(local);
+    connections_close(local);
     while (local->buffers) {
         struct local_buffer *buffer = local->buffers;
         local->buffers = buffer->next;
         free(buffer);
     }
-    ids_destroy(&local->pins);
+    ids_destroy(&local->mrs);
     free(local);
 }
 
@@ -48,8 +48,8 @@ static int open_one(const struct local_request *request, struct link **link, par
         .prefers_read = local_prefers_read,
         .poll = local_poll,
         .recycle = local_recycle,
-        .pin = local_pin,
-        .unpin = local_unpin,
+        .register_memory = local_register,
+        .deregister_memory = local_deregister,
         .arm = local_arm,
         .close = local_close,
     };
@@ -68,7 +68,7 @@ static int open_one(const struct local_request *request, struct link **link, par
                             &local->outbounds};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
-    int status = contacts_listen(local, error);
+    int status = connections_listen(local, error);
     if (status < 0) {
         local_close(&local->link);
         return status;

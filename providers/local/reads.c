@@ -2,7 +2,7 @@
  *
  *   mapped    from its pool, with memcpy
  *   crossed   with process_vm_readv
- *   relayed   the peer copies it into the segment, piece by piece, and we copy it out
+ *   bounced   the peer copies it into the segment, piece by piece, and we copy it out
  *
  * In the first two, the peer is offered about half, to write with process_vm_writev. */
 #include "base/clock.h"
@@ -17,7 +17,7 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#define WORTH_SHARING_CROSSED (24 * KIB)
+#define WORTH_SHARING_CMA (24 * KIB)
 #define WORTH_SHARING_MAPPED (256 * KIB)
 #define WORTH_A_BELL (512 * KIB)
 #define TIME_BETWEEN_CHECKS (20 * MILLISECOND) /* on a helper that has not finished */
@@ -30,29 +30,30 @@ static void count(struct local *local, enum counter counter, size_t bytes)
 }
 
 /* Returns 0 or an errno. */
-static int cross(pid_t pid, void *into, struct wish wish)
+static int cma_read(pid_t pid, void *into, struct copy_request request)
 {
-    struct iovec from = {(void *)(uintptr_t)wish.address, wish.size}; // NOLINT(*-int-to-ptr)
-    ssize_t got = process_vm_readv(pid, &(struct iovec){into, wish.size}, 1, &from, 1, 0);
-    return got == (ssize_t)wish.size ? 0 : got < 0 ? errno : EFAULT;
+    struct iovec from = {(void *)(uintptr_t)request.address, request.size}; // NOLINT(*-int-to-ptr)
+    ssize_t got = process_vm_readv(pid, &(struct iovec){into, request.size}, 1, &from, 1, 0);
+    return got == (ssize_t)request.size ? 0 : got < 0 ? errno : EFAULT;
 }
 
 /* NULL unless it is all in the peer's pool. */
-static const unsigned char *mapping_of(const struct inbound *inbound, struct wish wish)
+static const unsigned char *mapping_of(const struct inbound *inbound, struct copy_request request)
 {
-    uint64_t offset = wish.address - inbound->pool_address;
-    return offset < inbound->pool_size && wish.size <= inbound->pool_size - offset
+    uint64_t offset = request.address - inbound->pool_address;
+    return offset < inbound->pool_size && request.size <= inbound->pool_size - offset
                ? inbound->pool + offset
                : NULL;
 }
 
 /* Returns 0 or an errno. */
-static int copy_unshared(const struct outbound *outbound, void *into, struct wish wish)
+static int copy_unshared(const struct outbound *outbound, void *into, struct copy_request request)
 {
-    const unsigned char *mapping = outbound->inbound ? mapping_of(outbound->inbound, wish) : NULL;
+    const unsigned char *mapping =
+        outbound->inbound ? mapping_of(outbound->inbound, request) : NULL;
     if (!mapping)
-        return cross(outbound->offer.pid, into, wish);
-    memcpy(into, mapping, wish.size);
+        return cma_read(outbound->shared_copy.pid, into, request);
+    memcpy(into, mapping, request.size);
     return 0;
 }
 
@@ -70,38 +71,41 @@ static void await_peer(struct local *local, struct outbound *outbound)
 
 /* ---- Sharing a read ---- */
 
-static enum offer_phase phase_of(const struct outbound *outbound)
+static enum shared_copy_phase phase_of(const struct outbound *outbound)
 {
-    return atomic_load_explicit(&outbound->segment->offer_state, memory_order_acquire) &
-           OFFER_PHASE_MASK;
+    return atomic_load_explicit(&outbound->segment->shared_copy_state, memory_order_acquire) &
+           SHARED_COPY_PHASE_MASK;
 }
 
-static bool may_offer(struct outbound *outbound, size_t size)
+static bool may_share_copy(struct outbound *outbound, size_t size)
 {
-    struct offer *offer = &outbound->offer;
-    if (!outbound->inbound->pid || !outbound->segment || offer->op || offer->is_forbidden ||
-        !outbound->inbound->shares_pids || (offer->is_out && phase_of(outbound) == OFFER_TAKEN))
+    struct shared_copy *shared_copy = &outbound->shared_copy;
+    if (!outbound->inbound->pid || !outbound->segment || shared_copy->op ||
+        shared_copy->is_forbidden || !outbound->inbound->shares_pids ||
+        (shared_copy->is_out && phase_of(outbound) == SHARED_COPY_TAKEN))
         return false;
-    offer->is_out = false;
+    shared_copy->is_out = false;
     return size >= WORTH_A_BELL ||
            !atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed);
 }
 
 /* Returns the state that it wrote. */
-static uint64_t make_offer(struct outbound *outbound, void *into, struct wish wish)
+static uint64_t request_shared_copy(struct outbound *outbound, void *into,
+                                    struct copy_request request)
 {
-    struct offer *offer = &outbound->offer;
+    struct shared_copy *shared_copy = &outbound->shared_copy;
     struct segment *segment = outbound->segment;
-    *offer = (struct offer){.into = into,
-                            .wish = wish,
-                            .pid = outbound->inbound->pid,
-                            .serial = offer->serial + OFFER_PHASE_MASK + 1,
-                            .is_out = true};
-    segment->offer = wish;
-    segment->offer_target = (struct iovec){into, wish.size};
-    segment->offered_at = clock_roughly_now();
-    atomic_store_explicit(&segment->offer_state, offer->serial | OFFER_OPEN, memory_order_release);
-    return offer->serial | OFFER_OPEN;
+    *shared_copy = (struct shared_copy){.into = into,
+                                        .request = request,
+                                        .pid = outbound->inbound->pid,
+                                        .serial = shared_copy->serial + SHARED_COPY_PHASE_MASK + 1,
+                                        .is_out = true};
+    segment->shared_copy = request;
+    segment->shared_copy_target = (struct iovec){into, request.size};
+    segment->shared_copy_at = clock_roughly_now();
+    atomic_store_explicit(&segment->shared_copy_state, shared_copy->serial | SHARED_COPY_OPEN,
+                          memory_order_release);
+    return shared_copy->serial | SHARED_COPY_OPEN;
 }
 
 static bool read_thread_file(pid_t pid, pid_t thread, const char *name, char text[static 128])
@@ -128,105 +132,108 @@ static bool is_halted(pid_t pid, pid_t thread)
 
 /* The helper's call takes its target from the segment as it enters the kernel. So once the target
  * is empty, a helper that is halted has either written all or will write nothing. */
-static bool revoke_offer(struct outbound *outbound)
+static bool revoke_shared_copy(struct outbound *outbound)
 {
     struct segment *segment = outbound->segment;
-    __atomic_store_n(&segment->offer_target.iov_len, 0, __ATOMIC_SEQ_CST);
-    uint64_t state = atomic_load(&segment->offer_state);
-    return (state & OFFER_PHASE_MASK) != OFFER_TAKEN ||
-           is_halted(outbound->offer.pid, (pid_t)(state >> 32));
+    __atomic_store_n(&segment->shared_copy_target.iov_len, 0, __ATOMIC_SEQ_CST);
+    uint64_t state = atomic_load(&segment->shared_copy_state);
+    return (state & SHARED_COPY_PHASE_MASK) != SHARED_COPY_TAKEN ||
+           is_halted(outbound->shared_copy.pid, (pid_t)(state >> 32));
 }
 
 void reads_revoke(struct outbound *outbound)
 {
-    uint64_t deadline = outbound->offer.op ? clock_now() + TIME_TO_REVOKE : 0;
-    while (outbound->offer.op && !revoke_offer(outbound) && clock_now() < deadline)
+    uint64_t deadline = outbound->shared_copy.op ? clock_now() + TIME_TO_REVOKE : 0;
+    while (outbound->shared_copy.op && !revoke_shared_copy(outbound) && clock_now() < deadline)
         sched_yield();
 }
 
 /* Whatever the helper has not done is done here. */
-static void settle_offer(struct local *local, struct outbound *outbound, struct link_op *op)
+static void settle_shared_copy(struct local *local, struct outbound *outbound, struct link_op *op)
 {
-    struct offer *offer = &outbound->offer;
-    enum offer_phase phase = phase_of(outbound);
+    struct shared_copy *shared_copy = &outbound->shared_copy;
+    enum shared_copy_phase phase = phase_of(outbound);
     int cause = local_op_of(op)->status;
-    if (cause == 0 && phase != OFFER_DONE)
-        cause = copy_unshared(outbound, offer->into, offer->wish);
-    if (phase == OFFER_DONE)
-        count(local, BYTES_READ_SHARED, offer->wish.size);
+    if (cause == 0 && phase != SHARED_COPY_DONE)
+        cause = copy_unshared(outbound, shared_copy->into, shared_copy->request);
+    if (phase == SHARED_COPY_DONE)
+        count(local, BYTES_READ_SHARED, shared_copy->request.size);
     if (cause != 0 && outbound->inbound)
-        outbound->inbound->has_crossed = false; /* so that the next attempt can fall back */
-    offer->is_forbidden = phase == OFFER_FORBIDDEN;
-    offer->op = NULL;
+        outbound->inbound->cma_works = false; /* so that the next attempt can fall back */
+    shared_copy->is_forbidden = phase == SHARED_COPY_FORBIDDEN;
+    shared_copy->op = NULL;
     rings_finish(local, op, cause ? explain(local, cause) : 0);
 }
 
-static bool advance_offer(struct local *local, struct outbound *outbound)
+static bool advance_shared_copy(struct local *local, struct outbound *outbound)
 {
-    struct offer *offer = &outbound->offer;
-    if (phase_of(outbound) == OFFER_TAKEN) {
-        if (clock_roughly_now() < offer->check_at)
+    struct shared_copy *shared_copy = &outbound->shared_copy;
+    if (phase_of(outbound) == SHARED_COPY_TAKEN) {
+        if (clock_roughly_now() < shared_copy->check_at)
             return false;
-        offer->check_at = clock_roughly_now() + TIME_BETWEEN_CHECKS;
-        if (!revoke_offer(outbound))
+        shared_copy->check_at = clock_roughly_now() + TIME_BETWEEN_CHECKS;
+        if (!revoke_shared_copy(outbound))
             return false;
     }
-    settle_offer(local, outbound, offer->op);
+    settle_shared_copy(local, outbound, shared_copy->op);
     return true;
 }
 
 /* Whoever ended first gets a slice more next time. */
-static void rebalance(int *extra_slices, enum offer_phase helpers_phase)
+static void rebalance(int *extra_slices, enum shared_copy_phase helpers_phase)
 {
-    if (helpers_phase == OFFER_TAKEN && *extra_slices < MOST_EXTRA_SLICES)
+    if (helpers_phase == SHARED_COPY_TAKEN && *extra_slices < MOST_EXTRA_SLICES)
         ++*extra_slices;
-    else if (helpers_phase == OFFER_DONE && *extra_slices > -MOST_EXTRA_SLICES)
+    else if (helpers_phase == SHARED_COPY_DONE && *extra_slices > -MOST_EXTRA_SLICES)
         --*extra_slices;
 }
 
 /* We take half, and `extra_slices` more. */
 static void read_shared(struct local *local, struct outbound *outbound, unsigned char *into,
-                        struct wish wish, int *extra_slices, struct link_op *op)
+                        struct copy_request request, int *extra_slices, struct link_op *op)
 {
-    size_t share = wish.size / SLICES * (size_t)(SLICES / 2 + *extra_slices);
+    size_t share = request.size / SLICES * (size_t)(SLICES / 2 + *extra_slices);
     /* No cache line of the target is written by both. */
     size_t ours = round_up((uintptr_t)into + share, CACHE_LINE) - (uintptr_t)into;
-    uint64_t open = make_offer(outbound, into + ours,
-                               (struct wish){wish.address + ours, wish.key, wish.size - ours});
-    if (wish.size >= WORTH_A_BELL)
-        contacts_ring_if_wanted(outbound);
+    uint64_t open = request_shared_copy(
+        outbound, into + ours,
+        (struct copy_request){request.address + ours, request.key, request.size - ours});
+    if (request.size >= WORTH_A_BELL)
+        connections_ring_if_wanted(outbound);
     uint64_t start = clock_now();
     local_op_of(op)->status =
-        copy_unshared(outbound, into, (struct wish){wish.address, wish.key, ours});
-    if (!atomic_compare_exchange_strong(&outbound->segment->offer_state, &open, OFFER_NONE)) {
-        rebalance(extra_slices, open & OFFER_PHASE_MASK);
+        copy_unshared(outbound, into, (struct copy_request){request.address, request.key, ours});
+    if (!atomic_compare_exchange_strong(&outbound->segment->shared_copy_state, &open,
+                                        SHARED_COPY_NONE)) {
+        rebalance(extra_slices, open & SHARED_COPY_PHASE_MASK);
         /* It should end about when ours did, and the next read can then be shared too. */
         uint64_t deadline = clock_now();
         for (deadline += deadline - start;
-             phase_of(outbound) == OFFER_TAKEN && clock_now() < deadline;)
+             phase_of(outbound) == SHARED_COPY_TAKEN && clock_now() < deadline;)
             cpu_relax();
     }
-    outbound->offer.op = op;
-    outbound->offer.check_at = clock_roughly_now() + TIME_BETWEEN_CHECKS;
-    if (!advance_offer(local, outbound))
+    outbound->shared_copy.op = op;
+    outbound->shared_copy.check_at = clock_roughly_now() + TIME_BETWEEN_CHECKS;
+    if (!advance_shared_copy(local, outbound))
         await_peer(local, outbound);
 }
 
-/* ---- Relayed reads ---- */
+/* ---- Bounced reads ---- */
 
-static void ask_for_relays(struct outbound *outbound)
+static void ask_for_bounces(struct outbound *outbound)
 {
     struct segment *segment = outbound->segment;
-    uint32_t before = outbound->relays_asked;
-    list_each (node, &outbound->relayed) {
+    uint32_t before = outbound->bounces_asked;
+    list_each (node, &outbound->bounced) {
         struct link_op *op = container_of(node, struct link_op, in_link);
         struct local_op *read = local_op_of(op);
-        while (read->unasked.size > 0 && outbound->relays_asked - outbound->relays_taken < RELAYS) {
-            uint32_t slot = outbound->relays_asked++ % RELAYS;
-            size_t size = min_u64(read->unasked.size, RELAY_SIZE);
-            outbound->relays[slot] = (struct relay){op, read->into, size};
-            segment->relay_wishes[slot] =
-                (struct wish){read->unasked.address, read->unasked.key, size};
+        while (read->unasked.size > 0 &&
+               outbound->bounces_asked - outbound->bounces_taken < BOUNCES) {
+            uint32_t slot = outbound->bounces_asked++ % BOUNCES;
+            size_t size = min_u64(read->unasked.size, BOUNCE_SIZE);
+            outbound->bounces[slot] = (struct bounce){op, read->into, size};
+            segment->bounce_requests[slot] =
+                (struct copy_request){read->unasked.address, read->unasked.key, size};
             read->into += size;
             read->unasked.address += size;
             read->unasked.size -= size;
@@ -234,53 +241,53 @@ static void ask_for_relays(struct outbound *outbound)
         if (read->unasked.size > 0)
             break;
     }
-    if (outbound->relays_asked == before)
+    if (outbound->bounces_asked == before)
         return;
-    atomic_store_explicit(&segment->relays_asked, outbound->relays_asked, memory_order_release);
-    contacts_ring_if_wanted(outbound);
+    atomic_store_explicit(&segment->bounces_asked, outbound->bounces_asked, memory_order_release);
+    connections_ring_if_wanted(outbound);
 }
 
-static void take_relay(struct local *local, struct outbound *outbound)
+static void take_bounce(struct local *local, struct outbound *outbound)
 {
-    uint32_t slot = outbound->relays_taken++ % RELAYS;
-    const struct relay *relay = &outbound->relays[slot];
-    if (!relay->op)
+    uint32_t slot = outbound->bounces_taken++ % BOUNCES;
+    const struct bounce *bounce = &outbound->bounces[slot];
+    if (!bounce->op)
         return;
-    struct local_op *read = local_op_of(relay->op);
-    if (outbound->segment->relay_succeeded[slot])
-        memcpy(relay->into, outbound->segment->relays[slot], relay->size);
+    struct local_op *read = local_op_of(bounce->op);
+    if (outbound->segment->bounce_succeeded[slot])
+        memcpy(bounce->into, outbound->segment->bounces[slot], bounce->size);
     else
         read->status = explain(local, EFAULT);
-    count(local, BYTES_READ_RELAYED, relay->size);
-    read->awaited -= relay->size;
+    count(local, BYTES_READ_RELAYED, bounce->size);
+    read->awaited -= bounce->size;
     if (read->awaited == 0) {
-        list_remove(&relay->op->in_link);
-        rings_finish(local, relay->op, read->status);
+        list_remove(&bounce->op->in_link);
+        rings_finish(local, bounce->op, read->status);
     }
 }
 
-static bool advance_relays(struct local *local, struct outbound *outbound)
+static bool advance_bounces(struct local *local, struct outbound *outbound)
 {
     int taken = 0;
-    for (; taken < RELAYS && outbound->relays_taken != outbound->relays_asked &&
-           outbound->relays_taken !=
-               atomic_load_explicit(&outbound->segment->relays_answered, memory_order_acquire);
+    for (; taken < BOUNCES && outbound->bounces_taken != outbound->bounces_asked &&
+           outbound->bounces_taken !=
+               atomic_load_explicit(&outbound->segment->bounces_answered, memory_order_acquire);
          taken++) {
-        take_relay(local, outbound);
-        ask_for_relays(outbound);
+        take_bounce(local, outbound);
+        ask_for_bounces(outbound);
     }
     return taken > 0;
 }
 
-static int read_relayed(struct local *local, struct outbound *outbound, void *into,
-                        struct wish wish, struct link_op *op)
+static int read_by_bounce(struct local *local, struct outbound *outbound, void *into,
+                          struct copy_request request, struct link_op *op)
 {
-    int status = outbound->segment ? 0 : contacts_dial(local, outbound);
+    int status = outbound->segment ? 0 : connections_dial(local, outbound);
     if (status < 0)
         return status;
-    *local_op_of(op) = (struct local_op){.into = into, .unasked = wish, .awaited = wish.size};
-    list_append(&outbound->relayed, &op->in_link);
-    ask_for_relays(outbound);
+    *local_op_of(op) = (struct local_op){.into = into, .unasked = request, .awaited = request.size};
+    list_append(&outbound->bounced, &op->in_link);
+    ask_for_bounces(outbound);
     await_peer(local, outbound);
     return 0;
 }
@@ -288,11 +295,11 @@ static int read_relayed(struct local *local, struct outbound *outbound, void *in
 void local_abandon(struct link *link, uint64_t address)
 {
     struct outbound *outbound = outbound_at(address);
-    for (int slot = 0; slot < RELAYS; slot++)
-        outbound->relays[slot].op = NULL;
-    while (!list_empty(&outbound->relayed))
+    for (int slot = 0; slot < BOUNCES; slot++)
+        outbound->bounces[slot].op = NULL;
+    while (!list_empty(&outbound->bounced))
         rings_finish(local_of(link),
-                     container_of(list_pop(&outbound->relayed), struct link_op, in_link),
+                     container_of(list_pop(&outbound->bounced), struct link_op, in_link),
                      explain(local_of(link), ECANCELED));
 }
 
@@ -303,48 +310,48 @@ bool reads_advance(struct local *local)
     bool got_on = false;
     list_each (node, &local->reading) {
         struct outbound *outbound = container_of(node, struct outbound, in_reading);
-        got_on |= outbound->offer.op && advance_offer(local, outbound);
-        got_on |= advance_relays(local, outbound);
-        if (!outbound->offer.op && list_empty(&outbound->relayed))
+        got_on |= outbound->shared_copy.op && advance_shared_copy(local, outbound);
+        got_on |= advance_bounces(local, outbound);
+        if (!outbound->shared_copy.op && list_empty(&outbound->bounced))
             list_remove(node);
     }
     return got_on;
 }
 
 /* Fails with ESTATE if the kernel will not allow it. */
-static int read_crossed(struct local *local, struct outbound *outbound, void *into,
-                        struct wish wish, struct link_op *op)
+static int read_by_cma(struct local *local, struct outbound *outbound, void *into,
+                       struct copy_request request, struct link_op *op)
 {
     struct inbound *inbound = outbound->inbound;
-    if (wish.size >= WORTH_SHARING_CROSSED && inbound->has_crossed &&
-        may_offer(outbound, wish.size)) {
-        read_shared(local, outbound, into, wish, &outbound->extra_crossed_slices, op);
-        count(local, BYTES_READ_CROSSED, wish.size);
+    if (request.size >= WORTH_SHARING_CMA && inbound->cma_works &&
+        may_share_copy(outbound, request.size)) {
+        read_shared(local, outbound, into, request, &outbound->extra_cma_slices, op);
+        count(local, BYTES_READ_CROSSED, request.size);
         return 0;
     }
-    int cause = cross(inbound->pid, into, wish);
+    int cause = cma_read(inbound->pid, into, request);
     /* ESRCH is also the answer for a living process whose first thread has ended. */
     if (cause == EPERM || cause == ENOSYS || cause == EACCES || cause == ESRCH)
         return PARCEL_ESTATE;
-    inbound->has_crossed |= cause == 0;
-    count(local, BYTES_READ_CROSSED, wish.size);
+    inbound->cma_works |= cause == 0;
+    count(local, BYTES_READ_CROSSED, request.size);
     rings_finish(local, op, cause ? explain(local, cause) : 0);
     return 0;
 }
 
-/* Fails with ESTATE if it has to be relayed. */
+/* Fails with ESTATE if it has to be bounced. */
 static int read_directly(struct local *local, struct outbound *outbound, void *into,
-                         struct wish wish, struct link_op *op)
+                         struct copy_request request, struct link_op *op)
 {
     struct inbound *inbound = outbound->inbound;
-    const unsigned char *mapping = mapping_of(inbound, wish);
+    const unsigned char *mapping = mapping_of(inbound, request);
     if (!mapping)
-        return inbound->pid ? read_crossed(local, outbound, into, wish, op) : PARCEL_ESTATE;
-    count(local, BYTES_READ_MAPPED, wish.size);
-    if (wish.size >= WORTH_SHARING_MAPPED && may_offer(outbound, wish.size)) {
-        read_shared(local, outbound, into, wish, &outbound->extra_mapped_slices, op);
+        return inbound->pid ? read_by_cma(local, outbound, into, request, op) : PARCEL_ESTATE;
+    count(local, BYTES_READ_MAPPED, request.size);
+    if (request.size >= WORTH_SHARING_MAPPED && may_share_copy(outbound, request.size)) {
+        read_shared(local, outbound, into, request, &outbound->extra_mapped_slices, op);
     } else {
-        memcpy(into, mapping, wish.size);
+        memcpy(into, mapping, request.size);
         rings_finish(local, op, 0);
     }
     return 0;
@@ -356,29 +363,31 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
     struct local *local = local_of(link);
     struct outbound *outbound = outbound_at(from);
     struct inbound *inbound = outbound->inbound;
-    struct wish wish = {address, key, into->size};
+    struct copy_request request = {address, key, into->size};
     if (!inbound)
-        return PARCEL_EAGAIN;                  /* it has hung up */
-    atomic_thread_fence(memory_order_acquire); /* a seal must be read after what it vouches for */
-    bool is_timed = is_middling(wish.size) && (!ways_advise_read(inbound->ways.advice, wish.size) ||
-                                               ++outbound->middling_reads % READS_PER_TIMING == 0);
+        return PARCEL_EAGAIN; /* it has hung up */
+    atomic_thread_fence(
+        memory_order_acquire); /* a validity word must be read after what it vouches for */
+    bool is_timed = is_middling(request.size) &&
+                    (!selection_advise_read(inbound->selection.advice, request.size) ||
+                     ++outbound->middling_reads % READS_PER_TIMING == 0);
     uint64_t start = is_timed ? clock_now() : 0;
-    int status = read_directly(local, outbound, into->data, wish, op);
+    int status = read_directly(local, outbound, into->data, request, op);
     if (start && status == 0) {
-        ways_note_read(&inbound->ways, wish.size, clock_now() - start);
+        selection_sample_read(&inbound->selection, request.size, clock_now() - start);
         inbound_advise(inbound);
     }
     if (status != PARCEL_ESTATE)
         return status;
     inbound->pid = 0;
-    return read_relayed(local, outbound, into->data, wish, op);
+    return read_by_bounce(local, outbound, into->data, request, op);
 }
 
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)
 {
     const struct inbound *inbound = outbound_at(from)->inbound;
     const unsigned char *mapping =
-        inbound ? mapping_of(inbound, (struct wish){address, key, sizeof *word}) : NULL;
+        inbound ? mapping_of(inbound, (struct copy_request){address, key, sizeof *word}) : NULL;
     (void)link;
     atomic_thread_fence(memory_order_acquire); /* as for a read */
     if (mapping)

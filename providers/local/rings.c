@@ -41,7 +41,7 @@ static bool has_room(const struct outbound *outbound, size_t size)
  * no more than garble what that consumer gets. */
 static int find_room(struct local *local, struct outbound *outbound, size_t size)
 {
-    int status = outbound->segment ? 0 : contacts_dial(local, outbound);
+    int status = outbound->segment ? 0 : connections_dial(local, outbound);
     if (status < 0)
         return status;
     struct segment *segment = outbound->segment;
@@ -132,7 +132,7 @@ __attribute__((noinline)) static int put(struct local *local, struct outbound *o
         gather(free_cell(outbound)->bytes, pieces, size);
         publish(outbound, size);
     }
-    contacts_ring_if_wanted(outbound);
+    connections_ring_if_wanted(outbound);
     if (size > CELL_BYTES)
         claim_lines(outbound, size);
     return 0;
@@ -176,7 +176,7 @@ int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
     copy_words(bytes, data, left);
     publish(outbound, size);
     local_of(link)->last_told = outbound;
-    contacts_ring_if_wanted(outbound);
+    connections_ring_if_wanted(outbound);
     return 0;
 }
 
@@ -200,8 +200,9 @@ bool local_prefers_read(struct link *link, uint64_t to, size_t size)
 {
     struct outbound *outbound = outbound_at(to);
     return local_of(link)->request.packet_size == 0 && outbound->segment &&
-           ways_choose_read(atomic_load_explicit(&outbound->segment->advice, memory_order_relaxed),
-                            size, &outbound->middling_pieces);
+           selection_choose_read(
+               atomic_load_explicit(&outbound->segment->advice, memory_order_relaxed), size,
+               &outbound->middling_pieces);
 }
 
 /* ---- Receiving ---- */
@@ -256,7 +257,8 @@ __attribute__((noinline)) static bool take_part(struct inbound *inbound, struct 
     uint64_t start = part.nanoseconds > 0 && is_middling(part.size) ? clock_now() : 0;
     memcpy(packet->data + packet->size, segment->bytes + offset, part.size);
     if (start) {
-        ways_note_copy(&inbound->ways, part.size, part.nanoseconds + clock_now() - start);
+        selection_sample_copy(&inbound->selection, part.size,
+                              part.nanoseconds + clock_now() - start);
         inbound_advise(inbound);
     }
     atomic_store_explicit(&segment->bytes_taken, segment_after(part.place, part.size),
@@ -312,9 +314,9 @@ static inline struct link_event *poll_inbound(struct local *local, struct inboun
     }
     inbound->was_empty = mark == 0;
     if (unlikely(inbound->has_hung_up) && mark == 0) {
-        contacts_drop(local, inbound);
-    } else if (unlikely(helping_is_wanted(inbound))) {
-        helping_serve(local, inbound);
+        connections_drop(local, inbound);
+    } else if (unlikely(serving_is_wanted(inbound))) {
+        serving_answer(local, inbound);
         if (event < end)
             *event++ = (struct link_event){0};
     }
@@ -358,7 +360,7 @@ static inline struct link_packet *linger(struct local *local)
             expect_to_answer(local, inbound);
             return take_cell(local, inbound, mark >> 32);
         }
-        if (mark || helping_is_wanted(inbound))
+        if (mark || serving_is_wanted(inbound))
             return NULL;
         cpu_relax(); /* which also spares a flush of the pipeline when the cell does change */
     }
@@ -401,7 +403,7 @@ int local_poll(struct link *link, struct link_event *events, int most)
     /* The clock is for callers that poll seldom. */
     if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
         unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
-        contacts_look(local);
+        connections_look(local);
     *events = (struct link_event){0};
     if (may_linger && local->hot_count > 0 && !has_reads_or_ends(local) &&
         (events->packet = linger(local)) != NULL)
@@ -416,8 +418,8 @@ bool rings_ask_for_bell(struct inbound *inbound)
     if (next_mark(inbound))
         return false;
     atomic_store_explicit(&inbound->segment->wants_bell, 1, memory_order_relaxed);
-    atomic_thread_fence(memory_order_seq_cst); /* pairs with contacts_ring_if_wanted */
-    return !next_mark(inbound) && !helping_is_wanted(inbound) && !inbound->has_hung_up;
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with connections_ring_if_wanted */
+    return !next_mark(inbound) && !serving_is_wanted(inbound) && !inbound->has_hung_up;
 }
 
 bool local_arm(struct link *link)

@@ -17,12 +17,12 @@
  * place is used again. That takes memory, so most producers use only the narrow start. */
 #define SEGMENT_BYTES (2 * MIB)
 #define NARROW_BYTES (256 * KIB)
-#define RELAY_SIZE (32 * KIB)
-enum { SEGMENT_CELLS = 256, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, RELAYS = 4 };
+#define BOUNCE_SIZE (32 * KIB)
+enum { SEGMENT_CELLS = 256, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 4 };
 
 struct local_name {
     uint64_t socket; /* anyone on the host can list this, */
-    uint64_t secret; /* but this is only in the port's card */
+    uint64_t secret; /* but this is only in the port's address record */
 };
 
 /* The first message on the socket. The segment's file comes with it, and then any pool's. */
@@ -50,35 +50,43 @@ struct cell {
 _Static_assert(sizeof(struct cell) == 2 * CACHE_LINE, "a small packet must cost one miss");
 
 /* A range of the consumer's memory, which the producer wants. */
-struct wish {
+struct copy_request {
     uint64_t address, key, size;
 };
 
-/* An offer's state is the helping thread's id << 32 | a serial number << 3 | one of these. */
-enum offer_phase { OFFER_NONE, OFFER_OPEN, OFFER_TAKEN, OFFER_DONE, OFFER_FAILED, OFFER_FORBIDDEN };
-enum { OFFER_PHASE_MASK = 7 };
+/* A shared copy's state is the helping thread's id << 32 | a serial number << 3 | one of these. */
+enum shared_copy_phase {
+    SHARED_COPY_NONE,
+    SHARED_COPY_OPEN,
+    SHARED_COPY_TAKEN,
+    SHARED_COPY_DONE,
+    SHARED_COPY_FAILED,
+    SHARED_COPY_FORBIDDEN
+};
+enum { SHARED_COPY_PHASE_MASK = 7 };
 
 struct segment {
     /* Set by a consumer that has stopped looking; cleared by the producer as it rings. */
     _Alignas(2 * CACHE_LINE) atomic_uint wants_bell;
-    _Atomic uint32_t advice; /* see ways.h */
+    _Atomic uint32_t advice; /* see selection.h */
 
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t cells_taken;
     _Atomic uint32_t bytes_taken;
 
     /* The producer's reads of the consumer's memory, where they need the consumer's help. */
-    _Alignas(2 * CACHE_LINE) _Atomic uint32_t relays_asked;
-    _Atomic uint64_t offer_state; /* to write part of a read straight to its target */
-    struct wish offer;
-    uint64_t offered_at;       /* roughly */
-    struct iovec offer_target; /* the kernel reads it from here, so emptying it revokes the offer */
-    _Alignas(2 * CACHE_LINE) struct wish relay_wishes[RELAYS];
-    _Alignas(2 * CACHE_LINE) _Atomic uint32_t relays_answered;
-    uint8_t relay_succeeded[RELAYS];
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
+    _Atomic uint64_t shared_copy_state; /* to write part of a read straight to its target */
+    struct copy_request shared_copy;
+    uint64_t shared_copy_at;         /* roughly */
+    struct iovec shared_copy_target; /* the kernel reads it from here, so emptying it revokes the
+                                        shared copy */
+    _Alignas(2 * CACHE_LINE) struct copy_request bounce_requests[BOUNCES];
+    _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_answered;
+    uint8_t bounce_succeeded[BOUNCES];
 
     _Alignas(2 * CACHE_LINE) struct cell cells[SEGMENT_CELLS];
     unsigned char bytes[SEGMENT_BYTES];
-    unsigned char relays[RELAYS][RELAY_SIZE];
+    unsigned char bounces[BOUNCES][BOUNCE_SIZE];
 };
 
 static inline uint32_t segment_after(uint32_t place, size_t size)

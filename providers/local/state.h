@@ -1,11 +1,11 @@
-/* One local link. local.c opens and closes it, contacts.c has its sockets, and rings.c moves its
- * packets. reads.c reads a peer's memory, and helping.c helps a peer to read ours. */
+/* One local link. local.c opens and closes it, connections.c has its sockets, and rings.c moves its
+ * packets. reads.c reads a peer's memory, and serving.c helps a peer to read ours. */
 #pragma once
 
 #include "base/ids.h"
 #include "local/local.h"
 #include "local/segment.h"
-#include "local/ways.h"
+#include "local/selection.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -13,9 +13,9 @@
 /* A peer's segment, of which we are the consumer. It lasts until the peer hangs up. */
 struct inbound {
     struct segment *segment; /* NULL until its hello */
-    uint32_t cells_taken, relays_answered;
+    uint32_t cells_taken, bounces_answered;
     struct local_buffer *filling; /* with a packet whose last part has not come */
-    struct ways ways;
+    struct selection selection;
     uint32_t cells_at_last_look;
     struct list in_hot; /* while it is polled; otherwise its producer rings */
     struct list in_link;
@@ -23,7 +23,7 @@ struct inbound {
     bool was_empty, has_hung_up;
     struct local_name name;
     pid_t pid;        /* 0 if its memory cannot be copied across */
-    bool has_crossed; /* so the kernel allows it */
+    bool cma_works;   /* so the kernel allows it */
     bool shares_pids; /* its thread ids mean the same here */
     const unsigned char *pool;
     uint64_t pool_address, pool_size;
@@ -44,24 +44,24 @@ struct outbound {
     struct list in_link;
 
     struct list in_reading; /* while a read waits for the peer */
-    struct list relayed;    /* reads, in order */
-    uint32_t relays_asked, relays_taken;
-    struct relay {
+    struct list bounced;    /* reads, in order */
+    uint32_t bounces_asked, bounces_taken;
+    struct bounce {
         struct link_op *op; /* NULL if it was given up */
         unsigned char *into;
         size_t size;
-    } relays[RELAYS];
-    struct offer {
+    } bounces[BOUNCES];
+    struct shared_copy {
         struct link_op *op; /* NULL unless its read still waits for the helper */
         void *into;
-        struct wish wish;
+        struct copy_request request;
         pid_t pid;
         uint32_t serial;
         uint64_t check_at;
-        bool is_out; /* the segment's offer is the helper's until it says otherwise */
+        bool is_out; /* the segment's shared copy is the helper's until it says otherwise */
         bool is_forbidden;
-    } offer;
-    int extra_mapped_slices, extra_crossed_slices; /* of a shared read, beyond our half */
+    } shared_copy;
+    int extra_mapped_slices, extra_cma_slices; /* of a shared read, beyond our half */
 };
 
 struct local_buffer {
@@ -87,7 +87,7 @@ struct local {
     int listener;
     bool is_short; /* of descriptors or memory, so the sockets are tried again after a nap */
     struct local_name name;
-    struct ids pins;
+    struct ids mrs;
     struct local_request request;
 };
 
@@ -101,34 +101,34 @@ static inline struct outbound *outbound_at(uint64_t address)
     return (struct outbound *)(uintptr_t)address; // NOLINT(*-int-to-ptr): from local_resolve
 }
 
-/* contacts.c */
-int contacts_listen(struct local *local, parcel_error *error);
+/* connections.c */
+int connections_listen(struct local *local, parcel_error *error);
 int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
 void local_forget(struct link *link, uint64_t address);
 /* Gives the outbound its segment. */
-int contacts_dial(struct local *local, struct outbound *outbound);
-void contacts_ring_slowly(const struct outbound *outbound);
+int connections_dial(struct local *local, struct outbound *outbound);
+void connections_ring_slowly(const struct outbound *outbound);
 /* Takes new contacts, doorbells and hang-ups, and stops polling the quiet. */
-void contacts_look(struct local *local);
-void contacts_drop(struct local *local, struct inbound *inbound);
-void contacts_close(struct local *local);
+void connections_look(struct local *local);
+void connections_drop(struct local *local, struct inbound *inbound);
+void connections_close(struct local *local);
 
 /* Call it after writing something that the consumer must see. */
-static inline void contacts_ring_if_wanted(const struct outbound *outbound)
+static inline void connections_ring_if_wanted(const struct outbound *outbound)
 {
     /* Either the consumer, which looks after setting the flag, sees our write, or we
      * see the flag. */
     atomic_thread_fence(memory_order_seq_cst);
     if (unlikely(atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed)))
-        contacts_ring_slowly(outbound);
+        connections_ring_slowly(outbound);
 }
 
 /* The producer reads that line for every packet, so it is written only for a change. */
 static inline void inbound_advise(const struct inbound *inbound)
 {
     _Atomic uint32_t *advice = &inbound->segment->advice;
-    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->ways.advice)
-        atomic_store_explicit(advice, inbound->ways.advice, memory_order_relaxed);
+    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->selection.advice)
+        atomic_store_explicit(advice, inbound->selection.advice, memory_order_relaxed);
 }
 
 /* rings.c */
@@ -154,26 +154,26 @@ bool reads_advance(struct local *local);
 /* Makes sure that no helper will write to a target from now on. */
 void reads_revoke(struct outbound *outbound);
 
-/* helping.c */
-int local_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
-void local_unpin(struct link *link, struct link_pin *pin);
-void helping_serve(struct local *local, struct inbound *inbound);
+/* serving.c */
+int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+void local_deregister(struct link *link, struct link_mr *mr);
+void serving_answer(struct local *local, struct inbound *inbound);
 
-static inline bool helping_is_wanted(const struct inbound *inbound)
+static inline bool serving_is_wanted(const struct inbound *inbound)
 {
     struct segment *segment = inbound->segment;
-    return atomic_load_explicit(&segment->relays_asked, memory_order_relaxed) !=
-               inbound->relays_answered ||
-           (atomic_load_explicit(&segment->offer_state, memory_order_relaxed) & OFFER_PHASE_MASK) ==
-               OFFER_OPEN;
+    return atomic_load_explicit(&segment->bounces_asked, memory_order_relaxed) !=
+               inbound->bounces_answered ||
+           (atomic_load_explicit(&segment->shared_copy_state, memory_order_relaxed) &
+            SHARED_COPY_PHASE_MASK) == SHARED_COPY_OPEN;
 }
 
 /* What the link keeps in an operation. */
 struct local_op {
     int status;
     unsigned char *into;
-    struct wish unasked; /* of a relayed read */
-    size_t awaited;      /* bytes */
+    struct copy_request unasked; /* of a bounced read */
+    size_t awaited;              /* bytes */
 };
 
 static inline struct local_op *local_op_of(struct link_op *op)

@@ -28,7 +28,7 @@ static int by_number(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-static void discard(struct endpoint *endpoint, struct address *address)
+static void discard(struct ofi_link *endpoint, struct address *address)
 {
     tdelete(address, &endpoint->addresses_by_name, by_name);
     tdelete(address, &endpoint->addresses_by_number, by_number);
@@ -37,21 +37,21 @@ static void discard(struct endpoint *endpoint, struct address *address)
     free(address);
 }
 
-static int insert(struct endpoint *endpoint, struct address *address)
+static int insert(struct ofi_link *endpoint, struct address *address)
 {
     int result = fi_av_insert(endpoint->av, address->name, 1, &address->number, 0, NULL);
     if (result != 1) {
         address->number = FI_ADDR_NOTAVAIL;
-        return endpoint_fail(endpoint, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
+        return ofi_fail(endpoint, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
     }
     bool is_listed = tsearch(address, &endpoint->addresses_by_name, by_name) &&
                      tsearch(address, &endpoint->addresses_by_number, by_number);
     return is_listed ? 0 : fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
 }
 
-int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+int ofi_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     struct address *wanted = calloc(1, sizeof *wanted);
     if (!wanted)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
@@ -66,14 +66,14 @@ int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t 
     if (known)
         free(wanted);
     entry->users++;
-    endpoint_expect_peer(endpoint);
+    ofi_expect_peer(endpoint);
     *address = entry->number;
     return 0;
 }
 
-void endpoint_forget(struct link *link, uint64_t address)
+void ofi_forget(struct link *link, uint64_t address)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     struct address **known =
         tfind(&(struct address){.number = address}, &endpoint->addresses_by_number, by_number);
     if (known && --(*known)->users == 0 && !endpoint->profile->cannot_forget_peers)
@@ -85,7 +85,7 @@ static void leave_alone(void *address)
     (void)address;
 }
 
-void endpoint_free_addresses(struct endpoint *endpoint)
+void ofi_free_addresses(struct ofi_link *endpoint)
 {
     tdestroy(endpoint->addresses_by_number, leave_alone);
     tdestroy(endpoint->addresses_by_name, free);

@@ -219,8 +219,8 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     /* A zero-copy reply can take its bytes after a later, copied one has. */
     if (getenv("FI_TCP_ZEROCOPY_SIZE") || getenv("FI_NET_ZEROCOPY_SIZE"))
         traits.reads_in_order = false;
-    traits.needs_local_pins = info->domain_attr->mr_mode & FI_MR_LOCAL;
-    traits.pins_lock_pages = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
+    traits.needs_local_mr = info->domain_attr->mr_mode & FI_MR_LOCAL;
+    traits.mrs_lock_pages = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
     return traits;
 }
 

@@ -14,36 +14,36 @@
 
 enum { SMALLEST_PACKET = 256, LEAST_SENDS = 1024, MOST_SENDS = 16384 };
 
-int endpoint_fail(struct endpoint *endpoint, const char *call, long result)
+int ofi_fail(struct ofi_link *endpoint, const char *call, long result)
 {
     parcel_error *trouble = &endpoint->link.trouble;
     bool lacks_memory = result == -FI_ENOMEM;
     fail(trouble, lacks_memory ? PARCEL_ENOMEM : PARCEL_EFABRIC, "%s failed on provider %s: %s",
          call, endpoint->info->fabric_attr->prov_name, endpoint->strerror((int)-result));
     struct rlimit locked;
-    if ((lacks_memory || result == -FI_EPERM) && endpoint->link.traits.pins_lock_pages &&
+    if ((lacks_memory || result == -FI_EPERM) && endpoint->link.traits.mrs_lock_pages &&
         getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)
         error_append(trouble, "; the limit on locked memory (ulimit -l) is %s",
                      text_of_size(locked.rlim_cur).text);
     return trouble->code;
 }
 
-static int check(struct endpoint *endpoint, const char *call, long result)
+static int check(struct ofi_link *endpoint, const char *call, long result)
 {
-    return result < 0 ? endpoint_fail(endpoint, call, result) : 0;
+    return result < 0 ? ofi_fail(endpoint, call, result) : 0;
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
 
-static void endpoint_close(struct link *link)
+static void ofi_close(struct link *link)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     /* Regions bound to the endpoint must go before it. Others wait until no operation
      * can use them. */
     if (endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
-        endpoint_unpin_all(endpoint);
+        ofi_deregister_all(endpoint);
     CLOSE(endpoint->ep);
-    endpoint_unpin_all(endpoint);
+    ofi_deregister_all(endpoint);
     CLOSE(endpoint->eq);
     CLOSE(endpoint->cq);
     CLOSE(endpoint->waitset);
@@ -52,7 +52,7 @@ static void endpoint_close(struct link *link)
     CLOSE(endpoint->fabric);
     if (endpoint->buffers)
         munmap(endpoint->buffers, endpoint->buffers_size);
-    endpoint_free_addresses(endpoint);
+    ofi_free_addresses(endpoint);
     endpoint->freeinfo(endpoint->info);
     free(endpoint->receives);
     free(endpoint);
@@ -61,7 +61,7 @@ static void endpoint_close(struct link *link)
 /* Wait sets are deprecated in 2.x, but only a provider of 1.17 needs one. */
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-static int open_waitable_queue(struct endpoint *endpoint, struct fi_cq_attr attr)
+static int open_waitable_queue(struct ofi_link *endpoint, struct fi_cq_attr attr)
 {
     attr.wait_obj = FI_WAIT_FD;
     if (endpoint->profile->waiting == OFI_WAITS_BY_WAITSET) {
@@ -77,7 +77,7 @@ static int open_waitable_queue(struct endpoint *endpoint, struct fi_cq_attr attr
 #pragma GCC diagnostic pop
 
 /* Nothing tells whether a provider has wait descriptors, short of asking for one. */
-static int open_queue(struct endpoint *endpoint)
+static int open_queue(struct ofi_link *endpoint)
 {
     struct fi_cq_attr attr = {
         .size = endpoint->receive_count +
@@ -95,7 +95,7 @@ static int open_queue(struct endpoint *endpoint)
 }
 
 /* The default name is made of the pid, which two containers may share. */
-static int name_shared_memory_file(struct endpoint *endpoint)
+static int name_shared_memory_file(struct ofi_link *endpoint)
 {
     char name[96];
     uint64_t unique;
@@ -107,7 +107,7 @@ static int name_shared_memory_file(struct endpoint *endpoint)
 }
 
 /* Providers that take none refuse one of these calls, and need none. */
-static void offer_event_queue(struct endpoint *endpoint)
+static void offer_event_queue(struct ofi_link *endpoint)
 {
     struct fi_eq_attr attr = {.wait_obj = FI_WAIT_NONE};
     struct fid_eq *eq = NULL;
@@ -119,7 +119,7 @@ static void offer_event_queue(struct endpoint *endpoint)
         fi_close(&eq->fid);
 }
 
-static int open_endpoint(struct endpoint *e, const struct ofi_library *library, size_t peers)
+static int open_endpoint(struct ofi_link *e, const struct ofi_library *library, size_t peers)
 {
     struct fi_av_attr av_attr = {.type = e->info->domain_attr->av_type, .count = peers};
     /* This should change nothing, but without it opx 1.17 completes no read. */
@@ -134,7 +134,7 @@ static int open_endpoint(struct endpoint *e, const struct ofi_library *library, 
 }
 
 /* A wrecked endpoint is abandoned, and what it holds then refuses to close. */
-static int enable(struct endpoint *endpoint)
+static int enable(struct ofi_link *endpoint)
 {
     int result = fi_enable(endpoint->ep);
     if (result == -FI_ENOMEM && endpoint->profile->is_wrecked_by_a_failed_enable)
@@ -142,7 +142,7 @@ static int enable(struct endpoint *endpoint)
     return check(endpoint, "fi_enable", result);
 }
 
-static int enable_endpoint(struct endpoint *e)
+static int enable_endpoint(struct ofi_link *e)
 {
     if (e->profile->wants_event_queue)
         offer_event_queue(e);
@@ -158,21 +158,21 @@ static int enable_endpoint(struct endpoint *e)
 
 /* Posted buffers are filled in turn, so a few stay in the cache where many would not. But a peer
  * that is cut off in mid-packet keeps one for good, even once it has been forgotten. */
-static size_t receives_for(const struct endpoint *endpoint, size_t peers)
+static size_t receives_for(const struct ofi_link *endpoint, size_t peers)
 {
     return endpoint->profile->waits_for_receives
                ? min_u64(2 * (size_t)RECEIVES_OF_SLACK + peers, endpoint->receive_count)
                : endpoint->receive_count;
 }
 
-void endpoint_expect_peer(struct endpoint *endpoint)
+void ofi_expect_peer(struct ofi_link *endpoint)
 {
     endpoint->receives_wanted =
         max_u64(endpoint->receives_wanted, receives_for(endpoint, ++endpoint->resolves));
-    endpoint_post_spares(endpoint);
+    ofi_post_spares(endpoint);
 }
 
-static int post_receives(struct endpoint *endpoint, size_t peers)
+static int post_receives(struct ofi_link *endpoint, size_t peers)
 {
     /* The extra line keeps the buffers' headers out of one set of the processor's cache. */
     size_t stride = round_up(endpoint->link.traits.packet_size, CACHE_LINE) + CACHE_LINE;
@@ -184,38 +184,38 @@ static int post_receives(struct endpoint *endpoint, size_t peers)
     if (!endpoint->buffers || !endpoint->receives)
         return fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
     int status = 0;
-    if (endpoint->link.traits.needs_local_pins)
-        status = endpoint_register(endpoint, buffers, endpoint->buffers_size, FI_RECV,
-                                   &endpoint->buffers_pin);
+    if (endpoint->link.traits.needs_local_mr)
+        status = ofi_register_for(endpoint, buffers, endpoint->buffers_size, FI_RECV,
+                                  &endpoint->buffers_mr);
     endpoint->receives_posted = endpoint->receives_wanted = receives_for(endpoint, peers);
     for (size_t i = 0; status == 0 && i < endpoint->receive_count; i++) {
-        struct receive *receive = &endpoint->receives[i];
+        struct receive_buffer *receive = &endpoint->receives[i];
         receive->packet.data = endpoint->buffers + i * stride;
         if (i < endpoint->receives_wanted)
-            status = check(endpoint, "fi_recv", endpoint_post_receive(endpoint, receive));
+            status = check(endpoint, "fi_recv", ofi_post_receive(endpoint, receive));
         else
             list_append(&endpoint->spares, &receive->packet.in_engine);
     }
     return status;
 }
 
-static int endpoint_open(const struct ofi_library *library, const struct fi_info *info,
-                         const struct ofi_request *request, struct link **link, parcel_error *error)
+static int open_link(const struct ofi_library *library, const struct fi_info *info,
+                     const struct ofi_request *request, struct link **link, parcel_error *error)
 {
     static const struct link_methods methods = {
-        .resolve = endpoint_resolve,
-        .forget = endpoint_forget,
-        .inject = endpoint_inject,
-        .send = endpoint_send,
-        .read = endpoint_read,
-        .poll = endpoint_poll,
-        .recycle = endpoint_recycle,
-        .pin = endpoint_pin,
-        .unpin = endpoint_unpin,
-        .arm = endpoint_arm,
-        .close = endpoint_close,
+        .resolve = ofi_resolve,
+        .forget = ofi_forget,
+        .inject = ofi_inject,
+        .send = ofi_send,
+        .read = ofi_read,
+        .poll = ofi_poll,
+        .recycle = ofi_recycle,
+        .register_memory = ofi_register,
+        .deregister_memory = ofi_deregister,
+        .arm = ofi_arm,
+        .close = ofi_close,
     };
-    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
+    struct ofi_link *endpoint = calloc(1, sizeof *endpoint);
     if (!endpoint || (endpoint->info = library->dupinfo(info)) == NULL) {
         free(endpoint);
         return fail_plainly(error, PARCEL_ENOMEM);
@@ -239,7 +239,7 @@ static int endpoint_open(const struct ofi_library *library, const struct fi_info
         status = post_receives(endpoint, request->peers);
     if (status < 0) {
         fail(error, status, "%s", endpoint->link.trouble.text);
-        endpoint_close(&endpoint->link);
+        ofi_close(&endpoint->link);
         return status;
     }
     *link = &endpoint->link;
@@ -277,10 +277,10 @@ int ofi_open(const struct ofi_request *request, struct link **links, size_t coun
     }
     size_t opened = 0;
     while (status == 0 && opened < count &&
-           (status = endpoint_open(&library, info, request, &links[opened], error)) == 0)
+           (status = open_link(&library, info, request, &links[opened], error)) == 0)
         opened++;
     while (status < 0 && opened > 0)
-        endpoint_close(links[--opened]);
+        ofi_close(links[--opened]);
     library.freeinfo(info);
     ofi_library_leave(&library);
     return status;

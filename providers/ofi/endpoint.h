@@ -13,12 +13,12 @@
 /* Spares are posted once the engine holds more than this many of the receives wanted. */
 enum { RECEIVES_OF_SLACK = 2 };
 
-struct receive {
+struct receive_buffer {
     struct fi_context2 context;
     struct link_packet packet;
 };
 
-struct endpoint {
+struct ofi_link {
     struct link link;
     struct fid_ep *ep;
     struct fid_cq *cq;
@@ -27,14 +27,14 @@ struct endpoint {
     bool is_broken; /* every post now fails, with the reason that is in `trouble` */
     const struct ofi_profile *profile;
 
-    struct receive *receives;
+    struct receive_buffer *receives;
     size_t receive_count, receives_wanted;
     size_t receives_posted; /* or put off */
     struct list spares;     /* the last used first */
     struct list unposted;   /* receives that the provider has put off */
     unsigned char *buffers;
     size_t buffers_size;
-    struct link_pin buffers_pin;
+    struct link_mr buffers_mr;
 
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
@@ -52,34 +52,34 @@ struct endpoint {
     const char *(*strerror)(int code);
 };
 
-static inline struct endpoint *endpoint_of(struct link *link)
+static inline struct ofi_link *ofi_link_of(struct link *link)
 {
-    return container_of(link, struct endpoint, link);
+    return container_of(link, struct ofi_link, link);
 }
 
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
-int endpoint_fail(struct endpoint *endpoint, const char *call, long result);
+int ofi_fail(struct ofi_link *endpoint, const char *call, long result);
 /* Keeps one more receive posted from now on, if there are any to spare. */
-void endpoint_expect_peer(struct endpoint *endpoint);
+void ofi_expect_peer(struct ofi_link *endpoint);
 
-int endpoint_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
-void endpoint_forget(struct link *link, uint64_t address);
-void endpoint_free_addresses(struct endpoint *endpoint);
+int ofi_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
+void ofi_forget(struct link *link, uint64_t address);
+void ofi_free_addresses(struct ofi_link *endpoint);
 
-int endpoint_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin);
-int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64_t fi_access,
-                      struct link_pin *pin);
-void endpoint_unpin(struct link *link, struct link_pin *pin);
-void endpoint_unpin_all(struct endpoint *endpoint);
+int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+int ofi_register_for(struct ofi_link *endpoint, void *base, size_t size, uint64_t fi_access,
+                     struct link_mr *mr);
+void ofi_deregister(struct link *link, struct link_mr *mr);
+void ofi_deregister_all(struct ofi_link *endpoint);
 
-int endpoint_inject(struct link *link, uint64_t to, const void *data, size_t size);
-int endpoint_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-                  struct link_op *op);
-int endpoint_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-                  uint64_t key, struct link_op *op);
-int endpoint_poll(struct link *link, struct link_event *events, int most);
-void endpoint_recycle(struct link *link, struct link_packet *packet);
-void endpoint_post_spares(struct endpoint *endpoint);
-bool endpoint_arm(struct link *link);
+int ofi_inject(struct link *link, uint64_t to, const void *data, size_t size);
+int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+             struct link_op *op);
+int ofi_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
+             uint64_t key, struct link_op *op);
+int ofi_poll(struct link *link, struct link_event *events, int most);
+void ofi_recycle(struct link *link, struct link_packet *packet);
+void ofi_post_spares(struct ofi_link *endpoint);
+bool ofi_arm(struct link *link);
 /* Returns libfabric's result. */
-long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive);
+long ofi_post_receive(struct ofi_link *endpoint, struct receive_buffer *receive);

@@ -12,7 +12,7 @@ struct region {
 };
 
 /* As wide as the provider allows, less bit 31, which rxm keeps for itself. */
-static bool choose_key(struct endpoint *endpoint, uint64_t *key)
+static bool choose_key(struct ofi_link *endpoint, uint64_t *key)
 {
     const struct fi_domain_attr *domain = endpoint->info->domain_attr;
     *key = 0;
@@ -26,14 +26,14 @@ static bool choose_key(struct endpoint *endpoint, uint64_t *key)
     return true;
 }
 
-static int bind_region(struct endpoint *endpoint, struct fid_mr *mr)
+static int bind_region(struct ofi_link *endpoint, struct fid_mr *mr)
 {
     int result = fi_mr_bind(mr, &endpoint->ep->fid, 0);
     return result < 0 ? result : fi_mr_enable(mr);
 }
 
 /* NULL on failure, with the reason in `trouble`. */
-static struct fid_mr *open_region(struct endpoint *endpoint, void *base, size_t size,
+static struct fid_mr *open_region(struct ofi_link *endpoint, void *base, size_t size,
                                   uint64_t access)
 {
     struct fid_mr *mr = NULL;
@@ -43,20 +43,20 @@ static struct fid_mr *open_region(struct endpoint *endpoint, void *base, size_t 
          attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(endpoint, &key); attempt++)
         result = fi_mr_reg(endpoint->domain, base, size, access, 0, key, 0, &mr, NULL);
     if (result < 0) {
-        endpoint_fail(endpoint, "fi_mr_reg", result);
+        ofi_fail(endpoint, "fi_mr_reg", result);
         return NULL;
     }
     if (endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT &&
         (result = bind_region(endpoint, mr)) < 0) {
         fi_close(&mr->fid);
-        endpoint_fail(endpoint, "binding a region to its endpoint", result);
+        ofi_fail(endpoint, "binding a region to its endpoint", result);
         return NULL;
     }
     return mr;
 }
 
-int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64_t fi_access,
-                      struct link_pin *pin)
+int ofi_register_for(struct ofi_link *endpoint, void *base, size_t size, uint64_t fi_access,
+                     struct link_mr *mr)
 {
     struct region *region = calloc(1, sizeof *region);
     if (!region)
@@ -68,17 +68,17 @@ int endpoint_register(struct endpoint *endpoint, void *base, size_t size, uint64
     }
     list_append(&endpoint->regions, &region->in_endpoint);
     bool by_address = endpoint->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
-    *pin = (struct link_pin){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
-                             by_address ? 0 : (uintptr_t)base};
+    *mr = (struct link_mr){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
+                           by_address ? 0 : (uintptr_t)base};
     return 0;
 }
 
 /* Peers are never given the right to write. */
-int endpoint_pin(struct link *link, void *base, size_t size, unsigned access, struct link_pin *pin)
+int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr)
 {
     uint64_t fi_access = (access & LINK_SOURCE ? FI_SEND | FI_REMOTE_READ : 0) |
                          (access & LINK_TARGET ? FI_READ : 0);
-    return endpoint_register(endpoint_of(link), base, size, fi_access, pin);
+    return ofi_register_for(ofi_link_of(link), base, size, fi_access, mr);
 }
 
 static void close_region(struct region *region)
@@ -88,13 +88,13 @@ static void close_region(struct region *region)
     free(region);
 }
 
-void endpoint_unpin(struct link *link, struct link_pin *pin)
+void ofi_deregister(struct link *link, struct link_mr *mr)
 {
     (void)link;
-    close_region(pin->handle);
+    close_region(mr->handle);
 }
 
-void endpoint_unpin_all(struct endpoint *endpoint)
+void ofi_deregister_all(struct ofi_link *endpoint)
 {
     list_each (node, &endpoint->regions)
         close_region(container_of(node, struct region, in_endpoint));

@@ -45,7 +45,7 @@ static void report_usable(const struct fi_info *first, const char *verdict,
             text_of_size(traits.inject_size).text, text_of_size(traits.packet_size).text,
             text_of_size(traits.read_size).text,
             largest >> 62 ? "unlimited" : text_of_size(largest).text, first->tx_attr->iov_limit,
-            traits.pins_lock_pages ? ", pins memory" : "");
+            traits.mrs_lock_pages ? ", pins memory" : "");
 }
 
 static bool has_provider(const struct fi_info *list, const char *core)

@@ -11,17 +11,17 @@ enum { ENTRIES_PER_READ = 16, ERRORS_PER_POLL = 256, EMPTY_POLLS_PER_EVENT_READ 
 static_assert(sizeof(struct fi_context2) <= sizeof((struct link_op *)NULL)->provider_context,
               "every operation embeds the provider's context");
 
-static int status_of(struct endpoint *endpoint, const char *call, ssize_t result)
+static int status_of(struct ofi_link *endpoint, const char *call, ssize_t result)
 {
     if (likely(result == 0))
         return 0;
-    return result == -FI_EAGAIN ? PARCEL_EAGAIN : endpoint_fail(endpoint, call, result);
+    return result == -FI_EAGAIN ? PARCEL_EAGAIN : ofi_fail(endpoint, call, result);
 }
 
 /* The endpoint can no longer be trusted, so the next posts fail its peers with this reason. */
-static void break_down(struct endpoint *endpoint, const char *call, long result)
+static void break_down(struct ofi_link *endpoint, const char *call, long result)
 {
-    endpoint_fail(endpoint, call, result);
+    ofi_fail(endpoint, call, result);
     endpoint->is_broken = true;
 }
 
@@ -32,18 +32,18 @@ static void explain_hang_ups_in_advance(void)
     errno = ECONNRESET;
 }
 
-int endpoint_inject(struct link *link, uint64_t to, const void *data, size_t size)
+int ofi_inject(struct link *link, uint64_t to, const void *data, size_t size)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     if (unlikely(endpoint->is_broken))
         return PARCEL_EFABRIC;
     return status_of(endpoint, "fi_inject", fi_inject(endpoint->ep, data, size, to));
 }
 
-int endpoint_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-                  struct link_op *op)
+int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+             struct link_op *op)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     if (unlikely(endpoint->is_broken))
         return PARCEL_EFABRIC;
     if (count == 1)
@@ -59,10 +59,10 @@ int endpoint_send(struct link *link, uint64_t to, const struct link_piece *piece
                      fi_sendv(endpoint->ep, op->iov, op->descriptors, count, to, op));
 }
 
-int endpoint_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-                  uint64_t key, struct link_op *op)
+int ofi_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
+             uint64_t key, struct link_op *op)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     if (unlikely(endpoint->is_broken))
         return PARCEL_EFABRIC;
     ssize_t result =
@@ -72,25 +72,25 @@ int endpoint_read(struct link *link, uint64_t from, const struct link_piece *int
     return status_of(endpoint, "fi_read", result);
 }
 
-long endpoint_post_receive(struct endpoint *endpoint, struct receive *receive)
+long ofi_post_receive(struct ofi_link *endpoint, struct receive_buffer *receive)
 {
     return fi_recv(endpoint->ep, receive->packet.data, endpoint->link.traits.packet_size,
-                   endpoint->buffers_pin.descriptor, FI_ADDR_UNSPEC, &receive->context);
+                   endpoint->buffers_mr.descriptor, FI_ADDR_UNSPEC, &receive->context);
 }
 
-static void post_or_put_off(struct endpoint *endpoint, struct list *node)
+static void post_or_put_off(struct ofi_link *endpoint, struct list *node)
 {
     long result =
-        endpoint_post_receive(endpoint, container_of(node, struct receive, packet.in_engine));
+        ofi_post_receive(endpoint, container_of(node, struct receive_buffer, packet.in_engine));
     if (unlikely(result == -FI_EAGAIN || result == -FI_ENOMEM))
         list_append(&endpoint->unposted, node);
     else if (unlikely(result < 0))
         break_down(endpoint, "fi_recv", result);
 }
 
-void endpoint_recycle(struct link *link, struct link_packet *packet)
+void ofi_recycle(struct link *link, struct link_packet *packet)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     if (endpoint->receives_posted == endpoint->receives_wanted) {
         list_prepend(&endpoint->spares, &packet->in_engine);
         return;
@@ -99,14 +99,14 @@ void endpoint_recycle(struct link *link, struct link_packet *packet)
     post_or_put_off(endpoint, &packet->in_engine);
 }
 
-void endpoint_post_spares(struct endpoint *endpoint)
+void ofi_post_spares(struct ofi_link *endpoint)
 {
     for (; endpoint->receives_posted < endpoint->receives_wanted && !list_empty(&endpoint->spares);
          endpoint->receives_posted++)
         post_or_put_off(endpoint, list_pop(&endpoint->spares));
 }
 
-static void post_receives_again(struct endpoint *endpoint)
+static void post_receives_again(struct ofi_link *endpoint)
 {
     struct list waiting;
     list_move(&waiting, &endpoint->unposted);
@@ -115,15 +115,15 @@ static void post_receives_again(struct endpoint *endpoint)
 }
 
 /* Told by its address, since the flags of an error entry cannot be relied on. */
-static struct receive *as_receive(const struct endpoint *endpoint, void *context)
+static struct receive_buffer *as_receive(const struct ofi_link *endpoint, void *context)
 {
     return (uintptr_t)context - (uintptr_t)endpoint->receives <
-                   endpoint->receive_count * sizeof(struct receive)
+                   endpoint->receive_count * sizeof(struct receive_buffer)
                ? context
                : NULL;
 }
 
-static struct link_event operation_ended(struct endpoint *endpoint, struct link_op *op,
+static struct link_event operation_ended(struct ofi_link *endpoint, struct link_op *op,
                                          uint64_t flags, int status)
 {
     if (flags & FI_READ && endpoint->profile->reads_fail_anonymously)
@@ -131,19 +131,19 @@ static struct link_event operation_ended(struct endpoint *endpoint, struct link_
     return (struct link_event){.op = op, .status = status};
 }
 
-static int take_error(struct endpoint *endpoint, struct link_event *event)
+static int take_error(struct ofi_link *endpoint, struct link_event *event)
 {
     char details[256];
     struct fi_cq_err_entry entry = {.err_data = details, .err_data_size = sizeof details};
     if (fi_cq_readerr(endpoint->cq, &entry, 0) != 1)
         return 0;
-    struct receive *receive = as_receive(endpoint, entry.op_context);
+    struct receive_buffer *receive = as_receive(endpoint, entry.op_context);
     if (receive) {
         /* A packet cut off by a broken connection. Its sender will notice the gap. */
         post_or_put_off(endpoint, &receive->packet.in_engine);
         return 0;
     }
-    int status = endpoint_fail(endpoint, "a transfer", -labs(entry.err));
+    int status = ofi_fail(endpoint, "a transfer", -labs(entry.err));
     if (!entry.op_context) {
         endpoint->is_broken |= labs(entry.err) == FI_EOVERRUN;
         endpoint->has_failed_reads = endpoint->profile->reads_fail_anonymously;
@@ -158,7 +158,7 @@ static int take_error(struct endpoint *endpoint, struct link_event *event)
 }
 
 /* Such reads finish inside their call, so any still open when the queue is empty have failed. */
-static int take_failed_read(struct endpoint *endpoint, struct link_event *event)
+static int take_failed_read(struct ofi_link *endpoint, struct link_event *event)
 {
     endpoint->has_failed_reads = !list_empty(&endpoint->reads);
     if (!endpoint->has_failed_reads)
@@ -169,7 +169,7 @@ static int take_failed_read(struct endpoint *endpoint, struct link_event *event)
 }
 
 /* Most of its errors concern a peer's read, and that peer learns of them by itself. */
-static void empty_event_queue(struct endpoint *endpoint)
+static void empty_event_queue(struct ofi_link *endpoint)
 {
     struct fi_eq_err_entry entry = {0};
     for (; fi_eq_readerr(endpoint->eq, &entry, 0) > 0; entry = (struct fi_eq_err_entry){0})
@@ -177,7 +177,7 @@ static void empty_event_queue(struct endpoint *endpoint)
             break_down(endpoint, "the endpoint", -labs(entry.err));
 }
 
-static int after_empty_read(struct endpoint *endpoint, ssize_t result, struct link_event *event)
+static int after_empty_read(struct ofi_link *endpoint, ssize_t result, struct link_event *event)
 {
     if (unlikely(result != -FI_EAGAIN && result != -FI_EAVAIL && result < 0))
         break_down(endpoint, "fi_cq_read", result);
@@ -188,15 +188,15 @@ static int after_empty_read(struct endpoint *endpoint, ssize_t result, struct li
                : 0;
 }
 
-static ssize_t read_queue(struct endpoint *endpoint, struct fi_cq_msg_entry *entries, size_t most)
+static ssize_t read_queue(struct ofi_link *endpoint, struct fi_cq_msg_entry *entries, size_t most)
 {
     explain_hang_ups_in_advance();
     return fi_cq_read(endpoint->cq, entries, most);
 }
 
-int endpoint_poll(struct link *link, struct link_event *events, int most)
+int ofi_poll(struct link *link, struct link_event *events, int most)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     struct fi_cq_msg_entry entries[ENTRIES_PER_READ];
     if (unlikely(!list_empty(&endpoint->unposted)))
         post_receives_again(endpoint);
@@ -212,7 +212,7 @@ int endpoint_poll(struct link *link, struct link_event *events, int most)
         return after_empty_read(endpoint, count, events);
     int taken = 0;
     for (const struct fi_cq_msg_entry *entry = entries; entry < entries + count; entry++) {
-        struct receive *receive = as_receive(endpoint, entry->op_context);
+        struct receive_buffer *receive = as_receive(endpoint, entry->op_context);
         if (receive) {
             receive->packet.size = entry->len;
             endpoint->receives_posted--;
@@ -222,15 +222,15 @@ int endpoint_poll(struct link *link, struct link_event *events, int most)
         }
     }
     if (unlikely(endpoint->receives_posted + RECEIVES_OF_SLACK < endpoint->receives_wanted))
-        endpoint_post_spares(endpoint);
+        ofi_post_spares(endpoint);
     return taken;
 }
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-bool endpoint_arm(struct link *link)
+bool ofi_arm(struct link *link)
 {
-    struct endpoint *endpoint = endpoint_of(link);
+    struct ofi_link *endpoint = ofi_link_of(link);
     struct fid *queue = &endpoint->cq->fid;
     if (!list_empty(&endpoint->unposted) || endpoint->has_failed_reads)
         return false;

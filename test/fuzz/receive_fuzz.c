@@ -4,7 +4,7 @@
  * bytes changed, so that the search reaches the state machines and not only the first check. */
 #include "base/clock.h"
 #include "engine/flush.h"
-#include "engine/posting.h"
+#include "engine/send.h"
 #include "engine/stream.h"
 #include "wire/layout.h"
 
@@ -30,7 +30,7 @@ static struct fuzz {
     size_t pending_count;
     parcel *kept[MOST_KEPT];
     uint16_t sequence[CHANNELS];
-    unsigned char manifest[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
+    unsigned char iov_list[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
     int open_operations;
     size_t replies_asked; /* each may be as large as a parcel, beyond the budget */
 } fuzz;
@@ -86,14 +86,15 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
     return hold((struct pending){.op = op});
 }
 
-/* Reads see zeroes, which is also the seal that true records carry; or else the manifest. */
+/* Reads see zeroes, which is also the validity word that true records carry; or else the iov list.
+ */
 static int link_read(struct link *link, uint64_t from, const struct link_piece *into,
                      uint64_t address, uint64_t key, struct link_op *op)
 {
     (void)link, (void)from;
     memset(into->data, 0, into->size);
     if (key == 1 && address == 0)
-        memcpy(into->data, fuzz.manifest, min_u64(into->size, sizeof fuzz.manifest));
+        memcpy(into->data, fuzz.iov_list, min_u64(into->size, sizeof fuzz.iov_list));
     return hold((struct pending){op, *into});
 }
 
@@ -180,7 +181,7 @@ static void damage(unsigned char *bytes, size_t size)
 static size_t write_true_record(unsigned char *at, size_t room)
 {
     parcel_chunk chunks[MOST_CHUNKS];
-    struct wire_extent remote[1 + MOST_CHUNKS];
+    struct wire_iov remote[1 + MOST_CHUNKS];
     parcel_message message = {
         .action = next_byte() % 3, .body = scratch, .body_size = next_size(), .chunks = chunks};
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
@@ -189,15 +190,15 @@ static size_t write_true_record(unsigned char *at, size_t room)
     struct wire_plan plan =
         wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64, SIZE_MAX});
     for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
-        if (!wire_piece_rides(&plan, piece, wire_piece(&message, piece).size))
-            remote[count++] = (struct wire_extent){.size = wire_piece(&message, piece).size};
+        if (!wire_piece_is_eager(&plan, piece, wire_piece(&message, piece).size))
+            remote[count++] = (struct wire_iov){.size = wire_piece(&message, piece).size};
     if (plan.flags & WIRE_SPILLED)
-        damage(fuzz.manifest, wire_write_manifest(fuzz.manifest, &plan, &message, remote));
+        damage(fuzz.iov_list, wire_write_iov_list(fuzz.iov_list, &plan, &message, remote));
     return wire_write_record(
         at, &plan, &message,
         &(struct wire_arrangement){.tags = {9, (uint64_t)(next_byte() % 3) << 32 | next_byte() % 2},
                                    .remote = remote,
-                                   .manifest = {plan.manifest_size, 0, 1}});
+                                   .iov_list = {plan.iov_list_size, 0, 1}});
 }
 
 static size_t write_packet(unsigned char *bytes)
@@ -218,13 +219,13 @@ static size_t write_packet(unsigned char *bytes)
         size += write_true_record(bytes + size, 256);
     for (size_t raw = kind & 8 ? next_byte() % 128 : 0; raw > 0; raw--)
         bytes[size++] = next_byte();
-    for (int notes = kind >> 4 & 3; notes > 0; notes--, header.note_count++) {
-        struct wire_note note = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
-                                 next_byte() % 4,  next_byte(),     next_byte() % 4};
-        note.a |= (uint64_t)(next_byte() % 3) << 32;
-        note.c |= (uint64_t)(next_byte() % 3) << 32;
-        memcpy(bytes + size, &note, sizeof note);
-        size += sizeof note;
+    for (int controls = kind >> 4 & 3; controls > 0; controls--, header.control_count++) {
+        struct wire_control control = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
+                                       next_byte() % 4,  next_byte(),     next_byte() % 4};
+        control.a |= (uint64_t)(next_byte() % 3) << 32;
+        control.c |= (uint64_t)(next_byte() % 3) << 32;
+        memcpy(bytes + size, &control, sizeof control);
+        size += sizeof control;
     }
     memcpy(bytes, &header, sizeof header);
     damage(bytes, size);
@@ -341,19 +342,20 @@ static void open_engine(void)
     require(engine_open(engine, &(struct engine_setup){0, 2, 1, false}, NULL) == 0 &&
             engine_add_fabric(engine, (struct link *[]){&fuzz.link}, "fuzz", NULL) == 0);
     size_t size;
-    unsigned char *card = engine_write_card(engine, &size);
-    require(peers_introduce(engine, 0, card, size, NULL) == 0);
-    card[offsetof(struct wire_card, incarnation)] = 2;
-    require(peers_introduce(engine, 1, card, size, NULL) == 0);
-    free(card);
+    unsigned char *record = engine_write_address(engine, &size);
+    require(peers_introduce(engine, 0, record, size, NULL) == 0);
+    record[offsetof(struct wire_address, incarnation)] = 2;
+    require(peers_introduce(engine, 1, record, size, NULL) == 0);
+    free(record);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size);
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
 {
-    struct wire_card card;
-    wire_parse_card(size > 0 ? input : scratch, size, &fuzz.engine.card, &card, &(parcel_error){0});
+    struct wire_address record;
+    wire_parse_address(size > 0 ? input : scratch, size, &fuzz.engine.record, &record,
+                       &(parcel_error){0});
     fuzz = (struct fuzz){.input = input, .end = input + size};
     open_engine();
     while (fuzz.input < fuzz.end)

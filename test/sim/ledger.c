@@ -2,7 +2,7 @@
 #include "ledger.h"
 
 #include "base/clock.h"
-#include "engine/posting.h"
+#include "engine/send.h"
 #include "support/cargo.h"
 
 #include <inttypes.h>
@@ -171,7 +171,7 @@ static void take_back(struct cargo *cargo, parcel_completion completion, int sta
 static bool is_excused(int status)
 {
     if (status == PARCEL_ENOMEM)
-        return world.weather.allocation_failure || world.weather.pin_failure;
+        return world.weather.allocation_failure || world.weather.mr_failure;
     return (status == PARCEL_EPEER || status == PARCEL_ECLOSED) && peers_may_be_lost();
 }
 
@@ -392,10 +392,10 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
 {
     struct peer *guest = NULL;
     size_t size = 0;
-    unsigned char *card = engine_write_card(&other->engine, &size);
-    REQUIRE(peers_admit(&port->engine, card, size, token, &guest, NULL) == 0,
+    unsigned char *record = engine_write_address(&other->engine, &size);
+    REQUIRE(peers_admit(&port->engine, record, size, token, &guest, NULL) == 0,
             "a guest was refused");
-    free(card);
+    free(record);
     ids[rank_of(port)][rank_of(other)] = guest->id;
     for (size_t channel = 0; channel < CHANNELS; channel++) {
         struct line *line = &lines[rank_of(port)][rank_of(other)][channel];

@@ -92,7 +92,7 @@ static bool is_refusing(struct sim_link *link)
 
 static void check_piece(struct sim_link *link, const struct link_piece *piece, unsigned access)
 {
-    bool is_covered = !link->link.traits.needs_local_pins;
+    bool is_covered = !link->link.traits.needs_local_mr;
     list_each (node, &link->regions) {
         const struct region *region = region_at(node);
         const unsigned char *data = piece->data;
@@ -208,7 +208,7 @@ static const struct region *region_with(struct sim_link *link, uint64_t key)
     return NULL;
 }
 
-/* The owner may have taken this memory back, which only the seal can tell the reader. */
+/* The owner may have taken this memory back, which only the validity word can tell the reader. */
 __attribute__((no_sanitize_address)) static void
 copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t size)
 {
@@ -334,24 +334,24 @@ static void sim_recycle(struct link *base, struct link_packet *packet)
     free(flying);
 }
 
-static int sim_pin(struct link *base, void *data, size_t size, unsigned access,
-                   struct link_pin *pin)
+static int sim_register(struct link *base, void *data, size_t size, unsigned access,
+                        struct link_mr *mr)
 {
-    if (allocations.is_fallible && chance(world.weather.pin_failure))
+    if (allocations.is_fallible && chance(world.weather.mr_failure))
         return fail(&base->trouble, PARCEL_ENOMEM, "a simulated registration failed");
     struct region *region = sim_allocate(sizeof *region);
     *region =
         (struct region){.base = data, .size = size, .access = access, .key = below(UINT64_MAX)};
     list_append(&sim_of(base)->regions, &region->node);
-    *pin = (struct link_pin){region, region, region->key, (uintptr_t)data};
+    *mr = (struct link_mr){region, region, region->key, (uintptr_t)data};
     return 0;
 }
 
-static void sim_unpin(struct link *base, struct link_pin *pin)
+static void sim_deregister(struct link *base, struct link_mr *mr)
 {
     (void)base;
-    list_remove(&((struct region *)pin->handle)->node);
-    free(pin->handle);
+    list_remove(&((struct region *)mr->handle)->node);
+    free(mr->handle);
 }
 
 static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size)
@@ -412,8 +412,8 @@ struct sim_link *sim_link_open(size_t port, unsigned lane)
                                                 .prefers_read = sim_prefers_read,
                                                 .poll = sim_poll,
                                                 .recycle = sim_recycle,
-                                                .pin = sim_pin,
-                                                .unpin = sim_unpin,
+                                                .register_memory = sim_register,
+                                                .deregister_memory = sim_deregister,
                                                 .arm = sim_arm,
                                                 .close = sim_close};
     struct sim_link *link = sim_allocate(sizeof *link);

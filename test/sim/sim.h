@@ -15,7 +15,7 @@ struct weather {
     uint64_t packet_delay, completion_delay; /* the longest of each */
     bool reorders;
     bool is_lockstep; /* everything takes one round, for counting rounds */
-    unsigned refusal, send_failure, read_failure, pin_failure, allocation_failure, stall;
+    unsigned refusal, send_failure, read_failure, mr_failure, allocation_failure, stall;
     unsigned loss, death; /* after which peers may be lost */
     size_t receive_buffers;
     struct link_traits traits;

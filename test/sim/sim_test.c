@@ -2,7 +2,7 @@
 #include "sim.h"
 
 #include "base/clock.h"
-#include "engine/posting.h"
+#include "engine/send.h"
 #include "support/setting.h"
 
 #include <criterion/criterion.h>
@@ -93,7 +93,7 @@ static bool pass_barrier(struct sim_port *port)
 static bool drain_and_close(struct sim_port *port)
 {
     if (!collective_is_over(&port->engine, COLLECTIVE_CLOSE) ||
-        collective_say_goodbye(&port->engine) != FAREWELL_OVER)
+        collective_say_goodbye(&port->engine) != GOODBYE_OVER)
         return false;
     REQUIRE(collective_end(&port->engine, COLLECTIVE_CLOSE, NULL) == 0, "the drain failed");
     world_close_port(port);

@@ -56,7 +56,7 @@ static void choose_weather(void)
     weather->refusal = sometimes(200);
     weather->send_failure = sometimes(25);
     weather->read_failure = sometimes(25);
-    weather->pin_failure = sometimes(200);
+    weather->mr_failure = sometimes(200);
     weather->allocation_failure = sometimes(100);
     weather->stall = sometimes(10);
     weather->loss = below(10) == 0 ? 5 : 0;
@@ -70,11 +70,11 @@ static void choose_weather(void)
     traits->small_chunk = pattern_size(&world.random, 10);
     traits->read_size = (size_t)1024 << below(8);
     traits->read_ahead = below(2) ? 4 * MIB : 1 + pattern_size(&world.random, 16);
-    traits->needs_local_pins = below(2);
+    traits->needs_local_mr = below(2);
     traits->reads_in_order = below(2);
     traits->has_cheap_packets = below(2);
     traits->loses_first_packets = below(2);
-    traits->streams_reads = !traits->needs_local_pins && below(2);
+    traits->streams_reads = !traits->needs_local_mr && below(2);
 }
 
 static void tell_of_loss(parcel_peer listener, parcel_peer lost)
@@ -251,10 +251,10 @@ static bool run_program(struct sim_port *port, struct program *program)
             return false;
         end_collective(port, program, kind);
     } else {
-        enum farewell farewell = collective_say_goodbye(&port->engine);
-        if (farewell == FAREWELL_COURTEOUS)
+        enum goodbye goodbye = collective_say_goodbye(&port->engine);
+        if (goodbye == GOODBYE_COURTEOUS)
             program->leaves_by = min_u64(program->leaves_by, world.now + 200 * MILLISECOND);
-        if (farewell != FAREWELL_OVER && world.now < program->leaves_by)
+        if (goodbye != GOODBYE_OVER && world.now < program->leaves_by)
             return false;
         leave(port);
     }

@@ -53,17 +53,17 @@ void world_open(uint64_t seed, size_t port_count, void (*configure)(struct sim_p
     struct {
         unsigned char *bytes;
         size_t size;
-    } *cards = sim_allocate(port_count * sizeof *cards);
+    } *records = sim_allocate(port_count * sizeof *records);
     for (size_t rank = 0; rank < port_count; rank++)
-        cards[rank].bytes = engine_write_card(&world.ports[rank].engine, &cards[rank].size);
+        records[rank].bytes = engine_write_address(&world.ports[rank].engine, &records[rank].size);
     for (size_t rank = 0; rank < port_count; rank++)
         for (size_t other = 0; other < port_count; other++)
-            REQUIRE(peers_introduce(&world.ports[rank].engine, other, cards[other].bytes,
-                                    cards[other].size, &error) == 0,
+            REQUIRE(peers_introduce(&world.ports[rank].engine, other, records[other].bytes,
+                                    records[other].size, &error) == 0,
                     "%s", error.text);
     for (size_t rank = 0; rank < port_count; rank++)
-        free(cards[rank].bytes);
-    free(cards);
+        free(records[rank].bytes);
+    free(records);
 }
 
 void world_close_port(struct sim_port *port)

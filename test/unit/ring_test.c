@@ -100,25 +100,25 @@ Test(ring, half_a_packet_from_a_dead_producer_is_dropped)
     cr_assert_not_null(local_of(links[1])->spare);
 }
 
-static unsigned reads_in_a_thousand(const struct ways *ways, size_t size)
+static unsigned reads_in_a_thousand(const struct selection *selection, size_t size)
 {
     unsigned reads = 0;
     for (uint32_t turn = 0; turn < 1000;)
-        reads += ways_choose_read(ways->advice, size, &turn);
+        reads += selection_choose_read(selection->advice, size, &turn);
     return reads;
 }
 
-Test(ways, the_cheaper_is_taken_and_the_other_is_still_tried)
+Test(selection, the_cheaper_is_taken_and_the_other_is_still_tried)
 {
-    struct ways ways = {0};
-    ways_note_read(&ways, 8 * KIB, 4000);
-    ways_note_read(&ways, 64 * KIB, 8000);
-    ways_note_copy(&ways, 8 * KIB, 600);
-    ways_note_copy(&ways, 8 * KIB, 5000000); /* an interruption */
-    unsigned trials = reads_in_a_thousand(&ways, 64 * KIB);
+    struct selection selection = {0};
+    selection_sample_read(&selection, 8 * KIB, 4000);
+    selection_sample_read(&selection, 64 * KIB, 8000);
+    selection_sample_copy(&selection, 8 * KIB, 600);
+    selection_sample_copy(&selection, 8 * KIB, 5000000); /* an interruption */
+    unsigned trials = reads_in_a_thousand(&selection, 64 * KIB);
     cr_assert(trials > 0 && trials < 50);
     for (int sample = 0; sample < 10; sample++)
-        ways_note_copy(&ways, 8 * KIB, 2400);
-    cr_assert_eq(reads_in_a_thousand(&ways, 64 * KIB), 1000 - trials);
-    cr_assert_eq(reads_in_a_thousand(&ways, 8 * KIB), trials);
+        selection_sample_copy(&selection, 8 * KIB, 2400);
+    cr_assert_eq(reads_in_a_thousand(&selection, 64 * KIB), 1000 - trials);
+    cr_assert_eq(reads_in_a_thousand(&selection, 8 * KIB), trials);
 }

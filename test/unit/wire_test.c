@@ -2,7 +2,7 @@
 #include "pattern.h"
 #include "support/cargo.h"
 #include "support/setting.h"
-#include "wire/card.h"
+#include "wire/address.h"
 #include "wire/layout.h"
 #include "wire/parse.h"
 
@@ -28,7 +28,7 @@ struct encoded {
     parcel_message message;
     struct wire_limits limits;
     struct wire_plan plan;
-    unsigned char *record, *manifest; /* each exactly as large as planned, for the sanitizer */
+    unsigned char *record, *iov_list; /* each exactly as large as planned, for the sanitizer */
     size_t size;
 };
 
@@ -39,7 +39,7 @@ static struct encoded encode_random(uint64_t *state)
     struct encoded e = {.cargo = cargo_create(shape),
                         .limits = {.record = WIRE_MIN_RECORD + 16 * pattern_size(state, 9),
                                    .small_chunk = pattern_size(state, 10)}};
-    struct wire_extent remote[1 + MOST_CHUNKS];
+    struct wire_iov remote[1 + MOST_CHUNKS];
     size_t remote_count = 0;
     e.limits.piece = e.limits.small_chunk + pattern_size(state, 14);
     cargo_fill(e.cargo);
@@ -49,16 +49,16 @@ static struct encoded encode_random(uint64_t *state)
     if (pattern_below(state, 2))
         e.plan.gathered = wire_gather_candidate(&e.plan, &e.message, 1);
     for (size_t piece = 0; piece <= shape.chunk_count; piece++)
-        if (!wire_piece_rides(&e.plan, piece, wire_piece(&e.message, piece).size))
+        if (!wire_piece_is_eager(&e.plan, piece, wire_piece(&e.message, piece).size))
             remote[remote_count++] =
-                (struct wire_extent){wire_piece(&e.message, piece).size, piece, 99};
+                (struct wire_iov){wire_piece(&e.message, piece).size, piece, 99};
     EXPECT(remote_count == e.plan.remote_count && e.plan.record_size <= e.limits.record);
 
     e.record = malloc(e.plan.record_size);
     e.size = wire_write_record(e.record, &e.plan, &e.message,
                                &(struct wire_arrangement){.tags.send = 5,
                                                           .remote = remote,
-                                                          .manifest.size = e.plan.manifest_size});
+                                                          .iov_list.size = e.plan.iov_list_size});
     if (e.plan.gathered != WIRE_NO_PIECE) {
         parcel_chunk tail = wire_piece(&e.message, e.plan.gathered);
         EXPECT(e.size + tail.size <= e.plan.record_size);
@@ -68,9 +68,9 @@ static struct encoded encode_random(uint64_t *state)
     EXPECT(e.size <= e.plan.record_size &&
            (e.size == e.plan.record_size || e.plan.gathered != WIRE_NO_PIECE));
     if (e.plan.flags & WIRE_SPILLED) {
-        e.manifest = malloc(e.plan.manifest_size);
-        EXPECT(wire_write_manifest(e.manifest, &e.plan, &e.message, remote) ==
-               e.plan.manifest_size);
+        e.iov_list = malloc(e.plan.iov_list_size);
+        EXPECT(wire_write_iov_list(e.iov_list, &e.plan, &e.message, remote) ==
+               e.plan.iov_list_size);
     }
     return e;
 }
@@ -78,27 +78,27 @@ static struct encoded encode_random(uint64_t *state)
 static void discard(struct encoded *e)
 {
     free(e->record);
-    free(e->manifest);
+    free(e->iov_list);
     cargo_destroy(e->cargo);
 }
 
-static void check_manifest(const struct encoded *e, const struct wire_manifest *manifest)
+static void check_iov_list(const struct encoded *e, const struct wire_iov_list *iov_list)
 {
     struct wire_remainder remainder;
-    EXPECT(wire_check_manifest(manifest, e->cargo->total, &remainder) == NULL);
+    EXPECT(wire_check_iov_list(iov_list, e->cargo->total, &remainder) == NULL);
     EXPECT(remainder.body == e->plan.remainder.body &&
            remainder.chunks == e->plan.remainder.chunks);
-    for (size_t piece = 0; piece <= manifest->chunk_count; piece++) {
-        struct wire_extent extent = wire_extent_at(manifest, piece);
+    for (size_t piece = 0; piece <= iov_list->chunk_count; piece++) {
+        struct wire_iov iov = wire_iov_at(iov_list, piece);
         parcel_chunk sent = wire_piece(&e->message, piece);
-        EXPECT(wire_extent_size(extent) == sent.size);
-        if (wire_extent_rides(extent))
-            EXPECT(memcmp(manifest->bytes + extent.address, sent.data, sent.size) == 0);
+        EXPECT(wire_iov_size(iov) == sent.size);
+        if (wire_iov_is_eager(iov))
+            EXPECT(memcmp(iov_list->bytes + iov.address, sent.data, sent.size) == 0);
         else
-            EXPECT(extent.address == piece && extent.key == 99);
+            EXPECT(iov.address == piece && iov.key == 99);
     }
     EXPECT(e->cargo->total == 0 ||
-           wire_check_manifest(manifest, e->cargo->total - 1, &remainder) != NULL);
+           wire_check_iov_list(iov_list, e->cargo->total - 1, &remainder) != NULL);
 }
 
 Test(wire, what_is_written_fits_its_plan_and_parses_back)
@@ -114,15 +114,15 @@ Test(wire, what_is_written_fits_its_plan_and_parses_back)
         EXPECT(record.action == e.message.action &&
                record.contents.chunk_count == e.message.chunk_count);
         EXPECT(record.tags.send == (e.plan.flags & WIRE_TAGGED ? 5 : 0));
-        EXPECT(e.manifest ||
+        EXPECT(e.iov_list ||
                ((size_t)(record.bytes - e.record) + sizeof(struct wire_header)) % WIRE_ALIGNMENT ==
                    0);
-        if (e.manifest)
-            check_manifest(&e, &(struct wire_manifest){e.manifest, record.spill.manifest.size,
+        if (e.iov_list)
+            check_iov_list(&e, &(struct wire_iov_list){e.iov_list, record.spill.iov_list.size,
                                                        e.message.chunk_count});
-        else if (record.flags & WIRE_MANIFEST)
-            check_manifest(
-                &e, &(struct wire_manifest){record.bytes, record.size, e.message.chunk_count});
+        else if (record.flags & WIRE_IOV_LIST)
+            check_iov_list(
+                &e, &(struct wire_iov_list){record.bytes, record.size, e.message.chunk_count});
         else
             EXPECT(record.size == e.message.body_size &&
                    memcmp(record.bytes, e.message.body, record.size) == 0);
@@ -146,18 +146,17 @@ Test(wire, damaged_records_stay_in_bounds)
         struct wire_record record;
         struct wire_remainder remainder;
         const char *flaw = wire_parse_record(&cursor, MIB, &record);
-        struct wire_manifest manifest = {record.bytes, record.size, record.contents.chunk_count};
-        bool has_manifest = !flaw && (record.flags & ~(unsigned)WIRE_TAGGED) == WIRE_MANIFEST;
+        struct wire_iov_list iov_list = {record.bytes, record.size, record.contents.chunk_count};
+        bool has_iov_list = !flaw && (record.flags & ~(unsigned)WIRE_TAGGED) == WIRE_IOV_LIST;
         EXPECT(flaw || (record.bytes + record.size <= cursor.end && cursor.at <= cursor.end &&
                         cursor.at > e.record));
-        EXPECT(flaw || record.spill.manifest.size <= MIB + 40 * (record.contents.chunk_count + 2));
-        if (has_manifest)
-            flaw = wire_check_manifest(&manifest, MIB, &remainder);
-        for (size_t piece = 0; has_manifest && !flaw && piece <= manifest.chunk_count; piece++) {
-            struct wire_extent extent = wire_extent_at(&manifest, piece);
-            EXPECT(wire_extent_rides(extent)
-                       ? extent.address + wire_extent_size(extent) <= manifest.size
-                       : extent.size <= MIB);
+        EXPECT(flaw || record.spill.iov_list.size <= MIB + 40 * (record.contents.chunk_count + 2));
+        if (has_iov_list)
+            flaw = wire_check_iov_list(&iov_list, MIB, &remainder);
+        for (size_t piece = 0; has_iov_list && !flaw && piece <= iov_list.chunk_count; piece++) {
+            struct wire_iov iov = wire_iov_at(&iov_list, piece);
+            EXPECT(wire_iov_is_eager(iov) ? iov.address + wire_iov_size(iov) <= iov_list.size
+                                          : iov.size <= MIB);
         }
         refused += flaw != NULL;
         discard(&e);
@@ -212,27 +211,27 @@ Test(wire, header_has_the_documented_bytes)
     cr_assert_not_null(wire_parse_packet(bytes, 23, &packet));
 }
 
-Test(wire, cards_of_another_version_or_provider_are_refused_by_name)
+Test(wire, records_of_another_version_or_provider_are_refused_by_name)
 {
-    const struct wire_card ours = {
-        WIRE_CARD_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, 0, "shm"};
+    const struct wire_address ours = {
+        WIRE_ADDRESS_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, 0, "shm"};
     const struct wire_name names[4] = {{(const unsigned char *)"one", 3},
                                        {(const unsigned char *)"other", 5}};
     unsigned char bytes[256];
-    struct wire_card theirs = ours;
+    struct wire_address theirs = ours;
     parcel_error error;
-    size_t size = wire_write_card(bytes, &ours, names);
-    cr_assert_eq(wire_parse_card(bytes, size, &ours, &theirs, &error), 0);
-    cr_assert_arr_eq(wire_card_name(bytes + sizeof ours, 1).bytes, "other", 5);
+    size_t size = wire_write_address(bytes, &ours, names);
+    cr_assert_eq(wire_parse_address(bytes, size, &ours, &theirs, &error), 0);
+    cr_assert_arr_eq(wire_address_name(bytes + sizeof ours, 1).bytes, "other", 5);
     for (size_t shorter = 0; shorter < size; shorter++)
-        cr_assert_eq(wire_parse_card(bytes, shorter, &ours, &theirs, &error), PARCEL_EJOB);
+        cr_assert_eq(wire_parse_address(bytes, shorter, &ours, &theirs, &error), PARCEL_EJOB);
 
     theirs = ours;
     theirs.version = 2;
-    wire_parse_card(bytes, wire_write_card(bytes, &theirs, names), &ours, &theirs, &error);
+    wire_parse_address(bytes, wire_write_address(bytes, &theirs, names), &ours, &theirs, &error);
     cr_assert_str_eq(error.text, "speaks wire version 2, but this port speaks version 1");
     theirs = ours;
     theirs.fabric[0] = 'o';
-    wire_parse_card(bytes, wire_write_card(bytes, &theirs, names), &ours, &theirs, &error);
+    wire_parse_address(bytes, wire_write_address(bytes, &theirs, names), &ours, &theirs, &error);
     cr_assert_str_eq(error.text, "uses provider ohm, but this port uses shm");
 }

@@ -1,5 +1,5 @@
 /* Checks a parcel, and picks the cheapest way to send it. */
-#include "engine/posting.h"
+#include "engine/send.h"
 
 #include "base/error.h"
 #include "base/text.h"
@@ -51,7 +51,7 @@ static int check_pieces(const struct stream *stream, const parcel_message *messa
 static struct wire_plan plan_for(const struct stream *stream, const parcel_message *message,
                                  bool is_tagged)
 {
-    struct link *link = stream->rail->link;
+    struct link *link = stream->endpoint->link;
     struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk, SIZE_MAX};
     size_t largest = wire_largest_size(message);
     if (largest > limits.small_chunk && largest <= limits.record && link->methods->prefers_read &&
@@ -73,7 +73,7 @@ static int post_on(struct stream *stream, const parcel_message *message, uint64_
         return status;
     struct wire_plan plan =
         plan_for(stream, message, call || completion_is_wanted(&message->completion));
-    return lends_buffers(message) || needs_note(message, &plan)
+    return lends_buffers(message) || needs_ack(message, &plan)
                ? sender_follow(stream, message, call, &plan, error)
                : post_copied(stream, message, call, &plan, error);
 }

@@ -1,4 +1,4 @@
-/* What goes over a tether: a TCP connection between two ports, beside their fabric.
+/* What goes over a liveness connection: a TCP connection between two ports, beside their fabric.
  *
  *   between ranks   HELLO ->                                    then PING, PONG, and
  *   with a guest    JOIN -> <- WELCOME  READY -> <- READY       at the end LEAVING or PARTED
@@ -22,15 +22,15 @@ enum frame_kind {
 #define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */
 
 enum { FRAME_KEY_SIZE = 128 };
-enum { FRAME_MAX_PAYLOAD = 20 * 1024 }; /* an access key and a card with 64 lanes */
+enum { FRAME_MAX_PAYLOAD = 20 * 1024 }; /* an access key and an address record with 64 lanes */
 
 /* The first four fields, and PARTED, keep their places in every version. */
 struct frame {
     uint32_t magic;
     uint16_t version; /* of the wire format */
     uint16_t kind;
-    uint32_t payload_size; /* JOIN: the access key, in FRAME_KEY_SIZE bytes, and a card.
-                              WELCOME: a card. PARTED: text. */
+    uint32_t payload_size; /* JOIN: the access key, in FRAME_KEY_SIZE bytes, and an address record.
+                              WELCOME: an address record. PARTED: text. */
     uint32_t slot;  /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there. */
     uint64_t value; /* HELLO, WELCOME: the token. PING: whether to report the lanes.
                        PONG: a bit for each lane that has polled since it was last asked. */

@@ -1,7 +1,7 @@
 /* Runs a stream's handlers: one at a time, in order, on whichever thread gets there first.
  *
  * Parcels are handled straight from their packet while nothing is ahead of them. Behind one that
- * has to be read, they queue as arrivals (arrival.h), and the reads of those that follow start
+ * has to be read, they queue as receives (receive.h), and the reads of those that follow start
  * early. */
 #pragma once
 
@@ -12,7 +12,7 @@
 #include <parcel/parcel.h>
 
 struct action;
-struct arrival;
+struct receive;
 struct lane;
 struct stream;
 
@@ -22,10 +22,10 @@ struct receiver {
     uint64_t handled;    /* parcels finished with, in any way */
     uint64_t unknown;    /* of those, the ones sent back for want of a handler */
     bool running;        /* a thread is in here, perhaps with the lock left */
-    struct list queue;   /* arrivals, in order */
+    struct list queue;   /* receives, in order */
     struct list waiting; /* those that want something, the most urgent first */
-    struct share share;
-    size_t read_ahead;   /* budget held by arrivals not yet delivered */
+    struct quota quota;
+    size_t read_ahead;   /* budget held by receives not yet delivered */
     struct list in_lane; /* while it waits for budget */
 };
 
@@ -38,17 +38,19 @@ void receiver_run_with(struct stream *stream, struct link_packet *packet);
 void receiver_abandon(struct stream *stream);
 void receiver_offer_memory(struct lane *lane);
 
-/* For arrivals. */
+/* For receives. */
 /* NULL if the parcel has no handler, or is a reply that nobody wants. */
 const struct action *receiver_action_for(const struct stream *stream, parcel_action action,
                                          uint64_t call);
-/* Promises a note for the sender, and for a call one more, which makes `p` owe an answer. */
-bool receiver_promise_notes(parcel *p, struct wire_tags tags);
+/* Promises a control message for the sender, and for a call one more, which makes `p` owe an
+ * answer. */
+bool receiver_reserve_controls(parcel *p, struct wire_tags tags);
 /* Tells the caller if `p` is a call that will now never be answered. */
 void receiver_end_call(parcel *p);
-bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan);
-void receiver_repay(struct stream *stream, struct loan *loan);
-/* A read of the arrival's has ended. */
-void receiver_resume(struct arrival *arrival);
-/* Uses a promised note to say that the send with this id is done, or forgoes it for id 0. */
+bool receiver_reserve_budget(struct stream *stream, size_t size, struct reservation *reservation);
+void receiver_release_budget(struct stream *stream, struct reservation *reservation);
+/* A read of the receive's has ended. */
+void receiver_resume(struct receive *receive);
+/* Uses a reserved control message to say that the send with this id is done, or forgoes it for id
+ * 0. */
 void receiver_answer(struct stream *stream, uint64_t send);

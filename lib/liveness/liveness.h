@@ -12,7 +12,7 @@
 #include <pthread.h>
 
 /* A parcel_connect, shared with the thread. */
-struct visit {
+struct connect_request {
     struct list node;
     union net_address address;
     atomic_bool is_over;
@@ -22,7 +22,7 @@ struct visit {
     atomic_int last_errno;
 };
 
-struct tethers {
+struct liveness {
     struct engine *engine;
     int listener, epoll, bell;
     union net_address address;         /* the listener's */
@@ -30,7 +30,7 @@ struct tethers {
     bool takes_guests, can_wedge;
 
     struct lock lock; /* for what other threads ask of this one, down to `is_running` */
-    struct list new_visits;
+    struct list new_requests;
     uint32_t *new_ranks;
     size_t new_rank_count;
     bool must_stop;
@@ -44,21 +44,23 @@ struct tethers {
     unsigned wedged_ticks;
 };
 
-void tethers_init(struct tethers *tethers, struct engine *engine);
+void liveness_init(struct liveness *liveness, struct engine *engine);
 /* Makes `rank_addresses`, which must then be filled. */
-int tethers_expect_ranks(struct tethers *tethers, size_t ranks, parcel_error *error);
-int tethers_listen(struct tethers *tethers, const union net_address *address, parcel_error *error);
+int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);
+int liveness_listen(struct liveness *liveness, const union net_address *address,
+                    parcel_error *error);
 /* Starts the thread, unless it runs already. */
-int tethers_start(struct tethers *tethers, parcel_error *error);
+int liveness_start(struct liveness *liveness, parcel_error *error);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
-void tethers_close(struct tethers *tethers, bool leaves_cleanly);
+void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 
 /* The engine's hooks. */
-void tethers_watch_rank(struct tethers *tethers, uint32_t rank);
-void tethers_review(struct tethers *tethers);
+void liveness_watch_rank(struct liveness *liveness, uint32_t rank);
+void liveness_review(struct liveness *liveness);
 
-/* NULL if memory is short. When the visit is over, the engine's host is woken. */
-struct visit *tethers_begin_visit(struct tethers *tethers, const union net_address *address);
+/* NULL if memory is short. When the request is over, the engine's host is woken. */
+struct connect_request *liveness_begin_request(struct liveness *liveness,
+                                               const union net_address *address);
 /* Frees it, and returns its result: a time-out, if it is not over. */
-int tethers_collect_visit(struct tethers *tethers, struct visit *visit, parcel_peer *peer,
-                          parcel_error *error);
+int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
+                             parcel_peer *peer, parcel_error *error);

@@ -58,7 +58,7 @@ static pid_t pid_behind(int socket)
     return is_known && who.uid == geteuid() ? who.pid : -1;
 }
 
-int contacts_listen(struct local *local, parcel_error *error)
+int connections_listen(struct local *local, parcel_error *error)
 {
     struct random random = {0};
     struct sockaddr_un address;
@@ -109,7 +109,7 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
             return fail_plainly(&link->trouble, PARCEL_ENOMEM);
         *outbound = (struct outbound){.socket = -1, .name = wanted, .local = local};
         list_init(&outbound->in_reading);
-        list_init(&outbound->relayed);
+        list_init(&outbound->bounced);
         list_append(&local->outbounds, &outbound->in_link);
         pair_up(local, wanted);
     }
@@ -170,7 +170,7 @@ static bool connect_to(struct outbound *outbound)
     return is_ours;
 }
 
-int contacts_dial(struct local *local, struct outbound *outbound)
+int connections_dial(struct local *local, struct outbound *outbound)
 {
     int file = -1;
     struct segment *segment =
@@ -186,7 +186,7 @@ int contacts_dial(struct local *local, struct outbound *outbound)
         munmap(segment, sizeof *segment);
     close_if_open(outbound->socket);
     outbound->socket = -1;
-    /* Whether a peer that refuses has died or left is for its tether to say. */
+    /* Whether a peer that refuses has died or left is for its liveness connection to say. */
     if (cause == EAGAIN || cause == ECONNREFUSED || cause == EPIPE || cause == ETOOMANYREFS)
         return PARCEL_EAGAIN;
     if (outbound->short_since == 0)
@@ -197,7 +197,7 @@ int contacts_dial(struct local *local, struct outbound *outbound)
     return fail_errno(&local->link.trouble, PARCEL_ESYSTEM, "cannot make a same-host ring for it");
 }
 
-void contacts_ring_slowly(const struct outbound *outbound)
+void connections_ring_slowly(const struct outbound *outbound)
 {
     atomic_store_explicit(&outbound->local->link.has_woken_a_peer, true, memory_order_relaxed);
     /* A socket too full for this byte has others in it. */
@@ -220,7 +220,7 @@ static void cool(struct local *local, struct inbound *inbound)
     list_remove(&inbound->in_hot);
 }
 
-void contacts_drop(struct local *local, struct inbound *inbound)
+void connections_drop(struct local *local, struct inbound *inbound)
 {
     list_remove(&inbound->in_link);
     pair_up(local, inbound->name);
@@ -258,7 +258,7 @@ static bool take_hello(struct local *local, struct inbound *inbound, const struc
         return false;
     inbound->name = hello->from;
     inbound->shares_pids = inbound->pid == hello->pid;
-    inbound->pid = local->request.may_cross ? inbound->pid : 0;
+    inbound->pid = local->request.may_use_cma ? inbound->pid : 0;
     inbound->pool = map_safely(files[1], hello->pool_size, PROT_READ);
     inbound->pool_address = hello->pool_address;
     inbound->pool_size = inbound->pool ? hello->pool_size : 0;
@@ -298,7 +298,7 @@ static void hear(struct local *local, struct inbound *inbound)
 {
     unsigned char bells[256];
     if (!inbound->segment && !hear_hello(local, inbound)) {
-        contacts_drop(local, inbound);
+        connections_drop(local, inbound);
         return;
     }
     if (!inbound->segment)
@@ -311,7 +311,7 @@ static void hear(struct local *local, struct inbound *inbound)
     heat(local, inbound);
 }
 
-static void accept_contacts(struct local *local)
+static void accept_connections(struct local *local)
 {
     struct inbound *inbound = NULL;
     for (int socket;
@@ -324,7 +324,7 @@ static void accept_contacts(struct local *local)
         if (inbound->pid >= 0 && watch(local, EPOLL_CTL_ADD, socket, EPOLLIN | EPOLLET, inbound))
             hear(local, inbound);
         else
-            contacts_drop(local, inbound);
+            connections_drop(local, inbound);
     }
     local->is_short |= errno != EAGAIN;
     free(inbound);
@@ -336,7 +336,7 @@ static void try_sockets_again(struct local *local)
     list_each (node, &local->inbounds)
         if (!container_of(node, struct inbound, in_link)->segment)
             hear(local, container_of(node, struct inbound, in_link));
-    accept_contacts(local);
+    accept_connections(local);
     local->link.is_disarmed = true;
 }
 
@@ -352,7 +352,7 @@ static void cool_the_quiet(struct local *local)
     }
 }
 
-void contacts_look(struct local *local)
+void connections_look(struct local *local)
 {
     struct epoll_event events[EVENTS_PER_LOOK];
     int count = epoll_wait(local->link.descriptor, events, EVENTS_PER_LOOK, 0);
@@ -360,7 +360,7 @@ void contacts_look(struct local *local)
         if (events[i].data.ptr)
             hear(local, events[i].data.ptr);
         else
-            accept_contacts(local);
+            accept_connections(local);
     }
     /* A thread that is asleep was meant to get those. */
     local->link.is_disarmed |= count > 0;
@@ -375,10 +375,10 @@ void contacts_look(struct local *local)
                                                                         : POLLS_PER_LOOK;
 }
 
-void contacts_close(struct local *local)
+void connections_close(struct local *local)
 {
     list_each (node, &local->inbounds)
-        contacts_drop(local, container_of(node, struct inbound, in_link));
+        connections_drop(local, container_of(node, struct inbound, in_link));
     list_each (node, &local->outbounds)
         outbound_destroy(container_of(node, struct outbound, in_link));
     hang_up(local->listener);

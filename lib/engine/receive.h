@@ -1,7 +1,7 @@
 /* A received parcel that needs a life of its own: it has chunks, has to wait, or has been kept.
  *
- *   WANTS_MEMORY --> WANTS_MANIFEST --> READING --+
- *        |                                        |      (a spilled manifest is read first)
+ *   WANTS_MEMORY --> WANTS_IOV_LIST --> READING --+
+ *        |                                        |      (a spilled iov list is read first)
  *        +---------> WANTS_PAYLOAD <--------------+
  *                         |
  *                         +--> READING --> READY --> DELIVERED
@@ -27,67 +27,68 @@ struct parcel {
     parcel_chunk *chunks;
     size_t chunk_count;
     struct stream *stream; /* NULL once detached */
-    uint64_t call; /* the id of a call that is owed an answer, for which a note is promised; or 0 */
+    uint64_t call;       /* the id of a call that is owed an answer, for which a control message is
+                            reserved; or 0 */
     struct parcel *heir; /* the kept copy of a call on the stack, which now owes its answer */
-    bool is_arrival;
+    bool is_receive;
 };
 
-enum arrival_state {
-    ARRIVAL_WANTS_MEMORY,
-    ARRIVAL_WANTS_MANIFEST,
-    ARRIVAL_WANTS_PAYLOAD,
-    ARRIVAL_READING,
-    ARRIVAL_READY,
-    ARRIVAL_DELIVERED,
+enum receive_state {
+    RECEIVE_WANTS_MEMORY,
+    RECEIVE_WANTS_IOV_LIST,
+    RECEIVE_WANTS_PAYLOAD,
+    RECEIVE_READING,
+    RECEIVE_READY,
+    RECEIVE_DELIVERED,
 };
 
-struct arrival {
+struct receive {
     struct parcel parcel;
     struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
     struct list in_waiting; /* while it wants something */
     struct lane *lane;      /* NULL once the port has closed */
     struct pool *pool;
 
-    const unsigned char *bytes; /* the manifest, or else the body */
+    const unsigned char *bytes; /* the iov list, or else the body */
     size_t size;
     void *own_bytes; /* the block that holds them, unless they are still in their packet */
     void *payload;   /* the block for what was read */
-    struct wire_extent spill;
+    struct wire_iov spill;
     struct wire_remainder remainder;
     struct wire_tags tags;
-    struct loan loan;
+    struct reservation reservation;
     size_t credit_held;
 
     atomic_uint holds; /* by the receiver until its handler returns, and by each handle */
     unsigned handles;
     uint8_t state;
-    bool has_manifest, two_phase;
-    bool owes_note; /* one has been promised */
+    bool has_iov_list, two_phase;
+    bool owes_ack; /* one has been reserved */
     bool fetched;
 };
 
-enum arrival_result { ARRIVAL_OK, ARRIVAL_OVER_BUDGET, ARRIVAL_SHORT, ARRIVAL_MALFORMED };
+enum receive_result { RECEIVE_OK, RECEIVE_OVER_BUDGET, RECEIVE_SHORT, RECEIVE_MALFORMED };
 
 /* `is_next` says that nothing is ahead of it: if it is then READY at once, it borrows the packet's
  * bytes, and must be delivered before the packet goes. A flaw fails the peer. */
-enum arrival_result arrival_create(struct stream *stream, const struct wire_record *record,
-                                   bool is_next, struct arrival **created);
-/* Makes a delivered arrival out of a parcel on the stack. NULL if memory is short. */
-struct arrival *arrival_copy_of(const struct parcel *p);
+enum receive_result receive_create(struct stream *stream, const struct wire_record *record,
+                                   bool is_next, struct receive **created);
+/* Makes a delivered receive out of a parcel on the stack. NULL if memory is short. */
+struct receive *receive_copy_of(const struct parcel *p);
 /* Takes one that wants something as far as it can go. */
-enum arrival_result arrival_advance(struct arrival *arrival);
+enum receive_result receive_advance(struct receive *receive);
 /* Moves borrowed bytes into a block of its own. */
-bool arrival_own_bytes(struct arrival *arrival);
+bool receive_own_bytes(struct receive *receive);
 /* Tells the sender, if it asked, that its buffers are no longer needed. */
-void arrival_answer(struct arrival *arrival);
+void receive_answer(struct receive *receive);
 /* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
-void arrival_detach(struct arrival *arrival);
-void arrival_drop(struct arrival *arrival);
+void receive_detach(struct receive *receive);
+void receive_drop(struct receive *receive);
 
-static inline struct wire_manifest arrival_manifest(const struct arrival *arrival)
+static inline struct wire_iov_list receive_iov_list(const struct receive *receive)
 {
-    return (struct wire_manifest){arrival->bytes, arrival->size, arrival->parcel.chunk_count};
+    return (struct wire_iov_list){receive->bytes, receive->size, receive->parcel.chunk_count};
 }
 
 /* The receive budget that it needs. */
-size_t arrival_cost(const struct arrival *arrival);
+size_t receive_cost(const struct receive *receive);

@@ -9,11 +9,11 @@
 
 #define SMALLEST_MIDDLING (4 * KIB)
 #define LARGEST_MIDDLING (64 * KIB)
-enum { WAY_CLASSES = 5 }; /* each is twice the last */
+enum { SIZE_CLASSES = 5 }; /* each is twice the last */
 
 /* The consumer's. Costs are in nanoseconds for a kibibyte, and 0 until known. */
-struct ways {
-    uint32_t copy_cost, read_costs[WAY_CLASSES];
+struct selection {
+    uint32_t copy_cost, read_costs[SIZE_CLASSES];
     uint32_t advice; /* a bit for each class that is better read */
 };
 
@@ -23,9 +23,9 @@ static inline bool is_middling(size_t size)
 }
 
 /* `nanoseconds` is for both copies, into the ring and out of it. */
-void ways_note_copy(struct ways *ways, size_t size, uint64_t nanoseconds);
-void ways_note_read(struct ways *ways, size_t size, uint64_t nanoseconds);
-bool ways_advise_read(uint32_t advice, size_t size);
+void selection_sample_copy(struct selection *selection, size_t size, uint64_t nanoseconds);
+void selection_sample_read(struct selection *selection, size_t size, uint64_t nanoseconds);
+bool selection_advise_read(uint32_t advice, size_t size);
 
 /* For the producer, which counts its middling pieces in *turn. */
-bool ways_choose_read(uint32_t advice, size_t size, uint32_t *turn);
+bool selection_choose_read(uint32_t advice, size_t size, uint32_t *turn);

@@ -1,7 +1,7 @@
 /* Takes parcels out of packets, and delivers them to their handlers. */
-#include "engine/receiver.h"
+#include "engine/dispatch.h"
 
-#include "engine/arrival.h"
+#include "engine/receive.h"
 #include "engine/stream.h"
 
 /* After this many steps other streams get their turn. */
@@ -14,29 +14,30 @@ void receiver_init(struct receiver *receiver)
     list_init(&receiver->in_lane);
 }
 
-static struct arrival *first_in_queue(struct receiver *receiver)
+static struct receive *first_in_queue(struct receiver *receiver)
 {
     return list_empty(&receiver->queue)
                ? NULL
-               : container_of(receiver->queue.next, struct arrival, in_order);
+               : container_of(receiver->queue.next, struct receive, in_order);
 }
 
 /* ---- The receive budget ---- */
 
-bool receiver_borrow(struct stream *stream, size_t size, struct loan *loan)
+bool receiver_reserve_budget(struct stream *stream, size_t size, struct reservation *reservation)
 {
     struct receiver *receiver = &stream->receiver;
     struct lane *lane = stream->lane;
     struct budget *budget = &lane->receive_budget;
     if (size == 0)
         return true;
-    if (receiver->read_ahead >= stream->rail->link->traits.read_ahead)
+    if (receiver->read_ahead >= stream->endpoint->link->traits.read_ahead)
         return false; /* a delivery will bring us back */
     if (stream->kind == STREAM_REPLIES) {
-        *loan =
-            (struct loan){.size = size}; /* the caller asked for it, so it waits for no budget */
-    } else if (!budget_lend(budget, &receiver->share,
-                            budget_terms(budget, &receiver->share, size, SIZE_MAX), size, loan)) {
+        *reservation = (struct reservation){
+            .size = size}; /* the caller asked for it, so it waits for no budget */
+    } else if (!budget_reserve(budget, &receiver->quota,
+                               budget_check(budget, &receiver->quota, size, SIZE_MAX), size,
+                               reservation)) {
         lane_count(lane, STALLS_MEMORY, !list_linked(&receiver->in_lane));
         list_append_once(&lane->want_memory, &receiver->in_lane);
         return false;
@@ -53,20 +54,20 @@ void receiver_offer_memory(struct lane *lane)
             container_of(list_pop(&lane->want_memory), struct stream, receiver.in_lane));
 }
 
-void receiver_repay(struct stream *stream, struct loan *loan)
+void receiver_release_budget(struct stream *stream, struct reservation *reservation)
 {
     struct lane *lane = stream->lane;
-    bool was_oversize = loan->oversize;
-    if (loan->size == 0)
+    bool was_oversize = reservation->oversize;
+    if (reservation->size == 0)
         return;
-    lane_discount(lane, HELD_BYTES, loan->size);
+    lane_discount(lane, HELD_BYTES, reservation->size);
     if (stream->kind == STREAM_REPLIES) {
-        loan->size = 0;
+        reservation->size = 0;
         return;
     }
-    budget_repay(&lane->receive_budget, &stream->receiver.share, loan);
+    budget_release(&lane->receive_budget, &stream->receiver.quota, reservation);
     if (was_oversize)
-        lanes_assign(lane->engine, CHORE_OFFER_MEMORY);
+        lanes_defer(lane->engine, DEFERRED_OFFER_MEMORY);
     else
         receiver_offer_memory(lane);
 }
@@ -76,9 +77,9 @@ void receiver_repay(struct stream *stream, struct loan *loan)
 void receiver_answer(struct stream *stream, uint64_t send)
 {
     if (send)
-        outbox_note(stream, (struct wire_note){.kind = WIRE_NOTE_DONE, .a = send});
+        outbox_send_control(stream, (struct wire_control){.kind = WIRE_CONTROL_ACK, .a = send});
     else
-        outbox_forgo_note(stream);
+        outbox_release_control(stream);
 }
 
 static void count_handled(struct stream *stream, uint64_t count)
@@ -94,13 +95,13 @@ const struct action *receiver_action_for(const struct stream *stream, parcel_act
                                           : actions_find(&stream->lane->engine->actions, action);
 }
 
-bool receiver_promise_notes(parcel *p, struct wire_tags tags)
+bool receiver_reserve_controls(parcel *p, struct wire_tags tags)
 {
     bool is_call = tags.call && p->stream->kind == STREAM_PARCELS;
-    if (!outbox_promise_note(p->stream))
+    if (!outbox_reserve_control(p->stream))
         return false;
-    if (is_call && !outbox_promise_note(p->stream)) {
-        outbox_forgo_note(p->stream);
+    if (is_call && !outbox_reserve_control(p->stream)) {
+        outbox_release_control(p->stream);
         return false;
     }
     p->call = is_call ? tags.call : 0;
@@ -110,12 +111,14 @@ bool receiver_promise_notes(parcel *p, struct wire_tags tags)
 void receiver_end_call(parcel *p)
 {
     if (p->call)
-        outbox_note(p->stream, (struct wire_note){.kind = WIRE_NOTE_NO_REPLY, .c = p->call});
+        outbox_send_control(p->stream,
+                            (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = p->call});
     p->call = 0;
 }
 
-/* For a parcel that nobody wants. It uses up the promised notes, and leaves the chunks unread. */
-static void bounce(parcel *p, struct wire_tags tags)
+/* For a parcel that nobody wants. It uses up the reserved control messages, and leaves the chunks
+ * unread. */
+static void return_unhandled(parcel *p, struct wire_tags tags)
 {
     struct stream *stream = p->stream;
     stream->receiver.handled++;
@@ -125,11 +128,12 @@ static void bounce(parcel *p, struct wire_tags tags)
         return;
     }
     if (p->call)
-        outbox_forgo_note(stream);
+        outbox_release_control(stream);
     p->call = 0;
-    outbox_note(stream,
-                (struct wire_note){
-                    .kind = WIRE_NOTE_NO_ACTION, .a = tags.send, .b = p->action, .c = tags.call});
+    outbox_send_control(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_ACTION,
+                                                      .a = tags.send,
+                                                      .b = p->action,
+                                                      .c = tags.call});
     stream->receiver.unknown++;
     lane_count(stream->lane, PARCELS_NO_ACTION, 1);
 }
@@ -202,7 +206,7 @@ static void handle_from_packet(parcel *p, const struct action *action,
     handle(p->stream, action, p, record->tags);
     receiver_end_call(p);
     if (p->heir)
-        arrival_drop(container_of(p->heir, struct arrival, parcel));
+        receive_drop(container_of(p->heir, struct receive, parcel));
 }
 
 /* The fast path for a small request or reply. False if the next record is no such one. */
@@ -213,7 +217,7 @@ static bool handle_call(struct stream *stream)
     const struct action *action = wire_peek_call(&stream->receiver.records, &record)
                                       ? receiver_action_for(stream, record.action, record.tags.call)
                                       : NULL;
-    if (!action || (is_request && !outbox_promise_note(stream)))
+    if (!action || (is_request && !outbox_reserve_control(stream)))
         return false;
     struct parcel p = parcel_from(stream);
     p.call = is_request ? record.tags.call : 0;
@@ -232,81 +236,82 @@ static inline bool handle_quickly(struct stream *stream)
            ((stream->kind == STREAM_PARCELS && handle_plain_run(stream)) || handle_call(stream));
 }
 
-/* The note goes before the handler runs, so that it can ride with what the handler sends. */
+/* The control message goes before the handler runs, so that it can ride with what the handler
+ * sends. */
 static void handle_in_place(parcel *p, const struct wire_record *record)
 {
     const struct action *action = receiver_action_for(p->stream, record->action, record->tags.call);
     if (!action) {
         p->action = record->action;
-        bounce(p, record->tags);
+        return_unhandled(p, record->tags);
         return;
     }
     receiver_answer(p->stream, record->tags.send);
     handle_from_packet(p, action, record);
 }
 
-static void dequeue(struct arrival *arrival)
+static void dequeue(struct receive *receive)
 {
-    list_remove(&arrival->in_order);
-    list_remove(&arrival->in_waiting);
-    arrival->parcel.stream->receiver.read_ahead -= arrival->loan.size;
+    list_remove(&receive->in_order);
+    list_remove(&receive->in_waiting);
+    receive->parcel.stream->receiver.read_ahead -= receive->reservation.size;
 }
 
-static void deliver(struct stream *stream, struct arrival *arrival)
+static void deliver(struct stream *stream, struct receive *receive)
 {
     const struct action *action =
-        receiver_action_for(stream, arrival->parcel.action, arrival->tags.call);
-    bool suits = action && arrival->state == ARRIVAL_READY &&
-                 (arrival->parcel.chunk_count == 0 || action->two_phase == arrival->two_phase);
-    dequeue(arrival);
-    arrival->state = ARRIVAL_DELIVERED;
+        receiver_action_for(stream, receive->parcel.action, receive->tags.call);
+    bool suits = action && receive->state == RECEIVE_READY &&
+                 (receive->parcel.chunk_count == 0 || action->two_phase == receive->two_phase);
+    dequeue(receive);
+    receive->state = RECEIVE_DELIVERED;
     if (suits) {
-        if (!arrival->two_phase || arrival->remainder.chunks == 0)
-            arrival_answer(arrival);
+        if (!receive->two_phase || receive->remainder.chunks == 0)
+            receive_answer(receive);
         reader_pump(stream); /* the next parcels are read while this one is handled */
-        handle(stream, action, &arrival->parcel, arrival->tags);
+        handle(stream, action, &receive->parcel, receive->tags);
     } else {
-        arrival->owes_note = false;
-        bounce(&arrival->parcel, arrival->tags);
+        receive->owes_ack = false;
+        return_unhandled(&receive->parcel, receive->tags);
     }
-    arrival_drop(arrival);
+    receive_drop(receive);
 }
 
 /* ---- The loop ---- */
 
-void receiver_resume(struct arrival *arrival)
+void receiver_resume(struct receive *receive)
 {
-    struct stream *stream = arrival->parcel.stream;
-    if (arrival->state != ARRIVAL_READY)
-        list_prepend(&stream->receiver.waiting, &arrival->in_waiting);
+    struct stream *stream = receive->parcel.stream;
+    if (receive->state != RECEIVE_READY)
+        list_prepend(&stream->receiver.waiting, &receive->in_waiting);
     stream_schedule_receive(stream);
 }
 
-/* Memory goes to arrivals strictly in order, or a later one could starve the one it waits for. */
+/* Memory goes to receives strictly in order, or a later one could starve the one it waits for. */
 static void advance_waiting(struct stream *stream)
 {
     struct receiver *receiver = &stream->receiver;
     while (!list_empty(&receiver->waiting)) {
-        struct arrival *arrival = container_of(receiver->waiting.next, struct arrival, in_waiting);
-        if (arrival->state == ARRIVAL_WANTS_MEMORY) {
+        struct receive *receive = container_of(receiver->waiting.next, struct receive, in_waiting);
+        if (receive->state == RECEIVE_WANTS_MEMORY) {
             /* An earlier parcel's handler may yet add the action, so only the first
              * is sent back. */
             const struct action *action =
-                receiver_action_for(stream, arrival->parcel.action, arrival->tags.call);
-            if (!action && arrival != first_in_queue(receiver))
+                receiver_action_for(stream, receive->parcel.action, receive->tags.call);
+            if (!action && receive != first_in_queue(receiver))
                 return;
             if (!action) {
-                deliver(stream, arrival);
+                deliver(stream, receive);
                 continue;
             }
-            arrival->two_phase = action->two_phase;
+            receive->two_phase = action->two_phase;
         }
-        enum arrival_result result = arrival_advance(arrival);
-        if (result == ARRIVAL_SHORT)
+        enum receive_result result = receive_advance(receive);
+        if (result == RECEIVE_SHORT)
             stream_lacks(stream, SHORT_OF_MEMORY);
-        if (result != ARRIVAL_OK)
+        if (result != RECEIVE_OK)
             return;
-        list_remove(&arrival->in_waiting);
+        list_remove(&receive->in_waiting);
     }
 }
 
@@ -324,11 +329,11 @@ static bool take_record(struct stream *stream)
         stream_reject(stream, flaw);
         return false;
     }
-    struct arrival *arrival = NULL;
+    struct receive *receive = NULL;
     struct parcel p = parcel_from(stream);
-    bool in_place = is_next && !(record.flags & WIRE_MANIFEST);
-    if (in_place ? !receiver_promise_notes(&p, record.tags)
-                 : arrival_create(stream, &record, is_next, &arrival) != ARRIVAL_OK) {
+    bool in_place = is_next && !(record.flags & WIRE_IOV_LIST);
+    if (in_place ? !receiver_reserve_controls(&p, record.tags)
+                 : receive_create(stream, &record, is_next, &receive) != RECEIVE_OK) {
         stream_lacks(stream, SHORT_OF_MEMORY);
         return false;
     }
@@ -338,11 +343,11 @@ static bool take_record(struct stream *stream)
         handle_in_place(&p, &record);
         return true;
     }
-    list_append(&receiver->queue, &arrival->in_order);
-    if (arrival->state != ARRIVAL_READY)
-        list_append(&receiver->waiting, &arrival->in_waiting);
+    list_append(&receiver->queue, &receive->in_order);
+    if (receive->state != RECEIVE_READY)
+        list_append(&receiver->waiting, &receive->in_waiting);
     else if (is_next)
-        deliver(stream, arrival);
+        deliver(stream, receive);
     return true;
 }
 
@@ -357,8 +362,8 @@ static bool step(struct stream *stream)
     struct receiver *receiver = &stream->receiver;
     if (unlikely(!list_empty(&receiver->queue))) {
         advance_waiting(stream);
-        struct arrival *first = first_in_queue(receiver);
-        if (first && first->state == ARRIVAL_READY) {
+        struct receive *first = first_in_queue(receiver);
+        if (first && first->state == RECEIVE_READY) {
             deliver(stream, first);
             return true;
         }
@@ -395,7 +400,7 @@ __attribute__((noinline)) static void run_to_the_end(struct stream *stream)
     stream->receiver.running = false;
     if (steps == STEPS_PER_RUN)
         stream_schedule_receive(stream);
-    if (unlikely(stream->buried))
+    if (unlikely(stream->is_torn_down))
         receiver_abandon(stream);
     tidy_up(stream);
 }
@@ -437,8 +442,8 @@ void receiver_abandon(struct stream *stream)
         return; /* that thread will be back here */
     if (receiver->packet)
         finish_packet(stream);
-    for (struct arrival *arrival; (arrival = first_in_queue(receiver)) != NULL;) {
-        dequeue(arrival);
-        arrival_drop(arrival);
+    for (struct receive *receive; (receive = first_in_queue(receiver)) != NULL;) {
+        dequeue(receive);
+        receive_drop(receive);
     }
 }

@@ -1,0 +1,395 @@
+/* The liveness thread: its loop, the clock, and what other threads ask of it. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "engine/lane.h"
+#include "liveness/connection.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define TICK (125 * MILLISECOND)
+#define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
+enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
+enum { FRAMES_PER_TURN = 16, MOST_LAST_FRAMES = 4096 }; /* so that no flood holds the thread */
+
+static struct connection *connection_at(struct list *node)
+{
+    return container_of(node, struct connection, node);
+}
+
+/* ---- The clock ---- */
+
+/* Ticks are counted, not timed, so that a pause in this process blames nobody. */
+static void tick_one(struct connection *connection)
+{
+    uint64_t timeout = connection->liveness->engine->options.peer_timeout;
+    uint64_t silence = ++connection->silent_ticks * TICK;
+    if (connection->state == CONNECTION_RESTING) {
+        connection_dial(connection,
+                        connection->request
+                            ? &connection->request->address
+                            : &connection->liveness->rank_addresses[connection->peer->id]);
+    } else if (!connection->peer || connection->request) {
+        if (silence > HANDSHAKE_TIME)
+            connection_lost(connection, "it did not finish the handshake");
+    } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK)) {
+        parcel_error reason;
+        if (connection->state == CONNECTION_DIALLING)
+            connection_explain_failure(connection, ETIMEDOUT, &reason);
+        else
+            fail(&reason, 0, "it has been silent for %s (peer_timeout)",
+                 text_of_duration(timeout).text);
+        connection_lost(connection, reason.text);
+    } else if (connection->state == CONNECTION_HOLDING) {
+        bool is_doubted =
+            connection->ticks++ % 2 == 0 && atomic_exchange(&connection->peer->is_doubted, false);
+        if (is_doubted ||
+            (timeout > 0 &&
+             connection->silent_ticks % max_u64(timeout / PINGS_PER_TIMEOUT / TICK, 1) == 0))
+            connection_send(connection, (struct frame){.kind = FRAME_PING, .value = is_doubted},
+                            NULL);
+    }
+}
+
+/* A thread that spins inside a link will never announce the loss that caused it, so we do. */
+static void announce_if_wedged(struct liveness *liveness)
+{
+    struct engine *engine = liveness->engine;
+    bool is_held = false;
+    uint64_t mark = 0;
+    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+        is_held |= atomic_load(&lane->deferred) & DEFERRED_REVIEW_PEERS &&
+                   biased_lock_seems_held(&lane->lock);
+        mark += lane_progress_mark(lane);
+    }
+    liveness->wedged_ticks =
+        is_held && mark == liveness->wedge_mark ? liveness->wedged_ticks + 1 : 0;
+    liveness->wedge_mark = mark;
+    inside_callback = true;
+    while (liveness->wedged_ticks >= TICKS_TO_WEDGE && peers_announce_one(engine))
+        continue;
+}
+
+static bool may_be_wedged(struct liveness *liveness)
+{
+    return liveness->can_wedge && peers_have_news(&liveness->engine->peers);
+}
+
+static void tick(struct liveness *liveness)
+{
+    list_each (node, &liveness->all)
+        if (connection_at(node)->state < CONNECTION_BROKEN)
+            tick_one(connection_at(node));
+    if (may_be_wedged(liveness))
+        announce_if_wedged(liveness);
+    if (liveness->listener >= 0)
+        liveness_poll_socket(liveness, EPOLL_CTL_MOD, liveness->listener, EPOLLIN,
+                             &liveness->listener);
+    liveness->is_listener_paused = false;
+}
+
+/* ---- The loop ---- */
+
+static void accept_strangers(struct liveness *liveness)
+{
+    for (int count = 0; count < SOMAXCONN; count++) {
+        int stranger = accept4(liveness->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        struct connection *connection =
+            stranger >= 0 ? connection_create(liveness, CONNECTION_STRANGER) : NULL;
+        if (connection) {
+            connection_adopt(connection, stranger, EPOLLIN);
+            continue;
+        }
+        if (stranger >= 0 || errno != EAGAIN) { /* out of descriptors or memory: wait for a tick */
+            liveness_poll_socket(liveness, EPOLL_CTL_MOD, liveness->listener, 0,
+                                 &liveness->listener);
+            liveness->is_listener_paused = true;
+        }
+        if (stranger >= 0)
+            close(stranger);
+        return;
+    }
+}
+
+/* Two ranks that dial each other at once hold two liveness connections, and the other may have more
+ * to say: that the rank left before this one broke, or that it gave us up before it left. */
+static void hear_last_words(struct liveness *liveness, struct peer *rank)
+{
+    bool has_left = false;
+    accept_strangers(liveness);
+    list_each (node, &liveness->all) {
+        struct connection *connection = connection_at(node);
+        if (connection->state == CONNECTION_STRANGER ||
+            (connection->state == CONNECTION_HOLDING && connection->peer == rank))
+            connection_read(connection, MOST_LAST_FRAMES);
+        has_left |= connection->peer == rank && connection->has_heard_leaving;
+    }
+    if (has_left)
+        peer_leave(liveness->engine, rank);
+}
+
+static void handle_disconnects(struct liveness *liveness)
+{
+    liveness->has_broken = false;
+    list_each (node, &liveness->all) {
+        struct connection *connection = connection_at(node);
+        if (connection->state == CONNECTION_BROKEN) {
+            hear_last_words(liveness, connection->peer);
+            connection_give_up(connection, connection->cause);
+        }
+    }
+}
+
+static void call_rank(struct liveness *liveness, uint32_t rank)
+{
+    struct peer *peer = peers_hold_slot(liveness->engine, rank);
+    struct connection *connection = connection_create(liveness, CONNECTION_DIALLING);
+    if (!connection) {
+        peer_fail(liveness->engine, peer, "this port had no memory to watch it with");
+        peer_drop(liveness->engine, peer);
+        return;
+    }
+    connection->peer = peer;
+    connection_dial(connection, &liveness->rank_addresses[rank]);
+}
+
+/* Returns false when the thread must stop. */
+static bool take_requests(struct liveness *liveness)
+{
+    eventfd_t rings;
+    struct list requests;
+    eventfd_read(liveness->bell, &rings);
+    lock_acquire(&liveness->lock);
+    size_t rank_count = liveness->new_rank_count;
+    bool must_stop = liveness->must_stop;
+    list_move(&requests, &liveness->new_requests);
+    lock_release(&liveness->lock);
+    while (liveness->ranks_called < rank_count)
+        call_rank(liveness, liveness->new_ranks[liveness->ranks_called++]);
+    while (!list_empty(&requests)) {
+        struct connect_request *request =
+            container_of(list_pop(&requests), struct connect_request, node);
+        struct connection *connection = connection_create(liveness, CONNECTION_RESTING);
+        if (!connection) {
+            connection_report_request(
+                &(struct connection){.liveness = liveness, .request = request},
+                &(parcel_error){PARCEL_ENOMEM, PARCEL_NO_PEER, "out of memory"});
+            continue;
+        }
+        connection->request = request;
+        connection_dial(connection, &request->address);
+    }
+    list_each (node, &liveness->all)
+        if (connection_at(node)->state != CONNECTION_DIALLING)
+            connection_review(connection_at(node));
+    return !must_stop;
+}
+
+static void free_the_cut(struct liveness *liveness)
+{
+    list_each (node, &liveness->all) {
+        struct connection *connection = connection_at(node);
+        if (connection->request && connection->request->is_abandoned) {
+            connection_report_request(connection, &(parcel_error){0});
+            connection_review(connection);
+            connection_cut(connection);
+        }
+        if (connection->state == CONNECTION_CUT) {
+            list_remove(node);
+            free(connection);
+        }
+    }
+}
+
+static void take_event(struct liveness *liveness, void *source)
+{
+    struct connection *connection = source;
+    if (source == &liveness->listener)
+        accept_strangers(liveness);
+    else if (source == &liveness->bell || connection->socket < 0 ||
+             connection->state == CONNECTION_BROKEN)
+        return;
+    else if (connection->state == CONNECTION_DIALLING)
+        connection_finish_dialling(connection);
+    else
+        connection_read(connection, FRAMES_PER_TURN);
+}
+
+static void *serve(void *arg)
+{
+    struct liveness *liveness = arg;
+    uint64_t next_tick = clock_now() + TICK;
+    for (bool goes_on = true; goes_on;) {
+        struct epoll_event events[EVENTS_PER_ROUND];
+        bool needs_ticks =
+            !list_empty(&liveness->all) || liveness->is_listener_paused || may_be_wedged(liveness);
+        int count = epoll_wait(liveness->epoll, events, EVENTS_PER_ROUND,
+                               needs_ticks ? milliseconds_until(next_tick) : -1);
+        bool was_rung = false;
+        for (int i = 0; i < count; i++) {
+            was_rung |= events[i].data.ptr == &liveness->bell;
+            take_event(liveness, events[i].data.ptr);
+        }
+        if (was_rung)
+            goes_on = take_requests(liveness);
+        bool is_tick = clock_now() >= next_tick;
+        if (is_tick) {
+            next_tick = max_u64(next_tick + TICK, clock_now() + TICK / 2);
+            tick(liveness);
+        }
+        while (liveness->has_broken)
+            handle_disconnects(liveness);
+        if (is_tick || was_rung)
+            free_the_cut(liveness);
+    }
+    return NULL;
+}
+
+/* ---- For other threads ---- */
+
+void liveness_init(struct liveness *liveness, struct engine *engine)
+{
+    *liveness = (struct liveness){.engine = engine, .listener = -1, .epoll = -1, .bell = -1};
+    list_init(&liveness->new_requests);
+    list_init(&liveness->all);
+}
+
+int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error)
+{
+    liveness->rank_addresses = calloc(ranks, sizeof *liveness->rank_addresses);
+    liveness->new_ranks = calloc(ranks, sizeof *liveness->new_ranks);
+    return liveness->rank_addresses && liveness->new_ranks ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+}
+
+int liveness_listen(struct liveness *liveness, const union net_address *address,
+                    parcel_error *error)
+{
+    char doing[128];
+    snprintf(doing, sizeof doing, "cannot listen at %s", net_print(address).text);
+    liveness->address = *address;
+    liveness->listener = net_listen(&liveness->address.any, net_size(address));
+    return liveness->listener < 0 ? fail_errno(error, PARCEL_ESYSTEM, doing) : 0;
+}
+
+static int start_thread(struct liveness *liveness, parcel_error *error)
+{
+    if (liveness->epoll < 0)
+        liveness->epoll = epoll_create1(EPOLL_CLOEXEC);
+    if (liveness->bell < 0)
+        liveness->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (liveness->epoll < 0 || liveness->bell < 0)
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot make descriptors to watch peers with");
+    liveness_poll_socket(liveness, EPOLL_CTL_ADD, liveness->bell, EPOLLIN, &liveness->bell);
+    if (liveness->listener >= 0)
+        liveness_poll_socket(liveness, EPOLL_CTL_ADD, liveness->listener, EPOLLIN,
+                             &liveness->listener);
+    return thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
+}
+
+int liveness_start(struct liveness *liveness, parcel_error *error)
+{
+    lock_acquire(&liveness->lock);
+    int status = liveness->is_running ? 0 : start_thread(liveness, error);
+    liveness->is_running = status == 0;
+    lock_release(&liveness->lock);
+    return status;
+}
+
+static void ring_and_release(struct liveness *liveness)
+{
+    if (liveness->is_running)
+        eventfd_write(liveness->bell, 1);
+    lock_release(&liveness->lock);
+}
+
+void liveness_review(struct liveness *liveness)
+{
+    lock_acquire(&liveness->lock);
+    ring_and_release(liveness);
+}
+
+/* Each rank comes once at most, so the list cannot overflow. */
+void liveness_watch_rank(struct liveness *liveness, uint32_t rank)
+{
+    lock_acquire(&liveness->lock);
+    liveness->new_ranks[liveness->new_rank_count++] = rank;
+    ring_and_release(liveness);
+}
+
+struct connect_request *liveness_begin_request(struct liveness *liveness,
+                                               const union net_address *address)
+{
+    struct connect_request *request = calloc(1, sizeof *request);
+    if (!request)
+        return NULL;
+    request->address = *address;
+    lock_acquire(&liveness->lock);
+    list_append(&liveness->new_requests, &request->node);
+    ring_and_release(liveness);
+    return request;
+}
+
+int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
+                             parcel_peer *peer, parcel_error *error)
+{
+    char buffer[128];
+    lock_acquire(&liveness->lock);
+    if (!request->is_over) {
+        int cause = request->last_errno;
+        fail(error, PARCEL_ETIMEDOUT, "timed out connecting to %s: %s",
+             net_print(&request->address).text,
+             cause ? strerror_r(cause, buffer, sizeof buffer) : "no port has answered there");
+        request->is_abandoned = true;
+        ring_and_release(liveness);
+        return PARCEL_ETIMEDOUT;
+    }
+    lock_release(&liveness->lock);
+    int status = request->result.code;
+    if (status == 0)
+        *peer = request->peer;
+    else if (error)
+        *error = request->result;
+    free(request);
+    return status;
+}
+
+void liveness_close(struct liveness *liveness, bool leaves_cleanly)
+{
+    lock_acquire(&liveness->lock);
+    bool was_running = liveness->is_running;
+    liveness->must_stop = true;
+    ring_and_release(liveness);
+    if (was_running)
+        pthread_join(liveness->thread, NULL);
+    liveness->is_running = false;
+    /* A rank that has only just dialled us would otherwise take our going for a death. */
+    if (was_running && liveness->listener >= 0)
+        accept_strangers(liveness);
+    peers_end_all(liveness->engine, PARCEL_ECLOSED);
+    list_each (node, &liveness->all) {
+        struct connection *connection = connection_at(node);
+        if (connection->state == CONNECTION_DIALLING && !connection->request)
+            connection_connected(connection); /* if it has not connected yet, nothing is sent */
+        if (engine_is_aborted(liveness->engine))
+            connection_part(connection, "it aborted: %s", liveness->engine->abort_reason.text);
+        else if (leaves_cleanly || (connection->peer && peer_is_guest(connection->peer)))
+            connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
+        else
+            connection_part(connection, "it closed its port with work unfinished");
+        connection_cut(connection);
+        free(connection->request);
+        free(connection);
+    }
+    hang_up(liveness->listener);
+    close_if_open(liveness->epoll);
+    close_if_open(liveness->bell);
+    free(liveness->rank_addresses);
+    free(liveness->new_ranks);
+}

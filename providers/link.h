@@ -2,7 +2,8 @@
  *
  * Each lane has links of its own, and calls them only under its lock. A link may reorder packets
  * and completions. Calls return 0, PARCEL_EAGAIN (nothing was done: poll, then try again), or
- * another code with the reason in `trouble`. */
+ * another code with the reason in `trouble`. A call that takes a link_op may also return LINK_DONE.
+ */
 #pragma once
 
 #include "base/counters.h"
@@ -13,10 +14,12 @@
 #include <sys/uio.h>
 
 enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3 };
+/* The operation succeeded within the call, and no event will follow. */
+enum { LINK_DONE = 1 };
 
 /* What a link can do, and the thresholds that suit it. */
 struct link_traits {
-    size_t inject_size; /* the largest inject */
+    size_t inject_size; /* the largest packet that can be written in place */
     size_t packet_size; /* the largest packet, either way */
     size_t batch_size;  /* how full a packet of many parcels should get */
     size_t packet_cost; /* provider memory that a packet in flight can hold, whatever its size */
@@ -63,6 +66,12 @@ static inline size_t link_size_of(const struct link_piece *pieces, size_t count)
     return size;
 }
 
+/* One access to a peer's registered memory. Writes and atomics will take the same. */
+struct link_rma {
+    struct link_piece local; /* for a read, the payload's destination */
+    uint64_t address, key;
+};
+
 /* A send or read in flight. It is the link's from a successful post to its event. */
 struct link_op {
     void *provider_context[8];
@@ -102,12 +111,13 @@ struct link_methods {
     void (*forget)(struct link *link, uint64_t address);
     /* The peer there has ended: fails the operations that need not wait for it. May be NULL. */
     void (*abandon)(struct link *link, uint64_t address);
-    /* The bytes are free on return. There is no event, even if the packet is lost. */
-    int (*inject)(struct link *link, uint64_t to, const void *data, size_t size);
+    /* Room for a packet of up to inject_size, aligned to 8, to be written in place. `commit` must
+     * be the next call. It sends the packet, and there is no event even if that is lost. */
+    int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);
+    int (*commit)(struct link *link, uint64_t to, size_t size);
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                 struct link_op *op);
-    int (*read)(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-                uint64_t key, struct link_op *op);
+    int (*read)(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */

@@ -150,6 +150,8 @@ test(
   verbose: true,
 )
 
+executable('instruction-paths', 'instructions/paths.c', dependencies: parcel_dep)
+
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
 foreach target : ['receive', 'store']
@@ -163,6 +165,7 @@ foreach target : ['receive', 'store']
 endforeach
 
 subdir('host')
+subdir('port_sim')
 
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
 test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)

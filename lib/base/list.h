@@ -77,6 +77,14 @@ static inline void list_move(struct list *to, struct list *from)
     list_remove(from);
 }
 
+static inline size_t list_length(const struct list *list)
+{
+    size_t length = 0;
+    for (const struct list *node = list->next; node != list; node = node->next)
+        length++;
+    return length;
+}
+
 /* The body may remove the node that it is visiting, but no other. */
 // NOLINTBEGIN(bugprone-macro-parentheses): `node` is declared here
 #define list_each(node, head)                                                                      \

@@ -1,10 +1,7 @@
-/* Describes an engine's state, for someone who is looking into a stuck job. */
+/* Describes the lanes' state, for someone who is looking into a stuck job. */
 #pragma once
 
-#include <stdio.h>
+#include "lane/context.h"
 
-struct engine;
-
-/* These take the locks themselves. `provider` names the fabric. */
-void dump_peers(struct engine *engine, const char *provider, FILE *out);
-void dump_lanes(struct engine *engine, FILE *out);
+/* It takes the locks itself. */
+void dump_lanes(struct context *context, FILE *out);

@@ -16,7 +16,8 @@ enum frame_kind {
     FRAME_PING,
     FRAME_PONG,
     FRAME_LEAVING,
-    FRAME_PARTED
+    FRAME_PARTED,
+    FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */
 };
 
 #define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */

@@ -1,11 +1,14 @@
 /* The liveness thread: its loop, the clock, and what other threads ask of it. */
+#include "liveness/liveness.h"
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "engine/lane.h"
 #include "liveness/connection.h"
+#include "liveness/protocol.h"
+#include "liveness/socket.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -29,7 +32,7 @@ static struct connection *connection_at(struct list *node)
 /* Ticks are counted, not timed, so that a pause in this process blames nobody. */
 static void tick_one(struct connection *connection)
 {
-    uint64_t timeout = connection->liveness->engine->options.peer_timeout;
+    uint64_t timeout = connection->liveness->context->options.peer_timeout;
     uint64_t silence = ++connection->silent_ticks * TICK;
     if (connection->state == CONNECTION_RESTING) {
         connection_dial(connection,
@@ -48,8 +51,7 @@ static void tick_one(struct connection *connection)
                  text_of_duration(timeout).text);
         connection_lost(connection, reason.text);
     } else if (connection->state == CONNECTION_HOLDING) {
-        bool is_doubted =
-            connection->ticks++ % 2 == 0 && atomic_exchange(&connection->peer->is_doubted, false);
+        bool is_doubted = connection->ticks++ % 2 == 0 && peer_take_question(connection->peer);
         if (is_doubted ||
             (timeout > 0 &&
              connection->silent_ticks % max_u64(timeout / PINGS_PER_TIMEOUT / TICK, 1) == 0))
@@ -61,25 +63,25 @@ static void tick_one(struct connection *connection)
 /* A thread that spins inside a link will never announce the loss that caused it, so we do. */
 static void announce_if_wedged(struct liveness *liveness)
 {
-    struct engine *engine = liveness->engine;
+    struct context *context = liveness->context;
     bool is_held = false;
     uint64_t mark = 0;
-    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
-        is_held |= atomic_load(&lane->deferred) & DEFERRED_REVIEW_PEERS &&
-                   biased_lock_seems_held(&lane->lock);
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
+        is_held |= lane_deferred_by_others(lane) & DEFERRED_REVIEW_PEERS && lane_seems_held(lane);
         mark += lane_progress_mark(lane);
     }
     liveness->wedged_ticks =
         is_held && mark == liveness->wedge_mark ? liveness->wedged_ticks + 1 : 0;
     liveness->wedge_mark = mark;
     inside_callback = true;
-    while (liveness->wedged_ticks >= TICKS_TO_WEDGE && peers_announce_one(engine))
+    while (liveness->wedged_ticks >= TICKS_TO_WEDGE &&
+           peers_announce_one(context->peers, &context->watchers))
         continue;
 }
 
 static bool may_be_wedged(struct liveness *liveness)
 {
-    return liveness->can_wedge && peers_have_news(&liveness->engine->peers);
+    return liveness->can_wedge && peers_have_news(liveness->context->peers);
 }
 
 static void tick(struct liveness *liveness)
@@ -132,7 +134,7 @@ static void hear_last_words(struct liveness *liveness, struct peer *rank)
         has_left |= connection->peer == rank && connection->has_heard_leaving;
     }
     if (has_left)
-        peer_leave(liveness->engine, rank);
+        peer_leave(rank);
 }
 
 static void handle_disconnects(struct liveness *liveness)
@@ -149,11 +151,11 @@ static void handle_disconnects(struct liveness *liveness)
 
 static void call_rank(struct liveness *liveness, uint32_t rank)
 {
-    struct peer *peer = peers_hold_slot(liveness->engine, rank);
+    struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
     struct connection *connection = connection_create(liveness, CONNECTION_DIALLING);
     if (!connection) {
-        peer_fail(liveness->engine, peer, "this port had no memory to watch it with");
-        peer_drop(liveness->engine, peer);
+        peer_fail(peer, "this port had no memory to watch it with");
+        peer_drop(peer);
         return;
     }
     connection->peer = peer;
@@ -254,11 +256,15 @@ static void *serve(void *arg)
 
 /* ---- For other threads ---- */
 
-void liveness_init(struct liveness *liveness, struct engine *engine)
+struct liveness *liveness_create(struct context *context)
 {
-    *liveness = (struct liveness){.engine = engine, .listener = -1, .epoll = -1, .bell = -1};
+    struct liveness *liveness = malloc(sizeof *liveness);
+    if (!liveness)
+        return NULL;
+    *liveness = (struct liveness){.context = context, .listener = -1, .epoll = -1, .bell = -1};
     list_init(&liveness->new_requests);
     list_init(&liveness->all);
+    return liveness;
 }
 
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error)
@@ -268,12 +274,29 @@ int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error 
     return liveness->rank_addresses && liveness->new_ranks ? 0 : fail_plainly(error, PARCEL_ENOMEM);
 }
 
-int liveness_listen(struct liveness *liveness, const union net_address *address,
+void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
+                       const union net_address *address)
+{
+    liveness->rank_addresses[rank] = *address;
+}
+
+const union net_address *liveness_address(const struct liveness *liveness)
+{
+    return liveness->listener >= 0 ? &liveness->address : NULL;
+}
+
+void liveness_watch_for_wedges(struct liveness *liveness)
+{
+    liveness->can_wedge = true;
+}
+
+int liveness_listen(struct liveness *liveness, const union net_address *address, bool takes_guests,
                     parcel_error *error)
 {
     char doing[128];
     snprintf(doing, sizeof doing, "cannot listen at %s", net_print(address).text);
     liveness->address = *address;
+    liveness->takes_guests = takes_guests;
     liveness->listener = net_listen(&liveness->address.any, net_size(address));
     return liveness->listener < 0 ? fail_errno(error, PARCEL_ESYSTEM, doing) : 0;
 }
@@ -336,6 +359,11 @@ struct connect_request *liveness_begin_request(struct liveness *liveness,
     return request;
 }
 
+bool liveness_request_is_over(const struct connect_request *request)
+{
+    return request->is_over;
+}
+
 int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
                              parcel_peer *peer, parcel_error *error)
 {
@@ -372,13 +400,14 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     /* A rank that has only just dialled us would otherwise take our going for a death. */
     if (was_running && liveness->listener >= 0)
         accept_strangers(liveness);
-    peers_end_all(liveness->engine, PARCEL_ECLOSED);
+    peers_close(liveness->context->peers);
     list_each (node, &liveness->all) {
         struct connection *connection = connection_at(node);
         if (connection->state == CONNECTION_DIALLING && !connection->request)
             connection_connected(connection); /* if it has not connected yet, nothing is sent */
-        if (engine_is_aborted(liveness->engine))
-            connection_part(connection, "it aborted: %s", liveness->engine->abort_reason.text);
+        if (peers_are_aborted(liveness->context->peers))
+            connection_part(connection, "it aborted: %s",
+                            peers_abort_reason(liveness->context->peers));
         else if (leaves_cleanly || (connection->peer && peer_is_guest(connection->peer)))
             connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
         else
@@ -392,4 +421,5 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     close_if_open(liveness->bell);
     free(liveness->rank_addresses);
     free(liveness->new_ranks);
+    free(liveness);
 }

@@ -7,48 +7,23 @@
 #pragma once
 
 #include "base/net.h"
-#include "engine/engine.h"
+#include "lane/context.h"
 
-#include <pthread.h>
+struct liveness;
+struct connect_request;
 
-/* A parcel_connect, shared with the thread. */
-struct connect_request {
-    struct list node;
-    union net_address address;
-    atomic_bool is_over;
-    atomic_bool is_abandoned; /* by its caller, so that the thread must free it */
-    parcel_peer peer;
-    parcel_error result;
-    atomic_int last_errno;
-};
-
-struct liveness {
-    struct engine *engine;
-    int listener, epoll, bell;
-    union net_address address;         /* the listener's */
-    union net_address *rank_addresses; /* by rank */
-    bool takes_guests, can_wedge;
-
-    struct lock lock; /* for what other threads ask of this one, down to `is_running` */
-    struct list new_requests;
-    uint32_t *new_ranks;
-    size_t new_rank_count;
-    bool must_stop;
-    bool is_running;
-
-    pthread_t thread;
-    struct list all;
-    size_t ranks_called; /* of `new_ranks` */
-    bool is_listener_paused, has_broken;
-    uint64_t wedge_mark;
-    unsigned wedged_ticks;
-};
-
-void liveness_init(struct liveness *liveness, struct engine *engine);
-/* Makes `rank_addresses`, which must then be filled. */
+/* NULL if memory is short. */
+struct liveness *liveness_create(struct context *context);
+/* Each rank's address must then be set. */
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);
-int liveness_listen(struct liveness *liveness, const union net_address *address,
+void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
+                       const union net_address *address);
+int liveness_listen(struct liveness *liveness, const union net_address *address, bool takes_guests,
                     parcel_error *error);
+/* Where it listens; or NULL if it does not. */
+const union net_address *liveness_address(const struct liveness *liveness);
+/* A link may spin for ever on a peer's death, and so the thread must announce losses itself. */
+void liveness_watch_for_wedges(struct liveness *liveness);
 /* Starts the thread, unless it runs already. */
 int liveness_start(struct liveness *liveness, parcel_error *error);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
@@ -61,6 +36,7 @@ void liveness_review(struct liveness *liveness);
 /* NULL if memory is short. When the request is over, the engine's host is woken. */
 struct connect_request *liveness_begin_request(struct liveness *liveness,
                                                const union net_address *address);
+bool liveness_request_is_over(const struct connect_request *request);
 /* Frees it, and returns its result: a time-out, if it is not over. */
 int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
                              parcel_peer *peer, parcel_error *error);

@@ -1,8 +1,10 @@
-/* What is said over a liveness connection, and what follows from it. */
+/* The handshakes, the pings and the last words. */
+#include "liveness/protocol.h"
+
 #include "base/error.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "engine/lane.h"
+#include "engine/engine.h"
 #include "liveness/connection.h"
 
 #include <stdarg.h>
@@ -11,9 +13,9 @@
 
 static_assert(FRAME_KEY_SIZE == sizeof((struct options *)NULL)->access_key, "a key is sent whole");
 
-static struct engine *engine_of(const struct connection *connection)
+static struct context *context_of(const struct connection *connection)
 {
-    return connection->liveness->engine;
+    return connection->liveness->context;
 }
 
 void connection_part(struct connection *connection, const char *format, ...)
@@ -32,9 +34,29 @@ void connection_part(struct connection *connection, const char *format, ...)
 void connection_lost(struct connection *connection, const char *reason)
 {
     if (connection->peer)
-        peer_fail(engine_of(connection), connection->peer, "%s", reason);
+        peer_fail(connection->peer, "%s", reason);
     connection_review(connection);
     connection_cut(connection);
+}
+
+void connection_give_up(struct connection *connection, int cause)
+{
+    parcel_error reason;
+    connection_explain_failure(connection, cause, &reason);
+    connection_lost(connection, reason.text);
+}
+
+void connection_break(struct connection *connection, int cause)
+{
+    if (connection->request)
+        connection->request->last_errno = cause;
+    if (!connection->peer || peer_is_guest(connection->peer)) {
+        connection_give_up(connection, cause);
+        return;
+    }
+    connection->state = CONNECTION_BROKEN;
+    connection->cause = cause;
+    connection->liveness->has_broken = true;
 }
 
 void connection_review(struct connection *connection)
@@ -43,13 +65,14 @@ void connection_review(struct connection *connection)
     if (!peer || peer_lives(peer) || connection->state == CONNECTION_CUT)
         return;
     if (peer->status == PARCEL_EABORTED) {
-        connection_part(connection, "it aborted: %s", engine_of(connection)->abort_reason.text);
-    } else if (peer->has_left) {
+        connection_part(connection, "it aborted: %s",
+                        peers_abort_reason(context_of(connection)->peers));
+    } else if (peer->status == PARCEL_EPEER && !peer_loss_reason(peer)) {
         connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
         connection_cut(connection);
     } else {
         connection_part(connection, "it has declared this port lost, because %s",
-                        peer->reason ? peer->reason : "of an error");
+                        peer_loss_reason(peer) ? peer_loss_reason(peer) : "of an error");
     }
 }
 
@@ -62,7 +85,7 @@ static void refuse(struct connection *connection, const char *why)
     if (connection->request)
         connection_report_request(connection, &result);
     else
-        log_line(&engine_of(connection)->log, LOG_LEVEL_WARN, "refused a port that %s", why);
+        log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "refused a port that %s", why);
     connection_part(connection, "it refuses a port that %s", why);
 }
 
@@ -72,35 +95,34 @@ static void refuse(struct connection *connection, const char *why)
  * are made from. */
 static bool send_address(struct connection *connection, struct frame frame, const char *key)
 {
+    char padded[FRAME_KEY_SIZE] = "";
+    struct bytes payload = {0};
     size_t key_size = key ? FRAME_KEY_SIZE : 0;
-    size_t size = 0;
-    unsigned char *record = engine_write_address(engine_of(connection), &size);
-    unsigned char *payload = record ? calloc(1, key_size + size) : NULL;
-    if (payload) {
-        snprintf((char *)payload, key_size, "%s", key ? key : "");
-        memset(record + offsetof(struct wire_address, incarnation), 0, sizeof(uint64_t));
-        memcpy(payload + key_size, record, size);
-        frame.payload_size = (uint32_t)(key_size + size);
-        connection_send(connection, frame, payload);
+    snprintf(padded, sizeof padded, "%s", key ? key : "");
+    bool is_written = bytes_append(&payload, padded, key_size) &&
+                      engine_write_address(context_of(connection), &payload);
+    if (is_written) {
+        memset(payload.data + key_size + offsetof(struct wire_address, incarnation), 0,
+               sizeof(uint64_t));
+        frame.payload_size = (uint32_t)payload.size;
+        connection_send(connection, frame, payload.data);
     }
-    bool is_sent = payload != NULL;
-    free(record);
-    free(payload);
-    return is_sent;
+    bytes_clear(&payload);
+    return is_written;
 }
 
 void connection_connected(struct connection *connection)
 {
-    struct engine *engine = engine_of(connection);
+    struct context *context = context_of(connection);
     if (!connection->request) {
         connection_send(connection,
                         (struct frame){.kind = FRAME_HELLO,
-                                       .slot = (uint32_t)engine->rank,
+                                       .slot = (uint32_t)context->rank,
                                        .value = connection->peer->token},
                         NULL);
         connection->state = CONNECTION_HOLDING;
     } else if (send_address(connection, (struct frame){.kind = FRAME_JOIN},
-                            connection->liveness->engine->options.access_key)) {
+                            connection->liveness->context->options.access_key)) {
         connection->state = CONNECTION_JOINING;
     } else {
         connection_cut(connection);
@@ -109,17 +131,17 @@ void connection_connected(struct connection *connection)
 
 static void greet_rank(struct connection *connection)
 {
-    struct engine *engine = engine_of(connection);
-    struct peer *peer = connection->frame.slot < engine->ranks
-                            ? peers_hold_slot(engine, connection->frame.slot)
+    struct context *context = context_of(connection);
+    struct peer *peer = connection->frame.slot < context->ranks
+                            ? peers_hold_slot(context->peers, connection->frame.slot)
                             : NULL;
     if (!peer || peer->token != connection->frame.value) {
         if (peer)
-            peer_drop(engine, peer);
+            peer_drop(peer);
         connection_part(connection, "another process is at its address now");
         return;
     }
-    peer->was_contacted = true; /* one liveness connection serves both ends */
+    peer_mark_contacted(peer); /* one liveness connection serves both ends */
     connection->peer = peer;
     connection->state = CONNECTION_HOLDING;
     connection_review(connection);
@@ -128,14 +150,14 @@ static void greet_rank(struct connection *connection)
 static bool is_our_key(const struct connection *connection)
 {
     const char *offered = (const char *)connection->payload;
-    return text_is_secret(connection->liveness->engine->options.access_key, offered,
+    return text_is_secret(connection->liveness->context->options.access_key, offered,
                           strnlen(offered, FRAME_KEY_SIZE));
 }
 
 static bool admit(struct connection *connection, size_t offset, uint64_t token)
 {
     parcel_error mismatch;
-    if (peers_admit(engine_of(connection), connection->payload + offset,
+    if (peers_admit(context_of(connection)->peers, connection->payload + offset,
                     connection->frame.payload_size - offset, token, &connection->peer,
                     &mismatch) == 0)
         return true;
@@ -167,7 +189,7 @@ static void be_welcomed(struct connection *connection)
 {
     if (!admit(connection, 0, connection->frame.value))
         return;
-    peers_welcome(engine_of(connection), connection->peer, connection->frame.slot);
+    peer_welcome(connection->peer, connection->frame.slot);
     connection_send(connection,
                     (struct frame){.kind = FRAME_READY, .slot = (uint32_t)connection->peer->id},
                     NULL);
@@ -177,7 +199,7 @@ static void be_welcomed(struct connection *connection)
 static void become_ready(struct connection *connection)
 {
     if (connection->state == CONNECTION_WELCOMED) {
-        peers_welcome(engine_of(connection), connection->peer, connection->frame.slot);
+        peer_welcome(connection->peer, connection->frame.slot);
         connection_send(connection, (struct frame){.kind = FRAME_READY}, NULL);
     } else {
         connection_report_request(connection, &(parcel_error){0});
@@ -187,24 +209,14 @@ static void become_ready(struct connection *connection)
 
 /* ---- Afterwards ---- */
 
-/* A lane that has done the deferred work set by the last such question has polled since. */
-static uint64_t lanes_that_polled(struct connection *connection)
-{
-    struct engine *engine = engine_of(connection);
-    uint64_t lanes = 0;
-    for (unsigned index = 0; connection->has_asked_lanes && index < engine->lane_count; index++)
-        lanes |= (uint64_t) !(atomic_load(&engine->lanes[index].deferred) & DEFERRED_LOOK_AGAIN)
-                 << index;
-    lanes_defer(engine, DEFERRED_LOOK_AGAIN);
-    return lanes;
-}
-
 static void answer_ping(struct connection *connection)
 {
     bool asks = connection->frame.value != 0;
+    uint64_t polled = asks ? lanes_take_polled(context_of(connection)) : 0;
+    /* The first question only starts the count. */
     connection_send(
         connection,
-        (struct frame){.kind = FRAME_PONG, .value = asks ? lanes_that_polled(connection) : 0},
+        (struct frame){.kind = FRAME_PONG, .value = connection->has_asked_lanes ? polled : 0},
         NULL);
     connection->has_asked_lanes |= asks;
 }
@@ -218,11 +230,11 @@ static void hear_parting(struct connection *connection)
              net_print(&connection->request->address).text, text);
         connection_report_request(connection, &result);
     } else if (connection->state == CONNECTION_WELCOMED) {
-        log_line(&engine_of(connection)->log, LOG_LEVEL_WARN, "a guest would not stay: %.400s",
+        log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "a guest would not stay: %.400s",
                  text);
     }
     if (connection->peer)
-        peer_fail(engine_of(connection), connection->peer, "%.400s", text);
+        peer_fail(connection->peer, "%.400s", text);
     connection_cut(connection);
 }
 
@@ -230,13 +242,13 @@ static void hear_leaving(struct connection *connection)
 {
     connection->has_heard_leaving = true;
     if (peer_is_guest(connection->peer))
-        peer_leave(engine_of(connection), connection->peer);
+        peer_leave(connection->peer);
     connection_break(connection, 0);
 }
 
 static void hear_pong(struct connection *connection)
 {
-    atomic_store(&connection->peer->polling_lanes, connection->frame.value);
+    peer_set_polling_lanes(connection->peer, connection->frame.value);
 }
 
 void connection_hear(struct connection *connection)
@@ -260,10 +272,9 @@ void connection_hear(struct connection *connection)
         return;
     }
     if (connection->frame.version != WIRE_VERSION) {
-        char why[80];
-        snprintf(why, sizeof why, "speaks wire version %u, and not version %d",
-                 connection->frame.version, WIRE_VERSION);
-        refuse(connection, why);
+        parcel_error why;
+        wire_refuse_version(connection->frame.version, &why);
+        refuse(connection, why.text);
         return;
     }
     for (size_t i = 0; i < count_of(moves); i++)
@@ -271,5 +282,6 @@ void connection_hear(struct connection *connection)
             moves[i].act(connection);
             return;
         }
-    connection_lost(connection, "it broke the handshake's protocol");
+    if (!(connection->frame.kind & FRAME_OPTIONAL) || connection->state != CONNECTION_HOLDING)
+        connection_lost(connection, "it broke the handshake's protocol");
 }

@@ -1,124 +1,13 @@
-/* One liveness connection's socket: dialling, frames in and out, and its end. */
-#include "base/error.h"
+/* Turns what a socket brings into steps of the protocol. */
+#include "liveness/socket.h"
+
 #include "base/files.h"
 #include "liveness/connection.h"
+#include "liveness/protocol.h"
 
 #include <errno.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
-#include <unistd.h>
-
-void liveness_poll_socket(const struct liveness *liveness, int operation, int socket,
-                          uint32_t events, void *what)
-{
-    epoll_ctl(liveness->epoll, operation, socket, &(struct epoll_event){events, {.ptr = what}});
-}
-
-struct connection *connection_create(struct liveness *liveness, enum connection_state state)
-{
-    struct connection *connection = malloc(sizeof *connection);
-    if (connection) {
-        *connection = (struct connection){.liveness = liveness, .state = state, .socket = -1};
-        list_append(&liveness->all, &connection->node);
-    }
-    return connection;
-}
-
-void connection_adopt(struct connection *connection, int socket, uint32_t events)
-{
-    connection->socket = socket;
-    connection->silent_ticks = 0;
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    liveness_poll_socket(connection->liveness, EPOLL_CTL_ADD, socket, events, connection);
-}
-
-void connection_send(struct connection *connection, struct frame frame, const void *payload)
-{
-    frame.magic = FRAME_MAGIC;
-    frame.version = WIRE_VERSION;
-    struct iovec parts[] = {{&frame, sizeof frame}, {without_const(payload), frame.payload_size}};
-    if (connection->socket >= 0)
-        sendmsg(connection->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2},
-                MSG_NOSIGNAL);
-}
-
-/* A request that has not been answered tries again on the next tick. */
-void connection_cut(struct connection *connection)
-{
-    if (connection->socket >= 0) {
-        /* Closing with unread bytes resets the connection, which could lose our last words. */
-        recv(connection->socket, NULL, MIB, MSG_TRUNC);
-        liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, connection->socket, 0, NULL);
-        hang_up(connection->socket);
-    }
-    if (connection->peer) {
-        peer_fail(connection->liveness->engine, connection->peer, "the handshake was broken off");
-        peer_drop(connection->liveness->engine, connection->peer);
-    }
-    free(connection->payload);
-    *connection =
-        (struct connection){.node = connection->node,
-                            .liveness = connection->liveness,
-                            .socket = -1,
-                            .request = connection->request,
-                            .state = connection->request ? CONNECTION_RESTING : CONNECTION_CUT};
-}
-
-void connection_report_request(struct connection *connection, const parcel_error *result)
-{
-    struct liveness *liveness = connection->liveness;
-    struct connect_request *request = connection->request;
-    connection->request = NULL;
-    lock_acquire(&liveness->lock);
-    bool is_abandoned = request->is_abandoned;
-    request->result = *result;
-    request->peer = connection->peer ? connection->peer->id : PARCEL_NO_PEER;
-    request->is_over = true;
-    lock_release(&liveness->lock);
-    if (is_abandoned) {
-        free(request);
-        if (connection->peer)
-            peer_leave(liveness->engine, connection->peer);
-    }
-    liveness->engine->host->wake(liveness->engine->host);
-}
-
-void connection_explain_failure(const struct connection *connection, int cause,
-                                parcel_error *reason)
-{
-    char buffer[128];
-    const struct liveness *liveness = connection->liveness;
-    if (cause == 0 || cause == ECONNRESET || cause == ECONNREFUSED || cause == EPIPE)
-        fail(reason, 0, "its process has ended");
-    else if (connection->peer && !peer_is_guest(connection->peer))
-        fail(reason, 0, "it cannot be reached at %s from %s: %s",
-             net_print(&liveness->rank_addresses[connection->peer->id]).text,
-             net_print(&liveness->address).text, strerror_r(cause, buffer, sizeof buffer));
-    else
-        fail(reason, 0, "it cannot be reached: %s", strerror_r(cause, buffer, sizeof buffer));
-}
-
-void connection_give_up(struct connection *connection, int cause)
-{
-    parcel_error reason;
-    connection_explain_failure(connection, cause, &reason);
-    connection_lost(connection, reason.text);
-}
-
-void connection_break(struct connection *connection, int cause)
-{
-    if (connection->request)
-        connection->request->last_errno = cause;
-    if (!connection->peer || peer_is_guest(connection->peer)) {
-        connection_give_up(connection, cause);
-        return;
-    }
-    connection->state = CONNECTION_BROKEN;
-    connection->cause = cause;
-    connection->liveness->has_broken = true;
-}
 
 void connection_dial(struct connection *connection, const union net_address *address)
 {

@@ -1,4 +1,5 @@
 /* The public functions for calls, and waiting for one on top of them. */
+#include "am/calls.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "port/port.h"
@@ -12,7 +13,7 @@ struct call_attempt {
 static int start_call(struct attempt *attempt)
 {
     const struct call_attempt *call = container_of(attempt, struct call_attempt, attempt);
-    return calls_start(&attempt->port->engine, attempt->message, &call->terms, call->id,
+    return calls_start(&attempt->port->context, attempt->message, &call->terms, call->id,
                        attempt->error);
 }
 
@@ -28,7 +29,7 @@ int parcel_call(parcel_port *port, const parcel_message *request, int reply_time
 
 int parcel_cancel(parcel_port *port, parcel_call_id id)
 {
-    return port_has_started(port) ? calls_cancel(&port->engine, id) : PARCEL_ESTATE;
+    return port_has_started(port) ? calls_cancel(&port->context, id) : PARCEL_ESTATE;
 }
 
 struct awaited_call {
@@ -53,7 +54,7 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
 static int start_awaited_call(struct attempt *attempt)
 {
     struct awaited_call *call = container_of(attempt, struct awaited_call, attempt);
-    return calls_start(&attempt->port->engine, attempt->message,
+    return calls_start(&attempt->port->context, attempt->message,
                        &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
                        NULL, attempt->error);
 }

@@ -1,20 +1,21 @@
 /* The public functions for peers from outside the job. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/flush.h"
 #include "port/port.h"
+#include "sync/flush.h"
 
 #include <inttypes.h>
 
 struct connecting {
-    const struct engine *engine;
+    const struct context *context;
     const struct connect_request *request;
 };
 
 static bool request_is_over(void *arg)
 {
     const struct connecting *connecting = arg;
-    return connecting->request->is_over || engine_is_aborted(connecting->engine);
+    return liveness_request_is_over(connecting->request) ||
+           peers_are_aborted(connecting->context->peers);
 }
 
 int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
@@ -28,29 +29,30 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
     if ((status = port_reach_out(port, &where, error)) < 0 ||
-        (status = liveness_start(&port->liveness, error)) < 0)
+        (status = liveness_start(port->liveness, error)) < 0)
         return status;
-    struct connect_request *request = liveness_begin_request(&port->liveness, &where);
+    struct connect_request *request = liveness_begin_request(port->liveness, &where);
     if (!request)
         return fail_plainly(error, PARCEL_ENOMEM);
-    struct connecting connecting = {&port->engine, request};
+    struct connecting connecting = {&port->context, request};
     if (flags & PARCEL_NO_PROGRESS)
         waiting_aside(&port->waiting, request_is_over, &connecting, timeout_ms);
     else
         waiting_until(&port->waiting, request_is_over, &connecting, timeout_ms);
-    status = liveness_collect_request(&port->liveness, request, peer, error);
-    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
+    status = liveness_collect_request(port->liveness, request, peer, error);
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : status;
 }
 
 struct parting {
-    struct engine *engine;
+    struct context *context;
     parcel_peer guest, busy;
 };
 
 static bool is_quiet(void *arg)
 {
     struct parting *parting = arg;
-    parting->busy = flush_first_busy_guest(parting->engine, parting->guest);
+    parting->busy = flush_first_busy_guest(parting->context, parting->guest);
     return parting->busy == PARCEL_NO_PEER;
 }
 
@@ -58,16 +60,16 @@ int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms
                             parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
-    struct parting parting = {&port->engine, guest, PARCEL_NO_PEER};
+    struct parting parting = {&port->context, guest, PARCEL_NO_PEER};
     int status = port_flush(port, guest, timeout_ms, error);
-    port->engine.gatherings++;
+    port->context.idle_waiters++;
     if (!waiting_until(&port->waiting, is_quiet, &parting, milliseconds_until(deadline)) &&
         status == 0)
         status =
             fail_peer(error, PARCEL_ETIMEDOUT, parting.busy,
                       "timed out waiting for calls, transfers or kept parcels of peer %" PRIu64,
                       parting.busy);
-    port->engine.gatherings--;
+    port->context.idle_waiters--;
     return status;
 }
 
@@ -75,23 +77,23 @@ int parcel_disconnect(parcel_port *port, parcel_peer peer, int timeout_ms, parce
 {
     struct peer *guest = NULL;
     int status = port_check_may_block(port, error);
-    if (status < 0 || (status = peers_hold(&port->engine, peer, &guest, error)) < 0)
+    if (status < 0 || (status = peers_hold(port->context.peers, peer, &guest, error)) < 0)
         return status;
     if (peer_is_guest(guest)) {
         status = port_settle_with_guests(port, peer, timeout_ms, error);
-        peer_leave(&port->engine, guest);
+        peer_leave(guest);
         waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
     } else {
         status = fail_peer(
             error, PARCEL_EINVAL, peer,
             "peer %" PRIu64 " is a rank of the job, and only parcel_close leaves that", peer);
     }
-    peer_drop(&port->engine, guest);
+    peer_drop(guest);
     return status;
 }
 
 int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error)
 {
-    return port_has_started(port) ? peers_check(&port->engine, peer, error)
+    return port_has_started(port) ? peers_check(port->context.peers, peer, error)
                                   : port_check_running(port, error);
 }

@@ -19,7 +19,7 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
     if (!name || !value)
         return fail(error, PARCEL_EINVAL, "an option needs a name and a value");
     lock_acquire(&port->lock);
-    int status = port->state == PORT_NEW ? options_set(&port->engine.options, name, value, error)
+    int status = port->state == PORT_NEW ? options_set(&port->context.options, name, value, error)
                                          : fail(error, PARCEL_ESTATE,
                                                 "options cannot change once the port has started");
     lock_release(&port->lock);
@@ -32,8 +32,8 @@ static int describe(const parcel_port *port, const char *name, char *value, size
 {
     if (strcasecmp(name, "fabric") == 0)
         return snprintf(value, size, "%s", port->fabric.summary[0] ? port->fabric.summary : "none");
-    if (strcasecmp(name, "address") == 0 && port->liveness.takes_guests)
-        return snprintf(value, size, "%s", net_print(&port->liveness.address).text);
+    if (strcasecmp(name, "address") == 0 && port->guest_address[0])
+        return snprintf(value, size, "%s", port->guest_address);
     return strcasecmp(name, "job") == 0 ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
 }
 
@@ -43,7 +43,7 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
         return PARCEL_EINVAL;
     lock_acquire(&port->lock);
     int length = port_has_started(port) ? describe(port, name, value, size) : -1;
-    int status = length < 0 ? options_get(&port->engine.options, name, value, size) : 0;
+    int status = length < 0 ? options_get(&port->context.options, name, value, size) : 0;
     lock_release(&port->lock);
     return length >= 0 && (size_t)length >= size ? PARCEL_ETOOBIG : status;
 }
@@ -52,7 +52,7 @@ static struct counters read_counters(parcel_port *port)
 {
     struct counters counters = {0};
     if (port_has_started(port))
-        engine_read_counters(&port->engine, &counters);
+        engine_read_counters(&port->context, &counters);
     return counters;
 }
 
@@ -87,9 +87,10 @@ static void report_state(parcel_port *port, bool has_lanes, FILE *out)
         fputs(port_has_started(port) ? "  out of memory\n" : "  the port has not started\n", out);
         return;
     }
-    dump_peers(&port->engine, port->engine.peers.need_fabric ? port->fabric.provider : "", memory);
+    peers_describe(port->context.peers,
+                   peers_need_fabric(port->context.peers) ? port->fabric.provider : "", memory);
     if (has_lanes)
-        dump_lanes(&port->engine, memory);
+        dump_lanes(&port->context, memory);
     fclose(memory);
     fwrite(text, 1, size, out);
     free(text);
@@ -127,7 +128,7 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
     if (!topic || !out)
         return PARCEL_EINVAL;
     lock_acquire(&port->lock);
-    struct options options = port->engine.options;
+    struct options options = port->context.options;
     lock_release(&port->lock);
     if (strcasecmp(topic, "options") == 0)
         options_report(&options, out);

@@ -81,7 +81,7 @@ static void show_sizes(struct options *options, const struct link *link)
 /* The options now say what is really in use. */
 static void show_links(parcel_port *port)
 {
-    struct options *options = &port->engine.options;
+    struct options *options = &port->context.options;
     bool has_both = port_wants_local(&port->asked) && port->fabric.provider[0];
     snprintf(options->provider, sizeof options->provider, "%s%s%s",
              port_wants_local(&port->asked) ? "local" : "", has_both ? "+" : "",
@@ -92,23 +92,23 @@ static void show_links(parcel_port *port)
 
 static int add_local(parcel_port *port, parcel_error *error)
 {
-    struct engine *engine = &port->engine;
+    struct context *context = &port->context;
     struct link *links[MAX_LANES];
     struct local_request request = {port->asked.packet_size,  port->asked.read_size,
-                                    port->asked.cross_memory, engine->pool->file,
-                                    engine->pool->base,       engine->pool->size};
-    int status = local_open(&request, links, engine->lane_count, error);
+                                    port->asked.cross_memory, context->pool->file,
+                                    context->pool->base,      context->pool->size};
+    int status = local_open(&request, links, context->lane_count, error);
     if (status < 0)
         return status;
     if (!port->job.spans_hosts)
-        show_sizes(&engine->options, links[0]);
-    return engine_add_local(engine, links, hash_pair(host_place(), geteuid()) | 1, error);
+        show_sizes(&context->options, links[0]);
+    return engine_add_local(context, links, hash_pair(host_place(), geteuid()) | 1, error);
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
 {
-    struct engine *engine = &port->engine;
-    struct options *options = &engine->options;
+    struct context *context = &port->context;
+    struct options *options = &context->options;
     struct link *fabric[MAX_LANES] = {NULL};
     struct engine_setup setup = {.rank = port->job.info.rank,
                                  .ranks = port->job.info.ranks,
@@ -124,15 +124,16 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         return status;
     if (fabric[0]) {
         show_sizes(options, fabric[0]);
-        port->liveness.can_wedge = fabric[0]->traits.can_wedge;
+        if (fabric[0]->traits.can_wedge)
+            liveness_watch_for_wedges(port->liveness);
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
-            fit_pool_to_locked_memory(options, &engine->log);
+            fit_pool_to_locked_memory(options, &context->log);
     }
-    status = engine_open(engine, &setup, error);
+    status = engine_open(context, &setup, error);
     for (size_t index = 0; status < 0 && fabric[0] && index < options->lanes; index++)
         fabric[index]->methods->close(fabric[index]);
     if (status == 0 && fabric[0])
-        status = engine_add_fabric(engine, fabric, port->fabric.protocol, error);
+        status = engine_add_fabric(context, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
         status = add_local(port, error);
     show_links(port);
@@ -147,8 +148,8 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
     if (status < 0)
         return status;
     show_links(port);
-    status = engine_add_fabric(&port->engine, links, port->fabric.protocol, error);
-    lanes_defer(&port->engine, DEFERRED_LOOK_AGAIN); /* sleepers must watch its descriptors too */
+    status = engine_add_fabric(&port->context, links, port->fabric.protocol, error);
+    lanes_defer(&port->context, DEFERRED_LOOK_AGAIN); /* sleepers must watch its descriptors too */
     if (status == 0 && descriptor_add_links(&port->descriptor, &port->waiting) < 0)
         status = fail_errno(error, PARCEL_ESYSTEM, "cannot watch the fabric's descriptors");
     return status < 0 ? status : port_register_regions(port, error);

@@ -15,48 +15,48 @@ struct parcel_region {
 /* Threads on different cores use different lanes' caches. */
 static struct lane *nearby_lane(parcel_port *port)
 {
-    return lane_of_channel(&port->engine,
-                           port->engine.lane_count == 1 ? 0 : (uint32_t)sched_getcpu());
+    return lane_of_channel(&port->context,
+                           port->context.lane_count == 1 ? 0 : (uint32_t)sched_getcpu());
 }
 
 /* So that no send has to. Should a lane refuse, it registers each transfer by itself. */
-static void register_arena_everywhere(struct engine *engine, const void *block)
+static void register_arena_everywhere(struct context *context, const void *block)
 {
-    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
-        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
-            endpoint_add_arena(&lane->endpoints[transport], block);
+        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
+            endpoint_add_arena(lane_endpoint(lane, transport), block);
         lane_unlock(lane);
     }
 }
 
-static void empty_caches(struct engine *engine)
+static void empty_caches(struct context *context)
 {
-    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
-        cache_empty(&lane->cache);
+        cache_empty(lane_cache(lane));
         lane_unlock(lane);
     }
 }
 
 void *parcel_alloc(parcel_port *port, size_t size)
 {
-    struct engine *engine = &port->engine;
-    if (!port_is_running(port) || size > engine->pool->size)
+    struct context *context = &port->context;
+    if (!port_is_running(port) || size > context->pool->size)
         return NULL;
     struct lane *lane = nearby_lane(port);
     lane_lock(lane);
-    void *block = cache_pop(&lane->cache, size);
+    void *block = cache_pop(lane_cache(lane), size);
     lane_unlock(lane);
-    if (!block && (block = pool_take(engine->pool, size)) == NULL) {
-        empty_caches(engine);
-        block = pool_take(engine->pool, size);
+    if (!block && (block = pool_take(context->pool, size)) == NULL) {
+        empty_caches(context);
+        block = pool_take(context->pool, size);
     }
     if (!block)
         return NULL;
-    uint64_t arena = pool_arena_bit(engine->pool, block);
+    uint64_t arena = pool_arena_bit(context->pool, block);
     if (!(atomic_load(&port->registered_arenas) & arena)) {
-        register_arena_everywhere(engine, block);
+        register_arena_everywhere(context, block);
         atomic_fetch_or(&port->registered_arenas, arena);
     }
     return block;
@@ -66,35 +66,35 @@ void parcel_free(parcel_port *port, void *memory)
 {
     if (!memory)
         return;
-    assert(pool_is_block(port->engine.pool, memory) &&
+    assert(pool_is_block(port->context.pool, memory) &&
            "it must come from this port's parcel_alloc");
     struct lane *lane = nearby_lane(port);
     lane_lock(lane);
-    cache_give(&lane->cache, memory);
+    cache_give(lane_cache(lane), memory);
     lane_unlock(lane);
 }
 
-static void remove_from_lanes(struct engine *engine, const parcel_region *region)
+static void remove_from_lanes(struct context *context, const parcel_region *region)
 {
-    for (struct lane *lane = engine->lanes; lane < engine->lanes + engine->lane_count; lane++) {
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
-        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
-            endpoint_remove_region(&lane->endpoints[transport], region->base);
+        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
+            endpoint_remove_region(lane_endpoint(lane, transport), region->base);
         lane_unlock(lane);
     }
 }
 
-static int add_to_lanes(struct engine *engine, int transport, const parcel_region *region,
-                        parcel_error *error)
+static int add_to_lanes(struct context *context, enum transport transport,
+                        const parcel_region *region, parcel_error *error)
 {
     int status = 0;
-    for (unsigned index = 0; status == 0 && index < engine->lane_count; index++) {
-        struct lane *lane = &engine->lanes[index];
+    for (unsigned index = 0; status == 0 && index < context->lane_count; index++) {
+        struct lane *lane = &context->lanes[index];
         lane_lock(lane);
-        status = endpoint_add_region(&lane->endpoints[transport], region->base, region->size,
+        status = endpoint_add_region(lane_endpoint(lane, transport), region->base, region->size,
                                      region->access);
         if (status < 0)
-            fail(error, status, "%s", lane->endpoints[transport].link->trouble.text);
+            fail(error, status, "%s", endpoint_link(lane_endpoint(lane, transport))->trouble.text);
         lane_unlock(lane);
     }
     return status;
@@ -105,7 +105,7 @@ int port_register_regions(parcel_port *port, parcel_error *error)
     int status = 0;
     list_each (node, &port->regions)
         if (status == 0)
-            status = add_to_lanes(&port->engine, TRANSPORT_FABRIC,
+            status = add_to_lanes(&port->context, TRANSPORT_FABRIC,
                                   container_of(node, parcel_region, in_port), error);
     return status;
 }
@@ -122,7 +122,7 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
         flags & ~PARCEL_READ_ONLY)
         return fail(error, PARCEL_EINVAL,
                     "a region needs memory, a size, a place for its handle, and known flags");
-    const struct pool *pool = port->engine.pool;
+    const struct pool *pool = port->context.pool;
     if (pool_contains(pool, memory) || (uintptr_t)pool->base - (uintptr_t)memory < size)
         return fail(error, PARCEL_EEXIST, "pool memory is registered already");
     parcel_region *made = malloc(sizeof *made);
@@ -132,12 +132,12 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
                             .size = size,
                             .access = LINK_SOURCE | (flags & PARCEL_READ_ONLY ? 0U : LINK_TARGET)};
     lock_acquire(&port->lock);
-    for (int transport = 0; status == 0 && transport < TRANSPORT_SELF; transport++)
-        status = add_to_lanes(&port->engine, transport, made, error);
+    for (enum transport transport = 0; status == 0 && transport < TRANSPORT_SELF; transport++)
+        status = add_to_lanes(&port->context, transport, made, error);
     if (status == 0)
         list_append(&port->regions, &made->in_port);
     else if (status != PARCEL_EEXIST) /* an overlap is found first, and may be at the same base */
-        remove_from_lanes(&port->engine, made);
+        remove_from_lanes(&port->context, made);
     lock_release(&port->lock);
     if (status < 0)
         free(made);
@@ -151,7 +151,7 @@ void parcel_deregister(parcel_port *port, parcel_region *region)
     if (!region)
         return;
     lock_acquire(&port->lock);
-    remove_from_lanes(&port->engine, region);
+    remove_from_lanes(&port->context, region);
     list_remove(&region->in_port);
     lock_release(&port->lock);
     free(region);

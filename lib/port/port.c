@@ -1,32 +1,35 @@
 /* A port's life, apart from its start. */
 #include "port/port.h"
 
+#include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/flush.h"
+#include "sync/flush.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-static uint64_t host_now(struct engine_host *host)
+static uint64_t host_now(struct host *host)
 {
     (void)host;
     return clock_now();
 }
 
-static void host_wake(struct engine_host *host)
+static void host_wake(struct host *host)
 {
     sleepers_ring_all(&container_of(host, parcel_port, host)->waiting.sleepers);
 }
 
-static void host_contacted(struct engine_host *host, struct peer *rank)
+static void host_contacted(struct host *host, struct peer *rank)
 {
-    liveness_watch_rank(&container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id);
+    liveness_watch_rank(container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id);
 }
 
-static void host_peers_changed(struct engine_host *host)
+static void host_peers_changed(struct host *host)
 {
-    liveness_review(&container_of(host, parcel_port, host)->liveness);
+    struct liveness *liveness = container_of(host, parcel_port, host)->liveness;
+    if (liveness)
+        liveness_review(liveness);
 }
 
 parcel_port *parcel_create(void)
@@ -35,11 +38,15 @@ parcel_port *parcel_create(void)
     if (!port)
         return NULL;
     *port = (parcel_port){.host = {host_now, host_wake, host_contacted, host_peers_changed}};
-    engine_init(&port->engine, &port->host);
-    waiting_init(&port->waiting, &port->engine);
-    liveness_init(&port->liveness, &port->engine);
+    if (!engine_init(&port->context, &port->host) ||
+        (port->liveness = liveness_create(&port->context)) == NULL) {
+        engine_destroy(&port->context);
+        free(port);
+        return NULL;
+    }
+    waiting_init(&port->waiting, &port->context);
     list_init(&port->regions);
-    options_read_environment(&port->engine.options, NULL); /* start reports what is wrong */
+    options_read_environment(&port->context.options, NULL); /* start reports what is wrong */
     return port;
 }
 
@@ -62,9 +69,9 @@ int port_check_may_block(const parcel_port *port, parcel_error *error)
 static void print_counters(parcel_port *port)
 {
     struct counters counters;
-    engine_read_counters(&port->engine, &counters);
+    engine_read_counters(&port->context, &counters);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
-        fprintf(stderr, "parcel: rank %" PRIu64 ": %s %" PRIu64 "\n", port->engine.rank,
+        fprintf(stderr, "parcel: rank %" PRIu64 ": %s %" PRIu64 "\n", port->context.rank,
                 counter_names[counter].name, counters.of[counter]);
 }
 
@@ -78,24 +85,25 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
     bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
-    if (leaves_cleanly && port->engine.peers.guest_count > 0) {
+    if (leaves_cleanly && peers_have_guests(port->context.peers)) {
         int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline),
                                               status == 0 ? error : NULL);
         status = status < 0 || settled == PARCEL_ENOACTION ? status : settled;
     }
-    if (port_is_running(port) && port->engine.options.print_counters)
+    if (port_is_running(port) && port->context.options.print_counters)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
-    liveness_close(&port->liveness, leaves_cleanly);
+    liveness_close(port->liveness, leaves_cleanly);
+    port->liveness = NULL;
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);
-    engine_shut(&port->engine);
+    engine_shut(&port->context);
     inside_callback = true;
-    watchers_tell(&port->engine.watchers,
+    watchers_tell(&port->context.watchers,
                   &(parcel_event){PARCEL_EVENT_CLOSED, PARCEL_NO_PEER, 0, NULL});
     inside_callback = false;
-    engine_destroy(&port->engine);
+    engine_destroy(&port->context);
     port_free_regions(port);
     waiting_destroy(&port->waiting);
     topology_destroy(&port->topology);
@@ -107,30 +115,30 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
 
 parcel_peer parcel_rank(const parcel_port *port)
 {
-    return port_has_started(port) ? port->engine.rank : 0;
+    return port_has_started(port) ? port->context.rank : 0;
 }
 
 size_t parcel_ranks(const parcel_port *port)
 {
-    return port_has_started(port) ? port->engine.ranks : 0;
+    return port_has_started(port) ? port->context.ranks : 0;
 }
 
 int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)
 {
-    return actions_set(&port->engine.actions, action, handler, arg, false);
+    return am_set_handler(&port->context, action, handler, arg, false);
 }
 
 int parcel_on_body(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)
 {
-    return actions_set(&port->engine.actions, action, handler, arg, true);
+    return am_set_handler(&port->context, action, handler, arg, true);
 }
 
 int parcel_watch(parcel_port *port, parcel_watcher *watcher, void *arg)
 {
-    return watcher ? watchers_add(&port->engine.watchers, watcher, arg) : PARCEL_EINVAL;
+    return watcher ? watchers_add(&port->context.watchers, watcher, arg) : PARCEL_EINVAL;
 }
 
 int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg)
 {
-    return watchers_remove(&port->engine.watchers, watcher, arg);
+    return watchers_remove(&port->context.watchers, watcher, arg);
 }

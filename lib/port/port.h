@@ -14,11 +14,12 @@ struct parcel_port {
     struct waiting waiting;
     _Atomic enum port_state state;
     atomic_bool is_stopped;
-    struct engine engine;
-    struct engine_host host;
+    struct context context;
+    struct host host;
     struct pollers pollers;
     struct descriptor descriptor;
-    struct liveness liveness;
+    struct liveness *liveness;                   /* NULL once it has closed */
+    char guest_address[sizeof(struct net_text)]; /* empty unless it takes guests */
     struct topology topology;
     struct lock store_lock;
     parcel_store *store; /* once asked for */

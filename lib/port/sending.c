@@ -1,6 +1,7 @@
 /* The public sending functions, and waiting for room on top of them. */
+#include "am/send.h"
 #include "base/error.h"
-#include "engine/send.h"
+#include "engine/pass.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -10,7 +11,7 @@ int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const v
 {
     if (unlikely(!port_is_running(port)))
         return PARCEL_ESTATE;
-    return post_body(&port->engine, to, action, body, size);
+    return post_body(&port->context, to, action, body, size);
 }
 
 static bool is_answered(void *arg)
@@ -39,7 +40,7 @@ int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
 
 static int post(struct attempt *attempt)
 {
-    return post_message(&attempt->port->engine, attempt->message, attempt->error);
+    return post_message(&attempt->port->context, attempt->message, attempt->error);
 }
 
 __attribute__((noinline)) static int post_patiently(parcel_port *port,
@@ -54,7 +55,7 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
                 parcel_error *error)
 {
     bool may_post = port_is_running(port) && (timeout_ms == 0 || !inside_callback);
-    return may_post && post_into_batch(&port->engine, message)
+    return may_post && post_into_batch(&port->context, message)
                ? 0
                : post_patiently(port, message, timeout_ms, error);
 }
@@ -70,10 +71,10 @@ int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, co
 
 void parcel_push(parcel_port *port)
 {
-    for (unsigned index = 0; port_is_running(port) && index < port->engine.lane_count; index++) {
-        struct lane *lane = &port->engine.lanes[index];
+    for (unsigned index = 0; port_is_running(port) && index < port->context.lane_count; index++) {
+        struct lane *lane = &port->context.lanes[index];
         lane_lock(lane);
-        lane_push(lane);
+        pass_push(lane);
         lane_unlock(lane);
     }
 }

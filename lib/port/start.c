@@ -29,7 +29,7 @@ int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gat
 
 static int listen_for_guests(parcel_port *port, parcel_error *error)
 {
-    const struct options *options = &port->engine.options;
+    const struct options *options = &port->context.options;
     union net_address address;
     if (net_parse(options->listen, &address, error) < 0)
         return PARCEL_EINVAL;
@@ -41,8 +41,11 @@ static int listen_for_guests(parcel_port *port, parcel_error *error)
         return fail(error, PARCEL_EINVAL,
                     "listening at %s would let anyone there run handlers: set access_key",
                     options->listen);
-    port->liveness.takes_guests = true;
-    return liveness_listen(&port->liveness, &address, error);
+    int status = liveness_listen(port->liveness, &address, true, error);
+    if (status == 0)
+        snprintf(port->guest_address, sizeof port->guest_address, "%s",
+                 net_print(liveness_address(port->liveness)).text);
+    return status;
 }
 
 /* Beside the fabric if it has an IP address, so that one working network is enough. */
@@ -53,15 +56,15 @@ static int listen_for_ranks(parcel_port *port, parcel_error *error)
     union net_address address = {
         .v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}}};
     if (!port->job.spans_hosts)
-        return liveness_listen(&port->liveness, &address, error) == 0
+        return liveness_listen(port->liveness, &address, false, error) == 0
                    ? 0
-                   : liveness_listen(&port->liveness, &loopback6, error);
+                   : liveness_listen(port->liveness, &loopback6, false, error);
     address =
         port->fabric.address.any.sa_family != AF_UNSPEC ? port->fabric.address : port->job.address;
     if (address.any.sa_family == AF_UNSPEC)
         return fail(error, PARCEL_EJOB, "the job spans hosts, but no network leads to its store");
     address.v4.sin_port = 0;
-    return liveness_listen(&port->liveness, &address, error);
+    return liveness_listen(port->liveness, &address, false, error);
 }
 
 static int check_reach(const parcel_port *port, parcel_error *error)
@@ -71,39 +74,39 @@ static int check_reach(const parcel_port *port, parcel_error *error)
     if (!port->fabric.provider[0] || port->fabric.stays_on_host)
         return fail(error, PARCEL_EJOB, "the job spans hosts, and %s reaches no other host",
                     port->fabric.provider[0] ? port->fabric.summary : "provider local");
-    if (port->liveness.takes_guests && net_is_loopback(&port->liveness.address))
+    if (port->guest_address[0] && net_is_loopback(liveness_address(port->liveness)))
         return fail(error, PARCEL_EINVAL, "the job spans hosts, so listen cannot be loopback");
     return 0;
 }
 
 static int prepare(parcel_port *port, parcel_error *error)
 {
-    struct engine *engine = &port->engine;
+    struct context *context = &port->context;
     const struct job *job = &port->job;
     const union net_address *own = job->address.any.sa_family != AF_UNSPEC ? &job->address : NULL;
-    int status = topology_load(&port->topology, (unsigned)engine->options.pollers, error);
+    int status = topology_load(&port->topology, (unsigned)context->options.pollers, error);
     if (status == 0)
-        status = liveness_expect_ranks(&port->liveness, job->info.ranks, error);
-    if (status == 0 && engine->options.listen[0]) {
+        status = liveness_expect_ranks(port->liveness, job->info.ranks, error);
+    if (status == 0 && context->options.listen[0]) {
         status = listen_for_guests(port, error);
-        own = &port->liveness.address;
+        own = liveness_address(port->liveness);
     }
     if (status < 0 || (status = port_open_links(port, own, error)) < 0 ||
         (status = check_reach(port, error)) < 0)
         return status;
-    topology_place_memory(&port->topology, engine->pool->base, engine->pool->size);
-    return job->info.ranks > 1 && port->liveness.listener < 0 ? listen_for_ranks(port, error) : 0;
+    topology_place_memory(&port->topology, context->pool->base, context->pool->size);
+    return job->info.ranks > 1 && !liveness_address(port->liveness) ? listen_for_ranks(port, error)
+                                                                    : 0;
 }
 
 /* ---- Swapping address records ---- */
 
-/* What ranks exchange is an address record followed by this. The address record is first, as it has
- * the version. */
+/* An address record's WIRE_FIELD_RANK. A later release may add to its end. */
 struct rank_info {
     struct footprint footprint;
-    uint64_t place;
+    uint64_t host_id;
     uint64_t job_id; /* rank 0's counts */
-    union net_address connection;
+    union net_address liveness;
 };
 
 struct meeting {
@@ -117,22 +120,25 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
     const struct meeting *meeting = arg;
     parcel_port *port = meeting->port;
     struct rank_info theirs;
-    size_t record_size = size - min_u64(size, sizeof theirs);
-    int status = peers_introduce(&port->engine, rank, value, record_size, error);
-    if (status < 0 || rank == port->engine.rank)
+    int status = peers_introduce(port->context.peers, rank, value, size, error);
+    if (status < 0 || rank == port->context.rank)
         return status;
-    memcpy(&theirs, value + record_size, sizeof theirs);
+    struct wire_name field = wire_address_field(value, size, WIRE_FIELD_RANK);
+    if (field.size < sizeof theirs)
+        return fail_peer(error, PARCEL_EJOB, rank, "rank %" PRIu64 " sent a malformed address",
+                         rank);
+    memcpy(&theirs, field.bytes, sizeof theirs);
     if (rank == 0)
         port->job_id = theirs.job_id;
-    if (theirs.place != meeting->ours.place &&
-        net_same_host(&theirs.connection.any, &meeting->ours.connection.any))
+    if (theirs.host_id != meeting->ours.host_id &&
+        net_same_host(&theirs.liveness.any, &meeting->ours.liveness.any))
         return fail_peer(error, PARCEL_EJOB, rank,
                          "rank %" PRIu64 " is at %s on another host, and cannot be reached from %s "
                          "(%s): set the interface option to one that leads there",
-                         rank, net_print(&theirs.connection).text,
-                         net_print(&meeting->ours.connection).text, port->fabric.summary);
-    topology_add_rank(&port->topology, &theirs.footprint, rank < port->engine.rank);
-    port->liveness.rank_addresses[rank] = theirs.connection;
+                         rank, net_print(&theirs.liveness).text,
+                         net_print(&meeting->ours.liveness).text, port->fabric.summary);
+    topology_add_rank(&port->topology, &theirs.footprint, rank < port->context.rank);
+    liveness_set_rank(port->liveness, rank, &theirs.liveness);
     return 0;
 }
 
@@ -140,44 +146,43 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
 {
     struct meeting meeting;
     struct bytes value = {0};
-    size_t size = 0;
     memset(&meeting, 0, sizeof meeting);
     if (random_take(&(struct random){0}, &port->job_id, error) < 0)
         return PARCEL_ESYSTEM;
     meeting.port = port;
     meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;
-    meeting.ours.place = host_place();
-    meeting.ours.connection = port->liveness.address;
-    unsigned char *record = engine_write_address(&port->engine, &size);
-    int status = record && bytes_append(&value, record, size) &&
-                         bytes_append(&value, &meeting.ours, sizeof meeting.ours)
-                     ? job_exchange(&port->job, value.data, value.size, meet_rank, &meeting, error)
-                     : fail_plainly(error, PARCEL_ENOMEM);
-    free(record);
+    meeting.ours.host_id = host_place();
+    if (liveness_address(port->liveness))
+        meeting.ours.liveness = *liveness_address(port->liveness);
+    int status =
+        engine_write_address(&port->context, &value) &&
+                wire_append_field(&value, WIRE_FIELD_RANK, &meeting.ours, sizeof meeting.ours)
+            ? job_exchange(&port->job, value.data, value.size, meet_rank, &meeting, error)
+            : fail_plainly(error, PARCEL_ENOMEM);
     bytes_clear(&value);
     return status;
 }
 
 static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
 {
-    struct engine *engine = &port->engine;
+    struct context *context = &port->context;
     struct job *job = &port->job;
-    int status = options_read_environment(&engine->options, error);
+    int status = options_read_environment(&context->options, error);
     if (status < 0 || (status = job_meet(job, &port->given_job, deadline, error)) < 0)
         return status;
-    engine->log = (struct log){(enum log_level)engine->options.log, job->info.rank};
+    context->log = (struct log){(enum log_level)context->options.log, job->info.rank};
     if ((status = prepare(port, error)) < 0) {
         job_withdraw(job, error);
         return status;
     }
     if ((status = exchange_addresses(port, error)) < 0 ||
-        (port->liveness.listener >= 0 && (status = liveness_start(&port->liveness, error)) < 0))
+        (liveness_address(port->liveness) && (status = liveness_start(port->liveness, error)) < 0))
         return status;
-    sleepers_stock(&port->waiting.sleepers, 1 + engine->options.pollers);
+    sleepers_stock(&port->waiting.sleepers, 1 + context->options.pollers);
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);
-    log_line(&engine->log, LOG_LEVEL_INFO, "started as one of %zu ranks (from %s), with %s%s%s%s",
-             engine->ranks, job->info.issuer, engine->options.provider,
+    log_line(&context->log, LOG_LEVEL_INFO, "started as one of %zu ranks (from %s), with %s%s%s%s",
+             context->ranks, job->info.issuer, context->options.provider,
              port->fabric.summary[0] ? ": " : "", port->fabric.summary,
              port->waiting.is_oversubscribed ? "; the cores are oversubscribed, so waits will yield"
                                              : "");

@@ -1,8 +1,9 @@
 /* The public functions that make progress or wait. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/flush.h"
 #include "port/port.h"
+#include "sync/collective.h"
+#include "sync/flush.h"
 
 /* How long a closing rank waits to hear that its goodbye arrived. Its parent may have gone. */
 enum { COURTESY_MS = 200 };
@@ -17,7 +18,7 @@ struct news {
 
 static int why_stopped(const parcel_port *port)
 {
-    return engine_is_aborted(&port->engine) ? PARCEL_EABORTED : PARCEL_ESTOPPED;
+    return peers_are_aborted(port->context.peers) ? PARCEL_EABORTED : PARCEL_ESTOPPED;
 }
 
 static bool take_wake(parcel_port *port)
@@ -76,8 +77,8 @@ int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int time
                     "timed out after %d ms waiting for the caller's condition", timeout_ms);
     if (condition.holds)
         return 0;
-    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error)
-                                            : fail_plainly(error, PARCEL_ESTOPPED);
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : fail_plainly(error, PARCEL_ESTOPPED);
 }
 
 void parcel_wake(parcel_port *port)
@@ -97,7 +98,7 @@ void parcel_abort(parcel_port *port, const char *reason)
 {
     if (!port_has_started(port))
         return;
-    engine_abort(&port->engine, reason ? reason : "no reason was given");
+    peers_abort(port->context.peers, reason ? reason : "no reason was given");
     parcel_stop(port);
 }
 
@@ -124,39 +125,40 @@ static bool is_flushed(void *flush)
 int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
 {
     struct flush flush;
-    flush_begin(&flush, &port->engine, peer);
+    flush_begin(&flush, &port->context, peer);
     waiting_until(&port->waiting, is_flushed, &flush, timeout_ms);
     int status = flush_end(&flush, error);
-    return engine_is_aborted(&port->engine) ? engine_explain_abort(&port->engine, error) : status;
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : status;
 }
 
 int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
 {
     int status = port_check_may_block(port, error);
     if (status == 0 && peer != PARCEL_ALL_PEERS)
-        status = peers_check(&port->engine, peer, error);
+        status = peers_check(port->context.peers, peer, error);
     return status < 0 ? status : port_flush(port, peer, timeout_ms, error);
 }
 
 struct gathering {
-    struct engine *engine;
+    struct context *context;
     enum collective_kind kind;
 };
 
 static bool is_over(void *arg)
 {
     const struct gathering *gathering = arg;
-    return collective_is_over(gathering->engine, gathering->kind);
+    return collective_is_over(gathering->context, gathering->kind);
 }
 
 static int run_collective(parcel_port *port, enum collective_kind kind, int timeout_ms,
                           parcel_error *error)
 {
     int status = port_check_may_block(port, error);
-    if (status < 0 || (status = collective_begin(&port->engine, kind, error)) < 0)
+    if (status < 0 || (status = collective_begin(&port->context, kind, error)) < 0)
         return status;
-    waiting_until(&port->waiting, is_over, &(struct gathering){&port->engine, kind}, timeout_ms);
-    return collective_end(&port->engine, kind, error);
+    waiting_until(&port->waiting, is_over, &(struct gathering){&port->context, kind}, timeout_ms);
+    return collective_end(&port->context, kind, error);
 }
 
 int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error)
@@ -169,14 +171,14 @@ int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error)
     return run_collective(port, COLLECTIVE_DRAIN, timeout_ms, error);
 }
 
-static bool may_leave(void *engine)
+static bool may_leave(void *context)
 {
-    return collective_say_goodbye(engine) != GOODBYE_NEEDED;
+    return collective_say_goodbye(context) != GOODBYE_NEEDED;
 }
 
-static bool has_left(void *engine)
+static bool has_left(void *context)
 {
-    return collective_say_goodbye(engine) == GOODBYE_OVER;
+    return collective_say_goodbye(context) == GOODBYE_OVER;
 }
 
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
@@ -187,12 +189,12 @@ int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
     int status = run_collective(port, COLLECTIVE_CLOSE, milliseconds_until(deadline), error);
     if (status < 0 && status != PARCEL_EPEER)
         return status;
-    if (!waiting_until(&port->waiting, may_leave, &port->engine, milliseconds_until(deadline)) &&
+    if (!waiting_until(&port->waiting, may_leave, &port->context, milliseconds_until(deadline)) &&
         status == 0)
         return fail(
             error, PARCEL_ETIMEDOUT,
             "the job has drained, but the ranks next to this one did not confirm it in time");
-    waiting_until(&port->waiting, has_left, &port->engine,
+    waiting_until(&port->waiting, has_left, &port->context,
                   milliseconds_until(min_u64(deadline, deadline_after(COURTESY_MS))));
     return status;
 }

@@ -25,12 +25,12 @@ void descriptor_close(struct descriptor *descriptor, struct waiting *waiting)
 }
 
 /* Those that are watched already are refused, which does no harm. */
-static bool watch_links(const struct descriptor *descriptor, const struct engine *engine)
+static bool watch_links(const struct descriptor *descriptor, const struct context *context)
 {
     bool watches = true;
-    for (unsigned index = 0; index < engine->lane_count; index++)
-        for (int transport = 0; transport < TRANSPORT_SELF; transport++) {
-            int file = engine->lanes[index].descriptors[transport];
+    for (unsigned index = 0; index < context->lane_count; index++)
+        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++) {
+            int file = lane_descriptor(&context->lanes[index], transport);
             watches &= file < 0 || watch(descriptor->epoll, file) || errno == EEXIST;
         }
     return watches;
@@ -39,7 +39,7 @@ static bool watch_links(const struct descriptor *descriptor, const struct engine
 int descriptor_add_links(struct descriptor *descriptor, const struct waiting *waiting)
 {
     lock_acquire(&descriptor->lock);
-    bool watches = !descriptor->sleeper || watch_links(descriptor, waiting->engine);
+    bool watches = !descriptor->sleeper || watch_links(descriptor, waiting->context);
     lock_release(&descriptor->lock);
     return watches ? 0 : PARCEL_ESYSTEM;
 }
@@ -53,7 +53,7 @@ static bool build(struct descriptor *descriptor, struct waiting *waiting)
     descriptor->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     bool built = watch(descriptor->epoll, descriptor->timer) &&
                  watch(descriptor->epoll, descriptor->sleeper->bell) &&
-                 watch_links(descriptor, waiting->engine);
+                 watch_links(descriptor, waiting->context);
     if (!built)
         descriptor_close(descriptor, waiting);
     return built;

@@ -28,8 +28,8 @@ static void *poll_until_stopped(void *arg)
 int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topology *topology,
                   parcel_error *error)
 {
-    const struct engine *engine = waiting->engine;
-    unsigned wanted = (unsigned)engine->options.pollers;
+    const struct context *context = waiting->context;
+    unsigned wanted = (unsigned)context->options.pollers;
     if (wanted == 0)
         return 0;
     pollers->threads = aligned_alloc(CACHE_LINE, wanted * sizeof *pollers->threads);
@@ -38,18 +38,18 @@ int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topol
     for (; pollers->count < wanted; pollers->count++) {
         unsigned index = pollers->count;
         struct poller *poller = &pollers->threads[index];
-        struct lane_set lanes = {index % engine->lane_count, wanted, &poller->idleness};
+        struct lane_set lanes = {index % context->lane_count, wanted, &poller->idleness};
         *poller = (struct poller){.wait = {lanes, must_stop, pollers, false, PARCEL_FOREVER},
                                   .waiting = waiting};
         int status =
             thread_start(&poller->thread, "parcel-poll", poll_until_stopped, poller, error);
         if (status < 0)
             return status;
-        int core = engine->options.bind_pollers
+        int core = context->options.bind_pollers
                        ? topology_bind_poller(topology, poller->thread, index)
                        : -1;
         if (core >= 0)
-            log_line(&engine->log, LOG_LEVEL_INFO, "polling thread %u is bound to core %d", index,
+            log_line(&context->log, LOG_LEVEL_INFO, "polling thread %u is bound to core %d", index,
                      core);
     }
     return 0;

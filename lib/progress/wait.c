@@ -2,6 +2,8 @@
 #include "progress/wait.h"
 
 #include "base/clock.h"
+#include "engine/pass.h"
+#include "lane/polling.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -19,9 +21,9 @@ enum {
 #define SHORTEST_NAP (20 * MICROSECOND)
 #define LONGEST_NAP (4 * MILLISECOND)
 
-void waiting_init(struct waiting *waiting, struct engine *engine)
+void waiting_init(struct waiting *waiting, struct context *context)
 {
-    *waiting = (struct waiting){.engine = engine, .idleness.since = clock_now()};
+    *waiting = (struct waiting){.context = context, .idleness.since = clock_now()};
     sleepers_init(&waiting->sleepers);
 }
 
@@ -32,19 +34,19 @@ void waiting_destroy(struct waiting *waiting)
 
 static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists, bool lingers)
 {
-    struct engine *engine = waiting->engine;
+    struct context *context = waiting->context;
     bool got_on = false;
-    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step) {
-        struct lane *lane = &engine->lanes[index];
+    for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step) {
+        struct lane *lane = &context->lanes[index];
         if (insists)
             lane_lock(lane);
-        else if (!biased_lock_try_politely(&lane->lock))
+        else if (!lane_try_lock(lane))
             continue;
-        if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
-            lane->armed = false;
+        if (unlikely(lane_is_armed(lane)) && atomic_load(&waiting->sleepers.count) == 0)
+            lane_disarm(lane);
         if (lingers)
             lane_allow_lingering(lane);
-        bool lane_got_on = lane_progress(lane);
+        bool lane_got_on = pass_run(lane);
         lane_unlock(lane);
         if (lane_got_on)
             sleepers_ring_those_with_conditions(&waiting->sleepers);
@@ -61,8 +63,8 @@ bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
 uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes)
 {
     uint64_t mark = 0;
-    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step)
-        mark += lane_progress_mark(&waiting->engine->lanes[index]);
+    for (unsigned index = lanes.first; index < waiting->context->lane_count; index += lanes.step)
+        mark += lane_progress_mark(&waiting->context->lanes[index]);
     return mark;
 }
 
@@ -86,13 +88,9 @@ bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, u
 {
     struct rest rest = {.until = *wake_at};
     bool armed = true;
-    for (unsigned index = lanes.first; armed && index < waiting->engine->lane_count;
-         index += lanes.step) {
-        struct lane *lane = &waiting->engine->lanes[index];
-        lane_lock(lane);
-        armed = lane_arm(lane, &rest);
-        biased_lock_release(&lane->lock);
-    }
+    for (unsigned index = lanes.first; armed && index < waiting->context->lane_count;
+         index += lanes.step)
+        armed = lane_arm(&waiting->context->lanes[index], &rest);
     *wake_at = rest.needs_naps
                    ? min_u64(rest.until, now + nap_after(idle_time(waiting, lanes, now)))
                    : rest.until;
@@ -104,10 +102,10 @@ static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int b
 {
     struct pollfd watched[1 + TRANSPORT_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
     nfds_t count = 1;
-    for (unsigned index = lanes.first; index < waiting->engine->lane_count; index += lanes.step)
-        for (int transport = 0; transport < TRANSPORT_SELF; transport++)
-            watched[count++] =
-                (struct pollfd){waiting->engine->lanes[index].descriptors[transport], POLLIN, 0};
+    for (unsigned index = lanes.first; index < waiting->context->lane_count; index += lanes.step)
+        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
+            watched[count++] = (struct pollfd){
+                lane_descriptor(&waiting->context->lanes[index], transport), POLLIN, 0};
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
     ppoll(watched, count, &timeout, NULL);
 }
@@ -131,20 +129,13 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
     return is_done;
 }
 
-/* A large transfer raises no event until it ends, and waking for each part would slow its sender.
- * A peer may take longer to wake than we spin, and two such would then sleep at every parcel. */
 static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
 {
-    const struct engine *engine = waiting->engine;
-    for (unsigned index = lanes.first; index < engine->lane_count; index += lanes.step) {
-        struct lane *lane = &engine->lanes[index];
-        struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
-        if (atomic_load_explicit(&lane->transfers, memory_order_relaxed) > 0 ||
-            (local && !waiting->is_oversubscribed &&
-             atomic_load_explicit(&local->has_woken_a_peer, memory_order_relaxed)))
-            return engine->options.spin * SPINS_PER_TRANSFER;
-    }
-    return engine->options.spin;
+    const struct context *context = waiting->context;
+    for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step)
+        if (lane_expects_traffic(&context->lanes[index], !waiting->is_oversubscribed))
+            return context->options.spin * SPINS_PER_TRANSFER;
+    return context->options.spin;
 }
 
 bool waiting_run(struct waiting *waiting, const struct wait *wait)
@@ -153,8 +144,8 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
         return true;
     uint64_t deadline = deadline_after(wait->timeout_ms);
     uint64_t pure_spin =
-        waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->engine->options.spin);
-    bool has_one_lane = wait->lanes.first + wait->lanes.step >= waiting->engine->lane_count;
+        waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->context->options.spin);
+    bool has_one_lane = wait->lanes.first + wait->lanes.step >= waiting->context->lane_count;
     unsigned spins_left = 0;
     for (unsigned passes = 1;; passes++) {
         /* Insisting now and then keeps other threads from shutting a lane's progress out. */

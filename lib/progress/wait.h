@@ -1,7 +1,7 @@
 /* The one loop behind every blocking call and polling thread: poll, spin, yield, then sleep. */
 #pragma once
 
-#include "engine/lane.h"
+#include "lane/lane.h"
 #include "progress/sleepers.h"
 
 /* How long some lanes have had nothing to do. It outlasts a call, so that a loop of short waits
@@ -17,7 +17,7 @@ struct lane_set {
 };
 
 struct waiting {
-    struct engine *engine;
+    struct context *context;
     bool is_oversubscribed;
     struct sleepers sleepers;
     _Alignas(CACHE_LINE) struct idleness idleness; /* of all the lanes */
@@ -31,7 +31,7 @@ struct wait {
     int timeout_ms;
 };
 
-void waiting_init(struct waiting *waiting, struct engine *engine);
+void waiting_init(struct waiting *waiting, struct context *context);
 void waiting_destroy(struct waiting *waiting);
 
 static inline struct lane_set waiting_all_lanes(struct waiting *waiting)

@@ -18,7 +18,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
               "the wire structs are copied as they lie in a 64-bit little-endian host");
 
 enum {
-    WIRE_VERSION = 1,
+    WIRE_VERSION = 2,
     WIRE_ALIGNMENT = 16,
     WIRE_MAX_CHUNKS = 1 << 28,
     WIRE_MAX_CONTROLS = 255,
@@ -67,6 +67,9 @@ enum wire_record_flag {
     WIRE_TAGGED = 1 << 0,
     WIRE_IOV_LIST = 1 << 1,
     WIRE_SPILLED = 1 << 2, /* only with WIRE_IOV_LIST */
+    /* A record that is no parcel, and that a port which does not know it skips. The other bits are
+     * then its kind. A record that must be understood needs a feature bit (address.h). */
+    WIRE_OPTIONAL = 1 << 7,
 };
 
 enum { WIRE_SIZE_BITS = 24 };
@@ -123,6 +126,8 @@ enum wire_control_kind {
     WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
     WIRE_CONTROL_GOODBYE,
     WIRE_CONTROL_NO_REPLY, /* c: the call */
+    /* In a kind: a port which does not know it skips it. Any other new kind needs a feature bit. */
+    WIRE_CONTROL_OPTIONAL = 1 << 15,
 };
 
 struct wire_control {

@@ -56,6 +56,10 @@ const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
     record->size = size;
     record->action = head.action;
     record->flags = head.shape >> WIRE_SIZE_BITS;
+    if (record->flags & WIRE_OPTIONAL) {
+        wire_skip(cursor, size);
+        return NULL;
+    }
     if (!flags_make_sense(record->flags))
         return "a record of unknown shape";
     if ((record->flags & WIRE_TAGGED && !take(record, &record->tags, sizeof record->tags)) ||

@@ -1,10 +1,11 @@
 /* First contact, doorbells and hang-ups: all that the link does with sockets. */
+#include "local/connections.h"
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/net.h"
 #include "base/random.h"
-#include "local/state.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -118,9 +119,8 @@ int local_resolve(struct link *link, const void *name, size_t size, uint64_t *ad
     return 0;
 }
 
-static void outbound_destroy(struct outbound *outbound)
+void connections_destroy_outbound(struct outbound *outbound)
 {
-    reads_revoke(outbound);
     outbound->local->last_told = NULL;
     outbound->local->wide_count -= outbound->is_wide;
     if (outbound->segment)
@@ -129,13 +129,6 @@ static void outbound_destroy(struct outbound *outbound)
     list_remove(&outbound->in_reading);
     list_remove(&outbound->in_link);
     free(outbound);
-}
-
-void local_forget(struct link *link, uint64_t address)
-{
-    (void)link;
-    if (--outbound_at(address)->users == 0)
-        outbound_destroy(outbound_at(address));
 }
 
 static bool say_hello(const struct local *local, const struct outbound *outbound, int file)
@@ -208,6 +201,15 @@ void connections_ring_slowly(const struct outbound *outbound)
 
 /* ---- Inbound ---- */
 
+bool connections_ask_for_bell(struct inbound *inbound)
+{
+    if (next_mark(inbound))
+        return false;
+    atomic_store_explicit(&inbound->segment->wants_bell, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with connections_ring_if_wanted */
+    return !next_mark(inbound) && !serving_is_wanted(inbound) && !inbound->has_hung_up;
+}
+
 static void heat(struct local *local, struct inbound *inbound)
 {
     local->hot_count += !list_linked(&inbound->in_hot);
@@ -225,7 +227,7 @@ void connections_drop(struct local *local, struct inbound *inbound)
     list_remove(&inbound->in_link);
     pair_up(local, inbound->name);
     if (inbound->filling)
-        local_recycle(&local->link, &inbound->filling->packet);
+        local_give_buffer(local, inbound->filling);
     if (inbound->segment)
         munmap(inbound->segment, sizeof *inbound->segment);
     if (inbound->pool)
@@ -346,7 +348,7 @@ static void cool_the_quiet(struct local *local)
     list_each (node, &local->hot) {
         struct inbound *inbound = container_of(node, struct inbound, in_hot);
         if (local->hot_count > ALWAYS_HOT && inbound->cells_taken == inbound->cells_at_last_look &&
-            rings_ask_for_bell(inbound))
+            connections_ask_for_bell(inbound))
             cool(local, inbound);
         inbound->cells_at_last_look = inbound->cells_taken;
     }
@@ -380,7 +382,7 @@ void connections_close(struct local *local)
     list_each (node, &local->inbounds)
         connections_drop(local, container_of(node, struct inbound, in_link));
     list_each (node, &local->outbounds)
-        outbound_destroy(container_of(node, struct outbound, in_link));
+        connections_destroy_outbound(container_of(node, struct outbound, in_link));
     hang_up(local->listener);
     close_if_open(local->link.descriptor);
 }

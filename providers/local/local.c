@@ -1,6 +1,11 @@
 /* Opens and closes local links. */
+#include "local/local.h"
+
 #include "base/error.h"
-#include "local/state.h"
+#include "local/connections.h"
+#include "local/reads.h"
+#include "local/rings.h"
+#include "local/serving.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +16,7 @@ static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =
         request->packet_size ? min_u64(request->packet_size, LOCAL_MAX_PACKET) : LOCAL_MAX_PACKET;
-    return (struct link_traits){.inject_size = packet_size,
+    return (struct link_traits){.inject_size = min_u64(2 * KIB + 256, packet_size),
                                 .packet_size = packet_size,
                                 .batch_size = min_u64(8 * KIB, packet_size),
                                 .packet_cost = 2 * KIB,
@@ -22,9 +27,20 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .has_cheap_packets = true};
 }
 
+static void local_forget(struct link *link, uint64_t address)
+{
+    (void)link;
+    if (--outbound_at(address)->users > 0)
+        return;
+    reads_revoke(outbound_at(address));
+    connections_destroy_outbound(outbound_at(address));
+}
+
 static void local_close(struct link *link)
 {
     struct local *local = local_of(link);
+    list_each (node, &local->outbounds)
+        reads_revoke(container_of(node, struct outbound, in_link));
     connections_close(local);
     while (local->buffers) {
         struct local_buffer *buffer = local->buffers;
@@ -41,7 +57,8 @@ static int open_one(const struct local_request *request, struct link **link, par
         .resolve = local_resolve,
         .forget = local_forget,
         .abandon = local_abandon,
-        .inject = local_inject,
+        .reserve = local_reserve,
+        .commit = local_commit,
         .send = local_send,
         .read = local_read,
         .peek = local_peek,

@@ -5,10 +5,12 @@
  *   bounced   the peer copies it into the segment, piece by piece, and we copy it out
  *
  * In the first two, the peer is offered about half, to write with process_vm_writev. */
+#include "local/reads.h"
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "local/state.h"
+#include "local/connections.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -162,7 +164,7 @@ static void settle_shared_copy(struct local *local, struct outbound *outbound, s
         outbound->inbound->cma_works = false; /* so that the next attempt can fall back */
     shared_copy->is_forbidden = phase == SHARED_COPY_FORBIDDEN;
     shared_copy->op = NULL;
-    rings_finish(local, op, cause ? explain(local, cause) : 0);
+    local_finish(local, op, cause ? explain(local, cause) : 0);
 }
 
 static bool advance_shared_copy(struct local *local, struct outbound *outbound)
@@ -262,7 +264,7 @@ static void take_bounce(struct local *local, struct outbound *outbound)
     read->awaited -= bounce->size;
     if (read->awaited == 0) {
         list_remove(&bounce->op->in_link);
-        rings_finish(local, bounce->op, read->status);
+        local_finish(local, bounce->op, read->status);
     }
 }
 
@@ -298,7 +300,7 @@ void local_abandon(struct link *link, uint64_t address)
     for (int slot = 0; slot < BOUNCES; slot++)
         outbound->bounces[slot].op = NULL;
     while (!list_empty(&outbound->bounced))
-        rings_finish(local_of(link),
+        local_finish(local_of(link),
                      container_of(list_pop(&outbound->bounced), struct link_op, in_link),
                      explain(local_of(link), ECANCELED));
 }
@@ -335,8 +337,7 @@ static int read_by_cma(struct local *local, struct outbound *outbound, void *int
         return PARCEL_ESTATE;
     inbound->cma_works |= cause == 0;
     count(local, BYTES_READ_CROSSED, request.size);
-    rings_finish(local, op, cause ? explain(local, cause) : 0);
-    return 0;
+    return cause ? explain(local, cause) : LINK_DONE;
 }
 
 /* Fails with ESTATE if it has to be bounced. */
@@ -350,20 +351,18 @@ static int read_directly(struct local *local, struct outbound *outbound, void *i
     count(local, BYTES_READ_MAPPED, request.size);
     if (request.size >= WORTH_SHARING_MAPPED && may_share_copy(outbound, request.size)) {
         read_shared(local, outbound, into, request, &outbound->extra_mapped_slices, op);
-    } else {
-        memcpy(into, mapping, request.size);
-        rings_finish(local, op, 0);
+        return 0;
     }
-    return 0;
+    memcpy(into, mapping, request.size);
+    return LINK_DONE;
 }
 
-int local_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-               uint64_t key, struct link_op *op)
+int local_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op)
 {
     struct local *local = local_of(link);
     struct outbound *outbound = outbound_at(from);
     struct inbound *inbound = outbound->inbound;
-    struct copy_request request = {address, key, into->size};
+    struct copy_request request = {rma->address, rma->key, rma->local.size};
     if (!inbound)
         return PARCEL_EAGAIN; /* it has hung up */
     atomic_thread_fence(
@@ -372,15 +371,15 @@ int local_read(struct link *link, uint64_t from, const struct link_piece *into, 
                     (!selection_advise_read(inbound->selection.advice, request.size) ||
                      ++outbound->middling_reads % READS_PER_TIMING == 0);
     uint64_t start = is_timed ? clock_now() : 0;
-    int status = read_directly(local, outbound, into->data, request, op);
-    if (start && status == 0) {
+    int status = read_directly(local, outbound, rma->local.data, request, op);
+    if (start && status >= 0) {
         selection_sample_read(&inbound->selection, request.size, clock_now() - start);
         inbound_advise(inbound);
     }
     if (status != PARCEL_ESTATE)
         return status;
     inbound->pid = 0;
-    return read_by_bounce(local, outbound, into->data, request, op);
+    return read_by_bounce(local, outbound, rma->local.data, request, op);
 }
 
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)

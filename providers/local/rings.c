@@ -1,6 +1,10 @@
 /* The data path: packets into our segments, and out of our peers'. */
+#include "local/rings.h"
+
 #include "base/clock.h"
-#include "local/state.h"
+#include "local/connections.h"
+#include "local/reads.h"
+#include "local/serving.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -84,14 +88,20 @@ static void widen(struct local *local, struct outbound *outbound)
     madvise(outbound->segment, sizeof *outbound->segment, MADV_POPULATE_WRITE);
 }
 
-static void put_parts(struct local *local, struct outbound *outbound, struct link_piece *pieces,
-                      size_t size)
+static uint32_t claim_place(struct local *local, struct outbound *outbound, size_t size)
 {
-    struct segment *segment = outbound->segment;
     uint32_t place = place_for(outbound, size);
     if (place != outbound->bytes_sent && !outbound->is_wide && size >= WORTH_A_WIDE_RING &&
         local->wide_count < MOST_WIDE_RINGS)
         widen(local, outbound);
+    return place;
+}
+
+static void put_parts(struct local *local, struct outbound *outbound, struct link_piece *pieces,
+                      size_t size)
+{
+    struct segment *segment = outbound->segment;
+    uint32_t place = claim_place(local, outbound, size);
     for (size_t done = 0; done < size; done += PART_SIZE) {
         struct part part = {place + (uint32_t)done, (uint32_t)min_u64(size - done, PART_SIZE), 0};
         bool is_timed = is_middling(part.size) &&
@@ -116,18 +126,20 @@ static void claim_lines(const struct outbound *outbound, size_t size)
         cpu_prefetch_for_writing(next + offset);
 }
 
-__attribute__((noinline)) static int put(struct local *local, struct outbound *outbound,
-                                         const struct link_piece *given, size_t count)
+int local_send(struct link *link, uint64_t to, const struct link_piece *given, size_t count,
+               struct link_op *op)
 {
+    struct outbound *outbound = outbound_at(to);
     struct link_piece pieces[LINK_MAX_PIECES] = {0};
     size_t size = link_size_of(given, count);
+    (void)op;
     for (size_t i = 0; i < count; i++)
         pieces[i] = given[i];
-    int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
+    int status = has_room(outbound, size) ? 0 : find_room(local_of(link), outbound, size);
     if (status < 0)
         return status;
     if (size > CELL_BYTES) {
-        put_parts(local, outbound, pieces, size);
+        put_parts(local_of(link), outbound, pieces, size);
     } else {
         gather(free_cell(outbound)->bytes, pieces, size);
         publish(outbound, size);
@@ -135,65 +147,51 @@ __attribute__((noinline)) static int put(struct local *local, struct outbound *o
     connections_ring_if_wanted(outbound);
     if (size > CELL_BYTES)
         claim_lines(outbound, size);
+    return LINK_DONE;
+}
+
+__attribute__((noinline)) static int reserve_slowly(struct local *local, struct outbound *outbound,
+                                                    size_t size, unsigned char **packet)
+{
+    int status = has_room(outbound, size) ? 0 : find_room(local, outbound, size);
+    if (status < 0)
+        return status;
+    *packet = free_cell(outbound)->bytes;
+    if (size > CELL_BYTES) {
+        outbound->reserved_place = claim_place(local, outbound, size);
+        *packet = outbound->segment->bytes + outbound->reserved_place % SEGMENT_BYTES;
+    }
     return 0;
 }
 
-static inline void copy_word(unsigned char *to, const unsigned char *from, size_t offset)
-{
-    uint64_t word;
-    memcpy(&word, from + offset, sizeof word);
-    memcpy(to + offset, &word, sizeof word);
-}
-
-/* For 32 to 56 bytes. They have only just been written, and wider loads would have to wait for
- * those stores. */
-static inline void copy_words(unsigned char *to, const unsigned char *from, size_t size)
-{
-    for (size_t word = 0; word < 4; word++)
-        copy_word(to, from, word * sizeof(uint64_t));
-    for (size_t word = 3; word > 0; word--)
-        copy_word(to, from, size - word * sizeof(uint64_t));
-}
-
-__attribute__((noinline)) static int inject_slowly(struct link *link, uint64_t to, const void *data,
-                                                   size_t size)
-{
-    return put(local_of(link), outbound_at(to),
-               &(struct link_piece){without_const(data), size, NULL}, 1);
-}
-
-int local_inject(struct link *link, uint64_t to, const void *data, size_t size)
+int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
 {
     struct outbound *outbound = outbound_at(to);
-    if (unlikely(size > CELL_BYTES || size < 4 * sizeof(uint64_t) ||
-                 outbound->cells_sent == outbound->cells_allowed))
-        return inject_slowly(link, to, data, size);
-    unsigned char *bytes = free_cell(outbound)->bytes;
-    /* From the back, so that the line which the consumer watches is written all at once. */
-    size_t left = size;
-    for (; left > FIRST_LINE_BYTES; left -= sizeof(uint64_t))
-        copy_word(bytes, data, left - sizeof(uint64_t));
-    copy_words(bytes, data, left);
+    if (unlikely(size > CELL_BYTES || outbound->cells_sent == outbound->cells_allowed))
+        return reserve_slowly(local_of(link), outbound, size, packet);
+    *packet = free_cell(outbound)->bytes;
+    return 0;
+}
+
+__attribute__((noinline)) static int commit_part(struct outbound *outbound, size_t size)
+{
+    free_cell(outbound)->part = (struct part){outbound->reserved_place, (uint32_t)size, 0};
+    outbound->bytes_sent = segment_after(outbound->reserved_place, size);
+    publish(outbound, size);
+    connections_ring_if_wanted(outbound);
+    claim_lines(outbound, size);
+    return 0;
+}
+
+int local_commit(struct link *link, uint64_t to, size_t size)
+{
+    struct outbound *outbound = outbound_at(to);
+    if (unlikely(size > CELL_BYTES))
+        return commit_part(outbound, size);
     publish(outbound, size);
     local_of(link)->last_told = outbound;
     connections_ring_if_wanted(outbound);
     return 0;
-}
-
-void rings_finish(struct local *local, struct link_op *op, int status)
-{
-    local_op_of(op)->status = status;
-    list_append(&local->finished, &op->in_link);
-    local->link.is_disarmed = true;
-}
-
-int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-               struct link_op *op)
-{
-    int status = put(local_of(link), outbound_at(to), pieces, count);
-    if (status == 0)
-        rings_finish(local_of(link), op, 0);
-    return status;
 }
 
 bool local_prefers_read(struct link *link, uint64_t to, size_t size)
@@ -206,18 +204,6 @@ bool local_prefers_read(struct link *link, uint64_t to, size_t size)
 }
 
 /* ---- Receiving ---- */
-
-static inline struct cell *next_cell(const struct inbound *inbound)
-{
-    return &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
-}
-
-/* The next packet's mark, or 0 if it has not come. */
-static inline uint64_t next_mark(const struct inbound *inbound)
-{
-    uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
-    return (uint32_t)mark == inbound->cells_taken + 1 ? mark : 0;
-}
 
 __attribute__((noinline)) static bool add_buffer(struct local *local)
 {
@@ -235,9 +221,7 @@ __attribute__((noinline)) static bool add_buffer(struct local *local)
 
 void local_recycle(struct link *link, struct link_packet *packet)
 {
-    struct local_buffer *buffer = container_of(packet, struct local_buffer, packet);
-    buffer->next_spare = local_of(link)->spare;
-    local_of(link)->spare = buffer;
+    local_give_buffer(local_of(link), container_of(packet, struct local_buffer, packet));
 }
 
 /* Returns whether the packet is now whole. An impossible one is passed on empty, to be counted as
@@ -413,15 +397,6 @@ int local_poll(struct link *link, struct link_event *events, int most)
 
 /* ---- Sleeping ---- */
 
-bool rings_ask_for_bell(struct inbound *inbound)
-{
-    if (next_mark(inbound))
-        return false;
-    atomic_store_explicit(&inbound->segment->wants_bell, 1, memory_order_relaxed);
-    atomic_thread_fence(memory_order_seq_cst); /* pairs with connections_ring_if_wanted */
-    return !next_mark(inbound) && !serving_is_wanted(inbound) && !inbound->has_hung_up;
-}
-
 bool local_arm(struct link *link)
 {
     struct local *local = local_of(link);
@@ -430,7 +405,7 @@ bool local_arm(struct link *link)
     link->needs_naps = local->is_short || !list_empty(&local->reading);
     local->polls_until_look = 1;
     list_each (node, &local->hot)
-        if (!rings_ask_for_bell(container_of(node, struct inbound, in_hot)))
+        if (!connections_ask_for_bell(container_of(node, struct inbound, in_hot)))
             return false;
     return list_empty(&local->finished);
 }

@@ -1,7 +1,8 @@
 /* Helps a peer to read our memory: only what is pinned, and only under its key. */
+#include "local/serving.h"
+
 #include "base/clock.h"
 #include "base/error.h"
-#include "local/state.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,9 +1,8 @@
-/* One local link. local.c opens and closes it, connections.c has its sockets, and rings.c moves its
- * packets. reads.c reads a peer's memory, and serving.c helps a peer to read ours. */
+/* The state of one local link, which only this directory may include. */
 #pragma once
 
 #include "base/ids.h"
-#include "local/local.h"
+#include "local/request.h"
 #include "local/segment.h"
 #include "local/selection.h"
 
@@ -33,6 +32,7 @@ struct inbound {
 struct outbound {
     struct segment *segment; /* NULL until the first packet */
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
+    uint32_t reserved_place; /* between a reserve and its commit */
     uint32_t middling_pieces, middling_parts, middling_reads;
     bool is_wide;
     int socket;
@@ -101,73 +101,6 @@ static inline struct outbound *outbound_at(uint64_t address)
     return (struct outbound *)(uintptr_t)address; // NOLINT(*-int-to-ptr): from local_resolve
 }
 
-/* connections.c */
-int connections_listen(struct local *local, parcel_error *error);
-int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
-void local_forget(struct link *link, uint64_t address);
-/* Gives the outbound its segment. */
-int connections_dial(struct local *local, struct outbound *outbound);
-void connections_ring_slowly(const struct outbound *outbound);
-/* Takes new contacts, doorbells and hang-ups, and stops polling the quiet. */
-void connections_look(struct local *local);
-void connections_drop(struct local *local, struct inbound *inbound);
-void connections_close(struct local *local);
-
-/* Call it after writing something that the consumer must see. */
-static inline void connections_ring_if_wanted(const struct outbound *outbound)
-{
-    /* Either the consumer, which looks after setting the flag, sees our write, or we
-     * see the flag. */
-    atomic_thread_fence(memory_order_seq_cst);
-    if (unlikely(atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed)))
-        connections_ring_slowly(outbound);
-}
-
-/* The producer reads that line for every packet, so it is written only for a change. */
-static inline void inbound_advise(const struct inbound *inbound)
-{
-    _Atomic uint32_t *advice = &inbound->segment->advice;
-    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->selection.advice)
-        atomic_store_explicit(advice, inbound->selection.advice, memory_order_relaxed);
-}
-
-/* rings.c */
-int local_inject(struct link *link, uint64_t to, const void *data, size_t size);
-int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-               struct link_op *op);
-bool local_prefers_read(struct link *link, uint64_t to, size_t size);
-int local_poll(struct link *link, struct link_event *events, int most);
-void local_recycle(struct link *link, struct link_packet *packet);
-bool local_arm(struct link *link);
-/* Asks for the doorbell. False if there is something to take first. */
-bool rings_ask_for_bell(struct inbound *inbound);
-/* Has the next poll report the operation's end. */
-void rings_finish(struct local *local, struct link_op *op, int status);
-
-/* reads.c */
-int local_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-               uint64_t key, struct link_op *op);
-bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
-void local_abandon(struct link *link, uint64_t address);
-/* Returns whether any got further. */
-bool reads_advance(struct local *local);
-/* Makes sure that no helper will write to a target from now on. */
-void reads_revoke(struct outbound *outbound);
-
-/* serving.c */
-int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
-void local_deregister(struct link *link, struct link_mr *mr);
-void serving_answer(struct local *local, struct inbound *inbound);
-
-static inline bool serving_is_wanted(const struct inbound *inbound)
-{
-    struct segment *segment = inbound->segment;
-    return atomic_load_explicit(&segment->bounces_asked, memory_order_relaxed) !=
-               inbound->bounces_answered ||
-           (atomic_load_explicit(&segment->shared_copy_state, memory_order_relaxed) &
-            SHARED_COPY_PHASE_MASK) == SHARED_COPY_OPEN;
-}
-
 /* What the link keeps in an operation. */
 struct local_op {
     int status;
@@ -180,4 +113,47 @@ static inline struct local_op *local_op_of(struct link_op *op)
 {
     _Static_assert(sizeof(struct local_op) <= sizeof op->provider_context, "it must fit");
     return (struct local_op *)(void *)op->provider_context;
+}
+
+/* Has the next poll report the operation's end. */
+static inline void local_finish(struct local *local, struct link_op *op, int status)
+{
+    local_op_of(op)->status = status;
+    list_append(&local->finished, &op->in_link);
+    local->link.is_disarmed = true;
+}
+
+static inline void local_give_buffer(struct local *local, struct local_buffer *buffer)
+{
+    buffer->next_spare = local->spare;
+    local->spare = buffer;
+}
+
+static inline struct cell *next_cell(const struct inbound *inbound)
+{
+    return &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
+}
+
+/* The next packet's mark, or 0 if it has not come. */
+static inline uint64_t next_mark(const struct inbound *inbound)
+{
+    uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+    return (uint32_t)mark == inbound->cells_taken + 1 ? mark : 0;
+}
+
+/* The producer reads that line for every packet, so it is written only for a change. */
+static inline void inbound_advise(const struct inbound *inbound)
+{
+    _Atomic uint32_t *advice = &inbound->segment->advice;
+    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->selection.advice)
+        atomic_store_explicit(advice, inbound->selection.advice, memory_order_relaxed);
+}
+
+static inline bool serving_is_wanted(const struct inbound *inbound)
+{
+    struct segment *segment = inbound->segment;
+    return atomic_load_explicit(&segment->bounces_asked, memory_order_relaxed) !=
+               inbound->bounces_answered ||
+           (atomic_load_explicit(&segment->shared_copy_state, memory_order_relaxed) &
+            SHARED_COPY_PHASE_MASK) == SHARED_COPY_OPEN;
 }

@@ -205,7 +205,8 @@ static int open_link(const struct ofi_library *library, const struct fi_info *in
     static const struct link_methods methods = {
         .resolve = ofi_resolve,
         .forget = ofi_forget,
-        .inject = ofi_inject,
+        .reserve = ofi_reserve,
+        .commit = ofi_commit,
         .send = ofi_send,
         .read = ofi_read,
         .poll = ofi_poll,

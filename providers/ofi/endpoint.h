@@ -50,6 +50,7 @@ struct ofi_link {
     struct fid_wait *waitset;
     void (*freeinfo)(struct fi_info *info);
     const char *(*strerror)(int code);
+    _Alignas(16) unsigned char inject_buffer[OFI_MAX_INJECT];
 };
 
 static inline struct ofi_link *ofi_link_of(struct link *link)
@@ -72,11 +73,11 @@ int ofi_register_for(struct ofi_link *endpoint, void *base, size_t size, uint64_
 void ofi_deregister(struct link *link, struct link_mr *mr);
 void ofi_deregister_all(struct ofi_link *endpoint);
 
-int ofi_inject(struct link *link, uint64_t to, const void *data, size_t size);
+int ofi_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet);
+int ofi_commit(struct link *link, uint64_t to, size_t size);
 int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
              struct link_op *op);
-int ofi_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-             uint64_t key, struct link_op *op);
+int ofi_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op);
 int ofi_poll(struct link *link, struct link_event *events, int most);
 void ofi_recycle(struct link *link, struct link_packet *packet);
 void ofi_post_spares(struct ofi_link *endpoint);

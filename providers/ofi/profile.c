@@ -39,7 +39,7 @@ static const struct ofi_profile profiles[] = {
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
      * lock held, so it is kept short. */
     {.provider = "shm",
-     .traits = {.inject_size = KIB,
+     .traits = {.inject_size = OFI_MAX_INJECT,
                 .packet_size = 4 * KIB,
                 .batch_size = 4 * KIB,
                 .packet_cost = 32 * KIB,

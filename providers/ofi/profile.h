@@ -3,6 +3,8 @@
 
 #include "link.h"
 
+enum { OFI_MAX_INJECT = 1024 };
+
 enum ofi_waiting {
     OFI_WAITS_BY_TRYWAIT, /* a descriptor armed by fi_trywait, where the provider offers one */
     OFI_WAITS_BY_WAITSET, /* its fi_trywait leaves the descriptor readable; fi_wait clears it */

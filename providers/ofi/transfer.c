@@ -32,12 +32,20 @@ static void explain_hang_ups_in_advance(void)
     errno = ECONNRESET;
 }
 
-int ofi_inject(struct link *link, uint64_t to, const void *data, size_t size)
+int ofi_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
+{
+    (void)to, (void)size;
+    *packet = ofi_link_of(link)->inject_buffer;
+    return 0;
+}
+
+int ofi_commit(struct link *link, uint64_t to, size_t size)
 {
     struct ofi_link *endpoint = ofi_link_of(link);
     if (unlikely(endpoint->is_broken))
         return PARCEL_EFABRIC;
-    return status_of(endpoint, "fi_inject", fi_inject(endpoint->ep, data, size, to));
+    return status_of(endpoint, "fi_inject",
+                     fi_inject(endpoint->ep, endpoint->inject_buffer, size, to));
 }
 
 int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
@@ -59,14 +67,13 @@ int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, si
                      fi_sendv(endpoint->ep, op->iov, op->descriptors, count, to, op));
 }
 
-int ofi_read(struct link *link, uint64_t from, const struct link_piece *into, uint64_t address,
-             uint64_t key, struct link_op *op)
+int ofi_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op)
 {
     struct ofi_link *endpoint = ofi_link_of(link);
     if (unlikely(endpoint->is_broken))
         return PARCEL_EFABRIC;
-    ssize_t result =
-        fi_read(endpoint->ep, into->data, into->size, into->descriptor, from, address, key, op);
+    ssize_t result = fi_read(endpoint->ep, rma->local.data, rma->local.size, rma->local.descriptor,
+                             from, rma->address, rma->key, op);
     if (result == 0 && endpoint->profile->reads_fail_anonymously)
         list_append(&endpoint->reads, &op->in_link);
     return status_of(endpoint, "fi_read", result);

@@ -14,7 +14,8 @@ struct buffer {
 
 struct self {
     struct link link;
-    struct list spare, arrived, finished;
+    struct list spare, arrived;
+    struct buffer *reserved;
     struct buffer *buffers[BUFFER_COUNT]; /* made on first use, since most lanes need none */
     size_t buffer_count;
 };
@@ -34,21 +35,6 @@ static struct buffer *take_buffer(struct self *self)
     return buffer;
 }
 
-static int deliver(struct self *self, const struct link_piece *pieces, size_t count)
-{
-    struct buffer *buffer = take_buffer(self);
-    if (!buffer)
-        return PARCEL_EAGAIN;
-    buffer->packet = (struct link_packet){.data = buffer->bytes};
-    for (size_t i = 0; i < count; i++) {
-        memcpy(buffer->bytes + buffer->packet.size, pieces[i].data, pieces[i].size);
-        buffer->packet.size += pieces[i].size;
-    }
-    list_append(&self->arrived, &buffer->node);
-    self->link.has_nothing = false;
-    return 0;
-}
-
 static int self_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
 {
     (void)link, (void)name, (void)size;
@@ -56,44 +42,59 @@ static int self_resolve(struct link *link, const void *name, size_t size, uint64
     return 0;
 }
 
-static int self_inject(struct link *link, uint64_t to, const void *data, size_t size)
+static int self_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
 {
+    struct self *self = self_of(link);
+    (void)to, (void)size;
+    self->reserved = take_buffer(self);
+    if (!self->reserved)
+        return PARCEL_EAGAIN;
+    *packet = self->reserved->bytes;
+    return 0;
+}
+
+static int self_commit(struct link *link, uint64_t to, size_t size)
+{
+    struct buffer *buffer = self_of(link)->reserved;
     (void)to;
-    return deliver(self_of(link), &(struct link_piece){without_const(data), size, NULL}, 1);
+    buffer->packet = (struct link_packet){.data = buffer->bytes, .size = size};
+    list_append(&self_of(link)->arrived, &buffer->node);
+    link->has_nothing = false;
+    return 0;
 }
 
 static int self_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                      struct link_op *op)
 {
-    (void)to;
-    int status = deliver(self_of(link), pieces, count);
-    if (status == 0)
-        list_append(&self_of(link)->finished, &op->in_link);
-    return status;
+    unsigned char *at = NULL;
+    size_t size = link_size_of(pieces, count);
+    (void)op;
+    if (self_reserve(link, to, size, &at) < 0)
+        return PARCEL_EAGAIN;
+    for (size_t i = 0; i < count; i++)
+        at = mempcpy(at, pieces[i].data, pieces[i].size);
+    self_commit(link, to, size);
+    return LINK_DONE;
 }
 
-static int self_read(struct link *link, uint64_t from, const struct link_piece *into,
-                     uint64_t address, uint64_t key, struct link_op *op)
+/* The address never left this lane, so it can be believed. */
+static int self_read(struct link *link, uint64_t from, const struct link_rma *rma,
+                     struct link_op *op)
 {
-    (void)from, (void)key;
-    /* The address never left this lane, so it can be believed. */
-    memmove(into->data, (const void *)(uintptr_t)address, into->size); // NOLINT(*-int-to-ptr)
-    list_append(&self_of(link)->finished, &op->in_link);
-    link->has_nothing = false;
-    return 0;
+    const void *source = (const void *)(uintptr_t)rma->address; // NOLINT(*-int-to-ptr)
+    (void)link, (void)from, (void)op;
+    memmove(rma->local.data, source, rma->local.size);
+    return LINK_DONE;
 }
 
 static int self_poll(struct link *link, struct link_event *events, int most)
 {
     struct self *self = self_of(link);
     int count = 0;
-    while (count < most && !list_empty(&self->finished))
-        events[count++] = (struct link_event){
-            .op = container_of(list_pop(&self->finished), struct link_op, in_link)};
     while (count < most && !list_empty(&self->arrived))
         events[count++] = (struct link_event){
             .packet = &container_of(list_pop(&self->arrived), struct buffer, node)->packet};
-    link->has_nothing = list_empty(&self->finished) && list_empty(&self->arrived);
+    link->has_nothing = list_empty(&self->arrived);
     return count;
 }
 
@@ -119,7 +120,8 @@ struct link *self_link_open(void)
 {
     static const struct link_methods methods = {
         .resolve = self_resolve,
-        .inject = self_inject,
+        .reserve = self_reserve,
+        .commit = self_commit,
         .send = self_send,
         .read = self_read,
         .poll = self_poll,
@@ -147,6 +149,6 @@ struct link *self_link_open(void)
     self->link.has_nothing = true;
     list_init(&self->spare);
     list_init(&self->arrived);
-    list_init(&self->finished);
+
     return &self->link;
 }

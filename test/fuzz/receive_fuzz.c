@@ -2,11 +2,16 @@
  *
  * The input is a list of steps. Most packets get a true header, and many a true record with a few
  * bytes changed, so that the search reaches the state machines and not only the first check. */
-#include "base/clock.h"
-#include "engine/flush.h"
-#include "engine/send.h"
-#include "engine/stream.h"
+#include "am/am.h"
+#include "am/calls.h"
+#include "am/send.h"
+#include "engine/engine.h"
+#include "engine/pass.h"
+#include "reliable/routes.h"
+#include "reliable/state.h"
+#include "sync/collective.h"
 #include "wire/layout.h"
+#include "wire/parse.h"
 
 #include <stdlib.h>
 
@@ -20,9 +25,10 @@ struct pending {
 
 static struct fuzz {
     const uint8_t *input, *end;
-    struct engine engine;
-    struct engine_host host;
+    struct context context;
+    struct host host;
     struct link link;
+    unsigned char *reserved;
     uint64_t now;
     struct link_event events[MOST_HELD];
     int event_count;
@@ -62,11 +68,19 @@ static int link_resolve(struct link *link, const void *name, size_t size, uint64
     return 0;
 }
 
-static int link_inject(struct link *link, uint64_t to, const void *data, size_t size)
+static int link_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
+{
+    (void)link, (void)to;
+    *packet = fuzz.reserved = malloc(size);
+    return 0;
+}
+
+static int link_commit(struct link *link, uint64_t to, size_t size)
 {
     struct wire_packet ours;
     (void)link, (void)to;
-    require(wire_parse_packet(data, size, &ours) == NULL);
+    require(wire_parse_packet(fuzz.reserved, size, &ours) == NULL);
+    free(fuzz.reserved);
     return 0;
 }
 
@@ -88,14 +102,15 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
 
 /* Reads see zeroes, which is also the validity word that true records carry; or else the iov list.
  */
-static int link_read(struct link *link, uint64_t from, const struct link_piece *into,
-                     uint64_t address, uint64_t key, struct link_op *op)
+static int link_read(struct link *link, uint64_t from, const struct link_rma *rma,
+                     struct link_op *op)
 {
+    const struct link_piece *into = &rma->local;
     (void)link, (void)from;
     memset(into->data, 0, into->size);
-    if (key == 1 && address == 0)
+    if (rma->key == 1 && rma->address == 0)
         memcpy(into->data, fuzz.iov_list, min_u64(into->size, sizeof fuzz.iov_list));
-    return hold((struct pending){op, *into});
+    return next_byte() % 4 == 1 ? LINK_DONE : hold((struct pending){op, *into});
 }
 
 static int link_poll(struct link *link, struct link_event *events, int most)
@@ -205,14 +220,14 @@ static size_t write_packet(unsigned char *bytes)
 {
     uint8_t kind = next_byte();
     size_t size = sizeof(struct wire_header);
-    const struct stream *stream = stream_find(fuzz.engine.lanes, 1, 0, kind % STREAM_KINDS);
+    const struct stream *stream = stream_find(fuzz.context.lanes, 1, 0, kind % STREAM_KINDS);
     struct wire_header header = {.version = WIRE_VERSION,
                                  .flags = WIRE_NUMBERED,
                                  .window_log2 = 16,
                                  .channel = kind % CHANNELS,
                                  .token = 3,
                                  .source = 1,
-                                 .received = stream ? (uint16_t)stream->credit.sent : 0};
+                                 .received = stream ? (uint16_t)state_of(stream)->credit.sent : 0};
     header.sequence =
         (uint16_t)(fuzz.sequence[header.channel]++ + (kind >> 6 == 3 ? next_byte() % 5 - 2 : 0));
     for (int records = kind >> 1 & 3; records > 0; records--, header.record_count++)
@@ -258,12 +273,12 @@ static void complete_one(void)
 
 static void progress(void)
 {
-    struct lane *lane = fuzz.engine.lanes;
+    struct lane *lane = fuzz.context.lanes;
     lane_lock(lane);
     lane->clock_is_stale = true;
-    lane_progress(lane);
+    pass_run(lane);
     /* A peer can make us hold the budget and one parcel, with its table of chunks. */
-    require(lane->counters.of[HELD_BYTES] <= fuzz.engine.options.receive_budget + 8 * MAX_PARCEL +
+    require(lane->counters.of[HELD_BYTES] <= fuzz.context.options.receive_budget + 8 * MAX_PARCEL +
                                                  fuzz.replies_asked * 4 * MAX_PARCEL);
     lane_unlock(lane);
 }
@@ -280,8 +295,8 @@ static void take_step(void)
         parcel_message message = {
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
         if (step & 8)
-            fuzz.open_operations += post_message(&fuzz.engine, &message, NULL) == 0;
-        else if (calls_start(&fuzz.engine, &message, &(struct call_terms){step, on_reply, NULL},
+            fuzz.open_operations += post_message(&fuzz.context, &message, NULL) == 0;
+        else if (calls_start(&fuzz.context, &message, &(struct call_terms){step, on_reply, NULL},
                              NULL, NULL) == 0)
             fuzz.open_operations += 2, fuzz.replies_asked++;
     } else if (step % 8 == 5 && *kept) {
@@ -290,9 +305,9 @@ static void take_step(void)
         *kept = NULL;
     } else if (step % 8 == 6) {
         enum collective_kind kind = step / 8 % COLLECTIVE_KINDS;
-        collective_begin(&fuzz.engine, kind, NULL);
-        collective_is_over(&fuzz.engine, kind);
-        collective_end(&fuzz.engine, kind, &(parcel_error){0});
+        collective_begin(&fuzz.context, kind, NULL);
+        collective_is_over(&fuzz.context, kind);
+        collective_end(&fuzz.context, kind, &(parcel_error){0});
     } else {
         fuzz.now += step * MILLISECOND;
     }
@@ -300,13 +315,13 @@ static void take_step(void)
         progress();
 }
 
-static uint64_t host_now(struct engine_host *host)
+static uint64_t host_now(struct host *host)
 {
     (void)host;
     return fuzz.now;
 }
 
-static void host_wake(struct engine_host *host)
+static void host_wake(struct host *host)
 {
     (void)host;
 }
@@ -314,13 +329,14 @@ static void host_wake(struct engine_host *host)
 static void open_engine(void)
 {
     static const struct link_methods methods = {.resolve = link_resolve,
-                                                .inject = link_inject,
+                                                .reserve = link_reserve,
+                                                .commit = link_commit,
                                                 .send = link_send,
                                                 .read = link_read,
                                                 .poll = link_poll,
                                                 .recycle = link_recycle,
                                                 .close = link_close};
-    struct engine *engine = &fuzz.engine;
+    struct context *context = &fuzz.context;
     fuzz.link.methods = &methods;
     fuzz.link.traits = (struct link_traits){.inject_size = 128,
                                             .packet_size = PACKET_SIZE,
@@ -330,23 +346,24 @@ static void open_engine(void)
                                             .read_size = 16 * KIB,
                                             .read_ahead = 32 * KIB,
                                             .reads_in_order = next_byte() % 2};
-    fuzz.host = (struct engine_host){.now = host_now, .wake = host_wake};
-    engine_init(engine, &fuzz.host);
-    engine->options.channels = CHANNELS;
-    engine->options.max_parcel = MAX_PARCEL;
-    engine->options.receive_budget = 256 * KIB;
-    engine->options.pool_max = 4 * KIB; /* so that blocks come from the heap, with guards between */
-    engine->options.stall_timeout = SECOND;
-    actions_set(&engine->actions, 0, on_parcel, NULL, false);
-    actions_set(&engine->actions, 1, on_parcel, NULL, true);
-    require(engine_open(engine, &(struct engine_setup){0, 2, 1, false}, NULL) == 0 &&
-            engine_add_fabric(engine, (struct link *[]){&fuzz.link}, "fuzz", NULL) == 0);
-    size_t size;
-    unsigned char *record = engine_write_address(engine, &size);
-    require(peers_introduce(engine, 0, record, size, NULL) == 0);
-    record[offsetof(struct wire_address, incarnation)] = 2;
-    require(peers_introduce(engine, 1, record, size, NULL) == 0);
-    free(record);
+    fuzz.host = (struct host){.now = host_now, .wake = host_wake};
+    require(engine_init(context, &fuzz.host));
+    context->options.channels = CHANNELS;
+    context->options.max_parcel = MAX_PARCEL;
+    context->options.receive_budget = 256 * KIB;
+    context->options.pool_max =
+        4 * KIB; /* so that blocks come from the heap, with guards between */
+    context->options.stall_timeout = SECOND;
+    am_set_handler(context, 0, on_parcel, NULL, false);
+    am_set_handler(context, 1, on_parcel, NULL, true);
+    require(engine_open(context, &(struct engine_setup){0, 2, 1, false}, NULL) == 0 &&
+            engine_add_fabric(context, (struct link *[]){&fuzz.link}, "fuzz", NULL) == 0);
+    struct bytes record = {0};
+    require(engine_write_address(context, &record) &&
+            peers_introduce(context->peers, 0, record.data, record.size, NULL) == 0);
+    record.data[offsetof(struct wire_address, incarnation)] = 2;
+    require(peers_introduce(context->peers, 1, record.data, record.size, NULL) == 0);
+    bytes_clear(&record);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size);
@@ -354,14 +371,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
 {
     struct wire_address record;
-    wire_parse_address(size > 0 ? input : scratch, size, &fuzz.engine.record, &record,
+    wire_parse_address(size > 0 ? input : scratch, size, &fuzz.context.address, &record,
                        &(parcel_error){0});
     fuzz = (struct fuzz){.input = input, .end = input + size};
     open_engine();
     while (fuzz.input < fuzz.end)
         take_step();
     progress();
-    engine_destroy(&fuzz.engine);
+    engine_destroy(&fuzz.context);
     require(fuzz.open_operations == 0);
     for (int slot = 0; slot < MOST_KEPT; slot++)
         parcel_release(fuzz.kept[slot]);

@@ -1,8 +1,8 @@
 /* Remembers every parcel accepted, and checks each thing that the engine says of it. */
 #include "ledger.h"
 
-#include "base/clock.h"
-#include "engine/send.h"
+#include "am/calls.h"
+#include "am/send.h"
 #include "support/cargo.h"
 
 #include <inttypes.h>
@@ -106,7 +106,7 @@ static void act_as_another_thread(struct sim_port *port)
     if (below(4) == 0)
         ledger_use_kept(port);
     else
-        port_pass(port, (unsigned)below(port->engine.lane_count));
+        port_pass(port, (unsigned)below(port->context.lane_count));
     nesting--;
 }
 
@@ -197,7 +197,7 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
     entry->fetches_reply = below(2);
     entry->expires_at = deadline_ms < 0 ? NEVER : world.now + (uint64_t)deadline_ms * MILLISECOND;
     message->flags |= entry->fetches_reply ? PARCEL_FETCH_REPLY : 0;
-    int status = calls_start(&port->engine, message,
+    int status = calls_start(&port->context, message,
                              &(struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
     open_operations += status == 0;
     if (status == 0)
@@ -208,7 +208,7 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
 void ledger_cancel(struct sim_port *port)
 {
     struct entry *entry = latest_call[rank_of(port)];
-    if (!entry || calls_cancel(&port->engine, entry->id) < 0)
+    if (!entry || calls_cancel(&port->context, entry->id) < 0)
         return;
     REQUIRE(!entry->has_outcome && !entry->was_cancelled,
             "a call was cancelled after it had ended");
@@ -234,7 +234,7 @@ int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hop
         message.completion = begin_operation(port, cargo, entry, false);
 
     int status =
-        chance(300) ? call(port, entry, &message) : post_message(&port->engine, &message, NULL);
+        chance(300) ? call(port, entry, &message) : post_message(&port->context, &message, NULL);
     REQUIRE(status == 0 || status == PARCEL_EAGAIN || is_excused(status), "a send was refused: %s",
             parcel_strerror(status));
     take_back(cargo, message.completion, status);
@@ -383,19 +383,20 @@ static void on_parcel(parcel *p, void *arg)
 
 void ledger_attach(struct sim_port *port)
 {
-    actions_set(&port->engine.actions, WHOLE, on_parcel, port, false);
-    actions_set(&port->engine.actions, TWO_PHASE, on_parcel, port, true);
+    am_set_handler(&port->context, WHOLE, on_parcel, port, false);
+    am_set_handler(&port->context, TWO_PHASE, on_parcel, port, true);
 }
 
 /* Returns the new guest, held. */
 static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_t token)
 {
     struct peer *guest = NULL;
-    size_t size = 0;
-    unsigned char *record = engine_write_address(&other->engine, &size);
-    REQUIRE(peers_admit(&port->engine, record, size, token, &guest, NULL) == 0,
+    struct bytes record = {0};
+    REQUIRE(engine_write_address(&other->context, &record) &&
+                peers_admit(port->context.peers, record.data, record.size, token, &guest, NULL) ==
+                    0,
             "a guest was refused");
-    free(record);
+    bytes_clear(&record);
     ids[rank_of(port)][rank_of(other)] = guest->id;
     for (size_t channel = 0; channel < CHANNELS; channel++) {
         struct line *line = &lines[rank_of(port)][rank_of(other)][channel];
@@ -413,10 +414,10 @@ void ledger_rejoin(struct sim_port *a, struct sim_port *b)
     struct peer *b_at_a = admit(a, b, token);
     struct peer *a_at_b = admit(b, a, token);
     allocations.is_fallible = true;
-    peers_welcome(&a->engine, b_at_a, (uint32_t)a_at_b->id);
-    peers_welcome(&b->engine, a_at_b, (uint32_t)b_at_a->id);
-    peer_drop(&a->engine, b_at_a);
-    peer_drop(&b->engine, a_at_b);
+    peer_welcome(b_at_a, (uint32_t)a_at_b->id);
+    peer_welcome(a_at_b, (uint32_t)b_at_a->id);
+    peer_drop(b_at_a);
+    peer_drop(a_at_b);
     world.rejoins++;
 }
 

@@ -43,6 +43,8 @@ struct sim_link {
     struct list lent;                /* packets that the engine has */
     size_t lent_count;
     struct list regions;
+    unsigned char *reserved;
+    size_t reserved_size;
     uint64_t refuses_until, last_read_due;
 };
 
@@ -136,19 +138,36 @@ static int break_down(struct sim_link *link, const char *what)
     return fail(&link->link.trouble, PARCEL_EFABRIC, "a simulated %s failed", what);
 }
 
-static int sim_inject(struct link *base, uint64_t to, const void *data, size_t size)
+static int sim_reserve(struct link *base, uint64_t to, size_t size, unsigned char **packet)
 {
+    struct sim_link *link = sim_of(base);
     REQUIRE(size <= base->traits.inject_size, "an inject of %zu bytes is too large", size);
-    if (is_refusing(sim_of(base)))
+    REQUIRE(!link->reserved, "a reserve had no commit");
+    (void)to;
+    if (is_refusing(link))
         return PARCEL_EAGAIN;
-    if (chance(world.weather.send_failure))
-        return break_down(sim_of(base), "inject");
-    /* Losing a bare header must do no harm, so that happens in any bad weather. */
-    bool is_bare = size == sizeof(struct wire_header);
-    if (!chance(is_bare ? world.weather.send_failure : world.weather.loss))
-        launch(to, &(struct link_piece){without_const(data), size, NULL}, 1);
+    *packet = link->reserved = sim_allocate(size);
+    link->reserved_size = size;
     return 0;
 }
+
+static int sim_commit(struct link *base, uint64_t to, size_t size)
+{
+    struct sim_link *link = sim_of(base);
+    REQUIRE(link->reserved && size == link->reserved_size, "a commit does not match its reserve");
+    int status = is_refusing(link) ? PARCEL_EAGAIN : 0;
+    if (status == 0 && chance(world.weather.send_failure))
+        status = break_down(link, "inject");
+    /* Losing a bare header must do no harm, so that happens in any bad weather. */
+    bool is_bare = size == sizeof(struct wire_header);
+    if (status == 0 && !chance(is_bare ? world.weather.send_failure : world.weather.loss))
+        launch(to, &(struct link_piece){link->reserved, size, NULL}, 1);
+    free(link->reserved);
+    link->reserved = NULL;
+    return status;
+}
+
+static void perform(struct sim_link *link, struct transfer *transfer);
 
 static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
 {
@@ -156,6 +175,15 @@ static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
         REQUIRE(transfer_at(node)->op != wanted.op, "an operation was posted twice");
     if (is_refusing(link))
         return PARCEL_EAGAIN;
+    /* A send that fails may have been delivered, so it cannot be refused. */
+    bool may_be_done = wanted.piece_count > 0
+                           ? !world.weather.send_failure
+                           : !link->link.traits.reads_in_order || list_empty(&link->transfers);
+    if (may_be_done && chance(world.weather.done_at_once)) {
+        perform(link, &wanted);
+        world.done_at_once++;
+        return wanted.status < 0 ? wanted.status : LINK_DONE;
+    }
     struct transfer *transfer = sim_allocate(sizeof *transfer);
     *transfer = wanted;
     memset(transfer->op, 0xc7, sizeof *transfer->op);
@@ -176,19 +204,21 @@ static int sim_send(struct link *base, uint64_t to, const struct link_piece *pie
                 after_delay(world.weather.reorders ? world.weather.packet_delay : 0));
 }
 
-static int sim_read(struct link *base, uint64_t from, const struct link_piece *into,
-                    uint64_t address, uint64_t key, struct link_op *op)
+static int sim_read(struct link *base, uint64_t from, const struct link_rma *rma,
+                    struct link_op *op)
 {
+    const struct link_piece *into = &rma->local;
     struct sim_link *link = sim_of(base);
     REQUIRE(into->size > 0 && into->size <= base->traits.read_size, "a read of %zu bytes",
             into->size);
     check_piece(link, into, LINK_TARGET);
     uint64_t due = after_delay(world.weather.packet_delay);
     link->last_read_due = base->traits.reads_in_order ? max_u64(due, link->last_read_due) : due;
-    return post(link,
-                (struct transfer){
-                    .op = op, .peer = from, .address = address, .key = key, .pieces = {*into}},
-                link->last_read_due);
+    return post(
+        link,
+        (struct transfer){
+            .op = op, .peer = from, .address = rma->address, .key = rma->key, .pieces = {*into}},
+        link->last_read_due);
 }
 
 static bool sim_prefers_read(struct link *base, uint64_t to, size_t size)
@@ -218,7 +248,7 @@ copy_regardless(volatile unsigned char *to, const unsigned char *from, size_t si
 
 static bool has_given_up_on(const struct sim_link *source, const struct sim_link *reader)
 {
-    return !source || peers_check(&world.ports[source->port].engine, reader->port, NULL) < 0;
+    return !source || peers_check(world.ports[source->port].context.peers, reader->port, NULL) < 0;
 }
 
 static void copy_from(bool is_disowned, void *to, const unsigned char *from, size_t size)
@@ -405,7 +435,8 @@ static void sim_close(struct link *base)
 struct sim_link *sim_link_open(size_t port, unsigned lane)
 {
     static const struct link_methods methods = {.resolve = sim_resolve,
-                                                .inject = sim_inject,
+                                                .reserve = sim_reserve,
+                                                .commit = sim_commit,
                                                 .send = sim_send,
                                                 .read = sim_read,
                                                 .peek = sim_peek,

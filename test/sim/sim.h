@@ -5,10 +5,13 @@
  */
 #pragma once
 
-#include "engine/flush.h"
-#include "engine/lane.h"
+#include "am/am.h"
+#include "engine/engine.h"
+#include "engine/pass.h"
 #include "pattern.h"
 #include "support/replay.h"
+#include "sync/collective.h"
+#include "sync/flush.h"
 
 /* What goes wrong in one run. Chances are in thousandths. */
 struct weather {
@@ -16,14 +19,15 @@ struct weather {
     bool reorders;
     bool is_lockstep; /* everything takes one round, for counting rounds */
     unsigned refusal, send_failure, read_failure, mr_failure, allocation_failure, stall;
+    unsigned done_at_once;
     unsigned loss, death; /* after which peers may be lost */
     size_t receive_buffers;
     struct link_traits traits;
 };
 
 struct sim_port {
-    struct engine engine;
-    struct engine_host host;
+    struct context context;
+    struct host host;
     struct sim_link *links[4];
     bool is_open, is_asleep;
     uint64_t wakes_at, stalled_until;
@@ -36,7 +40,7 @@ struct world {
     size_t port_count;
     /* What the run has met, so that a test can tell that its faults really happened. */
     struct counters totals;
-    uint64_t acks_before_completions, allocations_failed, rejoins;
+    uint64_t acks_before_completions, allocations_failed, rejoins, done_at_once;
     uint64_t call_outcomes[32]; /* by the negative of their code */
 };
 

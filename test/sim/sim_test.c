@@ -1,8 +1,8 @@
 /* Runs the simulator: random schedules, a very large job, and the cost of the small path. */
 #include "sim.h"
 
+#include "am/send.h"
 #include "base/clock.h"
-#include "engine/send.h"
 #include "support/setting.h"
 
 #include <criterion/criterion.h>
@@ -51,7 +51,7 @@ Test(simulation, every_schedule_keeps_the_contract)
                                   PARCEL_ECLOSED};
     for (size_t i = 0; i < count_of(endings) && schedules >= 1000; i++)
         cr_expect_gt(world.call_outcomes[-endings[i]], 0, "no call ended with %d", endings[i]);
-    cr_assert(schedules < 1000 || world.rejoins > 0);
+    cr_assert(schedules < 1000 || (world.rejoins > 0 && world.done_at_once > 0));
     cr_assert(schedules < 1000 ||
               (world.acks_before_completions > 0 && world.allocations_failed > 0));
 }
@@ -68,7 +68,7 @@ static void count_parcel(parcel *p, void *arg)
 
 static void configure_plainly(struct sim_port *port)
 {
-    actions_set(&port->engine.actions, 0, count_parcel, NULL, false);
+    am_set_handler(&port->context, 0, count_parcel, NULL, false);
 }
 
 static void open_calm_world(size_t port_count)
@@ -87,15 +87,15 @@ static void open_calm_world(size_t port_count)
 
 static bool pass_barrier(struct sim_port *port)
 {
-    return collective_is_over(&port->engine, COLLECTIVE_BARRIER);
+    return collective_is_over(&port->context, COLLECTIVE_BARRIER);
 }
 
 static bool drain_and_close(struct sim_port *port)
 {
-    if (!collective_is_over(&port->engine, COLLECTIVE_CLOSE) ||
-        collective_say_goodbye(&port->engine) != GOODBYE_OVER)
+    if (!collective_is_over(&port->context, COLLECTIVE_CLOSE) ||
+        collective_say_goodbye(&port->context) != GOODBYE_OVER)
         return false;
-    REQUIRE(collective_end(&port->engine, COLLECTIVE_CLOSE, NULL) == 0, "the drain failed");
+    REQUIRE(collective_end(&port->context, COLLECTIVE_CLOSE, NULL) == 0, "the drain failed");
     world_close_port(port);
     return true;
 }
@@ -105,7 +105,7 @@ static uint64_t rounds_for(enum collective_kind kind, bool (*is_through)(struct 
 {
     uint64_t rounds = 0;
     for (size_t rank = 0; rank < world.port_count; rank++)
-        collective_begin(&world.ports[rank].engine, kind, NULL);
+        collective_begin(&world.ports[rank].context, kind, NULL);
     for (size_t waiting = 1; waiting > 0; rounds++, world.now++) {
         REQUIRE(rounds < 1000, "the collective does not end");
         waiting = 0;
@@ -126,9 +126,9 @@ Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
     int64_t bytes_before = allocations.bytes;
     open_calm_world(ports);
     for (size_t rank = 0; rank < ports; rank++) {
-        cr_assert_eq(post_body(&world.ports[rank].engine, (rank + 1) % ports, 0, "right", 5), 0);
-        cr_assert_eq(post_body(&world.ports[rank].engine, (rank + ports - 1) % ports, 0, "left", 4),
-                     0);
+        cr_assert_eq(post_body(&world.ports[rank].context, (rank + 1) % ports, 0, "right", 5), 0);
+        cr_assert_eq(
+            post_body(&world.ports[rank].context, (rank + ports - 1) % ports, 0, "left", 4), 0);
     }
     uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
     /* All of a port's heap is charged to its peers here, so this overstates their cost. */
@@ -153,7 +153,7 @@ static void exchange_small_parcels(int rounds)
     for (int round = 0; round < rounds; round++, world.now++)
         for (size_t rank = 0; rank < 2; rank++) {
             for (int i = 0; i < round % 50; i++)
-                REQUIRE(post_body(&world.ports[rank].engine, 1 - rank, 0, &world, 8 + (size_t)i) ==
+                REQUIRE(post_body(&world.ports[rank].context, 1 - rank, 0, &world, 8 + (size_t)i) ==
                             0,
                         "a send was refused");
             port_pass_all(&world.ports[rank]);
@@ -166,10 +166,10 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     struct counters after;
     open_calm_world(2);
     exchange_small_parcels(100);
-    engine_read_counters(&world.ports[0].engine, &before);
+    engine_read_counters(&world.ports[0].context, &before);
     uint64_t calls = allocations.calls;
     exchange_small_parcels(1000);
-    engine_read_counters(&world.ports[0].engine, &after);
+    engine_read_counters(&world.ports[0].context, &after);
     cr_assert_gt(handled, 50000);
     cr_assert_eq(allocations.calls, calls);
     cr_assert(after.of[REGISTRATIONS] == before.of[REGISTRATIONS] &&

@@ -3,8 +3,9 @@
  * A port with nothing to do sleeps as a thread would, so a lost wake-up shows as a deadlock. */
 #include "ledger.h"
 
-#include "base/clock.h"
-#include "engine/stream.h"
+#include "am/state.h"
+#include "reliable/credit.h"
+#include "reliable/state.h"
 
 #include <inttypes.h>
 
@@ -58,6 +59,7 @@ static void choose_weather(void)
     weather->read_failure = sometimes(25);
     weather->mr_failure = sometimes(200);
     weather->allocation_failure = sometimes(100);
+    weather->done_at_once = sometimes(1000);
     weather->stall = sometimes(10);
     weather->loss = below(10) == 0 ? 5 : 0;
     weather->death = below(8) == 0 ? 3 : 0;
@@ -95,14 +97,14 @@ static void on_event(const parcel_event *event, void *arg)
         return;
     REQUIRE(peers_may_be_lost(), "%s", event->error->text);
     REQUIRE(program->losses[other]++ == (event->peer != other), "a peer was lost twice");
-    tell_of_loss(other, port->engine.rank);
+    tell_of_loss(other, port->context.rank);
 }
 
 /* A pair rejoins once at most. */
 static void try_to_rejoin(struct sim_port *port)
 {
     struct sim_port *other = &world.ports[below(world.port_count)];
-    size_t rank = port->engine.rank;
+    size_t rank = port->context.rank;
     size_t other_rank = (size_t)(other - world.ports);
     if (other == port || !other->is_open || program_of(port)->losses[other_rank] != 1 ||
         program_of(other)->losses[rank] != 1 || ledger_id(port, other_rank) != other_rank)
@@ -115,7 +117,7 @@ static void try_to_rejoin(struct sim_port *port)
 
 static void configure(struct sim_port *port)
 {
-    struct options *options = &port->engine.options;
+    struct options *options = &port->context.options;
     options->lanes = below(2) ? 1 : 1 + below(3);
     options->channels = CHANNELS;
     options->batching = below(5) > 0;
@@ -126,7 +128,7 @@ static void configure(struct sim_port *port)
     options->pool_max = 4 * KIB << below(7);
     options->stall_timeout = 10 * SECOND;
     ledger_attach(port);
-    watchers_add(&port->engine.watchers, on_event, port);
+    watchers_add(&port->context.watchers, on_event, port);
     struct program *program = program_of(port);
     *program = (struct program){.sends_left = below(4) == 0 ? below(150) : below(30),
                                 .barriers_left = barrier_count};
@@ -137,16 +139,16 @@ static void configure(struct sim_port *port)
 /* Replies and the oversize parcels are outside the budgets. */
 static void check_memory(struct sim_port *port)
 {
-    const struct options *options = &port->engine.options;
+    const struct options *options = &port->context.options;
     uint64_t held = 0;
     uint64_t backlog = 0;
-    for (unsigned lane = 0; lane < port->engine.lane_count; lane++) {
-        const struct lane *its = &port->engine.lanes[lane];
-        held += its->receive_budget.used;
-        backlog +=
-            its->send_budgets[ACCOUNT_ORDINARY].used + its->send_budgets[ACCOUNT_OVERDRAFT].used;
-        list_each (node, &its->streams)
-            held += container_of(node, struct stream, in_lane)->credit.held;
+    for (unsigned lane = 0; lane < port->context.lane_count; lane++) {
+        const struct lane *its = &port->context.lanes[lane];
+        held += its->am->receive_budget.used;
+        backlog += its->reliable->send_budgets[ACCOUNT_ORDINARY].used +
+                   its->reliable->send_budgets[ACCOUNT_OVERDRAFT].used;
+        list_each (node, &its->reliable->streams)
+            held += container_of(node, struct reliable_stream, in_lane)->credit.held;
     }
     REQUIRE(held <= options->receive_budget + (uint64_t)world.port_count * CHANNELS *
                                                   peers_may_be_lost() * CREDIT_MEMORY_FACTOR *
@@ -190,17 +192,17 @@ static void begin_something(struct sim_port *port, struct program *program)
     } else if (below(2)) {
         program->marks = ledger_marks(port);
         program->flushed = below(2) ? PARCEL_ALL_PEERS : below(world.port_count);
-        flush_begin(&program->flush, &port->engine,
+        flush_begin(&program->flush, &port->context,
                     program->flushed == PARCEL_ALL_PEERS ? PARCEL_ALL_PEERS
                                                          : ledger_id(port, program->flushed));
         program->stage = FLUSHING;
     } else if (program->barriers_left > 0) {
         program->barriers_left--;
         program->barriers_entered++;
-        collective_begin(&port->engine, COLLECTIVE_BARRIER, NULL);
+        collective_begin(&port->context, COLLECTIVE_BARRIER, NULL);
         program->stage = IN_BARRIER;
     } else if (program->sends_left == 0) {
-        collective_begin(&port->engine, COLLECTIVE_CLOSE, NULL);
+        collective_begin(&port->context, COLLECTIVE_CLOSE, NULL);
         program->stage = DRAINING;
     }
 }
@@ -221,7 +223,7 @@ static void end_collective(struct sim_port *port, struct program *program,
                            enum collective_kind kind)
 {
     parcel_error error;
-    int status = collective_end(&port->engine, kind, &error);
+    int status = collective_end(&port->context, kind, &error);
     check_ending(status, &error);
     for (size_t other = 0; status == 0 && kind == COLLECTIVE_BARRIER && other < world.port_count;
          other++)
@@ -247,11 +249,11 @@ static bool run_program(struct sim_port *port, struct program *program)
             return false;
         end_flush(port, program);
     } else if (program->stage != LEAVING) {
-        if (!collective_is_over(&port->engine, kind))
+        if (!collective_is_over(&port->context, kind))
             return false;
         end_collective(port, program, kind);
     } else {
-        enum goodbye goodbye = collective_say_goodbye(&port->engine);
+        enum goodbye goodbye = collective_say_goodbye(&port->context);
         if (goodbye == GOODBYE_COURTEOUS)
             program->leaves_by = min_u64(program->leaves_by, world.now + 200 * MILLISECOND);
         if (goodbye != GOODBYE_OVER && world.now < program->leaves_by)
@@ -268,10 +270,10 @@ static void learn_of_losses(struct sim_port *port, struct program *program)
             continue;
         program->learns_loss_at[peer] = NEVER;
         struct peer *lost = NULL;
-        if (peers_hold(&port->engine, ledger_id(port, peer), &lost, NULL) < 0)
+        if (peers_hold(port->context.peers, ledger_id(port, peer), &lost, NULL) < 0)
             continue;
-        peer_fail(&port->engine, lost, "the simulator says so");
-        peer_drop(&port->engine, lost);
+        peer_fail(lost, "the simulator says so");
+        peer_drop(lost);
     }
 }
 
@@ -287,8 +289,8 @@ static void take_turn(struct sim_port *port)
     if (chance(30))
         ledger_cancel(port);
     if (world.port_count > 1 && chance(world.weather.loss))
-        tell_of_loss(port->engine.rank,
-                     (port->engine.rank + 1) % world.port_count); /* a false alarm */
+        tell_of_loss(port->context.rank,
+                     (port->context.rank + 1) % world.port_count); /* a false alarm */
     if (peers_may_be_lost())
         try_to_rejoin(port);
     if (chance(world.weather.stall))

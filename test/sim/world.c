@@ -10,13 +10,13 @@
 struct world world;
 static int64_t blocks_before;
 
-static uint64_t host_now(struct engine_host *host)
+static uint64_t host_now(struct host *host)
 {
     (void)host;
     return world.now;
 }
 
-static void host_wake(struct engine_host *host)
+static void host_wake(struct host *host)
 {
     container_of(host, struct sim_port, host)->is_asleep = false;
 }
@@ -26,16 +26,16 @@ static void open_port(size_t rank, void (*configure)(struct sim_port *port))
     struct sim_port *port = &world.ports[rank];
     struct link *links[count_of(port->links)];
     parcel_error error;
-    port->host = (struct engine_host){.now = host_now, .wake = host_wake};
-    engine_init(&port->engine, &port->host);
+    port->host = (struct host){.now = host_now, .wake = host_wake};
+    REQUIRE(engine_init(&port->context, &port->host), "no memory");
     configure(port);
-    for (unsigned lane = 0; lane < port->engine.options.lanes; lane++) {
+    for (unsigned lane = 0; lane < port->context.options.lanes; lane++) {
         port->links[lane] = sim_link_open(rank, lane);
         links[lane] = sim_link_base(port->links[lane]);
     }
     struct engine_setup setup = {rank, world.port_count, below(UINT64_MAX), false};
-    REQUIRE(engine_open(&port->engine, &setup, &error) == 0 &&
-                engine_add_fabric(&port->engine, links, "simulated", &error) == 0,
+    REQUIRE(engine_open(&port->context, &setup, &error) == 0 &&
+                engine_add_fabric(&port->context, links, "simulated", &error) == 0,
             "%s", error.text);
     port->is_open = true;
 }
@@ -50,34 +50,31 @@ void world_open(uint64_t seed, size_t port_count, void (*configure)(struct sim_p
     world.ports = sim_allocate(port_count * sizeof *world.ports);
     for (size_t rank = 0; rank < port_count; rank++)
         open_port(rank, configure);
-    struct {
-        unsigned char *bytes;
-        size_t size;
-    } *records = sim_allocate(port_count * sizeof *records);
+    struct bytes *records = sim_allocate(port_count * sizeof *records);
     for (size_t rank = 0; rank < port_count; rank++)
-        records[rank].bytes = engine_write_address(&world.ports[rank].engine, &records[rank].size);
+        REQUIRE(engine_write_address(&world.ports[rank].context, &records[rank]), "no memory");
     for (size_t rank = 0; rank < port_count; rank++)
         for (size_t other = 0; other < port_count; other++)
-            REQUIRE(peers_introduce(&world.ports[rank].engine, other, records[other].bytes,
+            REQUIRE(peers_introduce(world.ports[rank].context.peers, other, records[other].data,
                                     records[other].size, &error) == 0,
                     "%s", error.text);
     for (size_t rank = 0; rank < port_count; rank++)
-        free(records[rank].bytes);
+        bytes_clear(&records[rank]);
     free(records);
 }
 
 void world_close_port(struct sim_port *port)
 {
-    struct pool *pool = port->engine.pool;
+    struct pool *pool = port->context.pool;
     struct counters counters;
     uint64_t open;
     uint64_t used;
-    engine_read_counters(&port->engine, &counters);
+    engine_read_counters(&port->context, &counters);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         world.totals.of[counter] += counters.of[counter];
     port->is_open = false;
     pool_hold(pool);
-    engine_destroy(&port->engine);
+    engine_destroy(&port->context);
     pool_usage(pool, &open, &used);
     REQUIRE(used == 0 || pool->owners > 1, "%" PRIu64 " bytes of the pool have leaked", used);
     pool_drop(pool);
@@ -92,11 +89,11 @@ void world_close(void)
 
 bool port_pass(struct sim_port *port, unsigned lane_index)
 {
-    struct lane *lane = &port->engine.lanes[lane_index];
+    struct lane *lane = &port->context.lanes[lane_index];
     bool was_inside = inside_callback; /* a pass within a callback stands for another thread's */
     inside_callback = false;
     lane_lock(lane);
-    bool got_on = lane_progress(lane);
+    bool got_on = pass_run(lane);
     lane_unlock(lane);
     inside_callback = was_inside;
     return got_on;
@@ -105,7 +102,7 @@ bool port_pass(struct sim_port *port, unsigned lane_index)
 bool port_pass_all(struct sim_port *port)
 {
     bool got_on = false;
-    for (unsigned lane = 0; lane < port->engine.lane_count; lane++)
+    for (unsigned lane = 0; lane < port->context.lane_count; lane++)
         got_on |= port_pass(port, lane);
     return got_on;
 }
@@ -114,13 +111,10 @@ void port_try_to_sleep(struct sim_port *port)
 {
     struct rest rest = {.until = NEVER};
     port->is_asleep = true;
-    for (struct lane *lane = port->engine.lanes;
-         lane < port->engine.lanes + port->engine.lane_count; lane++) {
-        lane_lock(lane);
+    for (struct lane *lane = port->context.lanes;
+         lane < port->context.lanes + port->context.lane_count; lane++)
         if (!lane_arm(lane, &rest))
             port->is_asleep = false;
-        biased_lock_release(&lane->lock);
-    }
     port->wakes_at = rest.needs_naps
                          ? min_u64(rest.until, world.now + 20 * MICROSECOND + world.now / 64)
                          : rest.until;
@@ -131,7 +125,7 @@ uint64_t port_due(const struct sim_port *port)
     if (!port->is_open)
         return NEVER;
     uint64_t due = port->is_asleep ? port->wakes_at : world.now;
-    for (unsigned lane = 0; lane < port->engine.lane_count; lane++)
+    for (unsigned lane = 0; lane < port->context.lane_count; lane++)
         due = min_u64(due, sim_link_due(port->links[lane]));
     return max_u64(due, port->stalled_until);
 }

@@ -1,5 +1,7 @@
 /* The local link's rings, with both ends in one process; and its choice between copy and read. */
-#include "local/state.h"
+#include "local/connections.h"
+#include "local/local.h"
+#include "local/rings.h"
 #include "pattern.h"
 
 #include <criterion/criterion.h>
@@ -29,8 +31,16 @@ TestSuite(ring, .init = open_links, .fini = close_links);
 
 static int put(int to, size_t size, uint64_t seed)
 {
-    pattern_fill(bytes, size, seed);
-    return local_inject(links[0], addresses[to], bytes, size);
+    unsigned char *packet = bytes;
+    bool is_in_place = size <= links[0]->traits.inject_size && seed % 2 == 0;
+    if (is_in_place && local_reserve(links[0], addresses[to], size, &packet) < 0)
+        return PARCEL_EAGAIN;
+    pattern_fill(packet, size, seed);
+    if (is_in_place)
+        return local_commit(links[0], addresses[to], size);
+    int status =
+        local_send(links[0], addresses[to], &(struct link_piece){bytes, size, NULL}, 1, NULL);
+    return status == LINK_DONE ? 0 : status;
 }
 
 static void expect_packet(int at, size_t size, uint64_t seed)

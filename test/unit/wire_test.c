@@ -199,7 +199,7 @@ Test(wire, large_pieces_stay_behind_and_small_ones_ride)
 
 Test(wire, header_has_the_documented_bytes)
 {
-    static const unsigned char bytes[24 + 16] = {1, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
+    static const unsigned char bytes[24 + 16] = {2, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
                                                  0, 0,           0, 0, 8, 0, 0, 9, 0, 0, 1, 0};
     struct wire_packet packet;
     cr_assert_null(wire_parse_packet(bytes, sizeof bytes, &packet));
@@ -211,27 +211,49 @@ Test(wire, header_has_the_documented_bytes)
     cr_assert_not_null(wire_parse_packet(bytes, 23, &packet));
 }
 
-Test(wire, records_of_another_version_or_provider_are_refused_by_name)
-{
-    const struct wire_address ours = {
-        WIRE_ADDRESS_MAGIC, WIRE_VERSION, 2, 8, 16, 4096, MIB, 42, 0, "shm"};
-    const struct wire_name names[4] = {{(const unsigned char *)"one", 3},
-                                       {(const unsigned char *)"other", 5}};
-    unsigned char bytes[256];
-    struct wire_address theirs = ours;
-    parcel_error error;
-    size_t size = wire_write_address(bytes, &ours, names);
-    cr_assert_eq(wire_parse_address(bytes, size, &ours, &theirs, &error), 0);
-    cr_assert_arr_eq(wire_address_name(bytes + sizeof ours, 1).bytes, "other", 5);
-    for (size_t shorter = 0; shorter < size; shorter++)
-        cr_assert_eq(wire_parse_address(bytes, shorter, &ours, &theirs, &error), PARCEL_EJOB);
+static const struct wire_address ours = {WIRE_ADDRESS_MAGIC, WIRE_VERSION,   2, 8, 16, 4096,
+                                         .max_parcel = MIB,  .fabric = "shm"};
 
-    theirs = ours;
-    theirs.version = 2;
-    wire_parse_address(bytes, wire_write_address(bytes, &theirs, names), &ours, &theirs, &error);
-    cr_assert_str_eq(error.text, "speaks wire version 2, but this port speaks version 1");
+/* With a field of a later release before the names. */
+static struct bytes record_of(struct wire_address fixed)
+{
+    const struct wire_name names[] = {{(const unsigned char *)"one", 3},
+                                      {(const unsigned char *)"other", 5}};
+    struct bytes record = {0};
+    cr_assert(bytes_append(&record, &fixed, sizeof fixed) &&
+              wire_append_field(&record, (enum wire_field)999, "later", 5) &&
+              wire_append_names(&record, WIRE_FIELD_FABRIC_NAMES, names, 2));
+    return record;
+}
+
+Test(wire, address_records_skip_unknown_fields_and_must_be_whole)
+{
+    struct wire_address theirs;
+    struct bytes record = record_of(ours);
+    cr_assert_eq(wire_parse_address(record.data, record.size, &ours, &theirs, NULL), 0);
+    struct wire_name names = wire_address_field(record.data, record.size, WIRE_FIELD_FABRIC_NAMES);
+    cr_assert_arr_eq(wire_address_name(names.bytes, 1).bytes, "other", 5);
+    cr_assert_eq(wire_address_field(record.data, record.size, WIRE_FIELD_RANK).size, 0);
+    for (size_t shorter = 0; shorter < record.size; shorter++)
+        cr_assert_eq(wire_parse_address(record.data, shorter, &ours, &theirs, NULL), PARCEL_EJOB);
+    bytes_clear(&record);
+}
+
+static void expect_refusal(struct wire_address theirs, const char *words)
+{
+    parcel_error error;
+    struct bytes record = record_of(theirs);
+    cr_assert_eq(wire_parse_address(record.data, record.size, &ours, &theirs, &error), PARCEL_EJOB);
+    cr_assert_str_eq(error.text, words);
+    bytes_clear(&record);
+}
+
+Test(wire, address_records_of_another_version_or_provider_are_refused_by_name)
+{
+    struct wire_address theirs = ours;
+    theirs.version = 1;
+    expect_refusal(theirs, "speaks wire version 1 (libparcel 0.1), but this port speaks version 2");
     theirs = ours;
     theirs.fabric[0] = 'o';
-    wire_parse_address(bytes, wire_write_address(bytes, &theirs, names), &ours, &theirs, &error);
-    cr_assert_str_eq(error.text, "uses provider ohm, but this port uses shm");
+    expect_refusal(theirs, "uses provider ohm, but this port uses shm");
 }

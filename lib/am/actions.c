@@ -1,0 +1,60 @@
+/* Adds and removes handlers. */
+#include "am/actions.h"
+
+#include "base/hash.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+parcel_action parcel_action_named(const char *name)
+{
+    uint64_t hash = hash_bytes(name, strlen(name));
+    return (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
+}
+
+static int add(struct action_entry *_Atomic *bucket, parcel_action id, struct action wanted)
+{
+    struct action_entry *entry = *bucket;
+    while (entry && entry->version % 2 == 1)
+        entry = entry->next;
+    if (!entry) {
+        if ((entry = calloc(1, sizeof *entry)) == NULL)
+            return PARCEL_ENOMEM;
+        entry->next = *bucket;
+        *bucket = entry;
+    }
+    entry->id = id;
+    entry->handler = wanted.handler;
+    entry->arg = wanted.arg;
+    entry->two_phase = wanted.two_phase;
+    entry->version++;
+    return 0;
+}
+
+int actions_set(struct actions *actions, parcel_action id, parcel_handler *handler, void *arg,
+                bool two_phase)
+{
+    struct action present;
+    int status = 0;
+    lock_acquire(&actions->lock);
+    bool is_present = actions_find(actions, id, &present);
+    if (is_present && handler)
+        status = PARCEL_EEXIST;
+    else if (is_present)
+        ((struct action_entry *)without_const(present.entry))->version++;
+    else if (handler)
+        status = add(&actions->buckets[id % ACTION_BUCKETS], id,
+                     (struct action){.handler = handler, .arg = arg, .two_phase = two_phase});
+    lock_release(&actions->lock);
+    return status;
+}
+
+void actions_destroy(struct actions *actions)
+{
+    for (int bucket = 0; bucket < ACTION_BUCKETS; bucket++)
+        for (struct action_entry *next = actions->buckets[bucket]; next;) {
+            struct action_entry *entry = next;
+            next = entry->next;
+            free(entry);
+        }
+}

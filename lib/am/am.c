@@ -1,0 +1,128 @@
+/* Makes, frees and describes this layer's state, and takes in what receivers say of our parcels. */
+#include "am/am.h"
+
+#include "am/calls.h"
+#include "am/handle.h"
+#include "am/state.h"
+#include "reliable/events.h"
+#include "transfer/sender.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+bool am_open(struct context *context)
+{
+    context->am = calloc(1, sizeof *context->am);
+    return context->am != NULL;
+}
+
+void am_close(struct context *context)
+{
+    if (context->am)
+        actions_destroy(&context->am->actions);
+    free(context->am);
+}
+
+bool am_open_lane(struct lane *lane)
+{
+    const struct options *options = &lane->context->options;
+    struct am_lane *mine = lane->am = lane_allocate_part(sizeof *mine);
+    if (!mine)
+        return false;
+    *mine = (struct am_lane){.receive_budget = {options->receive_budget / 2 / options->lanes, 0,
+                                                &lane->context->am->oversize_taken}};
+    list_init(&mine->want_memory);
+    list_init(&mine->kept);
+    return true;
+}
+
+void am_close_lane(struct lane *lane)
+{
+    if (!lane->am)
+        return;
+    handles_orphan(lane);
+    ids_destroy(&lane->am->calls);
+    free(lane->am);
+}
+
+bool am_open_stream(struct stream *stream)
+{
+    struct am_stream *mine = stream->am = malloc(sizeof *mine);
+    if (!mine)
+        return false;
+    *mine = (struct am_stream){.stream = stream, .actions = &stream->lane->context->am->actions};
+    struct list *lists[] = {&mine->queue, &mine->waiting, &mine->in_lane, &mine->calls};
+    for (size_t i = 0; i < count_of(lists); i++)
+        list_init(lists[i]);
+    return true;
+}
+
+void am_close_stream(struct stream *stream)
+{
+    free(stream->am);
+}
+
+int am_set_handler(struct context *context, parcel_action id, parcel_handler *handler, void *arg,
+                   bool two_phase)
+{
+    return actions_set(&context->am->actions, id, handler, arg, two_phase);
+}
+
+static bool take_unhandled(struct stream *stream, uint64_t send, parcel_action action,
+                           uint64_t call)
+{
+    bool is_reported = false;
+    calls_refused(stream, call, PARCEL_ENOACTION);
+    if (send && !sender_take_ack(stream, send, PARCEL_ENOACTION, &is_reported))
+        return false;
+    stream->am->unhandled++;
+    if (!is_reported && !call) {
+        stream->am->unhandled_action = action;
+        stream->am->has_unreported = true;
+        events_raise(stream, PARCEL_EVENT_NO_ACTION, action);
+    }
+    return true;
+}
+
+bool am_take_control(struct stream *stream, const struct wire_control *control)
+{
+    if (control->kind == WIRE_CONTROL_ACK)
+        return sender_take_ack(stream, control->a, 0, &(bool){false});
+    if (control->kind == WIRE_CONTROL_NO_ACTION)
+        return take_unhandled(stream, control->a, (parcel_action)control->b, control->c);
+    calls_refused(stream, control->c, PARCEL_ENOREPLY);
+    return true;
+}
+
+struct am_totals am_totals_of(const struct stream *stream)
+{
+    return (struct am_totals){stream->am->handled, stream->am->returned, stream->am->unhandled};
+}
+
+bool am_has_unreported(const struct stream *stream)
+{
+    return stream->am->has_unreported;
+}
+
+void am_take_unreported(struct stream *stream, parcel_error *error)
+{
+    peer_explain_no_action(stream->peer->id, stream->am->unhandled_action, error);
+    stream->am->has_unreported = false;
+}
+
+size_t am_kept_count(const struct lane *lane)
+{
+    return list_length(&lane->am->kept);
+}
+
+void am_describe_waits(const struct stream *stream, FILE *out)
+{
+    fprintf(out, "%s%s", list_linked(&stream->am->in_lane) ? " [waits for receive_budget]" : "",
+            stream->am->running ? " [in a handler]" : "");
+}
+
+void am_describe(const struct stream *stream, FILE *out)
+{
+    fprintf(out, "      %" PRIu64 " parcels handled, %zu parcels waiting\n", stream->am->handled,
+            list_length(&stream->am->queue));
+}

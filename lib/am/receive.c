@@ -1,0 +1,370 @@
+/* The state machine for one received parcel, and the memory that goes with it. */
+#include "am/receive.h"
+
+#include "am/answers.h"
+#include "reliable/credit.h"
+#include "reliable/stream.h"
+#include "transfer/reader.h"
+
+/* A fetch made for a receive; its ranges follow. */
+struct receive_fetch {
+    struct fetch fetch;
+    struct receive *receive;
+    enum receive_state then;
+};
+
+/* ---- The receive budget ---- */
+
+static bool reserve_budget(struct stream *stream, size_t size, struct reservation *reservation)
+{
+    struct am_stream *am = stream->am;
+    struct lane *lane = stream->lane;
+    struct budget *budget = &lane->am->receive_budget;
+    if (size == 0)
+        return true;
+    if (am->read_ahead >= stream->link->traits.read_ahead)
+        return false; /* a delivery will bring us back */
+    if (stream->kind == STREAM_REPLIES) {
+        *reservation = (struct reservation){
+            .size = size}; /* the caller asked for it, so it waits for no budget */
+    } else if (!budget_reserve(budget, &am->quota, budget_check(budget, &am->quota, size, SIZE_MAX),
+                               size, reservation)) {
+        lane_count(lane, STALLS_MEMORY, !list_linked(&am->in_lane));
+        list_append_once(&lane->am->want_memory, &am->in_lane);
+        return false;
+    }
+    am->read_ahead += size;
+    lane_count(lane, HELD_BYTES, size);
+    return true;
+}
+
+void receives_offer_memory(struct lane *lane)
+{
+    while (!list_empty(&lane->am->want_memory))
+        stream_schedule_receive(
+            container_of(list_pop(&lane->am->want_memory), struct am_stream, in_lane)->stream);
+}
+
+static void release_budget(struct stream *stream, struct reservation *reservation)
+{
+    struct lane *lane = stream->lane;
+    bool was_oversize = reservation->oversize;
+    if (reservation->size == 0)
+        return;
+    lane_discount(lane, HELD_BYTES, reservation->size);
+    if (stream->kind == STREAM_REPLIES) {
+        reservation->size = 0;
+        return;
+    }
+    budget_release(&lane->am->receive_budget, &stream->am->quota, reservation);
+    if (was_oversize)
+        lanes_defer(lane->context, DEFERRED_OFFER_MEMORY);
+    else
+        receives_offer_memory(lane);
+}
+
+/* ---- Memory ---- */
+
+/* The block counts against the sender's credit for as long as the receive is attached. */
+static void *take_on_credit(struct receive *receive, size_t size)
+{
+    void *block = stream_take_memory(receive->parcel.stream, size);
+    if (block) {
+        receive->credit_held += pool_block_size(size);
+        credit_hold(receive->parcel.stream, pool_block_size(size));
+    }
+    return block;
+}
+
+static struct receive *allocate(struct stream *stream, parcel_action action, const void *bytes,
+                                size_t size)
+{
+    struct receive *receive = stream_take_memory(stream, sizeof *receive);
+    if (!receive)
+        return NULL;
+    *receive = (struct receive){
+        .parcel = {.source = stream->peer->id,
+                   .action = action,
+                   .channel = stream->channel,
+                   .stream = stream,
+                   .is_receive = true},
+        .lane = stream->lane,
+        .pool = stream->lane->context->pool,
+        .bytes = bytes,
+        .size = size,
+        .credit_held = pool_block_size(sizeof *receive),
+        .holds = 1,
+    };
+    list_init(&receive->in_order);
+    list_init(&receive->in_waiting);
+    credit_hold(stream, receive->credit_held);
+    stream_hold(stream);
+    return receive;
+}
+
+static size_t payload_size(const struct receive *receive)
+{
+    return receive->remainder.body + (receive->two_phase ? 0 : receive->remainder.chunks);
+}
+
+static size_t receive_cost(const struct receive *receive)
+{
+    return (receive->spill.size ? pool_block_size(receive->spill.size) : 0) +
+           (payload_size(receive) ? pool_block_size(payload_size(receive)) : 0);
+}
+
+void receive_answer(struct receive *receive)
+{
+    struct stream *stream = receive->parcel.stream;
+    if (!receive->owes_ack)
+        return;
+    receive->owes_ack = false;
+    answers_ack(stream, receive->tags.send);
+}
+
+void receive_detach(struct receive *receive)
+{
+    struct stream *stream = receive->parcel.stream;
+    if (!stream)
+        return;
+    receive_answer(receive);
+    answers_end_call(&receive->parcel);
+    release_budget(stream, &receive->reservation);
+    credit_let_go(stream, receive->credit_held);
+    receive->parcel.stream = NULL;
+    stream_drop(stream);
+}
+
+void receive_drop(struct receive *receive)
+{
+    if (atomic_fetch_sub(&receive->holds, 1) > 1)
+        return;
+    receive_detach(receive);
+    struct lane *lane = receive->lane;
+    struct pool *pool = receive->pool;
+    void *blocks[] = {receive->own_bytes, receive->payload, receive->parcel.chunks, receive};
+    for (size_t i = 0; i < count_of(blocks); i++) {
+        if (lane)
+            cache_give(lane_cache(lane), blocks[i]);
+        else
+            pool_give(pool, blocks[i]);
+    }
+    if (!lane)
+        pool_drop(pool);
+}
+
+/* ---- What the handler will see ---- */
+
+/* Points the body and chunks at their bytes: in the iov list, or one after another in the payload.
+ * If `ranges` is not NULL, it gets what must be read. Returns how many there are. */
+static size_t locate_pieces(struct receive *receive, struct range *ranges)
+{
+    struct parcel *p = &receive->parcel;
+    struct wire_iov_list iov_list = receive_iov_list(receive);
+    unsigned char *next = receive->payload;
+    size_t range_count = 0;
+    if (!receive->has_iov_list) {
+        p->body = receive->bytes;
+        p->body_size = receive->size;
+        return 0;
+    }
+    for (size_t piece = 0; piece <= p->chunk_count; piece++) {
+        struct wire_iov iov = wire_iov_at(&iov_list, piece);
+        parcel_chunk bytes = {.size = wire_iov_size(iov)};
+        bool is_wanted = piece == 0 || !receive->two_phase;
+        if (is_wanted && wire_iov_is_eager(iov)) {
+            bytes.data = without_const(iov_list.bytes + iov.address);
+        } else if (is_wanted) {
+            bytes.data = next;
+            if (ranges)
+                ranges[range_count++] = (struct range){next, iov};
+            next += round_up(bytes.size, WIRE_ALIGNMENT);
+        }
+        if (piece > 0) {
+            p->chunks[piece - 1] = bytes;
+        } else {
+            p->body = bytes.data;
+            p->body_size = bytes.size;
+        }
+    }
+    return range_count;
+}
+
+static bool copy_bytes(struct receive *receive)
+{
+    receive->own_bytes = take_on_credit(receive, receive->size);
+    if (receive->own_bytes)
+        receive->bytes = memcpy(receive->own_bytes, receive->bytes, receive->size);
+    return receive->own_bytes != NULL;
+}
+
+bool receive_own_bytes(struct receive *receive)
+{
+    if (receive->own_bytes)
+        return true;
+    if (!copy_bytes(receive))
+        return false;
+    locate_pieces(receive, NULL);
+    return true;
+}
+
+struct receive *receive_copy_of(const struct parcel *p)
+{
+    struct receive *receive = allocate(p->stream, p->action, p->body, p->body_size);
+    if (receive && !receive_own_bytes(receive)) {
+        receive_drop(receive);
+        return NULL;
+    }
+    if (receive)
+        receive->state = RECEIVE_DELIVERED;
+    return receive;
+}
+
+/* ---- Transitions ---- */
+
+static void resume(struct receive *receive)
+{
+    struct stream *stream = receive->parcel.stream;
+    if (receive->state != RECEIVE_READY)
+        list_prepend(&stream->am->waiting, &receive->in_waiting);
+    stream_schedule_receive(stream);
+}
+
+static void fetch_ended(struct fetch *fetch, int status)
+{
+    struct receive_fetch *mine = container_of(fetch, struct receive_fetch, fetch);
+    struct receive *receive = mine->receive;
+    struct stream *stream = receive->parcel.stream;
+    if (status == 0) {
+        receive->state = (uint8_t)mine->then;
+        resume(receive);
+    }
+    stream_give_memory(stream, mine);
+    receive_drop(receive);
+}
+
+static struct receive_fetch *fetch_create(struct receive *receive, size_t most_ranges,
+                                          enum receive_state then)
+{
+    struct receive_fetch *mine = stream_take_memory(
+        receive->parcel.stream, sizeof *mine + most_ranges * sizeof(struct range));
+    if (mine)
+        *mine = (struct receive_fetch){
+            {.ranges = (void *)(mine + 1), .ended = fetch_ended}, receive, then};
+    return mine;
+}
+
+static enum receive_result start_reading(struct receive_fetch *mine)
+{
+    mine->receive->state = RECEIVE_READING;
+    mine->receive->holds++;
+    reader_fetch(mine->receive->parcel.stream, &mine->fetch, FETCH_BLOCKING);
+    return RECEIVE_OK;
+}
+
+static enum receive_result read_iov_list(struct receive *receive)
+{
+    if (!receive->own_bytes)
+        receive->own_bytes = stream_take_memory(receive->parcel.stream, receive->spill.size);
+    struct receive_fetch *mine =
+        receive->own_bytes ? fetch_create(receive, 1, RECEIVE_WANTS_PAYLOAD) : NULL;
+    if (!mine)
+        return RECEIVE_SHORT;
+    receive->bytes = receive->own_bytes;
+    receive->size = receive->spill.size;
+    mine->fetch.ranges[mine->fetch.range_count++] =
+        (struct range){receive->own_bytes, receive->spill};
+    return start_reading(mine);
+}
+
+static bool check_iov_list(struct receive *receive)
+{
+    struct stream *stream = receive->parcel.stream;
+    struct wire_iov_list iov_list = receive_iov_list(receive);
+    struct wire_remainder found;
+    const char *flaw =
+        wire_check_iov_list(&iov_list, stream->lane->context->options.max_parcel, &found);
+    if (!flaw && receive->spill.size &&
+        (found.body != receive->remainder.body || found.chunks != receive->remainder.chunks))
+        flaw = "an iov list that contradicts its record";
+    if (flaw)
+        stream_reject(stream, flaw);
+    receive->remainder = found;
+    return !flaw;
+}
+
+static enum receive_result read_payload(struct receive *receive)
+{
+    struct parcel *p = &receive->parcel;
+    if (receive->spill.size && !check_iov_list(receive))
+        return RECEIVE_MALFORMED;
+    if (p->chunk_count > 0 && !p->chunks &&
+        !(p->chunks = take_on_credit(receive, p->chunk_count * sizeof *p->chunks)))
+        return RECEIVE_SHORT;
+    if (payload_size(receive) == 0) {
+        locate_pieces(receive, NULL);
+        receive->state = RECEIVE_READY;
+        return RECEIVE_OK;
+    }
+    if (!receive->payload)
+        receive->payload = stream_take_memory(p->stream, payload_size(receive));
+    size_t most_ranges = 1 + (receive->two_phase ? 0 : p->chunk_count);
+    struct receive_fetch *mine =
+        receive->payload ? fetch_create(receive, most_ranges, RECEIVE_READY) : NULL;
+    if (!mine)
+        return RECEIVE_SHORT;
+    mine->fetch.range_count = locate_pieces(receive, mine->fetch.ranges);
+    return start_reading(mine);
+}
+
+enum receive_result receive_advance(struct receive *receive)
+{
+    if (receive->state == RECEIVE_WANTS_MEMORY) {
+        if (!reserve_budget(receive->parcel.stream, receive_cost(receive), &receive->reservation))
+            return RECEIVE_OVER_BUDGET;
+        receive->state = receive->spill.size ? RECEIVE_WANTS_IOV_LIST : RECEIVE_WANTS_PAYLOAD;
+    }
+    return receive->state == RECEIVE_WANTS_IOV_LIST ? read_iov_list(receive)
+                                                    : read_payload(receive);
+}
+
+static enum receive_result take_in(struct receive *receive, const struct wire_record *record,
+                                   bool is_next)
+{
+    struct stream *stream = receive->parcel.stream;
+    receive->tags = record->tags;
+    receive->has_iov_list = record->flags & WIRE_IOV_LIST;
+    receive->parcel.chunk_count = record->contents.chunk_count;
+    receive->spill = record->spill.iov_list;
+    receive->remainder = record->spill.remainder;
+    if (receive->has_iov_list && !receive->spill.size && !check_iov_list(receive))
+        return RECEIVE_MALFORMED;
+    if (receive->spill.size || receive->remainder.body || receive->remainder.chunks)
+        reader_set_validity(stream, record->contents.validity);
+
+    struct action action;
+    bool is_wanted = answers_find_action(stream, record->action, record->tags.call, &action);
+    receive->two_phase = is_wanted && action.two_phase;
+    bool is_ready = receive_cost(receive) == 0 && (is_wanted || receive->parcel.chunk_count == 0);
+    if (!receive->spill.size && !(is_ready && is_next) && !copy_bytes(receive))
+        return RECEIVE_SHORT;
+    return is_ready ? read_payload(receive) : RECEIVE_OK;
+}
+
+enum receive_result receive_create(struct stream *stream, const struct wire_record *record,
+                                   bool is_next, struct receive **created)
+{
+    struct receive *receive = allocate(stream, record->action, record->bytes, record->size);
+    if (!receive)
+        return RECEIVE_SHORT;
+    enum receive_result result = take_in(receive, record, is_next);
+    if (result == RECEIVE_OK && !answers_reserve(&receive->parcel, record->tags))
+        result = RECEIVE_SHORT;
+    if (result != RECEIVE_OK) {
+        receive_drop(receive);
+        return result;
+    }
+    receive->owes_ack = true;
+    *created = receive;
+    return RECEIVE_OK;
+}

@@ -1,0 +1,72 @@
+/* A received parcel that needs a life of its own: it has chunks, has to wait, or has been kept.
+ *
+ *   WANTS_MEMORY --> WANTS_IOV_LIST --> READING --+
+ *        |                                        |      (a spilled iov list is read first)
+ *        +---------> WANTS_PAYLOAD <--------------+
+ *                         |
+ *                         +--> READING --> READY --> DELIVERED
+ *
+ * One that left nothing at the sender, or only chunks for its handler to fetch, starts at READY. */
+#pragma once
+
+#include "am/state.h"
+
+enum receive_state {
+    RECEIVE_WANTS_MEMORY,
+    RECEIVE_WANTS_IOV_LIST,
+    RECEIVE_WANTS_PAYLOAD,
+    RECEIVE_READING,
+    RECEIVE_READY,
+    RECEIVE_DELIVERED,
+};
+
+struct receive {
+    struct parcel parcel;
+    struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
+    struct list in_waiting; /* while it wants something */
+    struct lane *lane;      /* NULL once the port has closed */
+    struct pool *pool;
+
+    const unsigned char *bytes; /* the iov list, or else the body */
+    size_t size;
+    void *own_bytes; /* the block that holds them, unless they are still in their packet */
+    void *payload;   /* the block for what was read */
+    struct wire_iov spill;
+    struct wire_remainder remainder;
+    struct wire_tags tags;
+    struct reservation reservation;
+    size_t credit_held;
+
+    atomic_uint holds; /* by dispatch.c until its handler returns, and by each handle */
+    unsigned handles;
+    uint8_t state;
+    bool has_iov_list, two_phase;
+    bool owes_ack; /* one has been reserved */
+    bool fetched;
+};
+
+enum receive_result { RECEIVE_OK, RECEIVE_OVER_BUDGET, RECEIVE_SHORT, RECEIVE_MALFORMED };
+
+/* `is_next` says that nothing is ahead of it: if it is then READY at once, it borrows the packet's
+ * bytes, and must be delivered before the packet goes. A flaw fails the peer. */
+enum receive_result receive_create(struct stream *stream, const struct wire_record *record,
+                                   bool is_next, struct receive **created);
+/* Makes a delivered receive out of a parcel on the stack. NULL if memory is short. */
+struct receive *receive_copy_of(const struct parcel *p);
+/* Takes one that wants something as far as it can go. */
+enum receive_result receive_advance(struct receive *receive);
+/* Moves borrowed bytes into a block of its own. */
+bool receive_own_bytes(struct receive *receive);
+/* Tells the sender, if it asked, that its buffers are no longer needed. */
+void receive_answer(struct receive *receive);
+/* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
+void receive_detach(struct receive *receive);
+void receive_drop(struct receive *receive);
+
+static inline struct wire_iov_list receive_iov_list(const struct receive *receive)
+{
+    return (struct wire_iov_list){receive->bytes, receive->size, receive->parcel.chunk_count};
+}
+
+/* Receive budget has been freed: schedules the streams that were waiting for it. */
+void receives_offer_memory(struct lane *lane);

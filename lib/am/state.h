@@ -1,0 +1,60 @@
+/* This layer's state, which no other layer may include. */
+#pragma once
+
+#include "am/actions.h"
+#include "base/ids.h"
+#include "memory/budget.h"
+#include "reliable/types.h"
+#include "wire/parse.h"
+
+/* What a handler sees. For a parcel read straight from its packet, it is on the stack. */
+struct parcel {
+    parcel_peer source;
+    parcel_action action;
+    uint32_t channel;
+    const void *body;
+    size_t body_size;
+    parcel_chunk *chunks;
+    size_t chunk_count;
+    struct stream *stream; /* NULL once detached */
+    uint64_t call;       /* the id of a call that is owed an answer, for which a control message is
+                            reserved; or 0 */
+    struct parcel *heir; /* the kept copy of a call on the stack, which now owes its answer */
+    bool is_receive;
+};
+
+struct am_stream {
+    struct stream *stream;
+    const struct actions *actions;
+
+    /* The parcels that come in. */
+    struct link_packet *packet; /* the one being read, if any */
+    struct wire_cursor records;
+    uint64_t handled;    /* parcels finished with, in any way */
+    uint64_t returned;   /* of those, the ones sent back for want of a handler */
+    bool running;        /* a thread is in dispatch.c, perhaps with the lock left */
+    struct list queue;   /* receives, in order */
+    struct list waiting; /* those that want something, the most urgent first */
+    struct quota quota;
+    size_t read_ahead;   /* budget held by receives not yet delivered */
+    struct list in_lane; /* while it waits for budget */
+
+    /* The parcels that went out. */
+    struct list calls;  /* awaiting replies */
+    uint64_t unhandled; /* that met no handler */
+    parcel_action unhandled_action;
+    bool has_unreported; /* no completion reported it, so the next flush must */
+};
+
+struct am_lane {
+    struct ids calls; /* their deadlines are the lane's timers */
+    size_t call_count;
+    struct budget receive_budget;
+    struct list want_memory; /* streams that are waiting for it */
+    struct list kept;        /* receives that the user has handles to */
+};
+
+struct am_context {
+    struct actions actions;
+    atomic_bool oversize_taken;
+};

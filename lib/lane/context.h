@@ -1,0 +1,37 @@
+/* The context: what all of a port's lanes share. Any layer may read it. */
+#pragma once
+
+#include "base/options.h"
+#include "peers/peers.h"
+
+/* What the engine needs from whoever runs it: a port, or the simulator. These may be called under
+ * a lane's lock. */
+struct host {
+    uint64_t (*now)(struct host *host);
+    /* A lane that was armed for sleep has work. */
+    void (*wake)(struct host *host);
+    /* These two may be NULL. A rank has been contacted, and should be watched from now on. */
+    void (*contacted)(struct host *host, struct peer *rank);
+    /* A peer has ended, and should be told if it does not know. */
+    void (*peers_changed)(struct host *host);
+};
+
+struct context {
+    struct lane *lanes;
+    unsigned lane_count;
+    struct options options;
+    struct host *host;
+    struct log log;
+    parcel_peer rank;
+    size_t ranks;
+    struct wire_address address; /* the fixed part of this port's record */
+    struct pool *pool;
+    struct peers *peers;
+    struct watchers watchers;
+    atomic_uint idle_waiters; /* threads in a barrier, a drain or a disconnect */
+
+    /* Each layer above has a part, whose struct only it can see. */
+    struct reliable_context *reliable;
+    struct am_context *am;
+    struct sync_context *sync;
+};

@@ -1,0 +1,104 @@
+/* An endpoint: one of a lane's links, with the memory registered on it and the operations it holds.
+ */
+#pragma once
+
+#include "base/log.h"
+#include "link.h"
+#include "memory/cache.h"
+
+/* A registration, shared by the transfers that lie within it. */
+struct mr {
+    struct link_mr link;
+    uintptr_t base;
+    size_t size;
+    unsigned access;
+    unsigned users;
+};
+
+/* An operation that a link holds. `ended` runs exactly once, even if the link closes first. */
+struct posted {
+    struct link_op op;
+    struct list in_endpoint;
+    void (*ended)(struct posted *posted, int status);
+    unsigned *quota; /* its stream's count of them */
+};
+
+/* Private to this directory. */
+struct endpoint {
+    struct link *link; /* NULL if there is none, or it has closed */
+    struct cache *cache;
+    const struct log *log;
+    struct list posted;
+    size_t posted_count;
+    struct mr **lasting; /* regions and pool arenas, sorted by address */
+    size_t lasting_count;
+    uint64_t refused_arenas; /* a bit for each that the link would not register */
+};
+
+void endpoint_init(struct endpoint *endpoint, struct cache *cache, const struct log *log);
+/* Closes the link, and ends its operations with ECLOSED. */
+void endpoint_close(struct endpoint *endpoint);
+void endpoint_destroy(struct endpoint *endpoint);
+
+/* Finds a lasting registration that covers the range, or makes one for this use alone.
+ * `*mr` is NULL on a link that has no registrations. A failure's reason is in the link's
+ * `trouble`. */
+int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, unsigned access,
+                      struct mr **mr);
+/* The same for memory that no peer reads, which most links need not register. */
+int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,
+                            unsigned access, struct mr **mr);
+/* NULL is ignored. */
+void endpoint_deregister(struct endpoint *endpoint, struct mr *mr);
+
+/* Fails with EEXIST for an overlap. */
+int endpoint_add_region(struct endpoint *endpoint, void *base, size_t size, unsigned access);
+/* Harmless for one that the endpoint does not have. */
+void endpoint_remove_region(struct endpoint *endpoint, const void *base);
+/* Registers the pool arena that holds `block`, if it is not registered yet. */
+int endpoint_add_arena(struct endpoint *endpoint, const void *block);
+
+static inline struct link *endpoint_link(const struct endpoint *endpoint)
+{
+    return endpoint->link;
+}
+
+/* A stream may hold no more of the link's transmits than are still free, so that a peer which has
+ * stopped polling leaves some for the others. */
+static inline bool endpoint_has_room(const struct endpoint *endpoint, unsigned quota)
+{
+    size_t most = endpoint->link->traits.transmits;
+    return most == 0 || quota + endpoint->posted_count < most;
+}
+
+static inline void endpoint_track(struct endpoint *endpoint, struct posted *posted, unsigned *quota)
+{
+    list_append(&endpoint->posted, &posted->in_endpoint);
+    endpoint->posted_count++;
+    posted->quota = quota;
+    ++*quota;
+}
+
+static inline void endpoint_end(struct endpoint *endpoint, struct link_op *op, int status)
+{
+    struct posted *posted = container_of(op, struct posted, op);
+    list_remove(&posted->in_endpoint);
+    endpoint->posted_count--;
+    --*posted->quota;
+    posted->ended(posted, status);
+}
+
+static inline struct link_piece mr_piece(const struct mr *mr, void *data, size_t size)
+{
+    return (struct link_piece){data, size, mr ? mr->link.descriptor : NULL};
+}
+
+static inline uint64_t mr_address(const struct mr *mr, const void *data)
+{
+    return (uintptr_t)data - (mr ? mr->link.origin : 0);
+}
+
+static inline uint64_t mr_key(const struct mr *mr)
+{
+    return mr ? mr->link.key : 0;
+}

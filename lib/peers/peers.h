@@ -1,0 +1,117 @@
+/* The directory of peers: who they are, how to reach them, and whether they still live.
+ * It is off the fast path, and any thread may use it without a lane's lock. */
+#pragma once
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "peers/watchers.h"
+#include "wire/address.h"
+
+/* Which of a lane's links reaches a peer. A lane may lack either of the first two. */
+enum transport { TRANSPORT_FABRIC, TRANSPORT_LOCAL, TRANSPORT_SELF, TRANSPORTS };
+
+/* What other layers may read of a peer. Only `status` changes once it has been welcomed. */
+struct peer {
+    parcel_peer id; /* a slot in the directory, and above it a generation, which is 0 for ranks */
+    /* 0 while it lives, and then for good the code that its operations end with. */
+    atomic_int status;
+    uint32_t our_slot; /* where its directory has us */
+    uint64_t token;
+    uint64_t features; /* those that both ends have */
+    uint64_t max_parcel;
+    uint32_t packet_size;
+    uint16_t lanes, channels;
+    uint8_t first_window_log2; /* the credit that we start with */
+    uint8_t transport;
+};
+
+struct peers;
+
+/* How the directory's news goes up. These may be called under a lane's lock. */
+struct peers_callbacks {
+    void (*contacted)(void *arg, struct peer *rank); /* it should be watched from now on */
+    void (*changed)(void *arg, bool has_ended);      /* a peer has come, or has ended */
+    void *arg;
+};
+
+/* NULL if memory is short. */
+struct peers *peers_create(const struct log *log, struct peers_callbacks callbacks);
+void peers_destroy(struct peers *peers);
+/* Must come before any peer. `own` is this port's address record, and must outlast them. */
+void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
+                   const struct wire_address *own);
+
+/* Adds a rank of the job, this one included, from its address record. */
+int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *record, size_t size,
+                    parcel_error *error);
+/* Adds a guest, held for the caller. Nothing may be sent to it until peer_welcome. A mismatch
+ * fails with EJOB, and a sentence that lacks its subject. */
+int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t token,
+                struct peer **guest, parcel_error *error);
+void peer_welcome(struct peer *guest, uint32_t our_slot);
+
+/* The peer in a slot, held for the caller; NULL if there is none, or it has not been welcomed. */
+struct peer *peers_hold_slot(struct peers *peers, uint32_t slot);
+/* Whether the slot has a living guest with this token. */
+bool peers_is_joining(struct peers *peers, uint32_t slot, uint64_t token);
+/* Holds a living peer for the caller. Fails with EINVAL, or with how it ended. */
+int peers_hold(struct peers *peers, parcel_peer id, struct peer **peer, parcel_error *error);
+/* The same, without holding it. */
+int peers_check(struct peers *peers, parcel_peer id, parcel_error *error);
+/* A guest is freed, and its slot reused, when the last hold goes. */
+void peer_hold(struct peer *peer);
+void peer_drop(struct peer *peer);
+
+/* The name of the link that one of its lanes has on its transport. */
+struct wire_name peer_link_name(const struct peer *peer, unsigned lane);
+/* Has the peer watched from now on; or says that it is watched already. */
+void peer_contact(struct peer *peer);
+void peer_mark_contacted(struct peer *peer);
+
+/* A stream that gets no answer asks whether the peer's lane is polling. The liveness thread takes
+ * the question, and brings a bit for each lane that is. Each answer is given once. */
+void peer_ask_if_polling(struct peer *peer);
+bool peer_take_question(struct peer *peer);
+void peer_set_polling_lanes(struct peer *peer, uint64_t lanes);
+bool peer_take_answer(struct peer *peer, unsigned lane);
+
+/* These end a peer, which the caller holds, once. Each lane ends its work with it on
+ * its next pass. */
+void peer_fail(struct peer *peer, const char *format, ...) PRINTF_LIKE(2, 3);
+void peer_leave(struct peer *peer);
+/* These end every living peer, with no event: with ECLOSED, or with EABORTED. */
+void peers_close(struct peers *peers);
+void peers_abort(struct peers *peers, const char *reason);
+
+/* Why a peer was lost, or the port aborted; NULL if it was not. */
+const char *peer_loss_reason(const struct peer *peer);
+const char *peers_abort_reason(const struct peers *peers);
+bool peers_are_aborted(const struct peers *peers);
+/* PARCEL_NO_PEER while there is none. */
+parcel_peer peers_first_lost_rank(const struct peers *peers);
+/* Whether any peer so far has been on the fabric. */
+bool peers_need_fabric(const struct peers *peers);
+bool peers_have_guests(const struct peers *peers);
+
+/* Announces one arrival or departure, if there is one. It runs user code: no lock may be held. */
+bool peers_announce_one(struct peers *peers, struct watchers *watchers);
+bool peers_have_news(struct peers *peers);
+/* Adds the living peers to the counters of their links. */
+void peers_count(struct peers *peers, struct counters *counters);
+/* Prints a line for each. `provider` names the fabric. */
+void peers_describe(struct peers *peers, const char *provider, FILE *out);
+
+/* Each fills `error` and returns its code. */
+int peer_explain_status(const struct peer *peer, parcel_error *error);
+int peer_explain_no_action(parcel_peer peer, parcel_action action, parcel_error *error);
+int peers_explain_abort(const struct peers *peers, parcel_error *error);
+
+static inline bool peer_lives(const struct peer *peer)
+{
+    return atomic_load_explicit(&peer->status, memory_order_acquire) == 0;
+}
+
+static inline bool peer_is_guest(const struct peer *peer)
+{
+    return peer->id >> 32 != 0;
+}

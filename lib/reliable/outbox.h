@@ -1,0 +1,66 @@
+/* A stream's outgoing packets: batching, and posting them as credit and the link allow.
+ *
+ *   open --(full, or a pass comes)--> queued --(credit)--> posted --(completion)--> freed
+ *                                                            ^  |
+ *                                                            +--+ failed: same number, sent again
+ *
+ * A packet gets its header, its number and any waiting control messages only as it is posted. */
+#pragma once
+
+#include "memory/budget.h"
+#include "reliable/types.h"
+
+enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
+
+/* A piece that ends a packet, and is sent from where it lies. */
+struct outbox_tail {
+    struct link_piece piece;
+    void (*returned)(struct outbox_tail *tail); /* the link has finished with it */
+};
+
+void outbox_init(struct stream *stream);
+void outbox_abandon(struct stream *stream);
+
+/* The largest record that the link, the peer and the window allow. It never shrinks. */
+size_t outbox_record_limit(const struct stream *stream);
+/* Whether a record sent now would be in a batch, with room for another like it. */
+bool outbox_would_batch(const struct stream *stream, size_t record_size,
+                        enum outbox_urgency urgency);
+
+/* There are three ways to add a parcel's record, the cheapest first. Each says where to write it.
+ *
+ * 1. In the open packet, which is already due to leave, if that has the room. */
+bool outbox_has_room(const struct stream *stream, size_t record_size);
+unsigned char *outbox_append(struct stream *stream, size_t record_size);
+/* 2. In the link's own memory, to leave at once; or NULL. outbox_commit_inject must be the next
+ * call, and returns false if the parcel has to be queued after all. */
+unsigned char *outbox_reserve_inject(struct stream *stream, size_t record_size,
+                                     enum outbox_urgency urgency);
+bool outbox_commit_inject(struct stream *stream, unsigned char *record, size_t record_size);
+/* 3. In the open packet or a new one. `written` leaves out the tail, which may be NULL. A parcel
+ * with an `admitted` reservation is not refused. Fails with EAGAIN or ENOMEM. Otherwise
+ * outbox_commit must follow, under the same lock. */
+int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
+                   const struct reservation *admitted, unsigned char **record);
+void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *tail,
+                   enum outbox_urgency urgency);
+
+/* A control message cannot be allowed to fail, so room for it is reserved beforehand. The room is
+ * then used by outbox_send_control, or released. */
+bool outbox_reserve_control(struct stream *stream);
+void outbox_send_control(struct stream *stream, struct wire_control control);
+void outbox_release_control(struct stream *stream);
+
+/* Posts all that can go now. */
+void outbox_pump(struct stream *stream);
+/* The same, but leaves the open packet to fill. */
+void outbox_pump_full_packets(struct stream *stream);
+
+/* Whether the next packet would have to wait for credit, or for the link. */
+bool outbox_is_held_up(const struct stream *stream);
+/* How many parcels it has accepted. */
+uint64_t outbox_parcels(const struct stream *stream);
+bool outbox_has_controls_to_send(const struct stream *stream);
+/* Whether the peer has all that was posted. If not, it can be asked, once, to say so soon. */
+bool outbox_is_acknowledged(const struct stream *stream);
+void outbox_ask_for_ack(struct stream *stream);

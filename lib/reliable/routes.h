@@ -1,0 +1,18 @@
+/* Finds a lane's stream for a peer and channel, makes it on first contact, and takes it apart. */
+#pragma once
+
+#include "reliable/types.h"
+
+/* NULL if there is none yet. */
+struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel,
+                           enum stream_kind kind);
+/* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
+int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
+                struct stream **stream, parcel_error *error);
+void stream_destroy(struct stream *stream);
+
+/* Has `abandon` end the work of every stream whose peer no longer lives. Operations that a link
+ * still holds, and kept parcels, end later and hold their stream till then. */
+void routes_tear_down_lost(struct lane *lane, void (*abandon)(struct stream *stream));
+/* A peer has ended with reads under way, which may yet break a connection that a guest reuses. */
+void routes_doubt_guests(struct lane *lane);

@@ -1,0 +1,41 @@
+/* A stream: both directions of one channel with one peer. Its packets arrive once and in order,
+ * under credit. It is made on first contact. */
+#pragma once
+
+#include "lane/lane.h"
+
+/* A channel has two streams, so that replies never wait for the credit of parcels and requests. */
+enum stream_kind { STREAM_PARCELS, STREAM_REPLIES, STREAM_KINDS };
+
+/* What other layers may read of a stream. None of it changes. */
+struct stream {
+    struct lane *lane;
+    struct peer *peer;
+    struct endpoint *endpoint;
+    struct link *link; /* until the port shuts */
+    uint64_t address;  /* of the peer's lane for this channel */
+    uint32_t channel;
+    enum stream_kind kind;
+
+    /* Each layer above has a part, whose struct only it can see. */
+    struct transfer_stream *transfer;
+    struct am_stream *am;
+    struct sync_stream *sync;
+};
+
+/* The only calls that go up from here. The engine supplies them. */
+struct stream_callbacks {
+    /* Adds the upper layers' parts. False if memory is short, and then `close` follows. */
+    bool (*open)(struct stream *stream);
+    /* Nothing holds it any more. This must end with stream_destroy. */
+    void (*close)(struct stream *stream);
+    /* False if the message breaks the protocol. */
+    bool (*take_control)(struct stream *stream, const struct wire_control *control);
+};
+
+/* Local work that a drain waits for, since its callbacks may send. Both only grow. */
+struct stream_work {
+    uint64_t begun, ended;
+};
+
+enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_OF_MRS };

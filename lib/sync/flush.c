@@ -1,0 +1,244 @@
+/* Both ends of a flush. */
+#include "sync/flush.h"
+
+#include "am/am.h"
+#include "base/error.h"
+#include "reliable/outbox.h"
+#include "reliable/routes.h"
+#include "reliable/stream.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+struct sync_stream {
+    uint64_t asked, confirmed; /* of the parcels that we sent */
+    uint64_t wanted, reported; /* of the parcels that we receive */
+};
+
+struct sync_lane {
+    /* Held: a peer whose end, with parcels unhandled, no flush has reported. */
+    struct peer *unflushed;
+};
+
+static void set_unflushed(struct lane *lane, struct peer *peer)
+{
+    if (peer)
+        peer_hold(peer);
+    if (lane->sync->unflushed)
+        peer_drop(lane->sync->unflushed);
+    lane->sync->unflushed = peer;
+}
+
+bool flush_open_lane(struct lane *lane)
+{
+    lane->sync = calloc(1, sizeof *lane->sync);
+    return lane->sync != NULL;
+}
+
+void flush_close_lane(struct lane *lane)
+{
+    free(lane->sync);
+}
+
+bool flush_open_stream(struct stream *stream)
+{
+    stream->sync = calloc(1, sizeof *stream->sync);
+    return stream->sync != NULL;
+}
+
+void flush_close_stream(struct stream *stream)
+{
+    free(stream->sync);
+}
+
+bool flush_take_control(struct stream *stream, const struct wire_control *control)
+{
+    struct sync_stream *state = stream->sync;
+    if (control->kind == WIRE_CONTROL_FLUSH)
+        state->wanted = max_u64(state->wanted, control->a);
+    else if (control->a <= outbox_parcels(stream))
+        state->confirmed = max_u64(state->confirmed, control->a);
+    else
+        return false;
+    return true;
+}
+
+void flush_report(struct stream *stream)
+{
+    struct sync_stream *state = stream->sync;
+    if (likely(state->reported >= state->wanted) || state->reported == am_totals_of(stream).handled)
+        return;
+    if (!outbox_reserve_control(stream)) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return;
+    }
+    state->reported = am_totals_of(stream).handled;
+    outbox_send_control(stream,
+                        (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = state->reported});
+}
+
+static bool is_flushed(const struct stream *stream)
+{
+    return stream->sync->confirmed == outbox_parcels(stream) && !am_has_unreported(stream);
+}
+
+void flush_abandon(struct stream *stream)
+{
+    if (stream->kind == STREAM_PARCELS && !is_flushed(stream))
+        set_unflushed(stream->lane, stream->peer);
+}
+
+/* Where a failure should be written: only the first is kept. */
+static parcel_error *first_failure(struct flush *flush)
+{
+    return flush->failure.code == 0 ? &flush->failure : NULL;
+}
+
+static bool add_goal(struct flush *flush, struct stream *stream)
+{
+    struct sync_stream *state = stream->sync;
+    uint64_t parcels = outbox_parcels(stream);
+    if (is_flushed(stream))
+        return true;
+    if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
+        struct flush_goal *goals =
+            realloc(flush->goals, max_u64(2 * flush->goal_count, 1) * sizeof *goals);
+        if (!goals)
+            return false;
+        flush->goals = goals;
+    }
+    if (state->asked < parcels) {
+        if (!outbox_reserve_control(stream))
+            return false;
+        outbox_send_control(stream,
+                            (struct wire_control){.kind = WIRE_CONTROL_FLUSH, .a = parcels});
+        state->asked = parcels;
+    }
+    stream_hold(stream);
+    flush->goals[flush->goal_count++] = (struct flush_goal){stream, parcels};
+    return true;
+}
+
+static bool is_meant(parcel_peer which, const struct stream *stream)
+{
+    if (which == FLUSH_ALL_GUESTS)
+        return peer_is_guest(stream->peer) && peer_lives(stream->peer);
+    return which == FLUSH_ALL_RANKS ? !peer_is_guest(stream->peer)
+                                    : which == PARCEL_ALL_PEERS || which == stream->peer->id;
+}
+
+static void add_stream(struct flush *flush, struct stream *stream)
+{
+    if (stream && !stream_is_torn_down(stream) && is_meant(flush->peer, stream) &&
+        !add_goal(flush, stream))
+        fail_plainly(first_failure(flush), PARCEL_ENOMEM);
+}
+
+static void add_lane(struct flush *flush, struct lane *lane)
+{
+    if (flush->peer >= FLUSH_ALL_RANKS)
+        for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;)
+            add_stream(flush, stream);
+    else
+        for (uint32_t number = 0; number < lane->context->options.channels * STREAM_KINDS; number++)
+            add_stream(flush, stream_find(lane, flush->peer, number / STREAM_KINDS,
+                                          number % STREAM_KINDS));
+    if (flush->peer == PARCEL_ALL_PEERS && lane->sync->unflushed) {
+        peer_explain_status(lane->sync->unflushed, first_failure(flush));
+        set_unflushed(lane, NULL);
+    }
+}
+
+void flush_begin(struct flush *flush, struct context *context, parcel_peer peer)
+{
+    *flush = (struct flush){.peer = peer};
+    if (peer < FLUSH_ALL_RANKS && peers_check(context->peers, peer, &flush->failure) < 0)
+        return;
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
+        lane_lock(lane);
+        add_lane(flush, lane);
+        lane_unlock(lane);
+    }
+    /* A peer torn down since the first check has left no stream to wait for. */
+    if (peer < FLUSH_ALL_RANKS)
+        peers_check(context->peers, peer, first_failure(flush));
+}
+
+static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
+{
+    struct stream *stream = goal->stream;
+    bool is_reached = stream->sync->confirmed >= goal->parcels;
+    if (!is_reached && !stream_is_torn_down(stream))
+        return false;
+    if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
+        peer_explain_status(stream->peer, first_failure(flush));
+        if (stream->lane->sync->unflushed == stream->peer)
+            set_unflushed(stream->lane, NULL);
+    } else if (am_has_unreported(stream)) {
+        am_take_unreported(stream, first_failure(flush));
+    }
+    stream_drop(stream);
+    return true;
+}
+
+bool flush_is_over(struct flush *flush)
+{
+    bool settled = true;
+    while (settled && flush->goal_count > 0) {
+        struct flush_goal *goal = &flush->goals[flush->goal_count - 1];
+        struct lane *lane = goal->stream->lane;
+        lane_lock(lane);
+        settled = settle_goal(flush, goal);
+        lane_unlock(lane);
+        flush->goal_count -= settled;
+    }
+    return settled;
+}
+
+static bool is_quiet(struct stream *stream)
+{
+    struct stream_work work = stream_work_so_far(stream);
+    /* Unasked, so that the peer's next flush does not take what we handled for lost. */
+    stream->sync->wanted = max_u64(stream->sync->wanted, am_totals_of(stream).handled);
+    flush_report(stream);
+    if (work.begun != work.ended || outbox_has_controls_to_send(stream))
+        return false;
+    /* The goodbye goes another way, and must not overtake our last control messages. */
+    outbox_ask_for_ack(stream);
+    return outbox_is_acknowledged(stream);
+}
+
+parcel_peer flush_first_busy_guest(struct context *context, parcel_peer guest)
+{
+    parcel_peer busy = PARCEL_NO_PEER;
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
+        lane_lock(lane);
+        for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;)
+            if (is_meant(guest, stream) && peer_lives(stream->peer) && !is_quiet(stream))
+                busy = stream->peer->id;
+        lane_unlock(lane);
+    }
+    return busy;
+}
+
+int flush_end(struct flush *flush, parcel_error *error)
+{
+    while (flush->goal_count > 0) {
+        const struct flush_goal *goal = &flush->goals[--flush->goal_count];
+        struct stream *stream = goal->stream;
+        struct lane *lane = stream->lane;
+        lane_lock(lane);
+        if (!settle_goal(flush, goal)) {
+            fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
+                      "timed out waiting for peer %" PRIu64 " to handle %" PRIu64
+                      " parcels on channel %" PRIu32,
+                      stream->peer->id, goal->parcels - stream->sync->confirmed, stream->channel);
+            stream_drop(stream);
+        }
+        lane_unlock(lane);
+    }
+    free(flush->goals);
+    if (error && flush->failure.code < 0)
+        *error = flush->failure;
+    return flush->failure.code;
+}

@@ -1,0 +1,121 @@
+/* Runs completion callbacks, outside the lock and each exactly once. */
+#include "transfer/completion.h"
+
+#include "base/error.h"
+#include "reliable/stream.h"
+#include "transfer/state.h"
+
+#include <inttypes.h>
+
+void completion_begin(struct completion *completion, struct stream *stream, enum operation kind,
+                      parcel_action action)
+{
+    *completion = (struct completion){.stream = stream,
+                                      .started = NEVER,
+                                      .begun = clock_roughly_now(),
+                                      .action = action,
+                                      .kind = (uint8_t)kind};
+    list_append(&stream->transfer->operations, &completion->in_stream);
+    stream_begin_work(stream);
+}
+
+static void retire(struct completion *completion)
+{
+    struct stream *stream = completion->stream;
+    if (completion->started != NEVER) {
+        lane_count(stream->lane, COMPLETIONS_TIMED, 1);
+        lane_count(stream->lane, COMPLETION_NS, lane_now(stream->lane) - completion->started);
+    }
+    list_remove(&completion->in_stream);
+    stream_give_memory(stream, completion);
+    stream_end_work(stream);
+}
+
+static void queue_if_due(struct completion *completion)
+{
+    if (!completion->settled || completion->queued)
+        return;
+    bool has_early_news =
+        completion->status < 0 && completion->callbacks.release && !completion->reported;
+    if (completion->buffers_free && !completion_is_wanted(&completion->callbacks)) {
+        retire(completion);
+    } else if (completion->buffers_free || has_early_news) {
+        completion->queued = true;
+        list_append(lane_queue(completion->stream->lane, QUEUE_COMPLETIONS), &completion->in_lane);
+    }
+}
+
+void completion_settle(struct completion *completion, int status)
+{
+    if (completion->settled)
+        return;
+    completion->settled = true;
+    completion->status = status;
+    queue_if_due(completion);
+}
+
+void completion_let_go(struct completion *completion)
+{
+    completion->buffers_free = true;
+    queue_if_due(completion);
+}
+
+__attribute__((noinline)) static void report_failure(const struct completion *completion)
+{
+    parcel_error error;
+    parcel_peer peer = completion->stream->peer->id;
+    int status = completion->status;
+    if (status == PARCEL_ENOACTION)
+        peer_explain_no_action(peer, completion->action, &error);
+    else if (status == PARCEL_ETIMEDOUT || status == PARCEL_ECANCELED || status == PARCEL_ENOREPLY)
+        fail_peer(&error, status, peer, "the call to action %" PRIu32 " of peer %" PRIu64 " %s",
+                  completion->action, peer,
+                  status == PARCEL_ETIMEDOUT   ? "timed out waiting for its reply"
+                  : status == PARCEL_ECANCELED ? "was cancelled"
+                                               : "was let go with no reply");
+    else
+        peer_explain_status(completion->stream->peer, &error);
+    completion->callbacks.done(&error, completion->callbacks.arg);
+}
+
+static void call_back(const struct completion *completion)
+{
+    const parcel_completion *callbacks = &completion->callbacks;
+    if (callbacks->done && !completion->reported) {
+        if (completion->status < 0)
+            report_failure(completion);
+        else
+            callbacks->done(NULL, callbacks->arg);
+    }
+    if (callbacks->release && completion->last_run)
+        callbacks->release(callbacks->arg);
+}
+
+static struct completion *completion_at(struct list *node)
+{
+    return container_of(node, struct completion, in_lane);
+}
+
+void completions_run(struct lane *lane)
+{
+    struct list due;
+    list_move(&due, lane_queue(lane, QUEUE_COMPLETIONS));
+    /* Another thread may free the buffers while we are out, so what to run is decided first. */
+    list_each (node, &due)
+        completion_at(node)->last_run = completion_at(node)->buffers_free;
+
+    lane_leave_for_callback(lane);
+    list_each (node, &due)
+        call_back(completion_at(node));
+    lane_return_from_callback(lane);
+
+    while (!list_empty(&due)) {
+        struct completion *completion = completion_at(list_pop(&due));
+        completion->reported = true;
+        completion->queued = false;
+        if (completion->last_run)
+            retire(completion);
+        else
+            queue_if_due(completion);
+    }
+}

@@ -1,0 +1,37 @@
+/* Reads what a peer left in its own memory, in pieces that the link can take.
+ *
+ * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
+ * reads then. So bytes count only once a later read has found the sender's validity word unbroken.
+ * One such read vouches for every fetch before it. */
+#pragma once
+
+#include "reliable/types.h"
+
+struct range {
+    unsigned char *into;
+    struct wire_iov from; /* never empty */
+};
+
+struct fetch {
+    struct range *ranges; /* used up as they are posted */
+    size_t range_count;
+    /* The peer is lost. Called first, and perhaps long before `ended`. May be NULL. */
+    void (*doomed)(struct fetch *fetch);
+    /* Nothing more will be written. The status is 0 or the peer's. */
+    void (*ended)(struct fetch *fetch, int status);
+
+    struct list in_reader;
+    size_t reads; /* in flight */
+    uint64_t check_needed;
+};
+
+/* Parcels that are holding up their stream go ahead of the chunks that handlers asked for. */
+enum fetch_priority { FETCH_BLOCKING, FETCH_BACKGROUND };
+
+/* Where the sender keeps its validity word, as its latest record says. */
+void reader_set_validity(struct stream *stream, struct wire_validity validity);
+/* The peer must be alive. The reads go out when the stream next transmits. */
+void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
+/* Posts the reads that can go now. A fetch may end within this call. */
+void reader_pump(struct stream *stream);
+void reader_abandon(struct stream *stream);

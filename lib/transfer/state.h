@@ -1,0 +1,38 @@
+/* This layer's state, which no other layer may include. */
+#pragma once
+
+#include "base/ids.h"
+#include "reliable/types.h"
+
+enum { FETCH_PRIORITIES = 2 };
+
+struct sender {
+    struct stream *stream;
+    struct list sends;
+    /* Made for the first rendezvous, and cleared when the stream is torn down. */
+    void *validity_word;
+    struct mr *validity_mr;
+    struct wire_validity validity;
+    struct posted fence;
+};
+
+struct reader {
+    struct list waiting[FETCH_PRIORITIES];
+    struct list posted;  /* fetches with nothing left to post */
+    struct list failed;  /* reads to post again */
+    size_t reads, bytes; /* in flight */
+    size_t piece_size;
+    struct wire_validity validity;
+    uint64_t checks_wanted, checks_posted, checks_passed;
+    unsigned refusals;
+};
+
+struct transfer_stream {
+    struct sender sender;
+    struct reader reader;
+    struct list operations; /* every one with a completion, the oldest first */
+};
+
+struct transfer_lane {
+    struct ids sends; /* those that await an ack */
+};

@@ -1,0 +1,1 @@
+# The waiting loop and the liveness thread, on a simulated kernel.

@@ -9,7 +9,6 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <strings.h>
 
 PRINTF_LIKE(1, 0) static void complain(const char *format, va_list arguments)
 {
@@ -56,7 +55,7 @@ size_t flag_choice(const char *flag, const char *text, const char *const *choice
     char trimmed[32];
     parcel_error takes = {0};
     for (size_t i = 0; choices[i]; i++) {
-        if (text_trim(text, trimmed, sizeof trimmed) && strcasecmp(trimmed, choices[i]) == 0)
+        if (text_trim(text, trimmed, sizeof trimmed) && text_is_word(trimmed, choices[i]))
             return i;
         error_append(&takes, "%s%s", i == 0 ? "" : choices[i + 1] ? ", " : " or ", choices[i]);
     }

@@ -1,8 +1,8 @@
 /* parcel-info: what a port would find here. */
+#include "base/text.h"
 #include "command_line.h"
 
 #include <getopt.h>
-#include <strings.h>
 
 static const char usage[] =
     "usage: parcel-info [--provider P] [TOPIC...]\n"
@@ -29,7 +29,7 @@ static int report(const char *provider, const char *const *topics, int count)
         status = parcel_start(started, PATIENCE_MS, &error);
     for (int i = 0; i < count; i++) {
         printf("%s%s:\n", i > 0 ? "\n" : "", topics[i]);
-        bool is_live = strcasecmp(topics[i], "peers") == 0 || strcasecmp(topics[i], "state") == 0;
+        bool is_live = text_is_word(topics[i], "peers") || text_is_word(topics[i], "state");
         if (parcel_report(is_live ? started : unstarted, topics[i], stdout) < 0) {
             fprintf(stderr, "parcel-info: there is no topic \"%s\"\n", topics[i]);
             usage_exit(usage, false);

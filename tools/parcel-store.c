@@ -10,7 +10,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -262,7 +261,7 @@ int main(int argc, char **argv)
     const struct command *command = commands;
     if (count < 0)
         usage_exit(usage, false);
-    while (strcasecmp(command->name, argv[1]) != 0)
+    while (!text_is_word(argv[1], command->name))
         if (++command == commands + count_of(commands))
             tool_fail(STATUS_USAGE, "there is no command \"%s\": see --help", argv[1]);
     if (count < command->least || count > command->most)

@@ -214,7 +214,9 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
     stand_apart(relay);
     int signals = signalfd(-1, &inheritance->watched, SFD_CLOEXEC | SFD_NONBLOCK);
     if (!job.pids || signals < 0 || job_info_invent(&job.info, &error) < 0 ||
-        store_server_open(job.info.store, job.info.key, 0, &store, &error) < 0) {
+        store_server_open(
+            &(struct server_request){.address = job.info.store, .access_key = job.info.key}, &store,
+            &error) < 0) {
         fprintf(stderr, "%s: %s\n", launch->name, error.text);
         free(job.pids);
         return STATUS_CANNOT_LAUNCH;

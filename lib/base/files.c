@@ -1,6 +1,8 @@
 /* Thin wrappers of system calls. */
 #include "base/files.h"
 
+#include "base/fork.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -11,7 +13,7 @@ void close_if_open(int file)
 {
     int cause = errno;
     if (file >= 0)
-        close(file);
+        close_and_forget(file);
     errno = cause;
 }
 

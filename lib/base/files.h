@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <unistd.h>
 
-/* These two ignore -1. */
+/* These two ignore -1, keep errno, and undo close_on_fork. */
 void close_if_open(int file);
 /* Ends a connection even if a child process holds a copy of the socket. */
 void hang_up(int socket);

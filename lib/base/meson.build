@@ -1,10 +1,12 @@
 support_sources += files(
+  'await.c',
   'biased_lock.c',
   'bytes.c',
   'codes.c',
   'counters.c',
   'error.c',
   'files.c',
+  'fork.c',
   'host.c',
   'ids.c',
   'lock.c',

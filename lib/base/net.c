@@ -1,13 +1,36 @@
 /* Addresses, and the sockets made for them. */
 #include "base/net.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
+#include "base/hash.h"
 #include "base/text.h"
 
+#include <errno.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <string.h>
+
+bool net_parse_port_range(const char *text, struct port_range *range)
+{
+    char trimmed[64];
+    uint64_t low = 0;
+    uint64_t high = 0;
+    if (!text_trim(text, trimmed, sizeof trimmed))
+        return false;
+    char *separator = strpbrk(trimmed, "-:");
+    bool is_any = text_is_word(trimmed, "any");
+    if (separator)
+        *separator = '\0';
+    if (!is_any && !(text_parse_count(trimmed, &low) &&
+                     text_parse_count(separator ? separator + 1 : trimmed, &high) && low > 0 &&
+                     low <= high && high <= UINT16_MAX))
+        return false;
+    *range = (struct port_range){(uint16_t)low, (uint16_t)high};
+    return true;
+}
 
 int net_parse(const char *text, union net_address *address, parcel_error *error)
 {
@@ -108,24 +131,68 @@ static void switch_option(int socket, int level, int option, bool on)
     setsockopt(socket, level, option, &(int){on}, sizeof(int));
 }
 
-int net_listen(struct sockaddr *address, socklen_t size)
+static bool needs_port(const struct sockaddr *address)
 {
-    const union net_address *ip = address->sa_family == AF_UNIX ? NULL : (void *)address;
-    int listener = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    return address->sa_family != AF_UNIX &&
+           ((const union net_address *)(const void *)address)->v4.sin_port == 0;
+}
+
+static int open_listener(struct sockaddr *address, socklen_t size, bool reuses_port)
+{
+    bool is_ip = address->sa_family != AF_UNIX;
+    int listener = socket_closed_on_fork(address->sa_family, SOCK_STREAM);
     if (listener < 0)
         return -1;
     if (address->sa_family == AF_INET6)
         switch_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, false);
     /* A restarted server must not have to wait for its old connections to time out. */
-    switch_option(listener, SOL_SOCKET, SO_REUSEADDR, ip && ip->v4.sin_port != 0);
+    switch_option(listener, SOL_SOCKET, SO_REUSEADDR, is_ip && reuses_port);
     if (bind(listener, address, size) != 0 || listen(listener, SOMAXCONN) != 0 ||
-        (ip && getsockname(listener, address, &size) != 0)) {
+        (is_ip && getsockname(listener, address, &size) != 0)) {
         close_if_open(listener);
         return -1;
     }
     /* Those connections must allow it too; but not before now, or two could draw one port. */
     switch_option(listener, SOL_SOCKET, SO_REUSEADDR, true);
     return listener;
+}
+
+int net_listen(struct sockaddr *address, socklen_t size)
+{
+    return open_listener(address, size, !needs_port(address));
+}
+
+/* Each search starts somewhere else, so that the ranks of a host seldom collide. The first pass
+ * leaves alone any port that is bound, since its owner may be about to listen. The second takes
+ * those that only old connections hold. */
+int net_listen_within(struct sockaddr *address, socklen_t size, struct port_range range)
+{
+    if (range.low == 0 || !needs_port(address))
+        return net_listen(address, size);
+    union net_address *ip = (void *)address;
+    uint64_t count = range.high - range.low + 1U;
+    uint64_t first = hash_pair(clock_now(), (uint64_t)getpid()) % count;
+    int cause = EACCES; /* if every port is privileged */
+    for (uint64_t i = 0; i < 2 * count && (cause == EACCES || cause == EADDRINUSE); i++) {
+        ip->v4.sin_port = htons((uint16_t)(range.low + (first + i) % count));
+        int listener = open_listener(address, size, i >= count);
+        if (listener >= 0)
+            return listener;
+        cause = errno == EACCES ? cause : errno;
+    }
+    ip->v4.sin_port = 0;
+    errno = cause;
+    return -1;
+}
+
+int net_fail_to_listen(parcel_error *error, int code, const char *doing,
+                       const struct sockaddr *address, struct port_range range)
+{
+    int cause = errno;
+    if (range.low != 0 && needs_port(address) && (cause == EADDRINUSE || cause == EACCES))
+        return fail(error, code, "%s: every port of port_range (%u-%u) is %s", doing, range.low,
+                    range.high, cause == EACCES ? "privileged" : "in use");
+    return fail_errno(error, code, doing);
 }
 
 /* A UNIX socket refuses the TCP options, and needs none. */

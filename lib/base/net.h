@@ -14,6 +14,14 @@ struct net_text {
     char text[INET6_ADDRSTRLEN + 32];
 };
 
+/* The TCP ports that a listener may pick from. Zeroes mean any. */
+struct port_range {
+    uint16_t low, high;
+};
+
+/* "20000-20099", "20000 - 20099", "20000:20099", one number, or "any". */
+bool net_parse_port_range(const char *text, struct port_range *range);
+
 /* "host:port", "1.2.3.4:port" or "[::1]:port". A name may be looked up. Fails with EINVAL. */
 int net_parse(const char *text, union net_address *address, parcel_error *error);
 struct net_text net_print(const union net_address *address);
@@ -27,7 +35,13 @@ bool net_same_host(const struct sockaddr *a, const struct sockaddr *b);
 bool net_route_to(const union net_address *far, union net_address *own);
 /* Whether this host has the address. */
 bool net_is_own(const union net_address *address);
-/* A non-blocking listener of any family; or -1, with errno set. A port of 0 is filled in. */
+/* A non-blocking listener of any family, which is closed on fork; or -1, with errno set. A port of
+ * 0 is filled in. */
 int net_listen(struct sockaddr *address, socklen_t size);
+/* The same, but a port of 0 becomes one of `range`. errno is EADDRINUSE if none is free. */
+int net_listen_within(struct sockaddr *address, socklen_t size, struct port_range range);
+/* fail_errno for either of those. It names port_range if that was the cause. */
+int net_fail_to_listen(parcel_error *error, int code, const char *doing,
+                       const struct sockaddr *address, struct port_range range);
 /* Has the kernel notice within half a minute that the other host has gone. */
 void net_keep_alive(int socket);

@@ -4,11 +4,9 @@
 #include "base/clock.h"
 #include "base/util.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
 enum { SPELLINGS = 4 };
 
@@ -30,12 +28,46 @@ static const struct unit duration_units[] = {{1, {"ns"}},
                                              {60 * SECOND, {"min", "minute", "minutes"}},
                                              {0}};
 
+static bool is_space(char letter)
+{
+    return letter == ' ' || (letter >= '\t' && letter <= '\r');
+}
+
+static bool is_digit(char letter)
+{
+    return letter >= '0' && letter <= '9';
+}
+
+char text_lower(char letter)
+{
+    return (char)(letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter);
+}
+
+char text_upper(char letter)
+{
+    return (char)(letter >= 'a' && letter <= 'z' ? letter - 'a' + 'A' : letter);
+}
+
+const char *text_after(const char *text, const char *prefix)
+{
+    for (; *prefix; text++, prefix++)
+        if (text_lower(*text) != text_lower(*prefix))
+            return NULL;
+    return text;
+}
+
+bool text_is_word(const char *text, const char *word)
+{
+    const char *rest = text_after(text, word);
+    return rest && *rest == '\0';
+}
+
 bool text_trim(const char *text, char *trimmed, size_t size)
 {
-    while (isspace((unsigned char)*text))
+    while (is_space(*text))
         text++;
     size_t length = strlen(text);
-    while (length > 0 && isspace((unsigned char)text[length - 1]))
+    while (length > 0 && is_space(text[length - 1]))
         length--;
     if (length >= size)
         return false;
@@ -55,7 +87,7 @@ static uint64_t scale_of(const char *name, const struct unit *units)
 {
     for (; units->scale; units++)
         for (int i = 0; i < SPELLINGS && units->names[i]; i++)
-            if (strcasecmp(name, units->names[i]) == 0)
+            if (text_is_word(name, units->names[i]))
                 return units->scale;
     return 0;
 }
@@ -63,9 +95,9 @@ static uint64_t scale_of(const char *name, const struct unit *units)
 /* Appends the digits at *text to *value, and multiplies *weight by ten for each. */
 static bool read_digits(const char **text, uint64_t *value, uint64_t *weight)
 {
-    if (!isdigit((unsigned char)**text))
+    if (!is_digit(**text))
         return false;
-    for (; isdigit((unsigned char)**text); ++*text)
+    for (; is_digit(**text); ++*text)
         if (__builtin_mul_overflow(*value, 10U, value) ||
             __builtin_add_overflow(*value, (uint64_t)(**text - '0'), value) ||
             (weight && __builtin_mul_overflow(*weight, 10U, weight)))

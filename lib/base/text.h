@@ -11,6 +11,14 @@ struct words {
     char text[40];
 };
 
+/* These know only ASCII, so that the program's locale cannot change what a word means. */
+char text_lower(char letter);
+char text_upper(char letter);
+/* Whether they are equal, ignoring case. */
+bool text_is_word(const char *text, const char *word);
+/* What follows `prefix` at the start of `text`, ignoring case; or NULL. */
+const char *text_after(const char *text, const char *prefix);
+
 /* Copies `text` without its outer space. False if that does not fit. */
 bool text_trim(const char *text, char *trimmed, size_t size);
 /* Turns control characters into '?', so that foreign text cannot forge a line. */

@@ -3,6 +3,7 @@
  * launcher. */
 #pragma once
 
+#include "base/await.h"
 #include "boot/environment.h"
 
 enum { BOOTSTRAP_MOST = 448 }; /* bytes in a note; twice that must fit in a PMI value */
@@ -18,13 +19,13 @@ struct round {
 struct bootstrap {
     parcel_peer rank;
     size_t ranks;
-    uint64_t deadline;
+    struct wait_limit limit;
     int (*deliver)(struct bootstrap *bootstrap, const struct round *round, parcel_error *error);
     /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
     void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
 };
 
-/* These fail with EJOB, ETIMEDOUT or ENOMEM. */
-int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
+/* These fail with EJOB, ETIMEDOUT, EABORTED or ENOMEM. */
+int bootstrap_open_pmi(const struct environment *environment, struct wait_limit limit,
                        struct bootstrap **bootstrap, parcel_error *error);
-int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error);
+int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error);

@@ -19,13 +19,13 @@
 
 static int time_left(const struct job *job)
 {
-    return milliseconds_until(job->deadline);
+    return milliseconds_until(job->limit.deadline);
 }
 
 static int barrier(struct job *job, const char *name, parcel_error *error)
 {
     return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_HOST,
-                         job->deadline, error);
+                         job->limit.deadline, error);
 }
 
 /* ---- Reaching the store ---- */
@@ -42,7 +42,7 @@ static void make_room_for_clients(size_t ranks)
 
 static int serve(struct job *job, parcel_error *error)
 {
-    int status = store_server_open(job->info.serve_at, job->info.key, 0, &job->server, error);
+    int status = job_info_open_server(&job->info, job->info.serve_at, &job->server, error);
     if (status == 0 && (status = store_server_start(job->server, error)) < 0)
         job_leave(job, 0);
     return status;
@@ -59,9 +59,12 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
         serve(job, &not_served);
     if (job->server && !job->has_met)
         make_room_for_clients(info->ranks);
-    int status =
-        store_open(&(struct dialling){info->store, info->key, job->server, deadline, job->has_met},
-                   store, error);
+    int status = store_open(&(struct dialling){.addresses = info->store,
+                                               .access_key = info->key,
+                                               .is_of_host = job->server,
+                                               .limit = {deadline, job->limit.is_aborted},
+                                               .was_there = job->has_met},
+                            store, error);
     if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
         error_append(error, "; and rank 0 %s", not_served.text);
     return status;
@@ -93,7 +96,7 @@ static int arrive(struct job *job, parcel_error *error)
     int status;
     do {
         store_free(job->store);
-        status = job_open_store(job, job->deadline, &job->store, error);
+        status = job_open_store(job, job->limit.deadline, &job->store, error);
         if (status == 0 && job->info.rank == 0)
             status = clear_the_ground(job, error);
         if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
@@ -143,7 +146,9 @@ static int survey(struct job *job, parcel_error *error)
 
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, parcel_error *error)
 {
-    *job = (struct job){.deadline = deadline};
+    *job = (struct job){.limit = {deadline, given->is_aborted}};
+    if (wait_is_aborted(job->limit))
+        return fail_aborted(error);
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
     if (status < 0 || job->info.ranks == 1)
         return status;
@@ -195,6 +200,8 @@ int job_exchange(struct job *job, const void *value, size_t size, job_receiver *
 {
     struct collection collection = {job, receive, arg, error, 0, 0};
     char key[64];
+    if (wait_is_aborted(job->limit))
+        return fail_aborted(error);
     if (job->info.ranks == 1)
         return receive(arg, 0, value, size, error);
     snprintf(key, sizeof key, CARDS "%" PRIu64, job->info.rank);
@@ -223,7 +230,8 @@ void job_end_start(struct job *job, bool has_succeeded)
     store_free(job->store);
     job->store = NULL;
     if (!has_succeeded)
-        job_leave(job, clock_now() + TIME_FOR_LAST_WORDS);
+        job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_FOR_LAST_WORDS));
+    job->limit.is_aborted = NULL;
 }
 
 void job_leave(struct job *job, uint64_t deadline)

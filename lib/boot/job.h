@@ -8,7 +8,7 @@ struct job {
     struct job_info info;
     struct store_server *server; /* if this port serves the store */
     parcel_store *store;         /* until the cards have been swapped */
-    uint64_t deadline;
+    struct wait_limit limit;     /* of the start */
     bool has_met, spans_hosts;
     union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
 };

@@ -3,13 +3,13 @@
 #include "boot/job_info.h"
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "boot/bootstrap.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +24,14 @@ struct invitation {
 _Static_assert(sizeof(struct invitation) <= BOOTSTRAP_MOST, "it must fit in a note");
 
 /* ---- Rank 0's part ---- */
+
+int job_info_open_server(const struct job_info *info, const char *address,
+                         struct store_server **server, parcel_error *error)
+{
+    struct server_request request = {
+        .address = address, .access_key = info->key, .ports = info->ports};
+    return store_server_open(&request, server, error);
+}
 
 /* Adds this host's addresses of one family. The others try each until one answers. */
 static void list_addresses(const struct ifaddrs *interfaces, sa_family_t family, in_port_t port,
@@ -50,8 +58,8 @@ static int serve_on_network(struct job_info *info, struct store_server **server,
     union net_address own;
     struct ifaddrs *interfaces = NULL;
     size_t count = 0;
-    int status = store_server_open("[::]:0", info->key, 0, server, error);
-    if (status < 0 && (status = store_server_open("0.0.0.0:0", info->key, 0, server, error)) < 0)
+    int status = job_info_open_server(info, "[::]:0", server, error);
+    if (status < 0 && (status = job_info_open_server(info, "0.0.0.0:0", server, error)) < 0)
         return status;
     snprintf(info->serve_at, sizeof info->serve_at, "%s", store_server_address(*server));
     if (net_parse(info->serve_at, &own, error) < 0 || getifaddrs(&interfaces) != 0)
@@ -77,7 +85,7 @@ static void host(const uint64_t *places, struct job_info *info, struct store_ser
     int status = job_info_invent(info, &error);
     if (status == 0)
         status = spans_hosts ? serve_on_network(info, server, &error)
-                             : store_server_open(info->store, info->key, 0, server, &error);
+                             : job_info_open_server(info, info->store, server, &error);
     if (status == 0 && (status = store_server_start(*server, &error)) == 0)
         snprintf(invitation->key, sizeof invitation->key, "%.39s", info->key);
     snprintf(invitation->store, sizeof invitation->store, "%.399s",
@@ -148,6 +156,8 @@ static int deliver_by_caller(struct bootstrap *bootstrap, const struct round *ro
     if (round->all)
         memcpy(round->all, all, round->senders * round->size);
     free(all);
+    if (wait_is_aborted(bootstrap->limit))
+        return fail_aborted(error);
     return result == 0 ? 0
                        : fail(error, PARCEL_EJOB,
                               "the callback given to parcel_set_job returned %d", result);
@@ -158,25 +168,48 @@ static void close_caller(struct bootstrap *bootstrap, bool has_succeeded)
     (void)bootstrap, (void)has_succeeded;
 }
 
-/* A launcher can be asked only once in a process's life, so later ports get the same answer. */
-static int ask_launcher(const struct environment *environment, uint64_t deadline,
+static int ask_launcher(const struct environment *environment, struct wait_limit limit,
                         struct job_info *info, struct store_server **server, parcel_error *error)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct bootstrap *bootstrap = NULL;
+    info->issuer = environment->clue;
+    int status = environment->launcher == LAUNCHER_PMI
+                     ? bootstrap_open_pmi(environment, limit, &bootstrap, error)
+                     : bootstrap_open_pmix(limit, &bootstrap, error);
+    return status < 0 ? status : send_for_info(bootstrap, info, server, error);
+}
+
+/* A launcher can be asked only once in a process's life, so later ports get the same answer. A
+ * mutex would keep them from their time-outs, and would stay locked in a forked child. */
+static int ask_launcher_once(const struct environment *environment, struct wait_limit limit,
+                             struct job_info *info, struct store_server **server,
+                             parcel_error *error)
+{
+    static atomic_uint asker; /* one more than its fork generation */
+    static atomic_bool is_answered;
     static struct job_info answer;
     static parcel_error failure;
-    pthread_mutex_lock(&lock);
-    if (!answer.issuer) {
-        struct bootstrap *bootstrap = NULL;
-        answer.issuer = environment->clue;
-        if ((environment->launcher == LAUNCHER_PMI
-                 ? bootstrap_open_pmi(environment, deadline, &bootstrap, &failure)
-                 : bootstrap_open_pmix(deadline, &bootstrap, &failure)) == 0 &&
-            send_for_info(bootstrap, &answer, server, &failure) == 0)
+    unsigned self = fork_generation() + 1;
+    if (atomic_compare_exchange_strong(&asker, &(unsigned){0}, self)) {
+        answer = *info;
+        if (ask_launcher(environment, limit, &answer, server, &failure) == 0)
             failure.code = 0;
+        is_answered = true;
     }
-    pthread_mutex_unlock(&lock);
+    while (!is_answered && asker == self && wait_status(limit) == 0)
+        await_descriptor(-1, 0, wait_at_most_until(limit, clock_now() + MILLISECOND));
+    if (wait_is_aborted(limit))
+        return fail_aborted(error);
+    if (!is_answered && asker != self)
+        return fail(error, PARCEL_EJOB,
+                    "this process was forked while its parent was talking to the launcher: give "
+                    "it a job of its own with parcel_set_job");
+    if (!is_answered)
+        return fail(error, PARCEL_ETIMEDOUT, "timed out behind another port that is starting");
     *info = answer;
+    if (failure.code == PARCEL_EABORTED)
+        return fail(error, PARCEL_EJOB,
+                    "the launcher can be asked only once, and the port that asked was aborted");
     return failure.code == 0 ? 0 : fail(error, failure.code, "%s", failure.text);
 }
 
@@ -198,10 +231,12 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
                     struct store_server **server, parcel_error *error)
 {
     struct environment environment;
-    *info = (struct job_info){.ranks = 1, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
+    struct wait_limit limit = {deadline, given->is_aborted};
+    *info = (struct job_info){
+        .ranks = 1, .ports = given->ports, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
-        struct caller caller = {
-            {given->rank, given->ranks, deadline, deliver_by_caller, close_caller}, given};
+        struct caller caller = {{given->rank, given->ranks, limit, deliver_by_caller, close_caller},
+                                given};
         return send_for_info(&caller.bootstrap, info, server, error);
     }
     if (given->ranks == 1)
@@ -211,5 +246,5 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
         return status;
     return environment.launcher == LAUNCHER_VARIABLES
                ? copy_variables(&environment, info, error)
-               : ask_launcher(&environment, deadline, info, server, error);
+               : ask_launcher_once(&environment, limit, info, server, error);
 }

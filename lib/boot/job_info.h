@@ -1,6 +1,7 @@
 /* Job info: all that a process needs in order to join its job, whichever launcher started it. */
 #pragma once
 
+#include "base/await.h"
 #include "store/address.h"
 #include "store/protocol.h"
 #include "store/server.h"
@@ -11,19 +12,25 @@ struct job_info {
     char store[STORE_ADDRESS_SIZE];    /* empty for a job of one that has none yet */
     char serve_at[STORE_ADDRESS_SIZE]; /* where rank 0 serves it, if no store is there */
     char key[STORE_MAX_ACCESS_KEY + 1];
-    const char *issuer; /* for the log */
+    struct port_range ports; /* for that, if the address has no port */
+    const char *issuer;      /* for the log */
 };
 
-/* From parcel_set_job. */
+/* What the port says of its start. The first four are from parcel_set_job. */
 struct given_job {
     parcel_peer rank;
     size_t ranks; /* 0 if none was given */
     parcel_gather *gather;
     void *arg;
+    struct port_range ports;       /* for the store's listener */
+    const atomic_bool *is_aborted; /* or NULL; once set, the start fails with EABORTED */
 };
 
 /* Rank 0 may get a running `server` with it, even after a failure. */
 int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job_info *info,
                     struct store_server **server, parcel_error *error);
+/* Opens a server with the job's key and ports. Fails as store_server_open does. */
+int job_info_open_server(const struct job_info *info, const char *address,
+                         struct store_server **server, parcel_error *error);
 /* Gives it a new key, and an address on this host that nobody could have guessed. */
 int job_info_invent(struct job_info *info, parcel_error *error);

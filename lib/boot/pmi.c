@@ -2,16 +2,19 @@
  * name=value words each way, on an inherited socket. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/fork.h"
 #include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 enum { LINE_SIZE = 2048 };
 
@@ -35,14 +38,14 @@ static int read_answer(struct pmi *pmi, parcel_error *error)
         ssize_t got = recv(pmi->socket, pmi->line + size, LINE_SIZE - 1 - size, MSG_DONTWAIT);
         if (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR))
             return fail(error, PARCEL_EJOB, "the launcher has closed its PMI socket");
-        if (got < 0 && clock_now() >= pmi->bootstrap.deadline)
+        int status = got < 0 ? await_descriptor(pmi->socket, POLLIN, pmi->bootstrap.limit) : 0;
+        if (status == PARCEL_EABORTED)
+            return fail_aborted(error);
+        if (status < 0)
             return fail(
                 error, PARCEL_ETIMEDOUT,
                 "timed out waiting for the launcher (PMI): have all %zu ranks started a port?",
                 pmi->bootstrap.ranks);
-        if (got < 0)
-            poll(&(struct pollfd){pmi->socket, POLLIN, 0}, 1,
-                 milliseconds_until(pmi->bootstrap.deadline));
         size += got > 0 ? (size_t)got : 0;
         pmi->line[size] = '\0';
     }
@@ -106,15 +109,17 @@ static int deliver(struct bootstrap *bootstrap, const struct round *round, parce
     return status;
 }
 
+/* The socket stays open, so that the number in PMI_FD never comes to mean something else. */
 static void close_pmi(struct bootstrap *bootstrap, bool has_succeeded)
 {
     struct pmi *pmi = container_of(bootstrap, struct pmi, bootstrap);
     if (has_succeeded)
         ask(pmi, "cmd=finalize_ack", NULL, "cmd=finalize\n");
+    keep_on_fork(pmi->socket);
     free(pmi);
 }
 
-int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
+int bootstrap_open_pmi(const struct environment *environment, struct wait_limit limit,
                        struct bootstrap **bootstrap, parcel_error *error)
 {
     if (dlsym(RTLD_DEFAULT, "PMPI_Init"))
@@ -124,14 +129,18 @@ int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
     struct pmi *pmi = malloc(sizeof *pmi);
     if (!pmi)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmi = (struct pmi){{environment->rank, environment->ranks, deadline, deliver, close_pmi},
+    *pmi = (struct pmi){{environment->rank, environment->ranks, limit, deliver, close_pmi},
                         .socket = environment->pmi_socket};
+    /* The launcher learns of a death from this socket, and allows one conversation on it. */
+    struct stat file;
+    if (fstat(pmi->socket, &file) == 0 && S_ISSOCK(file.st_mode))
+        fcntl(close_on_fork(pmi->socket), F_SETFD, FD_CLOEXEC);
     int status =
         ask(pmi, "cmd=response_to_init", error, "cmd=init pmi_version=1 pmi_subversion=1\n");
     if (status == 0)
         status = ask(pmi, "cmd=my_kvsname", error, "cmd=get_my_kvsname\n");
     if (status < 0) {
-        free(pmi);
+        close_pmi(&pmi->bootstrap, false);
         return status;
     }
     const char *name = field(pmi, " kvsname=");

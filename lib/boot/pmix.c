@@ -5,7 +5,6 @@
 #include "boot/bootstrap.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <pmix.h>
 #include <semaphore.h>
 #include <stdlib.h>
@@ -48,10 +47,12 @@ static int fence(struct pmix *pmix, parcel_error *error)
     pmix_status_t status = pmix->fence(NULL, 0, &pmix->collects, 1, on_fence, pmix);
     if (status != PMIX_SUCCESS)
         return status == PMIX_OPERATION_SUCCEEDED ? 0 : check(pmix, "PMIx_Fence", status, error);
-    struct timespec deadline = timespec_of(pmix->bootstrap.deadline);
-    do
-        pmix->is_in_fence = sem_clockwait(&pmix->fence_is_over, CLOCK_MONOTONIC, &deadline) != 0;
-    while (pmix->is_in_fence && errno == EINTR);
+    do {
+        struct timespec until = timespec_of(wait_next_check(pmix->bootstrap.limit));
+        pmix->is_in_fence = sem_clockwait(&pmix->fence_is_over, CLOCK_MONOTONIC, &until) != 0;
+    } while (pmix->is_in_fence && wait_status(pmix->bootstrap.limit) == 0);
+    if (pmix->is_in_fence && wait_is_aborted(pmix->bootstrap.limit))
+        return fail_aborted(error);
     if (pmix->is_in_fence)
         return fail(error, PARCEL_ETIMEDOUT,
                     "timed out waiting for the launcher (PMIx): have all %zu ranks started a port?",
@@ -138,13 +139,13 @@ static int load(struct pmix *pmix, parcel_error *error)
     return 0;
 }
 
-int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error)
+int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error)
 {
     struct pmix *pmix = malloc(sizeof *pmix);
     pmix_value_t *size = NULL;
     if (!pmix)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmix = (struct pmix){{.deadline = deadline, .deliver = deliver, .close = close_pmix},
+    *pmix = (struct pmix){{.limit = limit, .deliver = deliver, .close = close_pmix},
                           .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
     sem_init(&pmix->fence_is_over, 0, 0);
     int status = load(pmix, error);

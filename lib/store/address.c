@@ -5,11 +5,11 @@
 #include "base/text.h"
 
 #include <string.h>
-#include <strings.h>
 
 static const char *without_scheme(const char *text, const char *scheme)
 {
-    return strncasecmp(text, scheme, strlen(scheme)) == 0 ? text + strlen(scheme) : text;
+    const char *rest = text_after(text, scheme);
+    return rest ? rest : text;
 }
 
 int store_address_parse(const char *text, struct store_address *address, parcel_error *error)

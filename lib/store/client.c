@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
 #include "base/text.h"
 #include "store/keeper.h"
 
@@ -25,6 +26,8 @@ int store_open(const struct dialling *dialling, parcel_store **store, parcel_err
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
     *made = (parcel_store){.is_of_host = dialling->is_of_host,
+                           .is_aborted = dialling->limit.is_aborted,
+                           .fork_generation = fork_generation(),
                            .mutex = PTHREAD_MUTEX_INITIALIZER,
                            .news = PTHREAD_COND_INITIALIZER};
     list_init(&made->calls);
@@ -42,9 +45,14 @@ int store_open(const struct dialling *dialling, parcel_store **store, parcel_err
     return 0;
 }
 
+bool store_is_inherited(const parcel_store *store)
+{
+    return store->fork_generation != fork_generation();
+}
+
 void store_free(parcel_store *store)
 {
-    if (!store)
+    if (!store || store_is_inherited(store))
         return;
     hang_up(store->socket);
     bytes_clear(&store->input);
@@ -141,13 +149,16 @@ static bool read_for_all(parcel_store *store, uint64_t until)
 static bool await(parcel_store *store, bool (*holds)(const void *arg), const void *arg,
                   uint64_t deadline)
 {
+    struct wait_limit limit = {deadline, store->is_aborted};
     for (bool is_first = true; !holds(arg); is_first = false) {
+        if (wait_is_aborted(limit))
+            fail_aborted(&store->fate);
         if (store->fate.code != 0 || (!is_first && clock_now() >= deadline))
             return false;
         /* A failure to send shows in the reading too, after the store's last words. */
         store_send_some(store->socket, &store->output);
         bool is_sliced = store->chore.run || (store->has_reader && store->output.size > 0);
-        uint64_t until = min_u64(deadline, clock_now() + (is_sliced ? SLICE : 3600 * SECOND));
+        uint64_t until = min_u64(wait_next_check(limit), is_sliced ? clock_now() + SLICE : NEVER);
         struct timespec alarm = timespec_of(until);
         if (store->has_reader)
             pthread_cond_clockwait(&store->news, &store->mutex, CLOCK_MONOTONIC, &alarm);
@@ -210,6 +221,11 @@ static int run_call(parcel_store *store, struct store_call *call, parcel_error *
 
 static int check_may_wait(const parcel_store *store, parcel_error *error)
 {
+    if (store_is_inherited(store))
+        return fail(error, PARCEL_ESTORE,
+                    "this connection to the store at %s belongs to the process that forked this "
+                    "one: make another with parcel_store_duplicate",
+                    store->address);
     return store->chore.check ? store->chore.check(store->chore.arg, error) : 0;
 }
 
@@ -250,6 +266,8 @@ int store_take_changes(parcel_store *store, uint64_t deadline, struct bytes *cha
 
 void parcel_store_abort(parcel_store *store)
 {
+    if (store_is_inherited(store))
+        return;
     pthread_mutex_lock(&store->mutex);
     end_connection(store, PARCEL_ECLOSED, "the connection was aborted");
     pthread_mutex_unlock(&store->mutex);

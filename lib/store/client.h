@@ -20,8 +20,10 @@ struct parcel_store {
     struct store_address reached;
     char address[STORE_ADDRESS_SIZE], access_key[STORE_MAX_ACCESS_KEY + 1];
     bool is_of_host;
-    struct store_server *server; /* if this handle serves the store */
-    struct store_chore chore;    /* if it is a port's */
+    struct store_server *server;   /* if this handle serves the store */
+    struct store_chore chore;      /* if it is a port's */
+    const atomic_bool *is_aborted; /* or NULL */
+    unsigned fork_generation;
 
     pthread_mutex_t mutex; /* for the rest */
     pthread_cond_t news;
@@ -49,7 +51,9 @@ struct store_call {
 };
 
 int store_open(const struct dialling *dialling, parcel_store **store, parcel_error *error);
-/* NULL is ignored. */
+/* Whether this is a forked child, and the handle is its parent's. */
+bool store_is_inherited(const parcel_store *store);
+/* NULL is ignored, and so is an inherited handle, which another thread may have been changing. */
 void store_free(parcel_store *store);
 
 int store_call(parcel_store *store, struct store_call *call, parcel_error *error);

@@ -3,6 +3,8 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
+#include "base/fork.h"
 #include "store/protocol.h"
 
 #include <errno.h>
@@ -16,15 +18,6 @@ enum { MOST_ADDRESSES = 16 };
 /* For one of several addresses, which may be a black hole. */
 #define FIRST_TURN (500 * MILLISECOND)
 
-static bool await(int socket, short events, uint64_t deadline)
-{
-    struct pollfd watched = {socket, events, 0};
-    while (poll(&watched, 1, milliseconds_until(deadline)) <= 0)
-        if (clock_now() >= deadline)
-            return false;
-    return true;
-}
-
 /* With nothing listening, the kernel may pick the very port that we dial as our own. */
 static bool is_talking_to_itself(int socket)
 {
@@ -37,10 +30,10 @@ static bool is_talking_to_itself(int socket)
 }
 
 /* Returns 0 or an errno. */
-static int reach(int socket, const struct store_address *address, uint64_t deadline)
+static int reach(int socket, const struct store_address *address, struct wait_limit limit)
 {
     int cause = connect(socket, &address->any, address->size) == 0 ? 0 : errno;
-    if (cause == EINPROGRESS && !await(socket, POLLOUT, deadline))
+    if (cause == EINPROGRESS && await_descriptor(socket, POLLOUT, limit) < 0)
         return ETIMEDOUT;
     if (cause == EINPROGRESS)
         getsockopt(socket, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
@@ -52,7 +45,8 @@ static int reach(int socket, const struct store_address *address, uint64_t deadl
 }
 
 /* Fails with EREFUSED, or with EAGAIN if it is worth trying again. */
-static int greet(int socket, const struct dialling *dialling, uint64_t deadline, parcel_error *why)
+static int greet(int socket, const struct dialling *dialling, struct wait_limit limit,
+                 parcel_error *why)
 {
     struct bytes bytes = {0};
     struct store_frame frame = {{.op = STORE_HELLO,
@@ -65,7 +59,8 @@ static int greet(int socket, const struct dialling *dialling, uint64_t deadline,
     enum store_parsing parsing = STORE_PARTIAL;
     bytes_clear(&bytes);
     while (goes_on && (parsing = store_parse_frame(&bytes, KIB, &frame)) == STORE_PARTIAL)
-        goes_on = await(socket, POLLIN, deadline) && store_receive_some(socket, &bytes, KIB);
+        goes_on =
+            await_descriptor(socket, POLLIN, limit) == 0 && store_receive_some(socket, &bytes, KIB);
     int status = 0;
     if (parsing == STORE_WHOLE && frame.header.op == STORE_FAREWELL)
         status = fail(why, PARCEL_EREFUSED, "%.300s", (const char *)frame.value);
@@ -77,21 +72,21 @@ static int greet(int socket, const struct dialling *dialling, uint64_t deadline,
 }
 
 static int attempt(const struct dialling *dialling, const struct store_address *address,
-                   uint64_t deadline, parcel_error *why)
+                   struct wait_limit limit, parcel_error *why)
 {
     char buffer[128];
-    int dialler = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int dialler = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
     if (dialler < 0)
         return fail_errno(why, errno == EAFNOSUPPORT ? PARCEL_EAGAIN : PARCEL_ESYSTEM,
                           "cannot make a socket");
     net_keep_alive(dialler);
-    int cause = reach(dialler, address, deadline);
+    int cause = reach(dialler, address, limit);
     bool has_gone = dialling->was_there && (cause == ECONNREFUSED || cause == ENOENT);
     int status = cause ? fail(why, has_gone ? PARCEL_ESTORE : PARCEL_EAGAIN, "%s",
                               strerror_r(cause, buffer, sizeof buffer))
-                       : greet(dialler, dialling, deadline, why);
+                       : greet(dialler, dialling, limit, why);
     if (status < 0)
-        close(dialler);
+        close_if_open(dialler);
     return status < 0 ? status : dialler;
 }
 
@@ -126,19 +121,24 @@ int store_dial(const struct dialling *dialling, struct store_address *reached, p
         for (int i = 0; i < count; i++) {
             parcel_error latest;
             uint64_t turn_end = count == 1 ? NEVER : clock_now() + round * FIRST_TURN;
-            int result =
-                attempt(dialling, &addresses[i], min_u64(turn_end, dialling->deadline), &latest);
+            int result = attempt(dialling, &addresses[i],
+                                 wait_at_most_until(dialling->limit, turn_end), &latest);
             *reached = addresses[i];
             if (result >= 0)
                 return result;
-            if (why.code == 0 || (why.code == PARCEL_EAGAIN && clock_now() < dialling->deadline))
+            if (wait_is_aborted(dialling->limit))
+                return fail_aborted(error);
+            if (why.code == 0 ||
+                (why.code == PARCEL_EAGAIN && clock_now() < dialling->limit.deadline))
                 why = latest;
         }
         if (why.code != PARCEL_EAGAIN)
             return fail(error, why.code, "cannot use the store at %.200s: %s", dialling->addresses,
                         why.text);
-        await(-1, 0, min_u64(clock_now() + pause, dialling->deadline));
-        if (clock_now() >= dialling->deadline)
+        if (await_descriptor(-1, 0, wait_at_most_until(dialling->limit, clock_now() + pause)) ==
+            PARCEL_EABORTED)
+            return fail_aborted(error);
+        if (clock_now() >= dialling->limit.deadline)
             return fail(error, PARCEL_ETIMEDOUT, "no store answered at %.200s: %s",
                         dialling->addresses, why.text);
     }

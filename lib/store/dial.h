@@ -1,12 +1,13 @@
 /* Reaches a store and greets it, trying again until a deadline. */
 #pragma once
 
+#include "base/await.h"
 #include "store/address.h"
 
 struct dialling {
     const char *addresses, *access_key;
     bool is_of_host;
-    uint64_t deadline;
+    struct wait_limit limit;
     bool was_there; /* so if nothing listens now, it has gone */
 };
 

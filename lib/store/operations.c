@@ -1,9 +1,11 @@
 /* The public functions of the store. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "store/client.h"
 #include "store/server.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define TIME_TO_REACH_OWN_STORE (30 * SECOND)
@@ -24,22 +26,39 @@ int parcel_store_connect(const char *address, const char *access_key, parcel_sto
 {
     if (check_arguments(address, store, error) < 0)
         return PARCEL_EINVAL;
-    return store_open(
-        &(struct dialling){address, access_key, false, deadline_after(timeout_ms), false}, store,
-        error);
+    return store_open(&(struct dialling){.addresses = address,
+                                         .access_key = access_key,
+                                         .limit.deadline = deadline_after(timeout_ms)},
+                      store, error);
+}
+
+/* A store needs no port, so it has no options, and takes this one from its variable. */
+static int read_port_range(struct port_range *ports, parcel_error *error)
+{
+    const char *text = getenv("PARCEL_PORT_RANGE");
+    if (!text || text_trim(text, (char[1]){0}, 1) || net_parse_port_range(text, ports))
+        return 0;
+    return fail(error, PARCEL_EINVAL,
+                "PARCEL_PORT_RANGE cannot be \"%.80s\": it takes ports such as 20000-20099", text);
 }
 
 int parcel_store_serve(const char *address, const char *access_key, size_t capacity,
                        parcel_store **store, parcel_error *error)
 {
     struct store_server *server = NULL;
+    struct server_request request = {
+        .address = address, .access_key = access_key, .capacity = capacity};
     int status = check_arguments(address, store, error);
-    if (status == 0 &&
-        (status = store_server_open(address, access_key, capacity, &server, error)) == 0 &&
+    if (status == 0 && (status = read_port_range(&request.ports, error)) == 0 &&
+        (status = store_server_open(&request, &server, error)) == 0 &&
         (status = store_server_start(server, error)) == 0)
-        status = store_open(&(struct dialling){store_server_address(server), access_key, true,
-                                               clock_now() + TIME_TO_REACH_OWN_STORE, true},
-                            store, error);
+        status =
+            store_open(&(struct dialling){.addresses = store_server_address(server),
+                                          .access_key = access_key,
+                                          .is_of_host = true,
+                                          .limit.deadline = clock_now() + TIME_TO_REACH_OWN_STORE,
+                                          .was_there = true},
+                       store, error);
     if (status == 0)
         (*store)->server = server;
     else
@@ -52,9 +71,13 @@ int parcel_store_duplicate(parcel_store *store, parcel_store **copy, int timeout
 {
     if (check_arguments(store, copy, error) < 0)
         return PARCEL_EINVAL;
-    return store_open(&(struct dialling){store->address, store->access_key, store->is_of_host,
-                                         deadline_after(timeout_ms), true},
-                      copy, error);
+    return store_open(
+        &(struct dialling){.addresses = store->address,
+                           .access_key = store->access_key,
+                           .is_of_host = store->is_of_host && !store_is_inherited(store),
+                           .limit.deadline = deadline_after(timeout_ms),
+                           .was_there = true},
+        copy, error);
 }
 
 const char *parcel_store_address(const parcel_store *store)

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
 #include "base/thread.h"
 #include "store/address.h"
 #include "store/keeper.h"
@@ -41,6 +42,7 @@ struct store_server {
     char text[STORE_ADDRESS_SIZE];
     pthread_t thread;
     bool has_thread;
+    unsigned fork_generation;
     _Atomic uint64_t closing_deadline; /* 0 until then */
 };
 
@@ -115,13 +117,12 @@ static void admit(struct store_server *server)
     if (list_empty(&server->strangers))
         tick_later(server);
     for (int count = 0; count < SOMAXCONN; count++) {
-        int socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        int socket = accept_closed_on_fork(server->listener);
         if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED))
             return;
         struct client *client = socket >= 0 ? malloc(sizeof *client) : NULL;
         if (!client || !watch(server, EPOLL_CTL_ADD, socket, EPOLLIN, client)) {
-            if (socket >= 0)
-                close(socket);
+            close_if_open(socket);
             free(client);
             server->is_full = watch(server, EPOLL_CTL_MOD, server->listener, 0, &server->listener);
             return;
@@ -233,44 +234,51 @@ static void remove_stale_file(const struct store_address *address)
     close(probe);
 }
 
-static int open_descriptors(struct store_server *server, parcel_error *error)
+static int open_descriptors(struct store_server *server, struct port_range ports,
+                            parcel_error *error)
 {
     remove_stale_file(&server->address);
-    server->listener = net_listen(&server->address.any, server->address.size);
+    server->listener = net_listen_within(&server->address.any, server->address.size, ports);
     int cause = errno;
     store_address_print(&server->address, server->text);
     if (server->listener < 0) {
         parcel_error doing;
         fail(&doing, 0, "cannot serve a store at %s", server->text);
         errno = cause;
-        return fail_errno(error, cause == EADDRINUSE ? PARCEL_EEXIST : PARCEL_ESYSTEM, doing.text);
+        return net_fail_to_listen(error, cause == EADDRINUSE ? PARCEL_EEXIST : PARCEL_ESYSTEM,
+                                  doing.text, &server->address.any, ports);
     }
-    server->epoll = epoll_create1(EPOLL_CLOEXEC);
-    server->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
-    server->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    server->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
+    server->timer = close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    server->bell = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     int *watched[] = {&server->listener, &server->timer, &server->bell};
     for (size_t i = 0; i < count_of(watched); i++)
-        if (!watch(server, EPOLL_CTL_ADD, *watched[i], EPOLLIN, watched[i]))
-            return fail(error, PARCEL_ESYSTEM, "cannot make the descriptors for a store");
+        if (server->epoll < 0 || *watched[i] < 0 ||
+            !watch(server, EPOLL_CTL_ADD, *watched[i], EPOLLIN, watched[i]))
+            return fail_errno(error, PARCEL_ESYSTEM, "cannot make the descriptors for a store");
     return 0;
 }
 
-int store_server_open(const char *address, const char *access_key, size_t capacity,
-                      struct store_server **server, parcel_error *error)
+int store_server_open(const struct server_request *request, struct store_server **server,
+                      parcel_error *error)
 {
     struct store_address where;
-    int status = keeper_check_access_key(access_key, error);
+    int status = keeper_check_access_key(request->access_key, error);
     *server = NULL;
-    if (status < 0 || (status = store_address_parse(address, &where, error)) < 0)
+    if (status < 0 || (status = store_address_parse(request->address, &where, error)) < 0)
         return status;
     struct store_server *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (struct store_server){.epoll = -1, .timer = -1, .bell = -1, .address = where};
-    keeper_init(&made->keeper, access_key, capacity);
+    *made = (struct store_server){.epoll = -1,
+                                  .timer = -1,
+                                  .bell = -1,
+                                  .address = where,
+                                  .fork_generation = fork_generation()};
+    keeper_init(&made->keeper, request->access_key, request->capacity);
     list_init(&made->strangers);
     list_init(&made->members);
-    status = open_descriptors(made, error);
+    status = open_descriptors(made, request->ports, error);
     if (status < 0)
         store_server_close(made, 0);
     else
@@ -290,7 +298,7 @@ int store_server_descriptor(const struct store_server *server)
 
 size_t store_server_close(struct store_server *server, uint64_t deadline)
 {
-    if (!server)
+    if (!server || server->fork_generation != fork_generation())
         return 0;
     if (server->has_thread) {
         server->closing_deadline = max_u64(deadline, 1);

@@ -1,5 +1,6 @@
 /* The store, through its public functions, with its server in this process. */
 #include "base/clock.h"
+#include "base/files.h"
 #include "pattern.h"
 #include "store/address.h"
 #include "store/protocol.h"
@@ -333,5 +334,5 @@ Test(store, explains_what_it_cannot_reach)
     int listener = net_listen(&silent.any, sizeof silent.v4);
     FAILS(parcel_store_connect(net_print(&silent).text, "k", &other, BRIEF_MS, &error),
           PARCEL_ETIMEDOUT, "no store answered at 127.0.0.1:");
-    close(listener);
+    close_if_open(listener);
 }

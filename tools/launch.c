@@ -18,7 +18,7 @@
 bool launch_has_happened(void)
 {
     struct environment environment;
-    return environment_read(&environment, NULL) < 0 || environment.clue;
+    return environment_read(&environment, NULL) < 0 || environment.marker;
 }
 
 static void block_signals(struct inheritance *inheritance)
@@ -36,7 +36,7 @@ static void block_signals(struct inheritance *inheritance)
     sigprocmask(SIG_BLOCK, &inheritance->watched, &inheritance->mask);
 }
 
-static int await_supervisor(pid_t supervisor, int orders, const sigset_t *watched,
+static int await_supervisor(pid_t supervisor, int signal_pipe, const sigset_t *watched,
                             bool *was_interrupted)
 {
     int how = 0;
@@ -45,8 +45,9 @@ static int await_supervisor(pid_t supervisor, int orders, const sigset_t *watche
         if (ended > 0 || sigwaitinfo(watched, &info) < 0 || info.si_signo == SIGCHLD)
             continue;
         *was_interrupted |= info.si_signo == SIGINT;
-        struct order order = {info.si_signo, info.si_code == SI_KERNEL && info.si_signo != SIGHUP};
-        if (write(orders, &order, sizeof order) < 0)
+        struct signal_message message = {info.si_signo,
+                                         info.si_code == SI_KERNEL && info.si_signo != SIGHUP};
+        if (write(signal_pipe, &message, sizeof message) < 0)
             kill(supervisor, info.si_signo);
     }
     return how;
@@ -58,7 +59,7 @@ int launch_job(const struct launch *launch)
     struct inheritance inheritance = {.group = terminal >= 0 ? getpgrp() : 0};
     bool was_interrupted = false;
     close_if_open(terminal);
-    int orders[2] = {-1, -1};
+    int signal_pipe[2] = {-1, -1};
     getrlimit(RLIMIT_NOFILE, &inheritance.files);
     setrlimit(RLIMIT_NOFILE,
               &(struct rlimit){inheritance.files.rlim_max, inheritance.files.rlim_max});
@@ -67,27 +68,27 @@ int launch_job(const struct launch *launch)
     fflush(NULL);
     struct relay *relay = launch->labels ? relay_create(launch->ranks) : NULL;
     pid_t supervisor =
-        (relay || !launch->labels) && pipe2(orders, O_CLOEXEC | O_NONBLOCK) == 0 ? fork() : -1;
+        (relay || !launch->labels) && pipe2(signal_pipe, O_CLOEXEC | O_NONBLOCK) == 0 ? fork() : -1;
     if (supervisor < 0) {
         fprintf(stderr, "%s: cannot start the job: %s\n", launch->name, strerror(errno));
         relay_finish(relay);
         return STATUS_CANNOT_LAUNCH;
     }
     if (supervisor == 0) {
-        close(orders[1]);
-        _exit(supervise(launch, &inheritance, relay, orders[0]));
+        close(signal_pipe[1]);
+        _exit(supervise(launch, &inheritance, relay, signal_pipe[0]));
     }
     if (relay && !relay_start(relay)) {
         fprintf(stderr, "%s: cannot start a thread\n", launch->name);
         kill(supervisor, SIGKILL);
     }
-    int how = await_supervisor(supervisor, orders[1], &inheritance.watched, &was_interrupted);
+    int how = await_supervisor(supervisor, signal_pipe[1], &inheritance.watched, &was_interrupted);
     if (WIFSIGNALED(how)) {
         descendants_kill();
         shm_files_sweep();
     }
-    close(orders[0]);
-    close(orders[1]);
+    close(signal_pipe[0]);
+    close(signal_pipe[1]);
     sigprocmask(SIG_SETMASK, &inheritance.mask, NULL);
     int cause = relay_finish(relay);
     if (was_interrupted)

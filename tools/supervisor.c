@@ -22,7 +22,7 @@
 
 #define USUAL_GRACE (2 * SECOND) /* between SIGTERM and SIGKILL */
 
-static const struct order terminate = {SIGTERM, false};
+static const struct signal_message terminate = {SIGTERM, false};
 
 struct job {
     const struct launch *launch;
@@ -94,9 +94,9 @@ static void print_notices(struct job *job)
     bytes_consume(&job->notices, put > 0 ? (size_t)put : job->notices.size);
 }
 
-static void end_job(struct job *job, int status, struct order order)
+static void end_job(struct job *job, int status, struct signal_message message)
 {
-    descendants_signal(order.signal, order.is_from_terminal ? job->inheritance->group : 0);
+    descendants_signal(message.signal, message.is_from_terminal ? job->inheritance->group : 0);
     if (job->status == 0)
         job->status = status;
     if (!job->is_ending)
@@ -138,30 +138,30 @@ static void reap(struct job *job, pid_t first)
         end_job(job, 0, terminate); /* what the ranks have left running */
 }
 
-static void obey(struct job *job, struct order order)
+static void forward_signal(struct job *job, struct signal_message message)
 {
-    if (order.signal != SIGUSR1 && order.signal != SIGUSR2) {
-        end_job(job, STATUS_SIGNALLED + order.signal, order);
+    if (message.signal != SIGUSR1 && message.signal != SIGUSR2) {
+        end_job(job, STATUS_SIGNALLED + message.signal, message);
         return;
     }
     for (unsigned rank = 0; rank < job->launch->ranks; rank++)
         if (job->pids[rank] > 0)
-            kill(job->pids[rank], order.signal);
+            kill(job->pids[rank], message.signal);
 }
 
-static void take_news(struct job *job, int orders, int signals)
+static void take_events(struct job *job, int signal_pipe, int signals)
 {
-    struct order order;
+    struct signal_message message;
     struct signalfd_siginfo info;
     ssize_t got;
-    while ((got = read(orders, &order, sizeof order)) == sizeof order)
-        obey(job, order);
+    while ((got = read(signal_pipe, &message, sizeof message)) == sizeof message)
+        forward_signal(job, message);
     job->is_over |= got == 0;
     while (read(signals, &info, sizeof info) == sizeof info) {
         if (info.ssi_signo == SIGCHLD)
             reap(job, (pid_t)info.ssi_pid);
         else
-            obey(job, (struct order){(int)info.ssi_signo, false});
+            forward_signal(job, (struct signal_message){(int)info.ssi_signo, false});
     }
     if (clock_now() < job->alarm)
         return;
@@ -190,7 +190,7 @@ static void start_ranks(struct job *job)
 }
 
 /* It leaves the launcher's process group, so that killing that group leaves it to clear up. */
-static void stand_apart(struct relay *relay)
+static void leave_process_group(struct relay *relay)
 {
     sigset_t harmless;
     sigemptyset(&harmless);
@@ -205,13 +205,13 @@ static void stand_apart(struct relay *relay)
 }
 
 int supervise(const struct launch *launch, const struct inheritance *inheritance,
-              struct relay *relay, int orders)
+              struct relay *relay, int signal_pipe)
 {
     struct job job = {launch, inheritance, relay, .pids = calloc(launch->ranks, sizeof(pid_t)),
                       .alarm = launch->timeout ? clock_now() + launch->timeout : NEVER};
     parcel_error error = {.text = "the system refused memory or a descriptor"};
     struct store_server *store = NULL;
-    stand_apart(relay);
+    leave_process_group(relay);
     int signals = signalfd(-1, &inheritance->watched, SFD_CLOEXEC | SFD_NONBLOCK);
     if (!job.pids || signals < 0 || job_info_invent(&job.info, &error) < 0 ||
         store_server_open(
@@ -223,7 +223,7 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
     }
     start_ranks(&job);
     struct pollfd watched[] = {{signals, POLLIN, 0},
-                               {orders, POLLIN, 0},
+                               {signal_pipe, POLLIN, 0},
                                {store_server_descriptor(store), POLLIN, 0},
                                {-1, POLLOUT, 0}};
     while (!job.is_over) {
@@ -233,7 +233,7 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
         if (watched[3].revents)
             print_notices(&job);
         store_server_serve(store);
-        take_news(&job, orders, signals);
+        take_events(&job, signal_pipe, signals);
     }
     descendants_kill();
     shm_files_sweep();

@@ -16,11 +16,12 @@ struct inheritance {
 };
 
 /* A signal that the first process has had. */
-struct order {
+struct signal_message {
     int signal;
     int is_from_terminal; /* so the group has had it too */
 };
 
-/* Returns the job's status once it has no descendants left. If `orders` closes, it kills them. */
+/* Returns the job's status once it has no descendants left. If `signal_pipe` closes, it kills them.
+ */
 int supervise(const struct launch *launch, const struct inheritance *inheritance,
-              struct relay *relay, int orders);
+              struct relay *relay, int signal_pipe);

@@ -14,7 +14,7 @@ uint64_t host_kernel(void)
     return hash_bytes(id, sizeof id) | 1;
 }
 
-uint64_t host_place(void)
+uint64_t host_id(void)
 {
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);

@@ -6,10 +6,10 @@
 #include "base/await.h"
 #include "boot/environment.h"
 
-enum { BOOTSTRAP_MOST = 448 }; /* bytes in a note; twice that must fit in a PMI value */
+enum { BOOTSTRAP_MAX_SIZE = 448 }; /* bytes from one rank; twice that must fit in a PMI value */
 
 /* Ranks below `senders` each give `size` bytes. Those that want them get all, in `all`. */
-struct round {
+struct gather_request {
     const char *topic;
     const void *mine;
     void *all; /* or NULL */
@@ -20,7 +20,8 @@ struct bootstrap {
     parcel_peer rank;
     size_t ranks;
     struct wait_limit limit;
-    int (*deliver)(struct bootstrap *bootstrap, const struct round *round, parcel_error *error);
+    int (*gather)(struct bootstrap *bootstrap, const struct gather_request *request,
+                  parcel_error *error);
     /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
     void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
 };

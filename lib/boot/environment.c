@@ -14,11 +14,11 @@ struct convention {
     const char *rank, *size;
     const char *channel; /* if this is set too, the launcher can be talked to */
     enum launcher launcher;
-    const char *clues[4]; /* it applies if any of these is set */
+    const char *markers[4]; /* it applies if any of these is set */
 };
 
 /* A launcher that runs inside another's allocation comes before it. RANK could be anything, and a
- * batch script has SLURM_PROCID without being a rank, so neither is a clue. */
+ * batch script has SLURM_PROCID without being a rank, so neither is a marker. */
 static const struct convention conventions[] = {
     {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, {"PARCEL_RANK", "PARCEL_SIZE"}},
     {"RANK", "WORLD_SIZE", NULL, LAUNCHER_VARIABLES, {"WORLD_SIZE"}},
@@ -100,7 +100,7 @@ static int follow(const struct convention *convention, struct environment *envir
     environment->launcher =
         variable(convention->channel) ? convention->launcher : LAUNCHER_VARIABLES;
     if (!variable(convention->rank) || !variable(convention->size))
-        return refuse_half(environment->clue,
+        return refuse_half(environment->marker,
                            variable(convention->rank) ? convention->size : convention->rank, error);
     if (environment->launcher == LAUNCHER_PMIX)
         return 0;
@@ -118,9 +118,9 @@ int environment_read(struct environment *environment, parcel_error *error)
     *environment = (struct environment){
         .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
     for (size_t i = 0; i < count_of(conventions); i++)
-        for (size_t clue = 0; clue < count_of(conventions[i].clues); clue++)
-            if (variable(conventions[i].clues[clue])) {
-                environment->clue = conventions[i].clues[clue];
+        for (size_t marker = 0; marker < count_of(conventions[i].markers); marker++)
+            if (variable(conventions[i].markers[marker])) {
+                environment->marker = conventions[i].markers[marker];
                 return follow(&conventions[i], environment, error);
             }
     return 0;

@@ -12,8 +12,8 @@ enum launcher {
 
 struct environment {
     enum launcher launcher;
-    const char *clue; /* the variable that decided it */
-    parcel_peer rank; /* these two are not known under PMIx */
+    const char *marker; /* the variable that decided it */
+    parcel_peer rank;   /* these two are not known under PMIx */
     size_t ranks;
     const char *store, *key;
     int pmi_socket;

@@ -10,12 +10,13 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#define HOME "parcel/home" /* rank 0's place */
-#define SPREAD                                                                                     \
-    "parcel/spread" /* set by ranks elsewhere: the address at which they reached the store */
-#define CARDS "parcel/cards/"
-#define EXCUSE "parcel/excuse" /* why a rank could not start */
-#define TIME_FOR_LAST_WORDS SECOND
+/* Every release uses these keys, and the barriers' names, so that one can refuse another by name.
+ */
+#define FIRST_HOST "parcel/home"    /* rank 0's host id */
+#define SPANS_HOSTS "parcel/spread" /* where a rank on another host reached the store */
+#define RECORDS "parcel/cards/"     /* and the rank: its address record */
+#define FAILURE "parcel/excuse"     /* why a rank could not start */
+#define TIME_TO_REPORT_FAILURE SECOND
 
 static int time_left(const struct job *job)
 {
@@ -24,7 +25,7 @@ static int time_left(const struct job *job)
 
 static int barrier(struct job *job, const char *name, parcel_error *error)
 {
-    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_HOST,
+    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_SERVER,
                          job->limit.deadline, error);
 }
 
@@ -59,22 +60,23 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
         serve(job, &not_served);
     if (job->server && !job->has_met)
         make_room_for_clients(info->ranks);
-    int status = store_open(&(struct dialling){.addresses = info->store,
-                                               .access_key = info->key,
-                                               .is_of_host = job->server,
-                                               .limit = {deadline, job->limit.is_aborted},
-                                               .was_there = job->has_met},
+    int status = store_open(&(struct connect_request){.addresses = info->store,
+                                                      .access_key = info->key,
+                                                      .is_of_server = job->server,
+                                                      .limit = {deadline, job->limit.is_aborted},
+                                                      .was_there = job->has_met},
                             store, error);
     if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
         error_append(error, "; and rank 0 %s", not_served.text);
     return status;
 }
 
-static int clear_the_ground(struct job *job, parcel_error *error)
+static int reset_keys(struct job *job, parcel_error *error)
 {
-    static const char *const stale[] = {SPREAD, EXCUSE};
-    uint64_t place = host_place();
-    int status = parcel_store_set(job->store, HOME, &place, sizeof place, time_left(job), error);
+    static const char *const stale[] = {SPANS_HOSTS, FAILURE};
+    uint64_t host = host_id();
+    int status =
+        parcel_store_set(job->store, FIRST_HOST, &host, sizeof host, time_left(job), error);
     for (size_t i = 0; status == 0 && i < count_of(stale); i++)
         if ((status = parcel_store_delete(job->store, stale[i], time_left(job), error)) ==
             PARCEL_ENOENT)
@@ -98,7 +100,7 @@ static int arrive(struct job *job, parcel_error *error)
         store_free(job->store);
         status = job_open_store(job, job->limit.deadline, &job->store, error);
         if (status == 0 && job->info.rank == 0)
-            status = clear_the_ground(job, error);
+            status = reset_keys(job, error);
         if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
             hint_at_loopback(job, error);
     } while (status == PARCEL_EAGAIN);
@@ -129,17 +131,18 @@ static int survey(struct job *job, parcel_error *error)
     uint64_t home = 0;
     if (reached->any.sa_family != AF_UNIX)
         store = reached->ip;
-    int status = get_fixed(job, HOME, &home, sizeof home, error);
-    if (status == 0 && home != host_place())
-        status = parcel_store_set(job->store, SPREAD, &store, sizeof store, time_left(job), error);
+    int status = get_fixed(job, FIRST_HOST, &home, sizeof home, error);
+    if (status == 0 && home != host_id())
+        status =
+            parcel_store_set(job->store, SPANS_HOSTS, &store, sizeof store, time_left(job), error);
     if (status < 0 || (status = barrier(job, "parcel/survey", error)) < 0)
         return status;
     union net_address seen_from_afar = {.v6 = {0}};
-    status = get_fixed(job, SPREAD, &seen_from_afar, sizeof seen_from_afar, error);
+    status = get_fixed(job, SPANS_HOSTS, &seen_from_afar, sizeof seen_from_afar, error);
     job->spans_hosts = status == 0;
     /* Beside the store any interface leads to it, so the one that ranks elsewhere came
      * by is used. */
-    if (job->spans_hosts && !(home == host_place() && net_route_to(&seen_from_afar, &job->address)))
+    if (job->spans_hosts && !(home == host_id() && net_route_to(&seen_from_afar, &job->address)))
         net_route_to(&store, &job->address);
     return status == PARCEL_ENOENT ? 0 : status;
 }
@@ -160,7 +163,7 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
     return survey(job, error);
 }
 
-/* ---- Swapping cards ---- */
+/* ---- Exchanging address records ---- */
 
 struct collection {
     const struct job *job;
@@ -175,8 +178,8 @@ static void collect(const char *key, const void *value, size_t size, void *arg)
 {
     struct collection *collection = arg;
     char canonical[64];
-    uint64_t rank = strtoull(key + strlen(CARDS), NULL, 10);
-    snprintf(canonical, sizeof canonical, CARDS "%" PRIu64, rank);
+    uint64_t rank = strtoull(key + strlen(RECORDS), NULL, 10);
+    snprintf(canonical, sizeof canonical, RECORDS "%" PRIu64, rank);
     /* A larger job may have used this store before. */
     if (collection->status < 0 || rank >= collection->job->info.ranks ||
         strcmp(key, canonical) != 0)
@@ -185,13 +188,13 @@ static void collect(const char *key, const void *value, size_t size, void *arg)
     collection->count++;
 }
 
-static int hear_excuse(struct job *job, parcel_error *error)
+static int check_for_failure(struct job *job, parcel_error *error)
 {
-    void *excuse = NULL;
-    int status = parcel_store_get(job->store, EXCUSE, &excuse, NULL, time_left(job), error);
+    void *failure = NULL;
+    int status = parcel_store_get(job->store, FAILURE, &failure, NULL, time_left(job), error);
     if (status == 0)
-        status = fail(error, PARCEL_EJOB, "%s", (const char *)excuse);
-    free(excuse);
+        status = fail(error, PARCEL_EJOB, "%s", (const char *)failure);
+    free(failure);
     return status == PARCEL_ENOENT ? 0 : status;
 }
 
@@ -204,12 +207,12 @@ int job_exchange(struct job *job, const void *value, size_t size, job_receiver *
         return fail_aborted(error);
     if (job->info.ranks == 1)
         return receive(arg, 0, value, size, error);
-    snprintf(key, sizeof key, CARDS "%" PRIu64, job->info.rank);
+    snprintf(key, sizeof key, RECORDS "%" PRIu64, job->info.rank);
     int status = parcel_store_set(job->store, key, value, size, time_left(job), error);
     if (status < 0 || (status = barrier(job, "parcel/cards", error)) < 0 ||
-        (status = hear_excuse(job, error)) < 0 ||
-        (status =
-             parcel_store_list(job->store, CARDS, collect, &collection, time_left(job), error)) < 0)
+        (status = check_for_failure(job, error)) < 0 ||
+        (status = parcel_store_list(job->store, RECORDS, collect, &collection, time_left(job),
+                                    error)) < 0)
         return status;
     if (collection.status == 0 && collection.count < job->info.ranks)
         return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
@@ -218,9 +221,9 @@ int job_exchange(struct job *job, const void *value, size_t size, job_receiver *
 
 void job_withdraw(struct job *job, const parcel_error *why)
 {
-    parcel_error excuse;
-    fail(&excuse, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store && parcel_store_set(job->store, EXCUSE, excuse.text, strlen(excuse.text),
+    parcel_error failure;
+    fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
+    if (job->store && parcel_store_set(job->store, FAILURE, failure.text, strlen(failure.text),
                                        time_left(job), NULL) == 0)
         barrier(job, "parcel/cards", NULL);
 }
@@ -230,7 +233,7 @@ void job_end_start(struct job *job, bool has_succeeded)
     store_free(job->store);
     job->store = NULL;
     if (!has_succeeded)
-        job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_FOR_LAST_WORDS));
+        job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
     job->limit.is_aborted = NULL;
 }
 

@@ -1,4 +1,5 @@
-/* A port's job: the ranks meet in a store, learn whether they span hosts, and swap cards. */
+/* A port's job: the ranks meet in a store, learn whether they span hosts, and exchange address
+ * records. */
 #pragma once
 
 #include "boot/job_info.h"
@@ -7,7 +8,7 @@
 struct job {
     struct job_info info;
     struct store_server *server; /* if this port serves the store */
-    parcel_store *store;         /* until the cards have been swapped */
+    parcel_store *store;         /* until the address records have been exchanged */
     struct wait_limit limit;     /* of the start */
     bool has_met, spans_hosts;
     union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */

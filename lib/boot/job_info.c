@@ -16,12 +16,13 @@
 enum { MOST_ADDRESSES = 8 };
 
 /* What rank 0 sends. With an empty key, `store` says why it has failed. */
-struct invitation {
+struct store_contact {
     char key[40];
-    uint64_t place;
+    uint64_t host;
     char store[STORE_ADDRESS_SIZE];
 };
-_Static_assert(sizeof(struct invitation) <= BOOTSTRAP_MOST, "it must fit in a note");
+_Static_assert(sizeof(struct store_contact) <= BOOTSTRAP_MAX_SIZE,
+               "a bootstrap must be able to carry it");
 
 /* ---- Rank 0's part ---- */
 
@@ -74,21 +75,21 @@ static int serve_on_network(struct job_info *info, struct store_server **server,
                             "the job spans hosts, but rank 0's has no network address");
 }
 
-static void host(const uint64_t *places, struct job_info *info, struct store_server **server,
-                 struct invitation *invitation)
+static void serve_job(const uint64_t *hosts, struct job_info *info, struct store_server **server,
+                      struct store_contact *contact)
 {
     parcel_error error;
     bool spans_hosts = false;
     for (size_t rank = 1; rank < info->ranks; rank++)
-        spans_hosts |= places[rank] != places[0];
-    invitation->place = places[0];
+        spans_hosts |= hosts[rank] != hosts[0];
+    contact->host = hosts[0];
     int status = job_info_invent(info, &error);
     if (status == 0)
         status = spans_hosts ? serve_on_network(info, server, &error)
                              : job_info_open_server(info, info->store, server, &error);
     if (status == 0 && (status = store_server_start(*server, &error)) == 0)
-        snprintf(invitation->key, sizeof invitation->key, "%.39s", info->key);
-    snprintf(invitation->store, sizeof invitation->store, "%.399s",
+        snprintf(contact->key, sizeof contact->key, "%.39s", info->key);
+    snprintf(contact->store, sizeof contact->store, "%.399s",
              status == 0 ? info->store : error.text);
 }
 
@@ -111,50 +112,52 @@ static void drop_own_addresses(char *list)
 static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
                          struct store_server **server, parcel_error *error)
 {
-    struct invitation invitation = {.key = ""};
-    struct invitation received = {.key = ""};
-    uint64_t place = host_place();
-    uint64_t *places = bootstrap->rank == 0 ? calloc(bootstrap->ranks, sizeof place) : NULL;
+    struct store_contact contact = {.key = ""};
+    struct store_contact received = {.key = ""};
+    uint64_t host = host_id();
+    uint64_t *hosts = bootstrap->rank == 0 ? calloc(bootstrap->ranks, sizeof host) : NULL;
     info->rank = bootstrap->rank;
     info->ranks = bootstrap->ranks;
-    int status =
-        bootstrap->rank == 0 && !places
-            ? fail_plainly(error, PARCEL_ENOMEM)
-            : bootstrap->deliver(
-                  bootstrap,
-                  &(struct round){"place", &place, places, sizeof place, bootstrap->ranks}, error);
-    if (status == 0 && places)
-        host(places, info, server, &invitation);
-    free(places);
+    int status = bootstrap->rank == 0 && !hosts
+                     ? fail_plainly(error, PARCEL_ENOMEM)
+                     : bootstrap->gather(bootstrap,
+                                         &(struct gather_request){"place", &host, hosts,
+                                                                  sizeof host, bootstrap->ranks},
+                                         error);
+    if (status == 0 && hosts)
+        serve_job(hosts, info, server, &contact);
+    free(hosts);
     if (status == 0)
-        status = bootstrap->deliver(
-            bootstrap, &(struct round){"store", &invitation, &received, sizeof received, 1}, error);
+        status = bootstrap->gather(
+            bootstrap, &(struct gather_request){"store", &contact, &received, sizeof received, 1},
+            error);
     bootstrap->close(bootstrap, status == 0);
     snprintf(info->store, sizeof info->store, "%.399s", received.store);
     snprintf(info->key, sizeof info->key, "%.39s", received.key);
     if (status == 0 && info->key[0] == '\0')
         return fail_peer(error, PARCEL_EJOB, 0, "rank 0 could not serve the job's store: %s",
                          info->store);
-    if (status == 0 && received.place != place)
+    if (status == 0 && received.host != host)
         drop_own_addresses(info->store);
     return status;
 }
 
-struct caller {
+struct callback_bootstrap {
     struct bootstrap bootstrap;
     const struct given_job *given;
 };
 
-static int deliver_by_caller(struct bootstrap *bootstrap, const struct round *round,
-                             parcel_error *error)
+static int gather_by_callback(struct bootstrap *bootstrap, const struct gather_request *request,
+                              parcel_error *error)
 {
-    const struct given_job *given = container_of(bootstrap, struct caller, bootstrap)->given;
-    void *all = calloc(given->ranks, round->size);
+    const struct given_job *given =
+        container_of(bootstrap, struct callback_bootstrap, bootstrap)->given;
+    void *all = calloc(given->ranks, request->size);
     if (!all)
         return fail_plainly(error, PARCEL_ENOMEM);
-    int result = given->gather(round->mine, all, round->size, given->arg);
-    if (round->all)
-        memcpy(round->all, all, round->senders * round->size);
+    int result = given->gather(request->mine, all, request->size, given->arg);
+    if (request->all)
+        memcpy(request->all, all, request->senders * request->size);
     free(all);
     if (wait_is_aborted(bootstrap->limit))
         return fail_aborted(error);
@@ -163,7 +166,7 @@ static int deliver_by_caller(struct bootstrap *bootstrap, const struct round *ro
                               "the callback given to parcel_set_job returned %d", result);
 }
 
-static void close_caller(struct bootstrap *bootstrap, bool has_succeeded)
+static void close_callback(struct bootstrap *bootstrap, bool has_succeeded)
 {
     (void)bootstrap, (void)has_succeeded;
 }
@@ -172,7 +175,7 @@ static int ask_launcher(const struct environment *environment, struct wait_limit
                         struct job_info *info, struct store_server **server, parcel_error *error)
 {
     struct bootstrap *bootstrap = NULL;
-    info->issuer = environment->clue;
+    info->issuer = environment->marker;
     int status = environment->launcher == LAUNCHER_PMI
                      ? bootstrap_open_pmi(environment, limit, &bootstrap, error)
                      : bootstrap_open_pmix(limit, &bootstrap, error);
@@ -223,7 +226,7 @@ static int copy_variables(const struct environment *environment, struct job_info
     memcpy(info->serve_at, info->store, strcspn(info->store, ","));
     info->rank = environment->rank;
     info->ranks = environment->ranks;
-    info->issuer = environment->clue;
+    info->issuer = environment->marker;
     return 0;
 }
 
@@ -235,8 +238,8 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
     *info = (struct job_info){
         .ranks = 1, .ports = given->ports, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
-        struct caller caller = {{given->rank, given->ranks, limit, deliver_by_caller, close_caller},
-                                given};
+        struct callback_bootstrap caller = {
+            {given->rank, given->ranks, limit, gather_by_callback, close_callback}, given};
         return send_for_info(&caller.bootstrap, info, server, error);
     }
     if (given->ranks == 1)

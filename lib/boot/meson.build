@@ -1,10 +1,10 @@
 support_sources += files(
+  'credentials.c',
   'environment.c',
-  'invent.c',
 )
 library_sources += files(
   'job.c',
-  'pmi.c',
   'job_info.c',
+  'pmi.c',
   pmix.found() ? 'pmix.c' : 'pmix_absent.c',
 )

@@ -73,39 +73,41 @@ static int ask(struct pmi *pmi, const char *expected, parcel_error *error, const
                 value ? (int)(value - pmi->line) : 200, pmi->line, expected);
 }
 
-static int put(struct pmi *pmi, const struct round *round, parcel_error *error)
+static int put(struct pmi *pmi, const struct gather_request *request, parcel_error *error)
 {
-    char digits[2 * BOOTSTRAP_MOST + 1];
-    for (size_t i = 0; i < round->size; i++)
-        snprintf(digits + 2 * i, 3, "%02x", ((const unsigned char *)round->mine)[i]);
+    char digits[2 * BOOTSTRAP_MAX_SIZE + 1];
+    for (size_t i = 0; i < request->size; i++)
+        snprintf(digits + 2 * i, 3, "%02x", ((const unsigned char *)request->mine)[i]);
     return ask(pmi, "cmd=put_result", error,
-               "cmd=put kvsname=%s key=parcel-%s-%" PRIu64 " value=%s\n", pmi->space, round->topic,
-               pmi->bootstrap.rank, digits);
+               "cmd=put kvsname=%s key=parcel-%s-%" PRIu64 " value=%s\n", pmi->space,
+               request->topic, pmi->bootstrap.rank, digits);
 }
 
-static int get(struct pmi *pmi, const struct round *round, size_t rank, parcel_error *error)
+static int get(struct pmi *pmi, const struct gather_request *request, size_t rank,
+               parcel_error *error)
 {
     int status = ask(pmi, "cmd=get_result", error, "cmd=get kvsname=%s key=parcel-%s-%zu\n",
-                     pmi->space, round->topic, rank);
+                     pmi->space, request->topic, rank);
     const char *digits = field(pmi, " value=");
     if (status < 0)
         return status;
-    if (!digits || strspn(digits, "0123456789abcdef") != 2 * round->size)
+    if (!digits || strspn(digits, "0123456789abcdef") != 2 * request->size)
         return fail(error, PARCEL_EJOB, "the launcher (PMI) garbled what rank %zu had said", rank);
-    for (size_t i = 0; i < round->size; i++)
-        ((unsigned char *)round->all)[rank * round->size + i] =
+    for (size_t i = 0; i < request->size; i++)
+        ((unsigned char *)request->all)[rank * request->size + i] =
             (unsigned char)strtoul((char[]){digits[2 * i], digits[2 * i + 1], '\0'}, NULL, 16);
     return 0;
 }
 
-static int deliver(struct bootstrap *bootstrap, const struct round *round, parcel_error *error)
+static int gather(struct bootstrap *bootstrap, const struct gather_request *request,
+                  parcel_error *error)
 {
     struct pmi *pmi = container_of(bootstrap, struct pmi, bootstrap);
-    int status = bootstrap->rank < round->senders ? put(pmi, round, error) : 0;
+    int status = bootstrap->rank < request->senders ? put(pmi, request, error) : 0;
     if (status == 0)
         status = ask(pmi, "cmd=barrier_out", error, "cmd=barrier_in\n");
-    for (size_t rank = 0; status == 0 && round->all && rank < round->senders; rank++)
-        status = get(pmi, round, rank, error);
+    for (size_t rank = 0; status == 0 && request->all && rank < request->senders; rank++)
+        status = get(pmi, request, rank, error);
     return status;
 }
 
@@ -129,7 +131,7 @@ int bootstrap_open_pmi(const struct environment *environment, struct wait_limit 
     struct pmi *pmi = malloc(sizeof *pmi);
     if (!pmi)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmi = (struct pmi){{environment->rank, environment->ranks, limit, deliver, close_pmi},
+    *pmi = (struct pmi){{environment->rank, environment->ranks, limit, gather, close_pmi},
                         .socket = environment->pmi_socket};
     /* The launcher learns of a death from this socket, and allows one conversation on it. */
     struct stat file;

@@ -71,15 +71,15 @@ static int get(const struct pmix *pmix, pmix_rank_t rank, const char *key, pmix_
     return check(pmix, "PMIx_Get", pmix->get(&owner, padded, NULL, 0, value), error);
 }
 
-static int get_note(const struct pmix *pmix, const struct round *round, const char *key,
-                    size_t rank, parcel_error *error)
+static int get_contribution(const struct pmix *pmix, const struct gather_request *request,
+                            const char *key, size_t rank, parcel_error *error)
 {
     pmix_value_t *value = NULL;
     int status = get(pmix, (pmix_rank_t)rank, key, &value, error);
     if (status < 0)
         return status;
-    if (value->type == PMIX_BYTE_OBJECT && value->data.bo.size == round->size)
-        memcpy((char *)round->all + rank * round->size, value->data.bo.bytes, round->size);
+    if (value->type == PMIX_BYTE_OBJECT && value->data.bo.size == request->size)
+        memcpy((char *)request->all + rank * request->size, value->data.bo.bytes, request->size);
     else
         status =
             fail(error, PARCEL_EJOB, "the launcher (PMIx) garbled what rank %zu had said", rank);
@@ -89,20 +89,21 @@ static int get_note(const struct pmix *pmix, const struct round *round, const ch
     return status;
 }
 
-static int deliver(struct bootstrap *bootstrap, const struct round *round, parcel_error *error)
+static int gather(struct bootstrap *bootstrap, const struct gather_request *request,
+                  parcel_error *error)
 {
     struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
-    pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(round->mine), round->size}}};
+    pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(request->mine), request->size}}};
     pmix_key_t key = "";
     int status = 0;
-    snprintf(key, sizeof key, "parcel.%s", round->topic);
-    if (bootstrap->rank < round->senders &&
+    snprintf(key, sizeof key, "parcel.%s", request->topic);
+    if (bootstrap->rank < request->senders &&
         (status = check(pmix, "PMIx_Put", pmix->put(PMIX_GLOBAL, key, &mine), error)) == 0)
         status = check(pmix, "PMIx_Commit", pmix->commit(), error);
     if (status == 0)
         status = fence(pmix, error);
-    for (size_t rank = 0; status == 0 && round->all && rank < round->senders; rank++)
-        status = get_note(pmix, round, key, rank, error);
+    for (size_t rank = 0; status == 0 && request->all && rank < request->senders; rank++)
+        status = get_contribution(pmix, request, key, rank, error);
     return status;
 }
 
@@ -118,7 +119,7 @@ static void close_pmix(struct bootstrap *bootstrap, bool has_succeeded)
 static int load(struct pmix *pmix, parcel_error *error)
 {
     const struct {
-        void *place;
+        void *slot;
         const char *name;
     } wanted[] = {{&pmix->init, "PMIx_Init"},
                   {&pmix->put, "PMIx_Put"},
@@ -134,7 +135,7 @@ static int load(struct pmix *pmix, parcel_error *error)
             fail(error, PARCEL_EJOB, "the launcher speaks PMIx, but: %s", dlerror());
             return PARCEL_EJOB;
         }
-        memcpy(wanted[i].place, &function, sizeof function);
+        memcpy(wanted[i].slot, &function, sizeof function);
     }
     return 0;
 }
@@ -145,7 +146,7 @@ int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, p
     pmix_value_t *size = NULL;
     if (!pmix)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmix = (struct pmix){{.limit = limit, .deliver = deliver, .close = close_pmix},
+    *pmix = (struct pmix){{.limit = limit, .gather = gather, .close = close_pmix},
                           .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
     sem_init(&pmix->fence_is_over, 0, 0);
     int status = load(pmix, error);

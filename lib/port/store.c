@@ -26,7 +26,7 @@ int parcel_store_of(parcel_port *port, parcel_store **store, int timeout_ms, par
     lock_acquire(&port->store_lock);
     if (!port->store &&
         (status = job_open_store(&port->job, deadline_after(timeout_ms), &port->store, error)) == 0)
-        port->store->chore = (struct store_chore){check_may_wait, keep_moving, port};
+        port->store->hook = (struct progress_hook){check_may_wait, keep_moving, port};
     *store = port->store;
     lock_release(&port->store_lock);
     return status;

@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/text.h"
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -17,24 +17,24 @@
 #define TIME_TO_ASK_WHY (250 * MILLISECOND)
 #define MOST_UNSENT MIB
 
-int store_open(const struct dialling *dialling, parcel_store **store, parcel_error *error)
+int store_open(const struct connect_request *request, parcel_store **store, parcel_error *error)
 {
     *store = NULL;
-    if (keeper_check_access_key(dialling->access_key, error) < 0)
+    if (database_check_access_key(request->access_key, error) < 0)
         return PARCEL_EINVAL;
     parcel_store *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (parcel_store){.is_of_host = dialling->is_of_host,
-                           .is_aborted = dialling->limit.is_aborted,
+    *made = (parcel_store){.is_of_server = request->is_of_server,
+                           .is_aborted = request->limit.is_aborted,
                            .fork_generation = fork_generation(),
                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                           .news = PTHREAD_COND_INITIALIZER};
+                           .changed = PTHREAD_COND_INITIALIZER};
     list_init(&made->calls);
-    text_trim(dialling->access_key, made->access_key, sizeof made->access_key);
-    struct dialling tidied = *dialling;
+    text_trim(request->access_key, made->access_key, sizeof made->access_key);
+    struct connect_request tidied = *request;
     tidied.access_key = made->access_key;
-    int result = store_dial(&tidied, &made->reached, error);
+    int result = store_connect(&tidied, &made->reached, error);
     if (result < 0) {
         free(made);
         return result;
@@ -59,7 +59,7 @@ void store_free(parcel_store *store)
     bytes_clear(&store->output);
     bytes_clear(&store->changes);
     pthread_mutex_destroy(&store->mutex);
-    pthread_cond_destroy(&store->news);
+    pthread_cond_destroy(&store->changed);
     free(store);
 }
 
@@ -67,10 +67,10 @@ void store_free(parcel_store *store)
 
 static void end_connection(parcel_store *store, int code, const char *why)
 {
-    if (store->fate.code == 0)
-        fail(&store->fate, code, "the store at %s is lost: %.200s", store->address, why);
+    if (store->failure.code == 0)
+        fail(&store->failure, code, "the store at %s is lost: %.200s", store->address, why);
     shutdown(store->socket, SHUT_RDWR);
-    pthread_cond_broadcast(&store->news);
+    pthread_cond_broadcast(&store->changed);
 }
 
 static struct store_call *call_with(parcel_store *store, uint32_t tag)
@@ -87,7 +87,7 @@ static struct store_call *call_with(parcel_store *store, uint32_t tag)
 static bool take_frame(parcel_store *store, const struct store_frame *frame)
 {
     struct store_call *call = call_with(store, frame->header.tag);
-    if (frame->header.op == STORE_FAREWELL) {
+    if (frame->header.op == STORE_DISCONNECT) {
         end_connection(store, PARCEL_ESTORE, frame->value);
     } else if (frame->header.op == STORE_ENTRY && frame->header.tag == 0) {
         if (store->listings > 0)
@@ -114,7 +114,7 @@ static void take_input(parcel_store *store)
 {
     if (!store_receive_some(store->socket, &store->input, MIB))
         end_connection(store, PARCEL_ESTORE, "it has closed, or its process has ended");
-    while (store->fate.code == 0) {
+    while (store->failure.code == 0) {
         struct store_frame frame;
         enum store_parsing parsing = store_parse_frame(&store->input, STORE_MAX_PAYLOAD, &frame);
         if (parsing == STORE_PARTIAL)
@@ -141,7 +141,7 @@ static bool read_for_all(parcel_store *store, uint64_t until)
     bool has_input = watched.revents & ~POLLOUT;
     if (has_input)
         take_input(store);
-    pthread_cond_broadcast(&store->news);
+    pthread_cond_broadcast(&store->changed);
     return has_input;
 }
 
@@ -152,21 +152,21 @@ static bool await(parcel_store *store, bool (*holds)(const void *arg), const voi
     struct wait_limit limit = {deadline, store->is_aborted};
     for (bool is_first = true; !holds(arg); is_first = false) {
         if (wait_is_aborted(limit))
-            fail_aborted(&store->fate);
-        if (store->fate.code != 0 || (!is_first && clock_now() >= deadline))
+            fail_aborted(&store->failure);
+        if (store->failure.code != 0 || (!is_first && clock_now() >= deadline))
             return false;
         /* A failure to send shows in the reading too, after the store's last words. */
         store_send_some(store->socket, &store->output);
-        bool is_sliced = store->chore.run || (store->has_reader && store->output.size > 0);
+        bool is_sliced = store->hook.run || (store->has_reader && store->output.size > 0);
         uint64_t until = min_u64(wait_next_check(limit), is_sliced ? clock_now() + SLICE : NEVER);
         struct timespec alarm = timespec_of(until);
         if (store->has_reader)
-            pthread_cond_clockwait(&store->news, &store->mutex, CLOCK_MONOTONIC, &alarm);
+            pthread_cond_clockwait(&store->changed, &store->mutex, CLOCK_MONOTONIC, &alarm);
         else if (read_for_all(store, until))
             continue;
-        if (store->chore.run) {
+        if (store->hook.run) {
             pthread_mutex_unlock(&store->mutex);
-            store->chore.run(store->chore.arg);
+            store->hook.run(store->hook.arg);
             pthread_mutex_lock(&store->mutex);
         }
     }
@@ -175,8 +175,8 @@ static bool await(parcel_store *store, bool (*holds)(const void *arg), const voi
 
 static int explain_no_answer(const parcel_store *store, const char *what, parcel_error *error)
 {
-    if (store->fate.code != 0)
-        return fail(error, store->fate.code, "%s", store->fate.text);
+    if (store->failure.code != 0)
+        return fail(error, store->failure.code, "%s", store->failure.text);
     return fail(error, PARCEL_ETIMEDOUT, "timed out waiting for %s from the store at %s", what,
                 store->address);
 }
@@ -226,7 +226,7 @@ static int check_may_wait(const parcel_store *store, parcel_error *error)
                     "this connection to the store at %s belongs to the process that forked this "
                     "one: make another with parcel_store_duplicate",
                     store->address);
-    return store->chore.check ? store->chore.check(store->chore.arg, error) : 0;
+    return store->hook.check ? store->hook.check(store->hook.arg, error) : 0;
 }
 
 int store_call(parcel_store *store, struct store_call *call, parcel_error *error)

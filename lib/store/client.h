@@ -3,13 +3,13 @@
 #pragma once
 
 #include "base/list.h"
-#include "store/dial.h"
+#include "store/connect.h"
 #include "store/protocol.h"
 
 #include <pthread.h>
 
 /* Work that must go on while a call waits. */
-struct store_chore {
+struct progress_hook {
     int (*check)(void *arg, parcel_error *error); /* may refuse the call */
     void (*run)(void *arg);
     void *arg;
@@ -19,21 +19,21 @@ struct parcel_store {
     int socket;
     struct store_address reached;
     char address[STORE_ADDRESS_SIZE], access_key[STORE_MAX_ACCESS_KEY + 1];
-    bool is_of_host;
+    bool is_of_server;
     struct store_server *server;   /* if this handle serves the store */
-    struct store_chore chore;      /* if it is a port's */
+    struct progress_hook hook;     /* if it is a port's */
     const atomic_bool *is_aborted; /* or NULL */
     unsigned fork_generation;
 
     pthread_mutex_t mutex; /* for the rest */
-    pthread_cond_t news;
+    pthread_cond_t changed;
     bool has_reader;
     struct bytes input, output, changes;
     unsigned listings; /* under way */
     size_t listed;     /* of the changes, those that a watch began with, which are no lag */
     struct list calls;
     uint32_t last_tag;
-    parcel_error fate; /* its code is 0 while the connection lasts */
+    parcel_error failure; /* its code is 0 while the connection lasts */
 };
 
 struct store_call {
@@ -50,7 +50,7 @@ struct store_call {
     bool is_answered;
 };
 
-int store_open(const struct dialling *dialling, parcel_store **store, parcel_error *error);
+int store_open(const struct connect_request *request, parcel_store **store, parcel_error *error);
 /* Whether this is a forked child, and the handle is its parent's. */
 bool store_is_inherited(const parcel_store *store);
 /* NULL is ignored, and so is an inherited handle, which another thread may have been changing. */

@@ -1,6 +1,6 @@
 /* The requests that read and write values, and the watches that hear of it. */
 #include "base/error.h"
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -11,7 +11,7 @@
 #define PAGE (256 * KIB) /* of a list */
 
 struct watch {
-    struct list in_keeper, in_session;
+    struct list in_database, in_session;
     struct session *session;
     char prefix[];
 };
@@ -31,10 +31,10 @@ static void send_entry(struct session *session, uint32_t tag, const struct entry
                      entry->size});
 }
 
-static void tell_watchers(struct keeper *keeper, const struct entry *entry)
+static void tell_watchers(struct database *database, const struct entry *entry)
 {
-    list_each (node, &keeper->watches) {
-        const struct watch *watch = container_of(node, struct watch, in_keeper);
+    list_each (node, &database->watches) {
+        const struct watch *watch = container_of(node, struct watch, in_database);
         if (starts_with(entry->key, watch->prefix))
             send_entry(watch->session, 0, entry);
     }
@@ -43,38 +43,38 @@ static void tell_watchers(struct keeper *keeper, const struct entry *entry)
 /* NULL if the key has no value. */
 static struct entry *look_up(const struct session *session, const char *key)
 {
-    struct entry *entry = table_find(&session->keeper->keys, key);
+    struct entry *entry = table_find(&session->database->keys, key);
     return entry && entry->value ? entry : NULL;
 }
 
-static int write_value(struct keeper *keeper, const char *key, const void *value, size_t size,
+static int write_value(struct database *database, const char *key, const void *value, size_t size,
                        parcel_error *error)
 {
     if (size > PARCEL_STORE_MAX_VALUE || key[0] == '\0')
         return fail(error, PARCEL_EINVAL, "the key is empty, or the value too large");
-    struct entry *entry = keeper_entry(keeper, &keeper->keys, key);
-    bool fits = entry && size <= keeper->capacity - keeper->size + entry->size;
+    struct entry *entry = database_entry(database, &database->keys, key);
+    bool fits = entry && size <= database->capacity - database->size + entry->size;
     unsigned char *copy = fits ? malloc(size + 1) : NULL;
     if (!copy) {
-        keeper_tidy(keeper, &keeper->keys, entry);
-        return keeper_explain_full(keeper, error);
+        database_tidy(database, &database->keys, entry);
+        return database_explain_full(database, error);
     }
-    keeper_drop_value(keeper, entry);
-    keeper_charge(keeper, size);
+    database_drop_value(database, entry);
+    database_charge(database, size);
     entry->value = memcpy(copy, value, size);
     entry->value[size] = '\0';
     entry->size = size;
-    tell_watchers(keeper, entry);
+    tell_watchers(database, entry);
     waits_note_key(entry);
     return 0;
 }
 
-static void erase(struct keeper *keeper, struct entry *entry)
+static void erase(struct database *database, struct entry *entry)
 {
     list_remove(&entry->in_claimant);
-    keeper_drop_value(keeper, entry);
-    tell_watchers(keeper, entry);
-    keeper_tidy(keeper, &keeper->keys, entry);
+    database_drop_value(database, entry);
+    tell_watchers(database, entry);
+    database_tidy(database, &database->keys, entry);
 }
 
 static int explain_absence(const char *key, parcel_error *error)
@@ -89,7 +89,7 @@ int keys_set(struct session *session, const struct store_frame *request, struct 
     bool claims = request->header.flags & STORE_CLAIMS;
     if (claims && look_up(session, request->key))
         return fail(error, PARCEL_EEXIST, "the store has a key \"%.400s\" already", request->key);
-    int status = write_value(session->keeper, request->key, request->value, request->size, error);
+    int status = write_value(session->database, request->key, request->value, request->size, error);
     if (status == 0 && claims)
         list_append(&session->claims, &look_up(session, request->key)->in_claimant);
     return status;
@@ -128,7 +128,7 @@ int keys_add(struct session *session, const struct store_frame *request, struct 
         return fail(error, PARCEL_EINVAL, "the sum in key \"%.400s\" would overflow 64 bits",
                     request->key);
     size_t size = (size_t)snprintf(text, sizeof text, "%" PRId64, *sum);
-    return write_value(session->keeper, request->key, text, size, error);
+    return write_value(session->database, request->key, text, size, error);
 }
 
 int keys_compare_set(struct session *session, const struct store_frame *request,
@@ -145,7 +145,7 @@ int keys_compare_set(struct session *session, const struct store_frame *request,
               : expects_one)
         return fail(error, PARCEL_EDIFFERS, "key \"%.400s\" %s", request->key,
                     entry ? "holds another value" : "is absent");
-    return write_value(session->keeper, request->key, (const char *)request->value + expected,
+    return write_value(session->database, request->key, (const char *)request->value + expected,
                        request->size - expected, error);
 }
 
@@ -156,7 +156,7 @@ int keys_delete(struct session *session, const struct store_frame *request,
     struct entry *entry = look_up(session, request->key);
     if (!entry)
         return explain_absence(request->key, error);
-    erase(session->keeper, entry);
+    erase(session->database, entry);
     return 0;
 }
 
@@ -167,13 +167,13 @@ static bool add_watch(struct session *session, const char *prefix)
             return true;
     size_t size = strlen(prefix) + 1;
     struct watch *watch = malloc(sizeof *watch + size);
-    if (!watch || !keeper_charge(session->keeper, KEEPER_OVERHEAD + size)) {
+    if (!watch || !database_charge(session->database, DATABASE_OVERHEAD + size)) {
         free(watch);
         return false;
     }
     watch->session = session;
     memcpy(watch->prefix, prefix, size);
-    list_append(&session->keeper->watches, &watch->in_keeper);
+    list_append(&session->database->watches, &watch->in_database);
     list_append(&session->watches, &watch->in_session);
     return true;
 }
@@ -185,9 +185,9 @@ int keys_list(struct session *session, const struct store_frame *request,
     const char *after = request->value;
     bool watches = request->header.flags & STORE_WATCHES;
     if (watches && !add_watch(session, prefix))
-        return keeper_explain_full(session->keeper, error);
+        return database_explain_full(session->database, error);
     size_t sent = 0;
-    for (const struct entry *entry = table_seek(&session->keeper->keys, *after ? after : prefix);
+    for (const struct entry *entry = table_seek(&session->database->keys, *after ? after : prefix);
          entry && starts_with(entry->key, prefix); entry = entry->next[0]) {
         if (!entry->value || strcmp(entry->key, after) == 0)
             continue;
@@ -206,10 +206,10 @@ void keys_forget_session(struct session *session)
 {
     list_each (node, &session->watches) {
         struct watch *watch = container_of(node, struct watch, in_session);
-        session->keeper->size -= KEEPER_OVERHEAD + strlen(watch->prefix) + 1;
-        list_remove(&watch->in_keeper);
+        session->database->size -= DATABASE_OVERHEAD + strlen(watch->prefix) + 1;
+        list_remove(&watch->in_database);
         free(watch);
     }
     list_each (node, &session->claims)
-        erase(session->keeper, container_of(node, struct entry, in_claimant));
+        erase(session->database, container_of(node, struct entry, in_claimant));
 }

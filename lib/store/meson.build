@@ -1,6 +1,6 @@
 support_sources += files(
   'address.c',
-  'keeper.c',
+  'database.c',
   'keys.c',
   'protocol.c',
   'server.c',
@@ -9,6 +9,6 @@ support_sources += files(
 )
 library_sources += files(
   'client.c',
-  'dial.c',
+  'connect.c',
   'operations.c',
 )

@@ -26,9 +26,9 @@ int parcel_store_connect(const char *address, const char *access_key, parcel_sto
 {
     if (check_arguments(address, store, error) < 0)
         return PARCEL_EINVAL;
-    return store_open(&(struct dialling){.addresses = address,
-                                         .access_key = access_key,
-                                         .limit.deadline = deadline_after(timeout_ms)},
+    return store_open(&(struct connect_request){.addresses = address,
+                                                .access_key = access_key,
+                                                .limit.deadline = deadline_after(timeout_ms)},
                       store, error);
 }
 
@@ -52,13 +52,13 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
     if (status == 0 && (status = read_port_range(&request.ports, error)) == 0 &&
         (status = store_server_open(&request, &server, error)) == 0 &&
         (status = store_server_start(server, error)) == 0)
-        status =
-            store_open(&(struct dialling){.addresses = store_server_address(server),
-                                          .access_key = access_key,
-                                          .is_of_host = true,
-                                          .limit.deadline = clock_now() + TIME_TO_REACH_OWN_STORE,
-                                          .was_there = true},
-                       store, error);
+        status = store_open(
+            &(struct connect_request){.addresses = store_server_address(server),
+                                      .access_key = access_key,
+                                      .is_of_server = true,
+                                      .limit.deadline = clock_now() + TIME_TO_REACH_OWN_STORE,
+                                      .was_there = true},
+            store, error);
     if (status == 0)
         (*store)->server = server;
     else
@@ -72,11 +72,11 @@ int parcel_store_duplicate(parcel_store *store, parcel_store **copy, int timeout
     if (check_arguments(store, copy, error) < 0)
         return PARCEL_EINVAL;
     return store_open(
-        &(struct dialling){.addresses = store->address,
-                           .access_key = store->access_key,
-                           .is_of_host = store->is_of_host && !store_is_inherited(store),
-                           .limit.deadline = deadline_after(timeout_ms),
-                           .was_there = true},
+        &(struct connect_request){.addresses = store->address,
+                                  .access_key = store->access_key,
+                                  .is_of_server = store->is_of_server && !store_is_inherited(store),
+                                  .limit.deadline = deadline_after(timeout_ms),
+                                  .was_there = true},
         copy, error);
 }
 
@@ -87,7 +87,7 @@ const char *parcel_store_address(const parcel_store *store)
 
 int parcel_store_close(parcel_store *store, int timeout_ms, parcel_error *error)
 {
-    if (!store || store->chore.run)
+    if (!store || store->hook.run)
         return 0;
     struct store_server *server = store->server;
     store_free(store);

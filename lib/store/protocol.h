@@ -21,9 +21,9 @@ enum store_op {
     /* Must come first, and keeps its layout in every version. The tag is the version, `number` is
      * the magic, and the value is the access key. Its answer's `number` is the magic too. */
     STORE_HELLO = 1,
-    STORE_ANSWER,   /* `status` is 0, or a PARCEL_E* code with a sentence as the value */
-    STORE_FAREWELL, /* the connection ends, for the reason in the value */
-    STORE_ENTRY,    /* of the list with this tag, or with tag 0 a change */
+    STORE_ANSWER,     /* `status` is 0, or a PARCEL_E* code with a sentence as the value */
+    STORE_DISCONNECT, /* the connection ends, for the reason in the value */
+    STORE_ENTRY,      /* of the list with this tag, or with tag 0 a change */
     STORE_SET,
     STORE_GET,
     STORE_ADD,         /* `number` */
@@ -37,11 +37,11 @@ enum store_op {
 };
 
 enum store_flag {
-    STORE_OF_HOST = 1 << 0,    /* HELLO: from the serving process, which does not wait for it */
-    STORE_CLAIMS = 1 << 0,     /* SET */
-    STORE_WATCHES = 1 << 0,    /* LIST: its entries are changes, and more will follow */
-    STORE_DELETED = 1 << 0,    /* ENTRY */
-    STORE_NEEDS_HOST = 1 << 0, /* BARRIER: rank 0 may serve the store, so its closing ends this */
+    STORE_OF_SERVER = 1 << 0,    /* HELLO: from the serving process, which does not wait for it */
+    STORE_CLAIMS = 1 << 0,       /* SET */
+    STORE_WATCHES = 1 << 0,      /* LIST: its entries are changes, and more will follow */
+    STORE_DELETED = 1 << 0,      /* ENTRY */
+    STORE_NEEDS_SERVER = 1 << 0, /* BARRIER: rank 0 may serve the store, so its closing ends this */
 };
 
 struct store_header {

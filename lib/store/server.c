@@ -7,7 +7,7 @@
 #include "base/fork.h"
 #include "base/thread.h"
 #include "store/address.h"
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include <errno.h>
 #include <stdatomic.h>
@@ -18,7 +18,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-enum { EVENTS_PER_ROUND = 64, STRANGERS_READ = 512 };
+enum { EVENTS_PER_ROUND = 64, PENDING_READ = 512 };
 #define TICK (100 * MILLISECOND)
 #define TIME_TO_GREET (10 * SECOND)
 #define TIME_TO_GREET_WHEN_FULL (200 * MILLISECOND)
@@ -29,15 +29,15 @@ struct client {
     int socket;
     uint32_t events; /* that epoll watches for */
     uint64_t accepted_at;
-    bool is_stranger;
+    bool is_pending;
 };
 
 struct store_server {
-    struct keeper keeper;
-    int epoll, listener, timer, bell;
-    struct list strangers, members; /* the oldest first */
-    size_t others;                  /* members that are not of this process */
-    bool is_full;                   /* of descriptors, so the listener is not watched */
+    struct database database;
+    int epoll, listener, timer, wakeup;
+    struct list pending, clients; /* before and after they show the key; the oldest first */
+    size_t others;                /* clients that are not of this process */
+    bool is_full;                 /* of descriptors, so the listener is not watched */
     struct store_address address;
     char text[STORE_ADDRESS_SIZE];
     pthread_t thread;
@@ -60,43 +60,43 @@ static struct client *client_at(struct list *node)
 
 /* ---- Clients ---- */
 
-static void let_go(const struct store_server *server, int socket)
+static void close_watched(const struct store_server *server, int socket)
 {
     watch(server, EPOLL_CTL_DEL, socket, 0, NULL);
     hang_up(socket);
 }
 
-static void dismiss(struct store_server *server, struct client *client)
+static void drop_client(struct store_server *server, struct client *client)
 {
-    server->others -= !client->is_stranger && !client->session.is_of_host;
+    server->others -= !client->is_pending && !client->session.is_of_server;
     session_end(&client->session);
     list_remove(&client->in_server);
-    let_go(server, client->socket);
+    close_watched(server, client->socket);
     free(client);
 }
 
-static void hear(struct store_server *server, struct client *client)
+static void receive_from(struct store_server *server, struct client *client)
 {
     struct session *session = &client->session;
     if (session_wants_input(session) &&
         !store_receive_some(client->socket, &session->input,
-                            client->is_stranger ? STRANGERS_READ : 256 * KIB))
+                            client->is_pending ? PENDING_READ : 256 * KIB))
         session->is_finished = true;
     session_serve(session);
-    if (client->is_stranger && session->is_trusted) {
-        client->is_stranger = false;
-        server->others += !session->is_of_host;
+    if (client->is_pending && session->is_trusted) {
+        client->is_pending = false;
+        server->others += !session->is_of_server;
         list_remove(&client->in_server);
-        list_append(&server->members, &client->in_server);
+        list_append(&server->clients, &client->in_server);
     }
-    list_append_once(&server->keeper.due, &session->in_due);
+    list_append_once(&server->database.due, &session->in_due);
 }
 
 static void answer(struct store_server *server, struct client *client)
 {
     struct session *session = &client->session;
     if (!store_send_some(client->socket, &session->output) || session->is_finished) {
-        dismiss(server, client);
+        drop_client(server, client);
         return;
     }
     session_serve(session); /* what it had sent while it was not listened to */
@@ -112,9 +112,9 @@ static void tick_later(const struct store_server *server)
     timerfd_settime(server->timer, 0, &(struct itimerspec){.it_value = timespec_of(TICK)}, NULL);
 }
 
-static void admit(struct store_server *server)
+static void accept_clients(struct store_server *server)
 {
-    if (list_empty(&server->strangers))
+    if (list_empty(&server->pending))
         tick_later(server);
     for (int count = 0; count < SOMAXCONN; count++) {
         int socket = accept_closed_on_fork(server->listener);
@@ -128,10 +128,10 @@ static void admit(struct store_server *server)
             return;
         }
         *client = (struct client){
-            .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_stranger = true};
-        session_begin(&client->session, &server->keeper);
+            .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
+        session_begin(&client->session, &server->database);
         net_keep_alive(socket);
-        list_append(&server->strangers, &client->in_server);
+        list_append(&server->pending, &client->in_server);
     }
 }
 
@@ -143,25 +143,26 @@ static void tick(struct store_server *server)
     uint64_t patience = server->is_full ? TIME_TO_GREET_WHEN_FULL : TIME_TO_GREET;
     if (read(server->timer, &ticks, sizeof ticks) < 0)
         return;
-    list_each (node, &server->strangers) {
-        struct client *stranger = client_at(node);
-        if (now - stranger->accepted_at < patience)
+    list_each (node, &server->pending) {
+        struct client *client = client_at(node);
+        if (now - client->accepted_at < patience)
             break;
-        stranger->session.is_finished = true;
-        list_append_once(&server->keeper.due, &stranger->session.in_due);
+        client->session.is_finished = true;
+        list_append_once(&server->database.due, &client->session.in_due);
     }
     if (server->is_full && server->listener >= 0)
         watch(server, EPOLL_CTL_MOD, server->listener, EPOLLIN, &server->listener);
     server->is_full = false;
-    if (!list_empty(&server->strangers))
+    if (!list_empty(&server->pending))
         tick_later(server);
 }
 
 /* Clients are freed only here, so that no event of a round can name one that has gone. */
 static void answer_all(struct store_server *server)
 {
-    while (!list_empty(&server->keeper.due))
-        answer(server, container_of(list_pop(&server->keeper.due), struct client, session.in_due));
+    while (!list_empty(&server->database.due))
+        answer(server,
+               container_of(list_pop(&server->database.due), struct client, session.in_due));
 }
 
 static void run_round(struct store_server *server, int timeout_ms)
@@ -171,13 +172,13 @@ static void run_round(struct store_server *server, int timeout_ms)
     for (int i = 0; i < count; i++) {
         void *source = events[i].data.ptr;
         if (source == &server->listener)
-            admit(server);
+            accept_clients(server);
         else if (source == &server->timer)
             tick(server);
-        else if (source == &server->bell)
-            eventfd_read(server->bell, &(eventfd_t){0});
+        else if (source == &server->wakeup)
+            eventfd_read(server->wakeup, &(eventfd_t){0});
         else
-            hear(server, source);
+            receive_from(server, source);
     }
     answer_all(server);
 }
@@ -195,7 +196,7 @@ static void stop_listening(struct store_server *server)
         return;
     if (store_address_is_file(&server->address))
         unlink(server->address.local.sun_path);
-    let_go(server, server->listener);
+    close_watched(server, server->listener);
     server->listener = -1;
 }
 
@@ -205,7 +206,7 @@ static void *serve_until_closed(void *arg)
     while (server->closing_deadline == 0)
         run_round(server, -1);
     stop_listening(server);
-    waits_note_closing(&server->keeper);
+    waits_note_closing(&server->database);
     answer_all(server);
     while (server->others > 0 && clock_now() < server->closing_deadline)
         run_round(server, milliseconds_until(server->closing_deadline));
@@ -250,8 +251,8 @@ static int open_descriptors(struct store_server *server, struct port_range ports
     }
     server->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
     server->timer = close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-    server->bell = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    int *watched[] = {&server->listener, &server->timer, &server->bell};
+    server->wakeup = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    int *watched[] = {&server->listener, &server->timer, &server->wakeup};
     for (size_t i = 0; i < count_of(watched); i++)
         if (server->epoll < 0 || *watched[i] < 0 ||
             !watch(server, EPOLL_CTL_ADD, *watched[i], EPOLLIN, watched[i]))
@@ -263,7 +264,7 @@ int store_server_open(const struct server_request *request, struct store_server 
                       parcel_error *error)
 {
     struct store_address where;
-    int status = keeper_check_access_key(request->access_key, error);
+    int status = database_check_access_key(request->access_key, error);
     *server = NULL;
     if (status < 0 || (status = store_address_parse(request->address, &where, error)) < 0)
         return status;
@@ -272,12 +273,12 @@ int store_server_open(const struct server_request *request, struct store_server 
         return fail_plainly(error, PARCEL_ENOMEM);
     *made = (struct store_server){.epoll = -1,
                                   .timer = -1,
-                                  .bell = -1,
+                                  .wakeup = -1,
                                   .address = where,
                                   .fork_generation = fork_generation()};
-    keeper_init(&made->keeper, request->access_key, request->capacity);
-    list_init(&made->strangers);
-    list_init(&made->members);
+    database_init(&made->database, request->access_key, request->capacity);
+    list_init(&made->pending);
+    list_init(&made->clients);
     status = open_descriptors(made, request->ports, error);
     if (status < 0)
         store_server_close(made, 0);
@@ -302,19 +303,19 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
         return 0;
     if (server->has_thread) {
         server->closing_deadline = max_u64(deadline, 1);
-        eventfd_write(server->bell, 1);
+        eventfd_write(server->wakeup, 1);
         pthread_join(server->thread, NULL);
     }
     size_t cut_off = server->others;
     stop_listening(server);
-    list_each (node, &server->strangers)
-        dismiss(server, client_at(node));
-    list_each (node, &server->members)
-        dismiss(server, client_at(node));
-    keeper_destroy(&server->keeper);
+    list_each (node, &server->pending)
+        drop_client(server, client_at(node));
+    list_each (node, &server->clients)
+        drop_client(server, client_at(node));
+    database_destroy(&server->database);
     close_if_open(server->epoll);
     close_if_open(server->timer);
-    close_if_open(server->bell);
+    close_if_open(server->wakeup);
     free(server);
     return cut_off;
 }

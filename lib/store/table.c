@@ -32,9 +32,9 @@ struct entry *table_find(struct table *table, const char *key)
 
 struct entry *table_add(struct table *table, const char *key)
 {
-    table->dice = hash_pair(table->dice, 0);
+    table->random_state = hash_pair(table->random_state, 0);
     size_t levels =
-        1 + (size_t)__builtin_ctzll(table->dice >> 32 | 1U << 2 * (TABLE_LEVELS - 1)) / 2;
+        1 + (size_t)__builtin_ctzll(table->random_state >> 32 | 1U << 2 * (TABLE_LEVELS - 1)) / 2;
     size_t key_size = strlen(key) + 1;
     struct entry *entry = calloc(1, sizeof *entry + levels * sizeof(struct entry *) + key_size);
     if (!entry)

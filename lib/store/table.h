@@ -17,7 +17,7 @@ struct entry {
 
 struct table {
     struct entry *first[TABLE_LEVELS];
-    uint64_t dice;
+    uint64_t random_state;
 };
 
 /* The first entry whose key is not before `key`, or NULL. `next[0]` leads on from it. */

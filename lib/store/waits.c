@@ -1,6 +1,6 @@
 /* The requests that are answered later: waits for keys, and barriers. */
 #include "base/error.h"
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +18,7 @@ struct wait {
     struct list in_session;
     struct session *session;
     uint32_t tag;
-    bool is_barrier, needs_host;
+    bool is_barrier, needs_server;
     size_t rank;
     size_t count, pending;
     struct waiter waiters[];
@@ -26,16 +26,16 @@ struct wait {
 
 static size_t cost_of(size_t count)
 {
-    return KEEPER_OVERHEAD + count * sizeof(struct waiter);
+    return DATABASE_OVERHEAD + count * sizeof(struct waiter);
 }
 
 static struct wait *wait_create(struct session *session, uint32_t tag, size_t count)
 {
-    if (!keeper_charge(session->keeper, cost_of(count)))
+    if (!database_charge(session->database, cost_of(count)))
         return NULL;
     struct wait *wait = calloc(1, sizeof *wait + count * sizeof(struct waiter));
     if (!wait) {
-        session->keeper->size -= cost_of(count);
+        session->database->size -= cost_of(count);
         return NULL;
     }
     *wait = (struct wait){.session = session, .tag = tag, .count = count};
@@ -52,7 +52,7 @@ static void enlist(struct wait *wait, struct entry *entry)
 
 static void wait_destroy(struct wait *wait)
 {
-    struct keeper *keeper = wait->session->keeper;
+    struct database *database = wait->session->database;
     for (struct waiter *waiter = wait->waiters; waiter < wait->waiters + wait->count; waiter++) {
         struct entry *entry = waiter->entry;
         if (!entry)
@@ -62,9 +62,9 @@ static void wait_destroy(struct wait *wait)
             entry->value[wait->rank] = GAVE_UP;
             entry->arrived--;
         }
-        keeper_tidy(keeper, wait->is_barrier ? &keeper->barriers : &keeper->keys, entry);
+        database_tidy(database, wait->is_barrier ? &database->barriers : &database->keys, entry);
     }
-    keeper->size -= cost_of(wait->count);
+    database->size -= cost_of(wait->count);
     list_remove(&wait->in_session);
     free(wait);
 }
@@ -127,19 +127,19 @@ int waits_for_keys(struct session *session, const struct store_frame *request,
                    struct store_frame *answer, parcel_error *error)
 {
     (void)answer;
-    struct keeper *keeper = session->keeper;
+    struct database *database = session->database;
     const char *end = (const char *)request->value + request->size;
     size_t count = 0;
     for (const char *key = request->value; key < end; key += strlen(key) + 1)
         count++;
     struct wait *wait = wait_create(session, request->header.tag, count);
     if (!wait)
-        return keeper_explain_full(keeper, error);
+        return database_explain_full(database, error);
     for (const char *key = request->value; key < end; key += strlen(key) + 1) {
-        struct entry *entry = keeper_entry(keeper, &keeper->keys, key);
+        struct entry *entry = database_entry(database, &database->keys, key);
         if (!entry) {
             wait_destroy(wait);
-            return keeper_explain_full(keeper, error);
+            return database_explain_full(database, error);
         }
         if (!entry->value)
             enlist(wait, entry);
@@ -160,30 +160,30 @@ static void end_for_closing(struct wait *wait)
     wait_end(wait, &error);
 }
 
-void waits_note_closing(struct keeper *keeper)
+void waits_note_closing(struct database *database)
 {
-    keeper->is_closing = true;
-    for (struct entry *barrier = keeper->barriers.first[0]; barrier; barrier = barrier->next[0])
+    database->is_closing = true;
+    for (struct entry *barrier = database->barriers.first[0]; barrier; barrier = barrier->next[0])
         list_each (node, &barrier->waiters)
-            if (container_of(node, struct waiter, in_entry)->wait->needs_host)
+            if (container_of(node, struct waiter, in_entry)->wait->needs_server)
                 end_for_closing(container_of(node, struct waiter, in_entry)->wait);
 }
 
 /* One that all have left is kept until it is passed, to remember who gave up. */
-static struct entry *barrier_for(struct keeper *keeper, const char *name, size_t ranks)
+static struct entry *barrier_for(struct database *database, const char *name, size_t ranks)
 {
-    struct entry *barrier = keeper_entry(keeper, &keeper->barriers, name);
+    struct entry *barrier = database_entry(database, &database->barriers, name);
     if (!barrier || barrier->size == ranks)
         return barrier;
-    keeper_drop_value(keeper, barrier);
-    if (keeper_charge(keeper, ranks)) {
+    database_drop_value(database, barrier);
+    if (database_charge(database, ranks)) {
         barrier->size = ranks;
         barrier->value = calloc(ranks, 1);
     }
     if (barrier->value)
         return barrier;
-    keeper_drop_value(keeper, barrier);
-    keeper_tidy(keeper, &keeper->barriers, barrier);
+    database_drop_value(database, barrier);
+    database_tidy(database, &database->barriers, barrier);
     return NULL;
 }
 
@@ -208,29 +208,29 @@ int waits_at_barrier(struct session *session, const struct store_frame *request,
                      struct store_frame *answer, parcel_error *error)
 {
     (void)answer;
-    struct keeper *keeper = session->keeper;
+    struct database *database = session->database;
     size_t rank = (uint32_t)request->header.number;
     size_t ranks = (uint64_t)request->header.number >> 32;
-    if (check_entrant(table_find(&keeper->barriers, request->key), rank, ranks, error) < 0)
+    if (check_entrant(table_find(&database->barriers, request->key), rank, ranks, error) < 0)
         return PARCEL_EINVAL;
     struct wait *wait = wait_create(session, request->header.tag, 1);
-    struct entry *barrier = wait ? barrier_for(keeper, request->key, ranks) : NULL;
+    struct entry *barrier = wait ? barrier_for(database, request->key, ranks) : NULL;
     if (!barrier) {
         if (wait)
             wait_destroy(wait);
-        return keeper_explain_full(keeper, error);
+        return database_explain_full(database, error);
     }
     wait->is_barrier = true;
-    wait->needs_host = request->header.flags & STORE_NEEDS_HOST;
+    wait->needs_server = request->header.flags & STORE_NEEDS_SERVER;
     wait->rank = rank;
     enlist(wait, barrier);
     barrier->value[rank] = PRESENT;
     if (++barrier->arrived == ranks) {
         barrier->arrived = 0;
         waits_note_key(barrier);
-        keeper_drop_value(keeper, barrier);
-        keeper_tidy(keeper, &keeper->barriers, barrier);
-    } else if (keeper->is_closing && wait->needs_host) {
+        database_drop_value(database, barrier);
+        database_tidy(database, &database->barriers, barrier);
+    } else if (database->is_closing && wait->needs_server) {
         end_for_closing(wait);
     }
     return ANSWERED_ELSEWHERE;

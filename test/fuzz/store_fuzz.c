@@ -1,6 +1,6 @@
 /* libFuzzer on the store's parser and requests. The input is a script for three sessions: raw
  * bytes, well-formed frames with any contents, hang-ups, and the store's closing. */
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,32 +43,32 @@ static void check_output(struct session *session)
     struct store_frame frame;
     while (session->output.size > 0) {
         require(store_parse_frame(&session->output, STORE_MAX_PAYLOAD, &frame) == STORE_WHOLE);
-        require(session->is_trusted || frame.header.op == STORE_FAREWELL);
+        require(session->is_trusted || frame.header.op == STORE_DISCONNECT);
         bytes_consume(&session->output, store_frame_size(&frame.header));
     }
 }
 
 /* With no session left, all that is charged for is keys and remembered barriers. */
-static void check_accounts(struct keeper *keeper)
+static void check_accounts(struct database *database)
 {
-    struct table *tables[] = {&keeper->keys, &keeper->barriers};
+    struct table *tables[] = {&database->keys, &database->barriers};
     size_t size = 0;
     for (size_t i = 0; i < count_of(tables); i++)
         for (const struct entry *entry = tables[i]->first[0]; entry; entry = entry->next[0]) {
             require(entry->value &&
                     (!entry->next[0] || strcmp(entry->key, entry->next[0]->key) < 0));
-            size += KEEPER_OVERHEAD + strlen(entry->key) + entry->size;
+            size += DATABASE_OVERHEAD + strlen(entry->key) + entry->size;
         }
-    require(size == keeper->size);
+    require(size == database->size);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
 {
-    struct keeper keeper;
+    struct database database;
     struct session sessions[SESSIONS];
-    keeper_init(&keeper, "key", CAPACITY);
+    database_init(&database, "key", CAPACITY);
     for (int i = 0; i < SESSIONS; i++)
-        session_begin(&sessions[i], &keeper);
+        session_begin(&sessions[i], &database);
     greet(&sessions[0]);
     greet(&sessions[1]);
     for (const uint8_t *at = input, *end = input + size; end - at >= 2;) {
@@ -78,10 +78,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
         at += 2;
         if (kind == 0) {
             session_end(session);
-            session_begin(session, &keeper);
+            session_begin(session, &database);
             greet(session);
         } else if (kind == 1) {
-            waits_note_closing(&keeper);
+            waits_note_closing(&database);
         } else if (kind < 4 || length < 3) {
             bytes_append(&session->input, at, length);
         } else {
@@ -90,11 +90,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
         at += length;
         session_serve(session);
         check_output(session);
-        require(keeper.size <= CAPACITY);
+        require(database.size <= CAPACITY);
     }
     for (int i = 0; i < SESSIONS; i++)
         session_end(&sessions[i]);
-    check_accounts(&keeper);
-    keeper_destroy(&keeper);
+    check_accounts(&database);
+    database_destroy(&database);
     return 0;
 }

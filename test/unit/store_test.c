@@ -229,7 +229,7 @@ Test(store, barrier_names_who_is_missing)
           "numbered from 0");
 }
 
-static int dial_by_hand(void)
+static int connect_by_hand(void)
 {
     struct store_address address;
     OK(store_address_parse(parcel_store_address(host), &address, &error));
@@ -242,7 +242,7 @@ static int dial_by_hand(void)
 Test(store, takes_a_request_that_comes_a_byte_at_a_time)
 {
     struct bytes bytes = {0};
-    int caller = dial_by_hand();
+    int caller = connect_by_hand();
     store_write_frame(
         &bytes,
         &(struct store_frame){
@@ -261,7 +261,7 @@ Test(store, refuses_another_version_by_name)
 {
     struct bytes bytes = {0};
     char answer[200];
-    int caller = dial_by_hand();
+    int caller = connect_by_hand();
     store_write_frame(&bytes,
                       &(struct store_frame){
                           {.op = STORE_HELLO, .tag = 7, .number = STORE_MAGIC}, "", "secret", 6});

@@ -1,11 +1,12 @@
 /* What a store holds, and how it answers. It knows no sockets: a session is bytes in and bytes out.
- * keeper.c has the sessions, keys.c the values and watches, and waits.c the waits and barriers. */
+ * database.c has the sessions, keys.c the values and watches, and waits.c the waits and barriers.
+ */
 #pragma once
 
 #include "store/protocol.h"
 #include "store/table.h"
 
-struct keeper {
+struct database {
     char access_key[STORE_MAX_ACCESS_KEY + 1];
     size_t capacity, size;
     size_t unread; /* output, of all the sessions */
@@ -16,40 +17,40 @@ struct keeper {
 };
 
 struct session {
-    struct keeper *keeper;
+    struct database *database;
     struct bytes input, output;
     size_t unread; /* as last counted */
     struct list waits, claims, watches;
     struct list in_due;
-    bool is_trusted, is_of_host;
+    bool is_trusted, is_of_server;
     bool is_finished; /* nothing more is read or queued */
 };
 
 /* An access key that is empty or too long fails with EINVAL. */
-int keeper_check_access_key(const char *access_key, parcel_error *error);
-void keeper_init(struct keeper *keeper, const char *access_key, size_t capacity);
+int database_check_access_key(const char *access_key, parcel_error *error);
+void database_init(struct database *database, const char *access_key, size_t capacity);
 /* The sessions must have ended. */
-void keeper_destroy(struct keeper *keeper);
+void database_destroy(struct database *database);
 
-void session_begin(struct session *session, struct keeper *keeper);
+void session_begin(struct session *session, struct database *database);
 /* Answers the whole requests in its input, for as long as it wants input. */
 void session_serve(struct session *session);
 /* A client that does not read its answers is not listened to. */
 bool session_wants_input(const struct session *session);
 void session_end(struct session *session);
 
-/* ---- Between the keeper's files ---- */
+/* ---- Between the database's files ---- */
 
 /* What a key, a wait or a watch is charged beyond its bytes. */
-enum { KEEPER_OVERHEAD = 128 };
+enum { DATABASE_OVERHEAD = 128 };
 
-bool keeper_charge(struct keeper *keeper, size_t size);
+bool database_charge(struct database *database, size_t size);
 /* Finds or makes an entry, with no value if it is new. NULL if the store is full. */
-struct entry *keeper_entry(struct keeper *keeper, struct table *table, const char *key);
+struct entry *database_entry(struct database *database, struct table *table, const char *key);
 /* Removes an entry if it has no value and no waiters. */
-void keeper_tidy(struct keeper *keeper, struct table *table, struct entry *entry);
-void keeper_drop_value(struct keeper *keeper, struct entry *entry);
-int keeper_explain_full(const struct keeper *keeper, parcel_error *error);
+void database_tidy(struct database *database, struct table *table, struct entry *entry);
+void database_drop_value(struct database *database, struct entry *entry);
+int database_explain_full(const struct database *database, parcel_error *error);
 
 void session_send(struct session *session, struct store_frame frame);
 /* `failure` may be NULL. */
@@ -65,5 +66,5 @@ request_handler waits_for_keys, waits_at_barrier, waits_give_up;
 void keys_forget_session(struct session *session);
 void waits_forget_session(struct session *session);
 void waits_note_key(struct entry *entry);
-/* Ends the barriers that need the store's host, which is leaving. */
-void waits_note_closing(struct keeper *keeper);
+/* Ends the barriers that need the serving process, which is leaving. */
+void waits_note_closing(struct database *database);

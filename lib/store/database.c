@@ -1,5 +1,5 @@
 /* Sessions: who gets in, and which handler a request goes to. */
-#include "store/keeper.h"
+#include "store/database.h"
 
 #include "base/error.h"
 #include "base/text.h"
@@ -11,7 +11,7 @@
 #define MOST_UNREAD (256 * KIB)        /* before a client is no longer listened to */
 #define MOST_UNREAD_IN_ALL (256 * MIB) /* before such clients are dropped */
 
-int keeper_check_access_key(const char *access_key, parcel_error *error)
+int database_check_access_key(const char *access_key, parcel_error *error)
 {
     char trimmed[STORE_MAX_ACCESS_KEY + 1];
     if (access_key && text_trim(access_key, trimmed, sizeof trimmed) && trimmed[0])
@@ -20,65 +20,65 @@ int keeper_check_access_key(const char *access_key, parcel_error *error)
                 STORE_MAX_ACCESS_KEY);
 }
 
-void keeper_init(struct keeper *keeper, const char *access_key, size_t capacity)
+void database_init(struct database *database, const char *access_key, size_t capacity)
 {
-    *keeper = (struct keeper){.capacity = capacity ? capacity : USUAL_CAPACITY};
-    text_trim(access_key, keeper->access_key, sizeof keeper->access_key);
-    list_init(&keeper->watches);
-    list_init(&keeper->due);
+    *database = (struct database){.capacity = capacity ? capacity : USUAL_CAPACITY};
+    text_trim(access_key, database->access_key, sizeof database->access_key);
+    list_init(&database->watches);
+    list_init(&database->due);
 }
 
-void keeper_destroy(struct keeper *keeper)
+void database_destroy(struct database *database)
 {
-    table_clear(&keeper->keys);
-    table_clear(&keeper->barriers);
+    table_clear(&database->keys);
+    table_clear(&database->barriers);
 }
 
 /* ---- Capacity ---- */
 
-bool keeper_charge(struct keeper *keeper, size_t size)
+bool database_charge(struct database *database, size_t size)
 {
-    bool fits = size <= keeper->capacity - keeper->size;
-    keeper->size += fits ? size : 0;
+    bool fits = size <= database->capacity - database->size;
+    database->size += fits ? size : 0;
     return fits;
 }
 
-int keeper_explain_full(const struct keeper *keeper, parcel_error *error)
+int database_explain_full(const struct database *database, parcel_error *error)
 {
     return fail(error, PARCEL_ENOMEM, "the store is full: its capacity is %s",
-                text_of_size(keeper->capacity).text);
+                text_of_size(database->capacity).text);
 }
 
-struct entry *keeper_entry(struct keeper *keeper, struct table *table, const char *key)
+struct entry *database_entry(struct database *database, struct table *table, const char *key)
 {
     struct entry *entry = table_find(table, key);
-    size_t cost = KEEPER_OVERHEAD + strlen(key);
-    if (!entry && keeper_charge(keeper, cost) && (entry = table_add(table, key)) == NULL)
-        keeper->size -= cost;
+    size_t cost = DATABASE_OVERHEAD + strlen(key);
+    if (!entry && database_charge(database, cost) && (entry = table_add(table, key)) == NULL)
+        database->size -= cost;
     return entry;
 }
 
-void keeper_drop_value(struct keeper *keeper, struct entry *entry)
+void database_drop_value(struct database *database, struct entry *entry)
 {
-    keeper->size -= entry->size;
+    database->size -= entry->size;
     free(entry->value);
     entry->value = NULL;
     entry->size = 0;
 }
 
-void keeper_tidy(struct keeper *keeper, struct table *table, struct entry *entry)
+void database_tidy(struct database *database, struct table *table, struct entry *entry)
 {
     if (!entry || entry->value || !list_empty(&entry->waiters))
         return;
-    keeper->size -= KEEPER_OVERHEAD + strlen(entry->key);
+    database->size -= DATABASE_OVERHEAD + strlen(entry->key);
     table_remove(table, entry);
 }
 
 /* ---- Sessions ---- */
 
-void session_begin(struct session *session, struct keeper *keeper)
+void session_begin(struct session *session, struct database *database)
 {
-    *session = (struct session){.keeper = keeper};
+    *session = (struct session){.database = database};
     list_init(&session->waits);
     list_init(&session->claims);
     list_init(&session->watches);
@@ -87,7 +87,7 @@ void session_begin(struct session *session, struct keeper *keeper)
 
 static void count_unread(struct session *session)
 {
-    session->keeper->unread += session->output.size - session->unread;
+    session->database->unread += session->output.size - session->unread;
     session->unread = session->output.size;
 }
 
@@ -102,13 +102,13 @@ void session_end(struct session *session)
     count_unread(session);
 }
 
-static void dismiss(struct session *session, const char *why)
+static void disconnect(struct session *session, const char *why)
 {
     store_write_frame(
         &session->output,
-        &(struct store_frame){{.op = STORE_FAREWELL}, .value = why, .size = strlen(why)});
+        &(struct store_frame){{.op = STORE_DISCONNECT}, .value = why, .size = strlen(why)});
     session->is_finished = true;
-    list_append_once(&session->keeper->due, &session->in_due);
+    list_append_once(&session->database->due, &session->in_due);
 }
 
 void session_send(struct session *session, struct store_frame frame)
@@ -116,13 +116,13 @@ void session_send(struct session *session, struct store_frame frame)
     if (session->is_finished)
         return;
     bool is_change = frame.header.op == STORE_ENTRY && frame.header.tag == 0;
-    bool is_crowded = is_change && session->keeper->unread > MOST_UNREAD_IN_ALL;
+    bool is_crowded = is_change && session->database->unread > MOST_UNREAD_IN_ALL;
     if (session->output.size > (is_crowded ? MOST_UNREAD + PARCEL_STORE_MAX_VALUE : STORE_MAX_LAG))
-        dismiss(session, "this client fell too far behind");
+        disconnect(session, "this client fell too far behind");
     else if (!store_write_frame(&session->output, &frame))
-        dismiss(session, "it is out of memory");
+        disconnect(session, "it is out of memory");
     count_unread(session);
-    list_append_once(&session->keeper->due, &session->in_due);
+    list_append_once(&session->database->due, &session->in_due);
 }
 
 void session_answer(struct session *session, uint32_t tag, const parcel_error *failure)
@@ -140,22 +140,22 @@ static void greet(struct session *session, const struct store_frame *hello)
 {
     parcel_error refusal;
     if (hello->header.op != STORE_HELLO || hello->header.number != STORE_MAGIC) {
-        dismiss(session, "this is a libparcel store");
+        disconnect(session, "this is a libparcel store");
     } else if (hello->header.tag != STORE_VERSION) {
         fail(&refusal, 0, "it speaks protocol version %d, and not version %u", STORE_VERSION,
              hello->header.tag);
-        dismiss(session, refusal.text);
-    } else if (!text_is_secret(session->keeper->access_key, hello->value, hello->size)) {
-        dismiss(session, "it has another access key (PARCEL_KEY)");
+        disconnect(session, refusal.text);
+    } else if (!text_is_secret(session->database->access_key, hello->value, hello->size)) {
+        disconnect(session, "it has another access key (PARCEL_KEY)");
     } else {
         session->is_trusted = true;
-        session->is_of_host = hello->header.flags & STORE_OF_HOST;
+        session->is_of_server = hello->header.flags & STORE_OF_SERVER;
         session_send(session,
                      (struct store_frame){.header = {.op = STORE_ANSWER, .number = STORE_MAGIC}});
     }
 }
 
-static void obey(struct session *session, const struct store_frame *request)
+static void dispatch(struct session *session, const struct store_frame *request)
 {
     static request_handler *const handlers[STORE_OPS] = {
         [STORE_SET] = keys_set,          [STORE_GET] = keys_get,
@@ -167,7 +167,7 @@ static void obey(struct session *session, const struct store_frame *request)
     struct store_frame answer = {.header = {.op = STORE_ANSWER, .tag = request->header.tag}};
     parcel_error error;
     if (!handlers[request->header.op]) {
-        dismiss(session, "this client sent something that is not a request");
+        disconnect(session, "this client sent something that is not a request");
         return;
     }
     int status = handlers[request->header.op](session, request, &answer, &error);
@@ -191,11 +191,11 @@ void session_serve(struct session *session)
             &session->input, session->is_trusted ? STORE_MAX_PAYLOAD : STORE_MAX_ACCESS_KEY,
             &request);
         if (parsing == STORE_MALFORMED)
-            dismiss(session, "this client sent a malformed frame");
+            disconnect(session, "this client sent a malformed frame");
         if (parsing != STORE_WHOLE)
             return;
         if (session->is_trusted)
-            obey(session, &request);
+            dispatch(session, &request);
         else
             greet(session, &request);
         bytes_consume(&session->input, store_frame_size(&request.header));

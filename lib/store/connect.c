@@ -1,5 +1,5 @@
 /* Tries each of a store's addresses in turn. */
-#include "store/dial.h"
+#include "store/connect.h"
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -18,7 +18,7 @@ enum { MOST_ADDRESSES = 16 };
 /* For one of several addresses, which may be a black hole. */
 #define FIRST_TURN (500 * MILLISECOND)
 
-/* With nothing listening, the kernel may pick the very port that we dial as our own. */
+/* With nothing listening, the kernel may pick the very port that we connect to as our own. */
 static bool is_talking_to_itself(int socket)
 {
     struct store_address ends[2];
@@ -45,16 +45,16 @@ static int reach(int socket, const struct store_address *address, struct wait_li
 }
 
 /* Fails with EREFUSED, or with EAGAIN if it is worth trying again. */
-static int greet(int socket, const struct dialling *dialling, struct wait_limit limit,
+static int greet(int socket, const struct connect_request *request, struct wait_limit limit,
                  parcel_error *why)
 {
     struct bytes bytes = {0};
     struct store_frame frame = {{.op = STORE_HELLO,
-                                 .flags = dialling->is_of_host ? STORE_OF_HOST : 0,
+                                 .flags = request->is_of_server ? STORE_OF_SERVER : 0,
                                  .tag = STORE_VERSION,
                                  .number = STORE_MAGIC},
-                                .value = dialling->access_key,
-                                .size = strlen(dialling->access_key)};
+                                .value = request->access_key,
+                                .size = strlen(request->access_key)};
     bool goes_on = store_write_frame(&bytes, &frame) && store_send_some(socket, &bytes);
     enum store_parsing parsing = STORE_PARTIAL;
     bytes_clear(&bytes);
@@ -62,7 +62,7 @@ static int greet(int socket, const struct dialling *dialling, struct wait_limit 
         goes_on =
             await_descriptor(socket, POLLIN, limit) == 0 && store_receive_some(socket, &bytes, KIB);
     int status = 0;
-    if (parsing == STORE_WHOLE && frame.header.op == STORE_FAREWELL)
+    if (parsing == STORE_WHOLE && frame.header.op == STORE_DISCONNECT)
         status = fail(why, PARCEL_EREFUSED, "%.300s", (const char *)frame.value);
     else if (parsing != STORE_WHOLE || frame.header.number != STORE_MAGIC)
         status = fail(why, PARCEL_EAGAIN, "something listens there, but %s",
@@ -71,23 +71,23 @@ static int greet(int socket, const struct dialling *dialling, struct wait_limit 
     return status;
 }
 
-static int attempt(const struct dialling *dialling, const struct store_address *address,
+static int attempt(const struct connect_request *request, const struct store_address *address,
                    struct wait_limit limit, parcel_error *why)
 {
     char buffer[128];
-    int dialler = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
-    if (dialler < 0)
+    int connection = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
+    if (connection < 0)
         return fail_errno(why, errno == EAFNOSUPPORT ? PARCEL_EAGAIN : PARCEL_ESYSTEM,
                           "cannot make a socket");
-    net_keep_alive(dialler);
-    int cause = reach(dialler, address, limit);
-    bool has_gone = dialling->was_there && (cause == ECONNREFUSED || cause == ENOENT);
+    net_keep_alive(connection);
+    int cause = reach(connection, address, limit);
+    bool has_gone = request->was_there && (cause == ECONNREFUSED || cause == ENOENT);
     int status = cause ? fail(why, has_gone ? PARCEL_ESTORE : PARCEL_EAGAIN, "%s",
                               strerror_r(cause, buffer, sizeof buffer))
-                       : greet(dialler, dialling, limit, why);
+                       : greet(connection, request, limit, why);
     if (status < 0)
-        close_if_open(dialler);
-    return status < 0 ? status : dialler;
+        close_if_open(connection);
+    return status < 0 ? status : connection;
 }
 
 /* Returns how many there are. */
@@ -109,10 +109,11 @@ static int parse_addresses(const char *list, struct store_address *addresses, pa
     return count;
 }
 
-int store_dial(const struct dialling *dialling, struct store_address *reached, parcel_error *error)
+int store_connect(const struct connect_request *request, struct store_address *reached,
+                  parcel_error *error)
 {
     struct store_address addresses[MOST_ADDRESSES];
-    int count = parse_addresses(dialling->addresses, addresses, error);
+    int count = parse_addresses(request->addresses, addresses, error);
     if (count < 0)
         return count;
     parcel_error why = {0};
@@ -121,25 +122,25 @@ int store_dial(const struct dialling *dialling, struct store_address *reached, p
         for (int i = 0; i < count; i++) {
             parcel_error latest;
             uint64_t turn_end = count == 1 ? NEVER : clock_now() + round * FIRST_TURN;
-            int result = attempt(dialling, &addresses[i],
-                                 wait_at_most_until(dialling->limit, turn_end), &latest);
+            int result = attempt(request, &addresses[i],
+                                 wait_at_most_until(request->limit, turn_end), &latest);
             *reached = addresses[i];
             if (result >= 0)
                 return result;
-            if (wait_is_aborted(dialling->limit))
+            if (wait_is_aborted(request->limit))
                 return fail_aborted(error);
             if (why.code == 0 ||
-                (why.code == PARCEL_EAGAIN && clock_now() < dialling->limit.deadline))
+                (why.code == PARCEL_EAGAIN && clock_now() < request->limit.deadline))
                 why = latest;
         }
         if (why.code != PARCEL_EAGAIN)
-            return fail(error, why.code, "cannot use the store at %.200s: %s", dialling->addresses,
+            return fail(error, why.code, "cannot use the store at %.200s: %s", request->addresses,
                         why.text);
-        if (await_descriptor(-1, 0, wait_at_most_until(dialling->limit, clock_now() + pause)) ==
+        if (await_descriptor(-1, 0, wait_at_most_until(request->limit, clock_now() + pause)) ==
             PARCEL_EABORTED)
             return fail_aborted(error);
-        if (clock_now() >= dialling->limit.deadline)
+        if (clock_now() >= request->limit.deadline)
             return fail(error, PARCEL_ETIMEDOUT, "no store answered at %.200s: %s",
-                        dialling->addresses, why.text);
+                        request->addresses, why.text);
     }
 }

@@ -4,12 +4,13 @@
 #include "base/await.h"
 #include "store/address.h"
 
-struct dialling {
+struct connect_request {
     const char *addresses, *access_key;
-    bool is_of_host;
+    bool is_of_server;
     struct wait_limit limit;
     bool was_there; /* so if nothing listens now, it has gone */
 };
 
 /* Returns a socket, or fails as parcel_store_connect does. */
-int store_dial(const struct dialling *dialling, struct store_address *reached, parcel_error *error);
+int store_connect(const struct connect_request *request, struct store_address *reached,
+                  parcel_error *error);

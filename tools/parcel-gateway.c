@@ -43,7 +43,7 @@ static struct {
     _Atomic uint64_t give_up_at; /* on items that cannot go on; 0 until it is stopping */
 } gateway = {.name = "gateway", .options = {NULL, ""}, .depth = 64, .timeout_ms = 30000};
 
-struct crossing {
+struct relay {
     parcel_queue *queue;
     parcel_output *output;
     pthread_t thread;
@@ -90,46 +90,46 @@ static void open_side(int side, parcel_store *store, const char *key)
 }
 
 /* It waits for room and for the wiring as long as the gateway runs, which is the back-pressure. */
-static void forward(const struct crossing *crossing, parcel_item *item)
+static void forward(const struct relay *relay, parcel_item *item)
 {
     parcel_error error;
     int status;
     do
-        status = parcel_flow_forward(crossing->output, item, SLICE_MS, &error);
+        status = parcel_flow_forward(relay->output, item, SLICE_MS, &error);
     while ((status == PARCEL_ETIMEDOUT || status == PARCEL_ENOENT) &&
            (gateway.give_up_at == 0 || clock_now() < gateway.give_up_at));
     if (status < 0)
         parcel_flow_finish(item, error.text);
 }
 
-static void *carry(void *arg)
+static void *run_relay(void *arg)
 {
-    const struct crossing *crossing = arg;
+    const struct relay *relay = arg;
     parcel_item *item = NULL;
     int status;
-    while ((status = parcel_flow_pop(crossing->queue, &item, PARCEL_FOREVER, NULL)) == 0)
-        forward(crossing, item);
+    while ((status = parcel_flow_pop(relay->queue, &item, PARCEL_FOREVER, NULL)) == 0)
+        forward(relay, item);
     if (status != PARCEL_ECLOSED)
         kill(getpid(), SIGTERM); /* closing will say why */
     return NULL;
 }
 
-static void open_crossing(struct crossing *crossing, char *output)
+static void open_relay(struct relay *relay, char *output)
 {
     parcel_error error = {.text = "cannot start a thread"};
     const char *queue = strsep(&output, "=");
     check(parcel_flow_output(
               gateway.flows[OUT],
               &(parcel_output_spec){output ? output : queue, .max_hops = gateway.max_hops},
-              &crossing->output, gateway.timeout_ms, &error),
+              &relay->output, gateway.timeout_ms, &error),
           &error);
     check(parcel_flow_declare(gateway.flows[IN],
-                              &(parcel_queue_spec){queue, .depth = gateway.depth}, &crossing->queue,
+                              &(parcel_queue_spec){queue, .depth = gateway.depth}, &relay->queue,
                               gateway.timeout_ms, &error),
           &error);
     if (gateway.group)
-        check(parcel_flow_join(crossing->queue, gateway.group, gateway.timeout_ms, &error), &error);
-    check(-pthread_create(&crossing->thread, NULL, carry, crossing), &error);
+        check(parcel_flow_join(relay->queue, gateway.group, gateway.timeout_ms, &error), &error);
+    check(-pthread_create(&relay->thread, NULL, run_relay, relay), &error);
 }
 
 static void ignore_change(const char *key, const void *value, size_t size, void *arg)
@@ -183,16 +183,15 @@ static void take_flags(int argc, char **argv)
 }
 
 /* Returns the first failure. */
-static int stop(struct crossing *crossings, int count, parcel_error *error)
+static int stop(struct relay *relays, int count, parcel_error *error)
 {
     int status = 0;
     gateway.give_up_at = clock_now() + (uint64_t)gateway.timeout_ms / 2 * MILLISECOND;
     for (int i = 0; i < count; i++)
-        if (parcel_flow_retire(crossings[i].queue, gateway.timeout_ms, status == 0 ? error : NULL) <
-            0)
+        if (parcel_flow_retire(relays[i].queue, gateway.timeout_ms, status == 0 ? error : NULL) < 0)
             status = -1;
     for (int i = 0; i < count; i++)
-        pthread_join(crossings[i].thread, NULL);
+        pthread_join(relays[i].thread, NULL);
     for (int side = SIDES - 1; side >= 0; side--)
         if (parcel_flow_close(gateway.flows[side], gateway.timeout_ms, status == 0 ? error : NULL) <
             0)
@@ -215,11 +214,11 @@ int main(int argc, char **argv)
     for (int side = 0; side < SIDES; side++)
         open_side(side, store, key);
     int count = argc - optind;
-    struct crossing *crossings = calloc((size_t)count, sizeof *crossings);
-    if (!crossings)
+    struct relay *relays = calloc((size_t)count, sizeof *relays);
+    if (!relays)
         tool_fail(1, "out of memory");
     for (int i = 0; i < count; i++)
-        open_crossing(&crossings[i], argv[optind + i]);
+        open_relay(&relays[i], argv[optind + i]);
     pthread_t reporter;
     if (pthread_create(&reporter, NULL, report_lost_store, store) != 0)
         tool_fail(1, "cannot start a thread");
@@ -227,8 +226,8 @@ int main(int argc, char **argv)
     parcel_store_abort(store);
     pthread_join(reporter, NULL);
     parcel_store_close(store, 0, NULL);
-    int status = stop(crossings, count, &error);
-    free(crossings);
+    int status = stop(relays, count, &error);
+    free(relays);
     check(status, &error);
     return 0;
 }

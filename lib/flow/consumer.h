@@ -1,7 +1,7 @@
-/* The consumer's side. An intake is this end of a feed. Its items go
+/* The consumer's structs. A queue has a receiver for each stream that leads to it. An item goes
  *
- *   waiting --(pop, or the handler)--> taken --(finish)--> an OUTCOME, shared with its neighbours
- *      +--(cleared)--> an OUTCOME;  or (retired) --> dropped, and the intake's END covers it */
+ *   waiting --(pop, or the handler)--> taken --(finish)--> an ACK, shared with its neighbours
+ *      +--(cleared)--> an ACK;  or (retired) --> dropped, and the stream's RESET covers it */
 #pragma once
 
 #include "flow/member.h"
@@ -13,8 +13,8 @@ struct queue_counters {
 struct parcel_queue {
     struct list in_flow;
     parcel_flow *flow;
-    struct list waiting, intakes;
-    size_t intake_count; /* of those whose producers are there */
+    struct list waiting, receivers;
+    size_t receiver_count; /* of those whose producers are there */
     size_t taken;
     uint64_t serial;
     bool is_retired;
@@ -24,14 +24,15 @@ struct parcel_queue {
     char writers[]; /* each with a comma before and after; empty for all */
 };
 
-struct intake {
-    struct list in_bucket, in_queue, in_owing;
+/* The consumer's end of a stream. */
+struct receiver {
+    struct list in_bucket, in_queue, in_unacked;
     parcel_queue *queue;
     struct set *set;
     parcel_peer peer;
-    uint32_t feed;
+    uint32_t stream;
     uint64_t next_number;
-    uint64_t owed_first, owed_count; /* finished, and not yet told */
+    uint64_t unacked_first, unacked_count; /* finished, and not yet acknowledged */
     size_t held, window;
     char producer[NAME_SIZE];
 };
@@ -41,7 +42,7 @@ struct received {
     parcel_item item;
     struct list in_queue;
     parcel_flow *flow;
-    struct intake *intake;
+    struct receiver *receiver;
     parcel *kept; /* unless the body is here */
     uint64_t number;
     uint16_t epoch;
@@ -56,24 +57,5 @@ static inline struct received *received_of(const parcel_item *item)
 /* Needs no lock. */
 static inline bool received_was_cleared(const parcel_item *item)
 {
-    return set_has_cleared(received_of(item)->intake->set, received_of(item)->epoch);
+    return set_has_cleared(received_of(item)->receiver->set, received_of(item)->epoch);
 }
-
-/* intakes.c */
-/* Shows a parcel as an item. False if it has no trailer. It needs no lock. */
-bool item_unwrap(const parcel *p, parcel_item *item, struct trailer *trailer);
-/* Returns the item if it is for the caller to give to its queue's handler. */
-struct received *intakes_take_item(parcel_flow *flow, parcel *p);
-void intakes_take_notice(parcel_flow *flow, parcel_peer from, const struct notice *notice);
-void intakes_lose_peer(parcel_flow *flow, parcel_peer peer);
-void intakes_send_owed(parcel_flow *flow);
-/* Drops the waiting items that have been cleared, or all of a retired queue's. */
-void intakes_drop_waiting(parcel_queue *queue);
-/* Tells the queue's producers that it takes no more. */
-void intakes_end(parcel_queue *queue, const char *why);
-/* Ends a taken item. It takes the lock itself. `failure` goes with a status other than 0. */
-void received_end(const parcel_item *item, int status, const char *failure);
-
-/* queues.c */
-void queues_stop(parcel_flow *flow);
-void queues_destroy(parcel_flow *flow);

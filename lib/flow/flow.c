@@ -4,29 +4,19 @@
  * producers away, and is freed with the port. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "flow/consumer.h"
-#include "flow/producer.h"
-#include "flow/steward.h"
+#include "flow/outputs.h"
+#include "flow/queues.h"
+#include "flow/receivers.h"
+#include "flow/requests.h"
+#include "flow/routing.h"
+#include "flow/senders.h"
+#include "flow/shutdown.h"
+#include "flow/watcher.h"
 
 #include <inttypes.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-
-void flow_end(parcel_flow *flow, int code, const char *why)
-{
-    if (flow->fate.code == 0)
-        fail(&flow->fate, code, code == PARCEL_EABORTED ? "the flow was aborted: %s" : "%s", why);
-    feeds_fail_all(flow);
-    queues_stop(flow);
-    parcel_wake(flow->port);
-}
-
-void flow_replan(parcel_flow *flow)
-{
-    if (flow->fate.code == 0 && !plans_update(flow))
-        flow_end(flow, PARCEL_ENOMEM, "the flow ran out of memory");
-}
 
 /* ---- The port's callbacks ---- */
 
@@ -34,9 +24,9 @@ static void on_item(parcel *p, void *arg)
 {
     parcel_flow *flow = arg;
     flow_lock(flow);
-    struct received *received = intakes_take_item(flow, p);
+    struct received *received = receivers_take_item(flow, p);
     if (received) {
-        const parcel_queue_spec *spec = &received->intake->queue->spec;
+        const parcel_queue_spec *spec = &received->receiver->queue->spec;
         flow_enter_callback(flow);
         spec->handler(&received->item, spec->arg);
         flow_leave_callback(flow);
@@ -47,39 +37,39 @@ static void on_item(parcel *p, void *arg)
 static void on_answer(parcel *p, void *flow)
 {
     flow_lock(flow);
-    shipments_take_answer(flow, p);
+    outputs_take_answer(flow, p);
     flow_unlock(flow);
 }
 
-static void on_notice(parcel *p, void *flow)
+static void on_control(parcel *p, void *flow)
 {
-    struct notice notice = {0};
-    memcpy(&notice, parcel_body(p), min_u64(parcel_body_size(p), sizeof notice - 1));
+    struct control control = {0};
+    memcpy(&control, parcel_body(p), min_u64(parcel_body_size(p), sizeof control - 1));
     flow_lock(flow);
-    if (notice.kind == NOTICE_OPEN || notice.kind == NOTICE_CLOSE)
-        intakes_take_notice(flow, parcel_source(p), &notice);
-    else if (notice.kind == NOTICE_OUTCOME || notice.kind == NOTICE_END)
-        feeds_take_notice(flow, parcel_source(p), &notice);
-    shipments_report(flow);
+    if (control.kind == CONTROL_OPEN || control.kind == CONTROL_CLOSE)
+        receivers_take_control(flow, parcel_source(p), &control);
+    else if (control.kind == CONTROL_ACK || control.kind == CONTROL_RESET)
+        senders_take_control(flow, parcel_source(p), &control);
+    requests_report(flow);
     flow_unlock(flow);
 }
 
-static void catch_up_on_work(parcel_flow *flow, bool reviews)
+static void do_deferred_work(parcel_flow *flow, bool reviews)
 {
-    flow_post_letters(flow);
-    intakes_send_owed(flow);
-    if (reviews || flow->has_lost_a_contact)
-        feeds_review(flow);
-    shipments_report(flow);
+    flow_retry_backlog(flow);
+    receivers_flush_acks(flow);
+    if (reviews || flow->has_lost_a_connection)
+        senders_review(flow);
+    requests_report(flow);
 }
 
-static void on_tick(parcel *p, void *arg)
+static void on_scheduled(parcel *p, void *arg)
 {
     parcel_flow *flow = arg;
     (void)p;
     flow_lock(flow);
-    flow->tick_is_due = false;
-    catch_up_on_work(flow, false);
+    flow->is_scheduled = false;
+    do_deferred_work(flow, false);
     flow_unlock(flow);
 }
 
@@ -91,13 +81,13 @@ static void free_nodes(struct list *list)
 
 static void destroy(parcel_flow *flow)
 {
-    plans_destroy(flow);
+    routing_destroy(flow);
     queues_destroy(flow);
     free_nodes(&flow->sets);
-    free_nodes(&flow->letters);
-    facts_destroy(&flow->facts);
-    while (flow->spares)
-        free(flow_take(flow, SPARE_SIZE));
+    free_nodes(&flow->backlog);
+    table_destroy(&flow->table);
+    while (flow->free_blocks)
+        free(flow_alloc(flow, BLOCK_SIZE));
     free(flow);
 }
 
@@ -105,15 +95,15 @@ static void shut(parcel_flow *flow)
 {
     flow_lock(flow);
     flow->is_closed = true;
-    flow_end(flow, PARCEL_ECLOSED, "the flow has closed");
-    shipments_report(flow);
+    flow_fail(flow, PARCEL_ECLOSED, "the flow has closed");
+    requests_report(flow);
     while (flow->callbacks > 0) { /* on other threads, whose arguments the caller will free next */
         flow_unlock(flow);
         sched_yield();
         flow_lock(flow);
     }
     flow_unlock(flow);
-    steward_stop(flow);
+    watcher_stop(flow);
     parcel_store_close(flow->store, 0, NULL);
     flow->store = NULL;
 }
@@ -128,10 +118,10 @@ static void on_event(const parcel_event *event, void *arg)
     }
     flow_lock(flow);
     if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT) {
-        feeds_lose_peer(flow, event->peer, event->error);
-        intakes_lose_peer(flow, event->peer);
+        senders_lose_peer(flow, event->peer, event->error);
+        receivers_lose_peer(flow, event->peer);
     }
-    catch_up_on_work(flow, true);
+    do_deferred_work(flow, true);
     flow_unlock(flow);
 }
 
@@ -140,7 +130,8 @@ static void on_event(const parcel_event *event, void *arg)
 /* Once this has succeeded, only the port may free the flow. */
 static int attach(parcel_flow *flow, parcel_error *error)
 {
-    static parcel_handler *const handlers[FLOW_ACTIONS] = {on_item, on_answer, on_notice, on_tick};
+    static parcel_handler *const handlers[FLOW_ACTIONS] = {on_item, on_answer, on_control,
+                                                           on_scheduled};
     int status = 0;
     int count = 0;
     for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
@@ -181,13 +172,13 @@ static parcel_flow *create(parcel_port *port)
     parcel_flow *flow = calloc(1, sizeof *flow);
     if (!flow)
         return NULL;
-    struct list *lists[] = {&flow->sets,     &flow->letters, &flow->outputs,
-                            &flow->contacts, &flow->feeds,   &flow->shipments,
-                            &flow->due,      &flow->queues,  &flow->owing};
+    struct list *lists[] = {&flow->sets,        &flow->backlog, &flow->outputs,
+                            &flow->connections, &flow->senders, &flow->requests,
+                            &flow->completed,   &flow->queues,  &flow->unacked};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
-    for (size_t i = 0; i < INTAKE_BUCKETS; i++)
-        list_init(&flow->intakes[i]);
+    for (size_t i = 0; i < RECEIVER_BUCKETS; i++)
+        list_init(&flow->receivers[i]);
     biased_lock_allow(&flow->lock);
     flow->port = port;
     parcel_get(port, "job", flow->job, sizeof flow->job);
@@ -203,15 +194,15 @@ int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, c
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
     int status = flow_check_may_block(made, error);
-    if (status < 0 || (status = flow_take_name("a flow", name, made->name, error)) < 0 ||
-        (status = flow_take_name("a member", member, made->member, error)) < 0 ||
+    if (status < 0 || (status = flow_parse_name("a flow", name, made->name, error)) < 0 ||
+        (status = flow_parse_name("a member", member, made->member, error)) < 0 ||
         (status = parcel_store_duplicate(store, &made->store, timeout_ms, error)) < 0 ||
         (status = claim_name(made, deadline, error)) < 0 || (status = attach(made, error)) < 0) {
         parcel_store_close(made->store, 0, NULL);
         destroy(made);
         return status;
     }
-    if ((status = steward_start(made, deadline, error)) < 0 ||
+    if ((status = watcher_start(made, deadline, error)) < 0 ||
         (status = flow_check_may_block(made, error)) < 0)
         shut(made);
     else
@@ -227,16 +218,16 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
     size_t size = (size_t)snprintf(text, sizeof text, "%.300s (from \"%s\")",
                                    reason ? reason : "no reason was given", flow->member);
     flow_lock(flow);
-    flow_end(flow, PARCEL_EABORTED, text);
+    flow_fail(flow, PARCEL_EABORTED, text);
     flow_unlock(flow);
     int status = parcel_store_compare_set(flow->store, flow_key(flow, "abort").text, NULL, 0, text,
-                                          size, TIME_FOR_LAST_WORDS_MS, error);
+                                          size, CLEANUP_TIMEOUT_MS, error);
     if (status == 0 || status == PARCEL_EDIFFERS)
         return 0;
     /* Its producers would otherwise wait for news that the store cannot bring. */
     flow_lock(flow);
     list_each (node, &flow->queues)
-        intakes_end(container_of(node, parcel_queue, in_flow), flow->fate.text);
+        receivers_reset(container_of(node, parcel_queue, in_flow), flow->error.text);
     flow_unlock(flow);
     parcel_push(flow->port);
     return status;
@@ -253,9 +244,9 @@ static parcel_queue *first_living_queue(parcel_flow *flow)
     return living;
 }
 
-static int has_no_letters(void *flow, parcel_error *error)
+static int has_no_backlog(void *flow, parcel_error *error)
 {
-    return list_empty(&((parcel_flow *)flow)->letters)
+    return list_empty(&((parcel_flow *)flow)->backlog)
                ? 0
                : fail(error, PARCEL_EAGAIN, "outcomes are waiting for room");
 }
@@ -271,7 +262,7 @@ int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
     for (parcel_queue *queue; status == 0 && (queue = first_living_queue(flow)) != NULL;)
         status = parcel_flow_retire(queue, milliseconds_until(deadline), error);
     if (status == 0)
-        status = flow_await(flow, has_no_letters, flow, flow_time_left(deadline), error);
+        status = flow_await(flow, has_no_backlog, flow, flow_time_left(deadline), error);
     if (status == 0)
         status = parcel_flow_flush(flow, milliseconds_until(deadline), error);
     shut(flow);

@@ -11,23 +11,23 @@
 
 /* ---- Memory ---- */
 
-void *flow_take(parcel_flow *flow, size_t size)
+void *flow_alloc(parcel_flow *flow, size_t size)
 {
-    void *block = flow->spares;
-    if (size > SPARE_SIZE || !block)
-        return malloc(max_u64(size, SPARE_SIZE));
-    flow->spares = *(void **)block;
+    void *block = flow->free_blocks;
+    if (size > BLOCK_SIZE || !block)
+        return malloc(max_u64(size, BLOCK_SIZE));
+    flow->free_blocks = *(void **)block;
     return block;
 }
 
-void flow_give(parcel_flow *flow, void *block, size_t size)
+void flow_free(parcel_flow *flow, void *block, size_t size)
 {
-    if (size > SPARE_SIZE) {
+    if (size > BLOCK_SIZE) {
         free(block);
         return;
     }
-    *(void **)block = flow->spares;
-    flow->spares = block;
+    *(void **)block = flow->free_blocks;
+    flow->free_blocks = block;
 }
 
 struct set *flow_set(parcel_flow *flow, const char *name)
@@ -38,7 +38,7 @@ struct set *flow_set(parcel_flow *flow, const char *name)
     struct set *set = calloc(1, sizeof *set);
     if (set) {
         snprintf(set->name, sizeof set->name, "%s", name);
-        set->epoch = (uint16_t)facts_number(&flow->facts, "epochs/", name);
+        set->epoch = (uint16_t)table_number(&flow->table, "epochs/", name);
         list_append(&flow->sets, &set->in_flow);
     }
     return set;
@@ -47,75 +47,76 @@ struct set *flow_set(parcel_flow *flow, const char *name)
 /* ---- Posting ---- */
 
 /* If the port has no room for it, its event for room will do as well. */
-void flow_tick_soon(parcel_flow *flow)
+void flow_schedule(parcel_flow *flow)
 {
-    if (!flow->tick_is_due)
-        flow->tick_is_due = parcel_send(flow->port, parcel_rank(flow->port),
-                                        flow->actions[ACTION_TICK], NULL, 0) == 0;
+    if (!flow->is_scheduled)
+        flow->is_scheduled = parcel_send(flow->port, parcel_rank(flow->port),
+                                         flow->actions[ACTION_SCHEDULED], NULL, 0) == 0;
 }
 
-/* A notice that is waiting for room. */
-struct letter {
+/* A control message that is waiting for room. */
+struct pending_control {
     struct list in_flow;
     parcel_peer to;
-    struct notice notice;
+    struct control control;
 };
 
 /* False if it must be tried again. To a peer that has gone, nothing more need be said. */
-static bool post(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags)
+static bool post(parcel_flow *flow, parcel_peer to, const struct control *control, uint64_t flags)
 {
     parcel_message message = {.to = to,
-                              .action = flow->actions[ACTION_NOTICE],
+                              .action = flow->actions[ACTION_CONTROL],
                               .flags = flags,
-                              .body = notice,
-                              .body_size =
-                                  notice->text[0] ? sizeof *notice : offsetof(struct notice, text)};
+                              .body = control,
+                              .body_size = control->text[0] ? sizeof *control
+                                                            : offsetof(struct control, text)};
     int status = parcel_post(flow->port, &message, 0, NULL);
     if (status == PARCEL_ENOMEM)
         parcel_abort(flow->port, "a flow ran out of memory");
     return status != PARCEL_EAGAIN;
 }
 
-static bool has_letter_before(const parcel_flow *flow, const struct list *place, parcel_peer to)
+static bool is_backlogged_before(const parcel_flow *flow, const struct list *place, parcel_peer to)
 {
-    for (struct list *node = flow->letters.next; node != place; node = node->next)
+    for (struct list *node = flow->backlog.next; node != place; node = node->next)
         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
-        if (container_of(node, struct letter, in_flow)->to == to)
+        if (container_of(node, struct pending_control, in_flow)->to == to)
             return true;
     return false;
 }
 
-void flow_notify(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags)
+void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
+                       uint64_t flags)
 {
-    if (!has_letter_before(flow, &flow->letters, to) && post(flow, to, notice, flags))
+    if (!is_backlogged_before(flow, &flow->backlog, to) && post(flow, to, control, flags))
         return;
-    struct letter *letter = malloc(sizeof *letter);
-    if (!letter) {
+    struct pending_control *pending = malloc(sizeof *pending);
+    if (!pending) {
         /* The peer would otherwise wait for it for ever. */
         parcel_abort(flow->port, "a flow ran out of memory");
         return;
     }
-    *letter = (struct letter){.to = to, .notice = *notice};
-    list_append(&flow->letters, &letter->in_flow);
+    *pending = (struct pending_control){.to = to, .control = *control};
+    list_append(&flow->backlog, &pending->in_flow);
 }
 
-void flow_post_letters(parcel_flow *flow)
+void flow_retry_backlog(parcel_flow *flow)
 {
-    list_each (node, &flow->letters) {
-        struct letter *letter = container_of(node, struct letter, in_flow);
-        if (!has_letter_before(flow, node, letter->to) &&
-            post(flow, letter->to, &letter->notice, 0)) {
+    list_each (node, &flow->backlog) {
+        struct pending_control *pending = container_of(node, struct pending_control, in_flow);
+        if (!is_backlogged_before(flow, node, pending->to) &&
+            post(flow, pending->to, &pending->control, 0)) {
             list_remove(node);
-            free(letter);
+            free(pending);
         }
     }
 }
 
 /* ---- Waiting ---- */
 
-int flow_explain_fate(const parcel_flow *flow, parcel_error *error)
+int flow_check_error(const parcel_flow *flow, parcel_error *error)
 {
-    return flow->fate.code == 0 ? 0 : fail(error, flow->fate.code, "%s", flow->fate.text);
+    return flow->error.code == 0 ? 0 : fail(error, flow->error.code, "%s", flow->error.text);
 }
 
 static bool is_true(void *arg)
@@ -131,7 +132,7 @@ int flow_check_may_block(parcel_flow *flow, parcel_error *error)
             error, PARCEL_ESTATE,
             "a blocking function needs a running port, and cannot be called from a callback");
     flow_lock(flow);
-    int status = flow_explain_fate(flow, error);
+    int status = flow_check_error(flow, error);
     flow_unlock(flow);
     return status;
 }
@@ -149,8 +150,8 @@ static bool is_decided(void *arg)
     struct awaited *awaited = arg;
     parcel_flow *flow = awaited->flow;
     flow_lock(flow);
-    awaited->status = likely(flow->fate.code == 0) ? awaited->attempt(awaited->arg, awaited->error)
-                                                   : flow_explain_fate(flow, awaited->error);
+    awaited->status = likely(flow->error.code == 0) ? awaited->attempt(awaited->arg, awaited->error)
+                                                    : flow_check_error(flow, awaited->error);
     flow_unlock(flow);
     return awaited->status != PARCEL_EAGAIN && awaited->status != PARCEL_ENOENT;
 }
@@ -182,29 +183,29 @@ struct mark {
     int64_t value;
 };
 
-static int has_reached_mark(void *arg, parcel_error *error)
+static int is_synced(void *arg, parcel_error *error)
 {
     const struct mark *mark = arg;
     const parcel_flow *flow = mark->flow;
-    if (facts_number(&flow->facts, "marks/", flow->member) >= (uint64_t)mark->value)
+    if (table_number(&flow->table, "marks/", flow->member) >= (uint64_t)mark->value)
         return 0;
-    if (flow->store_fate.code != 0)
-        return fail(error, PARCEL_ESTORE, "%s", flow->store_fate.text);
+    if (flow->store_error.code != 0)
+        return fail(error, PARCEL_ESTORE, "%s", flow->store_error.text);
     return fail(error, PARCEL_EAGAIN, "the change has not come back from the store");
 }
 
-int flow_catch_up(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 {
     struct mark mark = {flow, 0};
     int status = parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 1,
                                   &mark.value, milliseconds_until(deadline), error);
     return status < 0 ? status
-                      : flow_await(flow, has_reached_mark, &mark, flow_time_left(deadline), error);
+                      : flow_await(flow, is_synced, &mark, flow_time_left(deadline), error);
 }
 
 /* ---- Names ---- */
 
-int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error)
+int flow_parse_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error)
 {
     bool is_name = given && text_trim(given, name, NAME_SIZE) && name[0];
     for (const char *at = name; is_name && *at; at++)

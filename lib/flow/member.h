@@ -1,9 +1,9 @@
 /* A member of a flow: its lock, its copy of the wiring, and the waiting and posting that producers
  * and consumers share. Unless it says otherwise, every function in lib/flow needs the lock.
  *
- * An item goes   shipments.c -> feeds.c -> the port -> intakes.c -> queues.c -> its consumer.
- * journal.c is a short cut for the first two. plans.c turns the wiring into feeds, and steward.c is
- * the thread that follows the store. */
+ * An item goes   outputs.c -> senders.c -> the port -> receivers.c -> queues.c -> its consumer.
+ * Its producer keeps it in requests.c or ring.c meanwhile. routing.c turns the wiring into senders,
+ * and watcher.c is the thread that follows the store. */
 #pragma once
 
 #include "base/biased_lock.h"
@@ -15,36 +15,36 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { INTAKE_BUCKETS = 256, SPARE_SIZE = 256, TIME_FOR_LAST_WORDS_MS = 1000 };
+enum { RECEIVER_BUCKETS = 256, BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
 
 struct parcel_flow {
     struct biased_lock lock;
     parcel_port *port;
     parcel_action actions[FLOW_ACTIONS];
-    bool tick_is_due;
+    bool is_scheduled;
     unsigned callbacks; /* that are running */
-    parcel_error fate;  /* its code is 0 until the flow is aborted or closed */
-    void *spares;       /* blocks of SPARE_SIZE */
+    parcel_error error; /* its code is 0 until the flow is aborted or closed */
+    void *free_blocks;  /* blocks of BLOCK_SIZE */
 
-    struct facts facts;
-    struct list sets, letters;
+    struct table table;
+    struct list sets, backlog;
 
-    struct list outputs, contacts, feeds;
-    uint32_t last_feed;
-    struct list shipments; /* unreported, the oldest first */
-    struct list due;       /* shipments with a callback to run */
-    uint64_t shipped;
-    parcel_error unheard; /* the first failure for the next flush */
+    struct list outputs, connections, senders;
+    uint32_t last_stream;
+    struct list requests;  /* unreported, the oldest first */
+    struct list completed; /* requests with a callback to run */
+    uint64_t last_request;
+    parcel_error unreported; /* the first failure for the next flush */
 
     struct list queues;
-    struct list intakes[INTAKE_BUCKETS];
-    struct intake *last_intake; /* to be found there, or NULL */
-    struct list owing;          /* intakes with outcomes to send */
+    struct list receivers[RECEIVER_BUCKETS];
+    struct receiver *last_receiver; /* to be found there, or NULL */
+    struct list unacked;            /* receivers with ACKs to send */
 
     parcel_store *store;
-    parcel_error store_fate;
-    pthread_t steward;
-    bool has_steward, has_lost_a_contact, is_closed;
+    parcel_error store_error;
+    pthread_t watcher;
+    bool has_watcher, has_lost_a_connection, is_closed;
     char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
 };
 
@@ -78,9 +78,9 @@ static inline void flow_leave_callback(parcel_flow *flow)
     flow->callbacks--;
 }
 
-/* A block of SPARE_SIZE comes from a stock. These are NULL if memory is short. */
-void *flow_take(parcel_flow *flow, size_t size);
-void flow_give(parcel_flow *flow, void *block, size_t size);
+/* A block of BLOCK_SIZE comes from a free list. These are NULL if memory is short. */
+void *flow_alloc(parcel_flow *flow, size_t size);
+void flow_free(parcel_flow *flow, void *block, size_t size);
 struct set *flow_set(parcel_flow *flow, const char *name);
 
 static inline bool has_completion(const parcel_completion *completion)
@@ -93,15 +93,12 @@ static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
     return (int16_t)(uint16_t)(atomic_load_explicit(&set->epoch, memory_order_relaxed) - epoch) > 0;
 }
 
-/* Has the next progress do what cannot be done here: run callbacks, and send gathered outcomes. */
-void flow_tick_soon(parcel_flow *flow);
-/* Sends a notice now or, if there is no room, as soon as there is. */
-void flow_notify(parcel_flow *flow, parcel_peer to, const struct notice *notice, uint64_t flags);
-void flow_post_letters(parcel_flow *flow);
-
-/* flow.c. Fails all the flow's work, now and from now on. */
-void flow_end(parcel_flow *flow, int code, const char *why);
-void flow_replan(parcel_flow *flow);
+/* Has the next progress do what cannot be done here: run callbacks, and send batched ACKs. */
+void flow_schedule(parcel_flow *flow);
+/* Sends a control message now or, if there is no room, as soon as there is. */
+void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
+                       uint64_t flags);
+void flow_retry_backlog(parcel_flow *flow);
 
 /* The rest take the lock themselves, or need none. */
 
@@ -119,12 +116,12 @@ static inline int flow_time_left(uint64_t deadline)
     return left != 0 ? left : 1;
 }
 
-/* Fails with ESTATE inside a callback, or with the flow's fate. */
+/* Fails with ESTATE inside a callback, or with the flow's error. */
 int flow_check_may_block(parcel_flow *flow, parcel_error *error);
-int flow_explain_fate(const parcel_flow *flow, parcel_error *error);
+int flow_check_error(const parcel_flow *flow, parcel_error *error);
 
 /* Copies a name without its outer space. Fails with EINVAL. */
-int flow_take_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);
+int flow_parse_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);
 
 static inline bool flow_is_zeroed(const uint64_t reserved[4])
 {
@@ -139,4 +136,4 @@ struct store_key {
 };
 struct store_key flow_key(const parcel_flow *flow, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Waits until this member's copy has all that the store has now. */
-int flow_catch_up(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error);

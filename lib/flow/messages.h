@@ -1,35 +1,34 @@
 /* What members send each other, all on channel 0 so that it stays in order.
  *
- * A *feed* is the items of one route to one queue. The producer numbers its feeds, and both ends
- * count each feed's items from 0.
+ * A *stream* is the items of one route to one queue. The producer numbers its streams, and both
+ * ends count each stream's items from 0.
  *
  *   producer -> consumer   OPEN, then items, then CLOSE once all have had their outcomes
- *   consumer -> producer   answers, OUTCOME for each run of items, and END if it will take no more
- */
+ *   consumer -> producer   answers, ACK for each run of items, and RESET if it will take no more */
 #pragma once
 
 #include <stdint.h>
 
 enum { FLOW_VERSION = 1, NAME_SIZE = 64, TEXT_SIZE = 400 };
 
-enum flow_action { ACTION_ITEM, ACTION_ANSWER, ACTION_NOTICE, ACTION_TICK, FLOW_ACTIONS };
+enum flow_action { ACTION_ITEM, ACTION_ANSWER, ACTION_CONTROL, ACTION_SCHEDULED, FLOW_ACTIONS };
 
 /* It follows the body of an item or an answer, which so keeps its alignment. */
 struct trailer {
     uint64_t key; /* for an answer, the number of its item */
-    uint32_t feed;
+    uint32_t stream;
     uint16_t epoch; /* how often the route's set had been cleared */
     uint8_t hops;
     uint8_t is_redelivered;
 };
 
-enum notice_kind { NOTICE_OPEN = 1, NOTICE_CLOSE, NOTICE_OUTCOME, NOTICE_END };
+enum control_kind { CONTROL_OPEN = 1, CONTROL_CLOSE, CONTROL_ACK, CONTROL_RESET };
 
-struct notice {
-    uint32_t kind, feed;
-    uint64_t first, count; /* OUTCOME. For OPEN, `first` is the queue's serial number */
-    uint32_t window;       /* OUTCOME: how many unfinished items the feed may have from now on */
-    /* OUTCOME: 0, ECANCELED or EREMOTE. END, of the items that have had none: EAGAIN if they were
+struct control {
+    uint32_t kind, stream;
+    uint64_t first, count; /* ACK. For OPEN, `first` is the queue's serial number */
+    uint32_t window;       /* ACK: how many unfinished items the stream may have from now on */
+    /* ACK: 0, ECANCELED or EREMOTE. RESET, of the items that have had none: EAGAIN if they were
      * never taken, EPEER if some may have been, or EREFUSED. */
     int32_t status;
     union { /* sent only if needed */

@@ -1,7 +1,9 @@
 /* The public functions for queues and the items taken from them. */
+#include "flow/queues.h"
+
 #include "base/clock.h"
 #include "base/error.h"
-#include "flow/consumer.h"
+#include "flow/receivers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -16,7 +18,7 @@ static int list_writers(const char *given, char *listed, parcel_error *error)
         char name[NAME_SIZE];
         size_t length = strcspn(at, ",");
         snprintf(word, sizeof word, "%.*s", (int)min_u64(length, sizeof word), at);
-        if (flow_take_name("a writer", word, name, error) < 0)
+        if (flow_parse_name("a writer", word, name, error) < 0)
             return PARCEL_EINVAL;
         listed = stpcpy(stpcpy(listed, ","), name);
         at += length;
@@ -35,9 +37,9 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     queue->flow = flow;
     queue->spec = *spec;
     list_init(&queue->waiting);
-    list_init(&queue->intakes);
+    list_init(&queue->receivers);
     if (flow_check_zeroed(spec->reserved, error) < 0 ||
-        flow_take_name("a queue", spec->name, queue->name, error) < 0 ||
+        flow_parse_name("a queue", spec->name, queue->name, error) < 0 ||
         (spec->writers && list_writers(spec->writers, queue->writers, error) < 0))
         return PARCEL_EINVAL;
     if (spec->depth < 1 || spec->depth > MOST_DEPTH)
@@ -57,16 +59,16 @@ static int publish(parcel_queue *queue, uint64_t deadline, parcel_error *error)
     if (status == PARCEL_EEXIST)
         return fail(error, status, "flow \"%s\" has a queue or a group \"%s\" already", flow->name,
                     queue->name);
-    if (status == 0 && (status = flow_catch_up(flow, deadline, error)) < 0)
+    if (status == 0 && (status = flow_sync(flow, deadline, error)) < 0)
         parcel_store_delete(flow->store, flow_key(flow, "names/%s", queue->name).text,
-                            TIME_FOR_LAST_WORDS_MS, NULL);
+                            CLEANUP_TIMEOUT_MS, NULL);
     return status;
 }
 
 static void stop(parcel_queue *queue)
 {
     queue->is_retired = true;
-    intakes_drop_waiting(queue);
+    receivers_drop_waiting(queue);
     parcel_wake(queue->flow->port);
 }
 
@@ -93,7 +95,7 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
         return 0;
     flow_lock(flow);
     stop(made);
-    intakes_end(made, "could not be declared");
+    receivers_reset(made, "could not be declared");
     flow_unlock(flow);
     *queue = NULL;
     return status;
@@ -107,13 +109,13 @@ static struct store_key next_key_of(parcel_queue *queue)
 {
     parcel_flow *flow = queue->flow;
     struct store_key key = {""};
-    struct queue_fact fact;
+    struct queue_record record;
     flow_lock(flow);
-    if (fact_as_queue(facts_get(&flow->facts, "names/", queue->name), &fact) &&
-        fact.serial == queue->serial) {
+    if (parse_queue(table_get(&flow->table, "names/", queue->name), &record) &&
+        record.serial == queue->serial) {
         key = flow_key(flow, "names/%s", queue->name);
-        for (const struct fact *join = NULL;
-             (join = facts_next(&flow->facts, "joins/", join)) != NULL;)
+        for (const struct record *join = NULL;
+             (join = table_next(&flow->table, "joins/", join)) != NULL;)
             if (strcmp(strrchr(join->key, '/') + 1, queue->name) == 0)
                 key = flow_key(flow, "%s", join->key);
     }
@@ -141,7 +143,7 @@ int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error)
         if ((status = parcel_store_delete(flow->store, key.text, milliseconds_until(deadline),
                                           error)) == 0 ||
             status == PARCEL_ENOENT)
-            status = flow_catch_up(flow, deadline, error);
+            status = flow_sync(flow, deadline, error);
     flow_lock(flow);
     stop(queue);
     flow_unlock(flow);
@@ -149,7 +151,7 @@ int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error)
     if (status == 0 || status == PARCEL_ESTORE)
         status = flow_await(flow, has_none_taken, queue, flow_time_left(deadline), error);
     flow_lock(flow);
-    intakes_end(queue, "has been retired");
+    receivers_reset(queue, "has been retired");
     flow_unlock(flow);
     return status;
 }
@@ -159,9 +161,9 @@ void queues_stop(parcel_flow *flow)
     list_each (node, &flow->queues) {
         stop(container_of(node, parcel_queue, in_flow));
         /* After an abort, its producers will hear of that instead, and must not try elsewhere. */
-        if (flow->fate.code != PARCEL_EABORTED || flow->is_closed)
-            intakes_end(container_of(node, parcel_queue, in_flow),
-                        flow->fate.code == PARCEL_EABORTED ? flow->fate.text : "has closed");
+        if (flow->error.code != PARCEL_EABORTED || flow->is_closed)
+            receivers_reset(container_of(node, parcel_queue, in_flow),
+                            flow->error.code == PARCEL_EABORTED ? flow->error.text : "has closed");
     }
 }
 
@@ -169,8 +171,8 @@ void queues_destroy(parcel_flow *flow)
 {
     list_each (node, &flow->queues) {
         parcel_queue *queue = container_of(node, parcel_queue, in_flow);
-        list_each (inner, &queue->intakes)
-            free(container_of(inner, struct intake, in_queue));
+        list_each (inner, &queue->receivers)
+            free(container_of(inner, struct receiver, in_queue));
         free(queue);
     }
 }
@@ -205,16 +207,16 @@ int parcel_flow_pop(parcel_queue *queue, parcel_item **item, int timeout_ms, par
 
 __attribute__((flatten)) void parcel_flow_finish(parcel_item *item, const char *failure)
 {
-    received_end(item, failure ? PARCEL_EREMOTE : 0, failure);
+    received_finish(item, failure ? PARCEL_EREMOTE : 0, failure);
 }
 
 int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int timeout_ms,
                        parcel_error *error)
 {
-    const struct intake *intake = received_of(item)->intake;
-    const parcel_flow *flow = intake->queue->flow;
+    const struct receiver *receiver = received_of(item)->receiver;
+    const parcel_flow *flow = receiver->queue->flow;
     struct trailer trailer = {.key = received_of(item)->number,
-                              .feed = intake->feed,
+                              .stream = receiver->stream,
                               .is_redelivered = (answer->flags & PARCEL_REDELIVERED) != 0};
     if ((!answer->body && answer->body_size > 0) || answer->body_size > SIZE_MAX / 2 ||
         has_completion(&answer->completion) || answer->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED))
@@ -228,7 +230,7 @@ int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int t
     if (answer->body_size > 0)
         memcpy(body, answer->body, answer->body_size);
     memcpy(body + answer->body_size, &trailer, sizeof trailer);
-    parcel_message message = {intake->peer,
+    parcel_message message = {receiver->peer,
                               flow->actions[ACTION_ANSWER],
                               .flags = answer->flags & PARCEL_NOW,
                               .body = body,

@@ -69,44 +69,45 @@ static void print_counter(const char *name, uint64_t value, void *out)
     fprintf(out, "%s %" PRIu64 "\n", name, value);
 }
 
-static void print_queue(const struct facts *facts, const char *name, FILE *out)
+static void print_queue(const struct table *table, const char *name, FILE *out)
 {
-    struct queue_fact queue;
-    if (fact_as_queue(facts_get(facts, "names/", name), &queue))
+    struct queue_record queue;
+    if (parse_queue(table_get(table, "names/", name), &queue))
         fprintf(out, "    queue %s: depth %" PRIu64 ", of member %s\n", name, queue.depth,
                 queue.member);
     else
         fprintf(out, "    %s is not declared\n", name);
 }
 
-static void print_target(const struct facts *facts, const char *name, FILE *out)
+static void print_target(const struct table *table, const char *name, FILE *out)
 {
     char joins[2 * NAME_SIZE];
-    int policy = fact_as_group(facts_get(facts, "names/", name));
+    int policy = parse_group(table_get(table, "names/", name));
     if (policy == 0) {
-        print_queue(facts, name, out);
+        print_queue(table, name, out);
         return;
     }
     snprintf(joins, sizeof joins, "joins/%s/", name);
-    fprintf(out, "    %s%s\n", fact_of_group(policy),
-            facts_next(facts, joins, NULL) ? ":" : ", with no members");
-    for (const struct fact *join = NULL; (join = facts_next(facts, joins, join)) != NULL;)
-        print_queue(facts, join->key + strlen(joins), out);
+    fprintf(out, "    %s%s\n", format_group(policy),
+            table_next(table, joins, NULL) ? ":" : ", with no members");
+    for (const struct record *join = NULL; (join = table_next(table, joins, join)) != NULL;)
+        print_queue(table, join->key + strlen(joins), out);
 }
 
-static void print_routes(const struct facts *facts, FILE *out)
+static void print_routes(const struct table *table, FILE *out)
 {
-    if (!facts_next(facts, "routes/", NULL))
+    if (!table_next(table, "routes/", NULL))
         fputs("no routes are bound\n", out);
-    for (const struct fact *fact = NULL; (fact = facts_next(facts, "routes/", fact)) != NULL;) {
-        struct route_fact route;
-        if (!fact_as_route(fact->value, &route))
+    for (const struct record *record = NULL;
+         (record = table_next(table, "routes/", record)) != NULL;) {
+        struct route_record route;
+        if (!parse_route(record->value, &route))
             continue;
-        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", fact->key + strlen("routes/"),
+        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", record->key + strlen("routes/"),
                 route.output, route.target, route.redelivers ? "redeliver" : "fail",
                 route.set[0] ? "; in set " : "", route.set,
-                facts_get(facts, "paused/", route.set) ? ", paused" : "");
-        print_target(facts, route.target, out);
+                table_get(table, "paused/", route.set) ? ", paused" : "");
+        print_target(table, route.target, out);
     }
 }
 
@@ -122,7 +123,7 @@ int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
         return PARCEL_ENOMEM;
     flow_lock(flow);
     if (is_routes)
-        print_routes(&flow->facts, memory);
+        print_routes(&flow->table, memory);
     else
         visit_counters(flow, print_counter, memory);
     flow_unlock(flow);

@@ -17,48 +17,48 @@
 
 #include <stdbool.h>
 
-struct fact {
+struct record {
     char *key;
     const char *value; /* in the same block */
 };
 
 /* In the order of the keys. All zeroes is an empty one. */
-struct facts {
-    struct fact *all;
+struct table {
+    struct record *all;
     size_t count, capacity;
 };
 
 /* A NULL value deletes. False if memory is short. */
-bool facts_put(struct facts *facts, const char *key, const char *value);
-void facts_destroy(struct facts *facts);
+bool table_put(struct table *table, const char *key, const char *value);
+void table_destroy(struct table *table);
 
 /* The value of `prefix` + `name`, or NULL; and the same as a number, or 0. */
-const char *facts_get(const struct facts *facts, const char *prefix, const char *name);
-uint64_t facts_number(const struct facts *facts, const char *prefix, const char *name);
-/* The first fact under `prefix`, or with `after` the next; or NULL. */
-const struct fact *facts_next(const struct facts *facts, const char *prefix,
-                              const struct fact *after);
+const char *table_get(const struct table *table, const char *prefix, const char *name);
+uint64_t table_number(const struct table *table, const char *prefix, const char *name);
+/* The first record under `prefix`, or with `after` the next; or NULL. */
+const struct record *table_next(const struct table *table, const char *prefix,
+                                const struct record *after);
 
-struct route_fact {
+struct route_record {
     char output[64], target[64], set[64];
     bool redelivers;
 };
 
-struct queue_fact {
+struct queue_record {
     char member[64];
     uint64_t depth, serial;
 };
 
-struct member_fact {
+struct member_record {
     char job[64], address[128];
     uint64_t version, rank, serial;
 };
 
 /* Each is false for NULL, and for a value of another kind. */
-bool fact_as_route(const char *value, struct route_fact *route);
-bool fact_as_queue(const char *value, struct queue_fact *queue);
-bool fact_as_member(const char *value, struct member_fact *member);
+bool parse_route(const char *value, struct route_record *route);
+bool parse_queue(const char *value, struct queue_record *queue);
+bool parse_member(const char *value, struct member_record *member);
 /* A parcel_policy, or 0. */
-int fact_as_group(const char *value);
+int parse_group(const char *value);
 /* NULL for a number that is no policy. */
-const char *fact_of_group(int policy);
+const char *format_group(int policy);

@@ -2,71 +2,15 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "flow/consumer.h"
-#include "flow/producer.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-enum { USUAL_MAX_HOPS = 16 };
 
 /* What each starts with. */
 static int begin(parcel_flow *flow, const char *what, const char *given, char name[NAME_SIZE],
                  parcel_error *error)
 {
     int status = flow_check_may_block(flow, error);
-    return status < 0 ? status : flow_take_name(what, given, name, error);
-}
-
-static int add_output(parcel_flow *flow, const parcel_output *made, parcel_output **output,
-                      parcel_error *error)
-{
-    list_each (node, &flow->outputs) {
-        parcel_output *known = container_of(node, parcel_output, in_flow);
-        if (strcmp(known->name, made->name) != 0)
-            continue;
-        if (!known->is_spare)
-            return fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already",
-                        made->name);
-        known->is_spare = false;
-        known->spec = made->spec;
-        *output = known;
-        return 0;
-    }
-    *output = malloc(sizeof *made);
-    if (!*output)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    **output = *made;
-    list_init(&(*output)->routes);
-    list_append(&flow->outputs, &(*output)->in_flow);
-    flow_replan(flow);
-    return 0;
-}
-
-int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel_output **output,
-                       int timeout_ms, parcel_error *error)
-{
-    parcel_output made = {.flow = flow, .spec = *spec};
-    *output = NULL;
-    if (flow_check_zeroed(spec->reserved, error) < 0 ||
-        flow_take_name("an output", spec->name, made.name, error) < 0)
-        return PARCEL_EINVAL;
-    if (spec->max_hops > UINT8_MAX)
-        return fail(error, PARCEL_EINVAL, "max_hops can be %d at most", UINT8_MAX);
-    made.spec.max_hops = spec->max_hops ? spec->max_hops : USUAL_MAX_HOPS;
-    int status = flow_check_may_block(flow, error);
-    if (status < 0)
-        return status;
-    flow_lock(flow);
-    status = add_output(flow, &made, output, error);
-    flow_unlock(flow);
-    /* That also wakes the steward, which has its queues' members to connect to. */
-    if (*output && (status = flow_catch_up(flow, deadline_after(timeout_ms), error)) < 0) {
-        flow_lock(flow);
-        (*output)->is_spare = true;
-        flow_unlock(flow);
-        *output = NULL;
-    }
-    return status;
+    return status < 0 ? status : flow_parse_name(what, given, name, error);
 }
 
 int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_ms,
@@ -75,23 +19,23 @@ int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_m
     uint64_t deadline = deadline_after(timeout_ms);
     char name[NAME_SIZE];
     char value[256];
-    struct route_fact fact = {.set = ""};
+    struct route_record record = {.set = ""};
     int status = begin(flow, "a route", route->name, name, error);
     if (status < 0)
         return status;
     if (flow_check_zeroed(route->reserved, error) < 0 ||
-        flow_take_name("an output", route->output, fact.output, error) < 0 ||
-        flow_take_name("a queue or a group", route->target, fact.target, error) < 0 ||
-        (route->set && flow_take_name("a set", route->set, fact.set, error) < 0))
+        flow_parse_name("an output", route->output, record.output, error) < 0 ||
+        flow_parse_name("a queue or a group", route->target, record.target, error) < 0 ||
+        (route->set && flow_parse_name("a set", route->set, record.set, error) < 0))
         return PARCEL_EINVAL;
     if (route->flags & ~PARCEL_REDELIVER)
         return fail(error, PARCEL_EINVAL, "route \"%s\" has unknown flags", name);
     size_t size =
-        (size_t)snprintf(value, sizeof value, "%s %s %s %s", fact.output, fact.target,
-                         route->flags & PARCEL_REDELIVER ? "redeliver" : "fail", fact.set);
+        (size_t)snprintf(value, sizeof value, "%s %s %s %s", record.output, record.target,
+                         route->flags & PARCEL_REDELIVER ? "redeliver" : "fail", record.set);
     status = parcel_store_set(flow->store, flow_key(flow, "routes/%s", name).text, value, size,
                               timeout_ms, error);
-    return status < 0 ? status : flow_catch_up(flow, deadline, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
 }
 
 int parcel_flow_unbind(parcel_flow *flow, const char *route, int timeout_ms, parcel_error *error)
@@ -104,7 +48,7 @@ int parcel_flow_unbind(parcel_flow *flow, const char *route, int timeout_ms, par
                                      timeout_ms, error);
     if (status == PARCEL_ENOENT)
         return fail(error, status, "flow \"%s\" has no route \"%s\"", flow->name, name);
-    return status < 0 ? status : flow_catch_up(flow, deadline, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
 }
 
 int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy, int timeout_ms,
@@ -112,7 +56,7 @@ int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy,
 {
     uint64_t deadline = deadline_after(timeout_ms);
     char group[NAME_SIZE];
-    const char *value = fact_of_group((int)policy);
+    const char *value = format_group((int)policy);
     int status = begin(flow, "a group", name, group, error);
     if (status < 0 || !value)
         return status < 0 ? status : fail(error, PARCEL_EINVAL, "%d is not a policy", (int)policy);
@@ -127,7 +71,7 @@ int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy,
         return fail(error, PARCEL_EEXIST,
                     "flow \"%s\" has a queue, or a group with another policy, named \"%s\"",
                     flow->name, group);
-    return status < 0 ? status : flow_catch_up(flow, deadline, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
 }
 
 static int change_group(parcel_queue *queue, const char *group, bool joins, int timeout_ms,
@@ -150,7 +94,7 @@ static int change_group(parcel_queue *queue, const char *group, bool joins, int 
     if (status == PARCEL_EEXIST || status == PARCEL_ENOENT)
         return fail(error, status, "queue \"%s\" is %s group \"%s\"", queue->name,
                     joins ? "already in" : "not in", name);
-    return status < 0 ? status : flow_catch_up(flow, deadline, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
 }
 
 int parcel_flow_join(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error)
@@ -176,10 +120,10 @@ static int is_settled(void *arg, parcel_error *error)
     const struct settling *settling = arg;
     const parcel_flow *flow = settling->flow;
     int status = 0;
-    for (const struct fact *member = NULL;
-         (member = facts_next(&flow->facts, "members/", member)) != NULL;) {
+    for (const struct record *member = NULL;
+         (member = table_next(&flow->table, "members/", member)) != NULL;) {
         const char *name = member->key + strlen("members/");
-        if (facts_number(&flow->facts, "seen/", name) >= (uint64_t)settling->revision)
+        if (table_number(&flow->table, "seen/", name) >= (uint64_t)settling->revision)
             continue;
         if (status == 0)
             status =
@@ -187,8 +131,8 @@ static int is_settled(void *arg, parcel_error *error)
         else
             error_append(error, ", %s", name);
     }
-    return status < 0 && flow->store_fate.code != 0
-               ? fail(error, PARCEL_ESTORE, "%s", flow->store_fate.text)
+    return status < 0 && flow->store_error.code != 0
+               ? fail(error, PARCEL_ESTORE, "%s", flow->store_error.text)
                : status;
 }
 

@@ -18,12 +18,12 @@ struct change {
 struct parcel_store {
     parcel_port *port;
     struct list changes;
-    struct facts claims;
+    struct table claims;
     size_t snapshot; /* the changes that a watch began with, which come together */
     bool watches, is_cut;
 };
 
-static struct facts values;
+static struct table values;
 
 static void add_change(parcel_store *store, const char *key, const char *value)
 {
@@ -41,9 +41,9 @@ static void write_value(const char *key, const char *value)
         if (port->store && port->store->watches && !port->store->is_cut)
             add_change(port->store, key, value);
         if (port->store && !value)
-            facts_put(&port->store->claims, key, NULL);
+            table_put(&port->store->claims, key, NULL);
     }
-    REQUIRE(facts_put(&values, key, value), "out of memory");
+    REQUIRE(table_put(&values, key, value), "out of memory");
 }
 
 void store_cut(parcel_store *store)
@@ -58,7 +58,7 @@ void store_cut(parcel_store *store)
 
 void store_clear(void)
 {
-    facts_destroy(&values);
+    table_destroy(&values);
 }
 
 static int take_turn(const parcel_store *store, parcel_error *error)
@@ -95,7 +95,7 @@ int parcel_store_close(parcel_store *store, int timeout_ms, parcel_error *error)
     store->port->store = NULL;
     list_each (node, &store->changes)
         free(node);
-    facts_destroy(&store->claims);
+    table_destroy(&store->claims);
     free(store);
     return 0;
 }
@@ -107,7 +107,7 @@ int parcel_store_compare_set(parcel_store *store, const char *key, const void *e
     (void)timeout_ms, (void)expected_size, (void)size;
     if (take_turn(store, error) < 0)
         return PARCEL_ESTORE;
-    const char *now = facts_get(&values, key, "");
+    const char *now = table_get(&values, key, "");
     if (now && expected ? strcmp(now, expected) != 0 : now != expected)
         return fail_plainly(error, PARCEL_EDIFFERS);
     write_value(key, value);
@@ -119,7 +119,7 @@ int parcel_store_claim(parcel_store *store, const char *key, const void *value, 
 {
     int status = parcel_store_compare_set(store, key, NULL, 0, value, size, timeout_ms, error);
     if (status == 0)
-        facts_put(&store->claims, key, "");
+        table_put(&store->claims, key, "");
     return status == PARCEL_EDIFFERS ? fail_plainly(error, PARCEL_EEXIST) : status;
 }
 
@@ -140,7 +140,7 @@ int parcel_store_add(parcel_store *store, const char *key, int64_t amount, int64
     char text[24];
     if (take_turn(store, error) < 0)
         return PARCEL_ESTORE;
-    int64_t total = (int64_t)facts_number(&values, key, "") + amount;
+    int64_t total = (int64_t)table_number(&values, key, "") + amount;
     snprintf(text, sizeof text, "%" PRId64, total);
     write_value(key, text);
     if (sum)
@@ -153,7 +153,7 @@ int parcel_store_delete(parcel_store *store, const char *key, int timeout_ms, pa
     (void)timeout_ms;
     if (take_turn(store, error) < 0)
         return PARCEL_ESTORE;
-    if (!facts_get(&values, key, ""))
+    if (!table_get(&values, key, ""))
         return fail_plainly(error, PARCEL_ENOENT);
     write_value(key, NULL);
     return 0;
@@ -164,9 +164,9 @@ int parcel_store_watch(parcel_store *store, const char *prefix, int timeout_ms, 
     (void)timeout_ms;
     int status = take_turn(store, error);
     store->watches = true;
-    for (const struct fact *fact = NULL; (fact = facts_next(&values, prefix, fact)) != NULL;
+    for (const struct record *record = NULL; (record = table_next(&values, prefix, record)) != NULL;
          store->snapshot++)
-        add_change(store, fact->key, fact->value);
+        add_change(store, record->key, record->value);
     return status;
 }
 

@@ -1,0 +1,15 @@
+/* Fails the producer's side and the consumer's together. */
+#include "flow/shutdown.h"
+
+#include "base/error.h"
+#include "flow/queues.h"
+#include "flow/senders.h"
+
+void flow_fail(parcel_flow *flow, int code, const char *why)
+{
+    if (flow->error.code == 0)
+        fail(&flow->error, code, code == PARCEL_EABORTED ? "the flow was aborted: %s" : "%s", why);
+    senders_fail_all(flow);
+    queues_stop(flow);
+    parcel_wake(flow->port);
+}

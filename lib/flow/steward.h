@@ -1,9 +1,0 @@
-/* The flow's thread. It keeps the member's copy of the wiring, connects to other members, and tells
- * the store what it has seen. It runs no callback, so it works while the application computes. */
-#pragma once
-
-#include "flow/member.h"
-
-/* These take the lock themselves. The first reads the wiring as it is now. */
-int steward_start(parcel_flow *flow, uint64_t deadline, parcel_error *error);
-void steward_stop(parcel_flow *flow);

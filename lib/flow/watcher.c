@@ -1,0 +1,169 @@
+/* The watcher thread's loop: take changes, act on them, connect, and wait for more. */
+#include "flow/watcher.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/thread.h"
+#include "flow/receivers.h"
+#include "flow/routing.h"
+#include "flow/senders.h"
+#include "flow/shutdown.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { STORE_TIMEOUT_MS = 60000, CONNECT_MS = 1000, MOST_TIME_OUTS = 10 };
+#define TIME_TO_RETRY (500 * MILLISECOND)
+
+struct batch {
+    parcel_flow *flow;
+    bool is_locked, rewires;
+};
+
+/* The lock is held from a batch's first change to its last, so no item sees half of a snapshot. */
+static void take_change(const char *key, const void *value, size_t size, void *arg)
+{
+    struct batch *batch = arg;
+    parcel_flow *flow = batch->flow;
+    (void)size;
+    if (!batch->is_locked)
+        flow_lock(flow);
+    batch->is_locked = true;
+    key += strlen("flow//") + strlen(flow->name);
+    if (!table_put(&flow->table, key, value))
+        flow_fail(flow, PARCEL_ENOMEM, "the flow ran out of memory");
+    batch->rewires |= strncmp(key, "seen/", 5) != 0 && strncmp(key, "marks/", 6) != 0;
+}
+
+static void apply_table(parcel_flow *flow)
+{
+    const char *reason = table_get(&flow->table, "abort", "");
+    if (reason)
+        flow_fail(flow, PARCEL_EABORTED, reason);
+    list_each (node, &flow->sets) {
+        struct set *set = container_of(node, struct set, in_flow);
+        set->epoch = (uint16_t)table_number(&flow->table, "epochs/", set->name);
+    }
+    list_each (node, &flow->queues)
+        receivers_drop_waiting(container_of(node, parcel_queue, in_flow));
+    routing_update(flow);
+}
+
+static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
+{
+    struct batch batch = {flow, false, false};
+    int status = parcel_store_changes(flow->store, take_change, &batch, timeout_ms, error);
+    if (batch.rewires)
+        apply_table(flow);
+    if (batch.is_locked) {
+        flow_unlock(flow);
+        parcel_push(flow->port);
+        parcel_wake(flow->port);
+    }
+    return status == PARCEL_ETIMEDOUT ? 0 : status;
+}
+
+static int publish_revision(parcel_flow *flow, uint64_t *told, parcel_error *error)
+{
+    char number[24];
+    flow_lock(flow);
+    uint64_t revision = table_number(&flow->table, "revision", "");
+    flow_unlock(flow);
+    if (revision == *told)
+        return 0;
+    size_t size = (size_t)snprintf(number, sizeof number, "%" PRIu64, revision);
+    int status = parcel_store_set(flow->store, flow_key(flow, "seen/%s", flow->member).text, number,
+                                  size, STORE_TIMEOUT_MS, error);
+    *told = status == 0 ? revision : *told;
+    return status == PARCEL_ETIMEDOUT ? 0 : status;
+}
+
+/* The connection that is the next to be connected to, or NULL. */
+static struct connection *next_to_connect(parcel_flow *flow)
+{
+    struct connection *next = NULL;
+    list_each (node, &flow->connections) {
+        struct connection *connection = container_of(node, struct connection, in_flow);
+        if (connection->peer == PARCEL_NO_PEER && connection->users > 0 &&
+            connection->retry_at < (next ? next->retry_at : NEVER))
+            next = connection;
+    }
+    return flow->error.code == 0 ? next : NULL;
+}
+
+/* One that was lost stays out of its groups until it has been reached again. */
+static void note_attempt(parcel_flow *flow, struct connection *connection, int status,
+                         const char *why)
+{
+    connection->time_outs = status == PARCEL_ETIMEDOUT ? connection->time_outs + 1 : 0;
+    if (status == 0) {
+        fail(&connection->error, 0, "its port has no room");
+    } else if (connection->time_outs == MOST_TIME_OUTS) {
+        fail(&connection->error, PARCEL_EPEER, "%s", why);
+        connection->is_lost = flow->has_lost_a_connection = true;
+    } else if (connection->error.code != PARCEL_EPEER) {
+        fail(&connection->error, status == PARCEL_ETIMEDOUT ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%s",
+             why);
+    }
+}
+
+/* Returns when to come back. */
+static uint64_t connect_one(parcel_flow *flow)
+{
+    flow_lock(flow);
+    struct connection *connection = next_to_connect(flow);
+    /* Nothing would wake us for a connection that is lost while its member stays in the store. */
+    uint64_t due = list_empty(&flow->connections) ? NEVER : clock_now() + SECOND;
+    due = connection ? connection->retry_at : due;
+    if (connection && due <= clock_now()) {
+        parcel_peer peer = PARCEL_NO_PEER;
+        parcel_error error;
+        connection->users++;
+        flow_unlock(flow);
+        int status = parcel_connect(flow->port, connection->record.address, PARCEL_NO_PROGRESS,
+                                    &peer, CONNECT_MS, &error);
+        flow_lock(flow);
+        connection->users--;
+        connection->peer = status == 0 ? peer : PARCEL_NO_PEER;
+        connection->retry_at = clock_now() + TIME_TO_RETRY;
+        note_attempt(flow, connection, status, error.text);
+        senders_review(flow);
+        parcel_wake(flow->port);
+    }
+    flow_unlock(flow);
+    return due;
+}
+
+static void *follow_the_store(void *arg)
+{
+    parcel_flow *flow = arg;
+    parcel_error error;
+    uint64_t told = 0;
+    while (publish_revision(flow, &told, &error) == 0 &&
+           take_changes(flow, milliseconds_until(connect_one(flow)), &error) == 0)
+        continue;
+    flow_lock(flow);
+    flow->store_error = error;
+    flow_unlock(flow);
+    parcel_wake(flow->port);
+    return NULL;
+}
+
+int watcher_start(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    int status = parcel_store_watch(flow->store, flow_key(flow, "%s", "").text,
+                                    milliseconds_until(deadline), error);
+    if (status == 0 && (status = take_changes(flow, 0, error)) == 0)
+        status = thread_start(&flow->watcher, "parcel-flow", follow_the_store, flow, error);
+    flow->has_watcher = status == 0;
+    return status;
+}
+
+void watcher_stop(parcel_flow *flow)
+{
+    if (!flow->has_watcher)
+        return;
+    parcel_store_abort(flow->store);
+    pthread_join(flow->watcher, NULL);
+    flow->has_watcher = false;
+}

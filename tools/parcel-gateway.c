@@ -46,7 +46,8 @@ static struct {
 struct relay {
     parcel_queue *queue;
     parcel_output *output;
-    pthread_t thread;
+    pthread_t thread, retirer;
+    parcel_error failure; /* of retiring; its code is 0 if there was none */
 };
 
 static void check(int status, const parcel_error *error)
@@ -182,16 +183,28 @@ static void take_flags(int argc, char **argv)
         tool_fail(STATUS_USAGE, "it needs --flow, --in and a queue: see --help");
 }
 
-/* Returns the first failure. */
+static void *retire(void *arg)
+{
+    struct relay *relay = arg;
+    relay->failure.code = parcel_flow_retire(relay->queue, gateway.timeout_ms, &relay->failure);
+    return NULL;
+}
+
+/* The queues retire together, since any may wait for a silent consumer. Returns the first failure.
+ */
 static int stop(struct relay *relays, int count, parcel_error *error)
 {
     int status = 0;
     gateway.give_up_at = clock_now() + (uint64_t)gateway.timeout_ms / 2 * MILLISECOND;
-    for (int i = 0; i < count; i++)
-        if (parcel_flow_retire(relays[i].queue, gateway.timeout_ms, status == 0 ? error : NULL) < 0)
-            status = -1;
-    for (int i = 0; i < count; i++)
-        pthread_join(relays[i].thread, NULL);
+    for (struct relay *relay = relays; relay < relays + count; relay++)
+        if (pthread_create(&relay->retirer, NULL, retire, relay) != 0)
+            tool_fail(1, "cannot start a thread");
+    for (struct relay *relay = relays; relay < relays + count; relay++) {
+        pthread_join(relay->retirer, NULL);
+        pthread_join(relay->thread, NULL);
+        if (status == 0 && (status = relay->failure.code) < 0)
+            *error = relay->failure;
+    }
     for (int side = SIDES - 1; side >= 0; side--)
         if (parcel_flow_close(gateway.flows[side], gateway.timeout_ms, status == 0 ? error : NULL) <
             0)

@@ -18,6 +18,7 @@ struct parcel_queue {
     size_t taken;
     uint64_t serial;
     bool is_retired;
+    bool is_closing; /* retired by parcel_flow_close, which waits for it */
     parcel_queue_spec spec;
     struct queue_counters counters;
     char name[NAME_SIZE];

@@ -172,9 +172,9 @@ static parcel_flow *create(parcel_port *port)
     parcel_flow *flow = calloc(1, sizeof *flow);
     if (!flow)
         return NULL;
-    struct list *lists[] = {&flow->sets,        &flow->backlog, &flow->outputs,
-                            &flow->connections, &flow->senders, &flow->requests,
-                            &flow->completed,   &flow->queues,  &flow->unacked};
+    struct list *lists[] = {&flow->sets,    &flow->backlog,  &flow->outputs,   &flow->connections,
+                            &flow->senders, &flow->requests, &flow->completed, &flow->queues,
+                            &flow->unacked, &flow->attempts};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     for (size_t i = 0; i < RECEIVER_BUCKETS; i++)
@@ -233,17 +233,6 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
     return status;
 }
 
-static parcel_queue *first_living_queue(parcel_flow *flow)
-{
-    parcel_queue *living = NULL;
-    flow_lock(flow);
-    list_each (node, &flow->queues)
-        if (!living && !container_of(node, parcel_queue, in_flow)->is_retired)
-            living = container_of(node, parcel_queue, in_flow);
-    flow_unlock(flow);
-    return living;
-}
-
 static int has_no_backlog(void *flow, parcel_error *error)
 {
     return list_empty(&((parcel_flow *)flow)->backlog)
@@ -259,8 +248,8 @@ int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
     int status = flow_check_may_block(flow, error);
     if (status == PARCEL_ESTATE)
         return status;
-    for (parcel_queue *queue; status == 0 && (queue = first_living_queue(flow)) != NULL;)
-        status = parcel_flow_retire(queue, milliseconds_until(deadline), error);
+    if (status == 0)
+        status = queues_retire_all(flow, deadline, error);
     if (status == 0)
         status = flow_await(flow, has_no_backlog, flow, flow_time_left(deadline), error);
     if (status == 0)

@@ -44,6 +44,7 @@ struct parcel_flow {
     parcel_store *store;
     parcel_error store_error;
     pthread_t watcher;
+    struct list attempts; /* to connect; only the watcher uses the list */
     bool has_watcher, has_lost_a_connection, is_closed;
     char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
 };

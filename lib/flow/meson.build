@@ -1,5 +1,6 @@
 flow_sources = files(
   'balancer.c',
+  'connector.c',
   'flow.c',
   'member.c',
   'outputs.c',

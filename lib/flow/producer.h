@@ -15,6 +15,7 @@ struct connection {
     parcel_peer peer;  /* or PARCEL_NO_PEER, for the reason in `error` */
     uint64_t retry_at; /* of connecting */
     bool is_lost;      /* its senders have still to be ended */
+    bool is_connecting;
     unsigned users, time_outs;
     char name[NAME_SIZE];
     parcel_error error;
@@ -28,7 +29,8 @@ struct route_counters {
 struct route {
     struct list in_output;
     bool is_bound, is_paused;
-    int policy; /* 0 for a single queue */
+    bool has_rerouted; /* items that may still be waiting for room at their new queue */
+    int policy;        /* 0 for a single queue */
     struct sender **senders;
     size_t sender_count, turn;
     struct sender *chosen; /* for the item being admitted */
@@ -80,7 +82,7 @@ struct delivery {
     struct request *request;
     uint64_t number;
     uint16_t epoch;
-    bool is_redelivered;
+    bool is_redelivered, is_rerouted;
 };
 
 /* One block: this, its deliveries, its chunks, its body, room for a trailer, and

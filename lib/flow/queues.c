@@ -123,9 +123,27 @@ static struct store_key next_key_of(parcel_queue *queue)
     return key;
 }
 
-static int has_none_taken(void *arg, parcel_error *error)
+/* The queue takes no more items, whatever the result. */
+static int withdraw(parcel_queue *queue, uint64_t deadline, parcel_error *error)
 {
-    const parcel_queue *queue = arg;
+    parcel_flow *flow = queue->flow;
+    int status = 0;
+    for (struct store_key key; status == 0 && (key = next_key_of(queue)).text[0];)
+        if ((status = parcel_store_delete(flow->store, key.text, milliseconds_until(deadline),
+                                          error)) == 0 ||
+            status == PARCEL_ENOENT)
+            status = flow_sync(flow, deadline, error);
+    flow_lock(flow);
+    stop(queue);
+    flow_unlock(flow);
+    return status == PARCEL_ESTORE ? 0 : status; /* a store that has gone has no keys to withdraw */
+}
+
+/* A producer gets its items back as soon as none of its own is taken. */
+static int drain(void *arg, parcel_error *error)
+{
+    parcel_queue *queue = arg;
+    receivers_reset_idle(queue, PARCEL_EAGAIN, "has been retired");
     return queue->taken == 0
                ? 0
                : fail(error, PARCEL_EAGAIN, "%zu items taken from queue \"%s\" are unfinished",
@@ -139,21 +157,46 @@ int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error)
     int status = flow_check_may_block(flow, error);
     if (status < 0)
         return status;
-    for (struct store_key key; status == 0 && (key = next_key_of(queue)).text[0];)
-        if ((status = parcel_store_delete(flow->store, key.text, milliseconds_until(deadline),
-                                          error)) == 0 ||
-            status == PARCEL_ENOENT)
-            status = flow_sync(flow, deadline, error);
-    flow_lock(flow);
-    stop(queue);
-    flow_unlock(flow);
-    /* A store that has gone has no keys to withdraw. */
-    if (status == 0 || status == PARCEL_ESTORE)
-        status = flow_await(flow, has_none_taken, queue, flow_time_left(deadline), error);
+    if ((status = withdraw(queue, deadline, error)) == 0)
+        status = flow_await(flow, drain, queue, flow_time_left(deadline), error);
     flow_lock(flow);
     receivers_reset(queue, "has been retired");
     flow_unlock(flow);
     return status;
+}
+
+static parcel_queue *next_to_close(parcel_flow *flow)
+{
+    parcel_queue *next = NULL;
+    flow_lock(flow);
+    list_each (node, &flow->queues)
+        if (!next && !container_of(node, parcel_queue, in_flow)->is_retired)
+            next = container_of(node, parcel_queue, in_flow);
+    if (next)
+        next->is_closing = true;
+    flow_unlock(flow);
+    return next;
+}
+
+static int drain_closing(void *arg, parcel_error *error)
+{
+    const parcel_flow *flow = arg;
+    int status = 0;
+    list_each (node, &flow->queues) {
+        parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+        if (queue->is_closing && drain(queue, status == 0 ? error : NULL) < 0)
+            status = PARCEL_EAGAIN;
+    }
+    return status;
+}
+
+int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    int status = 0;
+    for (parcel_queue *queue; status == 0 && (queue = next_to_close(flow)) != NULL;)
+        status = withdraw(queue, deadline, error);
+    return status < 0 ? status
+                      : flow_await(flow, drain_closing, flow, flow_time_left(deadline), error);
 }
 
 void queues_stop(parcel_flow *flow)

@@ -195,17 +195,28 @@ void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
     }
 }
 
+static void reset(struct receiver *receiver, int status, const char *why)
+{
+    if (!list_linked(&receiver->in_bucket))
+        return;
+    flush_acks(receiver);
+    send_reset(receiver->queue->flow, receiver->peer, receiver->stream, status, why);
+    shut(receiver);
+}
+
 void receivers_reset(parcel_queue *queue, const char *why)
 {
     list_each (node, &queue->receivers) {
         struct receiver *receiver = container_of(node, struct receiver, in_queue);
-        if (!list_linked(&receiver->in_bucket))
-            continue;
-        flush_acks(receiver);
-        send_reset(queue->flow, receiver->peer, receiver->stream,
-                   receiver->held > 0 ? PARCEL_EPEER : PARCEL_EAGAIN, why);
-        shut(receiver);
+        reset(receiver, receiver->held > 0 ? PARCEL_EPEER : PARCEL_EAGAIN, why);
     }
+}
+
+void receivers_reset_idle(parcel_queue *queue, int status, const char *why)
+{
+    list_each (node, &queue->receivers)
+        if (container_of(node, struct receiver, in_queue)->held == 0)
+            reset(container_of(node, struct receiver, in_queue), status, why);
 }
 
 /* ---- An item's life ---- */

@@ -14,5 +14,7 @@ void receivers_flush_acks(parcel_flow *flow);
 void receivers_drop_waiting(parcel_queue *queue);
 /* Tells the queue's producers that it takes no more. */
 void receivers_reset(parcel_queue *queue, const char *why);
+/* The same, for those that have no unfinished item in it. */
+void receivers_reset_idle(parcel_queue *queue, int status, const char *why);
 /* Ends a taken item. It takes the lock itself. `failure` goes with a status other than 0. */
 void received_finish(const parcel_item *item, int status, const char *failure);

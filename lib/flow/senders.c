@@ -129,12 +129,9 @@ static void open_sender(struct sender *sender)
     sender->next_number = 0;
 }
 
-void sender_push(struct sender *sender)
+static void post_unsent(struct sender *sender)
 {
     parcel_error error;
-    if (unlikely(!sender->is_open) && sender->reset == 0 &&
-        sender->connection->peer != PARCEL_NO_PEER && !sender->connection->is_lost)
-        open_sender(sender);
     while (sender->is_open && !list_empty(&sender->unsent) && sender->sent_count < sender->window) {
         struct delivery *delivery = delivery_at(sender->unsent.next);
         int status = post(sender, delivery, &error);
@@ -150,6 +147,37 @@ void sender_push(struct sender *sender)
         list_append(&sender->sent, list_pop(&sender->unsent));
         sender->sent_count++;
     }
+}
+
+/* An item that was rerouted while no queue had room must not wait behind a silent one. */
+static void steal_rerouted(struct sender *to)
+{
+    struct route *route = to->route;
+    for (size_t i = 0; i < route->sender_count; i++) {
+        struct sender *from = route->senders[i];
+        list_each (node, &from->unsent) {
+            if (!sender_has_room(to))
+                return;
+            if (from == to || !delivery_at(node)->is_rerouted)
+                continue;
+            list_remove(node);
+            from->load--;
+            sender_add(to, delivery_at(node));
+        }
+    }
+    route->has_rerouted = !list_empty(&to->unsent);
+}
+
+void sender_push(struct sender *sender)
+{
+    const struct route *route = sender->route;
+    if (unlikely(!sender->is_open) && sender->reset == 0 &&
+        sender->connection->peer != PARCEL_NO_PEER && !sender->connection->is_lost)
+        open_sender(sender);
+    if (unlikely(route->has_rerouted) && route->policy == PARCEL_LEAST_LOADED &&
+        sender->is_routed && !sender->connection->is_lost)
+        steal_rerouted(sender);
+    post_unsent(sender);
 }
 
 /* ---- A sender's end ---- */
@@ -203,6 +231,7 @@ static void reroute(struct sender *from, struct delivery *delivery, const parcel
         from->load--;
         from->route->counters.redelivered += delivery->is_redelivered;
         delivery->epoch = to->set->epoch;
+        delivery->is_rerouted = to->route->has_rerouted = true;
         sender_add(to, delivery);
     }
 }

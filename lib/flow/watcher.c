@@ -2,18 +2,16 @@
 #include "flow/watcher.h"
 
 #include "base/clock.h"
-#include "base/error.h"
 #include "base/thread.h"
+#include "flow/connector.h"
 #include "flow/receivers.h"
 #include "flow/routing.h"
-#include "flow/senders.h"
 #include "flow/shutdown.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-enum { STORE_TIMEOUT_MS = 60000, CONNECT_MS = 1000, MOST_TIME_OUTS = 10 };
-#define TIME_TO_RETRY (500 * MILLISECOND)
+enum { STORE_TIMEOUT_MS = 60000 };
 
 struct batch {
     parcel_flow *flow;
@@ -78,74 +76,19 @@ static int publish_revision(parcel_flow *flow, uint64_t *told, parcel_error *err
     return status == PARCEL_ETIMEDOUT ? 0 : status;
 }
 
-/* The connection that is the next to be connected to, or NULL. */
-static struct connection *next_to_connect(parcel_flow *flow)
-{
-    struct connection *next = NULL;
-    list_each (node, &flow->connections) {
-        struct connection *connection = container_of(node, struct connection, in_flow);
-        if (connection->peer == PARCEL_NO_PEER && connection->users > 0 &&
-            connection->retry_at < (next ? next->retry_at : NEVER))
-            next = connection;
-    }
-    return flow->error.code == 0 ? next : NULL;
-}
-
-/* One that was lost stays out of its groups until it has been reached again. */
-static void note_attempt(parcel_flow *flow, struct connection *connection, int status,
-                         const char *why)
-{
-    connection->time_outs = status == PARCEL_ETIMEDOUT ? connection->time_outs + 1 : 0;
-    if (status == 0) {
-        fail(&connection->error, 0, "its port has no room");
-    } else if (connection->time_outs == MOST_TIME_OUTS) {
-        fail(&connection->error, PARCEL_EPEER, "%s", why);
-        connection->is_lost = flow->has_lost_a_connection = true;
-    } else if (connection->error.code != PARCEL_EPEER) {
-        fail(&connection->error, status == PARCEL_ETIMEDOUT ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%s",
-             why);
-    }
-}
-
-/* Returns when to come back. */
-static uint64_t connect_one(parcel_flow *flow)
-{
-    flow_lock(flow);
-    struct connection *connection = next_to_connect(flow);
-    /* Nothing would wake us for a connection that is lost while its member stays in the store. */
-    uint64_t due = list_empty(&flow->connections) ? NEVER : clock_now() + SECOND;
-    due = connection ? connection->retry_at : due;
-    if (connection && due <= clock_now()) {
-        parcel_peer peer = PARCEL_NO_PEER;
-        parcel_error error;
-        connection->users++;
-        flow_unlock(flow);
-        int status = parcel_connect(flow->port, connection->record.address, PARCEL_NO_PROGRESS,
-                                    &peer, CONNECT_MS, &error);
-        flow_lock(flow);
-        connection->users--;
-        connection->peer = status == 0 ? peer : PARCEL_NO_PEER;
-        connection->retry_at = clock_now() + TIME_TO_RETRY;
-        note_attempt(flow, connection, status, error.text);
-        senders_review(flow);
-        parcel_wake(flow->port);
-    }
-    flow_unlock(flow);
-    return due;
-}
-
 static void *follow_the_store(void *arg)
 {
     parcel_flow *flow = arg;
     parcel_error error;
     uint64_t told = 0;
     while (publish_revision(flow, &told, &error) == 0 &&
-           take_changes(flow, milliseconds_until(connect_one(flow)), &error) == 0)
+           take_changes(flow, milliseconds_until(connector_poll(flow)), &error) == 0)
         continue;
     flow_lock(flow);
     flow->store_error = error;
     flow_unlock(flow);
     parcel_wake(flow->port);
+    connector_join_all(flow);
     return NULL;
 }
 

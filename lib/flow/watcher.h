@@ -1,4 +1,4 @@
-/* The watcher thread. It keeps the member's copy of the wiring, connects to other members, and
+/* The watcher thread. It keeps the member's copy of the wiring, starts connections, and
  * tells the store what it has seen. It runs no callback, so it works while the application
  * computes. */
 #pragma once

@@ -3,11 +3,8 @@
 #include "world.h"
 
 #include "pattern.h"
-#include "support/setting.h"
 
 #include <criterion/criterion.h>
-#include <pthread.h>
-#include <sched.h>
 
 enum { PRODUCERS = 2, WORKERS = 5, ITEMS_EACH = 40, MOST_HELD = 3 };
 enum { DIRECTOR = PRODUCERS + WORKERS, STEADY = PRODUCERS }; /* a worker that is always there */
@@ -27,16 +24,6 @@ static struct ledger {
 static uint64_t outcomes_by_code[32], redeliveries;
 static const char *const names[MOST_MEMBERS] = {"p0", "p1", "w0", "w1",
                                                 "w2", "w3", "w4", "director"};
-
-static parcel_flow *open_member(parcel_port *port)
-{
-    parcel_flow *flow = NULL;
-    parcel_error error;
-    int status = parcel_flow_open(port, (parcel_store *)port, "sim", names[port->index], &flow,
-                                  PARCEL_FOREVER, &error);
-    REQUIRE(status == 0 || port->is_dead, "%s", error.text);
-    return flow;
-}
 
 /* ---- Producers ---- */
 
@@ -84,7 +71,7 @@ static void account_for(struct item *item)
 static void *produce(void *arg)
 {
     parcel_port *port = arg;
-    parcel_flow *flow = open_member(port);
+    parcel_flow *flow = world_join(port, names[port->index]);
     parcel_output *output = NULL;
     parcel_error error;
     REQUIRE(parcel_flow_output(flow, &(parcel_output_spec){"out", .listener = on_failure}, &output,
@@ -171,7 +158,7 @@ static void *work(void *arg)
     parcel_queue *queue = NULL;
     parcel_error error;
     parcel_wait(port, NULL, NULL, port->index == STEADY ? 0 : (int)below(100), NULL);
-    parcel_flow *flow = open_member(port);
+    parcel_flow *flow = world_join(port, names[port->index]);
     parcel_queue_spec spec = {names[port->index], 1 + below(12),
                               .handler = below(2) ? handle : NULL, .arg = port};
     if (flow && parcel_flow_declare(flow, &spec, &queue, PARCEL_FOREVER, NULL) == 0 &&
@@ -214,7 +201,7 @@ static int rebind(parcel_flow *flow, parcel_error *error)
 static void direct(parcel_port *port)
 {
     parcel_error error;
-    parcel_flow *flow = open_member(port);
+    parcel_flow *flow = world_join(port, names[port->index]);
     unsigned troubles =
         (unsigned)below(16); /* a bit for each kind, so that each is also seen alone */
     int status = rebind(flow, &error);
@@ -237,35 +224,22 @@ static void direct(parcel_port *port)
 static void run_schedule(uint64_t seed)
 {
     pthread_t threads[DIRECTOR];
-    threads_begin(seed);
+    world_begin(seed);
     ledger = (struct ledger){
         .producers_left = PRODUCERS, .redelivers = below(3) > 0, .plainness = below(5)};
-    world.refusal = below(2) ? 0 : (unsigned)below(400);
-    for (size_t index = 0; index < MOST_MEMBERS; index++)
-        port_open(index);
     for (size_t index = 0; index < DIRECTOR; index++)
-        REQUIRE(pthread_create(&threads[index], NULL, index < PRODUCERS ? produce : work,
-                               &world.ports[index]) == 0,
-                "no thread");
+        threads[index] = world_spawn(index < PRODUCERS ? produce : work, index);
     direct(&world.ports[DIRECTOR]);
     for (size_t index = 0; index < DIRECTOR; index++)
         pthread_join(threads[index], NULL);
-    for (size_t index = 0; index < MOST_MEMBERS; index++)
-        port_close(&world.ports[index]);
+    world_end();
     for (size_t key = 0; key < count_of(ledger.items); key++)
         REQUIRE(ledger.items[key].releases == 1, "an item was never released");
-    store_clear();
 }
 
 Test(flow_simulation, no_item_is_lost_or_doubled)
 {
-    uint64_t count = setting("TEST_SCHEDULES", quick_or_thorough(300, 10000));
-    cpu_set_t one_core; /* passing the baton is several times faster there */
-    CPU_ZERO(&one_core);
-    CPU_SET((size_t)sched_getcpu(), &one_core);
-    sched_setaffinity(0, sizeof one_core, &one_core);
-    for (uint64_t seed = test_seed(); seed < test_seed() + count; seed++)
-        run_schedule(seed);
+    uint64_t count = world_run(run_schedule, 300);
     printf("%d schedules: %d items finished, %d redelivered, %d cleared, %d failed by a death\n",
            (int)count, (int)outcomes_by_code[0], (int)redeliveries,
            (int)outcomes_by_code[-PARCEL_ECANCELED], (int)outcomes_by_code[-PARCEL_EPEER]);

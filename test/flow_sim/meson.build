@@ -1,9 +1,11 @@
 flow_simulator = executable(
   'flow-simulator',
   'flow_sim_test.c',
+  'frozen_test.c',
   'ports.c',
   'store.c',
   'threads.c',
+  'world.c',
   '../support/replay.c',
   '../../lib/base/codes.c',
   include_directories: test_includes,

@@ -134,7 +134,7 @@ static void take_from(parcel_port *port, size_t from)
 
 static void make_progress(parcel_port *port)
 {
-    if (!port->watcher)
+    if (!port->watcher || port->is_frozen)
         return;
     port->is_running_callback = true;
     for (size_t from = 0; from < MOST_MEMBERS; from++)
@@ -199,7 +199,9 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
     (void)port, (void)timeout_ms;
     REQUIRE(flags == PARCEL_NO_PROGRESS, "the flow's thread must run no callback");
     *peer = strtoul(address, NULL, 10);
-    threads_yield();
+    do
+        threads_yield();
+    while (world.ports[*peer].is_frozen);
     /* The world is too quick for the pause before another attempt, so none is refused in vain. */
     return world.ports[*peer].is_dead ? fail_plainly(error, PARCEL_ETIMEDOUT) : 0;
 }

@@ -9,7 +9,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-enum { MOST_THREADS = 2 * MOST_MEMBERS + 1, MOST_TURNS = 3000000 };
+enum { MOST_THREADS = MOST_MEMBERS * (2 + MOST_MEMBERS), MOST_TURNS = 3000000 };
 
 struct world world;
 
@@ -18,7 +18,7 @@ static struct thread {
     sem_t baton;
     void *(*run)(void *);
     void *arg;
-    bool lives;
+    bool lives, is_joined;
     unsigned eagerness; /* so that some threads lag far behind */
 } threads[MOST_THREADS];
 static size_t thread_count;
@@ -31,8 +31,11 @@ uint64_t below(uint64_t bound)
 
 static struct thread *add_thread(void)
 {
-    REQUIRE(thread_count < MOST_THREADS, "too many threads");
-    struct thread *thread = &threads[thread_count++];
+    struct thread *thread = threads;
+    while (thread < threads + thread_count && !thread->is_joined)
+        thread++;
+    REQUIRE(thread < threads + MOST_THREADS, "too many threads");
+    thread_count += thread == threads + thread_count;
     *thread = (struct thread){.lives = true, .eagerness = 1 + (unsigned)below(8)};
     sem_init(&thread->baton, 0, 0);
     return thread;
@@ -100,9 +103,13 @@ int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *attributes, void 
 
 int __wrap_pthread_join(pthread_t id, void **result)
 {
-    for (const struct thread *thread = threads + 1; thread < threads + thread_count; thread++)
-        while (thread->lives && pthread_equal(thread->id, id))
-            threads_yield();
-    return __real_pthread_join(id, result);
+    struct thread *thread = threads + 1;
+    while (thread->is_joined || !pthread_equal(thread->id, id))
+        thread++;
+    while (thread->lives)
+        threads_yield();
+    int status = __real_pthread_join(id, result);
+    thread->is_joined = true;
+    return status;
 }
 // NOLINTEND(*-reserved-identifier,cert-dcl*)

@@ -7,6 +7,7 @@
 #include "support/replay.h"
 
 #include <parcel/flow.h>
+#include <pthread.h>
 
 enum { MOST_MEMBERS = 8, MOST_ACTIONS = 4 };
 
@@ -14,7 +15,8 @@ struct connection;
 
 struct parcel_port {
     size_t index;
-    bool is_dead; /* nothing more leaves it or reaches it */
+    bool is_dead;   /* nothing more leaves it or reaches it */
+    bool is_frozen; /* it makes no progress, and connecting to it takes until it thaws */
     struct {
         parcel_action id;
         parcel_handler *handler;
@@ -36,6 +38,18 @@ extern struct world {
 } world;
 
 uint64_t below(uint64_t bound);
+
+/* world.c */
+void world_begin(uint64_t seed);
+void world_end(void);
+/* NULL if the port has died. */
+parcel_flow *world_join(parcel_port *port, const char *member);
+pthread_t world_spawn(void *(*run)(void *), size_t port);
+/* Runs the schedules that the settings ask for, or else `usual` of them. Returns how many. */
+uint64_t world_run(void (*schedule)(uint64_t seed), uint64_t usual);
+
+/* For a blocking call that can fail only on a dead port. It needs a `port` and an `error`. */
+#define MUST(call) REQUIRE((call) == 0 || port->is_dead, "%s: %s", #call, error.text)
 
 /* threads.c. The caller becomes the first thread. */
 void threads_begin(uint64_t seed);

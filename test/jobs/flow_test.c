@@ -72,6 +72,24 @@ Test(gateway, stops_cleanly_on_sigterm)
         1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
 }
 
+/* The first queue's item is with a frozen consumer, and the gateway would wait an hour for it. */
+Test(gateway, retires_its_other_queues_while_a_consumer_is_frozen)
+{
+    expect(
+        run(WITH_STORE(
+            "") "f=\"parcel-flow --store $at test\"; export TEST_STORE=$at PARCEL_ACCESS_KEY=key; "
+                "$f bind first out door; $f bind second door far; $f bind third unused other; "
+                "parcel-gateway --store $at --flow test --timeout 60min --in listen=127.0.0.1:0 "
+                "door other >log & gateway=$!; await ready log; "
+                "PARCEL_KEY= PARCEL_LISTEN=127.0.0.1:0 $BUILD/test/scenarios "
+                "hold_an_item_from_a_gateway & "
+                "holder=$!; "
+                "until [ -e holding ] || ! kill -0 $holder; do sleep 0.02; done; kill $gateway; "
+                "until $f routes | grep -q 'other is not declared'; do sleep 0.02; done; "
+                "touch retired; wait $gateway && wait $holder && echo passed"),
+        0, "passed");
+}
+
 Test(gateway, reports_a_lost_store_and_runs_on)
 {
     expect(run(WITH_STORE("") "trap - EXIT; store=$!; parcel-gateway --store $at --flow f --in "
@@ -112,3 +130,10 @@ SCENARIO_TEST(lost_store, items_go_on_without_the_store, 2)
 SCENARIO_TEST(one_member, groups_follow_their_policies, 1)
 SCENARIO_TEST(one_member, close_after_an_abort_waits_for_a_running_handler, 1)
 SCENARIO_TEST(one_member, mistakes_get_clear_errors, 1)
+
+Test(frozen_members, healthy_worker_does_the_items_meanwhile)
+{
+    expect(run("$BUILD/test/scenarios healthy_worker_does_the_items_while_others_are_frozen && "
+               "echo passed"),
+           0, "passed");
+}

@@ -6,6 +6,7 @@
 #include <parcel/flow.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static parcel_flow *flow;
@@ -498,9 +499,11 @@ SCENARIO(mistakes_get_clear_errors)
 
 enum { THROUGH_GATEWAY = 300 };
 
+static const char *alone_settings = "";
+
 static void open_flow_alone(const char *member)
 {
-    create_service("");
+    create_service(alone_settings);
     start();
     OK(parcel_store_connect(getenv("TEST_STORE"), "key", &store, PATIENCE_MS, &error));
     OK(parcel_flow_open(port, store, "test", member, &flow, PATIENCE_MS, &error));
@@ -539,4 +542,68 @@ SCENARIO(consume_from_a_gateway)
     await_count(&peers_lost,
                 1); /* the abort can come first, and close would then report the loss */
     parcel_store_close(store, 0, NULL);
+}
+
+/* It is both the producer and the consumer. */
+SCENARIO(hold_an_item_from_a_gateway)
+{
+    open_flow_alone("holder");
+    parcel_queue *queue = declare((parcel_queue_spec){"far", .depth = 1});
+    send_keys(output_named("out", NULL), 0, 1);
+    parcel_item *item = pop(queue);
+    signal_outside("holding");
+    await_outside("retired");
+    parcel_flow_finish(item, NULL);
+    flush();
+    CHECK_EQUAL(failed, 0);
+    close_flow();
+    parcel_store_close(store, 0, NULL);
+}
+
+/* ---- Workers that are processes of their own ---- */
+
+enum { FROZEN = 6 };
+static unsigned worker_number;
+
+static void work_until_killed(void)
+{
+    char name[16];
+    snprintf(name, sizeof name, "worker%u", worker_number);
+    open_flow_alone(name);
+    OK(parcel_flow_join(
+        declare((parcel_queue_spec){name, 4, .handler = count_item, .arg = &consumed}), "workers",
+        PATIENCE_MS, &error));
+    raise(SIGSTOP);
+    OK(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error));
+}
+
+/* The healthy worker's name comes last. No peer is ever given up for its silence. */
+SCENARIO(healthy_worker_does_the_items_while_others_are_frozen)
+{
+    char address[4096];
+    pid_t workers[FROZEN + 1];
+    parcel_store *server = NULL;
+    snprintf(address, sizeof address, "%s/store", getenv("TEST_DIRECTORY"));
+    setenv("TEST_STORE", address, 1);
+    setenv("PARCEL_LISTEN", "127.0.0.1:0", 1);
+    alone_settings = "peer_timeout=60min";
+    for (worker_number = 0; worker_number <= FROZEN; worker_number++)
+        workers[worker_number] = spawn(work_until_killed);
+    OK(parcel_store_serve(address, "key", 0, &server, &error));
+    for (int i = 0, status = 0; i <= FROZEN; i++)
+        CHECK(waitpid(workers[i], &status, WUNTRACED) == workers[i] && WIFSTOPPED(status));
+    kill(workers[FROZEN], SIGCONT);
+
+    open_flow_alone("producer");
+    OK(parcel_flow_group(flow, "workers", PARCEL_LEAST_LOADED, PATIENCE_MS, &error));
+    bind_route("r", "out", "workers", NULL);
+    send_keys(output_named("out", NULL), 0, 100);
+    flush();
+    CHECK(flow_counter("route/r/finished") == 100 && failed == 0);
+    close_flow();
+    finish();
+    for (int i = 0; i <= FROZEN; i++)
+        kill_and_reap(workers[i], SIGKILL);
+    parcel_store_close(store, 0, NULL);
+    parcel_store_close(server, 0, NULL);
 }

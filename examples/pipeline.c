@@ -1,5 +1,6 @@
 /* A source, a group of workers and a sink, as separate programs that may start in any order.
  * Workers may join, and may be killed: the sink still gets the square of every number.
+ * Each stage ends its output at the end of its input, and so they all stop by themselves.
  *
  *     pipeline STORE source COUNT      pipeline STORE worker NAME [MICROSECONDS]
  *     pipeline STORE sink COUNT        with the store's key in PARCEL_KEY */
@@ -40,10 +41,12 @@ static void be_the_source(uint64_t count)
                            PATIENCE_MS, &error));
     check(parcel_flow_output(flow, &(parcel_output_spec){.name = "numbers"}, &numbers, PATIENCE_MS,
                              &error));
+    /* With a count, the later stages hear of it if this one dies. */
+    check(parcel_flow_set_producers(numbers, 1, PATIENCE_MS, &error));
     for (uint64_t number = 0; number < count; number++)
         check(parcel_flow_send(numbers, &(parcel_item){.key = number}, PATIENCE_MS, &error));
     check(parcel_flow_flush(flow, PATIENCE_MS, &error));
-    parcel_flow_abort(flow, "the work is done", NULL); /* which ends the others' waits */
+    check(parcel_flow_end(numbers, NULL, PATIENCE_MS, &error));
 }
 
 /* A number is finished only once the sink has its square, so that a death loses neither. */
@@ -57,14 +60,16 @@ static void be_a_worker(const char *name, long microseconds)
     parcel_queue *queue;
     parcel_output *squares;
     parcel_item *number;
+    int status;
     check(parcel_flow_output(flow, &(parcel_output_spec){.name = "squares"}, &squares, PATIENCE_MS,
                              &error));
     check(parcel_flow_declare(flow, &(parcel_queue_spec){name, .depth = 16}, &queue, PATIENCE_MS,
                               &error));
     check(parcel_flow_join(queue, "workers", PATIENCE_MS, &error));
+    check(parcel_flow_expect_end(queue, NULL, NULL, PATIENCE_MS, &error));
     puts("ready");
     fflush(stdout);
-    while (parcel_flow_pop(queue, &number, PATIENCE_MS, &error) == 0) {
+    while ((status = parcel_flow_pop(queue, &number, PATIENCE_MS, &error)) == 0) {
         uint64_t square = number->key * number->key;
         if (microseconds > 0)
             nanosleep(&(struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000},
@@ -77,7 +82,8 @@ static void be_a_worker(const char *name, long microseconds)
         if (parcel_flow_send(squares, &result, PATIENCE_MS, &error) < 0)
             parcel_flow_finish(number, error.text);
     }
-    check(error.code == PARCEL_EABORTED ? 0 : error.code);
+    check(parcel_flow_end(squares, status < 0 ? error.text : NULL, PATIENCE_MS, &error));
+    check(status);
 }
 
 static int be_the_sink(uint64_t count)
@@ -89,11 +95,13 @@ static int be_the_sink(uint64_t count)
     double first = 0, last = 0;
     parcel_queue *queue;
     parcel_item *item;
+    int status;
     if (!tallies)
         return 1;
     check(parcel_flow_declare(flow, &(parcel_queue_spec){"sink", .depth = 1024}, &queue,
                               PATIENCE_MS, &error));
-    for (; parcel_flow_pop(queue, &item, PATIENCE_MS, &error) == 0;
+    check(parcel_flow_expect_end(queue, NULL, NULL, PATIENCE_MS, &error));
+    for (; (status = parcel_flow_pop(queue, &item, PATIENCE_MS, &error)) == 0;
          parcel_flow_finish(item, NULL)) {
         struct tally *tally = &tallies[item->key % count];
         bool is_marked = item->flags & PARCEL_REDELIVERED;
@@ -110,6 +118,7 @@ static int be_the_sink(uint64_t count)
            " marked as redelivered; %.0f a second\n",
            distinct, count, wrong, received - distinct, marked, (double)received / (last - first));
     free(tallies);
+    check(status);
     return distinct != count || wrong != 0;
 }
 

@@ -17,6 +17,7 @@ static const char usage[] =
     "\n"
     "Declares each QUEUE, and forwards its items along the routes of its OUTPUT, which by default\n"
     "has the same name. An item stays unfinished until its last consumer has finished it.\n"
+    "At the end of a queue's input, it ends the output.\n"
     "It prints \"ready\", and runs until SIGTERM or SIGINT, or until the flow is aborted.\n"
     "Both ports use the store's key as their access_key, unless PARCEL_ACCESS_KEY is set.\n"
     "\n"
@@ -27,6 +28,7 @@ static const char usage[] =
     "  --group GROUP     a group for its queues to join\n"
     "  --depth N         of each queue; default: 64\n"
     "  --max-hops N      fail an item that has been forwarded this often; default: 16\n"
+    "  --ignore-end      keep the queues open at the end of their input, and do not pass it on\n"
     "  --store ADDRESS   default: PARCEL_STORE\n"
     "  --key-file FILE   holds the store's key; default: the key in PARCEL_KEY\n"
     "  --timeout T       for starting, and for stopping; default: 30 s\n";
@@ -38,6 +40,7 @@ static struct {
     const char *flow, *name, *group, *store, *key_file, *options[SIDES];
     uint64_t depth, max_hops;
     int timeout_ms;
+    bool ignores_end;
     parcel_port *ports[SIDES];
     parcel_flow *flows[SIDES];
     _Atomic uint64_t give_up_at; /* on items that cannot go on; 0 until it is stopping */
@@ -103,13 +106,42 @@ static void forward(const struct relay *relay, parcel_item *item)
         parcel_flow_finish(item, error.text);
 }
 
+static void pass_end_on(const struct relay *relay, const char *failure)
+{
+    parcel_error error;
+    int status;
+    do
+        status = parcel_flow_end(relay->output, failure, gateway.timeout_ms, &error);
+    while (status == PARCEL_ETIMEDOUT && gateway.give_up_at == 0);
+    if (status < 0)
+        tool_warn("cannot pass the end of input on: %s", error.text);
+}
+
+static bool is_end(int status)
+{
+    return status == PARCEL_END_OF_INPUT || status == PARCEL_EPEER || status == PARCEL_EREMOTE;
+}
+
+/* For a queue whose input has ended: whether it has been retired, or the flow has failed. */
+static bool has_stopped(void *queue)
+{
+    parcel_item *none = NULL;
+    return !is_end(parcel_flow_pop(queue, &none, 0, NULL));
+}
+
 static void *run_relay(void *arg)
 {
     const struct relay *relay = arg;
     parcel_item *item = NULL;
+    parcel_error error;
     int status;
-    while ((status = parcel_flow_pop(relay->queue, &item, PARCEL_FOREVER, NULL)) == 0)
+    while ((status = parcel_flow_pop(relay->queue, &item, PARCEL_FOREVER, &error)) == 0)
         forward(relay, item);
+    if (is_end(status)) {
+        pass_end_on(relay, status < 0 ? error.text : NULL);
+        parcel_wait(gateway.ports[IN], has_stopped, relay->queue, PARCEL_FOREVER, NULL);
+        status = parcel_flow_pop(relay->queue, &item, 0, NULL);
+    }
     if (status != PARCEL_ECLOSED)
         kill(getpid(), SIGTERM); /* closing will say why */
     return NULL;
@@ -130,6 +162,8 @@ static void open_relay(struct relay *relay, char *output)
           &error);
     if (gateway.group)
         check(parcel_flow_join(relay->queue, gateway.group, gateway.timeout_ms, &error), &error);
+    if (!gateway.ignores_end)
+        check(parcel_flow_expect_end(relay->queue, NULL, NULL, gateway.timeout_ms, &error), &error);
     check(-pthread_create(&relay->thread, NULL, run_relay, relay), &error);
 }
 
@@ -152,19 +186,14 @@ static void take_flags(int argc, char **argv)
     const char **texts[] = {&gateway.flow,    &gateway.options[IN], &gateway.options[OUT],
                             &gateway.name,    &gateway.group,       &gateway.store,
                             &gateway.key_file};
-    static const struct option flags[] = {{"flow", required_argument, NULL, 0},
-                                          {"in", required_argument, NULL, 1},
-                                          {"out", required_argument, NULL, 2},
-                                          {"name", required_argument, NULL, 3},
-                                          {"group", required_argument, NULL, 4},
-                                          {"store", required_argument, NULL, 5},
-                                          {"key-file", required_argument, NULL, 6},
-                                          {"key", required_argument, NULL, 'K'},
-                                          {"depth", required_argument, NULL, 'd'},
-                                          {"max-hops", required_argument, NULL, 'm'},
-                                          {"timeout", required_argument, NULL, 't'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option flags[] = {
+        {"flow", required_argument, NULL, 0},     {"in", required_argument, NULL, 1},
+        {"out", required_argument, NULL, 2},      {"name", required_argument, NULL, 3},
+        {"group", required_argument, NULL, 4},    {"store", required_argument, NULL, 5},
+        {"key-file", required_argument, NULL, 6}, {"key", required_argument, NULL, 'K'},
+        {"depth", required_argument, NULL, 'd'},  {"max-hops", required_argument, NULL, 'm'},
+        {"ignore-end", no_argument, NULL, 'e'},   {"timeout", required_argument, NULL, 't'},
+        {"help", no_argument, NULL, 'h'},         {0}};
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag < (int)count_of(texts))
             *texts[flag] = optarg;
@@ -172,6 +201,8 @@ static void take_flags(int argc, char **argv)
             gateway.depth = flag_count("--depth", optarg, 1, 1 << 24);
         else if (flag == 'm')
             gateway.max_hops = flag_count("--max-hops", optarg, 1, UINT8_MAX);
+        else if (flag == 'e')
+            gateway.ignores_end = true;
         else if (flag == 't')
             gateway.timeout_ms = (int)(flag_duration("--timeout", optarg) / MILLISECOND);
         else if (flag == 'K')

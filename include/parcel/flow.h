@@ -45,8 +45,8 @@ typedef struct parcel_item {
 
 /* Joins the flow `name` of a store, as `member`. The port must have started, and can join a flow of
  * one name only once. Members from outside its job can write to its queues only if it has the
- * `listen` option. The flow makes its own connection to the store, and has a thread that follows
- * the wiring and runs no callback. Fails with EEXIST if the member's name is taken. */
+ * `listen` option. The flow makes its own connection to the store, and has threads that follow
+ * the wiring and run no callback. Fails with EEXIST if the member's name is taken. */
 int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, const char *member,
                      parcel_flow **flow, int timeout_ms, parcel_error *error);
 
@@ -81,10 +81,15 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
 
 /* Withdraws a queue, and waits for the items taken from it to be finished. The others go back to be
  * routed afresh; after ETIMEDOUT, they fare as a lost member's do. Pops fail with ECLOSED. The
- * handle lasts until parcel_flow_close. */
+ * handle lasts until parcel_flow_remove or parcel_flow_close. */
 int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error);
 
-/* Takes the next item, which is yours until parcel_flow_finish. */
+/* Retires a queue, waits for its callbacks to return, and frees the handle. No other thread may be
+ * using that: parcel_flow_retire is the way to end their pops first. After a failure the handle is
+ * still yours, and this may be called again. */
+int parcel_flow_remove(parcel_queue *queue, int timeout_ms, parcel_error *error);
+
+/* Takes the next item, which is yours until parcel_flow_finish. See also parcel_flow_expect_end. */
 int parcel_flow_pop(parcel_queue *queue, parcel_item **item, int timeout_ms, parcel_error *error);
 
 /* Copies an answer's body and chunks to the producer of an unfinished item. Also fails as
@@ -134,7 +139,8 @@ int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel
  * route's consumer has finished the item or it has failed.
  *
  * It waits for room, for paused routes, and for the wiring. If that is still lacking at the
- * time-out, it fails with ENOENT. Also fails with EREFUSED if a queue will not have this member. */
+ * time-out, it fails with ENOENT. Also fails with EREFUSED if a queue will not have this member,
+ * and with ESTATE after parcel_flow_end. */
 int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout_ms,
                      parcel_error *error);
 
@@ -146,10 +152,52 @@ int parcel_flow_send(parcel_output *output, const parcel_item *item, int timeout
 int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms,
                         parcel_error *error);
 
+typedef void parcel_room_handler(parcel_output *output, void *arg);
+
+/* Has `handler` run once, after any number of sends or forwards with a time-out of 0 have failed
+ * with EAGAIN or ENOENT, when it is worth trying again: there is room, the wiring has changed, or
+ * the flow has failed. If the next try fails so too, it runs again. A NULL handler removes it; a
+ * call under way on another thread may still finish. */
+void parcel_flow_on_room(parcel_output *output, parcel_room_handler *handler, void *arg);
+
 /* Returns once this member's earlier items have been finished or have failed. Fails with the first
  * failure since the last flush that no completion or listener was there to hear of; a clear is
  * none. */
 int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error);
+
+/* ---- End of input ----
+ *
+ * The members that have an output of one name are its *producers*. The output has ended once one of
+ * them has called parcel_flow_end, and each of the others has too, or has closed or been lost. A
+ * queue's input has ended once a route leads to it, the outputs of all such routes have ended, and
+ * its items have been finished. The end is kept in the store, so later queues get it too. */
+
+/* Says that this member is one of `count` producers, each of which must say so before it sends. The
+ * output then ends when that many have come and all are gone, even if none has called
+ * parcel_flow_end; and if fewer than `count` have, its consumers get EPEER.
+ * Fails with ESTORE, or with ESTATE after parcel_flow_end. */
+int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_ms,
+                              parcel_error *error);
+
+/* Waits until the output's items have been finished or have failed, and then tells its consumers
+ * that this member sends no more. With a `failure`, they get EREMOTE and that text. Sends fail with
+ * ESTATE from the first call on. After ETIMEDOUT it may be called again. Also fails with ESTORE. */
+int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms,
+                    parcel_error *error);
+
+/* What parcel_flow_pop returns, with no item, at the end of a complete input. */
+#define PARCEL_END_OF_INPUT 1
+
+/* `failure` is NULL for a complete input, or else EPEER or EREMOTE, or the error that the flow has
+ * failed with. It lasts for the call. */
+typedef void parcel_end_handler(const parcel_error *failure, void *arg);
+
+/* Lets a queue's input end; without this it never does. At the end, `handler` runs once unless it
+ * is NULL or the queue has been retired. From then on the queue takes no item, and pops return
+ * PARCEL_END_OF_INPUT, or fail with EPEER or EREMOTE.
+ * Fails with ESTORE, or with ESTATE if the queue expects an end already or has been retired. */
+int parcel_flow_expect_end(parcel_queue *queue, parcel_end_handler *handler, void *arg,
+                           int timeout_ms, parcel_error *error);
 
 /* ---- Wiring ---- */
 
@@ -189,7 +237,7 @@ int parcel_flow_leave(parcel_queue *queue, const char *group, int timeout_ms, pa
 /* Returns once every member has seen all the changes so far, or else names those that have not. */
 int parcel_flow_settle(parcel_flow *flow, int timeout_ms, parcel_error *error);
 
-/* ---- Steps. Each acts on the routes of a set, and then settles. ---- */
+/* ---- Pausing and clearing. Each acts on the routes of a set, and then settles. ---- */
 
 /* Sends wait until parcel_flow_resume. Items that were accepted still arrive. */
 int parcel_flow_pause(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error);

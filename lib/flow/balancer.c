@@ -75,6 +75,8 @@ static int explain_no_queue(const struct route *route, parcel_error *error)
     const char *why = "is not declared";
     if (route->policy != 0)
         why = "is a group with no members";
+    else if (route->sender_count > 0 && route->senders[0]->reset == PARCEL_ECLOSED)
+        why = "has reached the end of its input";
     else if (route->sender_count > 0)
         why = route->senders[0]->reset == PARCEL_EAGAIN ? "has been retired"
                                                         : "is the queue of a lost member";

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/thread.h"
+#include "flow/room.h"
 #include "flow/senders.h"
 
 #include <stdlib.h>
@@ -50,6 +51,8 @@ static void *run_attempt(void *arg)
     connection->peer = status == 0 ? peer : PARCEL_NO_PEER;
     connection->retry_at = clock_now() + TIME_TO_RETRY;
     note_attempt(flow, connection, status, error.text);
+    if (status != PARCEL_ETIMEDOUT)
+        room_note_change(flow);
     senders_review(flow);
     flow_unlock(flow);
     parcel_push(flow->port);
@@ -97,9 +100,7 @@ uint64_t connector_poll(parcel_flow *flow)
     join_attempts(flow, false);
     flow_lock(flow);
     uint64_t now = clock_now();
-    /* Only the store can wake the watcher, so it must look for lost connections and ended threads.
-     */
-    uint64_t due = list_empty(&flow->connections) ? NEVER : now + SECOND;
+    uint64_t due = NEVER;
     list_each (node, &flow->connections) {
         struct connection *connection = container_of(node, struct connection, in_flow);
         if (connection->peer != PARCEL_NO_PEER || connection->users == 0 ||

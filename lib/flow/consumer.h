@@ -10,6 +10,13 @@ struct queue_counters {
     uint64_t received, finished, cleared, held;
 };
 
+enum input_state {
+    INPUT_ENDLESS, /* no end is expected */
+    INPUT_OPEN,
+    INPUT_DRAINING, /* its outputs have ended, and it still has unfinished items */
+    INPUT_ENDED
+};
+
 struct parcel_queue {
     struct list in_flow;
     parcel_flow *flow;
@@ -18,8 +25,14 @@ struct parcel_queue {
     size_t taken;
     uint64_t serial;
     bool is_retired;
-    bool is_closing; /* retired by parcel_flow_close, which waits for it */
+    bool is_closing;    /* retired by parcel_flow_close, which waits for it */
+    unsigned callbacks; /* that are running */
+    enum input_state input;
     parcel_queue_spec spec;
+    struct list in_ended;
+    parcel_end_handler *end_handler;
+    void *end_arg;
+    parcel_error end; /* how the input has ended, or with EAGAIN why it has not */
     struct queue_counters counters;
     char name[NAME_SIZE];
     char writers[]; /* each with a comma before and after; empty for all */
@@ -35,7 +48,8 @@ struct receiver {
     uint64_t next_number;
     uint64_t unacked_first, unacked_count; /* finished, and not yet acknowledged */
     size_t held, window;
-    char producer[NAME_SIZE];
+    uint64_t producer_serial;
+    char producer[NAME_SIZE], output[NAME_SIZE];
 };
 
 /* One block: this, and then a small body. */
@@ -49,6 +63,24 @@ struct received {
     uint16_t epoch;
     _Alignas(PARCEL_ALIGNMENT) unsigned char body[];
 };
+
+static inline bool queue_awaits_end(const parcel_queue *queue)
+{
+    return queue->input == INPUT_OPEN || queue->input == INPUT_DRAINING;
+}
+
+/* As flow_enter_callback and flow_leave_callback. The queue cannot be removed in between. */
+static inline void queue_enter_callback(parcel_queue *queue)
+{
+    queue->callbacks++;
+    flow_enter_callback(queue->flow);
+}
+
+static inline void queue_leave_callback(parcel_queue *queue)
+{
+    flow_leave_callback(queue->flow);
+    queue->callbacks--;
+}
 
 static inline struct received *received_of(const parcel_item *item)
 {

@@ -4,10 +4,12 @@
  * producers away, and is freed with the port. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "flow/eof.h"
 #include "flow/outputs.h"
 #include "flow/queues.h"
 #include "flow/receivers.h"
 #include "flow/requests.h"
+#include "flow/room.h"
 #include "flow/routing.h"
 #include "flow/senders.h"
 #include "flow/shutdown.h"
@@ -26,10 +28,10 @@ static void on_item(parcel *p, void *arg)
     flow_lock(flow);
     struct received *received = receivers_take_item(flow, p);
     if (received) {
-        const parcel_queue_spec *spec = &received->receiver->queue->spec;
-        flow_enter_callback(flow);
-        spec->handler(&received->item, spec->arg);
-        flow_leave_callback(flow);
+        parcel_queue *queue = received->receiver->queue;
+        queue_enter_callback(queue);
+        queue->spec.handler(&received->item, queue->spec.arg);
+        queue_leave_callback(queue);
     }
     flow_unlock(flow);
 }
@@ -61,6 +63,8 @@ static void do_deferred_work(parcel_flow *flow, bool reviews)
     if (reviews || flow->has_lost_a_connection)
         senders_review(flow);
     requests_report(flow);
+    room_report(flow);
+    eof_review(flow);
 }
 
 static void on_scheduled(parcel *p, void *arg)
@@ -86,6 +90,7 @@ static void destroy(parcel_flow *flow)
     free_nodes(&flow->sets);
     free_nodes(&flow->backlog);
     table_destroy(&flow->table);
+    table_destroy(&flow->lost.serials);
     while (flow->free_blocks)
         free(flow_alloc(flow, BLOCK_SIZE));
     free(flow);
@@ -156,6 +161,7 @@ static int claim_name(parcel_flow *flow, uint64_t deadline, parcel_error *error)
     parcel_get(flow->port, "address", address, sizeof address);
     int status = parcel_store_add(flow->store, flow_key(flow, "serial").text, 1, &serial,
                                   milliseconds_until(deadline), error);
+    flow->serial = (uint64_t)serial;
     snprintf(value, sizeof value, "%d %s %" PRIu64 " %s %" PRId64, FLOW_VERSION, flow->job,
              parcel_rank(flow->port), address, serial);
     for (size_t i = 0; status == 0 && i < count_of(kinds); i++)
@@ -174,7 +180,7 @@ static parcel_flow *create(parcel_port *port)
         return NULL;
     struct list *lists[] = {&flow->sets,    &flow->backlog,  &flow->outputs,   &flow->connections,
                             &flow->senders, &flow->requests, &flow->completed, &flow->queues,
-                            &flow->unacked, &flow->attempts};
+                            &flow->unacked, &flow->attempts, &flow->ended,     &flow->writable};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     for (size_t i = 0; i < RECEIVER_BUCKETS; i++)

@@ -17,6 +17,14 @@
 
 enum { RECEIVER_BUCKETS = 256, BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
 
+/* Producers that are still in the store, though the port has lost them. One may have ended an
+ * output first, so they count as lost only once the table has caught up with the store since. */
+struct lost_producers {
+    struct table serials;         /* by name */
+    uint64_t count, synced_count; /* of losses: in all, and before the watcher raised `mark` */
+    uint64_t mark;
+};
+
 struct parcel_flow {
     struct biased_lock lock;
     parcel_port *port;
@@ -33,6 +41,7 @@ struct parcel_flow {
     uint32_t last_stream;
     struct list requests;  /* unreported, the oldest first */
     struct list completed; /* requests with a callback to run */
+    struct list writable;  /* outputs whose room handler is due */
     uint64_t last_request;
     parcel_error unreported; /* the first failure for the next flush */
 
@@ -40,8 +49,12 @@ struct parcel_flow {
     struct list receivers[RECEIVER_BUCKETS];
     struct receiver *last_receiver; /* to be found there, or NULL */
     struct list unacked;            /* receivers with ACKs to send */
+    struct lost_producers lost;
+    struct list ended; /* queues whose end handler is due */
+    bool expects_ends, must_review_ends;
 
     parcel_store *store;
+    uint64_t serial; /* of this member */
     parcel_error store_error;
     pthread_t watcher;
     struct list attempts; /* to connect; only the watcher uses the list */
@@ -96,6 +109,13 @@ static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
 
 /* Has the next progress do what cannot be done here: run callbacks, and send batched ACKs. */
 void flow_schedule(parcel_flow *flow);
+
+static inline void flow_review_ends_soon(parcel_flow *flow)
+{
+    flow->must_review_ends = true;
+    flow_schedule(flow);
+}
+
 /* Sends a control message now or, if there is no room, as soon as there is. */
 void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
                        uint64_t flags);

@@ -1,6 +1,8 @@
 flow_sources = files(
   'balancer.c',
   'connector.c',
+  'ending.c',
+  'eof.c',
   'flow.c',
   'member.c',
   'outputs.c',
@@ -9,6 +11,7 @@ flow_sources = files(
   'report.c',
   'requests.c',
   'ring.c',
+  'room.c',
   'routing.c',
   'senders.c',
   'shutdown.c',

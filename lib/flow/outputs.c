@@ -6,6 +6,7 @@
 #include "flow/receivers.h"
 #include "flow/requests.h"
 #include "flow/ring.h"
+#include "flow/room.h"
 #include "flow/routing.h"
 #include "flow/senders.h"
 
@@ -40,9 +41,26 @@ static int add_output(parcel_flow *flow, const parcel_output *made, parcel_outpu
         return fail_plainly(error, PARCEL_ENOMEM);
     **output = *made;
     list_init(&(*output)->routes);
+    list_init(&(*output)->in_writable);
     list_append(&flow->outputs, &(*output)->in_flow);
     routing_update(flow);
     return 0;
+}
+
+/* The change also wakes the watcher, which has the members of its queues to connect to. */
+static int publish(const parcel_output *output, uint64_t deadline, parcel_error *error)
+{
+    parcel_flow *flow = output->flow;
+    char serial[24];
+    size_t size = (size_t)snprintf(serial, sizeof serial, "%" PRIu64, flow->serial);
+    int status = parcel_store_claim(flow->store, output_key(output, "outputs").text, serial, size,
+                                    milliseconds_until(deadline), error);
+    if (status == 0 || status == PARCEL_EEXIST) /* left by a call that timed out */
+        status = flow_sync(flow, deadline, error);
+    if (status < 0)
+        parcel_store_delete(flow->store, output_key(output, "outputs").text, CLEANUP_TIMEOUT_MS,
+                            NULL);
+    return status;
 }
 
 int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel_output **output,
@@ -62,8 +80,7 @@ int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel
     flow_lock(flow);
     status = add_output(flow, &made, output, error);
     flow_unlock(flow);
-    /* That also wakes the watcher, which has its queues' members to connect to. */
-    if (*output && (status = flow_sync(flow, deadline_after(timeout_ms), error)) < 0) {
+    if (*output && (status = publish(*output, deadline_after(timeout_ms), error)) < 0) {
         flow_lock(flow);
         (*output)->is_abandoned = true;
         flow_unlock(flow);
@@ -85,9 +102,12 @@ static int explain_no_room(const struct route *route, parcel_error *error)
     return fail(error, PARCEL_EAGAIN, "queue \"%s\" is full", sender->queue);
 }
 
-static int choose_senders(const struct send_args *args, parcel_error *error)
+/* `full` is set to the route that has no room, if that is the reason for a failure. */
+static int choose_senders(const struct send_args *args, struct route **full, parcel_error *error)
 {
     parcel_output *output = args->output;
+    if (unlikely(output->state != OUTPUT_OPEN))
+        return fail(error, PARCEL_ESTATE, "output \"%s\" has been ended", output->name);
     if (unlikely(output->bound_count == 0))
         return fail(error, PARCEL_ENOENT, "output \"%s\" is not bound to any route", output->name);
     list_each (node, &output->routes) {
@@ -97,8 +117,10 @@ static int choose_senders(const struct send_args *args, parcel_error *error)
         int status = balancer_choose(route, args->item, &route->chosen, error);
         if (unlikely(status < 0))
             return status;
-        if (unlikely(route->is_paused || !sender_has_room(route->chosen)))
+        if (unlikely(route->is_paused || !sender_has_room(route->chosen))) {
+            *full = route;
             return explain_no_room(route, error);
+        }
     }
     return 0;
 }
@@ -118,7 +140,10 @@ static int admit(void *arg, parcel_error *error)
     const struct send_args *args = arg;
     if (args->origin && received_was_cleared(args->origin))
         return fail(error, PARCEL_ECANCELED, "the item's route was cleared");
-    int status = choose_senders(args, error);
+    struct route *full = NULL;
+    int status = choose_senders(args, &full, error);
+    if (unlikely(status == PARCEL_EAGAIN || status == PARCEL_ENOENT) && !args->waits)
+        room_note_refusal(args->output, full);
     if (status < 0)
         return status;
     struct route *only_route = args->output->only_route;
@@ -179,7 +204,7 @@ __attribute__((noinline)) static int send_slowly(parcel_output *output, const pa
     if (measure(item, &chunk_bytes, error) < 0)
         return PARCEL_EINVAL;
     struct send_args args = {output, item, NULL,
-                             has_completion(&item->completion) ? 0 : chunk_bytes};
+                             has_completion(&item->completion) ? 0 : chunk_bytes, timeout_ms != 0};
     return flow_await(output->flow, admit, &args, timeout_ms, error);
 }
 
@@ -201,7 +226,8 @@ int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms
                     "the item has been forwarded %" PRIu64
                     " times, the limit of output \"%s\": do the routes form a loop?",
                     item->hops, output->name);
-    return flow_await(output->flow, admit, &(struct send_args){output, item, item, 0}, timeout_ms,
+    return flow_await(output->flow, admit,
+                      &(struct send_args){output, item, item, 0, timeout_ms != 0}, timeout_ms,
                       error);
 }
 

@@ -60,11 +60,16 @@ struct sender {
     struct set *set;
     uint32_t id;
     bool is_open, is_routed;
+    bool has_refused;           /* an item, for want of room */
     int reset;                  /* the status of its RESET, or 0 */
     uint64_t serial, name_hash; /* its queue's */
     struct list in_flow;
     char queue[NAME_SIZE];
 };
+
+/* From parcel_flow_end on it takes no item, and once its consumers have been told it has no routes.
+ */
+enum output_state { OUTPUT_OPEN, OUTPUT_ENDING, OUTPUT_ENDED };
 
 struct parcel_output {
     bool is_abandoned; /* left by a parcel_flow_output that failed, for the next to take */
@@ -74,6 +79,12 @@ struct parcel_output {
     struct route *only_route;   /* unless more or fewer are bound */
     struct sender *only_sender; /* if that route leads to one queue, and is not paused */
     parcel_output_spec spec;
+    enum output_state state;
+    size_t producers; /* from parcel_flow_set_producers, or 0 */
+    bool wants_room;  /* it has refused an item since its room handler last became due */
+    struct list in_writable;
+    parcel_room_handler *room_handler;
+    void *room_arg;
     char name[NAME_SIZE];
 };
 
@@ -103,6 +114,17 @@ struct request {
     bool leaves_now, is_reported;
     struct delivery deliveries[];
 };
+
+/* This member's key of a kind that each of an output's producers has. */
+static inline struct store_key output_key(const parcel_output *output, const char *kind)
+{
+    return flow_key(output->flow, "%s/%s/%s", kind, output->name, output->flow->member);
+}
+
+static inline uint64_t route_pending(const struct route *route)
+{
+    return route->counters.sent - route->counters.finished - route->counters.failed;
+}
 
 static inline bool sender_has_room(const struct sender *sender)
 {

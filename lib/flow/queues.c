@@ -38,6 +38,7 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     queue->spec = *spec;
     list_init(&queue->waiting);
     list_init(&queue->receivers);
+    list_init(&queue->in_ended);
     if (flow_check_zeroed(spec->reserved, error) < 0 ||
         flow_parse_name("a queue", spec->name, queue->name, error) < 0 ||
         (spec->writers && list_writers(spec->writers, queue->writers, error) < 0))
@@ -46,6 +47,15 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
         return fail(error, PARCEL_EINVAL, "queue \"%s\" needs a depth from 1 to %d", queue->name,
                     MOST_DEPTH);
     return 0;
+}
+
+static void queue_destroy(parcel_queue *queue)
+{
+    list_each (node, &queue->receivers)
+        free(container_of(node, struct receiver, in_queue));
+    list_remove(&queue->in_flow);
+    list_remove(&queue->in_ended);
+    free(queue);
 }
 
 static int publish(parcel_queue *queue, uint64_t deadline, parcel_error *error)
@@ -134,6 +144,7 @@ static int withdraw(parcel_queue *queue, uint64_t deadline, parcel_error *error)
             status == PARCEL_ENOENT)
             status = flow_sync(flow, deadline, error);
     flow_lock(flow);
+    queue->end_handler = NULL;
     stop(queue);
     flow_unlock(flow);
     return status == PARCEL_ESTORE ? 0 : status; /* a store that has gone has no keys to withdraw */
@@ -163,6 +174,24 @@ int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error)
     receivers_reset(queue, "has been retired");
     flow_unlock(flow);
     return status;
+}
+
+static int destroy_when_unused(void *arg, parcel_error *error)
+{
+    parcel_queue *queue = arg;
+    if (queue->callbacks > 0)
+        return fail(error, PARCEL_EAGAIN, "a handler of queue \"%s\" is running", queue->name);
+    queue_destroy(queue);
+    return 0;
+}
+
+int parcel_flow_remove(parcel_queue *queue, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    int status = parcel_flow_retire(queue, timeout_ms, error);
+    return status < 0 ? status
+                      : flow_await(queue->flow, destroy_when_unused, queue,
+                                   flow_time_left(deadline), error);
 }
 
 static parcel_queue *next_to_close(parcel_flow *flow)
@@ -212,12 +241,8 @@ void queues_stop(parcel_flow *flow)
 
 void queues_destroy(parcel_flow *flow)
 {
-    list_each (node, &flow->queues) {
-        parcel_queue *queue = container_of(node, parcel_queue, in_flow);
-        list_each (inner, &queue->receivers)
-            free(container_of(inner, struct receiver, in_queue));
-        free(queue);
-    }
+    list_each (node, &flow->queues)
+        queue_destroy(container_of(node, parcel_queue, in_flow));
 }
 
 /* ---- Items ---- */
@@ -227,6 +252,17 @@ struct popping {
     parcel_item **item;
 };
 
+static int explain_no_item(const parcel_queue *queue, parcel_error *error)
+{
+    if (queue->input == INPUT_ENDLESS)
+        return fail(error, PARCEL_EAGAIN, "queue \"%s\" is empty", queue->name);
+    if (queue->input != INPUT_ENDED)
+        return fail(error, PARCEL_EAGAIN, "queue \"%s\" is empty, and %s", queue->name,
+                    queue->end.text);
+    return queue->end.code == 0 ? PARCEL_END_OF_INPUT
+                                : fail(error, queue->end.code, "%s", queue->end.text);
+}
+
 static int take_first(void *arg, parcel_error *error)
 {
     const struct popping *popping = arg;
@@ -234,7 +270,7 @@ static int take_first(void *arg, parcel_error *error)
     if (queue->is_retired)
         return fail(error, PARCEL_ECLOSED, "queue \"%s\" has been retired", queue->name);
     if (list_empty(&queue->waiting))
-        return fail(error, PARCEL_EAGAIN, "queue \"%s\" is empty", queue->name);
+        return explain_no_item(queue, error);
     *popping->item = &container_of(list_pop(&queue->waiting), struct received, in_queue)->item;
     queue->taken++;
     return 0;

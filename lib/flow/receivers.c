@@ -3,6 +3,7 @@
 
 #include "base/copy.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -99,6 +100,12 @@ static void update_windows(parcel_queue *queue)
 
 /* ---- A receiver's life ---- */
 
+static void review_end_soon(const parcel_queue *queue)
+{
+    if (queue_awaits_end(queue))
+        flow_review_ends_soon(queue->flow);
+}
+
 static void free_if_unused(struct receiver *receiver)
 {
     if (receiver->held > 0 || list_linked(&receiver->in_bucket))
@@ -143,12 +150,20 @@ static bool may_write(const parcel_queue *queue, const char *producer)
 static void open_receiver(parcel_flow *flow, parcel_peer from, const struct control *open)
 {
     char set[NAME_SIZE];
-    struct receiver made = {
-        .queue = queue_with(flow, open->first), .peer = from, .stream = open->stream, .window = 1};
+    struct receiver made = {.queue = queue_with(flow, open->first),
+                            .peer = from,
+                            .stream = open->stream,
+                            .window = 1,
+                            .producer_serial = open->count};
+    snprintf(made.output, sizeof made.output, "%.63s", open->output);
     snprintf(made.producer, sizeof made.producer, "%.63s", open->producer);
     snprintf(set, sizeof set, "%.63s", open->set);
     if (!made.queue || made.queue->is_retired) {
         send_reset(flow, from, open->stream, PARCEL_EAGAIN, "has been retired");
+        return;
+    }
+    if (made.queue->input == INPUT_ENDED) {
+        send_reset(flow, from, open->stream, PARCEL_ECLOSED, "has reached the end of its input");
         return;
     }
     if (!may_write(made.queue, made.producer)) {
@@ -167,6 +182,7 @@ static void open_receiver(parcel_flow *flow, parcel_peer from, const struct cont
     list_append(bucket_for(flow, from, open->stream), &receiver->in_bucket);
     list_append(&receiver->queue->receivers, &receiver->in_queue);
     receiver->queue->receiver_count++;
+    table_put(&flow->lost.serials, receiver->producer, NULL);
     update_windows(receiver->queue);
 }
 
@@ -179,7 +195,19 @@ void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct co
         parcel_queue *queue = receiver->queue;
         shut(receiver);
         update_windows(queue);
+        review_end_soon(queue);
     }
+}
+
+/* A frozen producer stays in the store, and would hold up the end of input for ever. */
+static void note_lost_producer(parcel_flow *flow, const struct receiver *receiver)
+{
+    char serial[24];
+    snprintf(serial, sizeof serial, "%" PRIu64, receiver->producer_serial);
+    flow->lost.count++;
+    if (table_get(&flow->table, "members/", receiver->producer) &&
+        !table_put(&flow->lost.serials, receiver->producer, serial))
+        parcel_abort(flow->port, "a flow ran out of memory");
 }
 
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
@@ -188,10 +216,13 @@ void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
         parcel_queue *queue = container_of(node, parcel_queue, in_flow);
         list_each (inner, &queue->receivers) {
             struct receiver *receiver = container_of(inner, struct receiver, in_queue);
-            if (receiver->peer == peer && list_linked(&receiver->in_bucket))
+            if (receiver->peer == peer && list_linked(&receiver->in_bucket)) {
+                note_lost_producer(flow, receiver);
                 shut(receiver);
+            }
         }
         update_windows(queue);
+        review_end_soon(queue);
     }
 }
 
@@ -246,7 +277,8 @@ static void release(struct received *received)
         parcel_release(received->kept);
     flow_free(received->flow, received, BLOCK_SIZE);
     receiver->held--;
-    receiver->queue->counters.held--;
+    if (--receiver->queue->counters.held == 0 && unlikely(receiver->queue->input == INPUT_DRAINING))
+        flow_review_ends_soon(receiver->queue->flow);
 }
 
 /* The parcel is detached: the depth bounds it, and the channel's credit is for other queues too. */

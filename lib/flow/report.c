@@ -34,8 +34,7 @@ static void visit_counters(parcel_flow *flow, counter_visitor *visitor, void *ar
             visit("route", route->name, "finished", counts->finished, visitor, arg);
             visit("route", route->name, "failed", counts->failed, visitor, arg);
             visit("route", route->name, "redelivered", counts->redelivered, visitor, arg);
-            visit("route", route->name, "pending", counts->sent - counts->finished - counts->failed,
-                  visitor, arg);
+            visit("route", route->name, "pending", route_pending(route), visitor, arg);
         }
 }
 

@@ -8,6 +8,7 @@ struct send_args {
     const parcel_item *item;
     const parcel_item *origin; /* the same, if it is being forwarded */
     size_t copied;             /* bytes of chunks */
+    bool waits;                /* or else a refusal is for the room handler to follow up */
 };
 
 /* Its deliveries are the caller's to fill in. NULL if memory is short. */

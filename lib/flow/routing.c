@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "flow/room.h"
 #include "flow/senders.h"
 #include "flow/shutdown.h"
 
@@ -93,8 +94,7 @@ static bool resolve_route(struct route *route)
     char joins[2 * NAME_SIZE];
     route->sender_count = 0;
     /* One that is unbound is resolved only for as long as its items may need another queue. */
-    if (!route->is_bound &&
-        route->counters.sent == route->counters.finished + route->counters.failed)
+    if (!route->is_bound && route_pending(route) == 0)
         return true;
     route->set = flow_set(flow, route->record.set);
     route->is_paused = table_get(&flow->table, "paused/", route->record.set) != NULL;
@@ -135,7 +135,8 @@ static bool resolve_output(parcel_output *output)
     for (const struct record *record = NULL;
          (record = table_next(table, "routes/", record)) != NULL;) {
         struct route_record bound;
-        if (!parse_route(record->value, &bound) || strcmp(bound.output, output->name) != 0)
+        if (output->state == OUTPUT_ENDED || !parse_route(record->value, &bound) ||
+            strcmp(bound.output, output->name) != 0)
             continue;
         struct route *route = route_named(output, record->key + strlen("routes/"));
         if (!route)
@@ -147,7 +148,8 @@ static bool resolve_output(parcel_output *output)
     list_each (node, &output->routes)
         has_memory &= resolve_route(container_of(node, struct route, in_output));
     const struct route *only = output->only_route;
-    bool is_direct = only && only->policy == 0 && only->sender_count == 1 && !only->is_paused;
+    bool is_direct = only && only->policy == 0 && only->sender_count == 1 && !only->is_paused &&
+                     output->state == OUTPUT_OPEN;
     output->only_sender = is_direct ? only->senders[0] : NULL;
     return has_memory;
 }
@@ -160,6 +162,7 @@ static bool update_outputs(parcel_flow *flow)
         if (!resolve_output(container_of(node, parcel_output, in_flow)))
             return false;
     senders_review(flow);
+    room_note_change(flow);
     return true;
 }
 

@@ -6,6 +6,7 @@
 #include "flow/balancer.h"
 #include "flow/requests.h"
 #include "flow/ring.h"
+#include "flow/room.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -109,11 +110,14 @@ static int post(struct sender *sender, const struct delivery *delivery, parcel_e
 static void open_sender(struct sender *sender)
 {
     parcel_flow *flow = sender->flow;
-    struct control open = {
-        .kind = CONTROL_OPEN, .stream = flow->last_stream + 1, .first = sender->serial};
+    struct control open = {.kind = CONTROL_OPEN,
+                           .stream = flow->last_stream + 1,
+                           .first = sender->serial,
+                           .count = flow->serial};
     parcel_error error;
     memcpy(open.producer, flow->member, NAME_SIZE);
     memcpy(open.set, sender->set->name, NAME_SIZE);
+    memcpy(open.output, sender->route->output->name, NAME_SIZE);
     int status =
         parcel_post(flow->port,
                     &(parcel_message){sender->connection->peer, flow->actions[ACTION_CONTROL],
@@ -178,6 +182,8 @@ void sender_push(struct sender *sender)
         sender->is_routed && !sender->connection->is_lost)
         steal_rerouted(sender);
     post_unsent(sender);
+    if (unlikely(sender->has_refused) && sender_has_room(sender))
+        room_note_sender(sender);
 }
 
 /* ---- A sender's end ---- */
@@ -288,6 +294,8 @@ void senders_review(parcel_flow *flow)
         struct connection *connection = container_of(node, struct connection, in_flow);
         if (connection->is_lost && connection->retry_at != NEVER)
             connection->retry_at = clock_now() + TIME_TO_RECONNECT;
+        if (connection->is_lost)
+            room_note_change(flow);
         connection->peer = connection->is_lost ? PARCEL_NO_PEER : connection->peer;
         connection->is_lost = false;
     }
@@ -376,12 +384,15 @@ void senders_take_control(parcel_flow *flow, parcel_peer from, const struct cont
         take_ack(sender, control);
         return;
     }
-    sender->reset = control->status == PARCEL_EAGAIN || control->status == PARCEL_EREFUSED
+    sender->reset = control->status == PARCEL_EAGAIN || control->status == PARCEL_EREFUSED ||
+                            control->status == PARCEL_ECLOSED
                         ? control->status
                         : PARCEL_EPEER;
-    fail_peer(&why, sender->reset, from, "queue \"%s\" %s", sender->queue, control->text);
+    fail_peer(&why, sender->reset == PARCEL_ECLOSED ? PARCEL_EAGAIN : sender->reset, from,
+              "queue \"%s\" %s", sender->queue, control->text);
     evacuate(sender, &why);
     senders_review(flow);
+    room_note_change(flow);
 }
 
 struct delivery *senders_find_answered(parcel_flow *flow, parcel_peer from,

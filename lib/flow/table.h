@@ -1,16 +1,19 @@
 /* A member's copy of the flow's keys in the store, less their common prefix. Values are words.
  *
- *   members/M    version, job, rank, address or -, serial     ends with its member
- *   names/N      queue, member, depth, serial                 ends with its member
- *                group, policy
- *   joins/G/Q                                                 ends with its member
- *   routes/R     output, target, redeliver or fail, [set]
- *   paused/S     there while the set is paused
- *   epochs/S     how often the set has been cleared
- *   revision     raised to settle; each member then writes it to seen/M
- *   marks/M      raised by a member, to learn when its own copy has caught up
- *   serial       the last one given out
- *   abort        the reason */
+ *   members/M      version, job, rank, address or -, serial     ends with its member
+ *   names/N        queue, member, depth, serial                 ends with its member
+ *                  group, policy
+ *   joins/G/Q                                                   ends with its member
+ *   routes/R       output, target, redeliver or fail, [set]
+ *   outputs/O/M    M's serial, while M may send from O          ends with its member
+ *   producers/O/M  how many producers O has, and open or ended
+ *   ends/O         there once a producer has ended O: empty, or a failure
+ *   paused/S       there while the set is paused
+ *   epochs/S       how often the set has been cleared
+ *   revision       raised to settle; each member then writes it to seen/M
+ *   marks/M        raised by a member, to learn when its own copy has caught up
+ *   serial         the last one given out
+ *   abort          the reason */
 #pragma once
 
 #include "base/util.h"

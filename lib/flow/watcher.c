@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "flow/connector.h"
+#include "flow/eof.h"
 #include "flow/receivers.h"
 #include "flow/routing.h"
 #include "flow/shutdown.h"
@@ -15,8 +16,13 @@ enum { STORE_TIMEOUT_MS = 60000 };
 
 struct batch {
     parcel_flow *flow;
-    bool is_locked, rewires;
+    bool is_locked, rewires, may_end;
 };
+
+static bool starts_with(const char *key, const char *prefix)
+{
+    return strncmp(key, prefix, strlen(prefix)) == 0;
+}
 
 /* The lock is held from a batch's first change to its last, so no item sees half of a snapshot. */
 static void take_change(const char *key, const void *value, size_t size, void *arg)
@@ -30,7 +36,11 @@ static void take_change(const char *key, const void *value, size_t size, void *a
     key += strlen("flow//") + strlen(flow->name);
     if (!table_put(&flow->table, key, value))
         flow_fail(flow, PARCEL_ENOMEM, "the flow ran out of memory");
-    batch->rewires |= strncmp(key, "seen/", 5) != 0 && strncmp(key, "marks/", 6) != 0;
+    if (starts_with(key, "seen/") || starts_with(key, "marks/"))
+        return;
+    batch->may_end = true;
+    batch->rewires |= !starts_with(key, "outputs/") && !starts_with(key, "producers/") &&
+                      !starts_with(key, "ends/");
 }
 
 static void apply_table(parcel_flow *flow)
@@ -49,10 +59,12 @@ static void apply_table(parcel_flow *flow)
 
 static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
 {
-    struct batch batch = {flow, false, false};
+    struct batch batch = {.flow = flow};
     int status = parcel_store_changes(flow->store, take_change, &batch, timeout_ms, error);
     if (batch.rewires)
         apply_table(flow);
+    if (batch.may_end || (batch.is_locked && flow->lost.serials.count > 0))
+        eof_note_change(flow);
     if (batch.is_locked) {
         flow_unlock(flow);
         parcel_push(flow->port);
@@ -76,13 +88,44 @@ static int publish_revision(parcel_flow *flow, uint64_t *told, parcel_error *err
     return status == PARCEL_ETIMEDOUT ? 0 : status;
 }
 
+/* Raises this member's mark, which comes back behind all that the lost producers wrote. */
+static int sync_losses(parcel_flow *flow, parcel_error *error)
+{
+    int64_t mark = 0;
+    flow_lock(flow);
+    uint64_t count = flow->lost.count;
+    bool is_due = flow->expects_ends && count != flow->lost.synced_count;
+    flow_unlock(flow);
+    if (!is_due)
+        return 0;
+    int status = parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 1,
+                                  &mark, STORE_TIMEOUT_MS, error);
+    if (status < 0)
+        return status == PARCEL_ETIMEDOUT ? 0 : status;
+    flow_lock(flow);
+    flow->lost.synced_count = count;
+    flow->lost.mark = (uint64_t)mark;
+    flow_unlock(flow);
+    return 0;
+}
+
+/* Only the store can wake this thread, so it must look for what the port has lost. */
+static int time_to_wait(parcel_flow *flow)
+{
+    uint64_t due = connector_poll(flow);
+    flow_lock(flow);
+    bool polls = flow->expects_ends || !list_empty(&flow->connections);
+    flow_unlock(flow);
+    return milliseconds_until(polls ? min_u64(due, clock_now() + SECOND) : due);
+}
+
 static void *follow_the_store(void *arg)
 {
     parcel_flow *flow = arg;
     parcel_error error;
     uint64_t told = 0;
-    while (publish_revision(flow, &told, &error) == 0 &&
-           take_changes(flow, milliseconds_until(connector_poll(flow)), &error) == 0)
+    while (publish_revision(flow, &told, &error) == 0 && sync_losses(flow, &error) == 0 &&
+           take_changes(flow, time_to_wait(flow), &error) == 0)
         continue;
     flow_lock(flow);
     flow->store_error = error;

@@ -1,5 +1,6 @@
 flow_simulator = executable(
   'flow-simulator',
+  'end_test.c',
   'flow_sim_test.c',
   'frozen_test.c',
   'ports.c',

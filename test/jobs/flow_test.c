@@ -58,18 +58,18 @@ Test(gateway, joins_two_networks_with_back_pressure_and_its_death_is_reported)
  * has no route yet, and so keeps the source from ending. */
 Test(gateway, stops_cleanly_on_sigterm)
 {
-    expect(
-        run(WITH_STORE("") "p=\"$BUILD/examples/pipeline $at\"; "
-                           "f=\"parcel-flow --store $at pipeline\"; export PARCEL_ACCESS_KEY=key; "
-                           "g() { exec parcel-gateway --store $at --flow pipeline "
-                           "--in listen=127.0.0.1:0 --name $1 --group workers $1 >$1; }; "
-                           "g one & first=$!; g two & second=$!; await ready one; await ready two; "
-                           "$p worker real >real & await ready real; "
-                           "parcel-store --store $at delete flow/pipeline/joins/workers/real; "
-                           "$f bind a one real; $p sink 25000 >sink & sink=$!; $p source 25000 & "
-                           "await 'so far' sink; kill $first; wait $first && $f bind b two real && "
-                           "wait $sink && tail -1 sink; wait $second"),
-        1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
+    expect(run(WITH_STORE(
+               "") "p=\"$BUILD/examples/pipeline $at\"; "
+                   "f=\"parcel-flow --store $at pipeline\"; export PARCEL_ACCESS_KEY=key; "
+                   "g() { exec parcel-gateway --store $at --flow pipeline "
+                   "--in listen=127.0.0.1:0 --name $1 --group workers $1 >$1; }; "
+                   "g one & first=$!; g two & second=$!; await ready one; await ready two; "
+                   "$p worker real >real & await ready real; "
+                   "parcel-store --store $at delete flow/pipeline/joins/workers/real; "
+                   "$f bind a one real; $p sink 25000 >sink & sink=$!; $p source 25000 & "
+                   "await 'so far' sink; kill $first; wait $first && $f bind b two real && "
+                   "$f unbind a && wait $sink && tail -1 sink; $f abort over; wait $second"),
+           1, "25000 of 25000 numbers, 0 wrong; 0 repeats, 0 marked");
 }
 
 /* The first queue's item is with a frozen consumer, and the gateway would wait an hour for it. */
@@ -87,6 +87,38 @@ Test(gateway, retires_its_other_queues_while_a_consumer_is_frozen)
                 "until [ -e holding ] || ! kill -0 $holder; do sleep 0.02; done; kill $gateway; "
                 "until $f routes | grep -q 'other is not declared'; do sleep 0.02; done; "
                 "touch retired; wait $gateway && wait $holder && echo passed"),
+        0, "passed");
+}
+
+/* The source dies with numbers unsent, and that must not pass for the end of them. */
+Test(gateway, passes_on_that_a_producer_was_lost)
+{
+    expect(
+        run(WITH_STORE(
+            "") "p=\"$BUILD/examples/pipeline $at\"; f=\"parcel-flow --store $at pipeline\"; "
+                "export PARCEL_ACCESS_KEY=key; "
+                "parcel-gateway --store $at --flow pipeline --in listen=127.0.0.1:0 --group "
+                "workers door >log & gateway=$!; await ready log; "
+                "$p worker real >real 2>&1 & worker=$!; await ready real; "
+                "parcel-store --store $at delete flow/pipeline/joins/workers/real; $f bind a door "
+                "real; "
+                "$p sink 10000000 >sink & sink=$!; $p source 10000000 & await 'so far' sink; kill "
+                "-9 $!; "
+                "wait $worker; wait $sink; status=$?; kill $gateway; wait $gateway; exit $status"),
+        1, "output \"door\" ended with a failure: member \"source\" was lost");
+}
+
+Test(gateway, serves_on_if_it_ignores_the_end)
+{
+    expect(
+        run(WITH_STORE(
+            "") "f=\"parcel-flow --store $at test\"; export TEST_STORE=$at PARCEL_ACCESS_KEY=key; "
+                "$f bind second door far; "
+                "parcel-gateway --store $at --flow test --ignore-end --in listen=127.0.0.1:0 door "
+                ">log & gateway=$!; await ready log; "
+                "PARCEL_KEY= PARCEL_LISTEN=127.0.0.1:0 $BUILD/test/scenarios "
+                "send_through_a_gateway_after_an_end && echo passed; "
+                "kill $gateway; wait $gateway"),
         0, "passed");
 }
 
@@ -137,3 +169,18 @@ Test(frozen_members, healthy_worker_does_the_items_meanwhile)
                "echo passed"),
            0, "passed");
 }
+
+SCENARIO_TEST(end_of_input, input_ends_after_all_its_producers, 3)
+SCENARIO_TEST(end_of_input, end_waits_for_items_and_is_final, 1)
+
+Test(end_of_input, input_fails_when_its_producer_freezes)
+{
+    expect(run("parcel-run -n 2 --keep-going $BUILD/test/scenarios "
+               "input_fails_when_its_producer_freezes"),
+           137, "survived");
+}
+
+SCENARIO_TEST(one_member, room_handler_runs_once_a_refused_output_can_send, 1)
+SCENARIO_TEST(one_member, removed_queue_hands_its_items_back_and_frees_its_name, 1)
+SCENARIO_TEST(one_member, remove_waits_for_a_running_handler, 1)
+SCENARIO_TEST(one_member, member_of_another_version_is_refused, 1)

@@ -495,6 +495,270 @@ SCENARIO(mistakes_get_clear_errors)
     close_flow();
 }
 
+/* ---- End of input, room, and removal ---- */
+
+static atomic_ulong ends, rooms;
+static parcel_error last_end;
+
+static void note_end(const parcel_error *failure, void *arg)
+{
+    (void)arg;
+    last_end = failure ? *failure : (parcel_error){0};
+    ends++;
+}
+
+static parcel_queue *declare_with_end(parcel_queue_spec spec)
+{
+    parcel_queue *queue = declare(spec);
+    OK(parcel_flow_expect_end(queue, note_end, NULL, PATIENCE_MS, &error));
+    return queue;
+}
+
+static void end(parcel_output *output, const char *failure)
+{
+    OK(parcel_flow_end(output, failure, PATIENCE_MS, &error));
+}
+
+static int pop_nothing(parcel_queue *queue, int timeout_ms)
+{
+    parcel_item *item = NULL;
+    int status = parcel_flow_pop(queue, &item, timeout_ms, &error);
+    CHECK(!item);
+    return status;
+}
+
+/* Lets this member's queues look at all that the others have done so far. */
+static void catch_up(void)
+{
+    barrier();
+    OK(parcel_flow_settle(flow, PATIENCE_MS, &error));
+    drain();
+}
+
+/* Rank 1 has ended before rank 2 has its output. Rank 0 has a queue on each of two routes. */
+SCENARIO(input_ends_after_all_its_producers)
+{
+    open_flow();
+    parcel_queue *popped = NULL;
+    if (rank == 0) {
+        bind_route("a", "out", "popped", NULL);
+        bind_route("b", "out", "handled", NULL);
+        popped = declare_with_end((parcel_queue_spec){"popped", .depth = 4});
+        declare_with_end(
+            (parcel_queue_spec){"handled", 4, .handler = count_item, .arg = &consumed});
+    }
+    for (parcel_peer producer = 1; producer <= 2; producer++) {
+        catch_up();
+        if (rank == producer) {
+            parcel_output *output = output_named("out", NULL);
+            OK(parcel_flow_set_producers(output, 2, PATIENCE_MS, &error));
+            send_keys(output, 0, 50);
+            end(output, NULL);
+            FAILS(parcel_flow_send(output, &(parcel_item){.body = ""}, 0, &error), PARCEL_ESTATE,
+                  "has been ended");
+        } else if (rank == 0) {
+            CHECK(producer == 2 || ends == 0);
+            for (int i = 0; i < 50; i++)
+                parcel_flow_finish(pop(popped), NULL);
+        }
+        catch_up();
+        if (rank == 0 && producer == 1)
+            FAILS(pop_nothing(popped, 0), PARCEL_EAGAIN, "only 1 of the 2 producers");
+        barrier();
+    }
+    if (rank == 0) {
+        CHECK(pop_nothing(popped, PATIENCE_MS) == PARCEL_END_OF_INPUT &&
+              pop_nothing(popped, 0) == PARCEL_END_OF_INPUT);
+        await_count(&ends, 2);
+        CHECK(consumed == 100 && last_end.code == 0);
+    }
+    close_flow();
+    CHECK_EQUAL(ends, rank == 0 ? 2 : 0);
+}
+
+SCENARIO(end_waits_for_items_and_is_final)
+{
+    open_flow();
+    parcel_output *output = output_named("out", NULL);
+    parcel_queue *queue = declare_with_end((parcel_queue_spec){"q", .depth = 4});
+    parcel_queue *endless = declare((parcel_queue_spec){"endless", .depth = 4});
+    FAILS(parcel_flow_expect_end(queue, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTATE, "already");
+    FAILS(parcel_flow_set_producers(output, 0, PATIENCE_MS, &error), PARCEL_EINVAL, "0 producers");
+    FAILS(pop_nothing(queue, BRIEF_MS), PARCEL_ETIMEDOUT, "no route leads to it");
+    bind_route("r", "out", "q", NULL);
+    send_keys(output, 0, 1);
+    parcel_item *item = pop(queue);
+    FAILS(parcel_flow_end(output, "no luck", BRIEF_MS, &error), PARCEL_ETIMEDOUT,
+          "1 items on route \"r\"");
+    FAILS(parcel_flow_send(output, &(parcel_item){.body = ""}, 0, &error), PARCEL_ESTATE,
+          "has been ended");
+    FAILS(pop_nothing(queue, BRIEF_MS), PARCEL_ETIMEDOUT, "\"rank0\" has not ended output \"out\"");
+    parcel_flow_finish(item, NULL);
+    end(output, "no luck");
+    FAILS(pop_nothing(queue, PATIENCE_MS), PARCEL_EREMOTE, "no luck (from \"rank0\")");
+    CHECK(ends == 1 && last_end.code == PARCEL_EREMOTE);
+    FAILS(parcel_flow_set_producers(output, 1, PATIENCE_MS, &error), PARCEL_ESTATE,
+          "has been ended");
+
+    parcel_output *late = output_named("late", NULL);
+    bind_route("late", "late", "q", NULL);
+    bind_route("other", "out", "endless", NULL);
+    catch_up();
+    FAILS(send_key(late, 0, 0), PARCEL_ENOENT, "has reached the end of its input");
+    FAILS(pop_nothing(endless, 0), PARCEL_EAGAIN, "is empty");
+
+    OK(parcel_flow_expect_end(endless, note_end, NULL, PATIENCE_MS, &error));
+    await_count(&ends, 2);
+    declare_with_end((parcel_queue_spec){"aborted", .depth = 1});
+    OK(parcel_flow_abort(flow, "enough", &error));
+    await_count(&ends, 3);
+    CHECK(last_end.code == PARCEL_EABORTED);
+    FAILS(parcel_flow_close(flow, PATIENCE_MS, &error), PARCEL_EABORTED, "enough");
+}
+
+/* A frozen producer stays in the store, so only its consumer's port can tell that it is lost. */
+SCENARIO(input_fails_when_its_producer_freezes)
+{
+    open_flow();
+    publish_pid();
+    parcel_queue *queue = rank == 0 ? declare_with_end((parcel_queue_spec){"q", .depth = 4}) : NULL;
+    if (rank == 1) {
+        parcel_output *output = output_named("out", NULL);
+        bind_route("r", "out", "q", NULL);
+        OK(parcel_flow_set_producers(output, 1, PATIENCE_MS, &error));
+        send_keys(output, 0, 2);
+    }
+    catch_up();
+    let_others_go_first(1);
+    if (rank == 1)
+        raise(SIGSTOP);
+    parcel_item *held = pop(queue);
+    parcel_flow_finish(pop(queue), NULL);
+    await_count(&peers_lost, 1);
+    while (pop_nothing(queue, BRIEF_MS) == PARCEL_ETIMEDOUT && strstr(error.text, "has not ended"))
+        continue;
+    FAILS(pop_nothing(queue, 0), PARCEL_EAGAIN, "once its items have been finished");
+    parcel_flow_finish(held, NULL);
+    FAILS(pop_nothing(queue, PATIENCE_MS), PARCEL_EPEER, "\"rank1\" was lost");
+    kill(pid_of_rank(1), SIGKILL);
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);
+    port = NULL;
+    printf("survived\n");
+}
+
+static void note_room(parcel_output *output, void *wanted)
+{
+    CHECK(output == wanted);
+    rooms++;
+}
+
+SCENARIO(room_handler_runs_once_a_refused_output_can_send)
+{
+    open_flow();
+    parcel_queue *queue = declare((parcel_queue_spec){"q", .depth = 1});
+    parcel_output *output = output_named("out", NULL);
+    parcel_flow_on_room(output, note_room, output);
+    FAILS(send_key(output, 0, 0), PARCEL_ENOENT, "not bound");
+    bind_route("r", "out", "q", "set");
+    await_count(&rooms, 1);
+    OK(send_key(output, 0, 0));
+
+    FAILS(send_key(output, 1, 0), PARCEL_EAGAIN, "is full");
+    FAILS(send_key(output, 1, 0), PARCEL_EAGAIN, "is full");
+    drain();
+    CHECK_EQUAL(rooms, 1);
+    parcel_flow_finish(pop(queue), NULL);
+    drain();
+    CHECK_EQUAL(rooms, 2);
+    OK(send_key(output, 1, 0));
+
+    OK(parcel_flow_pause(flow, "set", PATIENCE_MS, &error));
+    FAILS(send_key(output, 2, 0), PARCEL_EAGAIN, "is paused");
+    parcel_flow_finish(pop(queue), NULL);
+    drain();
+    CHECK_EQUAL(rooms, 2);
+    OK(parcel_flow_resume(flow, "set", PATIENCE_MS, &error));
+    await_count(&rooms, 3);
+    OK(send_key(output, 2, 0));
+
+    FAILS(send_key(output, 3, 0), PARCEL_EAGAIN, "is full");
+    OK(parcel_flow_abort(flow, "enough", &error));
+    await_count(&rooms, 4);
+    FAILS(parcel_flow_close(flow, PATIENCE_MS, &error), PARCEL_EABORTED, "enough");
+    CHECK_EQUAL(rooms, 4);
+}
+
+SCENARIO(removed_queue_hands_its_items_back_and_frees_its_name)
+{
+    uint64_t value = 0;
+    open_flow();
+    parcel_queue *queue = declare_with_end((parcel_queue_spec){"q", .depth = 4});
+    OK(parcel_flow_group(flow, "group", PARCEL_LEAST_LOADED, PATIENCE_MS, &error));
+    OK(parcel_flow_join(queue, "group", PATIENCE_MS, &error));
+    bind_route("r", "out", "group", NULL);
+    parcel_output *output = output_named("out", NULL);
+    send_keys(output, 0, 4);
+    OK(parcel_flow_join(
+        declare((parcel_queue_spec){"heir", 1, .handler = count_item, .arg = &consumed}), "group",
+        PATIENCE_MS, &error));
+    OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    flush();
+    CHECK(consumed == 4 && failed == 0);
+    FAILS(parcel_flow_counter(flow, "queue/q/held", &value), PARCEL_EINVAL, NULL);
+
+    queue = declare((parcel_queue_spec){"q", .depth = 1});
+    bind_route("r", "out", "q", NULL);
+    send_keys(output, 0, 1);
+    parcel_item *item = pop(queue);
+    FAILS(parcel_flow_remove(queue, BRIEF_MS, &error), PARCEL_ETIMEDOUT, "1 items taken");
+    parcel_flow_finish(item, NULL);
+    OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    close_flow();
+    CHECK_EQUAL(ends, 0);
+}
+
+static void finish_and_linger(parcel_item *item, void *arg)
+{
+    (void)arg;
+    parcel_flow_finish(item, NULL);
+    is_computing = true;
+    await_outside("refused");
+}
+
+SCENARIO(remove_waits_for_a_running_handler)
+{
+    setenv("PARCEL_POLLERS", "1", 1);
+    open_flow();
+    parcel_queue *queue = declare((parcel_queue_spec){"slow", 1, .handler = finish_and_linger});
+    bind_route("r", "out", "slow", NULL);
+    parcel_output *output = output_named("out", NULL);
+    drain();
+    OK(send_key(output, 0, 0));
+    while (!is_computing)
+        sched_yield();
+    while (parcel_flow_remove(queue, BRIEF_MS, &error) == PARCEL_ETIMEDOUT &&
+           !strstr(error.text, "handler"))
+        continue;
+    CHECK(strstr(error.text, "a handler of queue \"slow\" is running"));
+    signal_outside("refused");
+    OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    close_flow();
+}
+
+SCENARIO(member_of_another_version_is_refused)
+{
+    static const char member[] = "1 job 0 127.0.0.1:1 1000";
+    static const char queue[] = "queue old 1 1001";
+    open_flow();
+    OK(parcel_store_set(store, "flow/test/members/old", member, strlen(member), PATIENCE_MS,
+                        &error));
+    OK(parcel_store_set(store, "flow/test/names/q", queue, strlen(queue), PATIENCE_MS, &error));
+    bind_route("r", "out", "q", NULL);
+    FAILS(send_key(output_named("out", NULL), 0, 0), PARCEL_EREFUSED,
+          "member \"old\" cannot be reached: it speaks flow version 1, and not version 2");
+    close_flow();
+}
+
 /* ---- Through a gateway. Each is a job of one, and the test binds the routes. ---- */
 
 enum { THROUGH_GATEWAY = 300 };
@@ -556,6 +820,22 @@ SCENARIO(hold_an_item_from_a_gateway)
     parcel_flow_finish(item, NULL);
     flush();
     CHECK_EQUAL(failed, 0);
+    close_flow();
+    parcel_store_close(store, 0, NULL);
+}
+
+SCENARIO(send_through_a_gateway_after_an_end)
+{
+    open_flow_alone("both");
+    declare_with_end((parcel_queue_spec){"far", 1, .handler = count_item, .arg = &consumed});
+    for (char name[] = "out0"; name[3] < '5'; name[3]++) {
+        parcel_output *output = output_named(name, NULL);
+        bind_route("first", name, "door", NULL);
+        send_keys(output, 0, 1);
+        end(output, NULL);
+        OK(parcel_flow_settle(flow, PATIENCE_MS, &error));
+    }
+    CHECK(consumed == 5 && failed == 0 && ends == 0);
     close_flow();
     parcel_store_close(store, 0, NULL);
 }

@@ -115,8 +115,9 @@ static int be_the_sink(uint64_t count)
             fflush(stdout);
     }
     printf("%" PRIu64 " of %" PRIu64 " numbers, %" PRIu64 " wrong; %" PRIu64 " repeats, %" PRIu64
-           " marked as redelivered; %.0f a second\n",
-           distinct, count, wrong, received - distinct, marked, (double)received / (last - first));
+           " marked as redelivered; %" PRIu64 " a second\n",
+           distinct, count, wrong, received - distinct, marked,
+           last > first ? (uint64_t)((double)received / (last - first)) : 0);
     free(tallies);
     check(status);
     return distinct != count || wrong != 0;

@@ -248,7 +248,8 @@ int parcel_flow_resume(parcel_flow *flow, const char *set, int timeout_ms, parce
 /* ---- Counters and reports ---- */
 
 /* Reads one of this member's counters: "queue/NAME/" and then received, finished, cleared or held;
- * or "route/NAME/" and then sent, finished, failed, redelivered or pending. Fails with EINVAL. */
+ * or "route/NAME/" and then sent, finished, failed, redelivered or pending. Those of an unbound
+ * route last until 64 more have been unbound from its output. Fails with EINVAL. */
 int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value);
 
 /* Prints a topic for people: "routes", with their groups and queues, or this member's "counters".

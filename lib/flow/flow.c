@@ -77,22 +77,21 @@ static void on_scheduled(parcel *p, void *arg)
     flow_unlock(flow);
 }
 
-static void free_nodes(struct list *list)
+/* What a closed flow can do without. */
+static void free_caches(parcel_flow *flow)
 {
-    list_each (node, list)
-        free(node); /* it is first in its block */
+    table_destroy(&flow->table);
+    table_destroy(&flow->lost.serials);
+    flow_empty_free_list(flow);
 }
 
 static void destroy(parcel_flow *flow)
 {
     routing_destroy(flow);
     queues_destroy(flow);
-    free_nodes(&flow->sets);
-    free_nodes(&flow->backlog);
-    table_destroy(&flow->table);
-    table_destroy(&flow->lost.serials);
-    while (flow->free_blocks)
-        free(flow_alloc(flow, BLOCK_SIZE));
+    list_each (node, &flow->backlog)
+        free(node); /* it is first in its block */
+    free_caches(flow);
     free(flow);
 }
 
@@ -109,6 +108,10 @@ static void shut(parcel_flow *flow)
     }
     flow_unlock(flow);
     watcher_stop(flow);
+    flow_lock(flow);
+    free_caches(flow);
+    senders_collect(flow);
+    flow_unlock(flow);
     parcel_store_close(flow->store, 0, NULL);
     flow->store = NULL;
 }

@@ -30,18 +30,37 @@ void flow_free(parcel_flow *flow, void *block, size_t size)
     flow->free_blocks = block;
 }
 
-struct set *flow_set(parcel_flow *flow, const char *name)
+void flow_empty_free_list(parcel_flow *flow)
 {
-    list_each (node, &flow->sets)
-        if (strcmp(container_of(node, struct set, in_flow)->name, name) == 0)
-            return container_of(node, struct set, in_flow);
+    while (flow->free_blocks)
+        free(flow_alloc(flow, BLOCK_SIZE));
+}
+
+struct set *set_acquire(parcel_flow *flow, const char *name)
+{
+    list_each (node, &flow->sets) {
+        struct set *set = container_of(node, struct set, in_flow);
+        if (strcmp(set->name, name) == 0) {
+            set->references++;
+            return set;
+        }
+    }
     struct set *set = calloc(1, sizeof *set);
     if (set) {
         snprintf(set->name, sizeof set->name, "%s", name);
+        set->references = 1;
         set->epoch = (uint16_t)table_number(&flow->table, "epochs/", name);
         list_append(&flow->sets, &set->in_flow);
     }
     return set;
+}
+
+void set_release(struct set *set)
+{
+    if (set && --set->references == 0) {
+        list_remove(&set->in_flow);
+        free(set);
+    }
 }
 
 /* ---- Posting ---- */

@@ -62,9 +62,10 @@ struct parcel_flow {
     char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
 };
 
-/* A set of routes. It lasts as long as the flow. */
+/* A set of routes. It lasts while a route, a sender or a receiver refers to it. */
 struct set {
     struct list in_flow;
+    size_t references;
     _Atomic uint16_t epoch; /* readable with no lock */
     char name[NAME_SIZE];
 };
@@ -95,7 +96,10 @@ static inline void flow_leave_callback(parcel_flow *flow)
 /* A block of BLOCK_SIZE comes from a free list. These are NULL if memory is short. */
 void *flow_alloc(parcel_flow *flow, size_t size);
 void flow_free(parcel_flow *flow, void *block, size_t size);
-struct set *flow_set(parcel_flow *flow, const char *name);
+struct set *set_acquire(parcel_flow *flow, const char *name);
+/* NULL is ignored. */
+void set_release(struct set *set);
+void flow_empty_free_list(parcel_flow *flow);
 
 static inline bool has_completion(const parcel_completion *completion)
 {

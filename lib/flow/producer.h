@@ -25,7 +25,7 @@ struct route_counters {
     uint64_t sent, finished, failed, redelivered;
 };
 
-/* It lasts as long as its output, and keeps its last target while it is unbound. */
+/* Once unbound, it keeps its last target for its unfinished items, and its counters for a while. */
 struct route {
     struct list in_output;
     bool is_bound, is_paused;
@@ -39,6 +39,7 @@ struct route {
     parcel_output *output;
     struct route_counters counters;
     struct route_record record;
+    uint64_t last_bound; /* its output's `updates` at that time */
     char name[NAME_SIZE];
 };
 
@@ -76,6 +77,7 @@ struct parcel_output {
     struct list in_flow, routes;
     parcel_flow *flow;
     size_t bound_count;
+    uint64_t updates;           /* of its routes */
     struct route *only_route;   /* unless more or fewer are bound */
     struct sender *only_sender; /* if that route leads to one queue, and is not paused */
     parcel_output_spec spec;
@@ -124,6 +126,11 @@ static inline struct store_key output_key(const parcel_output *output, const cha
 static inline uint64_t route_pending(const struct route *route)
 {
     return route->counters.sent - route->counters.finished - route->counters.failed;
+}
+
+static inline bool route_is_unused(const struct route *route)
+{
+    return !route->is_bound && route_pending(route) == 0;
 }
 
 static inline bool sender_has_room(const struct sender *sender)

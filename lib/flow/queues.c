@@ -52,7 +52,7 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
 static void queue_destroy(parcel_queue *queue)
 {
     list_each (node, &queue->receivers)
-        free(container_of(node, struct receiver, in_queue));
+        receiver_destroy(container_of(node, struct receiver, in_queue));
     list_remove(&queue->in_flow);
     list_remove(&queue->in_ended);
     free(queue);
@@ -106,6 +106,8 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     flow_lock(flow);
     stop(made);
     receivers_reset(made, "could not be declared");
+    if (made->taken == 0 && made->callbacks == 0)
+        queue_destroy(made);
     flow_unlock(flow);
     *queue = NULL;
     return status;

@@ -106,13 +106,18 @@ static void review_end_soon(const parcel_queue *queue)
         flow_review_ends_soon(queue->flow);
 }
 
-static void free_if_unused(struct receiver *receiver)
+void receiver_destroy(struct receiver *receiver)
 {
-    if (receiver->held > 0 || list_linked(&receiver->in_bucket))
-        return;
     list_remove(&receiver->in_queue);
     list_remove(&receiver->in_unacked);
+    set_release(receiver->set);
     free(receiver);
+}
+
+static void free_if_unused(struct receiver *receiver)
+{
+    if (receiver->held == 0 && !list_linked(&receiver->in_bucket))
+        receiver_destroy(receiver);
 }
 
 /* Its items stay in the queue. */
@@ -172,8 +177,9 @@ static void open_receiver(parcel_flow *flow, parcel_peer from, const struct cont
         return;
     }
     struct receiver *receiver =
-        (made.set = flow_set(flow, set)) != NULL ? malloc(sizeof made) : NULL;
+        (made.set = set_acquire(flow, set)) != NULL ? malloc(sizeof made) : NULL;
     if (!receiver) {
+        set_release(made.set);
         send_reset(flow, from, open->stream, PARCEL_EAGAIN, "is out of memory");
         return;
     }

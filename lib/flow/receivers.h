@@ -9,6 +9,7 @@ bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer);
 struct received *receivers_take_item(parcel_flow *flow, parcel *p);
 void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer);
+void receiver_destroy(struct receiver *receiver);
 void receivers_flush_acks(parcel_flow *flow);
 /* Drops the waiting items that have been cleared, or all of a retired queue's. */
 void receivers_drop_waiting(parcel_queue *queue);

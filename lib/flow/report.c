@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 typedef void counter_visitor(const char *name, uint64_t value, void *arg);
 
@@ -110,12 +109,21 @@ static void print_routes(const struct table *table, FILE *out)
     }
 }
 
+/* Ignores case by ASCII's rules, and not by the locale's. `topic` is in lower case. */
+static bool is_topic(const char *given, const char *topic)
+{
+    for (; *topic; given++, topic++)
+        if (*given != *topic && *given != *topic - 'a' + 'A')
+            return false;
+    return *given == '\0';
+}
+
 int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
 {
     char *text = NULL;
     size_t size = 0;
-    bool is_routes = topic && strcasecmp(topic, "routes") == 0;
-    if (!out || !topic || (!is_routes && strcasecmp(topic, "counters") != 0))
+    bool is_routes = topic && is_topic(topic, "routes");
+    if (!out || !topic || (!is_routes && !is_topic(topic, "counters")))
         return PARCEL_EINVAL;
     FILE *memory = open_memstream(&text, &size); /* a slow `out` must not hold the lock */
     if (!memory)

@@ -11,6 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* An output keeps the counters of this many routes that have been unbound. */
+enum { MOST_UNBOUND_ROUTES = 64 };
+
 static struct connection *connection_for(parcel_flow *flow, const char *name,
                                          const struct member_record *record)
 {
@@ -63,6 +66,7 @@ static struct sender *sender_for(struct route *route, struct connection *connect
     list_init(&sender->sent);
     list_append(&flow->senders, &sender->in_flow);
     connection->users++;
+    sender->set->references++;
     return sender;
 }
 
@@ -94,9 +98,11 @@ static bool resolve_route(struct route *route)
     char joins[2 * NAME_SIZE];
     route->sender_count = 0;
     /* One that is unbound is resolved only for as long as its items may need another queue. */
-    if (!route->is_bound && route_pending(route) == 0)
+    if (route_is_unused(route))
         return true;
-    route->set = flow_set(flow, route->record.set);
+    struct set *old_set = route->set;
+    route->set = set_acquire(flow, route->record.set);
+    set_release(old_set);
     route->is_paused = table_get(&flow->table, "paused/", route->record.set) != NULL;
     route->policy = parse_group(table_get(&flow->table, "names/", route->record.target));
     if (!route->set || route->policy == 0)
@@ -128,6 +134,7 @@ static bool resolve_output(parcel_output *output)
 {
     const struct table *table = &output->flow->table;
     bool has_memory = true;
+    output->updates++;
     output->bound_count = 0;
     output->only_route = NULL;
     list_each (node, &output->routes)
@@ -143,6 +150,7 @@ static bool resolve_output(parcel_output *output)
             return false;
         route->record = bound;
         route->is_bound = true;
+        route->last_bound = output->updates;
         output->only_route = output->bound_count++ == 0 ? route : NULL;
     }
     list_each (node, &output->routes)
@@ -154,6 +162,34 @@ static bool resolve_output(parcel_output *output)
     return has_memory;
 }
 
+static void route_destroy(struct route *route)
+{
+    list_remove(&route->in_output);
+    set_release(route->set);
+    free(route->senders);
+    free(route->candidates);
+    free(route);
+}
+
+/* The senders of unused routes must have been collected. */
+static void forget_old_routes(parcel_output *output)
+{
+    size_t unused = 0;
+    list_each (node, &output->routes)
+        unused += route_is_unused(container_of(node, struct route, in_output));
+    for (; unused > MOST_UNBOUND_ROUTES; unused--) {
+        struct route *oldest = NULL;
+        list_each (node, &output->routes) {
+            // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
+            struct route *route = container_of(node, struct route, in_output);
+            if (route_is_unused(route) && (!oldest || route->last_bound < oldest->last_bound))
+                oldest = route;
+        }
+        if (oldest)
+            route_destroy(oldest);
+    }
+}
+
 static bool update_outputs(parcel_flow *flow)
 {
     list_each (node, &flow->senders)
@@ -162,6 +198,8 @@ static bool update_outputs(parcel_flow *flow)
         if (!resolve_output(container_of(node, parcel_output, in_flow)))
             return false;
     senders_review(flow);
+    list_each (node, &flow->outputs)
+        forget_old_routes(container_of(node, parcel_output, in_flow));
     room_note_change(flow);
     return true;
 }
@@ -180,12 +218,8 @@ void routing_destroy(parcel_flow *flow)
         free(container_of(node, struct connection, in_flow));
     list_each (node, &flow->outputs) {
         parcel_output *output = container_of(node, parcel_output, in_flow);
-        list_each (inner, &output->routes) {
-            struct route *route = container_of(inner, struct route, in_output);
-            free(route->senders);
-            free(route->candidates);
-            free(route);
-        }
+        list_each (inner, &output->routes)
+            route_destroy(container_of(inner, struct route, in_output));
         free(output);
     }
 }

@@ -191,6 +191,7 @@ void sender_push(struct sender *sender)
 void sender_destroy(struct sender *sender)
 {
     sender->connection->users--;
+    set_release(sender->set);
     list_remove(&sender->in_flow);
     free(sender->ring.entries);
     free(sender);
@@ -200,7 +201,9 @@ void senders_collect(parcel_flow *flow)
 {
     list_each (node, &flow->senders) {
         struct sender *sender = container_of(node, struct sender, in_flow);
-        if (sender->is_routed || sender->load > 0)
+        if (route_is_unused(sender->route))
+            sender->route->sender_count = 0;
+        else if (sender->is_routed || sender->load > 0)
             continue;
         if (sender->is_open)
             flow_send_control(flow, sender->connection->peer,
@@ -370,7 +373,7 @@ static void take_ack(struct sender *sender, const struct control *control)
     }
     sender->window = max_u64(control->window, 1);
     sender_push(sender);
-    if (!sender->is_routed)
+    if (!sender->is_routed || route_is_unused(sender->route))
         senders_collect(sender->flow);
 }
 

@@ -3,6 +3,7 @@
 
 #include "pattern.h"
 
+#include <malloc.h>
 #include <parcel/flow.h>
 #include <sched.h>
 #include <signal.h>
@@ -742,6 +743,82 @@ SCENARIO(remove_waits_for_a_running_handler)
     CHECK(strstr(error.text, "a handler of queue \"slow\" is running"));
     signal_outside("refused");
     OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    close_flow();
+}
+
+static bool report_has(const char *topic, const char *words)
+{
+    char *text = NULL;
+    size_t size = 0;
+    FILE *out = open_memstream(&text, &size);
+    CHECK(out);
+    OK(parcel_flow_report(flow, topic, out));
+    fclose(out);
+    bool has = strstr(text, words) != NULL;
+    free(text);
+    return has;
+}
+
+SCENARIO(report_topics_ignore_case)
+{
+    open_flow();
+    declare((parcel_queue_spec){"q", .depth = 1});
+    CHECK(report_has("ROUTES", "no routes") && report_has("Counters", "queue/q/held 0"));
+    FAILS(parcel_flow_report(flow, "route", stdout), PARCEL_EINVAL, NULL);
+    FAILS(parcel_flow_report(flow, "routesx", stdout), PARCEL_EINVAL, NULL);
+    close_flow();
+}
+
+/* Makes and removes a queue, a route and a set, all with names that were never used before. */
+static void serve_one_client(parcel_output *output, unsigned number)
+{
+    char name[16];
+    parcel_queue *twin = NULL;
+    snprintf(name, sizeof name, "n%u", number);
+    parcel_queue_spec spec = {name, .depth = 1};
+    parcel_queue *queue = declare(spec);
+    FAILS(parcel_flow_declare(flow, &spec, &twin, PATIENCE_MS, &error), PARCEL_EEXIST, "already");
+    bind_route(name, "out", name, name);
+    send_keys(output, 0, 1);
+    parcel_flow_finish(pop(queue), NULL);
+    flush();
+    OK(parcel_flow_unbind(flow, name, PATIENCE_MS, &error));
+    OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+}
+
+SCENARIO(removed_queues_and_routes_leave_nothing_behind)
+{
+    enum { CLIENTS = 500, LEAST_LEAK = 64 };
+    uint64_t value = 0;
+    open_flow();
+    parcel_output *output = output_named("out", NULL);
+    for (unsigned number = 0; number < CLIENTS; number++)
+        serve_one_client(output, number);
+    size_t before = mallinfo2().uordblks;
+    for (unsigned number = CLIENTS; number < 2 * CLIENTS; number++)
+        serve_one_client(output, number);
+    CHECK_AT_MOST(mallinfo2().uordblks, before + CLIENTS * LEAST_LEAK);
+    CHECK_EQUAL(flow_counter("route/n936/finished"), 1);
+    FAILS(parcel_flow_counter(flow, "route/n935/finished", &value), PARCEL_EINVAL, NULL);
+    close_flow();
+}
+
+/* The stream of an unbound route would otherwise keep its share of the depth. */
+SCENARIO(unbound_route_closes_after_its_last_item)
+{
+    open_flow();
+    parcel_queue *queue = declare((parcel_queue_spec){"q", .depth = 8});
+    parcel_output *staying = output_named("staying", NULL);
+    bind_route("staying", "staying", "q", NULL);
+    bind_route("going", "going", "q", NULL);
+    send_keys(output_named("going", NULL), 0, 1);
+    OK(parcel_flow_unbind(flow, "going", PATIENCE_MS, &error));
+    parcel_flow_finish(pop(queue), NULL);
+    drain();
+    for (uint64_t key = 0; key < 8; key++)
+        OK(send_key(staying, key, 0));
+    for (int i = 0; i < 8; i++)
+        parcel_flow_finish(pop(queue), NULL);
     close_flow();
 }
 

@@ -45,17 +45,15 @@ static int has_none_pending(void *arg, parcel_error *error)
     return 0;
 }
 
-/* The claim goes last: a consumer that sees it gone must see why. */
+/* An empty `failure` is none. The claim goes last: a consumer that sees it gone must see why. */
 static int publish_end(const parcel_output *output, const char *failure, uint64_t deadline,
                        parcel_error *error)
 {
     parcel_flow *flow = output->flow;
     struct store_key key = flow_key(flow, "ends/%s", output->name);
-    char text[TEXT_SIZE];
     int status = 0;
-    if (failure) {
-        snprintf(text, sizeof text, "%.300s (from \"%s\")", failure, flow->member);
-        status = parcel_store_set(flow->store, key.text, text, strlen(text),
+    if (failure[0]) {
+        status = parcel_store_set(flow->store, key.text, failure, strlen(failure),
                                   milliseconds_until(deadline), error);
     } else { /* another producer's failure stays */
         status = parcel_store_compare_set(flow->store, key.text, NULL, 0, "", 0,
@@ -84,13 +82,16 @@ int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, 
 {
     parcel_flow *flow = output->flow;
     uint64_t deadline = deadline_after(timeout_ms);
+    char text[TEXT_SIZE] = ""; /* a copy, since `failure` may be in `error` */
+    if (failure)
+        snprintf(text, sizeof text, "%.300s (from \"%s\")", failure, flow->member);
     int status = flow_check_may_block(flow, error);
     if (status < 0)
         return status;
     advance(output, OUTPUT_ENDING);
     if ((status = flow_await(flow, has_none_pending, output, flow_time_left(deadline), error)) <
             0 ||
-        (status = publish_end(output, failure, deadline, error)) < 0)
+        (status = publish_end(output, text, deadline, error)) < 0)
         return status;
     advance(output, OUTPUT_ENDED);
     parcel_push(flow->port);

@@ -17,6 +17,7 @@ static const char usage[] =
     "\n"
     "Declares each QUEUE, and forwards its items along the routes of its OUTPUT, which by default\n"
     "has the same name. An item stays unfinished until its last consumer has finished it.\n"
+    "At the end of a queue's input, it ends the output.\n"
     "It prints \"ready\", and runs until SIGTERM or SIGINT, or until the flow is aborted.\n"
     "Both ports use the store's key as their access_key, unless PARCEL_ACCESS_KEY is set.\n"
     "\n"
@@ -27,6 +28,7 @@ static const char usage[] =
     "  --group GROUP     a group for its queues to join\n"
     "  --depth N         of each queue; default: 64\n"
     "  --max-hops N      fail an item that has been forwarded this often; default: 16\n"
+    "  --ignore-end      keep the queues open at the end of their input, and do not pass it on\n"
     "  --store ADDRESS   default: PARCEL_STORE\n"
     "  --key-file FILE   holds the store's key; default: the key in PARCEL_KEY\n"
     "  --timeout T       for starting, and for stopping; default: 30 s\n";
@@ -38,15 +40,17 @@ static struct {
     const char *flow, *name, *group, *store, *key_file, *options[SIDES];
     uint64_t depth, max_hops;
     int timeout_ms;
+    bool ignores_end;
     parcel_port *ports[SIDES];
     parcel_flow *flows[SIDES];
     _Atomic uint64_t give_up_at; /* on items that cannot go on; 0 until it is stopping */
 } gateway = {.name = "gateway", .options = {NULL, ""}, .depth = 64, .timeout_ms = 30000};
 
-struct crossing {
+struct relay {
     parcel_queue *queue;
     parcel_output *output;
-    pthread_t thread;
+    pthread_t thread, retirer;
+    parcel_error failure; /* of retiring; its code is 0 if there was none */
 };
 
 static void check(int status, const parcel_error *error)
@@ -90,46 +94,77 @@ static void open_side(int side, parcel_store *store, const char *key)
 }
 
 /* It waits for room and for the wiring as long as the gateway runs, which is the back-pressure. */
-static void forward(const struct crossing *crossing, parcel_item *item)
+static void forward(const struct relay *relay, parcel_item *item)
 {
     parcel_error error;
     int status;
     do
-        status = parcel_flow_forward(crossing->output, item, SLICE_MS, &error);
+        status = parcel_flow_forward(relay->output, item, SLICE_MS, &error);
     while ((status == PARCEL_ETIMEDOUT || status == PARCEL_ENOENT) &&
            (gateway.give_up_at == 0 || clock_now() < gateway.give_up_at));
     if (status < 0)
         parcel_flow_finish(item, error.text);
 }
 
-static void *carry(void *arg)
+static void pass_end_on(const struct relay *relay, const char *failure)
 {
-    const struct crossing *crossing = arg;
-    parcel_item *item = NULL;
+    parcel_error error;
     int status;
-    while ((status = parcel_flow_pop(crossing->queue, &item, PARCEL_FOREVER, NULL)) == 0)
-        forward(crossing, item);
+    do
+        status = parcel_flow_end(relay->output, failure, gateway.timeout_ms, &error);
+    while (status == PARCEL_ETIMEDOUT && gateway.give_up_at == 0);
+    if (status < 0)
+        tool_warn("cannot pass the end of input on: %s", error.text);
+}
+
+static bool is_end(int status)
+{
+    return status == PARCEL_END_OF_INPUT || status == PARCEL_EPEER || status == PARCEL_EREMOTE;
+}
+
+/* For a queue whose input has ended: whether it has been retired, or the flow has failed. */
+static bool has_stopped(void *queue)
+{
+    parcel_item *none = NULL;
+    return !is_end(parcel_flow_pop(queue, &none, 0, NULL));
+}
+
+static void *run_relay(void *arg)
+{
+    const struct relay *relay = arg;
+    parcel_item *item = NULL;
+    parcel_error error;
+    int status;
+    while ((status = parcel_flow_pop(relay->queue, &item, PARCEL_FOREVER, &error)) == 0)
+        forward(relay, item);
+    if (is_end(status)) {
+        pass_end_on(relay, status < 0 ? error.text : NULL);
+        parcel_wait(gateway.ports[IN], has_stopped, relay->queue, PARCEL_FOREVER, NULL);
+        status = parcel_flow_pop(relay->queue, &item, 0, NULL);
+    }
     if (status != PARCEL_ECLOSED)
         kill(getpid(), SIGTERM); /* closing will say why */
     return NULL;
 }
 
-static void open_crossing(struct crossing *crossing, char *output)
+static void open_relay(struct relay *relay, char *output)
 {
     parcel_error error = {.text = "cannot start a thread"};
     const char *queue = strsep(&output, "=");
     check(parcel_flow_output(
               gateway.flows[OUT],
               &(parcel_output_spec){output ? output : queue, .max_hops = gateway.max_hops},
-              &crossing->output, gateway.timeout_ms, &error),
+              &relay->output, gateway.timeout_ms, &error),
           &error);
     check(parcel_flow_declare(gateway.flows[IN],
-                              &(parcel_queue_spec){queue, .depth = gateway.depth}, &crossing->queue,
+                              &(parcel_queue_spec){queue, .depth = gateway.depth}, &relay->queue,
                               gateway.timeout_ms, &error),
           &error);
     if (gateway.group)
-        check(parcel_flow_join(crossing->queue, gateway.group, gateway.timeout_ms, &error), &error);
-    check(-pthread_create(&crossing->thread, NULL, carry, crossing), &error);
+        check(parcel_flow_join(relay->queue, gateway.group, gateway.timeout_ms, &error), &error);
+    if (!gateway.ignores_end)
+        check(parcel_flow_expect_end(relay->queue, NULL, NULL, gateway.timeout_ms, &error), &error);
+    check(-pthread_create(&relay->thread, NULL, run_relay, relay), &error);
 }
 
 static void ignore_change(const char *key, const void *value, size_t size, void *arg)
@@ -151,19 +186,14 @@ static void take_flags(int argc, char **argv)
     const char **texts[] = {&gateway.flow,    &gateway.options[IN], &gateway.options[OUT],
                             &gateway.name,    &gateway.group,       &gateway.store,
                             &gateway.key_file};
-    static const struct option flags[] = {{"flow", required_argument, NULL, 0},
-                                          {"in", required_argument, NULL, 1},
-                                          {"out", required_argument, NULL, 2},
-                                          {"name", required_argument, NULL, 3},
-                                          {"group", required_argument, NULL, 4},
-                                          {"store", required_argument, NULL, 5},
-                                          {"key-file", required_argument, NULL, 6},
-                                          {"key", required_argument, NULL, 'K'},
-                                          {"depth", required_argument, NULL, 'd'},
-                                          {"max-hops", required_argument, NULL, 'm'},
-                                          {"timeout", required_argument, NULL, 't'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {0}};
+    static const struct option flags[] = {
+        {"flow", required_argument, NULL, 0},     {"in", required_argument, NULL, 1},
+        {"out", required_argument, NULL, 2},      {"name", required_argument, NULL, 3},
+        {"group", required_argument, NULL, 4},    {"store", required_argument, NULL, 5},
+        {"key-file", required_argument, NULL, 6}, {"key", required_argument, NULL, 'K'},
+        {"depth", required_argument, NULL, 'd'},  {"max-hops", required_argument, NULL, 'm'},
+        {"ignore-end", no_argument, NULL, 'e'},   {"timeout", required_argument, NULL, 't'},
+        {"help", no_argument, NULL, 'h'},         {0}};
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag < (int)count_of(texts))
             *texts[flag] = optarg;
@@ -171,6 +201,8 @@ static void take_flags(int argc, char **argv)
             gateway.depth = flag_count("--depth", optarg, 1, 1 << 24);
         else if (flag == 'm')
             gateway.max_hops = flag_count("--max-hops", optarg, 1, UINT8_MAX);
+        else if (flag == 'e')
+            gateway.ignores_end = true;
         else if (flag == 't')
             gateway.timeout_ms = (int)(flag_duration("--timeout", optarg) / MILLISECOND);
         else if (flag == 'K')
@@ -182,17 +214,28 @@ static void take_flags(int argc, char **argv)
         tool_fail(STATUS_USAGE, "it needs --flow, --in and a queue: see --help");
 }
 
-/* Returns the first failure. */
-static int stop(struct crossing *crossings, int count, parcel_error *error)
+static void *retire(void *arg)
+{
+    struct relay *relay = arg;
+    relay->failure.code = parcel_flow_retire(relay->queue, gateway.timeout_ms, &relay->failure);
+    return NULL;
+}
+
+/* The queues retire together, since any may wait for a silent consumer. Returns the first failure.
+ */
+static int stop(struct relay *relays, int count, parcel_error *error)
 {
     int status = 0;
     gateway.give_up_at = clock_now() + (uint64_t)gateway.timeout_ms / 2 * MILLISECOND;
-    for (int i = 0; i < count; i++)
-        if (parcel_flow_retire(crossings[i].queue, gateway.timeout_ms, status == 0 ? error : NULL) <
-            0)
-            status = -1;
-    for (int i = 0; i < count; i++)
-        pthread_join(crossings[i].thread, NULL);
+    for (struct relay *relay = relays; relay < relays + count; relay++)
+        if (pthread_create(&relay->retirer, NULL, retire, relay) != 0)
+            tool_fail(1, "cannot start a thread");
+    for (struct relay *relay = relays; relay < relays + count; relay++) {
+        pthread_join(relay->retirer, NULL);
+        pthread_join(relay->thread, NULL);
+        if (status == 0 && (status = relay->failure.code) < 0)
+            *error = relay->failure;
+    }
     for (int side = SIDES - 1; side >= 0; side--)
         if (parcel_flow_close(gateway.flows[side], gateway.timeout_ms, status == 0 ? error : NULL) <
             0)
@@ -215,11 +258,11 @@ int main(int argc, char **argv)
     for (int side = 0; side < SIDES; side++)
         open_side(side, store, key);
     int count = argc - optind;
-    struct crossing *crossings = calloc((size_t)count, sizeof *crossings);
-    if (!crossings)
+    struct relay *relays = calloc((size_t)count, sizeof *relays);
+    if (!relays)
         tool_fail(1, "out of memory");
     for (int i = 0; i < count; i++)
-        open_crossing(&crossings[i], argv[optind + i]);
+        open_relay(&relays[i], argv[optind + i]);
     pthread_t reporter;
     if (pthread_create(&reporter, NULL, report_lost_store, store) != 0)
         tool_fail(1, "cannot start a thread");
@@ -227,8 +270,8 @@ int main(int argc, char **argv)
     parcel_store_abort(store);
     pthread_join(reporter, NULL);
     parcel_store_close(store, 0, NULL);
-    int status = stop(crossings, count, &error);
-    free(crossings);
+    int status = stop(relays, count, &error);
+    free(relays);
     check(status, &error);
     return 0;
 }

@@ -3,12 +3,13 @@
  * launcher. */
 #pragma once
 
+#include "base/await.h"
 #include "boot/environment.h"
 
-enum { BOOTSTRAP_MOST = 448 }; /* bytes in a note; twice that must fit in a PMI value */
+enum { BOOTSTRAP_MAX_SIZE = 448 }; /* bytes from one rank; twice that must fit in a PMI value */
 
 /* Ranks below `senders` each give `size` bytes. Those that want them get all, in `all`. */
-struct round {
+struct gather_request {
     const char *topic;
     const void *mine;
     void *all; /* or NULL */
@@ -18,13 +19,14 @@ struct round {
 struct bootstrap {
     parcel_peer rank;
     size_t ranks;
-    uint64_t deadline;
-    int (*deliver)(struct bootstrap *bootstrap, const struct round *round, parcel_error *error);
+    struct wait_limit limit;
+    int (*gather)(struct bootstrap *bootstrap, const struct gather_request *request,
+                  parcel_error *error);
     /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
     void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
 };
 
-/* These fail with EJOB, ETIMEDOUT or ENOMEM. */
-int bootstrap_open_pmi(const struct environment *environment, uint64_t deadline,
+/* These fail with EJOB, ETIMEDOUT, EABORTED or ENOMEM. */
+int bootstrap_open_pmi(const struct environment *environment, struct wait_limit limit,
                        struct bootstrap **bootstrap, parcel_error *error);
-int bootstrap_open_pmix(uint64_t deadline, struct bootstrap **bootstrap, parcel_error *error);
+int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error);

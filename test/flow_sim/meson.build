@@ -1,9 +1,12 @@
 flow_simulator = executable(
   'flow-simulator',
+  'end_test.c',
   'flow_sim_test.c',
+  'frozen_test.c',
   'ports.c',
   'store.c',
   'threads.c',
+  'world.c',
   '../support/replay.c',
   '../../lib/base/codes.c',
   include_directories: test_includes,

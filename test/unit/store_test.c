@@ -1,5 +1,6 @@
 /* The store, through its public functions, with its server in this process. */
 #include "base/clock.h"
+#include "base/files.h"
 #include "pattern.h"
 #include "store/address.h"
 #include "store/protocol.h"
@@ -228,7 +229,7 @@ Test(store, barrier_names_who_is_missing)
           "numbered from 0");
 }
 
-static int dial_by_hand(void)
+static int connect_by_hand(void)
 {
     struct store_address address;
     OK(store_address_parse(parcel_store_address(host), &address, &error));
@@ -241,7 +242,7 @@ static int dial_by_hand(void)
 Test(store, takes_a_request_that_comes_a_byte_at_a_time)
 {
     struct bytes bytes = {0};
-    int caller = dial_by_hand();
+    int caller = connect_by_hand();
     store_write_frame(
         &bytes,
         &(struct store_frame){
@@ -260,7 +261,7 @@ Test(store, refuses_another_version_by_name)
 {
     struct bytes bytes = {0};
     char answer[200];
-    int caller = dial_by_hand();
+    int caller = connect_by_hand();
     store_write_frame(&bytes,
                       &(struct store_frame){
                           {.op = STORE_HELLO, .tag = 7, .number = STORE_MAGIC}, "", "secret", 6});
@@ -333,5 +334,5 @@ Test(store, explains_what_it_cannot_reach)
     int listener = net_listen(&silent.any, sizeof silent.v4);
     FAILS(parcel_store_connect(net_print(&silent).text, "k", &other, BRIEF_MS, &error),
           PARCEL_ETIMEDOUT, "no store answered at 127.0.0.1:");
-    close(listener);
+    close_if_open(listener);
 }

@@ -55,6 +55,7 @@ scenarios = executable(
   'ranks/guests.c',
   'ranks/lifetime.c',
   'ranks/local.c',
+  'ranks/mid_copy.c',
   'ranks/network.c',
   'ranks/pressure.c',
   'ranks/rank.c',
@@ -170,7 +171,13 @@ subdir('port_sim')
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
 test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)
 
-tools_tests = executable('tools-tests', 'jobs/flow_test.c', 'jobs/tools_test.c', dependencies: runner_dep)
+tools_tests = executable(
+  'tools-tests',
+  'jobs/flow_test.c',
+  'jobs/local_test.c',
+  'jobs/tools_test.c',
+  dependencies: runner_dep,
+)
 test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
 
 if get_option('b_sanitize') == 'none' and not get_option('b_coverage') and not meson.is_subproject()

@@ -102,7 +102,7 @@ static int add_local(parcel_port *port, parcel_error *error)
         return status;
     if (!port->job.spans_hosts)
         show_sizes(&context->options, links[0]);
-    return engine_add_local(context, links, hash_pair(host_place(), geteuid()) | 1, error);
+    return engine_add_local(context, links, hash_pair(host_id(), geteuid()) | 1, error);
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)

@@ -20,7 +20,8 @@ int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gat
     lock_acquire(&port->lock);
     bool is_new = port->state == PORT_NEW;
     if (is_new)
-        port->given_job = (struct given_job){rank, ranks, gather, arg};
+        port->given_job =
+            (struct given_job){.rank = rank, .ranks = ranks, .gather = gather, .arg = arg};
     lock_release(&port->lock);
     return is_new ? 0 : fail(error, PARCEL_ESTATE, "the port has started");
 }
@@ -152,7 +153,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
     meeting.port = port;
     meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;
-    meeting.ours.host_id = host_place();
+    meeting.ours.host_id = host_id();
     if (liveness_address(port->liveness))
         meeting.ours.liveness = *liveness_address(port->liveness);
     int status =

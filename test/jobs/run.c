@@ -27,7 +27,9 @@ const struct outcome *run(const char *format, ...)
     setenv("BUILD", build ? build : BUILD_DIRECTORY, 1);
     setenv("SOURCE", SOURCE_DIRECTORY, 1);
     setenv("TEST_COMMAND", command, 1);
-    setenv("TEST_SECONDS", quick_or_thorough(0, 1) ? "1800" : is_slow_machine() ? "400" : "100", 0);
+    char seconds[16];
+    snprintf(seconds, sizeof seconds, "%d", 2 * patience_seconds());
+    setenv("TEST_SECONDS", seconds, 0);
 
     FILE *output = popen(wrapper, "r"); // NOLINT(cert-env33-c): running commands is the point
     cr_assert_not_null(output);

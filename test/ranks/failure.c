@@ -5,7 +5,9 @@
 #include "base/clock.h"
 #include "pattern.h"
 
+#include <poll.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static void close_and_survive(const char *words)
@@ -13,6 +15,15 @@ static void close_and_survive(const char *words)
     FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, words);
     port = NULL;
     printf("survived\n");
+}
+
+/* Returns when the process has ended, which for a large one is a while after the signal. */
+static uint64_t kill_and_await(pid_t pid)
+{
+    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    CHECK(process.fd >= 0 && kill(pid, SIGKILL) == 0 && poll(&process, 1, PATIENCE_MS) == 1);
+    close(process.fd);
+    return clock_now();
 }
 
 enum moment { BEFORE_CONTACT, WHEN_IDLE, UNDER_LOAD };
@@ -41,13 +52,12 @@ static void kill_rank_one(enum moment moment)
         load_start(&doomed, 64);
         await_count(&doomed.succeeded, 10 + test_seed() % 20);
     }
-    CHECK(kill(pid_of_rank(1), SIGKILL) == 0);
-    uint64_t killed_at = clock_now();
+    uint64_t killed_at = kill_and_await(pid_of_rank(1));
     if (moment != UNDER_LOAD)
         load_start(&doomed, 64);
     await_count(&peers_lost, 1);
+    CHECK_AT_MOST(clock_now() - killed_at, (is_slow_machine() ? 20 : 1) * SECOND);
     load_stop(&doomed);
-    CHECK_AT_MOST(clock_now() - killed_at, quick_or_thorough(60, 3) * SECOND);
     CHECK(doomed.first_failure.code == PARCEL_EPEER &&
           strstr(doomed.first_failure.text, "peer 1 is lost"));
     FAILS(parcel_send(port, 1, QUIT, NULL, 0), PARCEL_EPEER, NULL);

@@ -113,8 +113,8 @@ static void say_and_expect(const void *bytes, size_t size, const char *words)
 SCENARIO(refusals_name_their_cause)
 {
     static const char http[] = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    static const uint32_t later_version[6] = {0x72687474, 2 | 2 << 16};
-    static const uint32_t huge[6] = {0x72687474, 1 | 2 << 16, UINT32_MAX};
+    static const uint32_t first_release[6] = {0x72687474, 1 | 2 << 16};
+    static const uint32_t huge[6] = {0x72687474, 2 | 2 << 16, UINT32_MAX};
     const char *provider = getenv("PARCEL_PROVIDER");
     server_settings = "access_key=open sesame";
     pid_t server = start_server();
@@ -122,7 +122,7 @@ SCENARIO(refusals_name_their_cause)
     try_to_connect(provider && strcmp(provider, "shm") == 0 ? "access_key=open sesame,provider=tcp"
                                                             : "access_key=open sesame,provider=shm",
                    PARCEL_EREFUSED, "uses provider");
-    say_and_expect(later_version, sizeof later_version, "speaks wire version 2");
+    say_and_expect(first_release, sizeof first_release, "speaks wire version 1 (libparcel 0.1)");
     say_and_expect(http, sizeof http, NULL);
     say_and_expect(huge, sizeof huge, NULL);
     create_service("listen=127.0.0.1:0");
@@ -370,7 +370,7 @@ static void await_seen_by_all(pid_t first_server)
     for (size_t index = 1; index < SERVERS; index++)
         for (int waited = 0; board->seen[index][0] != (uint64_t)first_server;
              waited++, compute_for(1))
-            CHECK(waited < (int)quick_or_thorough(PATIENCE_MS / 4, timeout_ms()));
+            CHECK(waited < (int)quick_or_thorough((uint64_t)PATIENCE_MS / 4, timeout_ms()));
 }
 
 SCENARIO(restarted_server_is_a_new_peer)

@@ -232,7 +232,9 @@ static void stop_a_helper(bool lends_from_pool)
 #if !defined(__x86_64__)
     skip("this is written for x86-64");
 #endif
-    publish_pid();
+    skip_unless_ranks_may_cross();
+    if (sysconf(_SC_NPROCESSORS_ONLN) < 2)
+        skip("with one core, no sender copies beside its reader");
     helper = pid_of_rank(0);
     if (rank == 0)
         trap_own_help();
@@ -241,14 +243,13 @@ static void stop_a_helper(bool lends_from_pool)
     start();
     void *source = lends_from_pool ? parcel_alloc(port, sizeof target) : target;
     CHECK(source);
-    for (uint64_t end = deadline_after(20000);
+    for (uint64_t end = deadline_after(PATIENCE_MS);
          rank == 0 && !was_signalled("resumed") && clock_now() < end;)
         lend(FETCHED, source, sizeof target);
     drain();
     if (lends_from_pool)
         parcel_free(port, source);
-    if (!was_signalled("resumed"))
-        skip("no read was shared: the kernel forbids it, or there is one core");
+    CHECK(was_signalled("resumed"));
     CHECK(rank == 0 || released > 0);
 }
 

@@ -10,7 +10,8 @@
 #include <string.h>
 
 /* For waits that must succeed; and for those that must not. */
-enum { PATIENCE_MS = 240000, BRIEF_MS = 100 };
+#define PATIENCE_MS (1000 * patience_seconds())
+enum { BRIEF_MS = 100 };
 
 struct scenario {
     const char *name;

@@ -3,12 +3,14 @@
 
 #include "pattern.h"
 
+#include <errno.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -296,4 +298,14 @@ void skip_on_shm(void)
     const char *provider = getenv("PARCEL_PROVIDER");
     if (provider && strcmp(provider, "shm") == 0)
         skip("libfabric's shm can wedge the survivors of a killed or stopped peer");
+}
+
+void skip_unless_ranks_may_cross(void)
+{
+    struct iovec nowhere = {NULL, 1};
+    publish_pid();
+    if (process_vm_writev(pid_of_rank(1 - rank), &(struct iovec){&nowhere, 1}, 1, &nowhere, 1, 0) <
+            0 &&
+        errno != EFAULT)
+        skip("the kernel forbids copies between processes");
 }

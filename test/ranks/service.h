@@ -56,3 +56,5 @@ void publish_pid(void);
 pid_t pid_of_rank(parcel_peer other);
 /* libfabric's shm can wedge the survivors of a kill or a stop. */
 void skip_on_shm(void);
+/* Yama or a seccomp filter may forbid process_vm_writev. Both ranks of a pair must call this. */
+void skip_unless_ranks_may_cross(void);

@@ -29,3 +29,10 @@ static inline bool is_slow_machine(void)
 {
     return setting("TEST_SLOW", 0);
 }
+
+/* How long a wait that must succeed may take. A job's watchdog allows twice that, so that a hang
+ * ends with the library's own account of it. */
+static inline int patience_seconds(void)
+{
+    return quick_or_thorough(0, 1) ? 900 : is_slow_machine() ? 240 : 90;
+}

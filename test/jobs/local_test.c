@@ -1,0 +1,5 @@
+/* The scenarios about copies on the local link. */
+#include "run.h"
+
+SCENARIO_TEST(mid_copy, buffer_taken_back_in_mid_copy_is_never_accepted, 2)
+SCENARIO_TEST(mid_copy, sender_copies_part_of_a_large_chunk, 2)

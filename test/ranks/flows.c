@@ -824,7 +824,7 @@ SCENARIO(unbound_route_closes_after_its_last_item)
 
 SCENARIO(member_of_another_version_is_refused)
 {
-    static const char member[] = "1 job 0 127.0.0.1:1 1000";
+    static const char member[] = "1 job 0 - 1000";
     static const char queue[] = "queue old 1 1001";
     open_flow();
     OK(parcel_store_set(store, "flow/test/members/old", member, strlen(member), PATIENCE_MS,

@@ -2,8 +2,8 @@
  *
  * Each lane has links of its own, and calls them only under its lock. A link may reorder packets
  * and completions. Calls return 0, PARCEL_EAGAIN (nothing was done: poll, then try again), or
- * another code with the reason in `trouble`. A call that takes a link_op may also return LINK_DONE.
- */
+ * another code with the reason in `trouble`: ESYSTEM or ENOMEM for a shortage in this process. A
+ * call that takes a link_op may also return LINK_DONE. */
 #pragma once
 
 #include "base/counters.h"
@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3 };
+enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3, LINK_GREETING_SIZE = 24 };
 /* The operation succeeded within the call, and no event will follow. */
 enum { LINK_DONE = 1 };
 
@@ -30,9 +30,7 @@ struct link_traits {
     size_t transmits;   /* how many sends and reads it holds for all peers together; 0 is any */
     bool needs_local_mr; /* for what it sends from and reads into */
     bool mrs_lock_pages; /* and so count against RLIMIT_MEMLOCK */
-    /* It streams each read's reply from the source buffer, in line with the sends to that peer, and
-     * drops the connection at a stale key. Such a link needs no local registrations. */
-    bool streams_reads;
+
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
     bool has_cheap_packets; /* a second one costs less than making the first wait */
@@ -102,14 +100,25 @@ struct link_event {
     int status;
 };
 
+/* The far end of a link. */
+struct link_peer {
+    const void *name;
+    size_t name_size;
+    uint64_t token; /* the same at both ends, and new for a guest that comes back */
+    /* A link that has connections hands this to the far engine, as a packet, when it dials. The
+     * connection stands only if that engine resolves the dialler before it recycles the packet. */
+    unsigned char greeting[LINK_GREETING_SIZE];
+};
+
 struct link;
 
 struct link_methods {
-    /* Makes an address from another link's name. No traffic results. */
-    int (*resolve)(struct link *link, const void *name, size_t size, uint64_t *address);
+    /* Makes an address for a peer. It dials nobody. */
+    int (*resolve)(struct link *link, const struct link_peer *peer, uint64_t *address);
     /* Undoes one resolve, once nothing is in flight to the address. May be NULL. */
     void (*forget)(struct link *link, uint64_t address);
-    /* The peer there has ended: fails the operations that need not wait for it. May be NULL. */
+    /* The peer there has ended. The link stops serving its reads, and fails the operations that it
+     * can take back. May be NULL, where the NIC ends those by itself. */
     void (*abandon)(struct link *link, uint64_t address);
     /* Room for a packet of up to inject_size, aligned to 8, to be written in place. `commit` must
      * be the next call. It sends the packet, and there is no event even if that is lost. */

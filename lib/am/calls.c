@@ -108,7 +108,8 @@ static int start(struct lane *lane, const parcel_message *request, const struct 
 }
 
 __attribute__((flatten)) int calls_start(struct context *context, const parcel_message *request,
-                const struct call_terms *terms, parcel_call_id *id, parcel_error *error)
+                                         const struct call_terms *terms, parcel_call_id *id,
+                                         parcel_error *error)
 {
     if (!terms->handler)
         return fail(error, PARCEL_EINVAL, "a call needs a handler for its reply");

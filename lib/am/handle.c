@@ -215,7 +215,8 @@ static int answer(parcel *request, const parcel_message *reply, enum wire_reply_
     return status;
 }
 
-__attribute__((flatten)) int parcel_reply(parcel *request, const parcel_message *reply, parcel_error *error)
+__attribute__((flatten)) int parcel_reply(parcel *request, const parcel_message *reply,
+                                          parcel_error *error)
 {
     return answer(request, reply, WIRE_REPLY, error);
 }

@@ -177,9 +177,8 @@ __attribute__((noinline)) static int post_tagged_slowly(struct stream *stream,
     return post_on(stream, &copy, call, error);
 }
 
-int post_on_stream(struct stream *stream, const parcel_message *message,
-                                            parcel_action action, uint64_t call,
-                                            parcel_error *error)
+int post_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
+                   uint64_t call, parcel_error *error)
 {
     struct lane *lane = stream->lane;
     int status =

@@ -11,7 +11,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, LEVEL };
+enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, LEVEL, PORTS };
 
 struct option {
     const char *name;
@@ -35,6 +35,8 @@ static const struct option table[] = {
     {FIELD(access_key), SECRET, "none", 0, 0,
      "a secret that both ends of a guest's connection must share; needed to listen beyond "
      "loopback"},
+    {FIELD(port_range), PORTS, "any", 0, 0,
+     "the TCP ports that this port and libfabric's tcp may listen at, such as 20000-20099"},
     {FIELD(lanes), COUNT, "1", 1, MAX_LANES,
      "endpoints, each with its own lock; channel c uses lane c mod lanes"},
     {FIELD(channels), COUNT, "8", 1, MAX_CHANNELS, "channels to each peer"},
@@ -99,7 +101,7 @@ static const struct option *find(const char *name)
     for (char *dash = strchr(trimmed, '-'); dash; dash = strchr(dash, '-'))
         *dash = '_';
     for (size_t i = 0; i < count_of(table); i++)
-        if (strcasecmp(trimmed, table[i].name) == 0)
+        if (text_is_word(trimmed, table[i].name))
             return &table[i];
     return NULL;
 }
@@ -111,7 +113,7 @@ static bool parse_number(enum kind kind, const char *text, uint64_t *number)
     case SIZE:
         return text_parse_size(text, number);
     case DURATION:
-        return text_parse_duration(strcasecmp(text, "off") == 0 ? "0" : text, number);
+        return text_parse_duration(text_is_word(text, "off") ? "0" : text, number);
     case SWITCH:
         if (!text_parse_switch(text, &on))
             return false;
@@ -119,7 +121,7 @@ static bool parse_number(enum kind kind, const char *text, uint64_t *number)
         return true;
     case LEVEL:
         for (*number = 0; *number < count_of(levels); ++*number)
-            if (strcasecmp(text, levels[*number]) == 0)
+            if (text_is_word(text, levels[*number]))
                 return true;
         return false;
     default:
@@ -150,12 +152,14 @@ static bool store(struct options *options, const struct option *option, const ch
     char *field = (char *)options + option->offset;
     if (!text_trim(value, text, sizeof text) || text[0] == '\0')
         return false;
-    bool is_auto = may_be_auto(option) && strcasecmp(text, "auto") == 0;
+    bool is_auto = may_be_auto(option) && text_is_word(text, "auto");
     if (is_text(option)) {
-        bool is_none = strcmp(option->fallback, "none") == 0 && strcasecmp(text, "none") == 0;
+        bool is_none = strcmp(option->fallback, "none") == 0 && text_is_word(text, "none");
         snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : is_none ? "" : text);
         return true;
     }
+    if (option->kind == PORTS)
+        return net_parse_port_range(text, &options->port_range);
     uint64_t number = 0;
     if (!is_auto && (!parse_number(option->kind, text, &number) || number < option->least ||
                      number > option->most))
@@ -173,7 +177,9 @@ static int refuse_value(const struct option *option, const char *name, const cha
                                         [SIZE] = "a size",
                                         [DURATION] = "a time with a unit (us, ms, s)",
                                         [SWITCH] = "on or off",
-                                        [LEVEL] = "off, warn, info or debug"};
+                                        [LEVEL] = "off, warn, info or debug",
+                                        [PORTS] =
+                                            "a range of TCP ports such as 20000-20099, or any"};
     fail(error, PARCEL_EINVAL, "%s cannot be \"%.80s\": it takes %s", name,
          option->kind == SECRET ? "..." : value, takes[option->kind]);
     if (option->kind == COUNT || option->kind == SIZE || option->kind == DURATION)
@@ -220,6 +226,10 @@ int options_get(const struct options *options, const char *name, char *value, si
         text = "none";
     } else if (option->kind == SECRET) {
         text = "(set)";
+    } else if (option->kind == PORTS) {
+        snprintf(words.text, sizeof words.text, "%u-%u", options->port_range.low,
+                 options->port_range.high);
+        text = options->port_range.low ? words.text : "any";
     } else if (option->kind != TEXT) {
         uint64_t number;
         memcpy(&number, text, sizeof number);
@@ -266,7 +276,7 @@ void options_report(const struct options *options, FILE *out)
         options_get(options, option->name, value, sizeof value);
         fprintf(out, "  %s = %s  (%s", option->name, value, prefix);
         for (const char *letter = option->name; *letter; letter++)
-            fputc(toupper((unsigned char)*letter), out);
+            fputc(text_upper(*letter), out);
         fprintf(out, ", default %s)\n      %s\n", option->fallback, option->help);
     }
 }

@@ -1,6 +1,7 @@
 /* A port's options. One table in options.c gives their names, limits, defaults and help. */
 #pragma once
 
+#include "base/net.h"
 #include <parcel/parcel.h>
 
 enum { OPTION_TEXT_SIZE = 128, MAX_LANES = 64, MAX_CHANNELS = 128 };
@@ -13,6 +14,7 @@ struct options {
     char interface[OPTION_TEXT_SIZE];
     char listen[OPTION_TEXT_SIZE];     /* empty for none, */
     char access_key[OPTION_TEXT_SIZE]; /* and so is this */
+    struct port_range port_range;
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
     uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;

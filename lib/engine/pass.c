@@ -52,7 +52,8 @@ __attribute__((noinline)) static void transmit(struct lane *lane)
 
 /* The reads that handlers ask for start here, so that one which is done at once completes in this
  * pass, and its ack can travel with what its callback sends. */
-__attribute__((noinline, flatten)) static void receive(struct stream *stream, struct link_packet *lone)
+__attribute__((noinline, flatten)) static void receive(struct stream *stream,
+                                                       struct link_packet *lone)
 {
     stream_hold(stream);
     dispatch_run(stream, lone);

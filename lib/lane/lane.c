@@ -170,7 +170,8 @@ bool lane_arm(struct lane *lane, struct rest *rest)
 void lane_wake_if_needed(struct lane *lane)
 {
     const struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
-    bool unforeseen = (local && local->is_disarmed) ||
+    const struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
+    bool unforeseen = (local && local->is_disarmed) || (fabric && fabric->is_disarmed) ||
                       (lane_has_retries(lane) && !lane->armed_for_retries) ||
                       (lane_has(lane, QUEUE_WATCHED) && !lane->armed_for_tick) ||
                       timers_next_due(&lane->timers) < lane->armed_until;

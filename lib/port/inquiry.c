@@ -30,11 +30,11 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
  * one of those. */
 static int describe(const parcel_port *port, const char *name, char *value, size_t size)
 {
-    if (strcasecmp(name, "fabric") == 0)
+    if (text_is_word(name, "fabric"))
         return snprintf(value, size, "%s", port->fabric.summary[0] ? port->fabric.summary : "none");
-    if (strcasecmp(name, "address") == 0 && port->guest_address[0])
+    if (text_is_word(name, "address") && port->guest_address[0])
         return snprintf(value, size, "%s", port->guest_address);
-    return strcasecmp(name, "job") == 0 ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
+    return text_is_word(name, "job") ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
 }
 
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
@@ -62,7 +62,7 @@ int parcel_counter(parcel_port *port, const char *name, uint64_t *value)
     if (!name || !value || !text_trim(name, trimmed, sizeof trimmed))
         return PARCEL_EINVAL;
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
-        if (strcasecmp(trimmed, counter_names[counter].name) == 0) {
+        if (text_is_word(trimmed, counter_names[counter].name)) {
             *value = read_counters(port).of[counter];
             return 0;
         }
@@ -130,14 +130,14 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
     lock_acquire(&port->lock);
     struct options options = port->context.options;
     lock_release(&port->lock);
-    if (strcasecmp(topic, "options") == 0)
+    if (text_is_word(topic, "options"))
         options_report(&options, out);
-    else if (strcasecmp(topic, "counters") == 0)
+    else if (text_is_word(topic, "counters"))
         report_counters(port, out);
-    else if (strcasecmp(topic, "peers") == 0 || strcasecmp(topic, "state") == 0)
-        report_state(port, strcasecmp(topic, "state") == 0, out);
-    else if (strcasecmp(topic, "providers") == 0 || strcasecmp(topic, "topology") == 0)
-        report_machine(port, &options, strcasecmp(topic, "providers") == 0, out);
+    else if (text_is_word(topic, "peers") || text_is_word(topic, "state"))
+        report_state(port, text_is_word(topic, "state"), out);
+    else if (text_is_word(topic, "providers") || text_is_word(topic, "topology"))
+        report_machine(port, &options, text_is_word(topic, "providers"), out);
     else
         return PARCEL_EINVAL;
     return 0;

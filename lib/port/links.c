@@ -15,7 +15,7 @@
 
 bool port_may_use_fabric(const struct options *options)
 {
-    return strcasecmp(options->provider, "local") != 0;
+    return !text_is_word(options->provider, "local");
 }
 
 bool port_wants_local(const struct options *options)
@@ -36,6 +36,7 @@ struct ofi_request port_fabric_request(const struct options *options, struct top
         .interface = options->interface,
         .stays_on_host = true,
         .peers = ranks,
+        .ports = options->port_range,
         .packet_size = options->packet_size,
         .read_size = options->read_size,
         .nearness = nearness_of,

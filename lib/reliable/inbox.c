@@ -164,6 +164,10 @@ __attribute__((noinline)) static void route(struct lane *lane, struct link_packe
             drop(lane, packet, flaw ? flaw : "a packet from no living peer");
         return;
     }
+    if (unlikely(wire_is_greeting(&parsed.header))) {
+        discard(lane, packet);
+        return;
+    }
     credit_learn(&state_of(stream)->credit, &parsed.header);
     if (unlikely(UINT32_C(1) << parsed.header.window_log2 > state_of(stream)->credit.window))
         credit_set_window(stream, parsed.header.window_log2);

@@ -18,6 +18,14 @@ enum {
     MAX_WAITING_CONTROLS = 1 << 22,
 };
 
+struct wire_header outbox_greeting(const struct stream *stream)
+{
+    return (struct wire_header){.version = WIRE_VERSION,
+                                .channel = (uint8_t)stream_number(stream->channel, stream->kind),
+                                .token = stream->peer->token,
+                                .source = stream->peer->our_slot & WIRE_24_BITS};
+}
+
 void outbox_init(struct stream *stream)
 {
     struct outbox *outbox = &state_of(stream)->outbox;
@@ -28,11 +36,7 @@ void outbox_init(struct stream *stream)
     if (stream->peer->transport == TRANSPORT_FABRIC)
         outbox->packet_limit = min_u64(outbox->packet_limit, stream->peer->packet_size);
     outbox->inject_limit = min_u64(outbox->packet_limit, stream->link->traits.inject_size);
-    outbox->fixed_header = wire_words_of(
-        (struct wire_header){.version = WIRE_VERSION,
-                             .channel = (uint8_t)stream_number(stream->channel, stream->kind),
-                             .token = stream->peer->token,
-                             .source = stream->peer->our_slot & WIRE_24_BITS});
+    outbox->fixed_header = wire_words_of(outbox_greeting(stream));
 }
 
 size_t outbox_record_limit(const struct stream *stream)
@@ -248,7 +252,7 @@ static int send_packet(struct packet *packet, size_t controls_size)
         return PARCEL_EAGAIN;
     if (!packet->mr && endpoint_register_local(stream->endpoint, packet->bytes, packet->capacity,
                                                LINK_SOURCE, &packet->mr) < 0) {
-        stream_lacks(stream, SHORT_OF_MRS);
+        stream_lacks(stream, SHORT_IN_LINK);
         return PARCEL_EAGAIN;
     }
     struct link_piece pieces[] = {

@@ -18,6 +18,10 @@ struct outbox_tail {
     void (*returned)(struct outbox_tail *tail); /* the link has finished with it */
 };
 
+/* The fields of a header that say whose stream it is. Alone, they open the stream at the far end.
+ */
+struct wire_header outbox_greeting(const struct stream *stream);
+
 void outbox_init(struct stream *stream);
 void outbox_abandon(struct stream *stream);
 

@@ -62,18 +62,9 @@ static void init(struct stream *stream)
     outbox_init(stream);
 }
 
-void routes_doubt_guests(struct lane *lane)
-{
-    lane->reliable->has_stale_reads = true;
-}
-
-/* Whether packets could be lost until a probe has been answered. A peer that comes back shares its
- * old connection, which a stale read may yet tear down with our packets in it. */
+/* Whether packets could be lost until a probe has been answered. */
 static bool is_path_in_doubt(const struct stream *stream, const struct route *route)
 {
-    if (stream->lane->reliable->has_stale_reads && stream->link->traits.streams_reads &&
-        peer_is_guest(stream->peer))
-        return true;
     if (!stream->link->traits.loses_first_packets)
         return false;
     for (size_t number = 0; number < route->stream_count; number++)
@@ -81,6 +72,16 @@ static bool is_path_in_doubt(const struct stream *stream, const struct route *ro
             route->streams[number]->address == stream->address)
             return false;
     return true;
+}
+
+static int resolve(struct stream *stream)
+{
+    struct wire_name name = peer_link_name(stream->peer, stream->channel % stream->peer->lanes);
+    struct link_peer far = {name.bytes, name.size, stream->peer->token, {0}};
+    struct wire_header greeting = outbox_greeting(stream);
+    static_assert(sizeof greeting == sizeof far.greeting, "a greeting is a bare header");
+    memcpy(far.greeting, &greeting, sizeof greeting);
+    return stream->link->methods->resolve(stream->link, &far, &stream->address);
 }
 
 static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum stream_kind kind,
@@ -100,9 +101,11 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
     struct stream *stream = &state->stream;
     *state = (struct reliable_stream){
         {lane, peer, endpoint, link, .channel = channel, .kind = kind}, .holds = 1};
-    struct wire_name name = peer_link_name(peer, channel % peer->lanes);
-    if (link->methods->resolve(link, name.bytes, name.size, &stream->address) < 0) {
+    int status = resolve(stream);
+    if (status < 0) {
         free(state);
+        if (status == PARCEL_ENOMEM)
+            return fail_plainly(error, status);
         peer_fail(peer, "%s", link->trouble.text);
         return peer_explain_status(peer, error);
     }

@@ -14,5 +14,3 @@ void stream_destroy(struct stream *stream);
 /* Has `abandon` end the work of every stream whose peer no longer lives. Operations that a link
  * still holds, and kept parcels, end later and hold their stream till then. */
 void routes_tear_down_lost(struct lane *lane, void (*abandon)(struct stream *stream));
-/* A peer has ended with reads under way, which may yet break a connection that a guest reuses. */
-void routes_doubt_guests(struct lane *lane);

@@ -86,8 +86,8 @@ struct watchdog {
     uint64_t silent_ticks;       /* since the peer last answered */
     uint64_t fruitless_ticks;    /* in which it was polling, and yet nothing got through */
     uint64_t short_ticks;
-    enum shortage shortage;  /* met since the last tick */
-    bool answered, has_read; /* since the last tick */
+    enum shortage shortage;               /* met since the last tick */
+    bool answered, has_read, was_put_off; /* since the last tick */
 };
 
 struct events {
@@ -126,7 +126,6 @@ struct reliable_lane {
     struct list want_room;
     struct budget send_budgets[ACCOUNTS];
     size_t window_growth; /* receive budget left for widening windows */
-    bool has_stale_reads; /* a peer ended with reads under way, on a link that streams them */
 };
 
 struct reliable_context {

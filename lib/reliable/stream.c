@@ -137,8 +137,11 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
         return true;
     }
     lane_count(stream->lane, status == PARCEL_EAGAIN ? STALLS_LINK : RETRIES, 1);
-    if (status != PARCEL_EAGAIN)
+    if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
+        state_of(stream)->watchdog.shortage = SHORT_IN_LINK;
+    else if (status != PARCEL_EAGAIN)
         stream_count_link_error(stream, refusals);
+    state_of(stream)->watchdog.was_put_off = true;
     stream_watch(stream);
     stream_retry_later(stream);
     return false;

@@ -38,4 +38,5 @@ struct stream_work {
     uint64_t begun, ended;
 };
 
-enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_OF_MRS };
+/* What this process lacks. A link says in its `trouble` what it is short of. */
+enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_IN_LINK };

@@ -35,7 +35,7 @@ static void check_shortage(struct stream *stream)
     if (is_too_long(context, dog->short_ticks))
         peer_fail(stream->peer, "this port could not serve it for %s: %s",
                   text_of_duration(context->options.stall_timeout).text,
-                  dog->shortage == SHORT_OF_MRS ? stream->link->trouble.text : "out of memory");
+                  dog->shortage == SHORT_IN_LINK ? stream->link->trouble.text : "out of memory");
     dog->shortage = SHORT_OF_NOTHING;
 }
 
@@ -76,15 +76,15 @@ static void tick(struct stream *stream)
     }
     check_shortage(stream);
     bool waits = credit->acknowledged != credit->sent || state_of(stream)->outbox.lacks_credit ||
-                 state_of(stream)->watchdog.reads > 0 || list_linked(&state_of(stream)->in_retry);
+                 state_of(stream)->watchdog.reads > 0 || dog->was_put_off;
     bool advanced = credit->acknowledged != dog->acknowledged || dog->has_read;
     bool moved = advanced || credit->sent != dog->sent;
     if (advanced || !waits || (dog->answered && !is_owed_something(stream)))
         dog->silent_ticks = dog->fruitless_ticks = 0;
-    dog->has_read = false;
+    dog->has_read = dog->was_put_off = false;
     dog->acknowledged = credit->acknowledged;
     dog->sent = credit->sent;
-    if (waits && !moved)
+    if (waits && !moved && dog->short_ticks == 0)
         check_quiet_stream(stream);
     else if (!waits && dog->short_ticks == 0)
         list_remove(&dog->in_lane);

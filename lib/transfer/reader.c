@@ -1,7 +1,6 @@
 /* Posts reads, repeats those that fail, and checks the validity word behind them. */
 #include "transfer/reader.h"
 
-#include "reliable/routes.h"
 #include "reliable/stream.h"
 #include "reliable/watchdog.h"
 #include "transfer/state.h"
@@ -203,7 +202,7 @@ static bool start_read(struct stream *stream, struct fetch *fetch, struct range 
         /* A low limit on locked memory may still allow smaller pieces. */
         if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
             reader->piece_size /= 2;
-        stream_lacks(stream, SHORT_OF_MRS);
+        stream_lacks(stream, SHORT_IN_LINK);
     }
     if (status < 0 || (status = post(read)) < 0) {
         read_destroy(read);
@@ -287,8 +286,7 @@ void reader_pump(struct stream *stream)
 void reader_abandon(struct stream *stream)
 {
     struct reader *reader = &stream->transfer->reader;
-    if (reader->reads > 0)
-        routes_doubt_guests(stream->lane);
+
     while (!list_empty(&reader->failed))
         read_retire(container_of(list_pop(&reader->failed), struct read, in_reader));
     for (int priority = 0; priority < FETCH_PRIORITIES; priority++)

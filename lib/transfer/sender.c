@@ -4,13 +4,13 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "reliable/backlog.h"
-#include "reliable/routes.h"
+
 #include "reliable/stream.h"
 #include "transfer/completion.h"
 #include "transfer/state.h"
 #include "wire/layout.h"
 
-enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
+enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1 };
 
 /* One block: this struct, and then the three arrays. */
 struct send {
@@ -29,18 +29,13 @@ struct send {
 
 /* ---- The end of a send ---- */
 
-static void deregister_all(struct send *send)
-{
-    while (send->mr_count > 0)
-        endpoint_deregister(send->completion.stream->endpoint, send->mrs[--send->mr_count]);
-}
-
 static void release_resources(struct send *send)
 {
     struct stream *stream = send->completion.stream;
     if (send->id)
         ids_remove(&stream->lane->transfer->sends, send->id);
-    deregister_all(send);
+    while (send->mr_count > 0)
+        endpoint_deregister(stream->endpoint, send->mrs[--send->mr_count]);
     for (size_t i = 0; i < send->given_count; i++)
         stream_give_memory(stream, send->given[i]);
     stream_give_memory(stream, send->staging);
@@ -83,35 +78,6 @@ static struct send *send_at(struct list *node)
     return container_of(node, struct send, in_stream);
 }
 
-static void fence_ended(struct posted *fence, int status)
-{
-    struct stream *stream = container_of(fence, struct sender, fence)->stream;
-    (void)status;
-    list_each (node, &stream->transfer->sender.sends)
-        stop_awaiting(send_at(node), AWAITS_FENCE, 0);
-    stream_drop(stream);
-}
-
-/* Freeing a buffer that the link is halfway through would garble its connection. So the keys are
- * closed, and one more byte is sent: when that has gone, so has every reply before it. A link that
- * will not take it has no connection, and is serving nothing. */
-static void post_fence(struct stream *stream)
-{
-    static unsigned char nothing;
-    struct link *link = stream->link;
-    routes_doubt_guests(stream->lane);
-    list_each (node, &stream->transfer->sender.sends)
-        deregister_all(send_at(node));
-    stream->transfer->sender.fence.ended = fence_ended;
-    if (link->methods->send(link, stream->address, &(struct link_piece){&nothing, 1, NULL}, 1,
-                            &stream->transfer->sender.fence.op) != 0)
-        return;
-    stream_track(stream, &stream->transfer->sender.fence);
-    stream_hold(stream);
-    list_each (node, &stream->transfer->sender.sends)
-        send_at(node)->awaits |= AWAITS_FENCE;
-}
-
 void sender_abandon(struct stream *stream)
 {
     struct sender *sender = &stream->transfer->sender;
@@ -119,8 +85,7 @@ void sender_abandon(struct stream *stream)
     if (sender->validity_word)
         atomic_store((_Atomic uint64_t *)sender->validity_word, 0);
     atomic_thread_fence(memory_order_seq_cst);
-    if (sender->validity_word && !list_empty(&sender->sends) && stream->link->traits.streams_reads)
-        post_fence(stream);
+
     list_each (node, &sender->sends)
         stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
 }

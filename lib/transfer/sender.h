@@ -1,12 +1,11 @@
 /* Follows the parcels that need more than a copy into a packet.
  *
- * Such a send waits for up to three things, which may come in any order:
+ * Such a send waits for up to two things, which may come in either order:
  *
  *   AWAITS_ACK   the receiver's word that it has the parcel, and has read what it wants
  *   AWAITS_TAIL   the link's completion, if the packet takes a piece from where it lies
- *   AWAITS_FENCE  only if the peer has ended: a sign that the link has stopped serving its reads
  *
- * The outcome is known once the first is over, and the buffers are free once all are. */
+ * The outcome is known once the first is over, and the buffers are free once both are. */
 #pragma once
 
 #include "base/error.h"

@@ -7,13 +7,12 @@
 enum { FETCH_PRIORITIES = 2 };
 
 struct sender {
-    struct stream *stream;
+
     struct list sends;
     /* Made for the first rendezvous, and cleared when the stream is torn down. */
     void *validity_word;
     struct mr *validity_mr;
     struct wire_validity validity;
-    struct posted fence;
 };
 
 struct reader {

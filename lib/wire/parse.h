@@ -34,6 +34,12 @@ struct wire_iov_list {
     size_t chunk_count;
 };
 
+/* A greeting only names a stream, for a link that is making a connection. */
+static inline bool wire_is_greeting(const struct wire_header *header)
+{
+    return header->window_log2 == 0;
+}
+
 static inline const char *wire_parse_packet(const unsigned char *bytes, size_t size,
                                             struct wire_packet *packet)
 {
@@ -48,7 +54,9 @@ static inline const char *wire_parse_packet(const unsigned char *bytes, size_t s
     if (controls > rest || (header->record_count > 0) != (rest > controls) ||
         (rest > 0) != !!(header->flags & WIRE_NUMBERED))
         return "a packet whose header contradicts its size";
-    if (header->window_log2 < WIRE_MIN_WINDOW_LOG2 || header->window_log2 > WIRE_MAX_WINDOW_LOG2)
+    if ((header->window_log2 < WIRE_MIN_WINDOW_LOG2 ||
+         header->window_log2 > WIRE_MAX_WINDOW_LOG2) &&
+        !(wire_is_greeting(header) && header->flags == 0))
         return "a window out of range";
     packet->records = (struct wire_cursor){bytes + sizeof *header, bytes + size - controls};
     return NULL;

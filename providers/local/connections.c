@@ -99,11 +99,11 @@ static void pair_up(struct local *local, struct local_name name)
     }
 }
 
-int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+int local_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
     struct local *local = local_of(link);
     struct local_name wanted = {0};
-    memcpy(&wanted, name, min_u64(size, sizeof wanted));
+    memcpy(&wanted, peer->name, min_u64(peer->name_size, sizeof wanted));
     struct outbound *outbound = outbound_to(local, wanted);
     if (!outbound) {
         if ((outbound = malloc(sizeof *outbound)) == NULL)

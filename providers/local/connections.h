@@ -4,7 +4,7 @@
 #include "local/state.h"
 
 int connections_listen(struct local *local, parcel_error *error);
-int local_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
+int local_resolve(struct link *link, const struct link_peer *peer, uint64_t *address);
 void connections_destroy_outbound(struct outbound *outbound);
 /* Gives the outbound its segment. */
 int connections_dial(struct local *local, struct outbound *outbound);

@@ -1,7 +1,8 @@
 /* Keeps each peer in the address vector once, for as long as anything uses it. Providers disagree
  * on what inserting an address twice means, and a peer that reconnects comes with the same one. */
+#include "ofi/addresses.h"
+
 #include "base/error.h"
-#include "ofi/endpoint.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -28,56 +29,56 @@ static int by_number(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-static void discard(struct ofi_link *endpoint, struct address *address)
+static void discard(struct ofi_link *ofi, struct address *address)
 {
-    tdelete(address, &endpoint->addresses_by_name, by_name);
-    tdelete(address, &endpoint->addresses_by_number, by_number);
-    if (address->number != FI_ADDR_NOTAVAIL && !endpoint->profile->cannot_forget_peers)
-        fi_av_remove(endpoint->av, &address->number, 1, 0);
+    tdelete(address, &ofi->addresses_by_name, by_name);
+    tdelete(address, &ofi->addresses_by_number, by_number);
+    if (address->number != FI_ADDR_NOTAVAIL && !ofi->profile->cannot_forget_peers)
+        fi_av_remove(ofi->av, &address->number, 1, 0);
     free(address);
 }
 
-static int insert(struct ofi_link *endpoint, struct address *address)
+static int insert(struct ofi_link *ofi, struct address *address)
 {
-    int result = fi_av_insert(endpoint->av, address->name, 1, &address->number, 0, NULL);
+    int result = fi_av_insert(ofi->av, address->name, 1, &address->number, 0, NULL);
     if (result != 1) {
         address->number = FI_ADDR_NOTAVAIL;
-        return ofi_fail(endpoint, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
+        return ofi_fail(ofi, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
     }
-    bool is_listed = tsearch(address, &endpoint->addresses_by_name, by_name) &&
-                     tsearch(address, &endpoint->addresses_by_number, by_number);
-    return is_listed ? 0 : fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
+    bool is_listed = tsearch(address, &ofi->addresses_by_name, by_name) &&
+                     tsearch(address, &ofi->addresses_by_number, by_number);
+    return is_listed ? 0 : fail_plainly(&ofi->link.trouble, PARCEL_ENOMEM);
 }
 
-int ofi_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+int ofi_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
-    struct ofi_link *endpoint = ofi_link_of(link);
+    struct ofi_link *ofi = ofi_link_of(link);
     struct address *wanted = calloc(1, sizeof *wanted);
     if (!wanted)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    memcpy(wanted->name, name, min_u64(size, LINK_MAX_NAME));
-    struct address **known = tfind(wanted, &endpoint->addresses_by_name, by_name);
-    int status = known ? 0 : insert(endpoint, wanted);
+    memcpy(wanted->name, peer->name, min_u64(peer->name_size, LINK_MAX_NAME));
+    struct address **known = tfind(wanted, &ofi->addresses_by_name, by_name);
+    int status = known ? 0 : insert(ofi, wanted);
     if (status < 0) {
-        discard(endpoint, wanted);
+        discard(ofi, wanted);
         return status;
     }
     struct address *entry = known ? *known : wanted;
     if (known)
         free(wanted);
     entry->users++;
-    ofi_expect_peer(endpoint);
+
     *address = entry->number;
     return 0;
 }
 
 void ofi_forget(struct link *link, uint64_t address)
 {
-    struct ofi_link *endpoint = ofi_link_of(link);
+    struct ofi_link *ofi = ofi_link_of(link);
     struct address **known =
-        tfind(&(struct address){.number = address}, &endpoint->addresses_by_number, by_number);
-    if (known && --(*known)->users == 0 && !endpoint->profile->cannot_forget_peers)
-        discard(endpoint, *known);
+        tfind(&(struct address){.number = address}, &ofi->addresses_by_number, by_number);
+    if (known && --(*known)->users == 0 && !ofi->profile->cannot_forget_peers)
+        discard(ofi, *known);
 }
 
 static void leave_alone(void *address)
@@ -85,8 +86,8 @@ static void leave_alone(void *address)
     (void)address;
 }
 
-void ofi_free_addresses(struct ofi_link *endpoint)
+void ofi_free_addresses(struct ofi_link *ofi)
 {
-    tdestroy(endpoint->addresses_by_number, leave_alone);
-    tdestroy(endpoint->addresses_by_name, free);
+    tdestroy(ofi->addresses_by_number, leave_alone);
+    tdestroy(ofi->addresses_by_name, free);
 }

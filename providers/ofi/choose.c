@@ -3,15 +3,16 @@
 
 #include "base/error.h"
 #include "base/net.h"
+#include "base/text.h"
 #include "ofi/profile.h"
 
 #include <ctype.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
-struct fi_info *ofi_query(const struct ofi_library *library, const char *provider)
+static struct fi_info *query(const struct ofi_library *library, const char *provider,
+                             enum fi_ep_type type)
 {
     struct fi_info *found = NULL;
     struct fi_info *hints = library->dupinfo(NULL);
@@ -20,7 +21,8 @@ struct fi_info *ofi_query(const struct ofi_library *library, const char *provide
     /* No ordering is asked for: packets are numbered, and shm reads faster without it. */
     hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ;
     hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV;
-    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->type = type;
+    hints->ep_attr->rx_ctx_cnt = type == FI_EP_MSG ? FI_SHARED_CONTEXT : 0;
     hints->domain_attr->mr_mode =
         FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
     hints->domain_attr->threading = FI_THREAD_DOMAIN; /* each lane has a domain, under its lock */
@@ -34,6 +36,11 @@ struct fi_info *ofi_query(const struct ofi_library *library, const char *provide
         library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
     library->freeinfo(hints);
     return found;
+}
+
+struct fi_info *ofi_query(const struct ofi_library *library, const char *provider)
+{
+    return query(library, provider, FI_EP_RDM);
 }
 
 struct fi_info *ofi_query_installed(const struct ofi_library *library)
@@ -119,10 +126,24 @@ static const struct fi_info *best_of(const struct fi_info *list, const char *pro
     bool any_interface = strcmp(request->interface, "auto") == 0;
     for (const struct fi_info *info = list; info; info = info->next)
         if (is_of(info, provider, exact) &&
-            (any_interface || strcasecmp(info->domain_attr->name, request->interface) == 0) &&
+            (any_interface || text_is_word(info->domain_attr->name, request->interface)) &&
             (!best || merit_of(info, request) > merit_of(best, request)))
             best = info;
     return best;
+}
+
+/* Providers are chosen by their RDM endpoints, since 1.17 has an older tcp with only the others. */
+static struct fi_info *copy_for_use(const struct ofi_library *library, const struct fi_info *chosen,
+                                    const struct ofi_request *request)
+{
+    const char *provider = chosen->fabric_attr->prov_name;
+    if (!ofi_profile_for(provider)->is_connected)
+        return library->dupinfo(chosen);
+    struct fi_info *list = query(library, provider, FI_EP_MSG);
+    const struct fi_info *best = best_of(list, provider, true, request);
+    struct fi_info *copy = best ? library->dupinfo(best) : NULL;
+    library->freeinfo(list);
+    return copy;
 }
 
 static void append_once(parcel_error *list, const char *name)
@@ -176,7 +197,7 @@ int ofi_choose(const struct ofi_library *library, const struct ofi_request *requ
     char name[128] = "";
     for (size_t from = 0, to = 0; request->provider[from] && to < sizeof name - 1; from++)
         if (!isspace((unsigned char)request->provider[from]))
-            name[to++] = (char)tolower((unsigned char)request->provider[from]);
+            name[to++] = text_lower(request->provider[from]);
     const char *const as_given[] = {name, NULL};
     const char *const *ours = ofi_candidates_for(name);
     parcel_error interfaces = {0};
@@ -185,7 +206,7 @@ int ofi_choose(const struct ofi_library *library, const struct ofi_request *requ
         struct fi_info *list = ofi_query(library, *candidate);
         const struct fi_info *best = best_of(list, *candidate, ours != NULL, request);
         bool found = best != NULL;
-        *chosen = found ? library->dupinfo(best) : NULL;
+        *chosen = found ? copy_for_use(library, best, request) : NULL;
         for (const struct fi_info *info = list; info; info = info->next)
             if (is_of(info, *candidate, ours != NULL))
                 append_once(&interfaces, info->domain_attr->name);
@@ -232,6 +253,7 @@ void ofi_describe(const struct ofi_library *library, const struct fi_info *info,
     uint32_t version = library->version();
     description->stays_on_host = reach_of(info) >= REACHES_HOST_BY_IPV6 ||
                                  ofi_profile_for(provider)->uses_shared_memory_files;
+    description->max_peers = ofi_profile_for(provider)->max_peers;
     description->address = (union net_address){.v6 = {0}};
     if (is_ip(info) && info->src_addr && info->src_addrlen <= sizeof description->address)
         memcpy(&description->address, info->src_addr, info->src_addrlen);

@@ -1,17 +1,17 @@
-/* One libfabric link: an RDM endpoint with a domain, completion queue and address vector of its
- * own. endpoint.c opens and closes it, addresses.c and memory.c fill its tables, and transfer.c
- * moves data through it. */
+/* One libfabric link, with a domain and a completion queue of its own. It reaches its peers through
+ * one RDM endpoint and an address vector (addresses.c), or through a connection each
+ * (connections.c). endpoint.c opens and closes it, memory.c registers, receives.c keeps buffers
+ * posted, and transfer.c moves data. */
 #pragma once
 
+#include "base/net.h"
 #include "base/random.h"
 #include "link.h"
 #include "ofi/profile.h"
 
+#include <errno.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
-
-/* Spares are posted once the engine holds more than this many of the receives wanted. */
-enum { RECEIVES_OF_SLACK = 2 };
 
 struct receive_buffer {
     struct fi_context2 context;
@@ -20,26 +20,32 @@ struct receive_buffer {
 
 struct ofi_link {
     struct link link;
-    struct fid_ep *ep;
+    struct fid_ep *ep; /* the RDM endpoint, or the connections' shared receive context */
     struct fid_cq *cq;
     struct fid_eq *eq; /* or NULL */
-    unsigned empty_polls;
-    bool is_broken; /* every post now fails, with the reason that is in `trouble` */
+    unsigned polls_until_events;
+    uint64_t events_read_at; /* roughly */
+    bool is_broken;          /* every post now fails, with the reason that is in `trouble` */
     const struct ofi_profile *profile;
 
-    struct receive_buffer *receives;
     size_t receive_count, receives_wanted;
     size_t receives_posted; /* or put off */
     struct list spares;     /* the last used first */
     struct list unposted;   /* receives that the provider has put off */
+    struct receive_buffer *receives;
+    size_t receives_used; /* the rest have never been touched */
     unsigned char *buffers;
-    size_t buffers_size;
     struct link_mr buffers_mr;
+
+    struct fid_pep *listener; /* NULL on an RDM endpoint */
+    void *connections;        /* a tree of <search.h> */
+    struct list callers;
+    size_t dialling;
 
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
-    void *addresses_by_name, *addresses_by_number; /* trees of <search.h> */
-    size_t resolves;
+    void *addresses_by_name, *addresses_by_number; /* trees too */
+    size_t peer_count;
     struct list regions;
     struct random random; /* for keys */
 
@@ -58,29 +64,14 @@ static inline struct ofi_link *ofi_link_of(struct link *link)
     return container_of(link, struct ofi_link, link);
 }
 
+/* Before 2.2, tcp takes errno for the reason why a handshake's socket has ended, although recv sets
+ * none. On a stale EAGAIN it polls that socket for ever, or in 1.17 never closes it. */
+static inline void ofi_explain_hang_ups_in_advance(void)
+{
+    errno = ECONNRESET;
+}
+
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
-int ofi_fail(struct ofi_link *endpoint, const char *call, long result);
-/* Keeps one more receive posted from now on, if there are any to spare. */
-void ofi_expect_peer(struct ofi_link *endpoint);
-
-int ofi_resolve(struct link *link, const void *name, size_t size, uint64_t *address);
-void ofi_forget(struct link *link, uint64_t address);
-void ofi_free_addresses(struct ofi_link *endpoint);
-
-int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
-int ofi_register_for(struct ofi_link *endpoint, void *base, size_t size, uint64_t fi_access,
-                     struct link_mr *mr);
-void ofi_deregister(struct link *link, struct link_mr *mr);
-void ofi_deregister_all(struct ofi_link *endpoint);
-
-int ofi_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet);
-int ofi_commit(struct link *link, uint64_t to, size_t size);
-int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-             struct link_op *op);
-int ofi_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op);
-int ofi_poll(struct link *link, struct link_event *events, int most);
-void ofi_recycle(struct link *link, struct link_packet *packet);
-void ofi_post_spares(struct ofi_link *endpoint);
-bool ofi_arm(struct link *link);
-/* Returns libfabric's result. */
-long ofi_post_receive(struct ofi_link *endpoint, struct receive_buffer *receive);
+int ofi_fail(struct ofi_link *ofi, const char *call, long result);
+/* The same, for an endpoint that can no longer be trusted. Its next posts fail their peers. */
+void ofi_break(struct ofi_link *ofi, const char *call, long result);

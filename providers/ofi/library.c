@@ -2,12 +2,14 @@
 #include "ofi/library.h"
 
 #include "base/error.h"
+#include "ofi/variables.h"
 
 #include <dlfcn.h>
 #include <glob.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 static const int guarded_signals[OFI_GUARDED_SIGNALS] = {SIGINT, SIGTERM, SIGSEGV,
                                                          SIGBUS, SIGABRT, SIGILL};
@@ -47,46 +49,96 @@ static size_t count_paths(const char *pattern)
     return count;
 }
 
-/* Some things that RDMA devices need can only be asked for by variables, which libfabric reads
- * once, in its first call. The user's own values stand.
+/* ---- Variables ---- */
+
+/* libfabric reads these once, in its first call.
  *
+ * FI_TCP_MAX_RX_SIZE: the provider would clear 16 MiB for each lane, in buffers that we never use.
  * FI_UNIVERSE_SIZE: rxm gives its completion queue 256 entries for each of that many peers. Too few
  * overrun it, and software devices (those with a parent interface) allow only 32,767 entries.
  * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
- * FI_MR_CACHE_MAX_COUNT: the cache lets peers write to every region, keeps keys alive after they
- * are closed, and cannot register read-only memory. */
-static void initialise(const struct ofi_library *library, size_t peers)
+ * FI_MR_CACHE_MAX_COUNT: on verbs the cache lets peers write to every region, keeps keys alive
+ * after they are closed, and cannot register read-only memory. */
+static void suggest_for_first_call(size_t peers)
 {
-    static bool is_initialised;
-    size_t devices = is_initialised
-                         ? 0
-                         : count_paths("/sys/class/infiniband/*") + count_paths("/sys/class/cxi/*");
-    is_initialised = true;
+    static char universe[48];
+    size_t devices = count_paths("/sys/class/infiniband/*");
+    /* Debian's libfabric loads two libraries that would otherwise install signal handlers. */
+    variables_suggest("IPATH_NO_BACKTRACE=1");
+    variables_suggest("HFI_NO_BACKTRACE=1");
+    variables_suggest("FI_TCP_MAX_RX_SIZE=128");
     if (devices == 0)
         return;
-    char universe[24];
     bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;
-    snprintf(universe, sizeof universe, "%zu", all_are_software ? 120 : max_u64(peers, 1024));
-    struct {
-        const char *name, *value;
-    } variables[] = {{"FI_UNIVERSE_SIZE", universe},
-                     {"FI_OFI_RXM_MSG_RX_SIZE", "512"},
-                     {"FI_MR_CACHE_MAX_COUNT", "0"}};
-    for (size_t i = 0; i < count_of(variables); i++)
-        if (getenv(variables[i].name) || setenv(variables[i].name, variables[i].value, 0) != 0)
-            variables[i].value = NULL;
-    struct fi_info *providers = NULL;
-    library->getinfo(OFI_API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers);
-    library->freeinfo(providers);
-    for (size_t i = 0; i < count_of(variables); i++)
-        if (variables[i].value)
-            unsetenv(variables[i].name);
+    snprintf(universe, sizeof universe, "FI_UNIVERSE_SIZE=%zu",
+             all_are_software ? 120 : max_u64(peers, 1024));
+    variables_suggest(universe);
+    variables_suggest("FI_OFI_RXM_MSG_RX_SIZE=512");
+    variables_suggest("FI_MR_CACHE_MAX_COUNT=0");
 }
 
-static int load(struct ofi_library *library, size_t peers, parcel_error *error)
+/* Without a shared receive queue, rxm can crash as a connection closes: it posts the buffer of a
+ * late packet to the endpoint that it has just freed. It reads this variable at each set-up. */
+static bool has_asked_for_sharing;
+
+static void ask_for_sharing(void)
+{
+    has_asked_for_sharing =
+        count_paths("/sys/class/infiniband/*") > 0 && variables_suggest("FI_OFI_RXM_USE_SRX=1");
+}
+
+bool ofi_library_forgo_sharing(void)
+{
+    bool had_asked = has_asked_for_sharing;
+    if (had_asked)
+        unsetenv("FI_OFI_RXM_USE_SRX");
+    has_asked_for_sharing = false;
+    return had_asked;
+}
+
+/* ---- Signals ---- */
+
+/* One that comes meanwhile waits, and then finds the program's own handler. */
+static void guard_signals(struct ofi_library *library)
+{
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGINT);
+    sigaddset(&blocked, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &blocked, &library->mask);
+    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++)
+        sigaction(guarded_signals[i], NULL, &library->dispositions[i]);
+}
+
+/* Such a handler was installed by another of the program's threads, and not by libfabric. */
+static bool is_the_programs(const struct sigaction *action)
+{
+    Dl_info handler;
+    Dl_info program;
+    void *code = NULL;
+    memcpy(&code, &action->sa_handler, sizeof code);
+    return !dladdr(code, &handler) ||
+           (dladdr((void *)getauxval(AT_PHDR), &program) && // NOLINT(*-int-to-ptr)
+            handler.dli_fbase == program.dli_fbase);
+}
+
+static void restore_handlers(const struct ofi_library *library)
+{
+    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++) {
+        struct sigaction now;
+        sigaction(guarded_signals[i], NULL, &now);
+        if (now.sa_handler != library->dispositions[i].sa_handler && !is_the_programs(&now))
+            sigaction(guarded_signals[i], &library->dispositions[i], NULL);
+    }
+}
+
+/* ---- Entering and leaving ---- */
+
+static int load(struct ofi_library *library, parcel_error *error)
 {
     /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
     void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    restore_handlers(library);
     if (!handle || !find_functions(handle, library))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
     uint32_t version = library->version();
@@ -94,51 +146,26 @@ static int load(struct ofi_library *library, size_t peers, parcel_error *error)
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),
                     FI_MINOR(version));
-    initialise(library, peers);
     return 0;
-}
-
-/* Without a shared receive queue, rxm can crash as a connection closes: it posts the buffer of a
- * late packet to the endpoint that it has just freed. It reads this variable at each set-up. */
-static const char sharing_variable[] = "FI_OFI_RXM_USE_SRX";
-static bool has_set_sharing;
-
-static void ask_for_sharing(void)
-{
-    has_set_sharing = count_paths("/sys/class/infiniband/*") > 0 && !getenv(sharing_variable) &&
-                      setenv(sharing_variable, "1", 0) == 0;
-}
-
-bool ofi_library_forgo_sharing(void)
-{
-    bool had_set_it = has_set_sharing;
-    if (had_set_it)
-        unsetenv(sharing_variable);
-    has_set_sharing = false;
-    return had_set_it;
 }
 
 int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error)
 {
     pthread_mutex_lock(&setup_lock);
-    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++)
-        sigaction(guarded_signals[i], NULL, &library->dispositions[i]);
-    int status = load(library, peers, error);
+    guard_signals(library);
+    variables_begin();
+    suggest_for_first_call(peers);
+    ask_for_sharing();
+    int status = load(library, error);
     if (status < 0)
         ofi_library_leave(library);
-    else
-        ask_for_sharing();
     return status;
 }
 
 void ofi_library_leave(struct ofi_library *library)
 {
-    ofi_library_forgo_sharing();
-    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++) {
-        struct sigaction now;
-        sigaction(guarded_signals[i], NULL, &now);
-        if (now.sa_handler != library->dispositions[i].sa_handler)
-            sigaction(guarded_signals[i], &library->dispositions[i], NULL);
-    }
+    variables_end();
+    restore_handlers(library);
+    pthread_sigmask(SIG_SETMASK, &library->mask, NULL);
     pthread_mutex_unlock(&setup_lock);
 }

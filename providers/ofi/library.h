@@ -22,6 +22,7 @@ struct ofi_library {
     int (*fabric)(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context);
     const char *(*strerror)(int code);
     struct sigaction dispositions[OFI_GUARDED_SIGNALS];
+    sigset_t mask;
 };
 
 /* Brackets all set-up, one thread at a time. Leaving puts the process's signal handlers back, and

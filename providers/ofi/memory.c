@@ -1,6 +1,7 @@
 /* Registers memory, in whichever way the provider's mr_mode asks for. */
+#include "ofi/memory.h"
+
 #include "base/error.h"
-#include "ofi/endpoint.h"
 
 #include <stdlib.h>
 
@@ -12,13 +13,13 @@ struct region {
 };
 
 /* As wide as the provider allows, less bit 31, which rxm keeps for itself. */
-static bool choose_key(struct ofi_link *endpoint, uint64_t *key)
+static bool choose_key(struct ofi_link *ofi, uint64_t *key)
 {
-    const struct fi_domain_attr *domain = endpoint->info->domain_attr;
+    const struct fi_domain_attr *domain = ofi->info->domain_attr;
     *key = 0;
     if (domain->mr_mode & FI_MR_PROV_KEY)
         return true;
-    if (random_take(&endpoint->random, key, &endpoint->link.trouble) < 0)
+    if (random_take(&ofi->random, key, &ofi->link.trouble) < 0)
         return false;
     if (domain->mr_key_size < sizeof *key)
         *key &= (UINT64_C(1) << 8 * domain->mr_key_size) - 1;
@@ -26,48 +27,46 @@ static bool choose_key(struct ofi_link *endpoint, uint64_t *key)
     return true;
 }
 
-static int bind_region(struct ofi_link *endpoint, struct fid_mr *mr)
+static int bind_region(struct ofi_link *ofi, struct fid_mr *mr)
 {
-    int result = fi_mr_bind(mr, &endpoint->ep->fid, 0);
+    int result = fi_mr_bind(mr, &ofi->ep->fid, 0);
     return result < 0 ? result : fi_mr_enable(mr);
 }
 
 /* NULL on failure, with the reason in `trouble`. */
-static struct fid_mr *open_region(struct ofi_link *endpoint, void *base, size_t size,
-                                  uint64_t access)
+static struct fid_mr *open_region(struct ofi_link *ofi, void *base, size_t size, uint64_t access)
 {
     struct fid_mr *mr = NULL;
     int result = -FI_ENOKEY;
     uint64_t key;
-    for (int attempt = 0;
-         attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(endpoint, &key); attempt++)
-        result = fi_mr_reg(endpoint->domain, base, size, access, 0, key, 0, &mr, NULL);
+    for (int attempt = 0; attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(ofi, &key);
+         attempt++)
+        result = fi_mr_reg(ofi->domain, base, size, access, 0, key, 0, &mr, NULL);
     if (result < 0) {
-        ofi_fail(endpoint, "fi_mr_reg", result);
+        ofi_fail(ofi, "fi_mr_reg", result);
         return NULL;
     }
-    if (endpoint->info->domain_attr->mr_mode & FI_MR_ENDPOINT &&
-        (result = bind_region(endpoint, mr)) < 0) {
+    if (ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT && (result = bind_region(ofi, mr)) < 0) {
         fi_close(&mr->fid);
-        ofi_fail(endpoint, "binding a region to its endpoint", result);
+        ofi_fail(ofi, "binding a region to its endpoint", result);
         return NULL;
     }
     return mr;
 }
 
-int ofi_register_for(struct ofi_link *endpoint, void *base, size_t size, uint64_t fi_access,
+int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_access,
                      struct link_mr *mr)
 {
     struct region *region = calloc(1, sizeof *region);
     if (!region)
-        return fail_plainly(&endpoint->link.trouble, PARCEL_ENOMEM);
-    region->mr = open_region(endpoint, base, size, fi_access);
+        return fail_plainly(&ofi->link.trouble, PARCEL_ENOMEM);
+    region->mr = open_region(ofi, base, size, fi_access);
     if (!region->mr) {
         free(region);
-        return endpoint->link.trouble.code;
+        return ofi->link.trouble.code;
     }
-    list_append(&endpoint->regions, &region->in_endpoint);
-    bool by_address = endpoint->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    list_append(&ofi->regions, &region->in_endpoint);
+    bool by_address = ofi->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
     *mr = (struct link_mr){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
                            by_address ? 0 : (uintptr_t)base};
     return 0;
@@ -94,8 +93,8 @@ void ofi_deregister(struct link *link, struct link_mr *mr)
     close_region(mr->handle);
 }
 
-void ofi_deregister_all(struct ofi_link *endpoint)
+void ofi_deregister_all(struct ofi_link *ofi)
 {
-    list_each (node, &endpoint->regions)
+    list_each (node, &ofi->regions)
         close_region(container_of(node, struct region, in_endpoint));
 }

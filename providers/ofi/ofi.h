@@ -13,6 +13,7 @@ struct ofi_request {
     bool stays_on_host;               /* so loopback will do, and nothing else should be opened */
     const struct sockaddr *address;   /* ours on the way to our peers, or NULL */
     size_t peers;                     /* addresses to expect */
+    struct port_range ports;          /* to listen at */
     size_t packet_size, read_size;    /* or 0 for the profile's */
     /* How close a NIC is to this process: higher is nearer. */
     int (*nearness)(void *arg, struct pci_address address);
@@ -24,6 +25,7 @@ struct ofi_description {
     char interface[64];
     char protocol[40]; /* both ends must have the same */
     char summary[192];
+    size_t max_peers;          /* in its whole life; or 0 for any number */
     bool stays_on_host;        /* it cannot reach another */
     union net_address address; /* its interface's, or AF_UNSPEC */
 };

@@ -4,11 +4,15 @@
 #include <string.h>
 
 /* A read costs three trips through the kernel's network stack, so packets are large. Replies to
- * reads share one socket, which keeps them in order. */
+ * reads share one socket, which keeps them in order. Reads are short, since their ends are the only
+ * sign that a slow network is delivering. */
 #define NATIVE_TCP_TRAITS                                                                          \
     .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 128 * KIB,                         \
-    .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB, .read_size = 4 * MIB, \
-    .reads_in_order = true, .streams_reads = true
+    .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                       \
+    .read_size = 256 * KIB, .reads_in_order = true
+
+/* One for each peer in mid-packet. Those that are never needed cost only address space. */
+enum { NATIVE_TCP_RECEIVES = 1024 };
 
 /* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
 #define RXM_TRAITS                                                                                 \
@@ -18,14 +22,14 @@
 static const struct ofi_profile profiles[] = {
     {.provider = "tcp",
      .traits = {NATIVE_TCP_TRAITS},
-     .receive_buffers = 48,
-     .waits_for_receives = true},
+     .receive_buffers = NATIVE_TCP_RECEIVES,
+     .is_connected = true},
     /* The same provider under its name in 1.17. */
     {.provider = "net",
      .public_name = "tcp",
-     .traits = {NATIVE_TCP_TRAITS, .loses_first_packets = true},
-     .receive_buffers = 48,
-     .waits_for_receives = true,
+     .traits = {NATIVE_TCP_TRAITS},
+     .receive_buffers = NATIVE_TCP_RECEIVES,
+     .is_connected = true,
      .waiting = OFI_WAITS_BY_WAITSET},
     {.provider = "tcp;ofi_rxm",
      .traits = {RXM_TRAITS},

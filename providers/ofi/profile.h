@@ -18,8 +18,8 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
-    bool waits_for_receives; /* with none posted, a packet stays in its socket at no cost */
-    bool wants_event_queue;  /* efa aborts the process for an error that has nowhere to go */
+    bool is_connected;      /* it is used through FI_EP_MSG; see connections.h */
+    bool wants_event_queue; /* efa aborts the process for an error that has nowhere to go */
     /* When it cannot pin its buffers, rxm 2.6 frees part of the endpoint, and closing it would free
      * that again. */
     bool is_wrecked_by_a_failed_enable;

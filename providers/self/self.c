@@ -35,9 +35,9 @@ static struct buffer *take_buffer(struct self *self)
     return buffer;
 }
 
-static int self_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+static int self_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
-    (void)link, (void)name, (void)size;
+    (void)link, (void)peer;
     *address = 0;
     return 0;
 }

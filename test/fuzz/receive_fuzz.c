@@ -61,9 +61,9 @@ static size_t next_size(void)
 
 /* ---- The link ---- */
 
-static int link_resolve(struct link *link, const void *name, size_t size, uint64_t *address)
+static int link_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
-    (void)link, (void)name, (void)size;
+    (void)link, (void)peer;
     *address = 0;
     return 0;
 }

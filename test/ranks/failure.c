@@ -147,8 +147,8 @@ static int stop_rank_one(const char *settings, uint64_t most_ms)
 
 SCENARIO(stopped_rank_is_lost_and_told_so)
 {
-    FAILS(stop_rank_one("", quick_or_thorough(PATIENCE_MS, timeout_ms() + 1000)), PARCEL_EPEER,
-          "it has been silent for");
+    FAILS(stop_rank_one("", quick_or_thorough((uint64_t)PATIENCE_MS, timeout_ms() + 1000)),
+          PARCEL_EPEER, "it has been silent for");
     close_and_survive(rank == 0 ? "peer 1 is lost: it has been silent"
                                 : "it has declared this port lost");
 }

@@ -404,10 +404,10 @@ void sim_links_must_not_hold(const struct sim_port *port, const void *data, size
     }
 }
 
-static int sim_resolve(struct link *base, const void *name, size_t size, uint64_t *address)
+static int sim_resolve(struct link *base, const struct link_peer *peer, uint64_t *address)
 {
-    REQUIRE(size == base->name_size, "a name of %zu bytes", size);
-    memcpy(address, name, sizeof *address);
+    REQUIRE(peer->name_size == base->name_size, "a name of %zu bytes", peer->name_size);
+    memcpy(address, peer->name, sizeof *address);
     return 0;
 }
 

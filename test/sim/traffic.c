@@ -76,7 +76,6 @@ static void choose_weather(void)
     traits->reads_in_order = below(2);
     traits->has_cheap_packets = below(2);
     traits->loses_first_packets = below(2);
-    traits->streams_reads = !traits->needs_local_mr && below(2);
 }
 
 static void tell_of_loss(parcel_peer listener, parcel_peer lost)

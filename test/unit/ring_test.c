@@ -16,7 +16,10 @@ static void open_links(void)
 {
     cr_assert_eq(local_open(&(struct local_request){.pool_file = -1}, links, LINKS, NULL), 0);
     for (int to = 1; to < LINKS; to++)
-        cr_assert_eq(local_resolve(links[0], links[to]->name, links[to]->name_size, &addresses[to]),
+        cr_assert_eq(local_resolve(links[0],
+                                   &(struct link_peer){.name = links[to]->name,
+                                                       .name_size = links[to]->name_size},
+                                   &addresses[to]),
                      0);
 }
 

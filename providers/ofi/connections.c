@@ -1,0 +1,340 @@
+/* Dials, accepts and closes the connections of a link. */
+#include "ofi/connections.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "ofi/receives.h"
+
+#include <rdma/fi_cm.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { EVENTS_PER_READ = 64, LISTEN_ATTEMPTS = 16, MOST_DOUBLINGS = 10 };
+#define FIRST_REDIAL (100 * MICROSECOND)
+
+/* A connection request whose greeting is with the engine. */
+struct caller {
+    struct link_packet packet;
+    struct list in_link;
+    struct fi_info *info; /* NULL once it has been answered */
+    _Alignas(16) struct connection_request request;
+};
+
+static int by_peer(const void *a, const void *b)
+{
+    const struct ofi_connection *left = a;
+    const struct ofi_connection *right = b;
+    if (left->ours.token != right->ours.token)
+        return left->ours.token < right->ours.token ? -1 : 1;
+    return memcmp(&left->name, &right->name, sizeof left->name);
+}
+
+static struct ofi_connection *find(struct ofi_link *ofi, uint64_t token,
+                                   const union net_address *name)
+{
+    struct ofi_connection **found = tfind(
+        &(struct ofi_connection){.ours.token = token, .name = *name}, &ofi->connections, by_peer);
+    return found ? *found : NULL;
+}
+
+/* ---- Endpoints ---- */
+
+/* The shutdown reaches the peer even if a child process has inherited the socket. The provider then
+ * fails what was posted, and returns any receive buffer that was half full. */
+static void close_endpoint(struct fid_ep **ep)
+{
+    if (!*ep)
+        return;
+    fi_shutdown(*ep, 0);
+    fi_close(&(*ep)->fid);
+    *ep = NULL;
+}
+
+static void disconnect(struct ofi_link *ofi, struct ofi_connection *connection)
+{
+    ofi->dialling -= connection->ep && !connection->ready;
+    connection->ready = NULL;
+    close_endpoint(&connection->ep);
+    close_endpoint(&connection->loop);
+    ofi->link.is_disarmed = true;
+}
+
+/* These return libfabric's result. */
+static int open_endpoint(struct ofi_link *ofi, struct fi_info *info,
+                         struct ofi_connection *connection, struct fid_ep **opened)
+{
+    struct fid_ep *ep = NULL;
+    int result = fi_endpoint(ofi->domain, info, &ep, connection);
+    if (result < 0)
+        return result;
+    if ((result = fi_ep_bind(ep, &ofi->eq->fid, 0)) == 0 &&
+        (result = fi_ep_bind(ep, &ofi->ep->fid, 0)) == 0 &&
+        (result = fi_ep_bind(ep, &ofi->cq->fid, FI_TRANSMIT | FI_RECV)) == 0)
+        result = fi_enable(ep);
+    if (result < 0)
+        fi_close(&ep->fid);
+    else
+        *opened = ep;
+    return result;
+}
+
+static void put_off_dialling(struct ofi_link *ofi, struct ofi_connection *connection, int cause)
+{
+    fail(&ofi->link.trouble, PARCEL_EFABRIC, "connecting to %s failed: %s",
+         net_print(&connection->name).text, ofi->strerror(cause));
+    connection->dial_at =
+        clock_now() + (FIRST_REDIAL << min_u64(connection->failed_dials++, MOST_DOUBLINGS));
+}
+
+/* Whether a peer that cannot be reached has died is for its liveness connection to say. */
+int cm_connect(struct ofi_link *ofi, struct ofi_connection *connection)
+{
+    if (connection->ep || connection->is_abandoned || clock_now() < connection->dial_at)
+        return PARCEL_EAGAIN;
+    int result = open_endpoint(ofi, ofi->info, connection, &connection->ep);
+    if (result < 0) {
+        errno = -result;
+        return fail_errno(&ofi->link.trouble, PARCEL_ESYSTEM, "cannot open a connection");
+    }
+    ofi->dialling++;
+    result =
+        fi_connect(connection->ep, &connection->name, &connection->ours, sizeof connection->ours);
+    if (result < 0) {
+        disconnect(ofi, connection);
+        put_off_dialling(ofi, connection, -result);
+    }
+    return PARCEL_EAGAIN;
+}
+
+/* ---- Answering ---- */
+
+static void turn_away(struct ofi_link *ofi, struct fi_info *info)
+{
+    fi_reject(ofi->listener, info->handle, NULL, 0);
+    ofi->freeinfo(info);
+}
+
+/* When both ends dial at once, the lower name's call stands. Neither has sent data by then. */
+static void answer(struct ofi_link *ofi, struct ofi_connection *connection, struct fi_info *info)
+{
+    int order = memcmp(&connection->ours.name, &connection->name, sizeof connection->name);
+    struct fid_ep **ep = order == 0 ? &connection->loop : &connection->ep;
+    if (order > 0 && !connection->ready)
+        disconnect(ofi, connection);
+    if (*ep || connection->is_abandoned || open_endpoint(ofi, info, connection, ep) < 0) {
+        turn_away(ofi, info);
+    } else if (fi_accept(*ep, NULL, 0) < 0) {
+        turn_away(ofi, info);
+        close_endpoint(ep);
+    } else {
+        connection->ready = order == 0 ? connection->ready : *ep;
+        ofi->freeinfo(info);
+    }
+}
+
+static struct link_packet *hear_caller(struct ofi_link *ofi, const struct fi_eq_cm_entry *entry,
+                                       size_t data_size)
+{
+    struct caller *caller = data_size >= sizeof caller->request ? calloc(1, sizeof *caller) : NULL;
+    if (!caller) {
+        turn_away(ofi, entry->info);
+        return NULL;
+    }
+    memcpy(&caller->request, entry->data, sizeof caller->request);
+    struct ofi_connection *known = find(ofi, caller->request.token, &caller->request.name);
+    if (known) {
+        answer(ofi, known, entry->info);
+        free(caller);
+        return NULL;
+    }
+    caller->info = entry->info;
+    caller->packet =
+        (struct link_packet){.data = caller->request.greeting, .size = LINK_GREETING_SIZE};
+    list_append(&ofi->callers, &caller->in_link);
+    return &caller->packet;
+}
+
+void cm_recycle_greeting(struct ofi_link *ofi, struct link_packet *greeting)
+{
+    struct caller *caller = container_of(greeting, struct caller, packet);
+    if (caller->info)
+        turn_away(ofi, caller->info);
+    list_remove(&caller->in_link);
+    free(caller);
+}
+
+static void take_failure(struct ofi_link *ofi)
+{
+    struct fi_eq_err_entry entry = {0};
+    if (fi_eq_readerr(ofi->eq, &entry, 0) <= 0 || !entry.fid || entry.fid->fclass != FI_CLASS_EP)
+        return;
+    struct ofi_connection *connection = entry.fid->context;
+    disconnect(ofi, connection);
+    put_off_dialling(ofi, connection, abs(entry.err));
+}
+
+static void take_change(struct ofi_link *ofi, uint32_t event, const struct fid *ep)
+{
+    struct ofi_connection *connection = ep->context;
+    if (event == FI_SHUTDOWN) {
+        disconnect(ofi, connection);
+    } else if (event == FI_CONNECTED && !connection->ready && ep == &connection->ep->fid) {
+        connection->ready = connection->ep;
+        connection->failed_dials = 0;
+        ofi->dialling--;
+    }
+}
+
+struct link_packet *cm_poll(struct ofi_link *ofi)
+{
+    _Alignas(struct fi_eq_cm_entry) unsigned char
+        bytes[sizeof(struct fi_eq_cm_entry) + sizeof(struct connection_request)];
+    const struct fi_eq_cm_entry *entry = (const void *)bytes;
+    struct link_packet *greeting = NULL;
+    for (int count = 0; count < EVENTS_PER_READ && !greeting; count++) {
+        uint32_t event = 0;
+        ofi_explain_hang_ups_in_advance();
+        ssize_t size = fi_eq_read(ofi->eq, &event, bytes, sizeof bytes, 0);
+        if (size == -FI_EAVAIL)
+            take_failure(ofi);
+        else if (size < (ssize_t)sizeof *entry)
+            return NULL;
+        else if (event == FI_CONNREQ)
+            greeting = hear_caller(ofi, entry, (size_t)size - sizeof *entry);
+        else
+            take_change(ofi, event, entry->fid);
+    }
+    ofi->polls_until_events = 1;
+    return greeting;
+}
+
+/* ---- Addresses ---- */
+
+static struct ofi_connection *create(struct ofi_link *ofi, const struct link_peer *peer,
+                                     const union net_address *name)
+{
+    struct ofi_connection *connection = calloc(1, sizeof *connection);
+    if (!connection)
+        return NULL;
+    connection->name = *name;
+    connection->ours.token = peer->token;
+    memcpy(connection->ours.greeting, peer->greeting, sizeof peer->greeting);
+    memcpy(&connection->ours.name, ofi->link.name, ofi->link.name_size);
+    if (!tsearch(connection, &ofi->connections, by_peer)) {
+        free(connection);
+        return NULL;
+    }
+    ofi_expect_peers(ofi, ++ofi->peer_count);
+    list_each (node, &ofi->callers) {
+        struct caller *caller = container_of(node, struct caller, in_link);
+        if (caller->info && find(ofi, caller->request.token, &caller->request.name) == connection) {
+            answer(ofi, connection, caller->info);
+            caller->info = NULL;
+        }
+    }
+    return connection;
+}
+
+int cm_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
+{
+    struct ofi_link *ofi = ofi_link_of(link);
+    union net_address name = {.v6 = {0}};
+    memcpy(&name, peer->name, min_u64(peer->name_size, sizeof name));
+    if (name.any.sa_family != AF_INET && name.any.sa_family != AF_INET6)
+        return fail(&link->trouble, PARCEL_EFABRIC, "its address is not an IP address");
+    struct ofi_connection *connection = find(ofi, peer->token, &name);
+    if (!connection && (connection = create(ofi, peer, &name)) == NULL)
+        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    connection->users++;
+    *address = (uintptr_t)connection;
+    return 0;
+}
+
+void cm_abandon(struct link *link, uint64_t address)
+{
+    cm_connection(address)->is_abandoned = true;
+    disconnect(ofi_link_of(link), cm_connection(address));
+}
+
+void cm_forget(struct link *link, uint64_t address)
+{
+    struct ofi_link *ofi = ofi_link_of(link);
+    struct ofi_connection *connection = cm_connection(address);
+    if (--connection->users > 0)
+        return;
+    disconnect(ofi, connection);
+    tdelete(connection, &ofi->connections, by_peer);
+    ofi->peer_count--;
+    free(connection);
+}
+
+/* ---- The listener ---- */
+
+static int listen_at(struct ofi_link *ofi, const union net_address *address)
+{
+    union net_address own;
+    memcpy(&own, ofi->info->src_addr, ofi->info->src_addrlen);
+    memcpy(ofi->info->src_addr, address, ofi->info->src_addrlen);
+    int result = fi_passive_ep(ofi->fabric, ofi->info, &ofi->listener, NULL);
+    memcpy(ofi->info->src_addr, &own, ofi->info->src_addrlen);
+    if (result < 0) {
+        ofi->listener = NULL;
+    } else if ((result = fi_pep_bind(ofi->listener, &ofi->eq->fid, 0)) < 0 ||
+               (result = fi_listen(ofi->listener)) < 0) {
+        fi_close(&ofi->listener->fid);
+        ofi->listener = NULL;
+    }
+    return result;
+}
+
+/* The provider must bind the socket itself, so another process may take a port that was free. */
+static int listen_within(struct ofi_link *ofi, struct port_range ports)
+{
+    int result = -FI_EADDRINUSE;
+    for (int attempt = 0; attempt < LISTEN_ATTEMPTS && result == -FI_EADDRINUSE; attempt++) {
+        union net_address address = {.v6 = {0}};
+        memcpy(&address, ofi->info->src_addr, ofi->info->src_addrlen);
+        int probe = ports.low ? net_listen_within(&address.any, net_size(&address), ports) : -1;
+        if (ports.low && probe < 0)
+            return net_fail_to_listen(&ofi->link.trouble, PARCEL_ESYSTEM,
+                                      "the fabric cannot listen", &address.any, ports);
+        close_if_open(probe);
+        result = listen_at(ofi, &address);
+    }
+    return result < 0 ? ofi_fail(ofi, "fi_listen", result) : 0;
+}
+
+int cm_open(struct ofi_link *ofi, struct port_range ports)
+{
+    int result = fi_srx_context(ofi->domain, ofi->info->rx_attr, &ofi->ep, NULL);
+    if (result < 0)
+        return ofi_fail(ofi, "fi_srx_context", result);
+    int status = listen_within(ofi, ports);
+    ofi->link.name_size = sizeof(union net_address);
+    if (status == 0 &&
+        (result = fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
+        return ofi_fail(ofi, "fi_getname", result);
+    return status;
+}
+
+static void destroy(void *node)
+{
+    struct ofi_connection *connection = node;
+    close_endpoint(&connection->ep);
+    close_endpoint(&connection->loop);
+    free(connection);
+}
+
+void cm_shut(struct ofi_link *ofi)
+{
+    if (!ofi->listener)
+        return;
+    while (cm_poll(ofi))
+        continue;
+    list_each (node, &ofi->callers)
+        cm_recycle_greeting(ofi, &container_of(node, struct caller, in_link)->packet);
+    tdestroy(ofi->connections, destroy);
+    fi_close(&ofi->listener->fid);
+}

@@ -13,6 +13,12 @@
 
 enum { DEEPEST = 1000 };
 
+bool descendants_are_listed(void)
+{
+    char self[16] = "";
+    return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
+}
+
 /* 0 if it has gone. */
 static pid_t parent_of(pid_t pid)
 {
@@ -36,7 +42,7 @@ static size_t signal_all(int signal, pid_t spared)
 {
     pid_t self = getpid();
     size_t count = 0;
-    DIR *processes = opendir("/proc");
+    DIR *processes = descendants_are_listed() ? opendir("/proc") : NULL;
     for (const struct dirent *entry; processes && (entry = readdir(processes)) != NULL;) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         count += is_descendant(pid, self) && getpgid(pid) != spared && kill(pid, signal) == 0;

@@ -2,8 +2,11 @@
  * subreaper, so that orphans stay its descendants. */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/types.h>
 
+/* False if /proc is missing, or is that of another PID namespace. The next two then do nothing. */
+bool descendants_are_listed(void);
 /* Those in the process group `spared`, if it is not 0, are left out. */
 void descendants_signal(int signal, pid_t spared);
 /* Returns once they have all gone. */

@@ -3,6 +3,7 @@
 #include "launch.h"
 
 #include "base/files.h"
+#include "base/thread.h"
 #include "boot/environment.h"
 #include "descendants.h"
 #include "ofi/shm_files.h"
@@ -58,6 +59,7 @@ int launch_job(const struct launch *launch)
     int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct inheritance inheritance = {.group = terminal >= 0 ? getpgrp() : 0};
     bool was_interrupted = false;
+    parcel_error error;
     close_if_open(terminal);
     int signal_pipe[2] = {-1, -1};
     getrlimit(RLIMIT_NOFILE, &inheritance.files);
@@ -70,7 +72,8 @@ int launch_job(const struct launch *launch)
     pid_t supervisor =
         (relay || !launch->labels) && pipe2(signal_pipe, O_CLOEXEC | O_NONBLOCK) == 0 ? fork() : -1;
     if (supervisor < 0) {
-        fprintf(stderr, "%s: cannot start the job: %s\n", launch->name, strerror(errno));
+        fail_to_spawn(&error, "cannot start the job");
+        fprintf(stderr, "%s: %s\n", launch->name, error.text);
         relay_finish(relay);
         return STATUS_CANNOT_LAUNCH;
     }
@@ -78,8 +81,8 @@ int launch_job(const struct launch *launch)
         close(signal_pipe[1]);
         _exit(supervise(launch, &inheritance, relay, signal_pipe[0]));
     }
-    if (relay && !relay_start(relay)) {
-        fprintf(stderr, "%s: cannot start a thread\n", launch->name);
+    if (relay && relay_start(relay, &error) < 0) {
+        fprintf(stderr, "%s: %s\n", launch->name, error.text);
         kill(supervisor, SIGKILL);
     }
     int how = await_supervisor(supervisor, signal_pipe[1], &inheritance.watched, &was_interrupted);

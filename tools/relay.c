@@ -132,11 +132,12 @@ static void close_writers(struct relay *relay)
     }
 }
 
-bool relay_start(struct relay *relay)
+int relay_start(struct relay *relay, parcel_error *error)
 {
     close_writers(relay);
-    relay->has_thread = thread_start(&relay->thread, "parcel-relay", pass_all_on, relay, NULL) == 0;
-    return relay->has_thread;
+    int status = thread_start(&relay->thread, "parcel-relay", pass_all_on, relay, error);
+    relay->has_thread = status == 0;
+    return status;
 }
 
 int relay_finish(struct relay *relay)

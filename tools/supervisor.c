@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "boot/job_info.h"
 #include "descendants.h"
 #include "ofi/shm_files.h"
@@ -78,7 +79,7 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
 /* It waits until standard error has room, so that a slow reader cannot hold up the job's end. */
 PRINTF_LIKE(2, 3) static void notify(struct job *job, const char *format, ...)
 {
-    char text[256];
+    char text[sizeof(parcel_error)];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
@@ -94,9 +95,20 @@ static void print_notices(struct job *job)
     bytes_consume(&job->notices, put > 0 ? (size_t)put : job->notices.size);
 }
 
+static void signal_ranks(const struct job *job, int signal, pid_t spared)
+{
+    for (unsigned rank = 0; rank < job->launch->ranks; rank++)
+        if (job->pids[rank] > 0 && (spared == 0 || getpgid(job->pids[rank]) != spared))
+            kill(job->pids[rank], signal);
+}
+
 static void end_job(struct job *job, int status, struct signal_message message)
 {
-    descendants_signal(message.signal, message.is_from_terminal ? job->inheritance->group : 0);
+    pid_t spared = message.is_from_terminal ? job->inheritance->group : 0;
+    if (descendants_are_listed())
+        descendants_signal(message.signal, spared);
+    else
+        signal_ranks(job, message.signal, spared);
     if (job->status == 0)
         job->status = status;
     if (!job->is_ending)
@@ -140,13 +152,10 @@ static void reap(struct job *job, pid_t first)
 
 static void forward_signal(struct job *job, struct signal_message message)
 {
-    if (message.signal != SIGUSR1 && message.signal != SIGUSR2) {
+    if (message.signal == SIGUSR1 || message.signal == SIGUSR2)
+        signal_ranks(job, message.signal, 0);
+    else
         end_job(job, STATUS_SIGNALLED + message.signal, message);
-        return;
-    }
-    for (unsigned rank = 0; rank < job->launch->ranks; rank++)
-        if (job->pids[rank] > 0)
-            kill(job->pids[rank], message.signal);
 }
 
 static void take_events(struct job *job, int signal_pipe, int signals)
@@ -181,7 +190,9 @@ static void start_ranks(struct job *job)
         if (pid == 0)
             become_rank(job, job->living, supervisor);
         if (pid < 0) {
-            notify(job, "cannot start rank %u: %s", job->living, strerror(errno));
+            parcel_error error;
+            fail_to_spawn(&error, "fork");
+            notify(job, "cannot start rank %u: %s", job->living, error.text);
             end_job(job, STATUS_CANNOT_LAUNCH, terminate);
             return;
         }

@@ -1,14 +1,15 @@
-/* Numbers that tell processes whether they are near each other. Neither is 0. */
+/* Numbers that tell processes whether they are near each other. They are what a process can see by
+ * itself, and so may be wrong; boot/hosts.h tests them within a job. */
 #pragma once
 
 #include <stdint.h>
 
-/* The same for all that share this kernel, and so its cores. */
+/* The same for all that share a kernel, and so its cores. It is not 0, and nor are the next two. */
 uint64_t host_kernel(void);
 /* The same for all that share its loopback interface and abstract sockets too. */
 uint64_t host_id(void);
-
-static inline uint64_t host_place(void)
-{
-    return host_id();
-}
+/* host_id with the host's addresses mixed in, which tells clones of one virtual machine apart. It
+ * changes when they do. */
+uint64_t host_fingerprint(void);
+/* The effective user, as it is known outside this process's user namespace. */
+uint64_t host_user(void);

@@ -9,6 +9,7 @@ support_sources += files(
   'fork.c',
   'host.c',
   'ids.c',
+  'interfaces.c',
   'lock.c',
   'log.c',
   'net.c',

@@ -9,9 +9,12 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <locale.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
 bool net_parse_port_range(const char *text, struct port_range *range)
 {
@@ -32,7 +35,43 @@ bool net_parse_port_range(const char *text, struct port_range *range)
     return true;
 }
 
-int net_parse(const char *text, union net_address *address, parcel_error *error)
+/* What could never be a name is not worth waiting for. */
+static bool could_be_name(const char *host)
+{
+    return host[strspn(host, "0123456789.")] != '\0' && !strpbrk(host, ":/%@[] \t");
+}
+
+/* glibc matches the names in /etc/hosts by the case rules of the thread's locale. */
+static int look_up_in_c_locale(const char *host, struct addrinfo **found)
+{
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM,
+                             .ai_flags = could_be_name(host) ? 0 : AI_NUMERICHOST};
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    locale_t before = uselocale(plain);
+    errno = 0;
+    int result = getaddrinfo(host, NULL, &hints, found);
+    int cause = errno;
+    uselocale(before);
+    if (plain)
+        freelocale(plain);
+    errno = cause;
+    return result;
+}
+
+static int explain_failed_look_up(const char *host, int result, parcel_error *error)
+{
+    const char *scope = strchr(host, '%');
+    if (errno == EMFILE || errno == ENFILE || result == EAI_MEMORY)
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot look up a host's name");
+    if (scope && if_nametoindex(scope + 1) == 0)
+        return fail(error, PARCEL_EINVAL,
+                    "the link-local address \"%.100s\" names an interface that this host lacks",
+                    host);
+    return fail(error, could_be_name(host) ? PARCEL_EAGAIN : PARCEL_EINVAL,
+                "cannot find host \"%.100s\": %s", host, gai_strerror(result));
+}
+
+int net_resolve(const char *text, union net_address *address, parcel_error *error)
 {
     char trimmed[NI_MAXHOST];
     char *host = trimmed;
@@ -45,10 +84,9 @@ int net_parse(const char *text, union net_address *address, parcel_error *error)
     colon[host[0] == '[' ? -1 : 0] = '\0';
     host += host[0] == '[';
     struct addrinfo *found = NULL;
-    int result = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    int result = look_up_in_c_locale(host, &found);
     if (result != 0)
-        return fail(error, PARCEL_EINVAL, "cannot find host \"%.100s\": %s", host,
-                    gai_strerror(result));
+        return explain_failed_look_up(host, result, error);
     /* Both ends must make the same of a name that has addresses of both families. */
     const struct addrinfo *chosen = found;
     while (chosen->ai_family != AF_INET && chosen->ai_next)
@@ -57,7 +95,20 @@ int net_parse(const char *text, union net_address *address, parcel_error *error)
     memcpy(address, chosen->ai_addr, min_u64(chosen->ai_addrlen, sizeof *address));
     freeaddrinfo(found);
     address->v4.sin_port = htons((uint16_t)port); /* in the same place for both families */
+    if (net_is_link_local(address) && address->v6.sin6_scope_id == 0)
+        return fail(
+            error, PARCEL_EINVAL,
+            "\"%.100s\" is link-local, so it needs an interface, as in [fe80::1%%eth0]:7000", text);
     return 0;
+}
+
+int net_parse(const char *text, union net_address *address, parcel_error *error)
+{
+    if (net_resolve(text, address, error) == 0)
+        return 0;
+    if (error)
+        error->code = PARCEL_EINVAL;
+    return PARCEL_EINVAL;
 }
 
 socklen_t net_size(const union net_address *address)
@@ -88,6 +139,11 @@ bool net_is_wildcard(const union net_address *address)
     if (address->any.sa_family == AF_INET)
         return address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
     return IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+bool net_is_link_local(const union net_address *address)
+{
+    return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
 }
 
 bool net_same_host(const struct sockaddr *a, const struct sockaddr *b)
@@ -126,6 +182,15 @@ bool net_is_own(const union net_address *address)
     return is_own;
 }
 
+bool net_loopback_is_down(void)
+{
+    struct ifreq request = {.ifr_name = "lo"};
+    int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool is_down = ioctl(probe, SIOCGIFFLAGS, &request) == 0 && !(request.ifr_flags & IFF_UP);
+    close_if_open(probe);
+    return is_down;
+}
+
 static void switch_option(int socket, int level, int option, bool on)
 {
     setsockopt(socket, level, option, &(int){on}, sizeof(int));
@@ -140,6 +205,11 @@ static bool needs_port(const struct sockaddr *address)
 static int open_listener(struct sockaddr *address, socklen_t size, bool reuses_port)
 {
     bool is_ip = address->sa_family != AF_UNIX;
+    /* The kernel may allow the bind, and leave the failure to those who connect. */
+    if (is_ip && net_is_loopback((void *)address) && net_loopback_is_down()) {
+        errno = ENETDOWN;
+        return -1;
+    }
     int listener = socket_closed_on_fork(address->sa_family, SOCK_STREAM);
     if (listener < 0)
         return -1;
@@ -189,6 +259,12 @@ int net_fail_to_listen(parcel_error *error, int code, const char *doing,
                        const struct sockaddr *address, struct port_range range)
 {
     int cause = errno;
+    if (cause == ENETDOWN)
+        return fail(error, code, "%s: the loopback interface is down (ip link set lo up)", doing);
+    if (range.low == 0 && needs_port(address) && cause == EADDRINUSE)
+        return fail(error, code,
+                    "%s: the host has no free port (widen sysctl net.ipv4.ip_local_port_range)",
+                    doing);
     if (range.low != 0 && needs_port(address) && (cause == EADDRINUSE || cause == EACCES))
         return fail(error, code, "%s: every port of port_range (%u-%u) is %s", doing, range.low,
                     range.high, cause == EACCES ? "privileged" : "in use");

@@ -41,6 +41,10 @@ static const struct convention conventions[] = {
     {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, {"PARCEL_STORE", "PARCEL_KEY"}},
 };
 
+/* Ranks from launchers that may set nothing above: PALS, ALPS, Flux, MVAPICH and jsrun. */
+static const char *const foreign_ranks[] = {"PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK",
+                                            "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK"};
+
 /* A blank one counts as unset. */
 static const char *variable(const char *name)
 {
@@ -113,15 +117,57 @@ static int follow(const struct convention *convention, struct environment *envir
     return status;
 }
 
+static const char *marker_of(const struct convention *convention)
+{
+    for (size_t i = 0; i < count_of(convention->markers); i++)
+        if (variable(convention->markers[i]))
+            return convention->markers[i];
+    return NULL;
+}
+
+static bool has_channel(void)
+{
+    for (size_t i = 0; i < count_of(conventions); i++)
+        if (variable(conventions[i].channel))
+            return true;
+    return false;
+}
+
+/* Container images and notebooks set WORLD_SIZE=1 for PyTorch, and mpiexec passes it on to every
+ * rank, each of which would then be a job of one. */
+static bool is_leftover(const char *marker, const struct environment *environment)
+{
+    uint64_t ranks = 0;
+    return strcmp(marker, "WORLD_SIZE") == 0 && text_parse_count(variable(marker), &ranks) &&
+           ranks == 1 && !environment->store && has_channel();
+}
+
+static int check_is_alone(parcel_error *error)
+{
+    uint64_t rank = 0;
+    for (size_t i = 0; i < count_of(foreign_ranks) && !variable("PARCEL_SIZE"); i++)
+        if (variable(foreign_ranks[i]) && text_parse_count(variable(foreign_ranks[i]), &rank) &&
+            rank > 0)
+            return fail(error, PARCEL_EJOB,
+                        "%s says that this is rank %" PRIu64 " of a job, but not how to find the "
+                        "others: have the launcher serve PMI or PMIx, or set PARCEL_RANK, "
+                        "PARCEL_SIZE, PARCEL_STORE and PARCEL_KEY; for a job of one, set "
+                        "PARCEL_RANK=0 and PARCEL_SIZE=1",
+                        foreign_ranks[i], rank);
+    return 0;
+}
+
 int environment_read(struct environment *environment, parcel_error *error)
 {
+    int status = 0;
     *environment = (struct environment){
         .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
-    for (size_t i = 0; i < count_of(conventions); i++)
-        for (size_t marker = 0; marker < count_of(conventions[i].markers); marker++)
-            if (variable(conventions[i].markers[marker])) {
-                environment->marker = conventions[i].markers[marker];
-                return follow(&conventions[i], environment, error);
-            }
-    return 0;
+    for (size_t i = 0; i < count_of(conventions) && !environment->marker; i++) {
+        const char *marker = marker_of(&conventions[i]);
+        if (marker && !is_leftover(marker, environment)) {
+            environment->marker = marker;
+            status = follow(&conventions[i], environment, error);
+        }
+    }
+    return status == 0 && environment->launcher == LAUNCHER_NONE ? check_is_alone(error) : status;
 }

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/host.h"
+#include "base/interfaces.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -12,8 +13,9 @@
 
 /* Every release uses these keys, and the barriers' names, so that one can refuse another by name.
  */
-#define FIRST_HOST "parcel/home"    /* rank 0's host id */
 #define SPANS_HOSTS "parcel/spread" /* where a rank on another host reached the store */
+#define FIRST_USER "parcel/user"    /* rank 0's */
+#define MIXES_USERS "parcel/users"  /* set by a rank of another user on rank 0's host */
 #define RECORDS "parcel/cards/"     /* and the rank: its address record */
 #define FAILURE "parcel/excuse"     /* why a rank could not start */
 #define TIME_TO_REPORT_FAILURE SECOND
@@ -41,42 +43,64 @@ static void make_room_for_clients(size_t ranks)
     setrlimit(RLIMIT_NOFILE, &files);
 }
 
-static int serve(struct job *job, parcel_error *error)
+struct serving {
+    struct job *job;
+    parcel_error why_not;
+};
+
+/* If the address is in use, or is not this host's, the store is somebody else's to serve. That may
+ * change, since names and interfaces can come late. */
+static int serve_if_ours(struct connect_request *request, parcel_error *error)
 {
-    int status = job_info_open_server(&job->info, job->info.serve_at, &job->server, error);
-    if (status == 0 && (status = store_server_start(job->server, error)) < 0)
+    struct serving *serving = request->arg;
+    struct job *job = serving->job;
+    if (job->server)
+        return 0;
+    int status =
+        job_info_open_server(&job->info, job->info.serve_at, &job->server, &serving->why_not);
+    if (status == 0 && (status = store_server_start(job->server, &serving->why_not)) < 0)
         job_leave(job, 0);
-    return status;
+    if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
+        return fail(error, status, "rank 0 could not serve the job's store: %s",
+                    serving->why_not.text);
+    request->is_of_server = status == 0;
+    if (status == 0)
+        make_room_for_clients(job->info.ranks);
+    if (status == 0 || status == PARCEL_EAGAIN) /* the client names an unknown host too */
+        serving->why_not.code = 0;
+    return 0;
 }
 
 int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error)
 {
     struct job_info *info = &job->info;
-    parcel_error not_served = {0};
+    struct serving serving = {.job = job};
     if (info->store[0] == '\0' && job_info_invent(info, error) < 0)
         return PARCEL_ESYSTEM;
-    /* If the address is in use, or is not this host's, the store is somebody else's to serve. */
-    if (info->rank == 0 && !job->server && !job->has_met)
-        serve(job, &not_served);
+    struct connect_request request = {.addresses = info->store,
+                                      .access_key = info->key,
+                                      .limit = {deadline, job->limit.is_aborted},
+                                      .is_of_server = job->server,
+                                      .was_there = job->has_met,
+                                      .needs_room = !job->has_met,
+                                      .before_round =
+                                          info->rank == 0 && !job->has_met ? serve_if_ours : NULL,
+                                      .arg = &serving};
     if (job->server && !job->has_met)
         make_room_for_clients(info->ranks);
-    int status = store_open(&(struct connect_request){.addresses = info->store,
-                                                      .access_key = info->key,
-                                                      .is_of_server = job->server,
-                                                      .limit = {deadline, job->limit.is_aborted},
-                                                      .was_there = job->has_met},
-                            store, error);
-    if (status == PARCEL_ETIMEDOUT && not_served.code != 0)
-        error_append(error, "; and rank 0 %s", not_served.text);
+    int status = store_open(&request, store, error);
+    if (status == PARCEL_ETIMEDOUT && serving.why_not.code != 0)
+        error_append(error, "; and rank 0 %s", serving.why_not.text);
     return status;
 }
 
 static int reset_keys(struct job *job, parcel_error *error)
 {
-    static const char *const stale[] = {SPANS_HOSTS, FAILURE};
-    uint64_t host = host_id();
-    int status =
-        parcel_store_set(job->store, FIRST_HOST, &host, sizeof host, time_left(job), error);
+    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, FAILURE};
+    int status = host_search_lead(&job->hosts, error);
+    if (status == 0)
+        status = parcel_store_set(job->store, FIRST_USER, &job->user, sizeof job->user,
+                                  time_left(job), error);
     for (size_t i = 0; status == 0 && i < count_of(stale); i++)
         if ((status = parcel_store_delete(job->store, stale[i], time_left(job), error)) ==
             PARCEL_ENOENT)
@@ -97,8 +121,11 @@ static int arrive(struct job *job, parcel_error *error)
 {
     int status;
     do {
+        host_search_end(&job->hosts);
         store_free(job->store);
+        job->store = NULL;
         status = job_open_store(job, job->limit.deadline, &job->store, error);
+        job->hosts = host_search_begin(job->store, job->limit.deadline);
         if (status == 0 && job->info.rank == 0)
             status = reset_keys(job, error);
         if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
@@ -109,47 +136,78 @@ static int arrive(struct job *job, parcel_error *error)
 
 /* ---- Learning whether the job spans hosts ---- */
 
-/* Leaves `value` alone, and returns ENOENT, if the key is absent or of another size. */
-static int get_fixed(struct job *job, const char *key, void *value, size_t size,
-                     parcel_error *error)
+/* Beside the store any interface leads to it, so the one that ranks elsewhere came by is used. */
+static void find_own_address(struct job *job, const union net_address *store,
+                             union net_address *seen_from_afar)
 {
-    void *found = NULL;
-    size_t found_size = 0;
-    int status = parcel_store_get(job->store, key, &found, &found_size, time_left(job), error);
-    if (status == 0 && found_size != size)
-        status = fail(error, PARCEL_ENOENT, "the store's key \"%s\" is not the job's", key);
-    if (status == 0)
-        memcpy(value, found, size);
-    free(found);
-    return status;
+    if (seen_from_afar)
+        interfaces_correct_scope(seen_from_afar);
+    if (!seen_from_afar || !net_route_to(seen_from_afar, &job->address))
+        net_route_to(store, &job->address);
+}
+
+/* Tells the others how this rank differs from rank 0. */
+static int report_place(struct job *job, const union net_address *store, bool *is_with_rank_zero,
+                        parcel_error *error)
+{
+    uint64_t first_user = job->user;
+    int status = host_search_join(&job->hosts, is_with_rank_zero, error);
+    if (status < 0)
+        return status;
+    if (!*is_with_rank_zero)
+        return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, time_left(job),
+                                error);
+    status = store_get_fixed(job->store, FIRST_USER, &first_user, sizeof first_user,
+                             job->limit.deadline, error);
+    if (first_user != job->user)
+        return parcel_store_set(job->store, MIXES_USERS, "y", 1, time_left(job), error);
+    return status == PARCEL_ENOENT ? 0 : status; /* release 0.1.0 sets none */
 }
 
 static int survey(struct job *job, parcel_error *error)
 {
     const struct store_address *reached = &job->store->reached;
     union net_address store = {.v6 = {0}};
-    uint64_t home = 0;
+    union net_address seen_from_afar = {.v6 = {0}};
+    bool is_with_rank_zero = true;
     if (reached->any.sa_family != AF_UNIX)
         store = reached->ip;
-    int status = get_fixed(job, FIRST_HOST, &home, sizeof home, error);
-    if (status == 0 && home != host_id())
-        status =
-            parcel_store_set(job->store, SPANS_HOSTS, &store, sizeof store, time_left(job), error);
-    if (status < 0 || (status = barrier(job, "parcel/survey", error)) < 0)
+    int status = job->info.rank == 0 ? 0 : report_place(job, &store, &is_with_rank_zero, error);
+    if (status < 0 || (status = barrier(job, "parcel/survey", error)) < 0 ||
+        (status = host_search_settle(&job->hosts, error)) < 0)
         return status;
-    union net_address seen_from_afar = {.v6 = {0}};
-    status = get_fixed(job, SPANS_HOSTS, &seen_from_afar, sizeof seen_from_afar, error);
+    job->host_id = job->hosts.id;
+    status = store_get_fixed(job->store, SPANS_HOSTS, &seen_from_afar, sizeof seen_from_afar,
+                             job->limit.deadline, error);
     job->spans_hosts = status == 0;
-    /* Beside the store any interface leads to it, so the one that ranks elsewhere came
-     * by is used. */
-    if (job->spans_hosts && !(home == host_id() && net_route_to(&seen_from_afar, &job->address)))
-        net_route_to(&store, &job->address);
+    if (job->spans_hosts) {
+        find_own_address(job, &store, is_with_rank_zero ? &seen_from_afar : NULL);
+    } else if (status == PARCEL_ENOENT) {
+        status = store_get_fixed(job->store, MIXES_USERS, &(char){0}, 1, job->limit.deadline, error);
+        job->mixes_users = status == 0;
+    }
     return status == PARCEL_ENOENT ? 0 : status;
+}
+
+/* The store can be reached by a link-local address, since each rank gives its own interface with
+ * it. An address record cannot hold one. */
+static int replace_link_local(struct job *job, bool names_network, parcel_error *error)
+{
+    if (interfaces_list_routable(job->address.v6.sin6_scope_id, &job->address, 1) > 0)
+        return 0;
+    job->address = (union net_address){.v6 = {0}};
+    if (names_network && interfaces_list_routable(0, &(union net_address){.v6 = {0}}, 1) > 0)
+        return 0;
+    return fail(error, PARCEL_EJOB,
+                "the interface that leads to the store at %s has only a link-local address, which "
+                "other hosts cannot use: give it a routable one, or set the interface option to "
+                "one that has",
+                job->store->address);
 }
 
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, parcel_error *error)
 {
-    *job = (struct job){.limit = {deadline, given->is_aborted}};
+    *job = (struct job){.limit = {deadline, given->is_aborted}, .host_id = host_id(), .user = host_user()};
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
@@ -160,7 +218,10 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
         return status;
     job->has_met = true;
     memcpy(job->info.store, job->store->address, sizeof job->info.store);
-    return survey(job, error);
+    if ((status = survey(job, error)) == 0 && net_is_link_local(&job->address) &&
+        (status = replace_link_local(job, given->names_network, error)) < 0)
+        job_withdraw(job, error);
+    return status;
 }
 
 /* ---- Exchanging address records ---- */
@@ -230,6 +291,7 @@ void job_withdraw(struct job *job, const parcel_error *why)
 
 void job_end_start(struct job *job, bool has_succeeded)
 {
+    host_search_end(&job->hosts);
     store_free(job->store);
     job->store = NULL;
     if (!has_succeeded)

@@ -2,6 +2,7 @@
  * records. */
 #pragma once
 
+#include "boot/hosts.h"
 #include "boot/job_info.h"
 #include "store/client.h"
 
@@ -10,6 +11,10 @@ struct job {
     struct store_server *server; /* if this port serves the store */
     parcel_store *store;         /* until the address records have been exchanged */
     struct wait_limit limit;     /* of the start */
+    struct host_search hosts;
+    uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
+    uint64_t user;    /* host_user() */
+    bool mixes_users; /* on its one host, so the local link cannot join all its ranks */
     bool has_met, spans_hosts;
     union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
 };

@@ -5,15 +5,14 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/host.h"
+#include "base/interfaces.h"
 #include "base/text.h"
 #include "boot/bootstrap.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_ADDRESSES = 8 };
+enum { MOST_ADDRESSES = 16 }; /* that a client takes */
 
 /* What rank 0 sends. With an empty key, `store` says why it has failed. */
 struct store_contact {
@@ -34,45 +33,42 @@ int job_info_open_server(const struct job_info *info, const char *address,
     return store_server_open(&request, server, error);
 }
 
-/* Adds this host's addresses of one family. The others try each until one answers. */
-static void list_addresses(const struct ifaddrs *interfaces, sa_family_t family, in_port_t port,
-                           char *list, size_t *count)
+/* The others try each of these until one answers. */
+static int list_addresses(const union net_address *listener, char list[STORE_ADDRESS_SIZE],
+                          parcel_error *error)
 {
-    for (const struct ifaddrs *at = interfaces; at; at = at->ifa_next) {
-        union net_address address = {.any.sa_family = family};
-        if (!at->ifa_addr || at->ifa_addr->sa_family != family || !(at->ifa_flags & IFF_RUNNING))
-            continue;
-        memcpy(&address, at->ifa_addr, net_size(&address));
-        address.v4.sin_port = port;
-        if (net_is_loopback(&address) || *count == MOST_ADDRESSES ||
-            (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr)))
-            continue;
+    union net_address addresses[MOST_ADDRESSES];
+    int count = interfaces_list_routable(0, addresses, MOST_ADDRESSES);
+    if (count < 0)
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot list this host's addresses");
+    list[0] = '\0';
+    for (int i = 0; i < count; i++) {
+        addresses[i].v4.sin_port = listener->v4.sin_port;
+        struct net_text printed = net_print(&addresses[i]);
         size_t used = strlen(list);
-        snprintf(list + used, STORE_ADDRESS_SIZE - used, "%s%s", (*count)++ ? "," : "",
-                 net_print(&address).text);
+        if ((addresses[i].any.sa_family == AF_INET || listener->any.sa_family == AF_INET6) &&
+            used + 1 + strlen(printed.text) < STORE_ADDRESS_SIZE)
+            snprintf(list + used, STORE_ADDRESS_SIZE - used, "%s%s", used ? "," : "", printed.text);
     }
+    if (list[0])
+        return 0;
+    fail(error, PARCEL_EJOB,
+         "the job spans hosts or containers, but rank 0's has no network address other than "
+         "loopback and link-local ones");
+    interfaces_append_down(error);
+    return PARCEL_EJOB;
 }
 
 static int serve_on_network(struct job_info *info, struct store_server **server,
                             parcel_error *error)
 {
     union net_address own;
-    struct ifaddrs *interfaces = NULL;
-    size_t count = 0;
     int status = job_info_open_server(info, "[::]:0", server, error);
     if (status < 0 && (status = job_info_open_server(info, "0.0.0.0:0", server, error)) < 0)
         return status;
     snprintf(info->serve_at, sizeof info->serve_at, "%s", store_server_address(*server));
-    if (net_parse(info->serve_at, &own, error) < 0 || getifaddrs(&interfaces) != 0)
-        return fail_errno(error, PARCEL_ESYSTEM, "cannot list this host's addresses");
-    info->store[0] = '\0';
-    list_addresses(interfaces, AF_INET, own.v4.sin_port, info->store, &count);
-    if (own.any.sa_family == AF_INET6)
-        list_addresses(interfaces, AF_INET6, own.v4.sin_port, info->store, &count);
-    freeifaddrs(interfaces);
-    return count > 0 ? 0
-                     : fail(error, PARCEL_EJOB,
-                            "the job spans hosts, but rank 0's has no network address");
+    status = net_parse(info->serve_at, &own, error);
+    return status < 0 ? status : list_addresses(&own, info->store, error);
 }
 
 static void serve_job(const uint64_t *hosts, struct job_info *info, struct store_server **server,
@@ -114,7 +110,7 @@ static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
 {
     struct store_contact contact = {.key = ""};
     struct store_contact received = {.key = ""};
-    uint64_t host = host_id();
+    uint64_t host = host_fingerprint();
     uint64_t *hosts = bootstrap->rank == 0 ? calloc(bootstrap->ranks, sizeof host) : NULL;
     info->rank = bootstrap->rank;
     info->ranks = bootstrap->ranks;

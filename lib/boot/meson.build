@@ -3,6 +3,7 @@ support_sources += files(
   'environment.c',
 )
 library_sources += files(
+  'hosts.c',
   'job.c',
   'job_info.c',
   'pmi.c',

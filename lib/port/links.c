@@ -2,7 +2,6 @@
  * have a peer elsewhere: loading it takes longer than all the rest of a start. */
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/host.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "local/local.h"
@@ -11,7 +10,6 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 bool port_may_use_fabric(const struct options *options)
 {
@@ -102,7 +100,7 @@ static int add_local(parcel_port *port, parcel_error *error)
         return status;
     if (!port->job.spans_hosts)
         show_sizes(&context->options, links[0]);
-    return engine_add_local(context, links, hash_pair(host_id(), geteuid()) | 1, error);
+    return engine_add_local(context, links, hash_pair(port->job.host_id, port->job.user) | 1, error);
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
@@ -117,7 +115,7 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     if (random_take(&(struct random){0}, &setup.incarnation, error) < 0)
         return PARCEL_ESYSTEM;
     bool needs_fabric = port_may_use_fabric(options) &&
-                        (!port_wants_local(options) || port->job.spans_hosts ||
+                        (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
                          options->listen[0] || strcmp(options->interface, "auto") != 0);
     int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
     if (status < 0)

@@ -1,7 +1,6 @@
 /* A port's start: it meets its job, opens its links and its listener, and swaps address records. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/host.h"
 #include "base/random.h"
 #include "port/port.h"
 
@@ -153,7 +152,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
     meeting.port = port;
     meeting.ours.job_id = port->job_id;
     meeting.ours.footprint = port->topology.footprint;
-    meeting.ours.host_id = host_id();
+    meeting.ours.host_id = port->job.host_id;
     if (liveness_address(port->liveness))
         meeting.ours.liveness = *liveness_address(port->liveness);
     int status =
@@ -170,6 +169,8 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     struct context *context = &port->context;
     struct job *job = &port->job;
     int status = options_read_environment(&context->options, error);
+    port->given_job.names_network =
+        context->options.listen[0] || strcmp(context->options.interface, "auto") != 0;
     if (status < 0 || (status = job_meet(job, &port->given_job, deadline, error)) < 0)
         return status;
     context->log = (struct log){(enum log_level)context->options.log, job->info.rank};

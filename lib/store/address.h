@@ -16,7 +16,7 @@ struct store_address {
     socklen_t size;
 };
 
-/* Fails with EINVAL. */
+/* Fails as net_resolve does. */
 int store_address_parse(const char *text, struct store_address *address, parcel_error *error);
 void store_address_print(const struct store_address *address, char text[STORE_ADDRESS_SIZE]);
 

@@ -25,8 +25,7 @@ int store_open(const struct connect_request *request, parcel_store **store, parc
     parcel_store *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (parcel_store){.is_of_server = request->is_of_server,
-                           .is_aborted = request->limit.is_aborted,
+    *made = (parcel_store){.is_aborted = request->limit.is_aborted,
                            .fork_generation = fork_generation(),
                            .mutex = PTHREAD_MUTEX_INITIALIZER,
                            .changed = PTHREAD_COND_INITIALIZER};
@@ -40,6 +39,7 @@ int store_open(const struct connect_request *request, parcel_store **store, parc
         return result;
     }
     made->socket = result;
+    made->is_of_server = tidied.is_of_server;
     store_address_print(&made->reached, made->address);
     *store = made;
     return 0;

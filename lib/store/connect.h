@@ -6,11 +6,15 @@
 
 struct connect_request {
     const char *addresses, *access_key;
-    bool is_of_server;
     struct wait_limit limit;
-    bool was_there; /* so if nothing listens now, it has gone */
+    bool is_of_server; /* this process serves the store */
+    bool was_there;    /* so if nothing listens now, it has gone */
+    bool needs_room;   /* the other clients will not leave, so a full store is not waited for */
+    /* Optional. It runs before each round of attempts, and may set `is_of_server`, or fail. */
+    int (*before_round)(struct connect_request *request, parcel_error *error);
+    void *arg;
 };
 
 /* Returns a socket, or fails as parcel_store_connect does. */
-int store_connect(const struct connect_request *request, struct store_address *reached,
+int store_connect(struct connect_request *request, struct store_address *reached,
                   parcel_error *error);

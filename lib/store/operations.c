@@ -42,6 +42,18 @@ static int read_port_range(struct port_range *ports, parcel_error *error)
                 "PARCEL_PORT_RANGE cannot be \"%.80s\": it takes ports such as 20000-20099", text);
 }
 
+/* Only a job's start tells apart the ways in which an address can fail to be ours. */
+static int open_server(const struct server_request *request, struct store_server **server,
+                       parcel_error *error)
+{
+    int status = store_server_open(request, server, error);
+    if (status == PARCEL_EAGAIN || status == PARCEL_EREFUSED)
+        status = status == PARCEL_EAGAIN ? PARCEL_EINVAL : PARCEL_ESYSTEM;
+    if (status < 0 && error)
+        error->code = status;
+    return status;
+}
+
 int parcel_store_serve(const char *address, const char *access_key, size_t capacity,
                        parcel_store **store, parcel_error *error)
 {
@@ -50,7 +62,7 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
         .address = address, .access_key = access_key, .capacity = capacity};
     int status = check_arguments(address, store, error);
     if (status == 0 && (status = read_port_range(&request.ports, error)) == 0 &&
-        (status = store_server_open(&request, &server, error)) == 0 &&
+        (status = open_server(&request, &server, error)) == 0 &&
         (status = store_server_start(server, error)) == 0)
         status = store_open(
             &(struct connect_request){.addresses = store_server_address(server),
@@ -167,6 +179,19 @@ int parcel_store_get(parcel_store *store, const char *key, void **value, size_t 
         *size = status == 0 ? call.size : 0;
     if (status == 0)
         call.value = NULL;
+    store_call_end(&call);
+    return status;
+}
+
+int store_get_fixed(parcel_store *store, const char *key, void *value, size_t size,
+                    uint64_t deadline, parcel_error *error)
+{
+    struct store_call call = {.request = {{.op = STORE_GET}, .key = key}, .deadline = deadline};
+    int status = store_call(store, &call, error);
+    if (status == 0 && call.size != size)
+        status = fail(error, PARCEL_ENOENT, "the store's key \"%s\" is not the job's", key);
+    if (status == 0)
+        memcpy(value, call.value, size);
     store_call_end(&call);
     return status;
 }

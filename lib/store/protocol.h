@@ -22,7 +22,7 @@ enum store_op {
      * the magic, and the value is the access key. Its answer's `number` is the magic too. */
     STORE_HELLO = 1,
     STORE_ANSWER,     /* `status` is 0, or a PARCEL_E* code with a sentence as the value */
-    STORE_DISCONNECT, /* the connection ends, for the reason in the value */
+    STORE_DISCONNECT, /* the value says why; a `status` of EAGAIN means that it is full */
     STORE_ENTRY,      /* of the list with this tag, or with tag 0 a change */
     STORE_SET,
     STORE_GET,

@@ -12,6 +12,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
@@ -35,6 +36,7 @@ struct client {
 struct store_server {
     struct database database;
     int epoll, listener, timer, wakeup;
+    int spare; /* given up for a moment, to tell a client that there are no more */
     struct list pending, clients; /* before and after they show the key; the oldest first */
     size_t others;                /* clients that are not of this process */
     bool is_full;                 /* of descriptors, so the listener is not watched */
@@ -112,27 +114,75 @@ static void tick_later(const struct store_server *server)
     timerfd_settime(server->timer, 0, &(struct itimerspec){.it_value = timespec_of(TICK)}, NULL);
 }
 
+static void take_spare(struct store_server *server)
+{
+    if (server->spare < 0)
+        server->spare = close_on_fork(eventfd(0, EFD_CLOEXEC));
+}
+
+static void turn_away(int socket, int cause)
+{
+    parcel_error why;
+    struct bytes bytes = {0};
+    errno = cause;
+    fail_errno(&why, 0, "its server has no descriptor or memory for another client");
+    store_write_frame(&bytes,
+                      &(struct store_frame){{.op = STORE_DISCONNECT, .status = PARCEL_EAGAIN},
+                                            .value = why.text,
+                                            .size = strlen(why.text)});
+    store_send_some(socket, &bytes);
+    bytes_clear(&bytes);
+    /* Closing with the greeting unread would reset the connection. */
+    recv(socket, (char[PENDING_READ]){0}, PENDING_READ, MSG_DONTWAIT);
+    hang_up(socket);
+}
+
+/* Returns 0, or the errno of accept. */
+static int turn_away_next(struct store_server *server, int cause)
+{
+    close_if_open(server->spare);
+    server->spare = -1;
+    int socket = accept_closed_on_fork(server->listener);
+    int result = socket < 0 ? errno : 0;
+    if (socket >= 0)
+        turn_away(socket, cause);
+    take_spare(server);
+    return result;
+}
+
+/* Returns 0, or an errno. Clients that have yet to show the key may be about to be dropped, so
+ * nobody is turned away while there are any. */
+static int accept_next(struct store_server *server)
+{
+    int socket = accept_closed_on_fork(server->listener);
+    if (socket < 0 && (errno == EMFILE || errno == ENFILE) && list_empty(&server->pending))
+        return turn_away_next(server, errno);
+    if (socket < 0)
+        return errno;
+    struct client *client = malloc(sizeof *client);
+    if (!client || !watch(server, EPOLL_CTL_ADD, socket, EPOLLIN, client)) {
+        turn_away(socket, errno);
+        free(client);
+        return ENOMEM;
+    }
+    *client = (struct client){
+        .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
+    session_begin(&client->session, &server->database);
+    net_keep_alive(socket);
+    list_append(&server->pending, &client->in_server);
+    return 0;
+}
+
 static void accept_clients(struct store_server *server)
 {
+    int cause = 0;
     if (list_empty(&server->pending))
         tick_later(server);
-    for (int count = 0; count < SOMAXCONN; count++) {
-        int socket = accept_closed_on_fork(server->listener);
-        if (socket < 0 && (errno == EAGAIN || errno == ECONNABORTED))
-            return;
-        struct client *client = socket >= 0 ? malloc(sizeof *client) : NULL;
-        if (!client || !watch(server, EPOLL_CTL_ADD, socket, EPOLLIN, client)) {
-            close_if_open(socket);
-            free(client);
-            server->is_full = watch(server, EPOLL_CTL_MOD, server->listener, 0, &server->listener);
-            return;
-        }
-        *client = (struct client){
-            .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
-        session_begin(&client->session, &server->database);
-        net_keep_alive(socket);
-        list_append(&server->pending, &client->in_server);
-    }
+    take_spare(server);
+    for (int count = 0; count < SOMAXCONN && cause == 0; count++)
+        cause = accept_next(server);
+    if (cause != 0 && cause != EAGAIN && cause != ECONNABORTED)
+        server->is_full = watch(server, EPOLL_CTL_MOD, server->listener, 0, &server->listener);
 }
 
 /* An honest client that is dropped for being slow comes again. */
@@ -235,6 +285,14 @@ static void remove_stale_file(const struct store_address *address)
     close(probe);
 }
 
+static int code_for_listener(int cause)
+{
+    if (cause == EADDRINUSE)
+        return PARCEL_EEXIST;
+    bool is_shortage = cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS;
+    return is_shortage ? PARCEL_ESYSTEM : PARCEL_EREFUSED;
+}
+
 static int open_descriptors(struct store_server *server, struct port_range ports,
                             parcel_error *error)
 {
@@ -246,12 +304,13 @@ static int open_descriptors(struct store_server *server, struct port_range ports
         parcel_error doing;
         fail(&doing, 0, "cannot serve a store at %s", server->text);
         errno = cause;
-        return net_fail_to_listen(error, cause == EADDRINUSE ? PARCEL_EEXIST : PARCEL_ESYSTEM,
-                                  doing.text, &server->address.any, ports);
+        return net_fail_to_listen(error, code_for_listener(cause), doing.text, &server->address.any,
+                                  ports);
     }
     server->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
     server->timer = close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
     server->wakeup = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    take_spare(server);
     int *watched[] = {&server->listener, &server->timer, &server->wakeup};
     for (size_t i = 0; i < count_of(watched); i++)
         if (server->epoll < 0 || *watched[i] < 0 ||
@@ -274,6 +333,7 @@ int store_server_open(const struct server_request *request, struct store_server 
     *made = (struct store_server){.epoll = -1,
                                   .timer = -1,
                                   .wakeup = -1,
+                                  .spare = -1,
                                   .address = where,
                                   .fork_generation = fork_generation()};
     database_init(&made->database, request->access_key, request->capacity);
@@ -316,6 +376,7 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
     close_if_open(server->epoll);
     close_if_open(server->timer);
     close_if_open(server->wakeup);
+    close_if_open(server->spare);
     free(server);
     return cut_off;
 }

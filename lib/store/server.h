@@ -12,7 +12,8 @@ struct server_request {
     struct port_range ports; /* for an address whose port is 0 */
 };
 
-/* Fails as parcel_store_serve does. */
+/* Fails as parcel_store_serve does; but with EAGAIN for a name that does not resolve, and with
+ * EREFUSED for an address that is not this host's or this user's to listen at. */
 int store_server_open(const struct server_request *request, struct store_server **server,
                       parcel_error *error);
 const char *store_server_address(const struct store_server *server);

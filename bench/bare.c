@@ -67,14 +67,14 @@ static struct fi_info *find_provider(const char *name)
 {
     struct fi_info *hints = fi_allocinfo();
     struct fi_info *info = NULL;
-    bool is_shm = text_is_word(name, "shm");
+    bool is_shm = strcasecmp(name, "shm") == 0;
     check(hints ? 0 : -FI_ENOMEM, "fi_allocinfo");
     hints->caps = FI_MSG;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->fabric_attr->prov_name =
-        strdup(text_is_word(name, "tcp") && fi_version() == FI_VERSION(1, 17) ? "net" : name);
+        strdup(strcasecmp(name, "tcp") == 0 && fi_version() == FI_VERSION(1, 17) ? "net" : name);
     check(fi_getinfo(FI_VERSION(1, 17), is_shm ? NULL : "127.0.0.1", NULL, is_shm ? 0 : FI_SOURCE,
                      hints, &info),
           "fi_getinfo");

@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3, LINK_GREETING_SIZE = 24 };
+enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3, LINK_MAX_SEGMENTS = 64, LINK_GREETING_SIZE = 24 };
 /* The operation succeeded within the call, and no event will follow. */
 enum { LINK_DONE = 1 };
 
@@ -26,14 +26,15 @@ struct link_traits {
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read */
-    size_t read_ahead;  /* how much to read for parcels that wait their turn; at least 1 */
-    size_t transmits;   /* how many sends and reads it holds for all peers together; 0 is any */
-    bool needs_local_mr; /* for what it sends from and reads into */
-    bool mrs_lock_pages; /* and so count against RLIMIT_MEMLOCK */
+    size_t read_segments; /* the most that one read may have; 0 means 1 */
+    size_t read_ahead;    /* how much to read for parcels that wait their turn; at least 1 */
+    size_t transmits;     /* how many sends and reads it holds for all peers together; 0 is any */
+    bool needs_local_mr;  /* for what it sends from and reads into */
+    bool mrs_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
 
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
-    bool has_cheap_packets; /* a second one costs less than making the first wait */
+    bool has_cheap_packets; /* `send` is only a copy, which is done within the call or refused */
     bool can_wedge;         /* a peer's death can leave a call into it spinning for ever */
     bool reads_in_order;    /* reads from one peer take their bytes in the order posted */
 };
@@ -64,11 +65,19 @@ static inline size_t link_size_of(const struct link_piece *pieces, size_t count)
     return size;
 }
 
-/* One access to a peer's registered memory. Writes and atomics will take the same. */
+/* One segment of an access to a peer's registered memory. */
 struct link_rma {
     struct link_piece local; /* for a read, the payload's destination */
     uint64_t address, key;
 };
+
+static inline size_t link_size_of_segments(const struct link_rma *segments, size_t count)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++)
+        size += segments[i].local.size;
+    return size;
+}
 
 /* A send or read in flight. It is the link's from a successful post to its event. */
 struct link_op {
@@ -90,6 +99,7 @@ struct link_packet {
     struct list in_engine;
     void *owner;
     uint32_t sequence, charge, record_count, records_end;
+    unsigned borrowers;
 };
 
 /* A packet, the end of an operation, or with neither only a sign that the link is at work.
@@ -126,11 +136,13 @@ struct link_methods {
     int (*commit)(struct link *link, uint64_t to, size_t size);
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                 struct link_op *op);
-    int (*read)(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op);
+    /* The segments stay as they are for as long as the link has `op`. */
+    int (*read)(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+                struct link_op *op);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
-    bool (*prefers_read)(struct link *link, uint64_t to, size_t size);
+    bool (*prefers_read)(struct link *link, const void *data, size_t size);
     /* Returns the number of events, which is never negative. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);

@@ -1,11 +1,15 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
-  'local/connections.c',
+  'local/bells.c',
+    'local/bounces.c',
+    'local/connections.c',
+    'local/consumer.c',
+    'local/producer.c',
   'local/serving.c',
   'local/local.c',
   'local/reads.c',
-  'local/rings.c',
-  'local/selection.c',
+  'local/shared_copy.c',
+    'local/sources.c',
   'ofi/addresses.c',
   'ofi/choose.c',
   'ofi/connections.c',

@@ -56,10 +56,11 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
 {
     struct link *link = stream->link;
     struct wire_limits limits = {outbox_record_limit(stream), link->traits.small_chunk, SIZE_MAX};
-    size_t largest = wire_largest_size(message);
-    if (largest > limits.small_chunk && largest <= limits.record && link->methods->prefers_read &&
-        link->methods->prefers_read(link, stream->address, largest))
-        limits.piece = largest - 1;
+    parcel_chunk largest = wire_largest_piece(message);
+    if (largest.size > limits.small_chunk && largest.size <= limits.record &&
+        lends_buffers(message) && link->methods->prefers_read &&
+        link->methods->prefers_read(link, largest.data, largest.size))
+        limits.piece = largest.size - 1;
     struct wire_plan plan = wire_plan(message, is_tagged, limits);
     /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
     if (lends_buffers(message) && plan.record_size >= link->traits.gather_size &&

@@ -42,4 +42,5 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [LATE_REPLIES] = {"late_replies", "replies dropped because their call had ended"},
     [COMPLETIONS_TIMED] = {"completions_timed", "sends timed under the timing option"},
     [COMPLETION_NS] = {"completion_ns", "their total time from send to completion"},
+    [CMA_REFUSALS] = {"cma_refusals", "peers whose memory the kernel would not let it copy across"},
 };

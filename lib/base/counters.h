@@ -42,6 +42,7 @@ enum counter {
     LATE_REPLIES,
     COMPLETIONS_TIMED,
     COMPLETION_NS,
+    CMA_REFUSALS,
     COUNTER_COUNT
 };
 

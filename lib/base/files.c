@@ -33,6 +33,13 @@ bool file_read_text(const char *path, char *text, size_t size)
     return got > 0;
 }
 
+void *mapping_keep_to_process(void *memory, size_t size)
+{
+    madvise(memory, size, MADV_DONTFORK);
+    madvise(memory, size, MADV_DONTDUMP);
+    return memory;
+}
+
 void *shared_file_create(const char *label, size_t size, int *file)
 {
     struct rlimit largest;
@@ -45,7 +52,7 @@ void *shared_file_create(const char *label, size_t size, int *file)
                        ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *file, 0)
                        : MAP_FAILED;
     if (memory != MAP_FAILED)
-        return memory;
+        return mapping_keep_to_process(memory, size);
     close_if_open(*file);
     *file = -1;
     return NULL;

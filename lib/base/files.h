@@ -13,6 +13,9 @@ void hang_up(int socket);
 /* The start of a small file, with a NUL after it. */
 bool file_read_text(const char *path, char *text, size_t size);
 
+/* Leaves a shared mapping out of forked children, who could write to it, and out of core dumps,
+ * which would write all of it. Returns `memory`. */
+void *mapping_keep_to_process(void *memory, size_t size);
 /* Maps a new file that is only in memory, has no name, and can never change its size.
  * NULL on failure, with errno set. */
 void *shared_file_create(const char *label, size_t size, int *file);

@@ -1,5 +1,6 @@
 /* A set of descriptors, and the pthread_atfork handlers that close them in a child. */
 #include "base/fork.h"
+#include "base/util.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -18,6 +19,7 @@ static uint64_t recorded[MOST_DESCRIPTORS / 64];
 static int end_of_recorded;
 static unsigned generation;
 static bool has_handlers;
+static struct list hooks = {&hooks, &hooks};
 
 static bool is_recorded(int descriptor)
 {
@@ -60,6 +62,10 @@ static void in_child(void)
     for (int descriptor = 0; descriptor < end_of_recorded; descriptor++)
         if (forget(descriptor))
             close(descriptor);
+    list_each (node, &hooks) {
+        struct fork_hook *hook = container_of(node, struct fork_hook, node);
+        hook->in_child(hook);
+    }
     has_handlers = true;
     generation++;
     unlock();
@@ -123,6 +129,20 @@ int accept_closed_on_fork(int listener)
     record(accepted);
     unlock();
     return accepted;
+}
+
+void fork_hook_add(struct fork_hook *hook)
+{
+    lock();
+    list_append(&hooks, &hook->node);
+    unlock();
+}
+
+void fork_hook_remove(struct fork_hook *hook)
+{
+    lock();
+    list_remove(&hook->node);
+    unlock();
 }
 
 unsigned fork_generation(void)

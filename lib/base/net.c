@@ -15,6 +15,7 @@
 #include <netinet/tcp.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 bool net_parse_port_range(const char *text, struct port_range *range)
 {
@@ -281,4 +282,19 @@ void net_keep_alive(int socket)
                                      {IPPROTO_TCP, TCP_KEEPCNT, 4}};
     for (size_t i = 0; i < count_of(options); i++)
         setsockopt(socket, options[i][0], options[i][1], &options[i][2], sizeof(int));
+}
+
+int net_find_socket(const union net_address *near, const union net_address *far)
+{
+    long limit = sysconf(_SC_OPEN_MAX);
+    for (int socket = 0; socket < limit && socket < 1 << 20; socket++) {
+        union net_address own = {.v6 = {0}};
+        union net_address other = {.v6 = {0}};
+        if (getsockname(socket, &own.any, &(socklen_t){sizeof own}) == 0 &&
+            memcmp(&own, near, net_size(near)) == 0 &&
+            getpeername(socket, &other.any, &(socklen_t){sizeof other}) == 0 &&
+            memcmp(&other, far, net_size(far)) == 0)
+            return socket;
+    }
+    return -1;
 }

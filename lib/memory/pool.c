@@ -23,7 +23,10 @@ struct arena {
 static void *reserve(size_t size, int protection)
 {
     void *range = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return range == MAP_FAILED ? NULL : range;
+    if (range == MAP_FAILED)
+        return NULL;
+    madvise(range, size, MADV_DONTDUMP);
+    return range;
 }
 
 static struct span arena_span(const struct pool *pool, unsigned index)

@@ -16,6 +16,7 @@ struct read {
     struct fetch *fetch; /* NULL when it reads the validity word */
     struct range range;
     struct mr *mr;
+    struct link_rma rma;
     unsigned attempts;
     uint64_t validity_value;
 };
@@ -142,12 +143,12 @@ static int post(struct read *read)
 {
     struct stream *stream = read->stream;
     const struct range *range = &read->range;
-    struct link_rma rma = {mr_piece(read->mr, range->into, range->from.size), range->from.address,
-                           range->from.key};
-    int status =
-        stream_has_link_room(stream)
-            ? stream->link->methods->read(stream->link, stream->address, &rma, &read->posted.op)
-            : PARCEL_EAGAIN;
+    struct link_rma rma = read->rma = (struct link_rma){
+        mr_piece(read->mr, range->into, range->from.size), range->from.address, range->from.key};
+    int status = stream_has_link_room(stream)
+                     ? stream->link->methods->read(stream->link, stream->address, &read->rma, 1,
+                                                   &read->posted.op)
+                     : PARCEL_EAGAIN;
     if (!stream_link_accepted(stream, status, &stream->transfer->reader.refusals))
         return status;
     if (status != LINK_DONE) {

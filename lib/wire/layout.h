@@ -117,11 +117,12 @@ static inline void wire_write_tagged(unsigned char *record, parcel_action action
     copy_small(record + sizeof head + sizeof tags, body, size);
 }
 
-static inline size_t wire_largest_size(const parcel_message *message)
+static inline parcel_chunk wire_largest_piece(const parcel_message *message)
 {
-    size_t largest = message->body_size;
+    parcel_chunk largest = wire_piece(message, 0);
     for (size_t chunk = 0; chunk < message->chunk_count; chunk++)
-        largest = max_u64(largest, message->chunks[chunk].size);
+        if (message->chunks[chunk].size > largest.size)
+            largest = message->chunks[chunk];
     return largest;
 }
 

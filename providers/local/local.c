@@ -2,10 +2,13 @@
 #include "local/local.h"
 
 #include "base/error.h"
+#include "local/bounces.h"
 #include "local/connections.h"
+#include "local/consumer.h"
+#include "local/producer.h"
 #include "local/reads.h"
-#include "local/rings.h"
 #include "local/serving.h"
+#include "local/shared_copy.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -23,29 +26,39 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .gather_size = 512,
                                 .small_chunk = 2 * KIB,
                                 .read_size = request->read_size ? request->read_size : MIB,
+                                .read_segments = LINK_MAX_SEGMENTS,
                                 .read_ahead = 256 * KIB,
                                 .has_cheap_packets = true};
 }
 
-static void local_forget(struct link *link, uint64_t address)
+static void local_abandon(struct link *link, uint64_t address)
 {
     (void)link;
-    if (--outbound_at(address)->users > 0)
+    outbound_at(address)->is_abandoned = true;
+    bounces_abandon(outbound_at(address));
+}
+
+/* A living peer passes its segment only once, so that is kept even while no stream uses it. */
+static void local_forget(struct link *link, uint64_t address)
+{
+    struct outbound *outbound = outbound_at(address);
+    (void)link;
+    if (--outbound->users > 0 || !outbound->is_abandoned)
         return;
-    reads_revoke(outbound_at(address));
-    connections_destroy_outbound(outbound_at(address));
+    producer_end(outbound);
+    connections_destroy_outbound(outbound);
 }
 
 static void local_close(struct link *link)
 {
     struct local *local = local_of(link);
     list_each (node, &local->outbounds)
-        reads_revoke(container_of(node, struct outbound, in_link));
+        shared_copy_revoke(container_of(node, struct outbound, in_link));
     connections_close(local);
-    while (local->buffers) {
-        struct local_buffer *buffer = local->buffers;
-        local->buffers = buffer->next;
-        free(buffer);
+    while (local->spare) {
+        struct local_packet *spare = local->spare;
+        local->spare = spare->next_spare;
+        free(spare);
     }
     ids_destroy(&local->mrs);
     free(local);
@@ -80,9 +93,10 @@ static int open_one(const struct local_request *request, struct link **link, par
                             .polls_until_look = 1,
                             .pid = getpid(),
                             .listener = -1,
+                            .bell = -1,
                             .request = *request};
-    struct list *lists[] = {&local->hot, &local->finished, &local->reading, &local->inbounds,
-                            &local->outbounds};
+    struct list *lists[] = {&local->hot,  &local->finished, &local->reading,  &local->greetings,
+                            &local->cold, &local->callers,  &local->outbounds};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     int status = connections_listen(local, error);

@@ -3,10 +3,8 @@
 
 #include "local/state.h"
 
-int local_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op);
+int local_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+               struct link_op *op);
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
-void local_abandon(struct link *link, uint64_t address);
 /* Returns whether any got further. */
 bool reads_advance(struct local *local);
-/* Makes sure that no helper will write to a target from now on. */
-void reads_revoke(struct outbound *outbound);

@@ -1,48 +1,51 @@
-/* What two links share for one direction: a file in memory, made by the producer on first contact
- * and passed over a UNIX socket. The socket then serves as the consumer's doorbell.
+/* What two links share for one direction: a file in memory, which the producer makes on first
+ * contact and passes over a UNIX socket.
  *
- * A small packet is in its cell, so that it costs one cache miss. Any other is in `bytes`, in parts
- * with a cell each, so that the two ends copy at once. Each cache line here has
- * one usual writer. */
+ * A small packet is in its cell, so that it costs one cache miss. Any other is in `bytes`, where
+ * the engine reads it in place. It is written in parts with a cell each, so that the consumer can
+ * bring one part into its cache while the next is written. Each line here has one usual writer. */
 #pragma once
 
 #include "base/util.h"
+#include "link.h"
 
 #include <stdatomic.h>
 #include <sys/uio.h>
 
 #define LOCAL_MAX_PACKET (64 * KIB + 512)
-#define PART_SIZE (8 * KIB + 256)
+#define PART_SIZE (4 * KIB + 256)
 /* Bytes cross two to four times as fast once they have left both cores' own caches before their
- * place is used again. That takes memory, so most producers use only the narrow start. */
+ * place is used again. That takes memory, so most producers use only the start. */
 #define SEGMENT_BYTES (2 * MIB)
-#define NARROW_BYTES (256 * KIB)
-#define BOUNCE_SIZE (32 * KIB)
-enum { SEGMENT_CELLS = 256, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 4 };
+#define BOUNCE_SIZE (64 * KIB)
+/* The place of a packet that is in `overflow`. */
+#define OVERFLOW_PLACE 1U
+
+enum { SEGMENT_CELLS = 128, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 8 };
 
 struct local_name {
     uint64_t socket; /* anyone on the host can list this, */
     uint64_t secret; /* but this is only in the port's address record */
 };
 
-/* The first message on the socket. The segment's file comes with it, and then any pool's. */
+/* The one message on the socket. The segment's file comes with it, and then any pool's. */
 struct hello {
     struct local_name from;
-    uint64_t your_secret;
+    uint64_t your_secret, token;
     uint64_t pool_address, pool_size;
     int64_t pid; /* as it sees itself */
+    unsigned char greeting[LINK_GREETING_SIZE];
 };
 
 /* A pair of lines, which processors fetch together. */
 struct cell {
-    _Alignas(2 * CACHE_LINE) _Atomic uint64_t
-        mark; /* written last: the packet's size << 32 | the cells sent so far */
+    /* Written last: the packet's size << 32 | the cells sent so far. */
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t mark;
     union {
         unsigned char bytes[CELL_BYTES];
         struct part {
-            uint32_t place; /* in `bytes`, as a running total */
-            uint32_t size;
-            uint32_t nanoseconds; /* that it took to write, or 0 if that was not timed */
+            uint32_t place;   /* of the packet in `bytes`, as a running total */
+            uint32_t written; /* of the packet, so far */
         } part;
     };
 };
@@ -68,24 +71,25 @@ enum { SHARED_COPY_PHASE_MASK = 7 };
 struct segment {
     /* Set by a consumer that has stopped looking; cleared by the producer as it rings. */
     _Alignas(2 * CACHE_LINE) atomic_uint wants_bell;
-    _Atomic uint32_t advice; /* see selection.h */
-
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t cells_taken;
     _Atomic uint32_t bytes_taken;
 
     /* The producer's reads of the consumer's memory, where they need the consumer's help. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
+    uint32_t shared_copy_count;
     _Atomic uint64_t shared_copy_state; /* to write part of a read straight to its target */
-    struct copy_request shared_copy;
-    uint64_t shared_copy_at;         /* roughly */
-    struct iovec shared_copy_target; /* the kernel reads it from here, so emptying it revokes the
-                                        shared copy */
+    uint64_t shared_copy_at;            /* roughly */
+    _Alignas(2 * CACHE_LINE) struct copy_request shared_copy_sources[LINK_MAX_SEGMENTS];
+    /* The kernel reads them from here, so emptying them revokes the shared copy. */
+    struct iovec shared_copy_targets[LINK_MAX_SEGMENTS];
     _Alignas(2 * CACHE_LINE) struct copy_request bounce_requests[BOUNCES];
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_answered;
     uint8_t bounce_succeeded[BOUNCES];
 
     _Alignas(2 * CACHE_LINE) struct cell cells[SEGMENT_CELLS];
     unsigned char bytes[SEGMENT_BYTES];
+    /* For one packet at a time, while a slow handler holds `bytes` up. It is copied out. */
+    unsigned char overflow[LOCAL_MAX_PACKET];
     unsigned char bounces[BOUNCES][BOUNCE_SIZE];
 };
 

@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define SHARED_COPY_LIFE (50 * MILLISECOND)
@@ -56,19 +57,29 @@ static void bounce(struct local *local, struct inbound *inbound)
 
 static enum shared_copy_phase cma_write(struct local *local, const struct inbound *inbound)
 {
-    struct copy_request request = copy_of(&inbound->segment->shared_copy);
-    struct iovec source = {source_of(local, request), request.size};
+    struct segment *segment = inbound->segment;
+    struct iovec sources[LINK_MAX_SEGMENTS];
+    size_t count =
+        min_u64(*(const volatile uint32_t *)&segment->shared_copy_count, LINK_MAX_SEGMENTS);
+    size_t size = 0;
     if (!inbound->pid || !inbound->shares_pids)
         return SHARED_COPY_FORBIDDEN;
     /* An old shared copy may be a dead process's, whose pid another now has. */
-    if (!source.iov_base || inbound->has_hung_up ||
-        clock_roughly_now() - inbound->segment->shared_copy_at > SHARED_COPY_LIFE)
+    if (inbound->outbound->is_abandoned ||
+        clock_roughly_now() - segment->shared_copy_at > SHARED_COPY_LIFE)
         return SHARED_COPY_FAILED;
+    for (size_t i = 0; i < count; i++) {
+        struct copy_request request = copy_of(&segment->shared_copy_sources[i]);
+        sources[i] = (struct iovec){source_of(local, request), request.size};
+        size += request.size;
+        if (!sources[i].iov_base)
+            return SHARED_COPY_FAILED;
+    }
     ssize_t put =
-        process_vm_writev(inbound->pid, &source, 1, &inbound->segment->shared_copy_target, 1, 0);
+        process_vm_writev(inbound->pid, sources, count, segment->shared_copy_targets, count, 0);
     if (put < 0 && errno != EFAULT)
         return SHARED_COPY_FORBIDDEN;
-    return put == (ssize_t)request.size ? SHARED_COPY_DONE : SHARED_COPY_FAILED;
+    return put == (ssize_t)size ? SHARED_COPY_DONE : SHARED_COPY_FAILED;
 }
 
 /* Remembered, since it is a system call. A child process inherits the memory, but not the id. */
@@ -77,7 +88,7 @@ static pid_t own_thread(const struct local *local)
     static _Thread_local pid_t process, thread;
     if (process != local->pid) {
         process = local->pid;
-        thread = gettid();
+        thread = (pid_t)syscall(SYS_gettid);
     }
     return thread;
 }

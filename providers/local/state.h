@@ -4,28 +4,46 @@
 #include "base/ids.h"
 #include "local/request.h"
 #include "local/segment.h"
-#include "local/selection.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <sys/types.h>
 
-/* A peer's segment, of which we are the consumer. It lasts until the peer hangs up. */
+/* A packet that the engine has, or a spare. */
+struct local_packet {
+    struct link_packet packet;
+    enum { PACKET_IN_BYTES, PACKET_IN_RING, PACKET_ON_HEAP, PACKET_GREETING } where;
+    uint32_t place;          /* in the ring */
+    struct inbound *inbound; /* of one in the ring, or of a greeting */
+    struct list node;        /* among its inbound's packets in the ring, or the link's greetings */
+    struct local_packet *next_spare;
+    _Alignas(16) unsigned char bytes[CELL_BYTES];
+};
+
+/* A peer's segment, of which we are the consumer. */
 struct inbound {
     struct segment *segment; /* NULL until its hello */
     uint32_t cells_taken, bounces_answered;
-    struct local_buffer *filling; /* with a packet whose last part has not come */
-    struct selection selection;
+    uint32_t bytes_seen; /* the end of the last packet in the ring */
+    uint32_t prefetched; /* of the packet whose last part has not come */
     uint32_t cells_at_last_look;
-    struct list in_hot; /* while it is polled; otherwise its producer rings */
-    struct list in_link;
-    int socket;
-    bool was_empty, has_hung_up;
+    bool was_empty;
+    struct list in_polled; /* in the link's hot or cold ones, once it has an outbound */
+    struct list in_ring;   /* packets that the engine has, the oldest first */
+    bool is_hot;
+    uint64_t bell_asked_at;
+
+    struct list in_link;       /* until it has an outbound */
+    struct outbound *outbound; /* to the same peer, or NULL */
+    int socket;                /* until its hello */
     struct local_name name;
+    uint64_t token;
+    struct local_packet greeting;
+
     pid_t pid;        /* 0 if its memory cannot be copied across */
     bool cma_works;   /* so the kernel allows it */
     bool shares_pids; /* its thread ids mean the same here */
-    const unsigned char *pool;
+    unsigned char *pool;
     uint64_t pool_address, pool_size;
+    uint64_t pool_mapped; /* it grows with what is read */
 };
 
 /* Our segment for a peer, and our reads of its memory. A link's address is a pointer to one. */
@@ -33,12 +51,12 @@ struct outbound {
     struct segment *segment; /* NULL until the first packet */
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
     uint32_t reserved_place; /* between a reserve and its commit */
-    uint32_t middling_pieces, middling_parts, middling_reads;
-    bool is_wide;
-    int socket;
+    uint32_t ring_size;      /* how much of the segment's bytes it uses */
     unsigned users;
-    uint64_t short_since; /* of what it takes to make the segment */
+    bool is_abandoned;
     struct local_name name;
+    uint64_t token;
+    unsigned char greeting[LINK_GREETING_SIZE];
     struct local *local;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct list in_link;
@@ -53,38 +71,32 @@ struct outbound {
     } bounces[BOUNCES];
     struct shared_copy {
         struct link_op *op; /* NULL unless its read still waits for the helper */
-        void *into;
-        struct copy_request request;
         pid_t pid;
-        uint32_t serial;
+        uint32_t serial, count;
         uint64_t check_at;
         bool is_out; /* the segment's shared copy is the helper's until it says otherwise */
         bool is_forbidden;
     } shared_copy;
-    int extra_mapped_slices, extra_cma_slices; /* of a shared read, beyond our half */
+    int extra_slices[2]; /* of a shared read beyond our half: by the kernel, and from a mapping */
 };
 
-struct local_buffer {
-    struct link_packet packet;
-    struct local_buffer *next_spare, *next;
-    _Alignas(CACHE_LINE) unsigned char bytes[LOCAL_MAX_PACKET];
-};
+enum ring_class { RING_MEDIUM, RING_WIDE, RING_CLASSES };
 
 struct local {
     struct link link;
-    struct list hot, finished, reading;
-    struct local_buffer *spare;
+    struct list hot, finished, reading, greetings;
+    struct local_packet *spare;
     struct outbound *last_told; /* that got the last small packet, or NULL */
     unsigned polls_until_look;
     uint64_t looked_at; /* roughly */
 
-    struct local_buffer *buffers;
-    size_t buffer_count;
-    struct list inbounds, outbounds;
-    size_t hot_count, inbound_count, wide_count;
+    struct list cold;    /* inbounds that are not polled, since their producers ring */
+    struct list callers; /* inbounds that have no outbound yet */
+    struct list outbounds;
+    size_t hot_count, outbound_count, grown_rings[RING_CLASSES];
     uint64_t cooled_at;
     pid_t pid;
-    int listener;
+    int listener, bell;
     bool is_short; /* of descriptors or memory, so the sockets are tried again after a nap */
     struct local_name name;
     struct ids mrs;
@@ -101,12 +113,17 @@ static inline struct outbound *outbound_at(uint64_t address)
     return (struct outbound *)(uintptr_t)address; // NOLINT(*-int-to-ptr): from local_resolve
 }
 
+/* Some of a read's bytes: those from `from` up to `to`, as its segments are laid end to end. */
+struct read_part {
+    const struct link_rma *segments;
+    size_t count, from, to;
+};
+
 /* What the link keeps in an operation. */
 struct local_op {
     int status;
-    unsigned char *into;
-    struct copy_request unasked; /* of a bounced read */
-    size_t awaited;              /* bytes */
+    struct read_part rest; /* that the peer has been, or will be, asked for */
+    size_t awaited;        /* bytes of a bounced read */
 };
 
 static inline struct local_op *local_op_of(struct link_op *op)
@@ -123,10 +140,15 @@ static inline void local_finish(struct local *local, struct link_op *op, int sta
     local->link.is_disarmed = true;
 }
 
-static inline void local_give_buffer(struct local *local, struct local_buffer *buffer)
+static inline void local_await_peer(struct outbound *outbound)
 {
-    buffer->next_spare = local->spare;
-    local->spare = buffer;
+    list_append_once(&outbound->local->reading, &outbound->in_reading);
+    outbound->local->link.is_disarmed = true;
+}
+
+static inline void local_count(struct local *local, enum counter counter, size_t bytes)
+{
+    local->link.counters->of[counter] += bytes;
 }
 
 static inline struct cell *next_cell(const struct inbound *inbound)
@@ -139,14 +161,6 @@ static inline uint64_t next_mark(const struct inbound *inbound)
 {
     uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
     return (uint32_t)mark == inbound->cells_taken + 1 ? mark : 0;
-}
-
-/* The producer reads that line for every packet, so it is written only for a change. */
-static inline void inbound_advise(const struct inbound *inbound)
-{
-    _Atomic uint32_t *advice = &inbound->segment->advice;
-    if (atomic_load_explicit(advice, memory_order_relaxed) != inbound->selection.advice)
-        atomic_store_explicit(advice, inbound->selection.advice, memory_order_relaxed);
 }
 
 static inline bool serving_is_wanted(const struct inbound *inbound)

@@ -235,6 +235,8 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     traits.inject_size =
         min_u64(min_u64(traits.inject_size, info->tx_attr->inject_size), traits.packet_size);
     traits.transmits = min_u64(traits.transmits, info->tx_attr->size);
+    traits.read_segments = min_u64(traits.read_segments,
+                                   min_u64(info->tx_attr->iov_limit, info->tx_attr->rma_iov_limit));
     if (info->tx_attr->iov_limit < LINK_MAX_PIECES)
         traits.gather_size = SIZE_MAX;
     /* A zero-copy reply can take its bytes after a later, copied one has. */

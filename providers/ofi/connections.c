@@ -56,6 +56,7 @@ static void disconnect(struct ofi_link *ofi, struct ofi_connection *connection)
 {
     ofi->dialling -= connection->ep && !connection->ready;
     connection->ready = NULL;
+    connection->has_read = false;
     close_endpoint(&connection->ep);
     close_endpoint(&connection->loop);
     ofi->link.is_disarmed = true;
@@ -252,10 +253,29 @@ int cm_resolve(struct link *link, const struct link_peer *peer, uint64_t *addres
     return 0;
 }
 
+/* libfabric does not give out the socket, so it is found by its two addresses. */
+static void shut_socket_of(struct fid_ep *ep)
+{
+    union net_address near = {.v6 = {0}};
+    union net_address far = {.v6 = {0}};
+    if (fi_getname(&ep->fid, &near, &(size_t){sizeof near}) == 0 &&
+        fi_getpeer(ep, &far, &(size_t){sizeof far}) == 0)
+        shutdown(net_find_socket(&near, &far), SHUT_RDWR);
+}
+
+/* 1.17 frees a half-received read twice if its endpoint is closed, but not if its socket ends. It
+ * then reports FI_SHUTDOWN, and the endpoint can be closed. */
 void cm_abandon(struct link *link, uint64_t address)
 {
-    cm_connection(address)->is_abandoned = true;
-    disconnect(ofi_link_of(link), cm_connection(address));
+    struct ofi_link *ofi = ofi_link_of(link);
+    struct ofi_connection *connection = cm_connection(address);
+    if (connection->is_abandoned)
+        return;
+    connection->is_abandoned = true;
+    if (connection->has_read && ofi->profile->cannot_close_in_mid_read)
+        shut_socket_of(connection->ep);
+    else
+        disconnect(ofi, connection);
 }
 
 void cm_forget(struct link *link, uint64_t address)

@@ -24,6 +24,7 @@ struct ofi_connection {
     unsigned failed_dials;
     uint64_t dial_at;
     bool is_abandoned;
+    bool has_read; /* over this endpoint */
 };
 
 static inline struct ofi_connection *cm_connection(uint64_t address)

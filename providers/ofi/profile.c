@@ -9,7 +9,7 @@
 #define NATIVE_TCP_TRAITS                                                                          \
     .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 128 * KIB,                         \
     .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                       \
-    .read_size = 256 * KIB, .reads_in_order = true
+    .read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS
 
 /* One for each peer in mid-packet. Those that are never needed cost only address space. */
 enum { NATIVE_TCP_RECEIVES = 1024 };
@@ -30,6 +30,7 @@ static const struct ofi_profile profiles[] = {
      .traits = {NATIVE_TCP_TRAITS},
      .receive_buffers = NATIVE_TCP_RECEIVES,
      .is_connected = true,
+     .cannot_close_in_mid_read = true,
      .waiting = OFI_WAITS_BY_WAITSET},
     {.provider = "tcp;ofi_rxm",
      .traits = {RXM_TRAITS},

@@ -3,7 +3,7 @@
 
 #include "link.h"
 
-enum { OFI_MAX_INJECT = 1024 };
+enum { OFI_MAX_INJECT = 1024, OFI_MAX_SEGMENTS = 4 };
 
 enum ofi_waiting {
     OFI_WAITS_BY_TRYWAIT, /* a descriptor armed by fi_trywait, where the provider offers one */
@@ -18,8 +18,9 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
-    bool is_connected;      /* it is used through FI_EP_MSG; see connections.h */
-    bool wants_event_queue; /* efa aborts the process for an error that has nowhere to go */
+    bool is_connected;             /* it is used through FI_EP_MSG; see connections.h */
+    bool cannot_close_in_mid_read; /* see connections.c */
+    bool wants_event_queue;        /* efa aborts the process for an error that has nowhere to go */
     /* When it cannot pin its buffers, rxm 2.6 frees part of the endpoint, and closing it would free
      * that again. */
     bool is_wrecked_by_a_failed_enable;

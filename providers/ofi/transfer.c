@@ -74,17 +74,42 @@ int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, si
     return status_of(ofi, "fi_sendv", fi_sendv(ep, op->iov, op->descriptors, count, to, op));
 }
 
-int ofi_read(struct link *link, uint64_t from, const struct link_rma *rma, struct link_op *op)
+/* Only for providers that copy the arrays, and need no descriptors. */
+static ssize_t read_segments(struct fid_ep *ep, uint64_t from, const struct link_rma *segments,
+                             size_t count, struct link_op *op)
+{
+    struct iovec local[OFI_MAX_SEGMENTS];
+    struct fi_rma_iov remote[OFI_MAX_SEGMENTS];
+    for (size_t i = 0; i < count; i++) {
+        local[i] = (struct iovec){segments[i].local.data, segments[i].local.size};
+        remote[i] =
+            (struct fi_rma_iov){segments[i].address, segments[i].local.size, segments[i].key};
+    }
+    struct fi_msg_rma message = {.msg_iov = local,
+                                 .iov_count = count,
+                                 .addr = from,
+                                 .rma_iov = remote,
+                                 .rma_iov_count = count,
+                                 .context = op};
+    return fi_readmsg(ep, &message, FI_COMPLETION);
+}
+
+int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+             struct link_op *op)
 {
     struct ofi_link *ofi = ofi_link_of(link);
+    const struct link_piece *into = &segments->local;
     int status = 0;
     struct fid_ep *ep = endpoint_for(ofi, from, &status);
     if (!ep)
         return status;
-    ssize_t result = fi_read(ep, rma->local.data, rma->local.size, rma->local.descriptor, from,
-                             rma->address, rma->key, op);
+    ssize_t result = count > 1 ? read_segments(ep, from, segments, count, op)
+                               : fi_read(ep, into->data, into->size, into->descriptor, from,
+                                         segments->address, segments->key, op);
     if (result == 0 && ofi->profile->reads_fail_anonymously)
         list_append(&ofi->reads, &op->in_link);
+    if (ofi->listener)
+        cm_connection(from)->has_read = true;
     return status_of(ofi, "fi_read", result);
 }
 

@@ -78,11 +78,11 @@ static int self_send(struct link *link, uint64_t to, const struct link_piece *pi
 }
 
 /* The address never left this lane, so it can be believed. */
-static int self_read(struct link *link, uint64_t from, const struct link_rma *rma,
+static int self_read(struct link *link, uint64_t from, const struct link_rma *rma, size_t count,
                      struct link_op *op)
 {
     const void *source = (const void *)(uintptr_t)rma->address; // NOLINT(*-int-to-ptr)
-    (void)link, (void)from, (void)op;
+    (void)link, (void)from, (void)count, (void)op;
     memmove(rma->local.data, source, rma->local.size);
     return LINK_DONE;
 }

@@ -102,11 +102,11 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
 
 /* Reads see zeroes, which is also the validity word that true records carry; or else the iov list.
  */
-static int link_read(struct link *link, uint64_t from, const struct link_rma *rma,
+static int link_read(struct link *link, uint64_t from, const struct link_rma *rma, size_t count,
                      struct link_op *op)
 {
     const struct link_piece *into = &rma->local;
-    (void)link, (void)from;
+    (void)link, (void)from, (void)count;
     memset(into->data, 0, into->size);
     if (rma->key == 1 && rma->address == 0)
         memcpy(into->data, fuzz.iov_list, min_u64(into->size, sizeof fuzz.iov_list));

@@ -20,9 +20,11 @@ struct flying {
 struct transfer {
     struct list node;
     struct link_op *op;
-    uint64_t peer, address, key;
+    uint64_t peer;
     struct link_piece pieces[LINK_MAX_PIECES];
-    size_t piece_count; /* 0 for a read, whose target is pieces[0] */
+    size_t piece_count; /* 0 for a read */
+    const struct link_rma *segments;
+    size_t segment_count;
     uint64_t due;
     bool has_happened;
     int status;
@@ -176,10 +178,11 @@ static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
     if (is_refusing(link))
         return PARCEL_EAGAIN;
     /* A send that fails may have been delivered, so it cannot be refused. */
+    bool is_only_a_copy = wanted.piece_count > 0 && link->link.traits.has_cheap_packets;
     bool may_be_done = wanted.piece_count > 0
                            ? !world.weather.send_failure
                            : !link->link.traits.reads_in_order || list_empty(&link->transfers);
-    if (may_be_done && chance(world.weather.done_at_once)) {
+    if (is_only_a_copy || (may_be_done && chance(world.weather.done_at_once))) {
         perform(link, &wanted);
         world.done_at_once++;
         return wanted.status < 0 ? wanted.status : LINK_DONE;
@@ -204,26 +207,29 @@ static int sim_send(struct link *base, uint64_t to, const struct link_piece *pie
                 after_delay(world.weather.reorders ? world.weather.packet_delay : 0));
 }
 
-static int sim_read(struct link *base, uint64_t from, const struct link_rma *rma,
+static int sim_read(struct link *base, uint64_t from, const struct link_rma *segments, size_t count,
                     struct link_op *op)
 {
-    const struct link_piece *into = &rma->local;
     struct sim_link *link = sim_of(base);
-    REQUIRE(into->size > 0 && into->size <= base->traits.read_size, "a read of %zu bytes",
-            into->size);
-    check_piece(link, into, LINK_TARGET);
+    size_t size = link_size_of_segments(segments, count);
+    REQUIRE(size <= base->traits.read_size && count > 0 &&
+                count <= max_u64(base->traits.read_segments, 1),
+            "a read of %zu bytes in %zu segments", size, count);
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(segments[i].local.size > 0, "a read has an empty segment");
+        check_piece(link, &segments[i].local, LINK_TARGET);
+    }
     uint64_t due = after_delay(world.weather.packet_delay);
     link->last_read_due = base->traits.reads_in_order ? max_u64(due, link->last_read_due) : due;
     return post(
         link,
-        (struct transfer){
-            .op = op, .peer = from, .address = rma->address, .key = rma->key, .pieces = {*into}},
+        (struct transfer){.op = op, .peer = from, .segments = segments, .segment_count = count},
         link->last_read_due);
 }
 
-static bool sim_prefers_read(struct link *base, uint64_t to, size_t size)
+static bool sim_prefers_read(struct link *base, const void *data, size_t size)
 {
-    (void)base, (void)to, (void)size;
+    (void)base, (void)data, (void)size;
     return below(8) == 0;
 }
 
@@ -271,18 +277,19 @@ static bool sim_peek(struct link *base, uint64_t from, uint64_t address, uint64_
     return true;
 }
 
-static int perform_read(struct sim_link *link, const struct transfer *read)
+static int perform_read(struct sim_link *link, uint64_t peer, const struct link_rma *read)
 {
-    const struct link_piece *into = &read->pieces[0];
-    struct sim_link *source = link_at(read->peer);
+    const struct link_piece *into = &read->local;
+    struct sim_link *source = link_at(peer);
+    check_piece(link, into, LINK_TARGET);
     const struct region *found = region_with(source, read->key);
     bool is_disowned = has_given_up_on(source, link);
     bool is_valid = found && found->access & LINK_SOURCE && read->address <= found->size &&
                     into->size <= found->size - read->address;
     REQUIRE(is_valid || is_disowned, "a read of memory that its owner does not expose");
-    if (!is_valid || chance(world.weather.read_failure)) {
+    if (!is_valid) {
         memset(into->data, 0xbb, into->size);
-        return is_valid || below(2) ? break_down(link, "read") : 0; /* shm checks no keys */
+        return below(2) ? break_down(link, "read") : 0; /* shm checks no keys */
     }
     copy_from(is_disowned, into->data, found->base + read->address, into->size);
     return 0;
@@ -292,13 +299,17 @@ static void perform(struct sim_link *link, struct transfer *transfer)
 {
     transfer->has_happened = true;
     if (transfer->piece_count == 0) {
-        check_piece(link, &transfer->pieces[0], LINK_TARGET);
-        transfer->status = perform_read(link, transfer);
+        for (size_t i = 0; i < transfer->segment_count && transfer->status == 0; i++)
+            transfer->status = perform_read(link, transfer->peer, &transfer->segments[i]);
+        if (chance(world.weather.read_failure)) {
+            memset(transfer->segments->local.data, 0xbb, transfer->segments->local.size);
+            transfer->status = break_down(link, "read");
+        }
         return;
     }
     for (size_t i = 0; i < transfer->piece_count; i++)
         check_piece(link, &transfer->pieces[i], LINK_SOURCE);
-    if (chance(world.weather.send_failure))
+    if (!link->link.traits.has_cheap_packets && chance(world.weather.send_failure))
         transfer->status = break_down(link, "send");
     if (transfer->status == 0 || below(2)) /* an error does not mean that it was not delivered */
         launch(transfer->peer, transfer->pieces, transfer->piece_count);
@@ -390,14 +401,23 @@ static bool overlap(const void *a, size_t a_size, const void *b, size_t b_size)
            (uintptr_t)b < (uintptr_t)a + a_size;
 }
 
+static bool touches(const struct transfer *transfer, const void *data, size_t size)
+{
+    bool does = false;
+    for (size_t i = 0; i < transfer->piece_count; i++)
+        does |= overlap(transfer->pieces[i].data, transfer->pieces[i].size, data, size);
+    for (size_t i = 0; i < transfer->segment_count; i++)
+        does |=
+            overlap(transfer->segments[i].local.data, transfer->segments[i].local.size, data, size);
+    return does;
+}
+
 void sim_links_must_not_hold(const struct sim_port *port, const void *data, size_t size)
 {
     for (size_t lane = 0; lane < count_of(port->links) && port->links[lane]; lane++) {
         list_each (node, &port->links[lane]->transfers)
-            for (size_t i = 0; i < LINK_MAX_PIECES; i++)
-                REQUIRE(!overlap(transfer_at(node)->pieces[i].data,
-                                 transfer_at(node)->pieces[i].size, data, size),
-                        "a buffer was handed back while the link had it");
+            REQUIRE(!touches(transfer_at(node), data, size),
+                    "a buffer was handed back while the link had it");
         list_each (node, &port->links[lane]->regions)
             REQUIRE(!overlap(region_at(node)->base, region_at(node)->size, data, size),
                     "a buffer was handed back while still registered");

@@ -74,7 +74,8 @@ static void choose_weather(void)
     traits->read_ahead = below(2) ? 4 * MIB : 1 + pattern_size(&world.random, 16);
     traits->needs_local_mr = below(2);
     traits->reads_in_order = below(2);
-    traits->has_cheap_packets = below(2);
+    traits->has_cheap_packets = !traits->needs_local_mr && below(2);
+    traits->read_segments = traits->needs_local_mr ? 0 : below(6);
     traits->loses_first_packets = below(2);
 }
 

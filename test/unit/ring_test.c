@@ -1,26 +1,34 @@
-/* The local link's rings, with both ends in one process; and its choice between copy and read. */
+/* The local link's rings, with both ends in one process. */
 #include "local/connections.h"
+#include "local/consumer.h"
 #include "local/local.h"
-#include "local/rings.h"
+#include "local/producer.h"
 #include "pattern.h"
 
 #include <criterion/criterion.h>
 
-enum { LINKS = 7, MOST_POLLS = 100000 };
+enum { LINKS = 8, STRANGER = LINKS - 1, MOST_POLLS = 100000 };
 
 static struct link *links[LINKS];
 static uint64_t addresses[LINKS]; /* from the first link to each of the others */
 static unsigned char bytes[LOCAL_MAX_PACKET];
 
+static uint64_t resolve(int from, int to)
+{
+    uint64_t address = 0;
+    struct link_peer peer = {.name = links[to]->name, .name_size = links[to]->name_size};
+    cr_assert_eq(local_resolve(links[from], &peer, &address), 0);
+    return address;
+}
+
 static void open_links(void)
 {
     cr_assert_eq(local_open(&(struct local_request){.pool_file = -1}, links, LINKS, NULL), 0);
-    for (int to = 1; to < LINKS; to++)
-        cr_assert_eq(local_resolve(links[0],
-                                   &(struct link_peer){.name = links[to]->name,
-                                                       .name_size = links[to]->name_size},
-                                   &addresses[to]),
-                     0);
+    for (int to = 1; to < LINKS; to++) {
+        addresses[to] = resolve(0, to);
+        if (to != STRANGER)
+            resolve(to, 0);
+    }
 }
 
 static void close_links(void)
@@ -46,7 +54,7 @@ static int put(int to, size_t size, uint64_t seed)
     return status == LINK_DONE ? 0 : status;
 }
 
-static void expect_packet(int at, size_t size, uint64_t seed)
+static struct link_packet *take_packet(int at, size_t size, uint64_t seed)
 {
     struct link_event event = {0};
     for (int polls = 0; !event.packet; polls++) {
@@ -55,7 +63,12 @@ static void expect_packet(int at, size_t size, uint64_t seed)
     }
     cr_assert_eq(event.packet->size, size);
     cr_assert(pattern_holds(event.packet->data, size, seed));
-    local_recycle(links[at], event.packet);
+    return event.packet;
+}
+
+static void expect_packet(int at, size_t size, uint64_t seed)
+{
+    local_recycle(links[at], take_packet(at, size, seed));
 }
 
 static size_t size_of(uint64_t number)
@@ -66,13 +79,13 @@ static size_t size_of(uint64_t number)
 Test(ring, full_rings_keep_every_packet_and_only_four_widen)
 {
     int wide = 0;
-    for (int to = 1; to < LINKS; to++) {
+    for (int to = 1; to < STRANGER; to++) {
         for (uint64_t sent = 0, taken = 0; taken < 1500; taken++) {
             while (put(to, size_of(sent), sent) == 0)
                 sent++;
             expect_packet(to, size_of(taken), taken);
         }
-        wide += outbound_at(addresses[to])->is_wide;
+        wide += outbound_at(addresses[to])->ring_size == SEGMENT_BYTES;
     }
     cr_assert_eq(wide, 4);
 }
@@ -82,10 +95,10 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
     static const struct {
         uint64_t packet_size;
         struct part part;
-    } lies[] = {{LOCAL_MAX_PACKET + 1, {0, 64, 0}},
-                {200, {0, 201, 0}},
-                {200, {SEGMENT_BYTES - 199, 200, 0}},
-                {UINT32_MAX, {UINT32_MAX, UINT32_MAX, 1}}};
+    } lies[] = {{LOCAL_MAX_PACKET + 1, {0, LOCAL_MAX_PACKET + 1}},
+                {200, {8, 200}},
+                {200, {SEGMENT_BYTES - CACHE_LINE, 200}},
+                {UINT32_MAX, {UINT32_MAX, UINT32_MAX}}};
     for (uint32_t index = 0; index < count_of(lies); index++) {
         cr_assert_eq(put(1, 200, 0), 0);
         struct cell *cell = &outbound_at(addresses[1])->segment->cells[index];
@@ -97,41 +110,38 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
     expect_packet(1, 200, 7);
 }
 
-Test(ring, half_a_packet_from_a_dead_producer_is_dropped)
+Test(ring, half_a_packet_is_never_passed_on)
 {
     struct link_event event = {0};
     cr_assert_eq(put(1, 8, 0), 0);
     expect_packet(1, 8, 0);
     cr_assert_eq(put(1, 2 * PART_SIZE, 0), 0);
     outbound_at(addresses[1])->segment->cells[2].mark = 0;
-    links[0]->methods->close(links[0]);
-    links[0] = NULL;
-    for (int polls = 0; local_of(links[1])->inbound_count > 0; polls++) {
+    for (int polls = 0; polls < 100; polls++) {
         local_poll(links[1], &event, 1);
-        cr_assert(!event.packet && polls < MOST_POLLS);
+        cr_assert_null(event.packet);
     }
-    cr_assert_not_null(local_of(links[1])->spare);
 }
 
-static unsigned reads_in_a_thousand(const struct selection *selection, size_t size)
+Test(ring, a_held_packet_stays_whole_and_holds_up_no_other)
 {
-    unsigned reads = 0;
-    for (uint32_t turn = 0; turn < 1000;)
-        reads += selection_choose_read(selection->advice, size, &turn);
-    return reads;
+    cr_assert_eq(put(1, 5000, 1), 0);
+    struct link_packet *held = take_packet(1, 5000, 1);
+    for (uint64_t number = 0; number < 1000; number++) {
+        cr_assert_eq(put(1, size_of(number), number), 0);
+        expect_packet(1, size_of(number), number);
+    }
+    cr_assert(pattern_holds(held->data, 5000, 1));
+    local_recycle(links[1], held);
 }
 
-Test(selection, the_cheaper_is_taken_and_the_other_is_still_tried)
+Test(ring, a_caller_that_the_engine_does_not_know_leaves_nothing)
 {
-    struct selection selection = {0};
-    selection_sample_read(&selection, 8 * KIB, 4000);
-    selection_sample_read(&selection, 64 * KIB, 8000);
-    selection_sample_copy(&selection, 8 * KIB, 600);
-    selection_sample_copy(&selection, 8 * KIB, 5000000); /* an interruption */
-    unsigned trials = reads_in_a_thousand(&selection, 64 * KIB);
-    cr_assert(trials > 0 && trials < 50);
-    for (int sample = 0; sample < 10; sample++)
-        selection_sample_copy(&selection, 8 * KIB, 2400);
-    cr_assert_eq(reads_in_a_thousand(&selection, 64 * KIB), 1000 - trials);
-    cr_assert_eq(reads_in_a_thousand(&selection, 8 * KIB), trials);
+    struct link_event event = {0};
+    cr_assert_eq(put(STRANGER, 8, 0), 0);
+    cr_assert_eq(local_poll(links[STRANGER], &event, 1), 1);
+    cr_assert_eq(event.packet->size, LINK_GREETING_SIZE);
+    local_recycle(links[STRANGER], event.packet);
+    cr_assert(list_empty(&local_of(links[STRANGER])->callers));
+    cr_assert_eq(local_poll(links[STRANGER], &event, 1), 0);
 }

@@ -18,6 +18,7 @@ int main(void)
         parcel_close(port, 0, NULL);
         return 1;
     }
-    parcel_send(port, (parcel_rank(port) + 1) % parcel_ranks(port), GREET, "hello", 6);
-    return parcel_close(port, 10000, NULL) < 0; /* once every greeting has been handled */
+    int sent = parcel_send(port, (parcel_rank(port) + 1) % parcel_ranks(port), GREET, "hello", 6);
+    int closed = parcel_close(port, 10000, NULL); /* once every greeting has been handled */
+    return sent < 0 || closed < 0;
 }

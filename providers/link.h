@@ -27,6 +27,7 @@ struct link_traits {
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read */
     size_t read_segments; /* the most that one read may have; 0 means 1 */
+    size_t read_window;   /* the bytes of one stream's reads in flight, or copied in one pass */
     size_t read_ahead;    /* how much to read for parcels that wait their turn; at least 1 */
     size_t transmits;     /* how many sends and reads it holds for all peers together; 0 is any */
     bool needs_local_mr;  /* for what it sends from and reads into */
@@ -141,6 +142,8 @@ struct link_methods {
                 struct link_op *op);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
+    /* The same for a short segment of payload. */
+    bool (*read_now)(struct link *link, uint64_t from, const struct link_rma *segment);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
     bool (*prefers_read)(struct link *link, const void *data, size_t size);
     /* Returns the number of events, which is never negative. */

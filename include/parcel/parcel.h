@@ -54,6 +54,11 @@ int parcel_version(void);
 #define PARCEL_NO_PEER (UINT64_MAX - 1)
 #define PARCEL_ALIGNMENT 16 /* of every body and chunk in the library's memory */
 
+/* Marks a result that is never safe to ignore. Define it as nothing first to have no warnings. */
+#ifndef PARCEL_MUST_CHECK
+#define PARCEL_MUST_CHECK __attribute__((warn_unused_result))
+#endif
+
 /* ---- Errors ---- */
 
 enum {
@@ -73,7 +78,7 @@ enum {
     PARCEL_ESYSTEM = -14,   /* the operating system refused a thread or a descriptor */
     PARCEL_EREMOTE = -15,   /* the call's handler answered with an error of its own */
     PARCEL_ENOREPLY = -16,  /* the call's handler let it go without an answer */
-    PARCEL_ECANCELED = -17, /* parcel_cancel was called */
+    PARCEL_ECANCELED = -17, /* parcel_cancel or parcel_withdraw was called */
     PARCEL_EABORTED = -18,  /* parcel_abort was called on this port */
     PARCEL_EREFUSED = -19,  /* the other end would not connect: another key, version or provider */
     PARCEL_ENOENT = -20,    /* there is nothing of that name */
@@ -118,13 +123,14 @@ int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gat
 
 /* Blocking. Opens the fabric and finds the job's other ranks; a program started alone is a job of
  * one. No handler runs before this. After a failure, close the port.
- * Fails with EINVAL, ESTATE, EFABRIC, EJOB, EREFUSED, ESTORE, ENOMEM, ESYSTEM or ETIMEDOUT. */
-int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
+ * Fails with EINVAL, ESTATE, EFABRIC, EJOB, EREFUSED, ESTORE, ENOMEM, ESYSTEM, EABORTED or
+ * ETIMEDOUT. */
+PARCEL_MUST_CHECK int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Blocking and collective. Drains the job, disconnects the guests, fails whatever is left with
  * ECLOSED, detaches kept parcels, and frees the port with its pool memory and regions. The port is
- * freed whatever the result, except for ESTATE inside a callback. Fails as parcel_drain does. NULL
- * is ignored. */
+ * freed whatever the result, except for ESTATE inside a callback or a forked child. Fails as
+ * parcel_drain does. NULL is ignored. */
 int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Fails all of this port's work with EABORTED, now and from now on, wakes every waiter, and tells
@@ -144,16 +150,20 @@ size_t parcel_ranks(const parcel_port *port);
 /* Blocking. Connects to a port that has the `listen` option, at its "address" or any "host:port"
  * for it. While nothing listens there, it keeps trying. Each port becomes a guest of the other.
  * Fails with ETIMEDOUT, EREFUSED, EINVAL, ESTATE, ENOMEM or ESYSTEM. */
-int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
-                   int timeout_ms, parcel_error *error);
+PARCEL_MUST_CHECK int parcel_connect(parcel_port *port, const char *address, uint64_t flags,
+                                     parcel_peer *peer, int timeout_ms, parcel_error *error);
 
 /* Blocking. Flushes a guest, waits for this port's calls and transfers with it, and then leaves it.
  * It is left even after ETIMEDOUT. Also fails as parcel_flush does. */
 int parcel_disconnect(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
 
 /* Returns 0 for a peer that is not known to have gone, EPEER for one that is lost or has left, and
- * EINVAL for an id that never was one. A rank is watched only from its first contact. */
+ * EINVAL for an id that never was one. */
 int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error);
+
+/* Declares a peer lost, and tells it `reason`. All that it holds comes back with the next progress.
+ * Never blocks. Fails with EINVAL, ESTATE or EPEER. */
+int parcel_evict(parcel_port *port, parcel_peer peer, const char *reason, parcel_error *error);
 
 /* ---- Sending ---- */
 
@@ -162,6 +172,17 @@ typedef struct parcel_chunk {
     size_t size;
     uint64_t reserved[2];
 } parcel_chunk;
+
+/* A chunk to send. Sending only reads it, so the memory may be const. */
+static inline parcel_chunk parcel_chunk_of(const void *data, size_t size)
+{
+    union {
+        const void *given;
+        void *kept;
+    } pointer = {data};
+    parcel_chunk chunk = {pointer.kept, size, {0, 0}};
+    return chunk;
+}
 
 /* How an operation that borrows your buffers ends. Each callback runs exactly once.
  *
@@ -196,12 +217,13 @@ typedef struct parcel_message {
 
 /* Copies `body` and sends it on channel 0. Never blocks and runs no callback.
  * Fails as parcel_post does with a time-out of 0. */
-int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
-                size_t size);
+PARCEL_MUST_CHECK int parcel_send(parcel_port *port, parcel_peer to, parcel_action action,
+                                  const void *body, size_t size);
 
 /* Blocking. As parcel_send, but waits for room in the backlog. Fails as parcel_post does. */
-int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
-                     size_t size, int timeout_ms, parcel_error *error);
+PARCEL_MUST_CHECK int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action,
+                                       const void *body, size_t size, int timeout_ms,
+                                       parcel_error *error);
 
 /* Sends a parcel. With a time-out of 0 it never blocks and runs no callback; with any other it is
  * blocking, and waits for room in the backlog.
@@ -212,8 +234,18 @@ int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, co
  *
  * A refused parcel has no effect and no callback. Fails with EAGAIN (a PARCEL_EVENT_ROOM follows),
  * ETIMEDOUT, EINVAL, ESTATE, ETOOBIG, ENOMEM, EFABRIC or EPEER. */
-int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
-                parcel_error *error);
+PARCEL_MUST_CHECK int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                                  parcel_error *error);
+
+/* Asks for the buffers of every pending send to `peer`, or to PARCEL_ALL_PEERS, whose completion
+ * has `arg`. Each then ends with ECANCELED, unless its receiver finishes first; it may or may not
+ * have reached its handler. A peer that still holds one after `grace_ms` is evicted. Never blocks.
+ * Returns how many there were, or fails with ESTATE. */
+int parcel_withdraw(parcel_port *port, parcel_peer peer, const void *arg, int grace_ms);
+
+/* A channel on a lane of the calling thread's own, as far as the lanes go round (see lanes=auto).
+ * It never changes for a thread, and every rank has it. */
+uint32_t parcel_thread_channel(parcel_port *port);
 
 /* Sends batched parcels on their way, as far as credit allows. Runs no callback. */
 void parcel_push(parcel_port *port);
@@ -250,14 +282,22 @@ const parcel_chunk *parcel_chunks(const parcel *p);
  * from a kept handle. `into` has one entry for each chunk, at least as large as the chunk, or with
  * NULL `data` to decline it. The array and `completion` are free on return, and `p` may be released
  * at once; the memory is borrowed until `completion` hands it back. Runs no callback.
- * Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM or EPEER. */
-int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
-                 const parcel_completion *completion, parcel_error *error);
+ * Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM, ECANCELED (withdrawn) or EPEER.
+ * A later failure goes to `done`, or if there is none becomes a PARCEL_EVENT_FETCH_FAILED. */
+PARCEL_MUST_CHECK int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
+                                   const parcel_completion *completion, parcel_error *error);
+
+/* As parcel_fetch, but takes the chunks as one run of bytes, and fills the pieces of `into` in turn
+ * from `offset` on. A piece with NULL `data` skips its size. It may be called many times, so the
+ * sender's buffers are held until the parcel has been released too. */
+PARCEL_MUST_CHECK int parcel_fetch_range(parcel *p, size_t offset, const parcel_chunk *into,
+                                         size_t count, const parcel_completion *completion,
+                                         parcel_error *error);
 
 /* Returns a handle that lasts until parcel_release; read the body and chunks through it, since they
  * may have moved. A kept parcel holds its sender's credit, and holds up a drain.
  * NULL if memory is short. */
-parcel *parcel_keep(parcel *p);
+PARCEL_MUST_CHECK parcel *parcel_keep(parcel *p);
 
 /* Gives back a kept parcel's credit, declines its unfetched chunks, and fails its caller if it is
  * an unanswered call. Its memory stays yours until parcel_release, even after the
@@ -277,15 +317,15 @@ typedef void parcel_reply_handler(parcel *reply, const parcel_error *error, void
 /* Sends `request` as parcel_post does, and has `handler` run when the reply comes, or
  * `reply_timeout_ms` after it was accepted. The request's own completion, if any, hands its buffers
  * back, which can be later. `id` may be NULL. Fails as parcel_post does. */
-int parcel_call(parcel_port *port, const parcel_message *request, int reply_timeout_ms,
-                parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
-                parcel_error *error);
+PARCEL_MUST_CHECK int parcel_call(parcel_port *port, const parcel_message *request,
+                                  int reply_timeout_ms, parcel_reply_handler *handler, void *arg,
+                                  parcel_call_id *id, int timeout_ms, parcel_error *error);
 
 /* Blocking. Waits for room, calls, and waits for the reply, which is kept: release it. `reply` may
  * be NULL. Borrowed buffers may still be held on return.
  * Fails as parcel_post does, or with a reply handler's errors. */
-int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,
-                     int timeout_ms, parcel_error *error);
+PARCEL_MUST_CHECK int parcel_call_wait(parcel_port *port, const parcel_message *request,
+                                       parcel **reply, int timeout_ms, parcel_error *error);
 
 /* Ends a call with ECANCELED. The peer may still run it; its reply is then dropped.
  * Fails with ESTATE if the call's outcome is already decided. */
@@ -306,7 +346,7 @@ int parcel_reply_error(parcel *request, const char *text);
 
 /* Takes memory from the port's pinned pool, which is sent from and fetched into with no
  * registration. NULL before start, and when the pool has reached its pool_max option. */
-void *parcel_alloc(parcel_port *port, size_t size);
+PARCEL_MUST_CHECK void *parcel_alloc(parcel_port *port, size_t size);
 void parcel_free(parcel_port *port, void *memory);
 
 /* The region is only ever sent from. */
@@ -314,8 +354,8 @@ void parcel_free(parcel_port *port, void *memory);
 
 /* Registers long-lived memory, so that transfers within it skip registration. It must stay mapped
  * until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap), ENOMEM or EFABRIC. */
-int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
-                    parcel_region **region, parcel_error *error);
+PARCEL_MUST_CHECK int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
+                                      parcel_region **region, parcel_error *error);
 
 /* Ends a registration, without waiting: buffers that are borrowed from it must stay mapped until
  * they are handed back. NULL is ignored. */
@@ -325,14 +365,25 @@ void parcel_deregister(parcel_port *port, parcel_region *region);
 
 /* Blocking. Moves the port along and runs callbacks. Returns a positive number once any thread has
  * got something done or parcel_wake is called, and 0 at the time-out. A time-out of 0 polls once.
+ * It leaves a lane to another thread for as long as that thread keeps serving it.
  * Fails with ESTOPPED or ESTATE. */
 int parcel_progress(parcel_port *port, int timeout_ms);
 
+/* Blocking. The same for the lane of one channel alone. */
+int parcel_progress_channel(parcel_port *port, uint32_t channel, int timeout_ms);
+
 /* Blocking. Makes progress until `until(arg)` is true. That is tested again after callbacks run on
- * any thread, and after parcel_wake. With a NULL `until`, serves until parcel_stop.
+ * any thread, and after parcel_wake. With a NULL `until`, serves until parcel_stop. Batched
+ * parcels leave even if it is true at once.
  * Fails with ETIMEDOUT, ESTOPPED or ESTATE. */
 int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms,
                 parcel_error *error);
+
+/* Blocking. As parcel_wait, for a condition that depends on `peers`, or with NULL on every rank.
+ * Also fails with EPEER as soon as one of them has gone, or with EINVAL. */
+PARCEL_MUST_CHECK int parcel_wait_on(parcel_port *port, const parcel_peer *peers, size_t count,
+                                     bool (*until)(void *arg), void *arg, int timeout_ms,
+                                     parcel_error *error);
 
 /* Wakes the threads in parcel_progress and parcel_wait, and an armed descriptor. */
 void parcel_wake(parcel_port *port);
@@ -353,6 +404,11 @@ int parcel_arm(parcel_port *port);
  * with ENOACTION if a parcel without a completion has met no handler since the last flush. */
 int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
 
+/* Blocking. A flush does not wait for the fetches that handlers start. This one does, and also for
+ * kept parcels whose chunks are still in this port's memory to be fetched or released. */
+PARCEL_MUST_CHECK int parcel_flush_fetches(parcel_port *port, parcel_peer peer, int timeout_ms,
+                                           parcel_error *error);
+
 /* Blocking and collective. Returns once every rank has entered it; it says nothing of parcels.
  * After ETIMEDOUT, the next call goes on with the same barrier.
  * Also fails with EPEER, ENOMEM or ESTATE (another thread is in it). */
@@ -372,7 +428,8 @@ typedef enum parcel_event_kind {
     PARCEL_EVENT_PEER_LOST,   /* the peer has failed, and parcels to it may not have been handled */
     PARCEL_EVENT_PEER_JOINED, /* a guest has connected, or been connected to */
     PARCEL_EVENT_PEER_LEFT,   /* a guest has disconnected or closed, or been disconnected */
-    PARCEL_EVENT_CLOSED /* the port's last callback: a library that shares it can free its state */
+    PARCEL_EVENT_CLOSED, /* the port's last callback: a library that shares it can free its state */
+    PARCEL_EVENT_FETCH_FAILED /* a fetch from the peer that had no `done` */
 } parcel_event_kind;
 
 /* Only the library makes one, and later releases may add fields. */

@@ -12,8 +12,16 @@
 
 bool am_open(struct context *context)
 {
-    context->am = calloc(1, sizeof *context->am);
+    context->am = lane_allocate_part(sizeof *context->am);
+    if (context->am)
+        *context->am = (struct am_context){0};
     return context->am != NULL;
+}
+
+void am_set_budget(struct context *context)
+{
+    budget_pool_init(&context->am->receive_budget, context->options.receive_budget / 2,
+                     context->options.lanes, &context->am->lease_end);
 }
 
 void am_close(struct context *context)
@@ -25,12 +33,11 @@ void am_close(struct context *context)
 
 bool am_open_lane(struct lane *lane)
 {
-    const struct options *options = &lane->context->options;
+
     struct am_lane *mine = lane->am = lane_allocate_part(sizeof *mine);
     if (!mine)
         return false;
-    *mine = (struct am_lane){.receive_budget = {options->receive_budget / 2 / options->lanes, 0,
-                                                &lane->context->am->oversize_taken}};
+    *mine = (struct am_lane){.receive_budget.pool = &lane->context->am->receive_budget};
     list_init(&mine->want_memory);
     list_init(&mine->kept);
     return true;
@@ -59,6 +66,8 @@ bool am_open_stream(struct stream *stream)
 
 void am_close_stream(struct stream *stream)
 {
+    if (stream->am)
+        free(stream->am->withdrawn);
     free(stream->am);
 }
 
@@ -88,6 +97,10 @@ bool am_take_control(struct stream *stream, const struct wire_control *control)
 {
     if (control->kind == WIRE_CONTROL_ACK)
         return sender_take_ack(stream, control->a, 0, &(bool){false});
+    if (control->kind == WIRE_CONTROL_WITHDRAWN) { /* a repeated request may be answered twice */
+        sender_take_ack(stream, control->a, PARCEL_ECANCELED, &(bool){false});
+        return true;
+    }
     if (control->kind == WIRE_CONTROL_NO_ACTION)
         return take_unhandled(stream, control->a, (parcel_action)control->b, control->c);
     calls_refused(stream, control->c, PARCEL_ENOREPLY);
@@ -108,6 +121,15 @@ void am_take_unreported(struct stream *stream, parcel_error *error)
 {
     peer_explain_no_action(stream->peer->id, stream->am->unhandled_action, error);
     stream->am->has_unreported = false;
+}
+
+void am_mention_unhandled(const struct context *context, parcel_error *error)
+{
+    uint64_t action = context->am->last_unhandled;
+    if (action > 0)
+        error_append(
+            error, "; this port has been sent parcels for action %" PRIu64 ", which had no handler",
+            action - 1);
 }
 
 size_t am_kept_count(const struct lane *lane)

@@ -11,11 +11,13 @@ bool am_open_lane(struct lane *lane);
 void am_close_lane(struct lane *lane);
 bool am_open_stream(struct stream *stream);
 void am_close_stream(struct stream *stream);
+/* Once the options are final, and before any lane opens. */
+void am_set_budget(struct context *context);
 
 /* A NULL handler removes the action. It needs no lock. */
 int am_set_handler(struct context *context, parcel_action id, parcel_handler *handler, void *arg,
                    bool two_phase);
-/* For ACK, NO_ACTION and NO_REPLY. False if the message answers nothing. */
+/* For ACK, WITHDRAWN, NO_ACTION and NO_REPLY. False if the message answers nothing. */
 bool am_take_control(struct stream *stream, const struct wire_control *control);
 
 struct am_totals {
@@ -29,6 +31,8 @@ struct am_totals am_totals_of(const struct stream *stream);
 bool am_has_unreported(const struct stream *stream);
 void am_take_unreported(struct stream *stream, parcel_error *error);
 
+/* Adds to a sentence that this port has been sent parcels that it has no handler for, if it has. */
+void am_mention_unhandled(const struct context *context, parcel_error *error);
 size_t am_kept_count(const struct lane *lane);
 /* What it waits for, as words in brackets; and then a whole line. */
 void am_describe_waits(const struct stream *stream, FILE *out);

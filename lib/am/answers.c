@@ -2,14 +2,34 @@
 #include "am/answers.h"
 
 #include "am/calls.h"
+#include "reliable/controls.h"
 #include "reliable/outbox.h"
+#include "reliable/stream.h"
 
 void answers_ack(struct stream *stream, uint64_t send)
 {
     if (send)
-        outbox_send_control(stream, (struct wire_control){.kind = WIRE_CONTROL_ACK, .a = send});
+        controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_ACK, .a = send});
     else
-        outbox_release_control(stream);
+        controls_release(stream);
+}
+
+void answers_drop_share(struct stream *stream, struct shared_ack *ack)
+{
+    if (--ack->holds > 0)
+        return;
+    answers_ack(stream, ack->send);
+    stream_give_memory(stream, ack);
+}
+
+void answers_finish_with(struct stream *stream, struct pieces *pieces)
+{
+    if (pieces->owes_ack)
+        answers_ack(stream, pieces->send);
+    else if (unlikely(pieces->shared_ack))
+        answers_drop_share(stream, pieces->shared_ack);
+    pieces->owes_ack = false;
+    pieces->shared_ack = NULL;
 }
 
 bool answers_find_action(const struct stream *stream, parcel_action id, uint64_t call,
@@ -22,10 +42,10 @@ bool answers_find_action(const struct stream *stream, parcel_action id, uint64_t
 bool answers_reserve(parcel *p, struct wire_tags tags)
 {
     bool is_call = tags.call && p->stream->kind == STREAM_PARCELS;
-    if (!outbox_reserve_control(p->stream))
+    if (!controls_reserve(p->stream))
         return false;
-    if (is_call && !outbox_reserve_control(p->stream)) {
-        outbox_release_control(p->stream);
+    if (is_call && !controls_reserve(p->stream)) {
+        controls_release(p->stream);
         return false;
     }
     p->call = is_call ? tags.call : 0;
@@ -35,7 +55,7 @@ bool answers_reserve(parcel *p, struct wire_tags tags)
 void answers_end_call(parcel *p)
 {
     if (p->call)
-        outbox_send_control(p->stream,
-                            (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = p->call});
+        controls_send(p->stream,
+                      (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = p->call});
     p->call = 0;
 }

@@ -38,17 +38,11 @@ static void withdraw(struct call *call)
     lane->am->call_count--;
 }
 
-static void finish(struct call *call, int status)
-{
-    completion_settle(&call->completion, status);
-    completion_let_go(&call->completion);
-}
-
 static void fail_call(struct call *call, int status)
 {
     withdraw(call);
     call->completion.callbacks = (parcel_completion){.done = report_failure, .arg = call};
-    finish(call, status);
+    completion_end(&call->completion, status);
 }
 
 /* It takes all that could be refused, and leaves the rest until the request is on its way. */
@@ -170,7 +164,7 @@ void calls_deliver(struct stream *replies, uint64_t id, parcel *reply)
         call->handler(NULL, &error, call->arg);
     }
     lane_return_from_callback(replies->lane);
-    finish(call, 0);
+    completion_end(&call->completion, 0);
 }
 
 void calls_refused(struct stream *stream, uint64_t id, int status)

@@ -4,10 +4,13 @@
 #include "am/answers.h"
 #include "am/calls.h"
 #include "am/receive.h"
+#include "am/withdrawals.h"
+#include "reliable/controls.h"
 #include "reliable/inbox.h"
 #include "reliable/outbox.h"
 #include "reliable/stream.h"
 #include "transfer/reader.h"
+#include <inttypes.h>
 
 /* After this many steps other streams get their turn. */
 enum { STEPS_PER_RUN = 4096 };
@@ -37,13 +40,18 @@ static void return_unhandled(parcel *p, struct wire_tags tags)
         return;
     }
     if (p->call)
-        outbox_release_control(stream);
+        controls_release(stream);
     p->call = 0;
-    outbox_send_control(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_ACTION,
-                                                      .a = tags.send,
-                                                      .b = p->action,
-                                                      .c = tags.call});
+    controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_ACTION,
+                                                .a = tags.send,
+                                                .b = p->action,
+                                                .c = tags.call});
     stream->am->returned++;
+    if (atomic_exchange(&stream->lane->context->am->last_unhandled, p->action + UINT64_C(1)) !=
+        p->action + UINT64_C(1))
+        log_line(&stream->lane->context->log, LOG_LEVEL_WARN,
+                 "peer %" PRIu64 " sent a parcel for action %" PRIu32 ", which has no handler",
+                 p->source, p->action);
     lane_count(stream->lane, PARCELS_NO_ACTION, 1);
 }
 
@@ -72,6 +80,7 @@ static inline void pay_for(struct stream *stream, uint64_t records)
     if (unlikely(records > *paid))
         stream_reject(stream, "more parcels than it paid credit for");
     *paid -= (uint32_t)records;
+    stream->am->taken += records;
 }
 
 /* The fast path: runs the packet's plain records with the lock left once. False if
@@ -94,6 +103,7 @@ static bool handle_plain_run(struct stream *stream)
             p.body = records.at + sizeof head;
             action.handler(&p, action.arg);
             count++;
+            lane_tell_waiters(stream->lane);
         } while (action_is_current(&action) && wire_skip_to_twin(&records, head));
         wire_skip(&records, head.shape);
     } while (wire_peek_plain(&records, &head) &&
@@ -106,13 +116,9 @@ static bool handle_plain_run(struct stream *stream)
     return true;
 }
 
-static void handle_from_packet(parcel *p, const struct action *action,
-                               const struct wire_record *record)
+static void handle_from_packet(parcel *p, const struct action *action, struct wire_tags tags)
 {
-    p->action = record->action;
-    p->body = record->bytes;
-    p->body_size = record->size;
-    handle(p->stream, action, p, record->tags);
+    handle(p->stream, action, p, tags);
     answers_end_call(p);
     if (p->heir)
         receive_drop(container_of(p->heir, struct receive, parcel));
@@ -126,13 +132,51 @@ static bool handle_call(struct stream *stream)
     struct action action;
     if (!wire_peek_call(&stream->am->records, &record) ||
         !answers_find_action(stream, record.action, record.tags.call, &action) ||
-        (is_request && !outbox_reserve_control(stream)))
+        (is_request && !controls_reserve(stream)))
         return false;
     struct parcel p = parcel_from(stream);
     p.call = is_request ? record.tags.call : 0;
-    handle_from_packet(&p, &action, &record);
+    p.action = record.action;
+    p.body = record.bytes;
+    p.body_size = record.size;
     wire_skip(&stream->am->records, sizeof record.tags + record.size);
     pay_for(stream, 1);
+    handle_from_packet(&p, &action, record.tags);
+    return true;
+}
+
+/* The fast path for a body and one chunk, unless the chunk has to be read before the handler. */
+static bool handle_one_chunk(struct stream *stream)
+{
+    struct wire_record record;
+    struct wire_one_chunk one;
+    struct action action;
+    if (!wire_peek_one_chunk(&stream->am->records, &record, &one) ||
+        stream->am->withdrawn_count > 0 ||
+        wire_iov_size(one.chunk) > stream->lane->context->options.max_parcel - one.body_size ||
+        !answers_find_action(stream, record.action, record.tags.call, &action))
+        return false;
+    bool is_eager = wire_iov_is_eager(one.chunk);
+    struct parcel p = parcel_from(stream);
+    if (!(is_eager || action.two_phase) || !answers_reserve(&p, record.tags))
+        return false;
+    struct pieces pieces = {
+        {record.bytes, record.size, 1, true}, record.bytes, record.tags.send, .owes_ack = true};
+    parcel_chunk chunk = {
+        .data = action.two_phase ? NULL : without_const(record.bytes + one.chunk.address),
+        .size = wire_iov_size(one.chunk)};
+    p.action = record.action;
+    p.body = record.bytes + sizeof one;
+    p.body_size = one.body_size;
+    p.chunks = &chunk;
+    p.chunk_count = 1;
+    p.pieces = &pieces;
+    wire_skip(&stream->am->records, sizeof record.tags + record.size);
+    pay_for(stream, 1);
+    if (is_eager)
+        answers_finish_with(stream, &pieces);
+    handle_from_packet(&p, &action, record.tags);
+    answers_finish_with(stream, &pieces);
     return true;
 }
 
@@ -142,7 +186,8 @@ static inline bool handle_quickly(struct stream *stream)
 {
     const struct wire_cursor *records = &stream->am->records;
     return (size_t)(records->end - records->at) <= stream->lane->context->options.max_parcel &&
-           ((stream->kind == STREAM_PARCELS && handle_plain_run(stream)) || handle_call(stream));
+           ((stream->kind == STREAM_PARCELS && handle_plain_run(stream)) || handle_call(stream) ||
+            handle_one_chunk(stream));
 }
 
 /* The ack goes before the handler runs, so that it can travel with what the handler
@@ -150,13 +195,15 @@ static inline bool handle_quickly(struct stream *stream)
 static void handle_in_place(parcel *p, const struct wire_record *record)
 {
     struct action action;
+    p->action = record->action;
+    p->body = record->bytes;
+    p->body_size = record->size;
     if (!answers_find_action(p->stream, record->action, record->tags.call, &action)) {
-        p->action = record->action;
         return_unhandled(p, record->tags);
         return;
     }
     answers_ack(p->stream, record->tags.send);
-    handle_from_packet(p, &action, record);
+    handle_from_packet(p, &action, record->tags);
 }
 
 static void dequeue(struct receive *receive)
@@ -174,13 +221,17 @@ static void deliver(struct stream *stream, struct receive *receive)
                  (receive->parcel.chunk_count == 0 || action.two_phase == receive->two_phase);
     dequeue(receive);
     receive->state = RECEIVE_DELIVERED;
-    if (suits) {
+    if (unlikely(receive->pieces.is_withdrawn)) {
+        stream->am->handled++;
+        if (stream->kind == STREAM_REPLIES)
+            calls_refused(stream, receive->tags.call, PARCEL_ENOREPLY);
+    } else if (suits) {
         if (!receive->two_phase || receive->remainder.chunks == 0)
-            receive_answer(receive);
+            answers_finish_with(stream, &receive->pieces);
         reader_pump(stream); /* the next parcels are read while this one is handled */
         handle(stream, &action, &receive->parcel, receive->tags);
     } else {
-        receive->owes_ack = false;
+        receive->pieces.owes_ack = false;
         return_unhandled(&receive->parcel, receive->tags);
     }
     receive_drop(receive);
@@ -239,7 +290,7 @@ static bool take_record(struct stream *stream)
     }
     struct receive *receive = NULL;
     struct parcel p = parcel_from(stream);
-    bool in_place = is_next && !(record.flags & WIRE_IOV_LIST);
+    bool in_place = is_next && !(record.flags & WIRE_IOV_LIST) && am->withdrawn_count == 0;
     if (in_place ? !answers_reserve(&p, record.tags)
                  : receive_create(stream, &record, is_next, &receive) != RECEIVE_OK) {
         stream_lacks(stream, SHORT_OF_MEMORY);
@@ -252,6 +303,7 @@ static bool take_record(struct stream *stream)
         return true;
     }
     list_append(&am->queue, &receive->in_order);
+    withdrawals_check(receive);
     if (receive->state != RECEIVE_READY)
         list_append(&am->waiting, &receive->in_waiting);
     else if (is_next)
@@ -262,6 +314,7 @@ static bool take_record(struct stream *stream)
 static void begin_packet(struct am_stream *am, struct link_packet *packet)
 {
     am->packet = packet;
+    packet->borrowers = 1;
     am->records = inbox_records_of(packet);
 }
 
@@ -331,6 +384,11 @@ void dispatch_run(struct stream *stream, struct link_packet *lone)
 void dispatch_offer_memory(struct lane *lane)
 {
     receives_offer_memory(lane);
+}
+
+void dispatch_return_packets(struct lane *lane)
+{
+    receives_copy_borrowed(lane);
 }
 
 void dispatch_abandon(struct stream *stream)

@@ -13,4 +13,6 @@ void dispatch_run(struct stream *stream, struct link_packet *lone);
 bool dispatch_is_idle(const struct stream *stream);
 /* Receive budget has been freed on another lane. */
 void dispatch_offer_memory(struct lane *lane);
+/* Copies the chunks of kept parcels out of the packets that they came in. */
+void dispatch_return_packets(struct lane *lane);
 void dispatch_abandon(struct stream *stream);

@@ -3,6 +3,7 @@
 
 #include "am/answers.h"
 #include "reliable/credit.h"
+#include "reliable/inbox.h"
 #include "reliable/stream.h"
 #include "transfer/reader.h"
 
@@ -27,8 +28,10 @@ static bool reserve_budget(struct stream *stream, size_t size, struct reservatio
     if (stream->kind == STREAM_REPLIES) {
         *reservation = (struct reservation){
             .size = size}; /* the caller asked for it, so it waits for no budget */
-    } else if (!budget_reserve(budget, &am->quota, budget_check(budget, &am->quota, size, SIZE_MAX),
-                               size, reservation)) {
+    } else if (budget_fits(budget, &am->quota, size, SIZE_MAX)) {
+        *reservation = budget_reserve(budget, &am->quota, size);
+    } else if (!budget_lease(budget, &am->quota, size, lane_now(lane), reservation)) {
+        stream_watch(stream); /* a lease may run out */
         lane_count(lane, STALLS_MEMORY, !list_linked(&am->in_lane));
         list_append_once(&lane->am->want_memory, &am->in_lane);
         return false;
@@ -87,11 +90,11 @@ static struct receive *allocate(struct stream *stream, parcel_action action, con
                    .action = action,
                    .channel = stream->channel,
                    .stream = stream,
+                   .pieces = &receive->pieces,
                    .is_receive = true},
         .lane = stream->lane,
         .pool = stream->lane->context->pool,
-        .bytes = bytes,
-        .size = size,
+        .pieces.iovs = {bytes, size},
         .credit_held = pool_block_size(sizeof *receive),
         .holds = 1,
     };
@@ -109,17 +112,8 @@ static size_t payload_size(const struct receive *receive)
 
 static size_t receive_cost(const struct receive *receive)
 {
-    return (receive->spill.size ? pool_block_size(receive->spill.size) : 0) +
-           (payload_size(receive) ? pool_block_size(payload_size(receive)) : 0);
-}
-
-void receive_answer(struct receive *receive)
-{
-    struct stream *stream = receive->parcel.stream;
-    if (!receive->owes_ack)
-        return;
-    receive->owes_ack = false;
-    answers_ack(stream, receive->tags.send);
+    return (receive->spill.size ? pool_cost(receive->spill.size) : 0) +
+           (payload_size(receive) ? pool_cost(payload_size(receive)) : 0);
 }
 
 void receive_detach(struct receive *receive)
@@ -127,8 +121,9 @@ void receive_detach(struct receive *receive)
     struct stream *stream = receive->parcel.stream;
     if (!stream)
         return;
-    receive_answer(receive);
+    answers_finish_with(stream, &receive->pieces);
     answers_end_call(&receive->parcel);
+    receive_stop_borrowing(receive);
     release_budget(stream, &receive->reservation);
     credit_let_go(stream, receive->credit_held);
     receive->parcel.stream = NULL;
@@ -142,7 +137,9 @@ void receive_drop(struct receive *receive)
     receive_detach(receive);
     struct lane *lane = receive->lane;
     struct pool *pool = receive->pool;
-    void *blocks[] = {receive->own_bytes, receive->payload, receive->parcel.chunks, receive};
+    parcel_chunk *chunks = receive->parcel.chunks;
+    void *blocks[] = {receive->own_bytes, receive->payload,
+                      chunks == &receive->only_chunk ? NULL : chunks, receive};
     for (size_t i = 0; i < count_of(blocks); i++) {
         if (lane)
             cache_give(lane_cache(lane), blocks[i]);
@@ -156,17 +153,17 @@ void receive_drop(struct receive *receive)
 /* ---- What the handler will see ---- */
 
 /* Points the body and chunks at their bytes: in the iov list, or one after another in the payload.
- * If `ranges` is not NULL, it gets what must be read. Returns how many there are. */
-static size_t locate_pieces(struct receive *receive, struct range *ranges)
+ * If `fetch` is not NULL, it gets what must be read. */
+static void locate_pieces(struct receive *receive, struct fetch *fetch)
 {
     struct parcel *p = &receive->parcel;
-    struct wire_iov_list iov_list = receive_iov_list(receive);
+    struct wire_iov_list iov_list = receive->pieces.iovs;
     unsigned char *next = receive->payload;
-    size_t range_count = 0;
+    receive->pieces.eager = iov_list.bytes;
     if (!receive->has_iov_list) {
-        p->body = receive->bytes;
-        p->body_size = receive->size;
-        return 0;
+        p->body = receive->pieces.iovs.bytes;
+        p->body_size = receive->pieces.iovs.size;
+        return;
     }
     for (size_t piece = 0; piece <= p->chunk_count; piece++) {
         struct wire_iov iov = wire_iov_at(&iov_list, piece);
@@ -176,8 +173,8 @@ static size_t locate_pieces(struct receive *receive, struct range *ranges)
             bytes.data = without_const(iov_list.bytes + iov.address);
         } else if (is_wanted) {
             bytes.data = next;
-            if (ranges)
-                ranges[range_count++] = (struct range){next, iov};
+            if (fetch)
+                fetch_add_range(fetch, (struct range){next, iov});
             next += round_up(bytes.size, WIRE_ALIGNMENT);
         }
         if (piece > 0) {
@@ -187,14 +184,14 @@ static size_t locate_pieces(struct receive *receive, struct range *ranges)
             p->body_size = bytes.size;
         }
     }
-    return range_count;
 }
 
 static bool copy_bytes(struct receive *receive)
 {
-    receive->own_bytes = take_on_credit(receive, receive->size);
+    receive->own_bytes = take_on_credit(receive, receive->pieces.iovs.size);
     if (receive->own_bytes)
-        receive->bytes = memcpy(receive->own_bytes, receive->bytes, receive->size);
+        receive->pieces.iovs.bytes =
+            memcpy(receive->own_bytes, receive->pieces.iovs.bytes, receive->pieces.iovs.size);
     return receive->own_bytes != NULL;
 }
 
@@ -208,15 +205,65 @@ bool receive_own_bytes(struct receive *receive)
     return true;
 }
 
-struct receive *receive_copy_of(const struct parcel *p)
+void receive_stop_borrowing(struct receive *receive)
+{
+    if (!receive->borrowed)
+        return;
+    list_remove(&receive->in_waiting);
+    inbox_give_back(receive->lane, receive->borrowed);
+    receive->borrowed = NULL;
+}
+
+void receives_copy_borrowed(struct lane *lane)
+{
+    list_each (node, lane_queue(lane, QUEUE_BORROWED)) {
+        struct receive *receive = container_of(node, struct receive, in_waiting);
+        struct wire_iov chunk = wire_iov_at(&receive->pieces.iovs, 1);
+        memcpy((unsigned char *)receive->own_bytes + chunk.address,
+               receive->pieces.eager + chunk.address, wire_iov_size(chunk));
+        receive->pieces.eager = receive->own_bytes;
+        receive_stop_borrowing(receive);
+    }
+}
+
+static void copy_one_chunk(struct receive *receive, const struct parcel *p)
+{
+    struct pieces *pieces = &receive->pieces;
+    *pieces = *p->pieces;
+    bool leaves_chunk = !p->chunks->data && wire_iov_is_eager(wire_iov_at(&pieces->iovs, 1));
+    pieces->iovs.bytes =
+        memcpy(receive->own_bytes, pieces->iovs.bytes,
+               leaves_chunk ? sizeof(struct wire_one_chunk) + p->body_size : pieces->iovs.size);
+    receive->has_iov_list = true;
+    receive->two_phase = !p->chunks->data;
+    receive->parcel.chunks = &receive->only_chunk;
+    receive->parcel.chunk_count = 1;
+    locate_pieces(receive, NULL);
+    if (!leaves_chunk || pieces->is_fetched)
+        return;
+    pieces->eager = p->pieces->eager;
+    receive->borrowed = p->stream->am->packet;
+    receive->borrowed->borrowers++;
+    list_append(lane_queue(receive->lane, QUEUE_BORROWED), &receive->in_waiting);
+}
+
+struct receive *receive_adopt(struct parcel *p)
 {
     struct receive *receive = allocate(p->stream, p->action, p->body, p->body_size);
-    if (receive && !receive_own_bytes(receive)) {
+    if (!receive)
+        return NULL;
+    if (p->pieces ? !(receive->own_bytes = take_on_credit(receive, p->pieces->iovs.size))
+                  : !receive_own_bytes(receive)) {
         receive_drop(receive);
         return NULL;
     }
-    if (receive)
-        receive->state = RECEIVE_DELIVERED;
+    if (p->pieces) {
+        copy_one_chunk(receive, p);
+        *p->pieces = (struct pieces){0};
+    }
+    receive->state = RECEIVE_DELIVERED;
+    receive->parcel.call = p->call;
+    p->call = 0;
     return receive;
 }
 
@@ -236,6 +283,8 @@ static void fetch_ended(struct fetch *fetch, int status)
     struct receive *receive = mine->receive;
     struct stream *stream = receive->parcel.stream;
     if (status == 0) {
+        if (mine->then == RECEIVE_READY && receive->reservation.oversize)
+            budget_keep_lease(&stream->lane->am->receive_budget, &stream->am->quota);
         receive->state = (uint8_t)mine->then;
         resume(receive);
     }
@@ -270,8 +319,8 @@ static enum receive_result read_iov_list(struct receive *receive)
         receive->own_bytes ? fetch_create(receive, 1, RECEIVE_WANTS_PAYLOAD) : NULL;
     if (!mine)
         return RECEIVE_SHORT;
-    receive->bytes = receive->own_bytes;
-    receive->size = receive->spill.size;
+    receive->pieces.iovs.bytes = receive->own_bytes;
+    receive->pieces.iovs.size = receive->spill.size;
     mine->fetch.ranges[mine->fetch.range_count++] =
         (struct range){receive->own_bytes, receive->spill};
     return start_reading(mine);
@@ -280,7 +329,7 @@ static enum receive_result read_iov_list(struct receive *receive)
 static bool check_iov_list(struct receive *receive)
 {
     struct stream *stream = receive->parcel.stream;
-    struct wire_iov_list iov_list = receive_iov_list(receive);
+    struct wire_iov_list iov_list = receive->pieces.iovs;
     struct wire_remainder found;
     const char *flaw =
         wire_check_iov_list(&iov_list, stream->lane->context->options.max_parcel, &found);
@@ -298,6 +347,8 @@ static enum receive_result read_payload(struct receive *receive)
     struct parcel *p = &receive->parcel;
     if (receive->spill.size && !check_iov_list(receive))
         return RECEIVE_MALFORMED;
+    if (p->chunk_count == 1)
+        p->chunks = &receive->only_chunk;
     if (p->chunk_count > 0 && !p->chunks &&
         !(p->chunks = take_on_credit(receive, p->chunk_count * sizeof *p->chunks)))
         return RECEIVE_SHORT;
@@ -313,7 +364,7 @@ static enum receive_result read_payload(struct receive *receive)
         receive->payload ? fetch_create(receive, most_ranges, RECEIVE_READY) : NULL;
     if (!mine)
         return RECEIVE_SHORT;
-    mine->fetch.range_count = locate_pieces(receive, mine->fetch.ranges);
+    locate_pieces(receive, &mine->fetch);
     return start_reading(mine);
 }
 
@@ -334,12 +385,15 @@ static enum receive_result take_in(struct receive *receive, const struct wire_re
     struct stream *stream = receive->parcel.stream;
     receive->tags = record->tags;
     receive->has_iov_list = record->flags & WIRE_IOV_LIST;
-    receive->parcel.chunk_count = record->contents.chunk_count;
+    receive->parcel.chunk_count = receive->pieces.iovs.chunk_count = record->contents.chunk_count;
+    receive->pieces.iovs.is_one_chunk = record->flags & WIRE_ONE_CHUNK;
+    receive->pieces.send = record->tags.send;
     receive->spill = record->spill.iov_list;
     receive->remainder = record->spill.remainder;
     if (receive->has_iov_list && !receive->spill.size && !check_iov_list(receive))
         return RECEIVE_MALFORMED;
-    if (receive->spill.size || receive->remainder.body || receive->remainder.chunks)
+    if (!(record->flags & WIRE_ONE_CHUNK) &&
+        (receive->spill.size || receive->remainder.body || receive->remainder.chunks))
         reader_set_validity(stream, record->contents.validity);
 
     struct action action;
@@ -364,7 +418,7 @@ enum receive_result receive_create(struct stream *stream, const struct wire_reco
         receive_drop(receive);
         return result;
     }
-    receive->owes_ack = true;
+    receive->pieces.owes_ack = true;
     *created = receive;
     return RECEIVE_OK;
 }

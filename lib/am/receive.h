@@ -23,12 +23,13 @@ enum receive_state {
 struct receive {
     struct parcel parcel;
     struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
-    struct list in_waiting; /* while it wants something */
+    struct list in_waiting; /* while it wants something, or in its lane while it borrows */
     struct lane *lane;      /* NULL once the port has closed */
     struct pool *pool;
 
-    const unsigned char *bytes; /* the iov list, or else the body */
-    size_t size;
+    struct pieces pieces; /* with no iov list, its `iovs` are the body */
+    parcel_chunk only_chunk;
+    struct link_packet *borrowed; /* that still has an eager chunk, or NULL */
     void *own_bytes; /* the block that holds them, unless they are still in their packet */
     void *payload;   /* the block for what was read */
     struct wire_iov spill;
@@ -41,8 +42,6 @@ struct receive {
     unsigned handles;
     uint8_t state;
     bool has_iov_list, two_phase;
-    bool owes_ack; /* one has been reserved */
-    bool fetched;
 };
 
 enum receive_result { RECEIVE_OK, RECEIVE_OVER_BUDGET, RECEIVE_SHORT, RECEIVE_MALFORMED };
@@ -51,22 +50,36 @@ enum receive_result { RECEIVE_OK, RECEIVE_OVER_BUDGET, RECEIVE_SHORT, RECEIVE_MA
  * bytes, and must be delivered before the packet goes. A flaw fails the peer. */
 enum receive_result receive_create(struct stream *stream, const struct wire_record *record,
                                    bool is_next, struct receive **created);
-/* Makes a delivered receive out of a parcel on the stack. NULL if memory is short. */
-struct receive *receive_copy_of(const struct parcel *p);
+/* Makes a delivered receive out of a parcel on the stack, and takes over what that owes. NULL if
+ * memory is short. A chunk that has yet to be fetched stays in its packet until the next pass,
+ * since most are fetched before that. */
+struct receive *receive_adopt(struct parcel *p);
+/* Gives that packet back, if it has one: with no copy, or for all of a lane's with a copy. */
+void receive_stop_borrowing(struct receive *receive);
+void receives_copy_borrowed(struct lane *lane);
 /* Takes one that wants something as far as it can go. */
 enum receive_result receive_advance(struct receive *receive);
 /* Moves borrowed bytes into a block of its own. */
 bool receive_own_bytes(struct receive *receive);
-/* Tells the sender, if it asked, that its buffers are no longer needed. */
-void receive_answer(struct receive *receive);
 /* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
 void receive_detach(struct receive *receive);
 void receive_drop(struct receive *receive);
 
-static inline struct wire_iov_list receive_iov_list(const struct receive *receive)
-{
-    return (struct wire_iov_list){receive->bytes, receive->size, receive->parcel.chunk_count};
-}
-
 /* Receive budget has been freed: schedules the streams that were waiting for it. */
 void receives_offer_memory(struct lane *lane);
+
+static inline struct receive *receive_of(parcel *p)
+{
+    return container_of(p, struct receive, parcel);
+}
+
+static inline struct lane *lane_of(parcel *p)
+{
+    return p->is_receive ? receive_of(p)->lane : p->stream->lane;
+}
+
+/* A parcel on the stack leaves its debts to its kept copy. */
+static inline parcel *debtor_of(parcel *p)
+{
+    return p->heir ? p->heir : p;
+}

@@ -6,6 +6,7 @@
 #include "reliable/inbox.h"
 #include "reliable/outbox.h"
 #include "reliable/routes.h"
+#include "transfer/one_chunk.h"
 #include "transfer/sender.h"
 
 #include <inttypes.h>
@@ -141,7 +142,8 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
                                             message->body_size, urgency_of(message)))
             return 0;
     }
-    return post_on(stream, message, 0, error);
+    return one_chunk_post(stream, message, message->action, 0) ? 0
+                                                               : post_on(stream, message, 0, error);
 }
 
 static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)
@@ -182,9 +184,11 @@ int post_on_stream(struct stream *stream, const parcel_message *message, parcel_
                    uint64_t call, parcel_error *error)
 {
     struct lane *lane = stream->lane;
+    lane_mark_used(lane);
     int status =
         check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
-    if (status == 0 && !post_tagged(stream, message, action, call))
+    if (status == 0 && !post_tagged(stream, message, action, call) &&
+        !one_chunk_post(stream, message, action, call))
         status = post_tagged_slowly(stream, message, action, call, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     return status;
@@ -197,6 +201,7 @@ int post_message(struct context *context, const parcel_message *message, parcel_
     struct lane *lane = lane_of_channel(context, message->channel);
     int status = 0;
     lane_lock(lane);
+    lane_mark_used(lane);
     if (!is_plain(message) ||
         !post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
                     message->action, message->body, message->body_size, urgency_of(message)))
@@ -245,6 +250,7 @@ __attribute__((noinline, flatten)) static int send_and_unlock(struct lane *lane,
                                                               const void *body, size_t size,
                                                               struct stream *stream)
 {
+    lane_mark_used(lane);
     int status = likely(post_plain(stream, action, body, size, OUTBOX_BATCH))
                      ? 0
                      : send_slowly(lane, to, action, body, size);

@@ -7,6 +7,16 @@
 #include "reliable/types.h"
 #include "wire/parse.h"
 
+/* Where a received parcel's pieces are, and what its sender is owed for them. */
+struct pieces {
+    struct wire_iov_list iovs;
+    const unsigned char *eager;    /* what the addresses of eager chunks count from */
+    uint64_t send;                 /* the id for the ack */
+    struct shared_ack *shared_ack; /* in place of owes_ack, once ranges are being fetched */
+    bool owes_ack;                 /* one has been reserved */
+    bool is_fetched, is_withdrawn;
+};
+
 /* What a handler sees. For a parcel read straight from its packet, it is on the stack. */
 struct parcel {
     parcel_peer source;
@@ -16,10 +26,11 @@ struct parcel {
     size_t body_size;
     parcel_chunk *chunks;
     size_t chunk_count;
+    struct pieces *pieces; /* NULL for a parcel on the stack that has no chunks */
     struct stream *stream; /* NULL once detached */
     uint64_t call;       /* the id of a call that is owed an answer, for which a control message is
                             reserved; or 0 */
-    struct parcel *heir; /* the kept copy of a call on the stack, which now owes its answer */
+    struct parcel *heir; /* the kept copy of one on the stack, which now owes all that it did */
     bool is_receive;
 };
 
@@ -30,6 +41,9 @@ struct am_stream {
     /* The parcels that come in. */
     struct link_packet *packet; /* the one being read, if any */
     struct wire_cursor records;
+    uint64_t taken;      /* records read so far */
+    uint64_t *withdrawn; /* the ids of sends whose records have yet to be read */
+    size_t withdrawn_count;
     uint64_t handled;    /* parcels finished with, in any way */
     uint64_t returned;   /* of those, the ones sent back for want of a handler */
     bool running;        /* a thread is in dispatch.c, perhaps with the lock left */
@@ -56,5 +70,7 @@ struct am_lane {
 
 struct am_context {
     struct actions actions;
-    atomic_bool oversize_taken;
+    struct budget_pool receive_budget;
+    _Atomic uint64_t lease_end;
+    _Atomic uint64_t last_unhandled; /* its action + 1, or 0 */
 };

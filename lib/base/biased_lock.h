@@ -54,6 +54,16 @@ static inline void biased_lock_acquire(struct biased_lock *lock)
     biased_lock_take_over(lock);
 }
 
+/* For a thread that takes it in a loop, and would otherwise win it back before a sleeper woke. */
+static inline void biased_lock_acquire_politely(struct biased_lock *lock)
+{
+    if (likely(biased_lock_enter_as_owner(lock)))
+        return;
+    lock_let_waiters_go_first(&lock->plain);
+    lock_acquire(&lock->plain);
+    biased_lock_take_over(lock);
+}
+
 /* Takes the lock only if no other thread holds it, waits for it or owns it. */
 static inline bool biased_lock_try_politely(struct biased_lock *lock)
 {

@@ -43,4 +43,8 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [COMPLETIONS_TIMED] = {"completions_timed", "sends timed under the timing option"},
     [COMPLETION_NS] = {"completion_ns", "their total time from send to completion"},
     [CMA_REFUSALS] = {"cma_refusals", "peers whose memory the kernel would not let it copy across"},
+    [READS_IN_FLIGHT_PEAK] = {"reads_in_flight_peak",
+                              "the most reads that one channel has had in flight"},
+    [VALIDITY_ROUND_TRIPS] = {"validity_round_trips",
+                              "round trips spent only on confirming a source"},
 };

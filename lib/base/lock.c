@@ -2,6 +2,7 @@
 #include "base/lock.h"
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -30,4 +31,17 @@ void lock_acquire_slowly(struct lock *lock)
 void lock_wake_sleeper(struct lock *lock)
 {
     syscall(SYS_futex, &lock->state, FUTEX_WAKE_PRIVATE, 1);
+}
+
+/* The bound is for a waiter that cannot run, or a stream of them that never ends. */
+void lock_let_waiters_go_first(struct lock *lock)
+{
+    enum { MOST_YIELDS = 2000 };
+    for (int turn = 0; turn < SPINS_BEFORE_SLEEP + MOST_YIELDS &&
+                       atomic_load_explicit(&lock->wanted, memory_order_relaxed) > 0;
+         turn++)
+        if (turn < SPINS_BEFORE_SLEEP)
+            cpu_relax();
+        else
+            sched_yield();
 }

@@ -18,6 +18,7 @@ struct lock {
 
 void lock_acquire_slowly(struct lock *lock);
 void lock_wake_sleeper(struct lock *lock);
+void lock_let_waiters_go_first(struct lock *lock);
 
 static inline bool lock_try(struct lock *lock)
 {

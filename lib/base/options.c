@@ -38,7 +38,8 @@ static const struct option table[] = {
     {FIELD(port_range), PORTS, "any", 0, 0,
      "the TCP ports that this port and libfabric's tcp may listen at, such as 20000-20099"},
     {FIELD(lanes), COUNT, "1", 1, MAX_LANES,
-     "endpoints, each with its own lock; channel c uses lane c mod lanes"},
+     "endpoints, each with its own lock; channel c uses lane c mod lanes; auto is one for each "
+     "cpu"},
     {FIELD(channels), COUNT, "8", 1, MAX_CHANNELS, "channels to each peer"},
     {FIELD(pollers), COUNT, "0", 0, MAX_LANES,
      "polling threads; with 0, progress comes from the caller alone"},
@@ -68,6 +69,8 @@ static const struct option table[] = {
      "how long a peer may be stopped or cut off before it is lost; 0 is for ever, for debuggers"},
     {FIELD(stall_timeout), DURATION, "30 s", 0, 86400 * SECOND,
      "how long the path to a peer may be stuck before the peer is failed; 0 is for ever"},
+    {FIELD(min_ranks), COUNT, "1", 1, 1 << 20,
+     "fail the start in a smaller job, such as one whose launcher was not recognised"},
     {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
     {FIELD(print_counters), SWITCH, "off", 0, 1, "print the counters on standard error at close"},
     {FIELD(log), LEVEL, "off", 0, 3, "what to print on standard error: off, warn, info or debug"},
@@ -80,7 +83,8 @@ static const char *const job_variables[] = {"RANK", "SIZE", "STORE", "KEY"};
 
 static bool may_be_auto(const struct option *option)
 {
-    return strcmp(option->fallback, "auto") == 0;
+    return strcmp(option->fallback, "auto") == 0 ||
+           option->offset == offsetof(struct options, lanes);
 }
 
 static bool is_text(const struct option *option)

@@ -14,11 +14,11 @@
 
 #include <stdlib.h>
 
-static void rank_contacted(void *arg, struct peer *rank)
+static void rank_contacted(void *arg, struct peer *rank, bool is_doubted)
 {
     struct host *host = ((struct context *)arg)->host;
     if (host->contacted)
-        host->contacted(host, rank);
+        host->contacted(host, rank, is_doubted);
 }
 
 static void peers_changed(void *arg, bool has_ended)
@@ -98,6 +98,8 @@ int engine_open(struct context *context, const struct engine_setup *setup, parce
     int status = choose_first_window(context, error);
     if (status < 0)
         return status;
+    reliable_set_budgets(context);
+    am_set_budget(context);
     if (options->pool_max == 0)
         options->pool_max = USUAL_POOL_MAX;
     context->pool = pool_create(options->pool_max, setup->shares_pool);

@@ -5,6 +5,7 @@
 #include "am/dispatch.h"
 #include "engine/streams.h"
 #include "reliable/backlog.h"
+#include "reliable/controls.h"
 #include "reliable/credit.h"
 #include "reliable/events.h"
 #include "reliable/inbox.h"
@@ -14,8 +15,9 @@
 #include "sync/flush.h"
 #include "transfer/completion.h"
 #include "transfer/reader.h"
+#include "transfer/withdrawal.h"
 
-enum { STREAMS_PER_PASS = 64 };
+enum { STREAMS_PER_PASS = 64, PASSES_PER_DELAY = 256 };
 
 static void announce_peers(struct lane *lane)
 {
@@ -32,6 +34,8 @@ __attribute__((noinline)) static void do_deferred(struct lane *lane)
         backlog_offer_room(lane);
     if (work & DEFERRED_OFFER_MEMORY)
         dispatch_offer_memory(lane);
+    if (work & DEFERRED_RECLAIM_CREDIT)
+        credit_reclaim(lane);
     if (work & DEFERRED_REVIEW_PEERS) {
         streams_tear_down_lost(lane);
         announce_peers(lane);
@@ -87,8 +91,15 @@ static void keep_time(struct lane *lane)
     if (likely(!lane_reads_clock(lane, &now, &is_tick)))
         return;
     calls_expire(lane, now);
-    if (is_tick)
-        watchdog_tick(lane);
+    if (!is_tick)
+        return;
+    watchdog_tick(lane);
+    withdrawal_tick(lane, now);
+    if (!streams_still_need_pushing(lane) && !lane_has(lane, QUEUE_DELAYED))
+        lane_dismiss_pusher(lane);
+    /* For those that wait for a lease to run out. */
+    backlog_offer_room(lane);
+    dispatch_offer_memory(lane);
 }
 
 bool pass_run(struct lane *lane)
@@ -98,6 +109,8 @@ bool pass_run(struct lane *lane)
     /* Batched parcels go first, or they would wait for this pass's handlers. */
     if (lane_has(lane, QUEUE_TRANSMIT))
         transmit(lane);
+    if (unlikely(lane_has(lane, QUEUE_BORROWED)))
+        dispatch_return_packets(lane);
     poll_links(lane);
     if (unlikely(lane_has_retries(lane))) {
         streams_retry(lane);
@@ -115,6 +128,10 @@ bool pass_run(struct lane *lane)
         do_deferred(lane);
     if (unlikely(lane_has(lane, QUEUE_EVENTS)))
         events_announce(lane);
+    /* After a pass that ran callbacks, the caller may be about to answer. */
+    if (unlikely(lane_has(lane, QUEUE_DELAYED)) &&
+        (lane_progress_mark(lane) == before || lane_pass(lane) % PASSES_PER_DELAY == 0))
+        controls_end_delays(lane);
     if (lane_has(lane, QUEUE_TRANSMIT))
         transmit(lane);
     return lane_progress_mark(lane) != before;
@@ -124,6 +141,17 @@ void pass_push(struct lane *lane)
 {
     streams_retry_transmits(lane);
     transmit(lane);
+    controls_end_delays(lane);
+    transmit(lane);
+}
+
+void pass_push_alone(struct lane *lane)
+{
+    if (streams_still_need_pushing(lane))
+        inbox_poll_and_queue(lane);
+    pass_push(lane);
+    if (!streams_still_need_pushing(lane))
+        lane_dismiss_pusher(lane);
 }
 
 void pass_run_last(struct lane *lane)
@@ -131,6 +159,7 @@ void pass_run_last(struct lane *lane)
     lane_lock(lane);
     lane_disarm(lane);
     inbox_forget_unrouted(lane);
+    dispatch_return_packets(lane);
     streams_tear_down_lost(lane);
     lane_close_links(lane);
     while (lane_has(lane, QUEUE_COMPLETIONS) || lane_has(lane, QUEUE_EVENTS)) {

@@ -4,6 +4,8 @@
 #include "am/am.h"
 #include "am/calls.h"
 #include "am/dispatch.h"
+#include "am/withdrawals.h"
+#include "reliable/credit.h"
 #include "reliable/reliable.h"
 #include "reliable/routes.h"
 #include "sync/collective.h"
@@ -29,6 +31,10 @@ static bool take_control(struct stream *stream, const struct wire_control *contr
         [WIRE_CONTROL_ACK] = am_take_control,
         [WIRE_CONTROL_NO_ACTION] = am_take_control,
         [WIRE_CONTROL_NO_REPLY] = am_take_control,
+        [WIRE_CONTROL_WITHDRAWN] = am_take_control,
+        [WIRE_CONTROL_WITHDRAW] = withdrawals_take_control,
+        [WIRE_CONTROL_RECLAIM] = credit_take_control,
+        [WIRE_CONTROL_RETURN] = credit_take_control,
         [WIRE_CONTROL_FLUSH] = flush_take_control,
         [WIRE_CONTROL_HANDLED] = flush_take_control,
         [WIRE_CONTROL_GATHER] = collective_take_control,

@@ -10,8 +10,14 @@ struct host {
     uint64_t (*now)(struct host *host);
     /* A lane that was armed for sleep has work. */
     void (*wake)(struct host *host);
-    /* These two may be NULL. A rank has been contacted, and should be watched from now on. */
-    void (*contacted)(struct host *host, struct peer *rank);
+    /* Threads that sleep until a callback has done something, and how to have them look. */
+    atomic_uint sleeping_waiters;
+    void (*wake_waiters)(struct host *host);
+    /* The rest may be NULL. A lane needs pass_push_alone, unless a pass comes first. False if that
+     * cannot be promised. */
+    bool (*push_soon)(struct host *host);
+    /* A rank has been contacted for the first time, or is in doubt since it does not answer. */
+    void (*contacted)(struct host *host, struct peer *rank, bool is_doubted);
     /* A peer has ended, and should be told if it does not know. */
     void (*peers_changed)(struct host *host);
 };

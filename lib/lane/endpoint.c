@@ -58,6 +58,8 @@ void endpoint_deregister(struct endpoint *endpoint, struct mr *mr)
 {
     if (!mr || --mr->users > 0)
         return;
+    if (endpoint->latest == mr)
+        endpoint->latest = NULL;
     if (endpoint->link)
         endpoint->link->methods->deregister_memory(endpoint->link, &mr->link);
     cache_give(endpoint->cache, mr);
@@ -151,6 +153,11 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
     if (!*mr && pool_contains(endpoint->cache->pool, data) &&
         endpoint_add_arena(endpoint, data) == 0)
         *mr = covering(endpoint, data, size, access);
+    /* Memory that is lent now cannot have been remapped, so its registration still holds. */
+    const struct mr *latest = endpoint->latest;
+    if (!*mr && latest && latest->base == (uintptr_t)data && latest->size == size &&
+        latest->access == access)
+        *mr = endpoint->latest;
     if (*mr) {
         (*mr)->users++;
         return 0;
@@ -158,7 +165,14 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
     int status =
         make_mr(endpoint, cache_take(endpoint->cache, sizeof **mr), data, size, access, mr);
     endpoint->link->counters->of[REGISTRATIONS_ON_DEMAND] += status == 0;
+    endpoint->latest = *mr;
     return status;
+}
+
+bool endpoint_would_pin(const struct endpoint *endpoint, const void *data, size_t size)
+{
+    return endpoint->link->traits.mrs_lock_pages && !pool_contains(endpoint->cache->pool, data) &&
+           !covering(endpoint, data, size, LINK_SOURCE);
 }
 
 int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,

@@ -32,6 +32,7 @@ struct endpoint {
     size_t posted_count;
     struct mr **lasting; /* regions and pool arenas, sorted by address */
     size_t lasting_count;
+    struct mr *latest;       /* made on demand, and still in use; or NULL */
     uint64_t refused_arenas; /* a bit for each that the link would not register */
 };
 
@@ -48,6 +49,8 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
 /* The same for memory that no peer reads, which most links need not register. */
 int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,
                             unsigned access, struct mr **mr);
+/* Whether sending from there would take a call into the kernel, which costs more than a copy. */
+bool endpoint_would_pin(const struct endpoint *endpoint, const void *data, size_t size);
 /* NULL is ignored. */
 void endpoint_deregister(struct endpoint *endpoint, struct mr *mr);
 

@@ -9,6 +9,7 @@
 enum { PASSES_PER_CLOCK_READING = 64 };
 
 _Thread_local bool inside_callback;
+_Thread_local uint64_t lanes_used_by_thread;
 
 static void attach(struct lane *lane, enum transport transport, struct link *link)
 {
@@ -19,7 +20,10 @@ static void attach(struct lane *lane, enum transport transport, struct link *lin
 
 bool lane_open(struct lane *lane, struct context *context)
 {
-    *lane = (struct lane){.context = context, .pass = 1, .descriptors = {-1, -1}};
+    *lane = (struct lane){.context = context,
+                          .bit = UINT64_C(1) << (lane - context->lanes),
+                          .pass = 1,
+                          .descriptors = {-1, -1}};
     for (int queue = 0; queue < LANE_QUEUES; queue++)
         list_init(&lane->queues[queue]);
     biased_lock_allow(&lane->lock);
@@ -67,8 +71,11 @@ void lane_destroy(struct lane *lane)
 
 void lane_add_counters(struct lane *lane, struct counters *total, uint64_t *cached_bytes)
 {
+    uint64_t peak =
+        max_u64(total->of[READS_IN_FLIGHT_PEAK], lane->counters.of[READS_IN_FLIGHT_PEAK]);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         total->of[counter] += lane->counters.of[counter];
+    total->of[READS_IN_FLIGHT_PEAK] = peak;
     total->of[POOL_MISSES] += lane->cache.misses;
     *cached_bytes += lane->cache.bytes;
 }
@@ -106,7 +113,7 @@ bool lane_seems_held(struct lane *lane)
 
 bool lane_reads_clock(struct lane *lane, uint64_t *now, bool *is_tick)
 {
-    if (likely(lane->pass % PASSES_PER_CLOCK_READING != 0 && !lane->clock_is_stale &&
+    if (likely(lane_pass(lane) % PASSES_PER_CLOCK_READING != 0 && !lane->clock_is_stale &&
                lane->timers.count == 0))
         return false;
     lane->clock_is_stale = false;
@@ -123,6 +130,7 @@ bool lane_has_work(struct lane *lane)
 {
     return lane_has(lane, QUEUE_RECEIVE) || lane_has(lane, QUEUE_TRANSMIT) ||
            lane_has(lane, QUEUE_COMPLETIONS) || lane_has(lane, QUEUE_EVENTS) ||
+           lane_has(lane, QUEUE_BORROWED) || lane_has(lane, QUEUE_DELAYED) ||
            !lane->endpoints[TRANSPORT_SELF].link->has_nothing || lane->own_deferred ||
            atomic_load(&lane->deferred);
 }

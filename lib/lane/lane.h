@@ -10,10 +10,11 @@
 
 /* Work for the next pass, which any thread can ask for without the lane's lock. */
 enum deferred_work {
-    DEFERRED_REVIEW_PEERS = 1 << 0, /* a peer has come or gone */
-    DEFERRED_OFFER_ROOM = 1 << 1,   /* send budget has been freed */
-    DEFERRED_OFFER_MEMORY = 1 << 2, /* receive budget has been freed */
-    DEFERRED_LOOK_AGAIN = 1 << 3,   /* only a pass, after which waiters test their conditions */
+    DEFERRED_REVIEW_PEERS = 1 << 0,   /* a peer has come or gone */
+    DEFERRED_OFFER_ROOM = 1 << 1,     /* send budget has been freed */
+    DEFERRED_OFFER_MEMORY = 1 << 2,   /* receive budget has been freed */
+    DEFERRED_RECLAIM_CREDIT = 1 << 3, /* a window cannot grow for lack of budget */
+    DEFERRED_LOOK_AGAIN = 1 << 4,     /* only a pass, after which waiters test their conditions */
 };
 
 /* The layers above put their own nodes in these. The lane knows only when each needs a pass. */
@@ -22,9 +23,12 @@ enum lane_queue {
     QUEUE_TRANSMIT,
     QUEUE_COMPLETIONS,
     QUEUE_EVENTS,
+    QUEUE_BORROWED, /* kept parcels whose chunk is still in its packet, */
+    QUEUE_DELAYED,  /* and streams whose acks wait for a parcel to travel with */
     QUEUE_RETRY,    /* after a nap: streams that a link or the heap has put off, */
     QUEUE_UNROUTED, /* and packets that have no stream yet */
     QUEUE_WATCHED,  /* at the next tick */
+    QUEUE_PUSHED,   /* streams whose parcels must leave even if no pass comes */
     LANE_QUEUES
 };
 
@@ -38,13 +42,16 @@ struct lane {
 
     /* Private to this directory. */
     struct biased_lock lock;
-    bool armed; /* a thread may be asleep, trusting the lane to wake it */
+    uint64_t bit; /* for its index */
+    bool armed;   /* a thread may be asleep, trusting the lane to wake it */
     bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
     bool clock_is_stale;
     uint64_t armed_until, next_tick;
     unsigned own_deferred; /* asked for under the lock */
     atomic_uint deferred;
-    uint64_t pass;
+    _Atomic uint64_t pass;
+
+    atomic_bool needs_pusher;
     _Atomic uint64_t progress;
     atomic_uint transfers;
     struct list queues[LANE_QUEUES];
@@ -98,6 +105,9 @@ bool lane_expects_traffic(struct lane *lane, bool counts_woken_peers);
 /* Whether this thread is inside one of the user's callbacks, for any port. */
 extern _Thread_local bool inside_callback __attribute__((tls_model("initial-exec")));
 
+/* A bit for each lane, of any port, that this thread has sent on since it last made progress. */
+extern _Thread_local uint64_t lanes_used_by_thread __attribute__((tls_model("initial-exec")));
+
 /* ---- The lock ---- */
 
 static inline struct lane *lane_of_channel(const struct context *context, uint32_t channel)
@@ -109,6 +119,18 @@ static inline struct lane *lane_of_channel(const struct context *context, uint32
 static inline void lane_lock(struct lane *lane)
 {
     biased_lock_acquire(&lane->lock);
+}
+
+/* Lets the threads that are waiting for it go first. */
+static inline void lane_lock_politely(struct lane *lane)
+{
+    biased_lock_acquire_politely(&lane->lock);
+}
+
+/* For a sender: the lane is then one that this thread's next progress serves. */
+static inline void lane_mark_used(const struct lane *lane)
+{
+    lanes_used_by_thread |= lane->bit;
 }
 
 /* Only if no other thread holds it, waits for it or keeps taking it. */
@@ -168,15 +190,15 @@ static inline unsigned lane_deferred_here(const struct lane *lane)
     return lane->own_deferred;
 }
 
-/* Parcels sent within one pass are batched. */
+/* Parcels sent within one pass are batched. It needs no lock. */
 static inline uint64_t lane_pass(const struct lane *lane)
 {
-    return lane->pass;
+    return atomic_load_explicit(&lane->pass, memory_order_relaxed);
 }
 
 static inline void lane_begin_pass(struct lane *lane)
 {
-    lane->pass++;
+    atomic_store_explicit(&lane->pass, lane_pass(lane) + 1, memory_order_relaxed);
 }
 
 /* Grows with everything that gets done. It needs no lock. */
@@ -198,6 +220,14 @@ static inline void lane_tell_idle_waiters(struct lane *lane)
         lane_defer(lane, DEFERRED_LOOK_AGAIN);
 }
 
+/* After a callback, which may have done what a sleeping thread waits for. It needs no lock. */
+static inline void lane_tell_waiters(const struct lane *lane)
+{
+    struct host *host = lane->context->host;
+    if (unlikely(atomic_load_explicit(&host->sleeping_waiters, memory_order_relaxed)))
+        host->wake_waiters(host);
+}
+
 static inline void lane_leave_for_callback(struct lane *lane)
 {
     lane_unlock(lane);
@@ -207,8 +237,32 @@ static inline void lane_leave_for_callback(struct lane *lane)
 static inline void lane_return_from_callback(struct lane *lane)
 {
     inside_callback = false;
+    lane_tell_waiters(lane);
     lane_lock(lane);
     lane_count_progress(lane);
+}
+
+/* Has the host push the lane soon, if no pass comes. False if it cannot. */
+static inline bool lane_ask_for_pusher(struct lane *lane)
+{
+    struct host *host = lane->context->host;
+    if (atomic_load_explicit(&lane->needs_pusher, memory_order_relaxed))
+        return true;
+    lane->needs_pusher = true;
+    if (!host->push_soon || !host->push_soon(host))
+        lane->needs_pusher = false;
+    return lane->needs_pusher;
+}
+
+/* The first needs no lock. */
+static inline bool lane_needs_pusher(const struct lane *lane)
+{
+    return lane->needs_pusher;
+}
+
+static inline void lane_dismiss_pusher(struct lane *lane)
+{
+    lane->needs_pusher = false;
 }
 
 /* ---- Sleep ---- */
@@ -255,6 +309,11 @@ static inline uint64_t lane_now(const struct lane *lane)
 static inline void lane_count(struct lane *lane, enum counter counter, uint64_t amount)
 {
     lane->counters.of[counter] += amount;
+}
+
+static inline void lane_count_peak(struct lane *lane, enum counter counter, uint64_t level)
+{
+    lane->counters.of[counter] = max_u64(lane->counters.of[counter], level);
 }
 
 static inline void lane_discount(struct lane *lane, enum counter counter, uint64_t amount)

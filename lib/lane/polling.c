@@ -24,7 +24,7 @@ static bool is_fabric_due(const struct lane *lane, bool pauses)
         return true;
     /* Even a fabric that no peer uses must turn strangers away, or it would keep us awake. */
     if (!peers_need_fabric(lane->context->peers))
-        return lane->pass % PASSES_PER_UNUSED_POLL == 0;
+        return lane_pass(lane) % PASSES_PER_UNUSED_POLL == 0;
     return !pauses || lane_now(lane) >= lane->fabric_due_at;
 }
 
@@ -33,7 +33,7 @@ int lane_poll_side(struct lane *lane, struct link_event *events)
     struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
     if (!fabric || !lane->endpoints[TRANSPORT_LOCAL].link)
         return 0;
-    bool pauses = lane->pass < lane->local_busy_until;
+    bool pauses = lane_pass(lane) < lane->local_busy_until;
     if (!is_fabric_due(lane, pauses))
         return 0;
     int count = poll_link(lane, fabric, events);
@@ -48,14 +48,14 @@ int lane_poll_main(struct lane *lane, struct link_event *events, struct endpoint
         *endpoint = &lane->endpoints[TRANSPORT_FABRIC];
     int count = poll_link(lane, (*endpoint)->link, events);
     if (count > 0)
-        lane->local_busy_until = lane->pass + PASSES_TO_FALL_QUIET;
+        lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
     return count;
 }
 
 void lane_allow_lingering(struct lane *lane)
 {
     struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
-    if (local && lane->pass < lane->local_busy_until)
+    if (local && lane_pass(lane) < lane->local_busy_until)
         local->may_linger = !lane_has_work(lane) &&
                             (lane->fabric_due_at != 0 || !peers_need_fabric(lane->context->peers));
 }

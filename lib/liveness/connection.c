@@ -1,6 +1,7 @@
 /* Makes connections, sends on them, and cuts them. */
 #include "liveness/connection.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -9,6 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+
+#define MOST_UNSENT (4 * MIB)
 
 void liveness_poll_socket(const struct liveness *liveness, int operation, int socket,
                           uint32_t events, void *what)
@@ -20,7 +23,8 @@ struct connection *connection_create(struct liveness *liveness, enum connection_
 {
     struct connection *connection = malloc(sizeof *connection);
     if (connection) {
-        *connection = (struct connection){.liveness = liveness, .state = state, .socket = -1};
+        *connection = (struct connection){
+            .liveness = liveness, .state = state, .socket = -1, .useful_at = NEVER};
         list_append(&liveness->all, &connection->node);
     }
     return connection;
@@ -34,34 +38,89 @@ void connection_adopt(struct connection *connection, int socket, uint32_t events
     liveness_poll_socket(connection->liveness, EPOLL_CTL_ADD, socket, events, connection);
 }
 
+void connection_flush(struct connection *connection)
+{
+    struct bytes *unsent = &connection->unsent;
+    ssize_t sent =
+        unsent->size > 0 ? send(connection->socket, unsent->data, unsent->size, MSG_NOSIGNAL) : 0;
+    if (sent > 0)
+        bytes_consume(unsent, (size_t)sent);
+}
+
 void connection_send(struct connection *connection, struct frame frame, const void *payload)
 {
     frame.magic = FRAME_MAGIC;
     frame.version = WIRE_VERSION;
-    struct iovec parts[] = {{&frame, sizeof frame}, {without_const(payload), frame.payload_size}};
-    if (connection->socket >= 0)
-        sendmsg(connection->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2},
-                MSG_NOSIGNAL);
+    if (connection->socket < 0 || connection->unsent.size > MOST_UNSENT ||
+        !bytes_reserve(&connection->unsent, sizeof frame + frame.payload_size))
+        return;
+    bytes_append(&connection->unsent, &frame, sizeof frame);
+    if (frame.payload_size > 0)
+        bytes_append(&connection->unsent, payload, frame.payload_size);
+    connection->liveness->frames_sent++;
+    connection_flush(connection);
+}
+
+void connection_send_text(struct connection *connection, struct frame frame, const char *text)
+{
+    frame.payload_size = (uint32_t)strlen(text);
+    connection_send(connection, frame, text);
+}
+
+struct rank_state *connection_rank(const struct connection *connection)
+{
+    const struct peer *peer = connection->peer;
+    return peer && !peer_is_guest(peer) ? &connection->liveness->ranks[peer->id] : NULL;
+}
+
+void connection_hold_rank(struct connection *connection, struct peer *rank, bool is_temporary)
+{
+    connection->peer = rank;
+    connection->is_temporary = is_temporary;
+    connection_rank(connection)->connections += !is_temporary;
+}
+
+void connection_drop_peer(struct connection *connection)
+{
+    struct rank_state *rank = connection_rank(connection);
+    if (rank) {
+        rank->connections -= !connection->is_temporary;
+        rank->knows_its_loss |= !peer_lives(connection->peer);
+    }
+    if (rank && connection->useful_at != NEVER) {
+        rank->is_being_asked = false;
+        connection->liveness->temporary_count--;
+    }
+    peer_drop(connection->peer);
+    connection->peer = NULL;
+}
+
+void connection_hang_up(struct connection *connection)
+{
+    if (connection->socket < 0)
+        return;
+    /* Closing with unread bytes resets the connection, which could lose our last words. */
+    recv(connection->socket, NULL, MIB, MSG_TRUNC);
+    liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, connection->socket, 0, NULL);
+    hang_up(connection->socket);
+    connection->socket = -1;
+    bytes_clear(&connection->unsent);
 }
 
 /* A request that has not been answered tries again on the next tick. */
 void connection_cut(struct connection *connection)
 {
-    if (connection->socket >= 0) {
-        /* Closing with unread bytes resets the connection, which could lose our last words. */
-        recv(connection->socket, NULL, MIB, MSG_TRUNC);
-        liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, connection->socket, 0, NULL);
-        hang_up(connection->socket);
-    }
+    connection_hang_up(connection);
     if (connection->peer) {
         peer_fail(connection->peer, "the handshake was broken off");
-        peer_drop(connection->peer);
+        connection_drop_peer(connection);
     }
     free(connection->payload);
     *connection =
         (struct connection){.node = connection->node,
                             .liveness = connection->liveness,
                             .socket = -1,
+                            .useful_at = NEVER,
                             .request = connection->request,
                             .state = connection->request ? CONNECTION_RESTING : CONNECTION_CUT};
 }
@@ -94,7 +153,7 @@ void connection_explain_failure(const struct connection *connection, int cause,
         fail(reason, 0, "its process has ended");
     else if (connection->peer && !peer_is_guest(connection->peer))
         fail(reason, 0, "it cannot be reached at %s from %s: %s",
-             net_print(&liveness->rank_addresses[connection->peer->id]).text,
+             net_print(&liveness->ranks[connection->peer->id].address).text,
              net_print(&liveness->address).text, strerror_r(cause, buffer, sizeof buffer));
     else
         fail(reason, 0, "it cannot be reached: %s", strerror_r(cause, buffer, sizeof buffer));

@@ -9,9 +9,19 @@ void liveness_poll_socket(const struct liveness *liveness, int operation, int so
 /* NULL if memory is short. */
 struct connection *connection_create(struct liveness *liveness, enum connection_state state);
 void connection_adopt(struct connection *connection, int socket, uint32_t events);
-/* Frames are small and rare, so one that does not fit in the socket is dropped: the
- * peer is silent. */
+/* What the socket will not take waits for a flush. A peer that has read nothing for megabytes gets
+ * no more, since it is silent anyway. */
 void connection_send(struct connection *connection, struct frame frame, const void *payload);
+void connection_send_text(struct connection *connection, struct frame frame, const char *text);
+void connection_flush(struct connection *connection);
+
+/* The first takes over the caller's hold. The last is NULL unless the peer is a rank. */
+void connection_hold_rank(struct connection *connection, struct peer *rank, bool is_temporary);
+void connection_drop_peer(struct connection *connection);
+struct rank_state *connection_rank(const struct connection *connection);
+
+/* The first closes the socket alone. The second also fails a peer that is still held. */
+void connection_hang_up(struct connection *connection);
 void connection_cut(struct connection *connection);
 void connection_report_request(struct connection *connection, const parcel_error *result);
 /* `cause` is an errno, or 0 for a hang-up. */

@@ -17,6 +17,10 @@ enum frame_kind {
     FRAME_PONG,
     FRAME_LEAVING,
     FRAME_PARTED,
+    FRAME_BUSY,    /* in place of any answer: it has no descriptor to spare, so dial again later */
+    FRAME_LOST,    /* news of a rank, to be passed on; see news.h */
+    FRAME_ASKING,  /* as HELLO, for a temporary connection */
+    FRAME_RELEASE, /* a temporary connection ends, and both ports go on */
     FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */
 };
 
@@ -31,8 +35,10 @@ struct frame {
     uint16_t version; /* of the wire format */
     uint16_t kind;
     uint32_t payload_size; /* JOIN: the access key, in FRAME_KEY_SIZE bytes, and an address record.
-                              WELCOME: an address record. PARTED: text. */
-    uint32_t slot;  /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there. */
-    uint64_t value; /* HELLO, WELCOME: the token. PING: whether to report the lanes.
-                       PONG: a bit for each lane that has polled since it was last asked. */
+                              WELCOME: an address record. PARTED, BUSY, LOST: text. */
+    uint32_t slot;         /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there.
+        LOST: the rank. */
+    uint64_t value;        /* HELLO, WELCOME: the token. PING: whether to report the lanes.
+                              PONG: a bit for each lane that has polled since it was last asked.
+        JOIN: whether its fabric is full. PARTED: whether the port is ending. */
 };

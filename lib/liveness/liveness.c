@@ -4,9 +4,11 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "liveness/connection.h"
+#include "liveness/overlay.h"
 #include "liveness/protocol.h"
 #include "liveness/socket.h"
 
@@ -34,11 +36,10 @@ static void tick_one(struct connection *connection)
 {
     uint64_t timeout = connection->liveness->context->options.peer_timeout;
     uint64_t silence = ++connection->silent_ticks * TICK;
+    connection_flush(connection);
     if (connection->state == CONNECTION_RESTING) {
-        connection_dial(connection,
-                        connection->request
-                            ? &connection->request->address
-                            : &connection->liveness->rank_addresses[connection->peer->id]);
+        connection_dial(connection, connection->request ? &connection->request->address
+                                                        : &connection_rank(connection)->address);
     } else if (!connection->peer || connection->request) {
         if (silence > HANDSHAKE_TIME)
             connection_lost(connection, "it did not finish the handshake");
@@ -89,6 +90,7 @@ static void tick(struct liveness *liveness)
     list_each (node, &liveness->all)
         if (connection_at(node)->state < CONNECTION_BROKEN)
             tick_one(connection_at(node));
+    overlay_tick(liveness, TICK);
     if (may_be_wedged(liveness))
         announce_if_wedged(liveness);
     if (liveness->listener >= 0)
@@ -99,33 +101,12 @@ static void tick(struct liveness *liveness)
 
 /* ---- The loop ---- */
 
-static void accept_strangers(struct liveness *liveness)
-{
-    for (int count = 0; count < SOMAXCONN; count++) {
-        int stranger = accept4(liveness->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        struct connection *connection =
-            stranger >= 0 ? connection_create(liveness, CONNECTION_STRANGER) : NULL;
-        if (connection) {
-            connection_adopt(connection, stranger, EPOLLIN);
-            continue;
-        }
-        if (stranger >= 0 || errno != EAGAIN) { /* out of descriptors or memory: wait for a tick */
-            liveness_poll_socket(liveness, EPOLL_CTL_MOD, liveness->listener, 0,
-                                 &liveness->listener);
-            liveness->is_listener_paused = true;
-        }
-        if (stranger >= 0)
-            close(stranger);
-        return;
-    }
-}
-
 /* Two ranks that dial each other at once hold two liveness connections, and the other may have more
  * to say: that the rank left before this one broke, or that it gave us up before it left. */
 static void hear_last_words(struct liveness *liveness, struct peer *rank)
 {
     bool has_left = false;
-    accept_strangers(liveness);
+    liveness_accept_strangers(liveness);
     list_each (node, &liveness->all) {
         struct connection *connection = connection_at(node);
         if (connection->state == CONNECTION_STRANGER ||
@@ -149,19 +130,6 @@ static void handle_disconnects(struct liveness *liveness)
     }
 }
 
-static void call_rank(struct liveness *liveness, uint32_t rank)
-{
-    struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
-    struct connection *connection = connection_create(liveness, CONNECTION_DIALLING);
-    if (!connection) {
-        peer_fail(peer, "this port had no memory to watch it with");
-        peer_drop(peer);
-        return;
-    }
-    connection->peer = peer;
-    connection_dial(connection, &liveness->rank_addresses[rank]);
-}
-
 /* Returns false when the thread must stop. */
 static bool take_requests(struct liveness *liveness)
 {
@@ -169,12 +137,11 @@ static bool take_requests(struct liveness *liveness)
     struct list requests;
     eventfd_read(liveness->bell, &rings);
     lock_acquire(&liveness->lock);
-    size_t rank_count = liveness->new_rank_count;
+
     bool must_stop = liveness->must_stop;
     list_move(&requests, &liveness->new_requests);
     lock_release(&liveness->lock);
-    while (liveness->ranks_called < rank_count)
-        call_rank(liveness, liveness->new_ranks[liveness->ranks_called++]);
+
     while (!list_empty(&requests)) {
         struct connect_request *request =
             container_of(list_pop(&requests), struct connect_request, node);
@@ -191,6 +158,7 @@ static bool take_requests(struct liveness *liveness)
     list_each (node, &liveness->all)
         if (connection_at(node)->state != CONNECTION_DIALLING)
             connection_review(connection_at(node));
+    overlay_review(liveness);
     return !must_stop;
 }
 
@@ -214,7 +182,7 @@ static void take_event(struct liveness *liveness, void *source)
 {
     struct connection *connection = source;
     if (source == &liveness->listener)
-        accept_strangers(liveness);
+        liveness_accept_strangers(liveness);
     else if (source == &liveness->bell || connection->socket < 0 ||
              connection->state == CONNECTION_BROKEN)
         return;
@@ -228,6 +196,8 @@ static void *serve(void *arg)
 {
     struct liveness *liveness = arg;
     uint64_t next_tick = clock_now() + TICK;
+    while (liveness->has_broken)
+        handle_disconnects(liveness);
     for (bool goes_on = true; goes_on;) {
         struct epoll_event events[EVENTS_PER_ROUND];
         bool needs_ticks =
@@ -261,7 +231,9 @@ struct liveness *liveness_create(struct context *context)
     struct liveness *liveness = malloc(sizeof *liveness);
     if (!liveness)
         return NULL;
-    *liveness = (struct liveness){.context = context, .listener = -1, .epoll = -1, .bell = -1};
+    *liveness =
+        (struct liveness){.context = context, .listener = -1, .epoll = -1, .bell = -1, .spare = -1};
+    list_init(&liveness->wanted);
     list_init(&liveness->new_requests);
     list_init(&liveness->all);
     return liveness;
@@ -269,15 +241,17 @@ struct liveness *liveness_create(struct context *context)
 
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error)
 {
-    liveness->rank_addresses = calloc(ranks, sizeof *liveness->rank_addresses);
-    liveness->new_ranks = calloc(ranks, sizeof *liveness->new_ranks);
-    return liveness->rank_addresses && liveness->new_ranks ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+    if ((liveness->ranks = calloc(ranks, sizeof *liveness->ranks)) == NULL)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    for (size_t rank = 0; rank < ranks; rank++)
+        list_init(&liveness->ranks[rank].in_wanted);
+    return 0;
 }
 
 void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
                        const union net_address *address)
 {
-    liveness->rank_addresses[rank] = *address;
+    liveness->ranks[rank].address = *address;
 }
 
 const union net_address *liveness_address(const struct liveness *liveness)
@@ -293,35 +267,45 @@ void liveness_watch_for_wedges(struct liveness *liveness)
 int liveness_listen(struct liveness *liveness, const union net_address *address, bool takes_guests,
                     parcel_error *error)
 {
+    struct port_range ports = liveness->context->options.port_range;
     char doing[128];
     snprintf(doing, sizeof doing, "cannot listen at %s", net_print(address).text);
     liveness->address = *address;
     liveness->takes_guests = takes_guests;
-    liveness->listener = net_listen(&liveness->address.any, net_size(address));
-    return liveness->listener < 0 ? fail_errno(error, PARCEL_ESYSTEM, doing) : 0;
+    liveness->listener = net_listen_within(&liveness->address.any, net_size(address), ports);
+    return liveness->listener < 0
+               ? net_fail_to_listen(error, PARCEL_ESYSTEM, doing, &address->any, ports)
+               : 0;
 }
 
 static int start_thread(struct liveness *liveness, parcel_error *error)
 {
     if (liveness->epoll < 0)
-        liveness->epoll = epoll_create1(EPOLL_CLOEXEC);
+        liveness->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
     if (liveness->bell < 0)
-        liveness->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        liveness->bell = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (liveness->epoll < 0 || liveness->bell < 0)
         return fail_errno(error, PARCEL_ESYSTEM, "cannot make descriptors to watch peers with");
     liveness_poll_socket(liveness, EPOLL_CTL_ADD, liveness->bell, EPOLLIN, &liveness->bell);
-    if (liveness->listener >= 0)
+    if (liveness->listener >= 0) {
         liveness_poll_socket(liveness, EPOLL_CTL_ADD, liveness->listener, EPOLLIN,
                              &liveness->listener);
+        liveness_take_spare(liveness);
+    }
+    /* Before the start returns, since a rank that dialled later might find its neighbours gone. */
+    overlay_open(liveness);
     return thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
 }
 
 int liveness_start(struct liveness *liveness, parcel_error *error)
 {
-    lock_acquire(&liveness->lock);
+    lock_acquire(&liveness->start_lock);
     int status = liveness->is_running ? 0 : start_thread(liveness, error);
+    lock_acquire(&liveness->lock);
     liveness->is_running = status == 0;
     lock_release(&liveness->lock);
+    lock_release(&liveness->start_lock);
+    liveness_review(liveness);
     return status;
 }
 
@@ -338,12 +322,25 @@ void liveness_review(struct liveness *liveness)
     ring_and_release(liveness);
 }
 
-/* Each rank comes once at most, so the list cannot overflow. */
-void liveness_watch_rank(struct liveness *liveness, uint32_t rank)
+void liveness_watch_rank(struct liveness *liveness, uint32_t rank, bool is_doubted)
 {
+    if (is_doubted ? !overlay_is_large(liveness) || liveness->is_closing
+                   : overlay_is_large(liveness))
+        return;
     lock_acquire(&liveness->lock);
-    liveness->new_ranks[liveness->new_rank_count++] = rank;
+    list_append_once(&liveness->wanted, &liveness->ranks[rank].in_wanted);
     ring_and_release(liveness);
+}
+
+void liveness_begin_closing(struct liveness *liveness)
+{
+    liveness->is_closing = true;
+}
+
+void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room)
+{
+    liveness->fabric_room = fabric_room;
+    liveness->overflow_host_id = host_id;
 }
 
 struct connect_request *liveness_begin_request(struct liveness *liveness,
@@ -373,7 +370,10 @@ int liveness_collect_request(struct liveness *liveness, struct connect_request *
         int cause = request->last_errno;
         fail(error, PARCEL_ETIMEDOUT, "timed out connecting to %s: %s",
              net_print(&request->address).text,
-             cause ? strerror_r(cause, buffer, sizeof buffer) : "no port has answered there");
+             request->last_answer.code ? request->last_answer.text
+             : cause                   ? strerror_r(cause, buffer, sizeof buffer)
+                                       : "no port has answered there");
+        error_append_limit(error, cause);
         request->is_abandoned = true;
         ring_and_release(liveness);
         return PARCEL_ETIMEDOUT;
@@ -399,19 +399,19 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     liveness->is_running = false;
     /* A rank that has only just dialled us would otherwise take our going for a death. */
     if (was_running && liveness->listener >= 0)
-        accept_strangers(liveness);
+        liveness_accept_strangers(liveness);
     peers_close(liveness->context->peers);
     list_each (node, &liveness->all) {
         struct connection *connection = connection_at(node);
         if (connection->state == CONNECTION_DIALLING && !connection->request)
             connection_connected(connection); /* if it has not connected yet, nothing is sent */
         if (peers_are_aborted(liveness->context->peers))
-            connection_part(connection, "it aborted: %s",
+            connection_part(connection, true, "it aborted: %s",
                             peers_abort_reason(liveness->context->peers));
         else if (leaves_cleanly || (connection->peer && peer_is_guest(connection->peer)))
             connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
         else
-            connection_part(connection, "it closed its port with work unfinished");
+            connection_part(connection, true, "it closed its port with work unfinished");
         connection_cut(connection);
         free(connection->request);
         free(connection);
@@ -419,7 +419,7 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     hang_up(liveness->listener);
     close_if_open(liveness->epoll);
     close_if_open(liveness->bell);
-    free(liveness->rank_addresses);
-    free(liveness->new_ranks);
+    close_if_open(liveness->spare);
+    free(liveness->ranks);
     free(liveness);
 }

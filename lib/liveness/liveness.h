@@ -1,5 +1,5 @@
-/* Liveness and handshakes. libfabric says nothing when a peer dies, so each peer that has been
- * contacted is also held by a socket, which the kernel closes with its process and over which pings
+/* Liveness and handshakes. libfabric says nothing when a peer dies, so each guest, and some of the
+ * ranks (overlay.h), are also held by a socket. The kernel closes it with its process, and pings
  * find a silent one.
  *
  * One thread serves them. It never enters libfabric or takes a lane's lock, so it answers while the
@@ -26,11 +26,16 @@ const union net_address *liveness_address(const struct liveness *liveness);
 void liveness_watch_for_wedges(struct liveness *liveness);
 /* Starts the thread, unless it runs already. */
 int liveness_start(struct liveness *liveness, parcel_error *error);
+/* The fabric can take only so many more addresses in all. Later guests get the local link, which
+ * has `host_id`. */
+void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);
+/* The last drain has begun, so a rank that does not answer may simply have finished it. */
+void liveness_begin_closing(struct liveness *liveness);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
 void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 
 /* The engine's hooks. */
-void liveness_watch_rank(struct liveness *liveness, uint32_t rank);
+void liveness_watch_rank(struct liveness *liveness, uint32_t rank, bool is_doubted);
 void liveness_review(struct liveness *liveness);
 
 /* NULL if memory is short. When the request is over, the engine's host is woken. */

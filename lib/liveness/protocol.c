@@ -1,11 +1,13 @@
 /* The handshakes, the pings and the last words. */
 #include "liveness/protocol.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "engine/engine.h"
 #include "liveness/connection.h"
+#include "liveness/news.h"
 
 #include <stdarg.h>
 #include <stdlib.h>
@@ -18,21 +20,21 @@ static struct context *context_of(const struct connection *connection)
     return connection->liveness->context;
 }
 
-void connection_part(struct connection *connection, const char *format, ...)
+void connection_part(struct connection *connection, bool is_ending, const char *format, ...)
 {
     char text[sizeof((parcel_error *)NULL)->text];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    connection_send(connection,
-                    (struct frame){.kind = FRAME_PARTED, .payload_size = (uint32_t)strlen(text)},
-                    text);
+    connection_send_text(connection, (struct frame){.kind = FRAME_PARTED, .value = is_ending},
+                         text);
     connection_cut(connection);
 }
 
 void connection_lost(struct connection *connection, const char *reason)
 {
+    news_of_loss(connection, reason);
     if (connection->peer)
         peer_fail(connection->peer, "%s", reason);
     connection_review(connection);
@@ -65,13 +67,13 @@ void connection_review(struct connection *connection)
     if (!peer || peer_lives(peer) || connection->state == CONNECTION_CUT)
         return;
     if (peer->status == PARCEL_EABORTED) {
-        connection_part(connection, "it aborted: %s",
+        connection_part(connection, true, "it aborted: %s",
                         peers_abort_reason(context_of(connection)->peers));
     } else if (peer->status == PARCEL_EPEER && !peer_loss_reason(peer)) {
         connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
         connection_cut(connection);
     } else {
-        connection_part(connection, "it has declared this port lost, because %s",
+        connection_part(connection, false, "it has declared this port lost, because %s",
                         peer_loss_reason(peer) ? peer_loss_reason(peer) : "of an error");
     }
 }
@@ -86,14 +88,26 @@ static void refuse(struct connection *connection, const char *why)
         connection_report_request(connection, &result);
     else
         log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "refused a port that %s", why);
-    connection_part(connection, "it refuses a port that %s", why);
+    connection_part(connection, false, "it refuses a port that %s", why);
 }
 
 /* ---- Handshakes ---- */
 
+static bool is_fabric_full(const struct liveness *liveness)
+{
+    return liveness->overflow_host_id && liveness->fabric_room < MAX_LANES;
+}
+
+static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
+{
+    return may_overflow && liveness->overflow_host_id ? liveness->overflow_host_id
+                                                      : liveness->context->address.host_id;
+}
+
 /* Guests get a token of their own, and never the incarnation that the job's tokens
  * are made from. */
-static bool send_address(struct connection *connection, struct frame frame, const char *key)
+static bool send_address(struct connection *connection, struct frame frame, const char *key,
+                         uint64_t host_id)
 {
     char padded[FRAME_KEY_SIZE] = "";
     struct bytes payload = {0};
@@ -104,6 +118,8 @@ static bool send_address(struct connection *connection, struct frame frame, cons
     if (is_written) {
         memset(payload.data + key_size + offsetof(struct wire_address, incarnation), 0,
                sizeof(uint64_t));
+        memcpy(payload.data + key_size + offsetof(struct wire_address, host_id), &host_id,
+               sizeof host_id);
         frame.payload_size = (uint32_t)payload.size;
         connection_send(connection, frame, payload.data);
     }
@@ -115,14 +131,17 @@ void connection_connected(struct connection *connection)
 {
     struct context *context = context_of(connection);
     if (!connection->request) {
-        connection_send(connection,
-                        (struct frame){.kind = FRAME_HELLO,
-                                       .slot = (uint32_t)context->rank,
-                                       .value = connection->peer->token},
-                        NULL);
+        connection_send(
+            connection,
+            (struct frame){.kind = connection->is_temporary ? FRAME_ASKING : FRAME_HELLO,
+                           .slot = (uint32_t)context->rank,
+                           .value = connection->peer->token},
+            NULL);
         connection->state = CONNECTION_HOLDING;
-    } else if (send_address(connection, (struct frame){.kind = FRAME_JOIN},
-                            connection->liveness->context->options.access_key)) {
+    } else if (send_address(connection,
+                            (struct frame){.kind = FRAME_JOIN,
+                                           .value = is_fabric_full(connection->liveness)},
+                            context->options.access_key, host_id_for(connection->liveness, true))) {
         connection->state = CONNECTION_JOINING;
     } else {
         connection_cut(connection);
@@ -138,11 +157,10 @@ static void greet_rank(struct connection *connection)
     if (!peer || peer->token != connection->frame.value) {
         if (peer)
             peer_drop(peer);
-        connection_part(connection, "another process is at its address now");
+        connection_part(connection, true, "another process is at its address now");
         return;
     }
-    peer_mark_contacted(peer); /* one liveness connection serves both ends */
-    connection->peer = peer;
+    connection_hold_rank(connection, peer, connection->frame.kind == FRAME_ASKING);
     connection->state = CONNECTION_HOLDING;
     connection_review(connection);
 }
@@ -154,32 +172,38 @@ static bool is_our_key(const struct connection *connection)
                           strnlen(offered, FRAME_KEY_SIZE));
 }
 
-static bool admit(struct connection *connection, size_t offset, uint64_t token)
+static bool admit(struct connection *connection, size_t offset, uint64_t host_id, uint64_t token)
 {
     parcel_error mismatch;
     if (peers_admit(context_of(connection)->peers, connection->payload + offset,
-                    connection->frame.payload_size - offset, token, &connection->peer,
-                    &mismatch) == 0)
-        return true;
-    refuse(connection, mismatch.text);
-    return false;
+                    connection->frame.payload_size - offset, host_id, token, &connection->peer,
+                    &mismatch) < 0) {
+        refuse(connection, mismatch.text);
+        return false;
+    }
+    atomic_size_t *room = &connection->liveness->fabric_room;
+    if (connection->peer->transport == TRANSPORT_FABRIC)
+        *room -= min_u64(*room, connection->peer->lanes);
+    return true;
 }
 
 static void welcome_guest(struct connection *connection)
 {
     uint64_t token = 0;
+    uint64_t host_id = host_id_for(connection->liveness,
+                                   connection->frame.value || is_fabric_full(connection->liveness));
     if (!connection->liveness->takes_guests)
         refuse(connection, "is not of the job, since this port has no listen option");
     else if (connection->frame.payload_size < FRAME_KEY_SIZE || !is_our_key(connection))
         refuse(connection, "has another access_key");
     else if (random_take(&(struct random){0}, &token, NULL) < 0)
         connection_cut(connection);
-    else if (admit(connection, FRAME_KEY_SIZE, token) &&
+    else if (admit(connection, FRAME_KEY_SIZE, host_id, token) &&
              send_address(connection,
                           (struct frame){.kind = FRAME_WELCOME,
                                          .slot = (uint32_t)connection->peer->id,
                                          .value = token},
-                          NULL))
+                          NULL, host_id))
         connection->state = CONNECTION_WELCOMED;
 }
 
@@ -187,7 +211,7 @@ static void welcome_guest(struct connection *connection)
  * Packets that beat READY to the listener wait there (inbox.c), so none is lost either way. */
 static void be_welcomed(struct connection *connection)
 {
-    if (!admit(connection, 0, connection->frame.value))
+    if (!admit(connection, 0, host_id_for(connection->liveness, true), connection->frame.value))
         return;
     peer_welcome(connection->peer, connection->frame.slot);
     connection_send(connection,
@@ -233,6 +257,8 @@ static void hear_parting(struct connection *connection)
         log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "a guest would not stay: %.400s",
                  text);
     }
+    if (connection->frame.value)
+        news_of_loss(connection, text);
     if (connection->peer)
         peer_fail(connection->peer, "%.400s", text);
     connection_cut(connection);
@@ -249,6 +275,32 @@ static void hear_leaving(struct connection *connection)
 static void hear_pong(struct connection *connection)
 {
     peer_set_polling_lanes(connection->peer, connection->frame.value);
+    if (connection->useful_at != NEVER && connection->frame.value)
+        connection->useful_at = connection->ticks;
+}
+
+static void hear_release(struct connection *connection)
+{
+    if (connection->is_temporary)
+        connection_drop_peer(connection);
+    connection_cut(connection);
+}
+
+/* It is alive, so the silence starts again. */
+static void hear_busy(struct connection *connection)
+{
+    struct liveness *liveness = connection->liveness;
+    if (connection->request) {
+        lock_acquire(&liveness->lock);
+        fail(&connection->request->last_answer, PARCEL_EAGAIN, "%.400s",
+             (const char *)connection->payload);
+        lock_release(&liveness->lock);
+    } else if (peer_is_guest(connection->peer)) {
+        connection_lost(connection, "it broke the handshake's protocol");
+        return;
+    }
+    connection_hang_up(connection);
+    connection->state = CONNECTION_RESTING;
 }
 
 void connection_hear(struct connection *connection)
@@ -259,7 +311,12 @@ void connection_hear(struct connection *connection)
         void (*act)(struct connection *connection);
     } moves[] = {
         {CONNECTION_STRANGER, FRAME_HELLO, greet_rank},
+        {CONNECTION_STRANGER, FRAME_ASKING, greet_rank},
         {CONNECTION_STRANGER, FRAME_JOIN, welcome_guest},
+        {CONNECTION_JOINING, FRAME_BUSY, hear_busy},
+        {CONNECTION_HOLDING, FRAME_BUSY, hear_busy},
+        {CONNECTION_HOLDING, FRAME_LOST, news_take},
+        {CONNECTION_HOLDING, FRAME_RELEASE, hear_release},
         {CONNECTION_JOINING, FRAME_WELCOME, be_welcomed},
         {CONNECTION_WELCOMED, FRAME_READY, become_ready},
         {CONNECTION_CONFIRMING, FRAME_READY, become_ready},

@@ -11,7 +11,8 @@ void connection_lost(struct connection *connection, const char *reason);
 void connection_give_up(struct connection *connection, int cause);
 /* Gives a guest up at once, and a rank when its last words have been heard. */
 void connection_break(struct connection *connection, int cause);
-/* Tells the peer why, and cuts. */
-void connection_part(struct connection *connection, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Tells the peer why, and cuts. `is_ending` says that the reason holds for every peer. */
+void connection_part(struct connection *connection, bool is_ending, const char *format, ...)
+    PRINTF_LIKE(3, 4);
 /* Tells the peer if the engine has ended it. */
 void connection_review(struct connection *connection);

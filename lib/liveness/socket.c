@@ -1,18 +1,23 @@
 /* Turns what a socket brings into steps of the protocol. */
 #include "liveness/socket.h"
 
+#include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
 #include "liveness/connection.h"
 #include "liveness/protocol.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 void connection_dial(struct connection *connection, const union net_address *address)
 {
-    int dialler = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int dialler = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
     connection->state = dialler < 0 ? CONNECTION_RESTING : CONNECTION_DIALLING;
+    if (dialler < 0 && connection->request)
+        connection->request->last_errno = errno;
     if (dialler < 0)
         return; /* our own shortage is no fault of the peer's */
     if (connect(dialler, &address->any, net_size(address)) == 0 || errno == EINPROGRESS) {
@@ -20,8 +25,11 @@ void connection_dial(struct connection *connection, const union net_address *add
         return;
     }
     int cause = errno;
-    close(dialler);
-    connection_break(connection, cause);
+    close_if_open(dialler);
+    if (cause == EADDRNOTAVAIL && !connection->request) /* and nor is a lack of free ports */
+        connection->state = CONNECTION_RESTING;
+    else
+        connection_break(connection, cause);
 }
 
 void connection_finish_dialling(struct connection *connection)
@@ -73,9 +81,58 @@ void connection_read(struct connection *connection, int most_frames)
         if (!fill(connection, connection->payload, sizeof *frame, frame->payload_size))
             return;
         connection->silent_ticks = 0;
+        if (connection_rank(connection))
+            connection->liveness->ticks_unheard = 0;
         connection_hear(connection);
         free(connection->payload);
         connection->payload = NULL;
         connection->received = 0;
     }
+}
+
+/* ---- Accepting ---- */
+
+void liveness_take_spare(struct liveness *liveness)
+{
+    if (liveness->spare < 0)
+        liveness->spare = close_on_fork(eventfd(0, EFD_CLOEXEC));
+}
+
+/* A dialler that heard nothing would take this port for dead. False if there was none to tell. */
+static bool turn_away_next(struct liveness *liveness)
+{
+    parcel_error why;
+    fail_errno(&why, 0, "it has no descriptor for another connection");
+    close_if_open(liveness->spare);
+    liveness->spare = -1;
+    struct connection dialler = {.liveness = liveness,
+                                 .socket = accept_closed_on_fork(liveness->listener)};
+    bool was_there = dialler.socket >= 0;
+    int cause = errno;
+    connection_send_text(&dialler, (struct frame){.kind = FRAME_BUSY}, why.text);
+    connection_hang_up(&dialler);
+    liveness_take_spare(liveness);
+    errno = cause;
+    return was_there;
+}
+
+void liveness_accept_strangers(struct liveness *liveness)
+{
+    liveness_take_spare(liveness);
+    for (int count = 0; count < SOMAXCONN; count++) {
+        int stranger = accept_closed_on_fork(liveness->listener);
+        struct connection *connection =
+            stranger >= 0 ? connection_create(liveness, CONNECTION_STRANGER) : NULL;
+        if (connection) {
+            connection_adopt(connection, stranger, EPOLLIN);
+        } else if (stranger >= 0 || (errno != EMFILE && errno != ENFILE) ||
+                   !turn_away_next(liveness)) {
+            liveness->is_listener_paused |=
+                stranger >= 0 || errno != EAGAIN; /* until the next tick */
+            close_if_open(stranger);
+            break;
+        }
+    }
+    if (liveness->is_listener_paused)
+        liveness_poll_socket(liveness, EPOLL_CTL_MOD, liveness->listener, 0, &liveness->listener);
 }

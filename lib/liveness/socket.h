@@ -1,4 +1,4 @@
-/* Dials a liveness connection, and reads its frames. */
+/* Dials and accepts liveness connections, and reads their frames. */
 #pragma once
 
 #include "liveness/state.h"
@@ -6,3 +6,6 @@
 void connection_dial(struct connection *connection, const union net_address *address);
 void connection_finish_dialling(struct connection *connection);
 void connection_read(struct connection *connection, int most_frames);
+
+void liveness_take_spare(struct liveness *liveness);
+void liveness_accept_strangers(struct liveness *liveness);

@@ -1,6 +1,7 @@
 /* The liveness thread's state, which only this directory may include. */
 #pragma once
 
+#include "base/bytes.h"
 #include "base/net.h"
 #include "lane/lane.h"
 #include "liveness/frames.h"
@@ -16,25 +17,43 @@ struct connect_request {
     parcel_peer peer;
     parcel_error result;
     atomic_int last_errno;
+    parcel_error last_answer; /* from a port that was busy; under the lock */
+};
+
+struct rank_state {
+    union net_address address;
+    struct list in_wanted; /* under the lock */
+    unsigned connections;  /* that are not temporary */
+    bool is_being_asked;   /* over a temporary one */
+    bool knows_its_loss, was_reported;
 };
 
 struct liveness {
     struct context *context;
     int listener, epoll, bell;
-    union net_address address;         /* the listener's */
-    union net_address *rank_addresses; /* by rank */
+    int spare;                 /* given up for a moment, to tell a dialler that there are no more */
+    union net_address address; /* the listener's */
+    struct rank_state *ranks;
     bool takes_guests, can_wedge;
+    /* A fabric that can only ever have so many peers leaves the rest to a local link. */
+    _Atomic uint64_t overflow_host_id;
+    atomic_size_t fabric_room;
 
     struct lock lock; /* for what other threads ask of this one, down to `is_running` */
     struct list new_requests;
-    uint32_t *new_ranks;
-    size_t new_rank_count;
+    struct list wanted;     /* ranks to dial */
+    atomic_bool is_closing; /* so ranks may be leaving, and none is dialled for being silent */
     bool must_stop;
     bool is_running;
+    struct lock start_lock; /* taken before that one */
 
     pthread_t thread;
     struct list all;
-    size_t ranks_called; /* of `new_ranks` */
+    size_t temporary_count;
+    unsigned losses_reviewed;
+    uint64_t ticks_unheard; /* since any rank said anything */
+
+    uint64_t frames_sent;
     bool is_listener_paused, has_broken;
     uint64_t wedge_mark;
     unsigned wedged_ticks;
@@ -61,6 +80,9 @@ struct connection {
     struct connect_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
     bool has_asked_lanes, has_heard_leaving;
+    bool is_temporary;
+    uint64_t useful_at; /* a tick, for a temporary one that we dialled; or else NEVER */
+    struct bytes unsent;
     int cause;
     struct frame frame; /* being received */
     unsigned char *payload;

@@ -1,23 +1,35 @@
-/* Shares a lane's memory among its streams so that none can starve the rest.
+/* Shares a port's memory among its streams so that none can starve the rest.
  *
  * A stream may hold no more than is still free. One hoarder therefore stops at half, two at a third
- * each, and something is always left for a newcomer. A request that can never fit takes the port's
- * one oversize place instead, and counts against nobody. */
+ * each, and something is always left for a newcomer. Lanes borrow from the port in steps, so that
+ * memory goes where the traffic is, and a busy lane seldom touches what they share.
+ *
+ * A request that can never fit takes the port's one oversize lease instead, and counts against
+ * nobody. The lease runs out, so that a slow peer cannot keep it from the others. */
 #pragma once
+
+#include "base/util.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 
-struct budget {
-    size_t capacity, used;
-    atomic_bool *oversize_taken; /* shared by the port's lanes */
+/* What the port has not lent to its lanes. */
+struct budget_pool {
+    _Alignas(CACHE_LINE) atomic_size_t spare;
+    size_t step;
+    _Atomic uint64_t *lease_end; /* several pools may share one lease */
 };
 
-/* One stream's part in a budget. */
+/* One lane's part. All zeroes but for `pool` is an empty one. */
+struct budget {
+    size_t capacity, used;
+    struct budget_pool *pool;
+};
+
+/* One stream's part. */
 struct quota {
     size_t held;
+    uint64_t lease_end; /* while it has an oversize reservation, or else 0 */
 };
 
 struct reservation {
@@ -26,51 +38,52 @@ struct reservation {
     uint8_t account; /* for a lender with several budgets */
 };
 
-enum reservation_kind { RESERVATION_REFUSED, RESERVATION_FITS, RESERVATION_OVERSIZE };
+void budget_pool_init(struct budget_pool *pool, size_t size, size_t lanes,
+                      _Atomic uint64_t *lease_end);
+void budget_borrow(struct budget *budget);
+void budget_repay(struct budget *budget);
 
-/* What budget_reserve would say now. A quota that has reached `most` gets no more. */
-static inline enum reservation_kind
-budget_check(const struct budget *budget, const struct quota *quota, size_t size, size_t most)
+/* For a request that does not fit: whether it can have the lease, and taking it. */
+bool budget_may_lease(const struct budget *budget, const struct quota *quota, size_t size,
+                      uint64_t now);
+bool budget_lease(struct budget *budget, struct quota *quota, size_t size, uint64_t now,
+                  struct reservation *reservation);
+/* The peer has done its part, so a lease that is still the stream's lasts until its release. */
+void budget_keep_lease(struct budget *budget, struct quota *quota);
+void budget_end_lease(struct budget *budget, struct quota *quota);
+
+/* A quota that has reached `most` gets no more. */
+static inline bool budget_fits(const struct budget *budget, const struct quota *quota, size_t size,
+                               size_t most)
 {
-    size_t left = budget->capacity > budget->used ? budget->capacity - budget->used : 0;
-    if (quota->held + size <= left && quota->held < most)
-        return RESERVATION_FITS;
-    bool needs_the_place = quota->held == 0 || size > budget->capacity / 2;
-    return needs_the_place && !atomic_load(budget->oversize_taken) ? RESERVATION_OVERSIZE
-                                                                   : RESERVATION_REFUSED;
+    size_t needed = budget->used + quota->held + size;
+    return quota->held < most &&
+           (needed <= budget->capacity ||
+            needed <= budget->capacity +
+                          atomic_load_explicit(&budget->pool->spare, memory_order_relaxed));
 }
 
-/* A reservation that is never refused. */
-static inline struct reservation budget_overdraw(struct budget *budget, struct quota *quota,
-                                                 size_t size)
+/* It is never refused, so ask budget_fits first, unless an overdraft is meant. */
+static inline struct reservation budget_reserve(struct budget *budget, struct quota *quota,
+                                                size_t size)
 {
     budget->used += size;
     quota->held += size;
+    if (unlikely(budget->used > budget->capacity))
+        budget_borrow(budget);
     return (struct reservation){.size = size};
-}
-
-static inline bool budget_reserve(struct budget *budget, struct quota *quota,
-                                  enum reservation_kind terms, size_t size,
-                                  struct reservation *reservation)
-{
-    if (terms == RESERVATION_FITS) {
-        *reservation = budget_overdraw(budget, quota, size);
-        return true;
-    }
-    if (terms == RESERVATION_REFUSED || atomic_exchange(budget->oversize_taken, true))
-        return false;
-    *reservation = (struct reservation){.size = size, .oversize = true};
-    return true;
 }
 
 static inline void budget_release(struct budget *budget, struct quota *quota,
                                   struct reservation *reservation)
 {
-    if (reservation->oversize) {
-        atomic_store(budget->oversize_taken, false);
+    if (unlikely(reservation->oversize)) {
+        budget_end_lease(budget, quota);
     } else {
         budget->used -= reservation->size;
         quota->held -= reservation->size;
+        if (unlikely(budget->capacity > budget->used + 2 * budget->pool->step))
+            budget_repay(budget);
     }
     *reservation = (struct reservation){0};
 }

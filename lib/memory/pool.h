@@ -63,6 +63,12 @@ static inline size_t pool_block_size(size_t size)
     return (size_t)1 << pool_order_for(size);
 }
 
+/* The memory that it costs. The rest of a large block is never touched, or goes back untouched. */
+static inline size_t pool_cost(size_t size)
+{
+    return size <= MIB ? pool_block_size(size) : round_up(size, 64 * KIB);
+}
+
 static inline unsigned pool_order_of(const struct pool *pool, const void *block)
 {
     return pool->orders[(size_t)((const unsigned char *)block - pool->base) >> POOL_MIN_ORDER];

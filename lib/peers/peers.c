@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include "peers/state.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -10,49 +11,6 @@
 #include <string.h>
 
 enum { MAX_SLOTS = 1 << 24 };
-
-/* All that a peer costs until it is contacted. */
-struct entry {
-    struct peer peer;
-    struct peers *peers;
-    char *reason; /* this and `has_left` are written before `status` */
-    struct list in_news;
-    _Atomic uint64_t polling_lanes;
-    atomic_uint holds;
-    atomic_bool is_asked_about, was_contacted;
-    bool has_left, was_announced, is_being_announced;
-    uint8_t news;          /* a bit for each parcel_event_kind still to announce */
-    unsigned char names[]; /* from its address record: those for our transport */
-};
-
-struct slot {
-    struct entry *entry;
-    uint32_t generation;
-    uint32_t next_free; /* 0 for none, which is a rank's slot */
-};
-
-struct peers {
-    const struct log *log;
-    struct peers_callbacks callbacks;
-    parcel_peer rank;
-    size_t ranks;
-    const struct wire_address *own;
-    atomic_bool need_fabric, is_aborting;
-    atomic_int ending;         /* ECLOSED or EABORTED, once no more peers are wanted */
-    parcel_error abort_reason; /* written once, before the peers are ended */
-    struct lock lock;          /* for the rest; taken after a lane's */
-    struct slot *slots;
-    size_t slot_count, capacity;
-    uint32_t first_free;
-    struct list news;
-    atomic_uint lost_count, guest_count;
-    _Atomic parcel_peer first_lost_rank;
-};
-
-static struct entry *entry_of(const struct peer *peer)
-{
-    return container_of(without_const(peer), struct entry, peer);
-}
 
 struct peers *peers_create(const struct log *log, struct peers_callbacks callbacks)
 {
@@ -85,18 +43,21 @@ void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
     peers->rank = rank;
     peers->ranks = ranks;
     peers->own = own;
+    peers->fewest_channels = own->channels;
 }
 
 /* ---- Arrivals ---- */
 
 /* It is held once, for the directory. NULL on failure. */
-static struct entry *entry_create(struct peers *peers, bool is_self, const unsigned char *bytes,
+static struct entry *entry_create(struct peers *peers, uint64_t host_id, const unsigned char *bytes,
                                   size_t size, parcel_error *error)
 {
     struct wire_address record;
-    if (wire_parse_address(bytes, size, peers->own, &record, error) < 0)
+    struct wire_address own = *peers->own;
+    own.host_id = host_id;
+    if (wire_parse_address(bytes, size, &own, &record, error) < 0)
         return NULL;
-    bool is_near = wire_addresses_are_near(&record, peers->own);
+    bool is_near = wire_addresses_are_near(&record, &own);
     struct wire_name names =
         wire_address_field(bytes, size, is_near ? WIRE_FIELD_LOCAL_NAMES : WIRE_FIELD_FABRIC_NAMES);
     struct entry *entry = malloc(sizeof *entry + names.size);
@@ -118,10 +79,7 @@ static struct entry *entry_create(struct peers *peers, bool is_self, const unsig
     };
     list_init(&entry->in_news);
     memcpy(entry->names, names.bytes, names.size);
-    if (is_self)
-        entry->peer.transport = TRANSPORT_SELF;
-    if (entry->peer.transport == TRANSPORT_FABRIC)
-        peers->need_fabric = true;
+
     return entry;
 }
 
@@ -144,10 +102,14 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
                     parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct entry *entry = entry_create(peers, rank == peers->rank, record, size, &mismatch);
+    struct entry *entry = entry_create(peers, peers->own->host_id, record, size, &mismatch);
     if (!entry)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
     entry->peer.id = rank;
+    if (rank == peers->rank)
+        entry->peer.transport = TRANSPORT_SELF;
+    if (entry->peer.transport == TRANSPORT_FABRIC)
+        peers->need_fabric = true;
     entry->peer.our_slot = (uint32_t)peers->rank;
     entry->was_announced = true;
     lock_acquire(&peers->lock);
@@ -155,6 +117,7 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
     bool has_slot = grow(peers, peers->ranks);
     if (has_slot)
         peers->slots[rank].entry = entry;
+    peers->fewest_channels = (unsigned)min_u64(peers->fewest_channels, entry->peer.channels);
     lock_release(&peers->lock);
     if (!has_slot)
         free(entry);
@@ -176,13 +139,15 @@ static bool give_slot(struct peers *peers, struct entry *guest)
     return true;
 }
 
-int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t token,
-                struct peer **guest, parcel_error *error)
+int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t host_id,
+                uint64_t token, struct peer **guest, parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct entry *entry = entry_create(peers, false, record, size, &mismatch);
+    struct entry *entry = entry_create(peers, host_id, record, size, &mismatch);
     if (!entry)
         return fail(error, mismatch.code, "%s", mismatch.text);
+    if (entry->peer.transport == TRANSPORT_FABRIC)
+        peers->need_fabric = true;
     entry->peer.token = token;
     entry->peer.first_window_log2 = WIRE_GUEST_WINDOW_LOG2;
     entry->was_contacted = true;
@@ -236,12 +201,14 @@ void peer_contact(struct peer *peer)
         atomic_exchange(&entry->was_contacted, true))
         return;
     log_line(peers->log, LOG_LEVEL_DEBUG, "first contact with rank %" PRIu64, peer->id);
-    peers->callbacks.contacted(peers->callbacks.arg, peer);
+    peers->callbacks.contacted(peers->callbacks.arg, peer, false);
 }
 
-void peer_mark_contacted(struct peer *peer)
+void peer_doubt(struct peer *peer)
 {
-    entry_of(peer)->was_contacted = true;
+    struct peers *peers = entry_of(peer)->peers;
+    if (!peer_is_guest(peer) && peer->id != peers->rank)
+        peers->callbacks.contacted(peers->callbacks.arg, peer, true);
 }
 
 void peer_ask_if_polling(struct peer *peer)
@@ -266,11 +233,6 @@ bool peer_take_answer(struct peer *peer, unsigned lane)
 }
 
 /* ---- Holding ---- */
-
-static struct entry *entry_in(const struct peers *peers, uint32_t slot)
-{
-    return slot < peers->slot_count ? peers->slots[slot].entry : NULL;
-}
 
 struct peer *peers_hold_slot(struct peers *peers, uint32_t slot)
 {
@@ -301,8 +263,9 @@ static int explain_absence(struct peers *peers, parcel_peer id, parcel_error *er
     lock_release(&peers->lock);
     if (was_a_guest)
         return fail_peer(error, PARCEL_EPEER, id, "peer %" PRIu64 " has gone", id);
-    return fail(error, PARCEL_EINVAL, "there is no peer %" PRIu64 "; the job's ranks are 0 to %zu",
-                id, peers->ranks - 1);
+    return fail(error, PARCEL_EINVAL,
+                "there is no peer %" PRIu64 "; the job's ranks are 0 to %zu%s", id,
+                peers->ranks - 1, peers->ranks == 1 ? ", since this process is a job of one" : "");
 }
 
 int peers_hold(struct peers *peers, parcel_peer id, struct peer **peer, parcel_error *error)
@@ -366,6 +329,7 @@ static void end(struct peer *peer, const char *reason)
         entry->reason = reason ? strdup(reason) : NULL;
         entry->has_left = !reason;
         atomic_store(&peer->status, PARCEL_EPEER);
+        peers->ended_count++;
         peers->lost_count += reason && entry->was_announced;
         if (entry->was_announced && (reason || peer_is_guest(peer)))
             add_news(entry, reason ? PARCEL_EVENT_PEER_LOST : PARCEL_EVENT_PEER_LEFT);
@@ -421,140 +385,4 @@ void peers_abort(struct peers *peers, const char *reason)
     fail(&peers->abort_reason, PARCEL_EABORTED, "%s", reason);
     end_all(peers, PARCEL_EABORTED);
     peers->callbacks.changed(peers->callbacks.arg, true);
-}
-
-/* ---- Questions ---- */
-
-const char *peer_loss_reason(const struct peer *peer)
-{
-    if (peer->status != PARCEL_EPEER || entry_of(peer)->has_left)
-        return NULL;
-    return entry_of(peer)->reason ? entry_of(peer)->reason : "out of memory";
-}
-
-bool peers_are_aborted(const struct peers *peers)
-{
-    return peers->ending == PARCEL_EABORTED;
-}
-
-const char *peers_abort_reason(const struct peers *peers)
-{
-    return peers_are_aborted(peers) ? peers->abort_reason.text : NULL;
-}
-
-parcel_peer peers_first_lost_rank(const struct peers *peers)
-{
-    return peers->first_lost_rank;
-}
-
-bool peers_need_fabric(const struct peers *peers)
-{
-    return atomic_load_explicit(&peers->need_fabric, memory_order_relaxed);
-}
-
-bool peers_have_guests(const struct peers *peers)
-{
-    return peers->guest_count > 0;
-}
-
-void peers_count(struct peers *peers, struct counters *counters)
-{
-    lock_acquire(&peers->lock);
-    for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
-        const struct entry *entry = entry_in(peers, slot);
-        if (entry && peer_lives(&entry->peer) && entry->peer.transport != TRANSPORT_SELF)
-            counters->of[entry->peer.transport == TRANSPORT_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
-    }
-    lock_release(&peers->lock);
-    counters->of[GUESTS] = peers->guest_count;
-    counters->of[PEERS_LOST] = peers->lost_count;
-}
-
-void peers_describe(struct peers *peers, const char *provider, FILE *out)
-{
-    const char *links[] = {
-        [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
-    lock_acquire(&peers->lock);
-    for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
-        const struct entry *entry = entry_in(peers, slot);
-        if (!entry)
-            continue;
-        const struct peer *peer = &entry->peer;
-        parcel_error state;
-        if (!peer_lives(peer))
-            peer_explain_status(peer, &state);
-        else if (peer->transport == TRANSPORT_SELF)
-            fail(&state, 0, "this port");
-        else
-            fail(&state, 0, entry->was_contacted ? "alive" : "never contacted");
-        fprintf(out, "  %s %" PRIu64 ": link %s, %s\n", peer_is_guest(peer) ? "guest" : "rank",
-                peer->id, links[peer->transport], state.text);
-    }
-    lock_release(&peers->lock);
-}
-
-/* ---- News ---- */
-
-bool peers_have_news(struct peers *peers)
-{
-    lock_acquire(&peers->lock);
-    bool have_news = !list_empty(&peers->news);
-    lock_release(&peers->lock);
-    return have_news;
-}
-
-/* A peer stays in the list while it is being announced, so that no other thread can tell of its
- * departure before its arrival has been told. */
-bool peers_announce_one(struct peers *peers, struct watchers *watchers)
-{
-    struct entry *entry = NULL;
-    lock_acquire(&peers->lock);
-    list_each (node, &peers->news)
-        if (!entry && !container_of(node, struct entry, in_news)->is_being_announced)
-            entry = container_of(node, struct entry, in_news);
-    while (entry && entry->news) {
-        parcel_event_kind kind = entry->news & 1U << PARCEL_EVENT_PEER_JOINED
-                                     ? PARCEL_EVENT_PEER_JOINED
-                                     : (parcel_event_kind)log2_floor(entry->news);
-        parcel_error error;
-        entry->news &= (uint8_t) ~(1U << kind);
-        entry->is_being_announced = true;
-        lock_release(&peers->lock);
-        bool is_loss =
-            kind == PARCEL_EVENT_PEER_LOST && peer_explain_status(&entry->peer, &error) < 0;
-        watchers_tell(watchers, &(parcel_event){kind, entry->peer.id, 0, is_loss ? &error : NULL});
-        lock_acquire(&peers->lock);
-        entry->is_being_announced = false;
-    }
-    if (entry)
-        list_remove(&entry->in_news);
-    lock_release(&peers->lock);
-    if (entry)
-        peer_drop(&entry->peer);
-    return entry != NULL;
-}
-
-int peers_explain_abort(const struct peers *peers, parcel_error *error)
-{
-    return fail(error, PARCEL_EABORTED, "the port was aborted: %s", peers->abort_reason.text);
-}
-
-int peer_explain_status(const struct peer *peer, parcel_error *error)
-{
-    int status = atomic_load(&peer->status);
-    if (status == PARCEL_EABORTED)
-        return peers_explain_abort(entry_of(peer)->peers, error);
-    if (status == PARCEL_ECLOSED)
-        return fail_peer(error, status, peer->id,
-                         "the port closed with work pending for peer %" PRIu64, peer->id);
-    if (!peer_loss_reason(peer))
-        return fail_peer(error, status, peer->id, "peer %" PRIu64 " has left", peer->id);
-    return fail_peer(error, status, peer->id, "peer %" PRIu64 " is lost: %s", peer->id,
-                     peer_loss_reason(peer));
-}
-
-int peer_explain_no_action(parcel_peer peer, parcel_action action, parcel_error *error)
-{
-    return fail_peer(error, PARCEL_ENOACTION, peer,
-                     "peer %" PRIu64 " has no handler for action %" PRIu32, peer, action);
 }

@@ -29,8 +29,8 @@ struct peers;
 
 /* How the directory's news goes up. These may be called under a lane's lock. */
 struct peers_callbacks {
-    void (*contacted)(void *arg, struct peer *rank); /* it should be watched from now on */
-    void (*changed)(void *arg, bool has_ended);      /* a peer has come, or has ended */
+    void (*contacted)(void *arg, struct peer *rank, bool is_doubted); /* it should be watched */
+    void (*changed)(void *arg, bool has_ended); /* a peer has come, or has ended */
     void *arg;
 };
 
@@ -44,10 +44,11 @@ void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
 /* Adds a rank of the job, this one included, from its address record. */
 int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *record, size_t size,
                     parcel_error *error);
-/* Adds a guest, held for the caller. Nothing may be sent to it until peer_welcome. A mismatch
+/* Adds a guest, held for the caller. It is local if it has `host_id`. Nothing may be sent to it
+ * until peer_welcome. A mismatch
  * fails with EJOB, and a sentence that lacks its subject. */
-int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t token,
-                struct peer **guest, parcel_error *error);
+int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t host_id,
+                uint64_t token, struct peer **guest, parcel_error *error);
 void peer_welcome(struct peer *guest, uint32_t our_slot);
 
 /* The peer in a slot, held for the caller; NULL if there is none, or it has not been welcomed. */
@@ -64,9 +65,11 @@ void peer_drop(struct peer *peer);
 
 /* The name of the link that one of its lanes has on its transport. */
 struct wire_name peer_link_name(const struct peer *peer, unsigned lane);
-/* Has the peer watched from now on; or says that it is watched already. */
+/* Has the peer watched from now on. */
 void peer_contact(struct peer *peer);
-void peer_mark_contacted(struct peer *peer);
+
+/* It has not answered for a while, and should be asked directly. */
+void peer_doubt(struct peer *peer);
 
 /* A stream that gets no answer asks whether the peer's lane is polling. The liveness thread takes
  * the question, and brings a bit for each lane that is. Each answer is given once. */
@@ -91,6 +94,11 @@ bool peers_are_aborted(const struct peers *peers);
 parcel_peer peers_first_lost_rank(const struct peers *peers);
 /* Whether any peer so far has been on the fabric. */
 bool peers_need_fabric(const struct peers *peers);
+/* The second counts those that have left too. */
+unsigned peers_lost_count(const struct peers *peers);
+unsigned peers_ended_count(const struct peers *peers);
+/* The channels that every rank has. */
+unsigned peers_common_channels(const struct peers *peers);
 bool peers_have_guests(const struct peers *peers);
 
 /* Announces one arrival or departure, if there is one. It runs user code: no lock may be held. */

@@ -37,7 +37,7 @@ struct awaited_call {
     uint64_t deadline;
     parcel **reply;
     int outcome;
-    atomic_bool is_over;
+    _Atomic uint64_t is_over;
 };
 
 static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
@@ -48,7 +48,7 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
         *call->attempt.error = *failure;
     if (reply && call->reply && (*call->reply = parcel_keep(reply)) == NULL)
         call->outcome = fail_plainly(call->attempt.error, PARCEL_ENOMEM);
-    atomic_store_explicit(&call->is_over, true, memory_order_release);
+    atomic_store_explicit(&call->is_over, 1, memory_order_release);
 }
 
 static int start_awaited_call(struct attempt *attempt)
@@ -57,11 +57,6 @@ static int start_awaited_call(struct attempt *attempt)
     return calls_start(&attempt->port->context, attempt->message,
                        &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
                        NULL, attempt->error);
-}
-
-static bool is_over(void *call)
-{
-    return atomic_load(&((struct awaited_call *)call)->is_over);
 }
 
 int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,
@@ -73,10 +68,10 @@ int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **
     struct awaited_call call = {{start_awaited_call, port, request, error, 0},
                                 deadline_after(timeout_ms),
                                 reply,
-                                .is_over = false};
+                                .is_over = 0};
     if (status < 0 || (status = port_send_when_there_is_room(&call.attempt, timeout_ms)) < 0)
         return status;
     /* The call's own deadline ends this wait, and its handler must have run before we return. */
-    waiting_until(&port->waiting, is_over, &call, PARCEL_FOREVER);
+    waiting_for_count(&port->waiting, &call.is_over, 1, PARCEL_FOREVER);
     return call.outcome;
 }

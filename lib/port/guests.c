@@ -82,7 +82,7 @@ int parcel_disconnect(parcel_port *port, parcel_peer peer, int timeout_ms, parce
     if (peer_is_guest(guest)) {
         status = port_settle_with_guests(port, peer, timeout_ms, error);
         peer_leave(guest);
-        waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
+        waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting));
     } else {
         status = fail_peer(
             error, PARCEL_EINVAL, peer,
@@ -96,4 +96,17 @@ int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error)
 {
     return port_has_started(port) ? peers_check(port->context.peers, peer, error)
                                   : port_check_running(port, error);
+}
+
+int parcel_evict(parcel_port *port, parcel_peer peer, const char *reason, parcel_error *error)
+{
+    struct peer *found = NULL;
+    int status = port_check_running(port, error);
+    if (status == 0 && peer == port->context.rank)
+        return fail(error, PARCEL_EINVAL, "a port cannot evict itself; parcel_abort does that");
+    if (status < 0 || (status = peers_hold(port->context.peers, peer, &found, error)) < 0)
+        return status;
+    peer_fail(found, "it was evicted: %.400s", reason ? reason : "no reason was given");
+    peer_drop(found);
+    return 0;
 }

@@ -51,7 +51,7 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
 static struct counters read_counters(parcel_port *port)
 {
     struct counters counters = {0};
-    if (port_has_started(port))
+    if (port_has_started(port) && port->state != PORT_INHERITED)
         engine_read_counters(&port->context, &counters);
     return counters;
 }
@@ -127,6 +127,8 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
 {
     if (!topic || !out)
         return PARCEL_EINVAL;
+    if (port->state == PORT_INHERITED)
+        return PARCEL_ESTATE;
     lock_acquire(&port->lock);
     struct options options = port->context.options;
     lock_release(&port->lock);

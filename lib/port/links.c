@@ -89,7 +89,8 @@ static void show_links(parcel_port *port)
         snprintf(options->interface, sizeof options->interface, "%s", port->fabric.interface);
 }
 
-static int add_local(parcel_port *port, parcel_error *error)
+/* With a `host_id` of 0, no peer gets the link until it is told otherwise. */
+static int add_local(parcel_port *port, uint64_t host_id, parcel_error *error)
 {
     struct context *context = &port->context;
     struct link *links[MAX_LANES];
@@ -99,9 +100,39 @@ static int add_local(parcel_port *port, parcel_error *error)
     int status = local_open(&request, links, context->lane_count, error);
     if (status < 0)
         return status;
-    if (!port->job.spans_hosts)
+    port->has_local_link = true;
+    if (!port->job.spans_hosts && host_id)
         show_sizes(&context->options, links[0]);
-    return engine_add_local(context, links, hash_pair(port->job.host_id, port->job.user) | 1, error);
+    return engine_add_local(context, links, host_id, error);
+}
+
+static uint64_t host_id_of(const parcel_port *port)
+{
+    return hash_pair(port->job.host_id, port->job.user) | 1;
+}
+
+/* libfabric's shm never frees a peer's address, so the guests that it has no room for get the local
+ * link. The id differs from that of ports which want that link, so those are refused as before. */
+static int prepare_for_guests(parcel_port *port, parcel_error *error)
+{
+    size_t most = port->fabric.max_peers;
+    if (most == 0 || port->has_local_link)
+        return 0;
+    int status = add_local(port, 0, error);
+    if (status == 0)
+        liveness_allow_overflow(port->liveness, hash_pair(host_id_of(port), most) | 1,
+                                most -
+                                    min_u64(most, port->context.ranks * port->context.lane_count));
+    return status;
+}
+
+static int watch_new_links(parcel_port *port, parcel_error *error)
+{
+    lanes_defer(&port->context,
+                DEFERRED_LOOK_AGAIN); /* sleepers must watch their descriptors too */
+    return descriptor_add_links(&port->descriptor, &port->waiting) < 0
+               ? fail_errno(error, PARCEL_ESYSTEM, "cannot watch the new link's descriptors")
+               : 0;
 }
 
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
@@ -115,9 +146,10 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     port->asked = *options;
     if (random_take(&(struct random){0}, &setup.incarnation, error) < 0)
         return PARCEL_ESYSTEM;
-    bool needs_fabric = port_may_use_fabric(options) &&
-                        (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
-                         options->listen[0] || strcmp(options->interface, "auto") != 0);
+    bool needs_fabric =
+        port_may_use_fabric(options) &&
+        (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
+         options->listen[0] || strcmp(options->interface, "auto") != 0);
     int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
     if (status < 0)
         return status;
@@ -134,7 +166,9 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     if (status == 0 && fabric[0])
         status = engine_add_fabric(context, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
-        status = add_local(port, error);
+        status = add_local(port, host_id_of(port), error);
+    if (status == 0 && options->listen[0])
+        status = prepare_for_guests(port, error);
     show_links(port);
     return status;
 }
@@ -148,9 +182,8 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
         return status;
     show_links(port);
     status = engine_add_fabric(&port->context, links, port->fabric.protocol, error);
-    lanes_defer(&port->context, DEFERRED_LOOK_AGAIN); /* sleepers must watch its descriptors too */
-    if (status == 0 && descriptor_add_links(&port->descriptor, &port->waiting) < 0)
-        status = fail_errno(error, PARCEL_ESYSTEM, "cannot watch the fabric's descriptors");
+    if (status == 0)
+        status = watch_new_links(port, error);
     return status < 0 ? status : port_register_regions(port, error);
 }
 
@@ -160,6 +193,9 @@ int port_reach_out(parcel_port *port, const union net_address *far, parcel_error
     int status = port_may_use_fabric(&port->asked) && !port->fabric.provider[0]
                      ? add_fabric_late(port, far, error)
                      : 0;
+    if (status == 0 && !port->has_local_link && (status = prepare_for_guests(port, error)) == 0 &&
+        port->has_local_link)
+        status = watch_new_links(port, error);
     bool is_reached_locally = port_wants_local(&port->asked) && net_is_own(far);
     if (status == 0 && port->fabric.stays_on_host && !net_is_loopback(far) && !is_reached_locally)
         status = fail(error, PARCEL_EINVAL,

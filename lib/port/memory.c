@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "port/port.h"
 
-#include <sched.h>
 #include <stdlib.h>
 
 struct parcel_region {
@@ -12,11 +11,10 @@ struct parcel_region {
     unsigned access;
 };
 
-/* Threads on different cores use different lanes' caches. */
+/* The lane of the thread's own channel, whose cache no other thread should need. */
 static struct lane *nearby_lane(parcel_port *port)
 {
-    return lane_of_channel(&port->context,
-                           port->context.lane_count == 1 ? 0 : (uint32_t)sched_getcpu());
+    return lane_of_channel(&port->context, port->context.lane_count == 1 ? 0 : thread_number());
 }
 
 /* So that no send has to. Should a lane refuse, it registers each transfer by itself. */
@@ -64,7 +62,7 @@ void *parcel_alloc(parcel_port *port, size_t size)
 
 void parcel_free(parcel_port *port, void *memory)
 {
-    if (!memory)
+    if (!memory || port->state == PORT_INHERITED)
         return;
     assert(pool_is_block(port->context.pool, memory) &&
            "it must come from this port's parcel_alloc");
@@ -148,7 +146,7 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
 
 void parcel_deregister(parcel_port *port, parcel_region *region)
 {
-    if (!region)
+    if (!region || port->state == PORT_INHERITED)
         return;
     lock_acquire(&port->lock);
     remove_from_lanes(&port->context, region);

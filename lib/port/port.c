@@ -17,12 +17,32 @@ static uint64_t host_now(struct host *host)
 
 static void host_wake(struct host *host)
 {
-    sleepers_ring_all(&container_of(host, parcel_port, host)->waiting.sleepers);
+    sleepers_ring(&container_of(host, parcel_port, host)->waiting.sleepers, RING_FOR_WORK);
 }
 
-static void host_contacted(struct host *host, struct peer *rank)
+static void host_wake_waiters(struct host *host)
 {
-    liveness_watch_rank(container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id);
+    sleepers_ring_slowly(&container_of(host, parcel_port, host)->waiting.sleepers,
+                         RING_FOR_CALLBACKS);
+}
+
+static bool host_push_soon(struct host *host)
+{
+    return pusher_wake(&container_of(host, parcel_port, host)->pusher);
+}
+
+/* The child has none of the port's threads, sockets or shared memory. */
+static void disown(struct fork_hook *hook)
+{
+    parcel_port *port = container_of(hook, parcel_port, fork_hook);
+    if (port->state != PORT_NEW)
+        port->state = PORT_INHERITED;
+}
+
+static void host_contacted(struct host *host, struct peer *rank, bool is_doubted)
+{
+    liveness_watch_rank(container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id,
+                        is_doubted);
 }
 
 static void host_peers_changed(struct host *host)
@@ -37,7 +57,9 @@ parcel_port *parcel_create(void)
     parcel_port *port = aligned_alloc(_Alignof(parcel_port), sizeof *port);
     if (!port)
         return NULL;
-    *port = (parcel_port){.host = {host_now, host_wake, host_contacted, host_peers_changed}};
+    *port = (parcel_port){.host = {host_now, host_wake, 0, host_wake_waiters, host_push_soon,
+                                   host_contacted, host_peers_changed},
+                          .fork_hook.in_child = disown};
     if (!engine_init(&port->context, &port->host) ||
         (port->liveness = liveness_create(&port->context)) == NULL) {
         engine_destroy(&port->context);
@@ -45,6 +67,8 @@ parcel_port *parcel_create(void)
         return NULL;
     }
     waiting_init(&port->waiting, &port->context);
+    pusher_init(&port->pusher, &port->context);
+    fork_hook_add(&port->fork_hook);
     list_init(&port->regions);
     options_read_environment(&port->context.options, NULL); /* start reports what is wrong */
     return port;
@@ -54,6 +78,9 @@ int port_check_running(const parcel_port *port, parcel_error *error)
 {
     if (likely(port_is_running(port)))
         return 0;
+    if (port->state == PORT_INHERITED)
+        return fail(error, PARCEL_ESTATE,
+                    "the port belongs to the process that this one was forked from");
     return fail(error, PARCEL_ESTATE,
                 port_has_started(port) ? "the port is closing" : "the port has not been started");
 }
@@ -79,7 +106,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     if (!port)
         return 0;
-    if (inside_callback)
+    if (inside_callback || port->state == PORT_INHERITED)
         return port_check_may_block(port, error);
     uint64_t deadline = deadline_after(timeout_ms);
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
@@ -93,6 +120,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (port_is_running(port) && port->context.options.print_counters)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
+    pusher_stop(&port->pusher);
     liveness_close(port->liveness, leaves_cleanly);
     port->liveness = NULL;
     if (port_is_running(port))
@@ -109,6 +137,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     topology_destroy(&port->topology);
     store_free(port->store);
     job_leave(&port->job, deadline);
+    fork_hook_remove(&port->fork_hook);
     free(port);
     return status;
 }

@@ -1,14 +1,23 @@
 /* A port: an engine, and the threads and descriptors that drive it. */
 #pragma once
 
+#include "base/fork.h"
 #include "boot/job.h"
 #include "engine/engine.h"
 #include "liveness/liveness.h"
 #include "ofi/ofi.h"
 #include "progress/descriptor.h"
 #include "progress/pollers.h"
+#include "progress/pusher.h"
 
-enum port_state { PORT_NEW, PORT_STARTING, PORT_FAILED, PORT_RUNNING, PORT_CLOSING };
+enum port_state {
+    PORT_NEW,
+    PORT_STARTING,
+    PORT_FAILED,
+    PORT_RUNNING,
+    PORT_CLOSING,
+    PORT_INHERITED /* by a child of fork */
+};
 
 struct parcel_port {
     struct waiting waiting;
@@ -17,6 +26,8 @@ struct parcel_port {
     struct context context;
     struct host host;
     struct pollers pollers;
+    struct pusher pusher;
+    struct fork_hook fork_hook;
     struct descriptor descriptor;
     struct liveness *liveness;                   /* NULL once it has closed */
     char guest_address[sizeof(struct net_text)]; /* empty unless it takes guests */
@@ -25,6 +36,9 @@ struct parcel_port {
     parcel_store *store; /* once asked for */
     struct lock lock;    /* for the options, and from here to `regions` */
     struct given_job given_job;
+    atomic_bool is_start_aborted;
+    parcel_error abort_reason; /* for that */
+    bool has_local_link;
     struct job job;
     uint64_t job_id;
     struct options asked;          /* the options as they were before the links filled them in */
@@ -75,8 +89,10 @@ struct attempt {
 };
 int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms);
 
-/* waiting.c and guests.c */
+/* waiting.c, sync.c and guests.c */
 int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);
+/* Adds to a time-out's sentence what often lies behind one. Returns `status`. */
+int port_add_hints(const parcel_port *port, int status, parcel_error *error);
 /* What comes before leaving one guest, or FLUSH_ALL_GUESTS. */
 int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms,
                             parcel_error *error);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "engine/pass.h"
 #include "port/port.h"
+#include "transfer/withdrawal.h"
 
 #include <inttypes.h>
 
@@ -77,4 +78,18 @@ void parcel_push(parcel_port *port)
         pass_push(lane);
         lane_unlock(lane);
     }
+}
+
+int parcel_withdraw(parcel_port *port, parcel_peer peer, const void *arg, int grace_ms)
+{
+    return port_is_running(port) ? withdrawal_begin(&port->context, peer, arg, grace_ms)
+                                 : PARCEL_ESTATE;
+}
+
+uint32_t parcel_thread_channel(parcel_port *port)
+{
+    if (!port_has_started(port))
+        return 0;
+    return (uint32_t)(thread_number() % min_u64(port->context.lane_count,
+                                                peers_common_channels(port->context.peers)));
 }

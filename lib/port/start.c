@@ -79,14 +79,29 @@ static int check_reach(const parcel_port *port, parcel_error *error)
     return 0;
 }
 
+/* lanes=auto gives each cpu a lane, and each lane a channel. */
+static void choose_lanes(struct options *options, const struct topology *topology)
+{
+    if (options->lanes > 0)
+        return;
+    options->lanes = min_u64(topology_cpu_count(topology), MAX_LANES);
+    options->channels = max_u64(options->channels, options->lanes);
+}
+
 static int prepare(parcel_port *port, parcel_error *error)
 {
     struct context *context = &port->context;
     const struct job *job = &port->job;
     const union net_address *own = job->address.any.sa_family != AF_UNSPEC ? &job->address : NULL;
+    if (job->info.ranks < context->options.min_ranks)
+        return fail(error, PARCEL_EJOB,
+                    "the job has %zu ranks (from %s), and min_ranks is %" PRIu64, job->info.ranks,
+                    job->info.issuer, context->options.min_ranks);
     int status = topology_load(&port->topology, (unsigned)context->options.pollers, error);
-    if (status == 0)
+    if (status == 0) {
+        choose_lanes(&context->options, &port->topology);
         status = liveness_expect_ranks(port->liveness, job->info.ranks, error);
+    }
     if (status == 0 && context->options.listen[0]) {
         status = listen_for_guests(port, error);
         own = liveness_address(port->liveness);
@@ -164,17 +179,32 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
     return status;
 }
 
+/* Other threads may read the options meanwhile, so they change only under the lock. That is never
+ * held while waiting for other ranks, or in the user's `gather`. */
+static int read_options(parcel_port *port, parcel_error *error)
+{
+    struct options *options = &port->context.options;
+    lock_acquire(&port->lock);
+    int status = options_read_environment(options, error);
+    port->given_job.names_network = options->listen[0] || strcmp(options->interface, "auto") != 0;
+    port->given_job.ports = options->port_range;
+    port->given_job.is_aborted = &port->is_start_aborted;
+    lock_release(&port->lock);
+    return status;
+}
+
 static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
 {
     struct context *context = &port->context;
     struct job *job = &port->job;
-    int status = options_read_environment(&context->options, error);
-    port->given_job.names_network =
-        context->options.listen[0] || strcmp(context->options.interface, "auto") != 0;
+    int status = read_options(port, error);
     if (status < 0 || (status = job_meet(job, &port->given_job, deadline, error)) < 0)
         return status;
     context->log = (struct log){(enum log_level)context->options.log, job->info.rank};
-    if ((status = prepare(port, error)) < 0) {
+    lock_acquire(&port->lock);
+    status = prepare(port, error);
+    lock_release(&port->lock);
+    if (status < 0) {
         job_withdraw(job, error);
         return status;
     }
@@ -203,10 +233,17 @@ int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
         return fail(error, PARCEL_ESTATE, "a port can be started only once");
     }
     port->state = PORT_STARTING;
+    lock_release(&port->lock);
     int status = start(port, deadline, error ? error : &unwanted);
     job_end_start(&port->job, status == 0);
+    lock_acquire(&port->lock);
     port->state = status < 0 ? PORT_FAILED : PORT_RUNNING;
+    bool is_aborted = port->is_start_aborted;
     lock_release(&port->lock);
+    if (is_aborted && status == 0)
+        parcel_abort(port, port->abort_reason.text);
+    if (is_aborted)
+        return fail(error, PARCEL_EABORTED, "the port was aborted: %s", port->abort_reason.text);
     return status < 0 ? status
                       : pollers_start(&port->pollers, &port->waiting, &port->topology, error);
 }

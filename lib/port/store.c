@@ -12,8 +12,7 @@ static void keep_moving(void *arg)
 {
     enum { MOST_PASSES = 64 };
     struct waiting *waiting = &((parcel_port *)arg)->waiting;
-    for (int pass = 0;
-         pass < MOST_PASSES && waiting_pass(waiting, waiting_all_lanes(waiting), true);)
+    for (int pass = 0; pass < MOST_PASSES && waiting_pass(waiting, waiting_all_lanes(waiting));)
         pass++;
 }
 

@@ -1,17 +1,14 @@
 /* The public functions that make progress or wait. */
+#include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "port/port.h"
-#include "sync/collective.h"
-#include "sync/flush.h"
-
-/* How long a closing rank waits to hear that its goodbye arrived. Its parent may have gone. */
-enum { COURTESY_MS = 200 };
 
 /* ---- Progress ---- */
 
 struct news {
     parcel_port *port;
+    struct lane_set lanes;
     uint64_t mark;
     unsigned wakes;
 };
@@ -30,62 +27,139 @@ static bool has_news(void *arg)
 {
     struct news *news = arg;
     parcel_port *port = news->port;
-    return waiting_mark(&port->waiting, waiting_all_lanes(&port->waiting)) != news->mark ||
-           take_wake(port) || atomic_load(&port->wakes) != news->wakes ||
-           atomic_load(&port->is_stopped);
+    return waiting_mark(&port->waiting, news->lanes) != news->mark || take_wake(port) ||
+           atomic_load(&port->wakes) != news->wakes || atomic_load(&port->is_stopped);
+}
+
+__attribute__((noinline)) static bool wait_for_news(parcel_port *port, struct lane_set lanes,
+                                                    int timeout_ms)
+{
+    struct news news = {port, lanes, waiting_mark(&port->waiting, lanes),
+                        atomic_load(&port->wakes)};
+    return waiting_pass(&port->waiting, lanes) ||
+           waiting_run(&port->waiting,
+                       &(struct wait){lanes, has_news, &news, {.in_callbacks = true}, timeout_ms});
+}
+
+/* A poll reads nothing that other lanes' threads write. */
+static inline int progress(parcel_port *port, struct lane_set lanes, int timeout_ms)
+{
+    bool got_on = timeout_ms == 0 ? waiting_pass(&port->waiting, lanes) || take_wake(port)
+                                  : wait_for_news(port, lanes, timeout_ms);
+    return atomic_load(&port->is_stopped) ? why_stopped(port) : got_on;
 }
 
 int parcel_progress(parcel_port *port, int timeout_ms)
 {
     int status = port_check_may_block(port, NULL);
+    return status < 0 ? status : progress(port, waiting_own_lanes(&port->waiting), timeout_ms);
+}
+
+int parcel_progress_channel(parcel_port *port, uint32_t channel, int timeout_ms)
+{
+    int status = port_check_may_block(port, NULL);
     if (status < 0)
         return status;
-    struct waiting *waiting = &port->waiting;
-    struct news news = {port, waiting_mark(waiting, waiting_all_lanes(waiting)),
-                        atomic_load(&port->wakes)};
-    bool got_on =
-        waiting_pass(waiting, waiting_all_lanes(waiting), true) ||
-        (timeout_ms == 0 ? has_news(&news) : waiting_until(waiting, has_news, &news, timeout_ms));
-    return atomic_load(&port->is_stopped) ? why_stopped(port) : got_on;
+    unsigned lane = channel % port->context.lane_count;
+    homes_claim(&port->waiting.homes, lane);
+    return progress(port, waiting_one_lane(&port->waiting, lane), timeout_ms);
+}
+
+/* ---- Waiting ---- */
+
+int port_add_hints(const parcel_port *port, int status, parcel_error *error)
+{
+    if (status != PARCEL_ETIMEDOUT)
+        return status;
+    am_mention_unhandled(&port->context, error);
+    if (port->context.ranks == 1 && !port->guest_address[0] &&
+        !peers_have_guests(port->context.peers))
+        error_append(error,
+                     "; this process is a job of one, since no launcher gave it other ranks");
+    return status;
 }
 
 struct condition {
     parcel_port *port;
     bool (*until)(void *arg);
     void *arg;
+    const parcel_peer *peers; /* that it depends on; NULL with a count is every rank */
+    size_t peer_count;
+    uint64_t ends_seen; /* of the port's peers, when those were last checked */
+    uint64_t tests;
     bool holds;
+    int status;
+    parcel_error *error;
 };
 
-static bool holds_or_stopped(void *arg)
+static bool has_lost_a_peer(struct condition *condition)
+{
+    struct peers *peers = condition->port->context.peers;
+    uint64_t ends = peers_ended_count(peers);
+    for (size_t i = 0;
+         ends != condition->ends_seen && i < condition->peer_count && condition->status == 0; i++)
+        condition->status =
+            peers_check(peers, condition->peers ? condition->peers[i] : i, condition->error);
+    condition->ends_seen = ends;
+    return condition->status < 0;
+}
+
+/* A loss is looked for first, so that what the peer did before it went still counts. */
+static bool is_decided(void *arg)
 {
     struct condition *condition = arg;
+    bool is_hopeless = condition->peer_count > 0 && has_lost_a_peer(condition);
+    condition->tests++;
     condition->holds = condition->until && condition->until(condition->arg);
-    return condition->holds || atomic_load(&condition->port->is_stopped);
+    return condition->holds || is_hopeless || atomic_load(&condition->port->is_stopped);
+}
+
+static int wait_for(struct condition *condition, int timeout_ms)
+{
+    parcel_port *port = condition->port;
+    parcel_error *error = condition->error;
+    if (atomic_load(&port->is_stopped))
+        waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting));
+    if (!waiting_until(&port->waiting, is_decided, condition, timeout_ms))
+        return port_add_hints(port,
+                              fail(error, PARCEL_ETIMEDOUT,
+                                   "timed out after %d ms waiting for the caller's condition",
+                                   timeout_ms),
+                              error);
+    if (condition->tests == 1) /* so there has been no pass */
+        waiting_push(&port->waiting);
+    if (condition->holds || condition->status < 0)
+        return condition->holds ? 0 : condition->status;
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : fail_plainly(error, PARCEL_ESTOPPED);
 }
 
 int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int timeout_ms,
                 parcel_error *error)
 {
     int status = port_check_may_block(port, error);
+    return status < 0 ? status
+                      : wait_for(&(struct condition){port, until, arg, .error = error}, timeout_ms);
+}
+
+int parcel_wait_on(parcel_port *port, const parcel_peer *peers, size_t count,
+                   bool (*until)(void *arg), void *arg, int timeout_ms, parcel_error *error)
+{
+    int status = port_check_may_block(port, error);
     if (status < 0)
         return status;
-    struct condition condition = {port, until, arg, false};
-    if (atomic_load(&port->is_stopped))
-        waiting_pass(&port->waiting, waiting_all_lanes(&port->waiting), true);
-    if (!waiting_until(&port->waiting, holds_or_stopped, &condition, timeout_ms))
-        return fail(error, PARCEL_ETIMEDOUT,
-                    "timed out after %d ms waiting for the caller's condition", timeout_ms);
-    if (condition.holds)
-        return 0;
-    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
-                                                  : fail_plainly(error, PARCEL_ESTOPPED);
+    return wait_for(&(struct condition){port, until, arg, peers,
+                                        peers ? count : port->context.ranks,
+                                        .ends_seen = UINT64_MAX, .error = error},
+                    timeout_ms);
 }
 
 void parcel_wake(parcel_port *port)
 {
     atomic_store(&port->is_woken, true);
     atomic_fetch_add(&port->wakes, 1);
-    sleepers_ring_all(&port->waiting.sleepers);
+    if (port->state != PORT_INHERITED)
+        sleepers_ring(&port->waiting.sleepers, RING_ALL);
 }
 
 void parcel_stop(parcel_port *port)
@@ -94,11 +168,26 @@ void parcel_stop(parcel_port *port)
     parcel_wake(port);
 }
 
+/* Returns whether the port is starting, and so has been told. */
+static bool abort_start(parcel_port *port, const char *reason)
+{
+    lock_acquire(&port->lock);
+    bool is_starting = port->state == PORT_STARTING;
+    if (is_starting && !port->is_start_aborted) {
+        fail(&port->abort_reason, PARCEL_EABORTED, "%s", reason);
+        port->is_start_aborted = true;
+    }
+    lock_release(&port->lock);
+    return is_starting;
+}
+
 void parcel_abort(parcel_port *port, const char *reason)
 {
-    if (!port_has_started(port))
+    reason = reason ? reason : "no reason was given";
+    if (port->state == PORT_INHERITED ||
+        (port->state == PORT_STARTING && abort_start(port, reason)) || !port_has_started(port))
         return;
-    peers_abort(port->context.peers, reason ? reason : "no reason was given");
+    peers_abort(port->context.peers, reason);
     parcel_stop(port);
 }
 
@@ -113,88 +202,4 @@ int parcel_arm(parcel_port *port)
     int status =
         port_is_running(port) ? descriptor_arm(&port->descriptor, &port->waiting) : PARCEL_ESTATE;
     return status == 0 && take_wake(port) ? PARCEL_EAGAIN : status;
-}
-
-/* ---- Flush, barrier and drain ---- */
-
-static bool is_flushed(void *flush)
-{
-    return flush_is_over(flush);
-}
-
-int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
-{
-    struct flush flush;
-    flush_begin(&flush, &port->context, peer);
-    waiting_until(&port->waiting, is_flushed, &flush, timeout_ms);
-    int status = flush_end(&flush, error);
-    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
-                                                  : status;
-}
-
-int parcel_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error)
-{
-    int status = port_check_may_block(port, error);
-    if (status == 0 && peer != PARCEL_ALL_PEERS)
-        status = peers_check(port->context.peers, peer, error);
-    return status < 0 ? status : port_flush(port, peer, timeout_ms, error);
-}
-
-struct gathering {
-    struct context *context;
-    enum collective_kind kind;
-};
-
-static bool is_over(void *arg)
-{
-    const struct gathering *gathering = arg;
-    return collective_is_over(gathering->context, gathering->kind);
-}
-
-static int run_collective(parcel_port *port, enum collective_kind kind, int timeout_ms,
-                          parcel_error *error)
-{
-    int status = port_check_may_block(port, error);
-    if (status < 0 || (status = collective_begin(&port->context, kind, error)) < 0)
-        return status;
-    waiting_until(&port->waiting, is_over, &(struct gathering){&port->context, kind}, timeout_ms);
-    return collective_end(&port->context, kind, error);
-}
-
-int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error)
-{
-    return run_collective(port, COLLECTIVE_BARRIER, timeout_ms, error);
-}
-
-int parcel_drain(parcel_port *port, int timeout_ms, parcel_error *error)
-{
-    return run_collective(port, COLLECTIVE_DRAIN, timeout_ms, error);
-}
-
-static bool may_leave(void *context)
-{
-    return collective_say_goodbye(context) != GOODBYE_NEEDED;
-}
-
-static bool has_left(void *context)
-{
-    return collective_say_goodbye(context) == GOODBYE_OVER;
-}
-
-int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
-{
-    uint64_t deadline = deadline_after(timeout_ms);
-    /* A lost rank cuts the drain short, and the survivors must still get our parcels. */
-    port_flush(port, FLUSH_ALL_RANKS, timeout_ms, NULL);
-    int status = run_collective(port, COLLECTIVE_CLOSE, milliseconds_until(deadline), error);
-    if (status < 0 && status != PARCEL_EPEER)
-        return status;
-    if (!waiting_until(&port->waiting, may_leave, &port->context, milliseconds_until(deadline)) &&
-        status == 0)
-        return fail(
-            error, PARCEL_ETIMEDOUT,
-            "the job has drained, but the ranks next to this one did not confirm it in time");
-    waiting_until(&port->waiting, has_left, &port->context,
-                  milliseconds_until(min_u64(deadline, deadline_after(COURTESY_MS))));
-    return status;
 }

@@ -72,7 +72,7 @@ static int arm(struct descriptor *descriptor, struct waiting *waiting)
 {
     uint64_t wake_at = NEVER;
     sleepers_dismiss(&waiting->sleepers, descriptor->sleeper);
-    sleepers_enlist(&waiting->sleepers, descriptor->sleeper, false);
+    sleepers_enlist(&waiting->sleepers, descriptor->sleeper, (struct interest){0}, false);
     if (!waiting_arm(waiting, waiting_all_lanes(waiting), clock_now(), &wake_at))
         return PARCEL_EAGAIN;
     /* Setting a timer also clears it. A time of zero would switch it off. */

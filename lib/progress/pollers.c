@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 struct poller {
-    _Alignas(CACHE_LINE) struct idleness idleness;
+    struct idleness idleness;
     struct wait wait;
     struct waiting *waiting;
     pthread_t thread;
@@ -38,8 +38,8 @@ int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topol
     for (; pollers->count < wanted; pollers->count++) {
         unsigned index = pollers->count;
         struct poller *poller = &pollers->threads[index];
-        struct lane_set lanes = {index % context->lane_count, wanted, &poller->idleness};
-        *poller = (struct poller){.wait = {lanes, must_stop, pollers, false, PARCEL_FOREVER},
+        struct lane_set lanes = {index % context->lane_count, wanted, &poller->idleness, false};
+        *poller = (struct poller){.wait = {lanes, must_stop, pollers, {0}, PARCEL_FOREVER},
                                   .waiting = waiting};
         int status =
             thread_start(&poller->thread, "parcel-poll", poll_until_stopped, poller, error);
@@ -58,7 +58,7 @@ int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topol
 void pollers_stop(struct pollers *pollers, struct waiting *waiting)
 {
     atomic_store(&pollers->must_stop, true);
-    sleepers_ring_all(&waiting->sleepers);
+    sleepers_ring(&waiting->sleepers, RING_ALL);
     while (pollers->count > 0)
         pthread_join(pollers->threads[--pollers->count].thread, NULL);
     free(pollers->threads);

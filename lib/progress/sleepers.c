@@ -10,9 +10,10 @@ static struct sleeper *sleeper_at(struct list *node)
     return container_of(node, struct sleeper, node);
 }
 
-void sleepers_init(struct sleepers *sleepers)
+void sleepers_init(struct sleepers *sleepers, atomic_uint *interested)
 {
     *sleepers = (struct sleepers){0};
+    sleepers->interested = interested;
     list_init(&sleepers->asleep);
     list_init(&sleepers->spare);
 }
@@ -61,47 +62,94 @@ void sleepers_give(struct sleepers *sleepers, struct sleeper *sleeper)
     lock_release(&sleepers->lock);
 }
 
-void sleepers_enlist(struct sleepers *sleepers, struct sleeper *sleeper, bool has_condition)
+bool sleepers_enlist(struct sleepers *sleepers, struct sleeper *sleeper, struct interest interest,
+                     bool may_follow)
 {
     lock_acquire(&sleepers->lock);
-    if (!list_linked(&sleeper->node)) {
-        sleeper->has_condition = has_condition;
-        list_append(&sleepers->asleep, &sleeper->node);
-        sleepers->count++;
-        sleepers->with_conditions += has_condition;
-    }
+    sleeper->interest = interest;
+    sleeper->may_follow = may_follow;
+    list_append(&sleepers->asleep, &sleeper->node);
+    sleepers->count++;
+    *sleepers->interested += interest.in_callbacks;
+    if (may_follow && !sleepers->leader)
+        sleepers->leader = sleeper;
+    bool follows = may_follow && sleepers->leader != sleeper;
     lock_release(&sleepers->lock);
+    return follows;
 }
 
 static void strike_off(struct sleepers *sleepers, struct sleeper *sleeper)
 {
     list_remove(&sleeper->node);
     sleepers->count--;
-    sleepers->with_conditions -= sleeper->has_condition;
+    *sleepers->interested -= sleeper->interest.in_callbacks;
+}
+
+static void ring(struct sleeper *sleeper)
+{
+    if (!sleeper->was_rung)
+        eventfd_write(sleeper->bell, 1);
+    sleeper->was_rung = true;
+}
+
+static void silence(struct sleeper *sleeper)
+{
+    eventfd_t rings;
+    if (sleeper->was_rung)
+        eventfd_read(sleeper->bell, &rings);
+    sleeper->was_rung = sleeper->was_promoted = false;
+}
+
+bool sleepers_take_promotion(struct sleepers *sleepers, struct sleeper *sleeper)
+{
+    lock_acquire(&sleepers->lock);
+    bool is_only_that = sleeper->was_promoted && list_linked(&sleeper->node);
+    if (is_only_that)
+        silence(sleeper);
+    lock_release(&sleepers->lock);
+    return is_only_that;
+}
+
+/* The old leader may be about to run a long handler, and the links must not go unwatched. */
+static void pass_the_lead(struct sleepers *sleepers)
+{
+    sleepers->leader = NULL;
+    list_each (node, &sleepers->asleep)
+        if (!sleepers->leader && sleeper_at(node)->may_follow)
+            sleepers->leader = sleeper_at(node);
+    if (!sleepers->leader)
+        return;
+    sleepers->leader->was_promoted = true;
+    ring(sleepers->leader);
 }
 
 void sleepers_dismiss(struct sleepers *sleepers, struct sleeper *sleeper)
 {
-    eventfd_t rings;
     lock_acquire(&sleepers->lock);
     if (list_linked(&sleeper->node))
         strike_off(sleepers, sleeper);
-    if (sleeper->was_rung)
-        eventfd_read(sleeper->bell, &rings);
-    sleeper->was_rung = false;
+    if (sleepers->leader == sleeper)
+        pass_the_lead(sleepers);
+    silence(sleeper);
     lock_release(&sleepers->lock);
 }
 
-void sleepers_ring_slowly(struct sleepers *sleepers, bool all)
+static bool is_news(const struct sleepers *sleepers, const struct sleeper *sleeper,
+                    enum ringing ringing)
+{
+    const struct interest *interest = &sleeper->interest;
+    if (ringing == RING_FOR_CALLBACKS)
+        return interest->in_callbacks && (!interest->count || *interest->count >= interest->goal);
+    return ringing == RING_ALL || !sleeper->may_follow || sleeper == sleepers->leader;
+}
+
+void sleepers_ring_slowly(struct sleepers *sleepers, enum ringing ringing)
 {
     lock_acquire(&sleepers->lock);
-    list_each (node, &sleepers->asleep) {
-        struct sleeper *sleeper = sleeper_at(node);
-        if (!all && !sleeper->has_condition)
-            continue;
-        strike_off(sleepers, sleeper);
-        sleeper->was_rung = true;
-        eventfd_write(sleeper->bell, 1);
-    }
+    list_each (node, &sleepers->asleep)
+        if (is_news(sleepers, sleeper_at(node), ringing)) {
+            strike_off(sleepers, sleeper_at(node));
+            ring(sleeper_at(node));
+        }
     lock_release(&sleepers->lock);
 }

@@ -100,6 +100,11 @@ void topology_add_rank(struct topology *topology, const struct footprint *other,
         topology->earlier_pollers += (unsigned)(other->threads - 1);
 }
 
+unsigned topology_cpu_count(const struct topology *topology)
+{
+    return (unsigned)hwloc_bitmap_weight(topology->cpus);
+}
+
 bool topology_is_oversubscribed(const struct topology *topology)
 {
     return topology->load > hwloc_bitmap_weight(topology->cpus) + 0.01;

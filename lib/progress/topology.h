@@ -28,6 +28,7 @@ void topology_destroy(struct topology *topology);
 
 /* Accounts for another rank of the job. */
 void topology_add_rank(struct topology *topology, const struct footprint *other, bool is_earlier);
+unsigned topology_cpu_count(const struct topology *topology);
 bool topology_is_oversubscribed(const struct topology *topology);
 
 /* Higher is nearer; 0 for a device that is not near our cpus, or not known. */

@@ -24,7 +24,7 @@ enum {
 void waiting_init(struct waiting *waiting, struct context *context)
 {
     *waiting = (struct waiting){.context = context, .idleness.since = clock_now()};
-    sleepers_init(&waiting->sleepers);
+    sleepers_init(&waiting->sleepers, &context->host->sleeping_waiters);
 }
 
 void waiting_destroy(struct waiting *waiting)
@@ -32,32 +32,60 @@ void waiting_destroy(struct waiting *waiting)
     sleepers_destroy(&waiting->sleepers);
 }
 
-static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists, bool lingers)
+static inline bool pass_over(struct waiting *waiting, struct lane *lane, bool insists, bool lingers)
 {
-    struct context *context = waiting->context;
-    bool got_on = false;
-    for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step) {
-        struct lane *lane = &context->lanes[index];
-        if (insists)
-            lane_lock(lane);
-        else if (!lane_try_lock(lane))
-            continue;
-        if (unlikely(lane_is_armed(lane)) && atomic_load(&waiting->sleepers.count) == 0)
-            lane_disarm(lane);
-        if (lingers)
-            lane_allow_lingering(lane);
-        bool lane_got_on = pass_run(lane);
-        lane_unlock(lane);
-        if (lane_got_on)
-            sleepers_ring_those_with_conditions(&waiting->sleepers);
-        got_on |= lane_got_on;
-    }
+    if (insists)
+        lane_lock_politely(lane);
+    else if (!lane_try_lock(lane))
+        return false;
+    if (unlikely(lane_is_armed(lane)) && atomic_load(&waiting->sleepers.count) == 0)
+        lane_disarm(lane);
+    if (lingers)
+        lane_allow_lingering(lane);
+    bool got_on = pass_run(lane);
+    lane_unlock(lane);
+    if (got_on)
+        sleepers_ring(&waiting->sleepers, RING_FOR_CALLBACKS);
     return got_on;
 }
 
-bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists)
+__attribute__((noinline)) static bool pass_over_several(struct waiting *waiting,
+                                                        struct lane_set lanes, bool insists)
 {
-    return pass(waiting, lanes, insists, false);
+    struct context *context = waiting->context;
+    uint64_t chosen = lanes.prefers_own ? homes_choose(&waiting->homes, context) : UINT64_MAX;
+    bool got_on = false;
+    for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step)
+        if (chosen >> index & 1)
+            got_on |= pass_over(waiting, &context->lanes[index], insists, false);
+    if (lanes.prefers_own && !got_on)
+        homes_note_idle(&waiting->homes, context);
+    return got_on;
+}
+
+/* Unless it `insists`, it skips the lanes that other threads are using. */
+static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists, bool lingers)
+{
+    if (lanes.first + lanes.step < waiting->context->lane_count)
+        return pass_over_several(waiting, lanes, insists);
+    return pass_over(waiting, &waiting->context->lanes[lanes.first], insists, lingers);
+}
+
+bool waiting_pass(struct waiting *waiting, struct lane_set lanes)
+{
+    return pass(waiting, lanes, true, false);
+}
+
+void waiting_push(struct waiting *waiting)
+{
+    struct context *context = waiting->context;
+    uint64_t chosen = context->lane_count == 1 ? 1 : homes_choose(&waiting->homes, context);
+    for (unsigned index = 0; index < context->lane_count; index++)
+        if (chosen >> index & 1) {
+            lane_lock_politely(&context->lanes[index]);
+            pass_push(&context->lanes[index]);
+            lane_unlock(&context->lanes[index]);
+        }
 }
 
 uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes)
@@ -97,7 +125,7 @@ bool waiting_arm(struct waiting *waiting, struct lane_set lanes, uint64_t now, u
     return armed;
 }
 
-static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int bell,
+static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int bell, bool follows,
                      uint64_t duration)
 {
     struct pollfd watched[1 + TRANSPORT_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
@@ -107,7 +135,7 @@ static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int b
             watched[count++] = (struct pollfd){
                 lane_descriptor(&waiting->context->lanes[index], transport), POLLIN, 0};
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
-    ppoll(watched, count, &timeout, NULL);
+    ppoll(watched, follows ? 1 : count, &timeout, NULL);
 }
 
 /* Returns whether the condition came true instead. It is tested after the lanes are armed: a thread
@@ -116,14 +144,19 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
                               uint64_t deadline)
 {
     struct sleeper *sleeper = sleepers_take(&waiting->sleepers);
-    if (sleeper)
-        sleepers_enlist(&waiting->sleepers, sleeper, wait->has_condition);
-    else
-        deadline = min_u64(deadline, now + LONGEST_NAP);
-    bool armed = waiting_arm(waiting, wait->lanes, now, &deadline);
-    bool is_done = wait->until(wait->arg);
-    if (armed && !is_done)
-        sleep_on(waiting, wait->lanes, sleeper ? sleeper->bell : -1, time_until(deadline, now));
+    bool follows = sleeper && sleepers_enlist(&waiting->sleepers, sleeper, wait->interest,
+                                              wait->lanes.prefers_own);
+    bool is_done = false;
+    for (bool sleeps = true; sleeps; follows = false, now = clock_now()) {
+        uint64_t wake_at = sleeper ? deadline : min_u64(deadline, now + LONGEST_NAP);
+        bool armed = waiting_arm(waiting, wait->lanes, now, &wake_at);
+        is_done = wait->until(wait->arg);
+        if (!armed || is_done)
+            break;
+        sleep_on(waiting, wait->lanes, sleeper ? sleeper->bell : -1, follows,
+                 time_until(follows ? deadline : wake_at, now));
+        sleeps = follows && sleepers_take_promotion(&waiting->sleepers, sleeper);
+    }
     if (sleeper)
         sleepers_give(&waiting->sleepers, sleeper);
     return is_done;
@@ -145,13 +178,13 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
     uint64_t deadline = deadline_after(wait->timeout_ms);
     uint64_t pure_spin =
         waiting->is_oversubscribed ? 0 : min_u64(PURE_SPIN, waiting->context->options.spin);
-    bool has_one_lane = wait->lanes.first + wait->lanes.step >= waiting->context->lane_count;
+    struct lane_set lanes = wait->lanes;
     unsigned spins_left = 0;
     for (unsigned passes = 1;; passes++) {
         /* Insisting now and then keeps other threads from shutting a lane's progress out. */
-        bool got_on =
-            pass(waiting, wait->lanes, spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0,
-                 has_one_lane && spins_left > 0);
+        bool got_on = pass(waiting, lanes, spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0,
+                           spins_left > 0);
+        lanes = wait->lanes;
         if (wait->until(wait->arg))
             return true;
         if (got_on) {
@@ -168,19 +201,38 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
         uint64_t idle = idle_time(waiting, wait->lanes, now);
         if (now >= deadline)
             return false;
+        /* Once nobody gets anything done, no lane is worth leaving to its home. */
+        lanes.prefers_own &= idle < PURE_SPIN;
         if (idle < pure_spin)
             spins_left = IDLE_PASSES_PER_CLOCK_READING;
         else if (idle < spin_time(waiting, wait->lanes))
             sched_yield();
         else if (sleep_unless_done(waiting, wait, now, deadline))
             return true;
+        else
+            lanes.prefers_own = false;
     }
 }
 
 bool waiting_until(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms)
 {
-    return waiting_run(waiting,
-                       &(struct wait){waiting_all_lanes(waiting), until, arg, true, timeout_ms});
+    return waiting_run(
+        waiting,
+        &(struct wait){waiting_own_lanes(waiting), until, arg, {.in_callbacks = true}, timeout_ms});
+}
+
+static bool is_reached(void *arg)
+{
+    const struct interest *interest = arg;
+    return *interest->count >= interest->goal;
+}
+
+bool waiting_for_count(struct waiting *waiting, const _Atomic uint64_t *count, uint64_t goal,
+                       int timeout_ms)
+{
+    struct interest interest = {true, count, goal};
+    return waiting_run(waiting, &(struct wait){waiting_own_lanes(waiting), is_reached, &interest,
+                                               interest, timeout_ms});
 }
 
 void waiting_aside(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms)
@@ -189,7 +241,7 @@ void waiting_aside(struct waiting *waiting, bool (*until)(void *arg), void *arg,
     for (bool is_done = false; !is_done && clock_now() < deadline;) {
         struct sleeper *sleeper = sleepers_take(&waiting->sleepers);
         if (sleeper)
-            sleepers_enlist(&waiting->sleepers, sleeper, false);
+            sleepers_enlist(&waiting->sleepers, sleeper, (struct interest){0}, false);
         is_done = until(arg);
         if (!is_done)
             poll(&(struct pollfd){sleeper ? sleeper->bell : -1, POLLIN, 0}, 1,

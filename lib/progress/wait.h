@@ -2,32 +2,37 @@
 #pragma once
 
 #include "lane/lane.h"
+#include "progress/homes.h"
 #include "progress/sleepers.h"
 
 /* How long some lanes have had nothing to do. It outlasts a call, so that a loop of short waits
  * spins only once. */
 struct idleness {
-    _Atomic uint64_t mark, since;
+    _Alignas(CACHE_LINE) _Atomic uint64_t mark;
+    _Atomic uint64_t since;
 };
 
 /* The lanes `first`, `first + step`, ... of an engine. */
 struct lane_set {
     unsigned first, step;
     struct idleness *idleness;
+    bool prefers_own; /* of them, which homes.h chooses */
 };
 
 struct waiting {
     struct context *context;
     bool is_oversubscribed;
     struct sleepers sleepers;
-    _Alignas(CACHE_LINE) struct idleness idleness; /* of all the lanes */
+    struct idleness idleness; /* of all the lanes */
+    struct idleness lane_idleness[MAX_LANES];
+    struct homes homes;
 };
 
 struct wait {
     struct lane_set lanes;
     bool (*until)(void *arg); /* never called again once true */
     void *arg;
-    bool has_condition; /* callbacks on other threads can make it true; else a bell will ring */
+    struct interest interest;
     int timeout_ms;
 };
 
@@ -36,16 +41,31 @@ void waiting_destroy(struct waiting *waiting);
 
 static inline struct lane_set waiting_all_lanes(struct waiting *waiting)
 {
-    return (struct lane_set){0, 1, &waiting->idleness};
+    return (struct lane_set){0, 1, &waiting->idleness, false};
 }
 
-/* One pass over the lanes. Unless it `insists`, it skips those that other threads are using. */
-bool waiting_pass(struct waiting *waiting, struct lane_set lanes, bool insists);
+static inline struct lane_set waiting_own_lanes(struct waiting *waiting)
+{
+    return (struct lane_set){0, 1, &waiting->idleness, true};
+}
+
+static inline struct lane_set waiting_one_lane(struct waiting *waiting, unsigned lane)
+{
+    return (struct lane_set){lane, MAX_LANES, &waiting->lane_idleness[lane], false};
+}
+
+/* One pass over the lanes. */
+bool waiting_pass(struct waiting *waiting, struct lane_set lanes);
+/* Sends what has been batched on this thread's lanes. */
+void waiting_push(struct waiting *waiting);
 /* Returns false at the time-out. */
 bool waiting_run(struct waiting *waiting, const struct wait *wait);
 /* Waits on all the lanes. */
 bool waiting_until(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms);
 
+/* The same until callbacks have brought a count to `goal`. No other callback wakes the thread. */
+bool waiting_for_count(struct waiting *waiting, const _Atomic uint64_t *count, uint64_t goal,
+                       int timeout_ms);
 /* Sleeps, with no progress, until a condition holds that comes with the host's `wake`. */
 void waiting_aside(struct waiting *waiting, bool (*until)(void *arg), void *arg, int timeout_ms);
 

@@ -5,16 +5,15 @@
 #include "reliable/state.h"
 #include "reliable/stream.h"
 
-static enum reservation_kind terms_for(const struct stream *stream, enum account account,
-                                       size_t size, size_t most)
+static bool fits(const struct stream *stream, enum account account, size_t size, size_t most)
 {
-    return budget_check(&stream->lane->reliable->send_budgets[account],
-                        &state_of(stream)->backlog.quotas[account], size, most);
+    return budget_fits(&stream->lane->reliable->send_budgets[account],
+                       &state_of(stream)->backlog.quotas[account], size, most);
 }
 
 bool backlog_can_spare(const struct stream *stream, size_t size)
 {
-    return terms_for(stream, ACCOUNT_ORDINARY, size, SIZE_MAX) == RESERVATION_FITS;
+    return fits(stream, ACCOUNT_ORDINARY, size, SIZE_MAX);
 }
 
 static void await_room(struct stream *stream, size_t size)
@@ -24,6 +23,7 @@ static void await_room(struct stream *stream, size_t size)
         return;
     list_append(&stream->lane->reliable->want_room, &state_of(stream)->backlog.in_lane);
     stream_begin_work(stream);
+    stream_watch(stream); /* a lease may run out */
     lane_count(stream->lane, STALLS_BACKLOG, 1);
 }
 
@@ -38,22 +38,19 @@ void backlog_offer_mrs(struct stream *stream)
     state_of(stream)->backlog.lacks_mrs = false;
 }
 
-bool backlog_admit(struct stream *stream, size_t size, struct reservation *reservation)
+__attribute__((noinline)) static bool admit_slowly(struct stream *stream, size_t size,
+                                                   struct reservation *reservation)
 {
     struct lane *lane = stream->lane;
-    if (stream->kind == STREAM_REPLIES) {
+    enum account account = inside_callback ? ACCOUNT_OVERDRAFT : ACCOUNT_ORDINARY;
+    if (inside_callback && fits(stream, account, size, SIZE_MAX)) {
         *reservation =
-            backlog_extend(stream, &(struct reservation){.account = ACCOUNT_REPLIES}, size);
+            backlog_extend(stream, &(struct reservation){.account = ACCOUNT_OVERDRAFT}, size);
         return true;
     }
-    enum account account = ACCOUNT_ORDINARY;
-    enum reservation_kind terms = terms_for(stream, account, size, lane->context->options.backlog);
-    if (terms != RESERVATION_FITS && inside_callback) {
-        account = ACCOUNT_OVERDRAFT;
-        terms = terms_for(stream, account, size, SIZE_MAX);
-    }
-    if (!budget_reserve(&lane->reliable->send_budgets[account],
-                        &state_of(stream)->backlog.quotas[account], terms, size, reservation)) {
+    if (!budget_lease(&lane->reliable->send_budgets[account],
+                      &state_of(stream)->backlog.quotas[account], size, lane_now(lane),
+                      reservation)) {
         await_room(stream, size);
         return false;
     }
@@ -62,12 +59,24 @@ bool backlog_admit(struct stream *stream, size_t size, struct reservation *reser
     return true;
 }
 
+bool backlog_admit(struct stream *stream, size_t size, struct reservation *reservation)
+{
+    enum account account = stream->kind == STREAM_REPLIES ? ACCOUNT_REPLIES : ACCOUNT_ORDINARY;
+    if (account == ACCOUNT_ORDINARY &&
+        unlikely(!fits(stream, account, size, stream->lane->context->options.backlog)))
+        return admit_slowly(stream, size, reservation);
+    *reservation = backlog_extend(stream, &(struct reservation){.account = (uint8_t)account}, size);
+    return true;
+}
+
 struct reservation backlog_extend(struct stream *stream, const struct reservation *first,
                                   size_t size)
 {
     struct reservation reservation =
-        budget_overdraw(&stream->lane->reliable->send_budgets[first->account],
-                        &state_of(stream)->backlog.quotas[first->account], size);
+        first->account == ACCOUNT_REPLIES
+            ? (struct reservation){.size = size}
+            : budget_reserve(&stream->lane->reliable->send_budgets[first->account],
+                             &state_of(stream)->backlog.quotas[first->account], size);
     reservation.account = first->account;
     lane_count(stream->lane, BACKLOG_BYTES, size);
     return reservation;
@@ -78,6 +87,10 @@ void backlog_release(struct stream *stream, struct reservation *reservation)
     struct lane *lane = stream->lane;
     bool was_oversize = reservation->oversize;
     lane_discount(lane, BACKLOG_BYTES, reservation->size);
+    if (reservation->account == ACCOUNT_REPLIES) {
+        *reservation = (struct reservation){0};
+        return;
+    }
     budget_release(&lane->reliable->send_budgets[reservation->account],
                    &state_of(stream)->backlog.quotas[reservation->account], reservation);
     if (was_oversize)
@@ -94,15 +107,23 @@ static void stop_waiting(struct stream *stream)
 }
 
 /* Room is announced at half the limit, so that one event is good for many sends. */
+static bool has_room(const struct stream *stream)
+{
+    struct lane *lane = stream->lane;
+    const struct backlog *backlog = &state_of(stream)->backlog;
+    return !backlog->lacks_mrs &&
+           (fits(stream, ACCOUNT_ORDINARY, backlog->wanted, lane->context->options.backlog / 2) ||
+            budget_may_lease(&lane->reliable->send_budgets[ACCOUNT_ORDINARY],
+                             &backlog->quotas[ACCOUNT_ORDINARY], backlog->wanted, lane_now(lane)));
+}
+
 void backlog_offer_room(struct lane *lane)
 {
-    list_each (node, &lane->reliable->want_room) {
-        struct stream *stream = stream_at(node, backlog.in_lane);
-        if (!state_of(stream)->backlog.lacks_mrs &&
-            terms_for(stream, ACCOUNT_ORDINARY, state_of(stream)->backlog.wanted,
-                      lane->context->options.backlog / 2) != RESERVATION_REFUSED)
-            stop_waiting(stream);
-    }
+    list_each (node, &lane->reliable->want_room)
+        if (has_room(stream_at(node, backlog.in_lane)))
+            stop_waiting(stream_at(node, backlog.in_lane));
+        else
+            stream_watch(stream_at(node, backlog.in_lane));
 }
 
 /* The sender is told to try again, and then learns of the loss. */

@@ -4,7 +4,7 @@
  * A window limits two things. Its bytes bound the parcels that the receiver has not finished with,
  * kept ones included. Divided by the link's packet_cost, it bounds the packets not yet received,
  * and so what the provider buffers. Windows start small, and double with use while the budget
- * allows. */
+ * allows. When it does not, idle peers are asked to give theirs back. */
 #pragma once
 
 #include "reliable/types.h"
@@ -23,6 +23,9 @@ void credit_destroy(struct stream *stream);
 
 /* The window that the peer allows us. */
 void credit_set_window(struct stream *stream, unsigned window_log2);
+/* Asks the lane's idle peers for their credit; and takes a RECLAIM, or its answer. */
+void credit_reclaim(struct lane *lane);
+bool credit_take_control(struct stream *stream, const struct wire_control *control);
 /* Tells the peer, if enough has been received or freed since it was last told. */
 void credit_review(struct stream *stream);
 /* Memory for a waiting or kept parcel counts against its sender's window. */

@@ -30,6 +30,12 @@ static void announce(struct stream *stream)
         watchers_tell(watchers, &(parcel_event){PARCEL_EVENT_NO_ACTION, stream->peer->id,
                                                 stream->channel, &error});
     }
+    if (kinds & 1U << PARCEL_EVENT_FETCH_FAILED) {
+        parcel_error error;
+        peer_explain_status(stream->peer, &error);
+        watchers_tell(watchers, &(parcel_event){PARCEL_EVENT_FETCH_FAILED, stream->peer->id,
+                                                stream->channel, &error});
+    }
     if (kinds & 1U << PARCEL_EVENT_ROOM)
         watchers_tell(watchers,
                       &(parcel_event){PARCEL_EVENT_ROOM, stream->peer->id, stream->channel, NULL});

@@ -169,7 +169,9 @@ __attribute__((noinline)) static void route(struct lane *lane, struct link_packe
         return;
     }
     credit_learn(&state_of(stream)->credit, &parsed.header);
-    if (unlikely(UINT32_C(1) << parsed.header.window_log2 > state_of(stream)->credit.window))
+    /* A header that has been overtaken may be from before a RECLAIM. */
+    if (unlikely(UINT32_C(1) << parsed.header.window_log2 > state_of(stream)->credit.window) &&
+        (int16_t)(uint16_t)(parsed.header.sequence - state_of(stream)->credit.received) >= 0)
         credit_set_window(stream, parsed.header.window_log2);
     if (unlikely(state_of(stream)->outbox.lacks_credit))
         stream_schedule_transmit(stream);
@@ -317,7 +319,13 @@ void inbox_finish(struct stream *stream, struct link_packet *packet)
 {
     state_of(stream)->credit.consumed += packet->charge;
     credit_raise_limit(&state_of(stream)->credit);
-    discard(stream->lane, packet);
+    inbox_give_back(stream->lane, packet);
+}
+
+void inbox_give_back(struct lane *lane, struct link_packet *packet)
+{
+    if (--packet->borrowers == 0)
+        discard(lane, packet);
 }
 
 /* Goes from the back, where the newest and so the borrowed ones are. */

@@ -26,6 +26,8 @@ bool inbox_is_empty(const struct stream *stream);
 /* The next packet with parcels, of an inbox that is not empty. inbox_finish must follow. */
 struct link_packet *inbox_next(struct stream *stream);
 void inbox_finish(struct stream *stream, struct link_packet *packet);
+/* Its reader counts as one of a packet's `borrowers`, and may add others, who each call this. */
+void inbox_give_back(struct lane *lane, struct link_packet *packet);
 /* Copies the packets that are still waiting out of the link's buffers. */
 void inbox_return_buffers(struct stream *stream);
 void inbox_abandon(struct stream *stream);

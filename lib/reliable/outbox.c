@@ -2,6 +2,7 @@
 #include "reliable/outbox.h"
 
 #include "reliable/backlog.h"
+#include "reliable/controls.h"
 #include "reliable/credit.h"
 #include "reliable/state.h"
 #include "reliable/stream.h"
@@ -13,9 +14,6 @@ enum {
     HEADER_SIZE = sizeof(struct wire_header),
     CONTROL_SIZE = sizeof(struct wire_control),
     SMALLEST_BATCH = 512,
-    /* Far more than an honest peer can cause: each control message answers a send in its backlog.
-     */
-    MAX_WAITING_CONTROLS = 1 << 22,
 };
 
 struct wire_header outbox_greeting(const struct stream *stream)
@@ -136,7 +134,7 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
     bool is_numbered = record_count > 0 || control_count > 0;
     return (struct wire_header){
         .flags = (state_of(stream)->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
-        .window_log2 = credit->own_window_log2 & 31U,
+        .window_log2 = credit->told_window_log2 & 31U,
         .control_count = (uint8_t)control_count,
         .sequence = (uint16_t)credit->sent,
         .received = (uint16_t)credit->received,
@@ -182,43 +180,10 @@ static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t c
         lane_tell_idle_waiters(stream->lane);
         outbox->control_count -= controls;
         outbox->first_control = outbox->control_count > 0 ? outbox->first_control + controls : 0;
+        outbox->has_urgent_controls &= outbox->control_count > 0;
+        list_remove(&state_of(stream)->in_delayed);
     }
     stream_watch(stream);
-}
-
-bool outbox_reserve_control(struct stream *stream)
-{
-    struct outbox *outbox = &state_of(stream)->outbox;
-    size_t needed = outbox->control_count + outbox->controls_reserved + 1;
-    if (outbox->first_control + needed > outbox->control_capacity) {
-        if (needed > MAX_WAITING_CONTROLS)
-            return false;
-        size_t capacity = max_u64(2 * needed, outbox->control_capacity);
-        struct wire_control *controls = realloc(outbox->controls, capacity * sizeof *controls);
-        if (!controls)
-            return false;
-        memmove(controls, controls + outbox->first_control,
-                outbox->control_count * sizeof *controls);
-        outbox->controls = controls;
-        outbox->control_capacity = capacity;
-        outbox->first_control = 0;
-    }
-    outbox->controls_reserved++;
-    return true;
-}
-
-void outbox_release_control(struct stream *stream)
-{
-    state_of(stream)->outbox.controls_reserved--;
-}
-
-void outbox_send_control(struct stream *stream, struct wire_control control)
-{
-    struct outbox *outbox = &state_of(stream)->outbox;
-    assert(outbox->controls_reserved > 0);
-    outbox->controls_reserved--;
-    outbox->controls[outbox->first_control + outbox->control_count++] = control;
-    stream_schedule_transmit(stream);
 }
 
 /* ---- Posting ---- */
@@ -282,13 +247,10 @@ static int send_packet(struct packet *packet, size_t controls_size)
     return status;
 }
 
-/* Control messages behind a gathered piece would delay it. */
 static size_t end_of_controls(const struct packet *packet)
 {
-    const struct stream *stream = packet->stream;
-    if (packet->tail_owner && stream->link->traits.has_cheap_packets)
-        return packet->size;
-    return min_u64(packet->capacity, state_of(stream)->outbox.packet_limit - packet->tail.size);
+    return min_u64(packet->capacity,
+                   state_of(packet->stream)->outbox.packet_limit - packet->tail.size);
 }
 
 /* Returns false if the link put it off. */
@@ -360,6 +322,7 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
         if (!post(packet))
             return false;
         outbox->busy_pass = lane_pass(stream->lane);
+        outbox->delays_acks |= outbox->busy_pass - outbox->lone_ack_pass <= 1;
         outbox->lacks_credit = false;
         if (was_open)
             close_packet(outbox);
@@ -400,6 +363,8 @@ static bool send_controls(struct stream *stream, size_t controls)
 static void post_control(struct stream *stream)
 {
     struct outbox *outbox = &state_of(stream)->outbox;
+    if (outbox->control_count > 0 && controls_delay(stream))
+        return;
     while ((outbox->control_count > 0 && has_credit_for(stream, 0)) || outbox->header_due) {
         size_t controls = controls_that_fit(stream, HEADER_SIZE, outbox->packet_limit);
         bool is_small = HEADER_SIZE + controls * CONTROL_SIZE <= outbox->inject_limit;
@@ -430,12 +395,6 @@ bool outbox_is_held_up(const struct stream *stream)
 uint64_t outbox_parcels(const struct stream *stream)
 {
     return state_of(stream)->outbox.parcels;
-}
-
-bool outbox_has_controls_to_send(const struct stream *stream)
-{
-    return state_of(stream)->outbox.control_count > 0 ||
-           state_of(stream)->outbox.sending_controls > 0;
 }
 
 bool outbox_is_acknowledged(const struct stream *stream)
@@ -506,6 +465,33 @@ bool outbox_commit_inject(struct stream *stream, unsigned char *record, size_t r
     if (commit_to_link(stream, size + controls * CONTROL_SIZE) < 0)
         return false;
     take_as_sent(stream, wire_charge((uint32_t)record_size, 1), controls);
+    outbox->busy_pass = lane_pass(stream->lane);
+    outbox->parcels++;
+    return true;
+}
+
+bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t written,
+                         struct link_piece tail)
+{
+    struct outbox *outbox = &state_of(stream)->outbox;
+    size_t size = HEADER_SIZE + written + tail.size;
+    uint32_t charge = wire_charge((uint32_t)(written + tail.size), 1);
+    if (!stream->link->traits.has_cheap_packets || !list_empty(&outbox->queue) ||
+        !credit_allows(&state_of(stream)->credit, charge))
+        return false;
+    size_t controls = controls_that_fit(stream, size, outbox->packet_limit);
+    struct link_piece pieces[] = {{record - HEADER_SIZE, HEADER_SIZE + written, NULL},
+                                  tail,
+                                  {NULL, controls * CONTROL_SIZE, NULL}};
+    if (controls > 0)
+        pieces[2].data = outbox->controls + outbox->first_control;
+    wire_write_header(record - HEADER_SIZE, &outbox->fixed_header, header_for(stream, 1, controls));
+    if (stream->link->methods->send(stream->link, stream->address, pieces, controls > 0 ? 3 : 2,
+                                    NULL) < 0)
+        return false;
+    lane_count(stream->lane, PACKETS_GATHERED, 1);
+    lane_count(stream->lane, BYTES_GATHERED, size + pieces[2].size);
+    take_as_sent(stream, charge, controls);
     outbox->busy_pass = lane_pass(stream->lane);
     outbox->parcels++;
     return true;
@@ -587,6 +573,11 @@ void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *ta
     if (list_linked(&state_of(stream)->in_retry) && urgency != OUTBOX_NOW)
         return; /* the link is busy, and the next pass will come back to it */
     post_queue(stream, leaves_at_once(stream, urgency) ? NULL : outbox->open);
+    /* A connection that is being made, or a full window, must not hold it until the next pass. */
+    if (!list_empty(&outbox->queue) &&
+        (urgency == OUTBOX_NOW || state_of(stream)->credit.sent == 0) &&
+        lane_ask_for_pusher(stream->lane))
+        list_append_once(lane_queue(stream->lane, QUEUE_PUSHED), &state_of(stream)->in_pushed);
     if (outbox->open && !outbox->lacks_credit)
         stream_schedule_transmit(stream);
 }

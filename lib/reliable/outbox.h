@@ -25,7 +25,8 @@ struct wire_header outbox_greeting(const struct stream *stream);
 void outbox_init(struct stream *stream);
 void outbox_abandon(struct stream *stream);
 
-/* The largest record that the link, the peer and the window allow. It never shrinks. */
+/* The largest record that the link, the peer and the window allow. It shrinks only while the
+ * stream has no work. */
 size_t outbox_record_limit(const struct stream *stream);
 /* Whether a record sent now would be in a batch, with room for another like it. */
 bool outbox_would_batch(const struct stream *stream, size_t record_size,
@@ -41,6 +42,10 @@ unsigned char *outbox_append(struct stream *stream, size_t record_size);
 unsigned char *outbox_reserve_inject(struct stream *stream, size_t record_size,
                                      enum outbox_urgency urgency);
 bool outbox_commit_inject(struct stream *stream, unsigned char *record, size_t record_size);
+/* Or, where the link sends by a copy, from `record` and then `tail`. There must be room for a
+ * header before the record. False if it has to be queued after all. */
+bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t written,
+                         struct link_piece tail);
 /* 3. In the open packet or a new one. `written` leaves out the tail, which may be NULL. A parcel
  * with an `admitted` reservation is not refused. Fails with EAGAIN or ENOMEM. Otherwise
  * outbox_commit must follow, under the same lock. */
@@ -48,12 +53,6 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
                    const struct reservation *admitted, unsigned char **record);
 void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *tail,
                    enum outbox_urgency urgency);
-
-/* A control message cannot be allowed to fail, so room for it is reserved beforehand. The room is
- * then used by outbox_send_control, or released. */
-bool outbox_reserve_control(struct stream *stream);
-void outbox_send_control(struct stream *stream, struct wire_control control);
-void outbox_release_control(struct stream *stream);
 
 /* Posts all that can go now. */
 void outbox_pump(struct stream *stream);
@@ -64,7 +63,7 @@ void outbox_pump_full_packets(struct stream *stream);
 bool outbox_is_held_up(const struct stream *stream);
 /* How many parcels it has accepted. */
 uint64_t outbox_parcels(const struct stream *stream);
-bool outbox_has_controls_to_send(const struct stream *stream);
+
 /* Whether the peer has all that was posted. If not, it can be asked, once, to say so soon. */
 bool outbox_is_acknowledged(const struct stream *stream);
 void outbox_ask_for_ack(struct stream *stream);

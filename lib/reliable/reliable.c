@@ -11,10 +11,20 @@
 
 bool reliable_open(struct context *context, const struct stream_callbacks *callbacks)
 {
-    context->reliable = calloc(1, sizeof *context->reliable);
+    context->reliable = lane_allocate_part(sizeof *context->reliable);
     if (context->reliable)
-        context->reliable->callbacks = callbacks;
+        *context->reliable = (struct reliable_context){.callbacks = callbacks};
     return context->reliable != NULL;
+}
+
+void reliable_set_budgets(struct context *context)
+{
+    const struct options *options = &context->options;
+    struct reliable_context *mine = context->reliable;
+    for (int account = 0; account < ACCOUNTS; account++)
+        budget_pool_init(&mine->send_budgets[account], options->send_budget / ACCOUNTS,
+                         options->lanes, &mine->lease_end);
+    mine->window_growth = options->receive_budget / 4;
 }
 
 void reliable_close(struct context *context)
@@ -24,14 +34,12 @@ void reliable_close(struct context *context)
 
 bool reliable_open_lane(struct lane *lane)
 {
-    const struct options *options = &lane->context->options;
-    struct budget half = {options->send_budget / 2 / options->lanes, 0,
-                          &lane->context->reliable->oversize_taken};
+    struct budget_pool *pools = lane->context->reliable->send_budgets;
     struct reliable_lane *mine = lane->reliable = lane_allocate_part(sizeof *mine);
     if (!mine)
         return false;
-    *mine = (struct reliable_lane){.send_budgets = {half, half},
-                                   .window_growth = options->receive_budget / 4 / options->lanes};
+    *mine = (struct reliable_lane){.send_budgets = {{.pool = &pools[0]}, {.pool = &pools[1]}}};
+    list_init(&mine->grown);
     list_init(&mine->streams);
     list_init(&mine->want_room);
     return true;

@@ -8,6 +8,8 @@ bool reliable_open(struct context *context, const struct stream_callbacks *callb
 void reliable_close(struct context *context);
 bool reliable_open_lane(struct lane *lane);
 void reliable_close_lane(struct lane *lane);
+/* Once the options are final, and before any lane opens. */
+void reliable_set_budgets(struct context *context);
 
 /* Fails all that waits in a stream whose peer has ended. */
 void reliable_abandon(struct stream *stream);

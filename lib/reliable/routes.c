@@ -51,7 +51,8 @@ static void init(struct stream *stream)
 {
     struct reliable_stream *state = state_of(stream);
     struct list *lists[] = {&state->in_receive,       &state->in_transmit,
-                            &state->in_retry,         &state->events.in_lane,
+                            &state->in_retry,         &state->in_delayed,
+                            &state->in_pushed,        &state->events.in_lane,
                             &state->watchdog.in_lane, &state->backlog.in_lane,
                             &state->inbox.early,      &state->inbox.ready};
     for (size_t i = 0; i < count_of(lists); i++)
@@ -154,6 +155,8 @@ void stream_destroy(struct stream *stream)
     list_remove(&state->in_receive);
     list_remove(&state->in_transmit);
     list_remove(&state->in_retry);
+    list_remove(&state->in_delayed);
+    list_remove(&state->in_pushed);
     list_remove(&state->watchdog.in_lane);
     credit_destroy(stream);
     free(state->outbox.controls);

@@ -15,7 +15,10 @@ struct credit {
     uint32_t received, received_told, packets_per_ack;
     uint32_t arrived, consumed, limit_due, limit_told;
     uint32_t received_at_growth, consumed_at_growth;
+    uint32_t consumed_at_reclaim;
     uint8_t own_window_log2;
+    uint8_t told_window_log2; /* less than that while the peer is being asked for credit back */
+    struct list in_grown;
     size_t held; /* by parcels that are waiting or kept */
 };
 
@@ -55,9 +58,12 @@ struct outbox {
     struct wire_control *controls;
     size_t first_control, control_count, controls_reserved, control_capacity;
     size_t sending_controls; /* packets with control messages that the link has not finished with */
-    bool header_due;         /* a packet must go, even with nothing but a header */
-    uint8_t header_flags;    /* for the next one */
-    uint32_t probed;         /* the packets sent when outbox_is_acknowledged last asked */
+    bool has_urgent_controls; /* any but acks */
+    bool delays_acks;         /* since a parcel has been following them closely */
+    uint64_t lone_ack_pass;   /* the pass in which acks last left with no parcel */
+    bool header_due;          /* a packet must go, even with nothing but a header */
+    uint8_t header_flags;     /* for the next one */
+    uint32_t probed;          /* the packets sent when outbox_is_acknowledged last asked */
     bool lacks_credit;
     unsigned refusals; /* posts in a row that ended in an error */
 };
@@ -70,7 +76,7 @@ struct inbox {
 
 /* The send budget's halves. A callback cannot wait for room, so it alone may use the second.
  * Replies are never refused, and count against neither. */
-enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNT_REPLIES, ACCOUNTS };
+enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNTS, ACCOUNT_REPLIES = ACCOUNTS };
 
 struct backlog {
     struct quota quotas[ACCOUNTS];
@@ -108,7 +114,7 @@ struct reliable_stream {
     struct watchdog watchdog;
     struct events events;
     struct stream_work work;
-    struct list in_lane, in_receive, in_transmit, in_retry;
+    struct list in_lane, in_receive, in_transmit, in_retry, in_delayed, in_pushed;
 };
 
 /* A lane's streams with one peer. */
@@ -125,12 +131,15 @@ struct reliable_lane {
     struct list streams;
     struct list want_room;
     struct budget send_budgets[ACCOUNTS];
-    size_t window_growth; /* receive budget left for widening windows */
+    struct list grown; /* streams whose windows are above their first */
+    uint64_t asked_for_credit_at, reclaimed_at;
 };
 
 struct reliable_context {
     const struct stream_callbacks *callbacks;
-    atomic_bool oversize_taken;
+    struct budget_pool send_budgets[ACCOUNTS];
+    _Atomic uint64_t lease_end;
+    atomic_size_t window_growth; /* receive budget left for widening windows */
 };
 
 static inline struct reliable_stream *state_of(const struct stream *stream)

@@ -99,6 +99,14 @@ void streams_retry_transmits(struct lane *lane)
         stream_schedule_transmit(stream_at(node, in_retry));
 }
 
+bool streams_still_need_pushing(struct lane *lane)
+{
+    list_each (node, lane_queue(lane, QUEUE_PUSHED))
+        if (list_empty(&state_of(stream_at(node, in_pushed))->outbox.queue))
+            list_remove(node);
+    return lane_has(lane, QUEUE_PUSHED);
+}
+
 struct stream *streams_after(struct lane *lane, struct stream *stream)
 {
     struct list *all = &lane->reliable->streams;

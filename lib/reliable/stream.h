@@ -26,6 +26,8 @@ void streams_transmit(struct lane *lane, void (*pump)(struct stream *stream));
 /* Schedules those that were put off: wholly, or only to transmit. */
 void streams_retry(struct lane *lane);
 void streams_retry_transmits(struct lane *lane);
+/* Forgets those of QUEUE_PUSHED whose parcels have left. */
+bool streams_still_need_pushing(struct lane *lane);
 /* All of a lane's streams in turn. It starts from NULL, and ends with NULL. */
 struct stream *streams_after(struct lane *lane, struct stream *stream);
 

@@ -62,8 +62,11 @@ static void check_quiet_stream(struct stream *stream)
                   stream->channel, text_of_duration(context->options.stall_timeout).text);
     /* Probes use no credit, so those to a peer that is not polling get ever rarer. */
     dog->silent_ticks++;
-    if ((dog->silent_ticks & (dog->silent_ticks - 1)) == 0)
+    if ((dog->silent_ticks & (dog->silent_ticks - 1)) == 0) {
         stream_signal(stream, WIRE_PROBE);
+        if (dog->silent_ticks >= SECOND / LANE_TICK)
+            peer_doubt(stream->peer);
+    }
 }
 
 static void tick(struct stream *stream)

@@ -3,6 +3,7 @@
 
 #include "am/am.h"
 #include "base/error.h"
+#include "reliable/controls.h"
 #include "reliable/outbox.h"
 #include "reliable/routes.h"
 #include "reliable/stream.h"
@@ -127,12 +128,12 @@ static bool tell(struct context *context, parcel_peer rank, struct wire_control 
 {
     struct stream *stream = NULL;
     int status = stream_open(context->lanes, rank, 0, STREAM_PARCELS, &stream, NULL);
-    if (status == PARCEL_ENOMEM || (status == 0 && !outbox_reserve_control(stream))) {
+    if (status == PARCEL_ENOMEM || (status == 0 && !controls_reserve(stream))) {
         lane_defer(context->lanes, DEFERRED_LOOK_AGAIN);
         return false;
     }
     if (status == 0) {
-        outbox_send_control(stream, control);
+        controls_send(stream, control);
         outbox_pump(stream);
     }
     return true;
@@ -149,7 +150,7 @@ static struct wire_control control_of(enum wire_control_kind what, enum collecti
 static bool is_telling(struct context *context, parcel_peer rank)
 {
     const struct stream *stream = stream_find(context->lanes, rank, 0, STREAM_PARCELS);
-    return stream && peer_lives(stream->peer) && outbox_has_controls_to_send(stream);
+    return stream && peer_lives(stream->peer) && controls_are_unsent(stream);
 }
 
 static parcel_peer first_being_told(struct context *context)
@@ -232,12 +233,6 @@ int collective_begin(struct context *context, enum collective_kind kind, parcel_
         return fail(error, PARCEL_ESTATE, "another thread is already in this port's %s",
                     kind == COLLECTIVE_BARRIER ? "barrier" : "drain");
     context->idle_waiters++;
-    /* A child that is waited for must be watched, even if it has never sent anything. */
-    for (unsigned index = 0; index < child_count(context); index++) {
-        struct peer *child = peers_hold_slot(context->peers, (uint32_t)child_of(context, index));
-        peer_contact(child);
-        peer_drop(child);
-    }
     lane_lock(context->lanes);
     if (collective->phase == COLLECTIVE_IDLE)
         collective->phase = COLLECTIVE_GATHERING;

@@ -3,9 +3,11 @@
 
 #include "am/am.h"
 #include "base/error.h"
+#include "reliable/controls.h"
 #include "reliable/outbox.h"
 #include "reliable/routes.h"
 #include "reliable/stream.h"
+#include "transfer/sender.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -68,13 +70,13 @@ void flush_report(struct stream *stream)
     struct sync_stream *state = stream->sync;
     if (likely(state->reported >= state->wanted) || state->reported == am_totals_of(stream).handled)
         return;
-    if (!outbox_reserve_control(stream)) {
+    if (!controls_reserve(stream)) {
         stream_lacks(stream, SHORT_OF_MEMORY);
         return;
     }
     state->reported = am_totals_of(stream).handled;
-    outbox_send_control(stream,
-                        (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = state->reported});
+    controls_send(stream,
+                  (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = state->reported});
 }
 
 static bool is_flushed(const struct stream *stream)
@@ -94,11 +96,19 @@ static parcel_error *first_failure(struct flush *flush)
     return flush->failure.code == 0 ? &flush->failure : NULL;
 }
 
+/* The sends of a lost peer end too, and that must not pass for their having been fetched. */
+static bool is_being_fetched(const struct flush *flush, const struct stream *stream,
+                             uint64_t parcels)
+{
+    return flush->awaits_fetches &&
+           (sender_awaits_any_of_first(stream, parcels) || stream_is_torn_down(stream));
+}
+
 static bool add_goal(struct flush *flush, struct stream *stream)
 {
     struct sync_stream *state = stream->sync;
     uint64_t parcels = outbox_parcels(stream);
-    if (is_flushed(stream))
+    if (is_flushed(stream) && !is_being_fetched(flush, stream, parcels))
         return true;
     if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
         struct flush_goal *goals =
@@ -108,10 +118,9 @@ static bool add_goal(struct flush *flush, struct stream *stream)
         flush->goals = goals;
     }
     if (state->asked < parcels) {
-        if (!outbox_reserve_control(stream))
+        if (!controls_reserve(stream))
             return false;
-        outbox_send_control(stream,
-                            (struct wire_control){.kind = WIRE_CONTROL_FLUSH, .a = parcels});
+        controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_FLUSH, .a = parcels});
         state->asked = parcels;
     }
     stream_hold(stream);
@@ -149,9 +158,10 @@ static void add_lane(struct flush *flush, struct lane *lane)
     }
 }
 
-void flush_begin(struct flush *flush, struct context *context, parcel_peer peer)
+void flush_begin(struct flush *flush, struct context *context, parcel_peer peer,
+                 bool awaits_fetches)
 {
-    *flush = (struct flush){.peer = peer};
+    *flush = (struct flush){.peer = peer, .awaits_fetches = awaits_fetches};
     if (peer < FLUSH_ALL_RANKS && peers_check(context->peers, peer, &flush->failure) < 0)
         return;
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
@@ -167,7 +177,8 @@ void flush_begin(struct flush *flush, struct context *context, parcel_peer peer)
 static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
 {
     struct stream *stream = goal->stream;
-    bool is_reached = stream->sync->confirmed >= goal->parcels;
+    bool is_reached =
+        stream->sync->confirmed >= goal->parcels && !is_being_fetched(flush, stream, goal->parcels);
     if (!is_reached && !stream_is_torn_down(stream))
         return false;
     if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
@@ -201,7 +212,7 @@ static bool is_quiet(struct stream *stream)
     /* Unasked, so that the peer's next flush does not take what we handled for lost. */
     stream->sync->wanted = max_u64(stream->sync->wanted, am_totals_of(stream).handled);
     flush_report(stream);
-    if (work.begun != work.ended || outbox_has_controls_to_send(stream))
+    if (work.begun != work.ended || controls_are_unsent(stream))
         return false;
     /* The goodbye goes another way, and must not overtake our last control messages. */
     outbox_ask_for_ack(stream);
@@ -229,10 +240,17 @@ int flush_end(struct flush *flush, parcel_error *error)
         struct lane *lane = stream->lane;
         lane_lock(lane);
         if (!settle_goal(flush, goal)) {
-            fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
-                      "timed out waiting for peer %" PRIu64 " to handle %" PRIu64
-                      " parcels on channel %" PRIu32,
-                      stream->peer->id, goal->parcels - stream->sync->confirmed, stream->channel);
+            if (stream->sync->confirmed >= goal->parcels)
+                fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
+                          "timed out waiting for peer %" PRIu64
+                          " to fetch or decline chunks on channel %" PRIu32,
+                          stream->peer->id, stream->channel);
+            else
+                fail_peer(first_failure(flush), PARCEL_ETIMEDOUT, stream->peer->id,
+                          "timed out waiting for peer %" PRIu64 " to handle %" PRIu64
+                          " parcels on channel %" PRIu32,
+                          stream->peer->id, goal->parcels - stream->sync->confirmed,
+                          stream->channel);
             stream_drop(stream);
         }
         lane_unlock(lane);

@@ -14,6 +14,7 @@ struct flush_goal {
 /* One caller's flush. */
 struct flush {
     parcel_peer peer;
+    bool awaits_fetches; /* as well as handlers */
     struct flush_goal *goals;
     size_t goal_count;
     parcel_error failure; /* the first; its code is 0 while there is none */
@@ -26,7 +27,8 @@ bool flush_open_stream(struct stream *stream);
 void flush_close_stream(struct stream *stream);
 
 /* These three take the lanes' locks themselves. flush_end must follow flush_begin. */
-void flush_begin(struct flush *flush, struct context *context, parcel_peer peer);
+void flush_begin(struct flush *flush, struct context *context, parcel_peer peer,
+                 bool awaits_fetches);
 bool flush_is_over(struct flush *flush);
 /* Returns the result; if it is not over, a time-out that says what was missing. */
 int flush_end(struct flush *flush, parcel_error *error);

@@ -2,6 +2,7 @@
 #include "transfer/completion.h"
 
 #include "base/error.h"
+#include "reliable/events.h"
 #include "reliable/stream.h"
 #include "transfer/state.h"
 
@@ -51,13 +52,18 @@ void completion_settle(struct completion *completion, int status)
         return;
     completion->settled = true;
     completion->status = status;
+    if (unlikely(status < 0) && completion->kind == OPERATION_FETCH && !completion->callbacks.done)
+        events_raise(completion->stream, PARCEL_EVENT_FETCH_FAILED, 0);
     queue_if_due(completion);
 }
 
-void completion_let_go(struct completion *completion)
+void completion_end(struct completion *completion, int status)
 {
     completion->buffers_free = true;
-    queue_if_due(completion);
+    if (completion->settled)
+        queue_if_due(completion);
+    else
+        completion_settle(completion, status);
 }
 
 __attribute__((noinline)) static void report_failure(const struct completion *completion)
@@ -67,6 +73,10 @@ __attribute__((noinline)) static void report_failure(const struct completion *co
     int status = completion->status;
     if (status == PARCEL_ENOACTION)
         peer_explain_no_action(peer, completion->action, &error);
+    else if (status == PARCEL_ECANCELED && completion->kind == OPERATION_SEND)
+        fail_peer(&error, status, peer,
+                  "the parcel for action %" PRIu32 " of peer %" PRIu64 " was withdrawn",
+                  completion->action, peer);
     else if (status == PARCEL_ETIMEDOUT || status == PARCEL_ECANCELED || status == PARCEL_ENOREPLY)
         fail_peer(&error, status, peer, "the call to action %" PRIu32 " of peer %" PRIu64 " %s",
                   completion->action, peer,
@@ -105,8 +115,10 @@ void completions_run(struct lane *lane)
         completion_at(node)->last_run = completion_at(node)->buffers_free;
 
     lane_leave_for_callback(lane);
-    list_each (node, &due)
+    list_each (node, &due) {
         call_back(completion_at(node));
+        lane_tell_waiters(lane);
+    }
     lane_return_from_callback(lane);
 
     while (!list_empty(&due)) {

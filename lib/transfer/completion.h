@@ -33,8 +33,8 @@ void completion_begin(struct completion *completion, struct stream *stream, enum
                       parcel_action action);
 /* Only the first outcome counts. The status is 0, ENOACTION, a call's, or the peer's. */
 void completion_settle(struct completion *completion, int status);
-/* Nothing will touch the buffers again. */
-void completion_let_go(struct completion *completion);
+/* The same, and nothing will touch the buffers again. */
+void completion_end(struct completion *completion, int status);
 
 /* Runs the callbacks that are due. It leaves the lane's lock meanwhile. */
 void completions_run(struct lane *lane);

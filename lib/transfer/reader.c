@@ -5,20 +5,19 @@
 #include "reliable/watchdog.h"
 #include "transfer/state.h"
 
-enum { MAX_READS = 32, SMALLEST_PIECE = 4096 };
-/* Enough to keep a link busy, and little enough that one stream does not delay the others long. */
-#define MAX_BYTES (4 * MIB)
+/* 64 reads of one page each keep 400 Gbit/s busy across a round trip of 5 microseconds. */
+enum { MAX_READS = 64, SMALLEST_PIECE = 4096 };
 
 struct read {
     struct posted posted;
     struct list in_reader;
     struct stream *stream;
     struct fetch *fetch; /* NULL when it reads the validity word */
-    struct range range;
     struct mr *mr;
-    struct link_rma rma;
     unsigned attempts;
     uint64_t validity_value;
+    size_t size, segment_count;
+    struct link_rma segments[];
 };
 
 static struct fetch *fetch_at(struct list *node)
@@ -65,16 +64,27 @@ static void require_check(struct reader *reader, struct fetch *fetch)
         reader->checks_wanted = fetch->check_needed;
 }
 
-/* A fetch that has needed a validity read waits for it, or that read could outlast the peer's
- * close. */
-static bool is_found_valid(const struct stream *stream, const struct fetch *fetch)
+static bool is_found_valid(const struct stream *stream)
 {
     struct link *link = stream->link;
     const struct wire_validity *validity = &stream->transfer->reader.validity;
     uint64_t value = 0;
-    return link->methods->peek && fetch->check_needed == 0 &&
+    return link->methods->peek &&
            link->methods->peek(link, stream->address, validity->address, validity->key, &value) &&
            value == validity->value;
+}
+
+bool reader_read_now(struct stream *stream, const struct range *range)
+{
+    struct link *link = stream->link;
+    struct link_rma rma = {
+        {range->into, range->from.size, NULL}, range->from.address, range->from.key};
+    if (!link->methods->read_now || !link->methods->read_now(link, stream->address, &rma) ||
+        !is_found_valid(stream))
+        return false;
+    lane_count(stream->lane, READS, 1);
+    lane_count(stream->lane, BYTES_READ, range->from.size);
+    return true;
 }
 
 static void read_destroy(struct read *read)
@@ -89,12 +99,14 @@ static void read_retire(struct read *read)
     struct reader *reader = &read->stream->transfer->reader;
     lane_count_transfer(read->stream->lane, false);
     watchdog_expect_reads(read->stream, --reader->reads);
-    reader->bytes -= read->range.from.size;
+    reader->bytes -= read->size;
     if (read->fetch)
         read->fetch->reads--;
     read_destroy(read);
 }
 
+/* A fetch that has needed a validity read waits for it, or that read could outlast the peer's
+ * close. */
 static void read_succeeded(struct read *read)
 {
     struct stream *stream = read->stream;
@@ -104,7 +116,8 @@ static void read_succeeded(struct read *read)
         reader->checks_passed++;
     else if (!read->fetch)
         peer_fail(stream->peer, "it took its buffers back while they were being read");
-    else if (!stream->link->traits.reads_in_order && !is_found_valid(stream, read->fetch))
+    else if (!stream->link->traits.reads_in_order &&
+             (read->fetch->check_needed > 0 || !is_found_valid(stream)))
         require_check(reader, read->fetch);
 }
 
@@ -142,12 +155,9 @@ static void read_ended(struct posted *posted, int status)
 static int post(struct read *read)
 {
     struct stream *stream = read->stream;
-    const struct range *range = &read->range;
-    struct link_rma rma = read->rma = (struct link_rma){
-        mr_piece(read->mr, range->into, range->from.size), range->from.address, range->from.key};
     int status = stream_has_link_room(stream)
-                     ? stream->link->methods->read(stream->link, stream->address, &read->rma, 1,
-                                                   &read->posted.op)
+                     ? stream->link->methods->read(stream->link, stream->address, read->segments,
+                                                   read->segment_count, &read->posted.op)
                      : PARCEL_EAGAIN;
     if (!stream_link_accepted(stream, status, &stream->transfer->reader.refusals))
         return status;
@@ -158,23 +168,24 @@ static int post(struct read *read)
     lane_count_progress(stream->lane);
     if (read->fetch) {
         lane_count(stream->lane, READS, 1);
-        lane_count(stream->lane, BYTES_READ, rma.local.size);
+        lane_count(stream->lane, BYTES_READ, read->size);
     }
     return status;
 }
 
-static void use_up_range(struct stream *stream, struct fetch *fetch, size_t size)
+static void use_up_ranges(struct stream *stream, const struct read *read)
 {
     struct reader *reader = &stream->transfer->reader;
-    struct range *range = fetch->ranges;
+    struct fetch *fetch = read->fetch;
+    size_t last_size = read->segments[read->segment_count - 1].local.size;
+    struct range *last = &fetch->ranges[read->segment_count - 1];
+    last->into += last_size;
+    last->from.address += last_size;
+    last->from.size -= last_size;
+    size_t finished = read->segment_count - (last->from.size > 0);
+    fetch->ranges += finished;
+    fetch->range_count -= finished;
     fetch->reads++;
-    range->into += size;
-    range->from.address += size;
-    range->from.size -= size;
-    if (range->from.size == 0) {
-        fetch->ranges++;
-        fetch->range_count--;
-    }
     if (fetch->range_count == 0) {
         list_remove(&fetch->in_reader);
         list_append(&reader->posted, &fetch->in_reader);
@@ -183,44 +194,74 @@ static void use_up_range(struct stream *stream, struct fetch *fetch, size_t size
         require_check(reader, fetch);
 }
 
-/* With a NULL fetch, it reads the validity word. Returns false if the read was put off. */
-static bool start_read(struct stream *stream, struct fetch *fetch, struct range range)
+/* As much of the fetch as one read can take; or with a NULL fetch, the validity word. */
+static struct read *read_create(struct stream *stream, struct fetch *fetch)
 {
-    struct reader *reader = &stream->transfer->reader;
-    struct read *read = stream_take_memory(stream, sizeof *read);
-    if (!read) {
-        stream_lacks(stream, SHORT_OF_MEMORY);
-        return false;
-    }
+    const struct reader *reader = &stream->transfer->reader;
+    size_t most =
+        fetch ? min_u64(fetch->range_count, max_u64(stream->link->traits.read_segments, 1)) : 1;
+    struct read *read = stream_take_memory(stream, sizeof *read + most * sizeof *read->segments);
+    if (!read)
+        return NULL;
+    const struct range word = {
+        (void *)&read->validity_value,
+        {sizeof read->validity_value, reader->validity.address, reader->validity.key}};
     read->posted.ended = read_ended;
     read->stream = stream;
     read->fetch = fetch;
-    read->range = fetch ? range : (struct range){(void *)&read->validity_value, range.from};
     read->attempts = 0;
-    int status = endpoint_register_local(stream->endpoint, read->range.into, range.from.size,
-                                         LINK_TARGET, &read->mr);
+    read->size = read->segment_count = 0;
+    for (const struct range *range = fetch ? fetch->ranges : &word;
+         read->segment_count < most && read->size < reader->piece_size; range++) {
+        size_t size = min_u64(range->from.size, reader->piece_size - read->size);
+        read->segments[read->segment_count++] =
+            (struct link_rma){{range->into, size, NULL}, range->from.address, range->from.key};
+        read->size += size;
+    }
+    return read;
+}
+
+/* Returns its size, or 0 if it was put off. A link that needs registrations takes one segment. */
+static size_t start_read(struct stream *stream, struct fetch *fetch)
+{
+    struct reader *reader = &stream->transfer->reader;
+    struct read *read = read_create(stream, fetch);
+    if (!read) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return 0;
+    }
+    size_t size = read->size;
+    struct link_piece *into = &read->segments->local;
+    int status =
+        endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr);
     if (status < 0) {
         /* A low limit on locked memory may still allow smaller pieces. */
         if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
             reader->piece_size /= 2;
         stream_lacks(stream, SHORT_IN_LINK);
+    } else {
+        *into = mr_piece(read->mr, into->data, into->size);
+        status = post(read);
     }
-    if (status < 0 || (status = post(read)) < 0) {
+    if (status < 0) {
         read_destroy(read);
-        return false;
+        return 0;
     }
     lane_count_transfer(stream->lane, true);
     reader->reads++;
-    reader->bytes += range.from.size;
-    if (fetch)
-        use_up_range(stream, fetch, range.from.size);
-    else
+    reader->bytes += size;
+    lane_count_peak(stream->lane, READS_IN_FLIGHT_PEAK, reader->reads);
+    if (fetch) {
+        use_up_ranges(stream, read);
+    } else {
+        lane_count(stream->lane, VALIDITY_ROUND_TRIPS, reader->reads == 1);
         reader->checks_posted++;
+    }
     if (status == LINK_DONE)
         read_finish(read);
     else
         watchdog_expect_reads(stream, reader->reads);
-    return true;
+    return size;
 }
 
 static bool post_failed_again(struct stream *stream)
@@ -262,17 +303,15 @@ __attribute__((noinline)) static void pump(struct stream *stream)
     size_t reads = reader->reads;
     size_t bytes = reader->bytes;
     struct fetch *fetch = NULL;
-    for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS && bytes < MAX_BYTES;
+    for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS &&
+           bytes < stream->link->traits.read_window;
          reads++) {
-        struct range piece = *fetch->ranges;
-        piece.from.size = min_u64(piece.from.size, reader->piece_size);
-        bytes += piece.from.size;
-        flows = start_read(stream, fetch, piece);
+        size_t size = start_read(stream, fetch);
+        bytes += size;
+        flows = size > 0;
     }
     if (is_check_due(reader))
-        start_read(stream, NULL,
-                   (struct range){.from = {sizeof reader->validity.value, reader->validity.address,
-                                           reader->validity.key}});
+        start_read(stream, NULL);
     if (flows && fetch && reader->reads == 0)
         stream_schedule_transmit(stream);
 }

@@ -30,8 +30,21 @@ enum fetch_priority { FETCH_BLOCKING, FETCH_BACKGROUND };
 
 /* Where the sender keeps its validity word, as its latest record says. */
 void reader_set_validity(struct stream *stream, struct wire_validity validity);
+/* Reads a short range within the call, if the link can. If not, it has to be fetched. */
+bool reader_read_now(struct stream *stream, const struct range *range);
 /* The peer must be alive. The reads go out when the stream next transmits. */
 void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
 /* Posts the reads that can go now. A fetch may end within this call. */
 void reader_pump(struct stream *stream);
 void reader_abandon(struct stream *stream);
+
+/* `ranges` must have room for one more. It joins the last if both ends follow on from it. */
+static inline void fetch_add_range(struct fetch *fetch, struct range range)
+{
+    struct range *last = fetch->range_count > 0 ? &fetch->ranges[fetch->range_count - 1] : NULL;
+    if (last && last->into + last->from.size == range.into && last->from.key == range.from.key &&
+        last->from.address + last->from.size == range.from.address)
+        last->from.size += range.from.size;
+    else
+        fetch->ranges[fetch->range_count++] = range;
+}

@@ -1,4 +1,4 @@
-/* The sender's state machine. */
+/* Accepts any parcel that has to be followed, and ends it when its ack comes. */
 #include "transfer/sender.h"
 
 #include "base/error.h"
@@ -7,61 +7,20 @@
 
 #include "reliable/stream.h"
 #include "transfer/completion.h"
+#include "transfer/send.h"
 #include "transfer/state.h"
 #include "wire/layout.h"
 
-enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1 };
-
-/* One block: this struct, and then the three arrays. */
-struct send {
-    struct completion completion;
-    struct list in_stream;
-    unsigned awaits;
-    struct outbox_tail tail;
-    uint64_t id; /* while it awaits a control message */
-    struct reservation reservation;
-    unsigned char *staging; /* a spilled iov list, then copies of pieces that were not lent */
-    struct wire_iov *remote;
-    struct mr **mrs;
-    void **given; /* pool blocks to free at the end */
-    size_t mr_count, given_count;
+/* A send that is being prepared. */
+struct draft {
+    struct send *send;
+    const parcel_message *message;
+    struct wire_plan *plan;
+    struct wire_iov *remote; /* one for each piece left at the sender */
+    bool is_staged;          /* those pieces are read from a copy */
 };
 
 /* ---- The end of a send ---- */
-
-static void release_resources(struct send *send)
-{
-    struct stream *stream = send->completion.stream;
-    if (send->id)
-        ids_remove(&stream->lane->transfer->sends, send->id);
-    while (send->mr_count > 0)
-        endpoint_deregister(stream->endpoint, send->mrs[--send->mr_count]);
-    for (size_t i = 0; i < send->given_count; i++)
-        stream_give_memory(stream, send->given[i]);
-    stream_give_memory(stream, send->staging);
-    if (list_linked(&send->in_stream)) /* it was accepted */
-        backlog_offer_mrs(stream);
-    backlog_release(stream, &send->reservation);
-    list_remove(&send->in_stream);
-    lane_count_transfer(stream->lane, false);
-}
-
-/* Every wait ends here. `what` is 0 for a send that never had to wait. */
-static void stop_awaiting(struct send *send, unsigned what, int status)
-{
-    send->awaits &= ~what;
-    if (!(send->awaits & AWAITS_ACK))
-        completion_settle(&send->completion, status);
-    if (send->awaits == 0) {
-        release_resources(send);
-        completion_let_go(&send->completion);
-    }
-}
-
-static void tail_returned(struct outbox_tail *tail)
-{
-    stop_awaiting(container_of(tail, struct send, tail), AWAITS_TAIL, 0);
-}
 
 bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_reported)
 {
@@ -69,13 +28,14 @@ bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_re
     if (!send || send->completion.stream != stream || !(send->awaits & AWAITS_ACK))
         return false;
     *is_reported = send->completion.callbacks.done != NULL;
-    stop_awaiting(send, AWAITS_ACK, status);
+    send_stop_awaiting(send, AWAITS_ACK, status);
     return true;
 }
 
-static struct send *send_at(struct list *node)
+bool sender_awaits_any_of_first(const struct stream *stream, uint64_t parcels)
 {
-    return container_of(node, struct send, in_stream);
+    struct list *sends = &stream->transfer->sender.sends;
+    return !list_empty(sends) && send_at(sends->next)->ordinal < parcels;
 }
 
 void sender_abandon(struct stream *stream)
@@ -85,9 +45,8 @@ void sender_abandon(struct stream *stream)
     if (sender->validity_word)
         atomic_store((_Atomic uint64_t *)sender->validity_word, 0);
     atomic_thread_fence(memory_order_seq_cst);
-
     list_each (node, &sender->sends)
-        stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
+        send_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
 }
 
 /* ---- Arranging for the pieces that stay behind ---- */
@@ -113,50 +72,65 @@ static int make_validity_word(struct stream *stream)
     return 0;
 }
 
-static size_t staging_size(const parcel_message *message, const struct wire_plan *plan)
+static size_t staging_size(const struct draft *draft)
 {
+    const struct wire_plan *plan = draft->plan;
     return (plan->flags & WIRE_SPILLED ? plan->iov_list_size : 0) +
-           (lends_buffers(message) ? 0 : plan->remainder.body + plan->remainder.chunks);
+           (draft->is_staged ? plan->remainder.body + plan->remainder.chunks : 0);
 }
 
-static struct wire_iov iov_of(const struct mr *mr, const void *data, size_t size)
+/* The size of a piece together with those that follow it in memory, and stay behind too. */
+static size_t size_of_run(const struct draft *draft, size_t first)
 {
-    return (struct wire_iov){size, mr_address(mr, data), mr_key(mr)};
+    const unsigned char *start = wire_piece(draft->message, first).data;
+    size_t size = 0;
+    for (size_t piece = first; piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
+        if (bytes.data != start + size || wire_piece_is_eager(draft->plan, piece, bytes.size))
+            break;
+        size += bytes.size;
+    }
+    return size;
 }
 
-static int add_mr(struct send *send, const void *data, size_t size)
+/* Neighbours share a registration, so that the receiver can read them as one. */
+static int expose_lent_pieces(const struct draft *draft)
 {
-    int status = endpoint_register(send->completion.stream->endpoint, data, size, LINK_SOURCE,
-                                   &send->mrs[send->mr_count]);
-    send->mr_count += status == 0;
-    return status;
+    struct send *send = draft->send;
+    struct wire_iov *iov = draft->remote;
+    size_t covered = 0;
+    for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
+        if (wire_piece_is_eager(draft->plan, piece, bytes.size))
+            continue;
+        int status =
+            covered > 0 ? 0 : send_expose(send, bytes.data, covered = size_of_run(draft, piece));
+        if (status < 0)
+            return status;
+        covered -= bytes.size;
+        *iov++ = iov_of(send->mrs[send->mr_count - 1], bytes.data, bytes.size);
+    }
+    return 0;
 }
 
 /* The staging block's registration, if there is one, comes first. */
-static int expose(struct send *send, const parcel_message *message, const struct wire_plan *plan)
+static int expose(const struct draft *draft)
 {
-    int status = make_validity_word(send->completion.stream);
-    if (status == 0 && send->staging)
-        status = add_mr(send, send->staging, staging_size(message, plan));
-    struct wire_iov *iov = send->remote;
-    for (size_t piece = 0; status == 0 && lends_buffers(message) && piece <= message->chunk_count;
-         piece++) {
-        parcel_chunk bytes = wire_piece(message, piece);
-        if (!wire_piece_is_eager(plan, piece, bytes.size) &&
-            (status = add_mr(send, bytes.data, bytes.size)) == 0)
-            *iov++ = iov_of(send->mrs[send->mr_count - 1], bytes.data, bytes.size);
-    }
-    return status;
+    int status = make_validity_word(draft->send->completion.stream);
+    if (status == 0 && draft->send->staging)
+        status = send_expose(draft->send, draft->send->staging, staging_size(draft));
+    return status < 0 || draft->is_staged ? status : expose_lent_pieces(draft);
 }
 
 /* It touches only the send, so a copy of any size can run with the lane unlocked. */
-static void fill_staging(struct send *send, const parcel_message *message,
-                         const struct wire_plan *plan)
+static void fill_staging(const struct draft *draft)
 {
+    const struct wire_plan *plan = draft->plan;
+    struct send *send = draft->send;
     unsigned char *at = send->staging + (plan->flags & WIRE_SPILLED ? plan->iov_list_size : 0);
-    struct wire_iov *iov = send->remote;
-    for (size_t piece = 0; !lends_buffers(message) && piece <= message->chunk_count; piece++) {
-        parcel_chunk bytes = wire_piece(message, piece);
+    struct wire_iov *iov = draft->remote;
+    for (size_t piece = 0; draft->is_staged && piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
         if (wire_piece_is_eager(plan, piece, bytes.size))
             continue;
         memcpy(at, bytes.data, bytes.size);
@@ -164,41 +138,29 @@ static void fill_staging(struct send *send, const parcel_message *message,
         at += round_up(bytes.size, WIRE_ALIGNMENT);
     }
     if (plan->flags & WIRE_SPILLED)
-        wire_write_iov_list(send->staging, plan, message, send->remote);
+        wire_write_iov_list(send->staging, plan, draft->message, draft->remote);
 }
 
 /* ---- Accepting a parcel ---- */
 
-static int send_create(struct stream *stream, const parcel_message *message,
-                       const struct wire_plan *plan, struct send **created)
+/* One block: the send, its registrations, its iovs, and the blocks that were given. */
+static int create(struct stream *stream, struct draft *draft)
 {
-    size_t mrs = plan->remote_count + 2; /* and the staging block's, and the tail's */
+    const parcel_message *message = draft->message;
+    size_t mrs = draft->plan->remote_count + 2; /* and the staging block's, and the tail's */
     size_t given = message->flags & PARCEL_GIVE ? 1 + message->chunk_count : 0;
-    size_t size = sizeof(struct send) + plan->remote_count * sizeof(struct wire_iov) +
-                  (mrs + given) * sizeof(void *);
-    size_t staging = staging_size(message, plan);
-    struct reservation reservation;
-    if (!backlog_admit(stream, pool_block_size(size) + (staging ? pool_block_size(staging) : 0),
-                       &reservation))
-        return PARCEL_EAGAIN;
-    struct send *send = stream_take_memory(stream, size);
-    if (!send) {
-        backlog_release(stream, &reservation);
-        return PARCEL_ENOMEM;
-    }
-    *send = (struct send){.reservation = reservation, .remote = (void *)(send + 1)};
-    send->mrs = (void *)(send->remote + plan->remote_count);
-    send->given = (void *)(send->mrs + mrs);
-    list_init(&send->in_stream);
-    lane_count_transfer(stream->lane, true);
-    /* The user's callbacks are added on acceptance, so that a refusal runs none. */
-    completion_begin(&send->completion, stream, OPERATION_SEND, message->action);
-    *created = send;
-    if (needs_ack(message, plan) && (send->id = ids_add(&stream->lane->transfer->sends, send)) == 0)
-        return PARCEL_ENOMEM;
-    if (staging && (send->staging = stream_take_memory(stream, staging)) == NULL)
-        return PARCEL_ENOMEM;
-    return 0;
+    size_t staging = staging_size(draft);
+    int status = send_create(
+        stream, message->action,
+        draft->plan->remote_count * sizeof(struct wire_iov) + (mrs + given) * sizeof(void *),
+        staging ? pool_cost(staging) : 0, needs_ack(message, draft->plan), &draft->send);
+    if (status < 0)
+        return status;
+    draft->remote = (void *)(draft->send->mrs + mrs);
+    draft->send->given = (void *)(draft->remote + draft->plan->remote_count);
+    return staging && (draft->send->staging = stream_take_memory(stream, staging)) == NULL
+               ? PARCEL_ENOMEM
+               : 0;
 }
 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
@@ -211,40 +173,32 @@ static int explain_mr_refusal(struct stream *stream, int status, parcel_error *e
     return PARCEL_EAGAIN;
 }
 
-static int prepare(struct send *send, const parcel_message *message, const struct wire_plan *plan,
-                   parcel_error *error)
+static int prepare(const struct draft *draft, parcel_error *error)
 {
-    struct stream *stream = send->completion.stream;
-    if (plan->remote_count == 0 && !send->staging)
+    struct stream *stream = draft->send->completion.stream;
+    if (draft->plan->remote_count == 0 && !draft->send->staging)
         return 0;
-    int status = expose(send, message, plan);
+    int status = expose(draft);
     if (status < 0)
         return explain_mr_refusal(stream, status, error);
-    if (!send->staging)
+    if (!draft->send->staging)
         return 0;
     lane_unlock(stream->lane);
-    fill_staging(send, message, plan);
+    fill_staging(draft);
     lane_lock(stream->lane);
     return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
 }
 
-static int enqueue(struct send *send, const parcel_message *message, uint64_t call,
-                   struct wire_plan *plan)
+static int enqueue(const struct draft *draft, uint64_t call)
 {
+    const parcel_message *message = draft->message;
+    struct wire_plan *plan = draft->plan;
+    struct send *send = draft->send;
     struct stream *stream = send->completion.stream;
-    struct context *context = stream->lane->context;
     struct link_piece tail = {0};
-    if (plan->gathered != WIRE_NO_PIECE) {
-        parcel_chunk bytes = wire_piece(message, plan->gathered);
-        struct mr **mr = &send->mrs[send->mr_count];
-        if (endpoint_register_local(stream->endpoint, bytes.data, bytes.size, LINK_SOURCE, mr) ==
-            0) {
-            tail = mr_piece(*mr, bytes.data, bytes.size);
-            send->mr_count++;
-        } else {
-            plan->gathered = WIRE_NO_PIECE;
-        }
-    }
+    if (plan->gathered != WIRE_NO_PIECE &&
+        (tail = send_gather(send, wire_piece(message, plan->gathered))).size == 0)
+        plan->gathered = WIRE_NO_PIECE;
     unsigned char *record = NULL;
     int status = outbox_reserve(stream, plan->record_size, plan->record_size - tail.size,
                                 &send->reservation, &record);
@@ -253,38 +207,41 @@ static int enqueue(struct send *send, const parcel_message *message, uint64_t ca
 
     struct wire_arrangement arranged = {.tags = {send->id, call},
                                         .validity = stream->transfer->sender.validity,
-                                        .remote = send->remote};
+                                        .remote = draft->remote};
     if (plan->flags & WIRE_SPILLED)
         arranged.iov_list = iov_of(send->mrs[0], send->staging, plan->iov_list_size);
     size_t written = wire_write_record(record, plan, message, &arranged);
+    stream->transfer->sender.has_told_validity |= plan->remote_count > 0;
     for (size_t piece = 0; message->flags & PARCEL_GIVE && piece <= message->chunk_count; piece++)
         send->given[send->given_count++] = wire_piece(message, piece).data;
-    send->awaits = (send->id ? AWAITS_ACK : 0U) | (tail.size ? AWAITS_TAIL : 0U);
-    send->completion.callbacks = message->completion;
-    if (context->options.timing)
-        send->completion.started = lane_now(stream->lane);
-    list_append(&stream->transfer->sender.sends, &send->in_stream);
+    send_accept(send, message, outbox_parcels(stream), tail);
     bool is_over = send->awaits == 0;
-    send->tail = (struct outbox_tail){tail, tail_returned};
     outbox_commit(stream, written, tail.size ? &send->tail : NULL, urgency_of(message));
     if (is_over)
-        stop_awaiting(send, 0, 0);
+        send_stop_awaiting(send, 0, 0);
     return 0;
 }
 
+static int follow(struct stream *stream, struct draft draft, uint64_t call, parcel_error *error)
+{
+    int status = create(stream, &draft);
+    if (status < 0)
+        sender_explain_refusal(status, error);
+    else if ((status = prepare(&draft, error)) == 0 && (status = enqueue(&draft, call)) < 0)
+        fail_plainly(error, status);
+    if (status < 0 && draft.send)
+        send_refuse(draft.send);
+    return status;
+}
+
+/* Some providers cannot register memory that is read-only, and so that is sent from a copy. */
 int sender_follow(struct stream *stream, const parcel_message *message, uint64_t call,
                   struct wire_plan *plan, parcel_error *error)
 {
-    struct send *send = NULL;
-    int status = send_create(stream, message, plan, &send);
-    if (!send)
-        return sender_explain_refusal(status, error);
-    if (status < 0)
-        sender_explain_refusal(status, error);
-    else if ((status = prepare(send, message, plan, error)) == 0 &&
-             (status = enqueue(send, message, call, plan)) < 0)
-        fail_plainly(error, status);
-    if (status < 0)
-        stop_awaiting(send, 0, status);
-    return status;
+    struct draft draft = {.message = message, .plan = plan, .is_staged = !lends_buffers(message)};
+    int status = follow(stream, draft, call, error);
+    if (status != PARCEL_EFABRIC || draft.is_staged)
+        return status;
+    draft.is_staged = true;
+    return follow(stream, draft, call, error);
 }

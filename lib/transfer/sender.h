@@ -1,11 +1,5 @@
-/* Follows the parcels that need more than a copy into a packet.
- *
- * Such a send waits for up to two things, which may come in either order:
- *
- *   AWAITS_ACK   the receiver's word that it has the parcel, and has read what it wants
- *   AWAITS_TAIL   the link's completion, if the packet takes a piece from where it lies
- *
- * The outcome is known once the first is over, and the buffers are free once both are. */
+/* Follows the parcels that need more than a copy into a packet: those that lend their buffers, and
+ * those that go by rendezvous, leaving pieces for the receiver to read. */
 #pragma once
 
 #include "base/error.h"
@@ -20,6 +14,8 @@ int sender_follow(struct stream *stream, const parcel_message *message, uint64_t
 /* The receiver has finished with a send, and its outcome is `status`. False if the id names none.
  * *is_reported says whether a `done` will tell of it. */
 bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_reported);
+/* Whether any of the stream's first `parcels` is still being read, or has yet to be. */
+bool sender_awaits_any_of_first(const struct stream *stream, uint64_t parcels);
 void sender_abandon(struct stream *stream);
 
 static inline bool lends_buffers(const parcel_message *message)

@@ -13,6 +13,7 @@ struct sender {
     void *validity_word;
     struct mr *validity_mr;
     struct wire_validity validity;
+    bool has_told_validity; /* in a record, so that later ones need not */
 };
 
 struct reader {
@@ -34,4 +35,5 @@ struct transfer_stream {
 
 struct transfer_lane {
     struct ids sends; /* those that await an ack */
+    struct list withdrawals;
 };

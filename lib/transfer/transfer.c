@@ -15,9 +15,11 @@ enum { OLDEST_SHOWN = 3 };
 bool transfer_open_lane(struct lane *lane)
 {
     lane->transfer = lane_allocate_part(sizeof *lane->transfer);
-    if (lane->transfer)
-        *lane->transfer = (struct transfer_lane){0};
-    return lane->transfer != NULL;
+    if (!lane->transfer)
+        return false;
+    *lane->transfer = (struct transfer_lane){0};
+    list_init(&lane->transfer->withdrawals);
+    return true;
 }
 
 void transfer_close_lane(struct lane *lane)

@@ -4,6 +4,7 @@
  *   record    head | [tags] | body                      a parcel with no chunks
  *             head | [tags] | contents | iov list       chunks, or a body too large to go eagerly
  *             head | [tags] | contents | spill          a large iov list, which is read first
+ *             head | tags | one chunk | body         a small body with one lent chunk
  *   iov list  iov of the body | iov of each chunk | the bytes that go eagerly
  *
  * The header is 24 bytes and a record's head is 8, so that what follows each head is aligned to 16.
@@ -66,13 +67,14 @@ static inline uint32_t wire_charge(uint32_t record_bytes, uint32_t record_count)
 enum wire_record_flag {
     WIRE_TAGGED = 1 << 0,
     WIRE_IOV_LIST = 1 << 1,
-    WIRE_SPILLED = 1 << 2, /* only with WIRE_IOV_LIST */
+    WIRE_SPILLED = 1 << 2,   /* only with WIRE_IOV_LIST */
+    WIRE_ONE_CHUNK = 1 << 3, /* only with WIRE_TAGGED and WIRE_IOV_LIST */
     /* A record that is no parcel, and that a port which does not know it skips. The other bits are
      * then its kind. A record that must be understood needs a feature bit (address.h). */
     WIRE_OPTIONAL = 1 << 7,
 };
 
-enum { WIRE_SIZE_BITS = 24 };
+enum { WIRE_SIZE_BITS = 24, WIRE_ONE_CHUNK_FLAGS = WIRE_TAGGED | WIRE_IOV_LIST | WIRE_ONE_CHUNK };
 
 struct wire_head {
     uint32_t action;
@@ -105,6 +107,13 @@ struct wire_iov {
     uint64_t size, address, key;
 };
 
+/* The iov list of the commonest parcel, in few enough bytes for an inject. The body follows, and
+ * then an eager chunk. The validity word is the one that an earlier record gave. */
+struct wire_one_chunk {
+    struct wire_iov chunk;
+    uint64_t body_size;
+};
+
 /* Bytes left at the sender, with each piece padded to the alignment. */
 struct wire_remainder {
     uint64_t body, chunks;
@@ -125,7 +134,11 @@ enum wire_control_kind {
     WIRE_CONTROL_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
     WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
     WIRE_CONTROL_GOODBYE,
-    WIRE_CONTROL_NO_REPLY, /* c: the call */
+    WIRE_CONTROL_NO_REPLY,  /* c: the call */
+    WIRE_CONTROL_WITHDRAW,  /* a: the id from the tags; b: how many parcels came before it */
+    WIRE_CONTROL_WITHDRAWN, /* in place of the ack, with the same field */
+    WIRE_CONTROL_RECLAIM,   /* a: the smaller window to go back to, as its logarithm */
+    WIRE_CONTROL_RETURN,    /* a: the credit given back; b: whether the window was made smaller */
     /* In a kind: a port which does not know it skips it. Any other new kind needs a feature bit. */
     WIRE_CONTROL_OPTIONAL = 1 << 15,
 };

@@ -117,6 +117,42 @@ static inline void wire_write_tagged(unsigned char *record, parcel_action action
     copy_small(record + sizeof head + sizeof tags, body, size);
 }
 
+/* A WIRE_ONE_CHUNK record, up to where an eager chunk begins. */
+static inline size_t wire_one_chunk_size(size_t body_size)
+{
+    return sizeof(struct wire_head) + sizeof(struct wire_tags) + sizeof(struct wire_one_chunk) +
+           round_up(body_size, WIRE_ALIGNMENT);
+}
+
+/* All of one whose chunk is left at the sender. */
+static inline size_t wire_rendezvous_size(size_t body_size)
+{
+    return wire_tagged_size(sizeof(struct wire_one_chunk) + body_size);
+}
+
+/* Writes either of those. The address of an eager chunk is filled in here. */
+static inline void wire_write_one_chunk(unsigned char *record, const parcel_message *message,
+                                        parcel_action action, struct wire_tags tags,
+                                        struct wire_iov chunk)
+{
+    size_t size = wire_one_chunk_size(message->body_size);
+    struct wire_one_chunk one = {chunk, message->body_size};
+    const size_t before_list = sizeof(struct wire_head) + sizeof tags;
+    size_t end = before_list + sizeof one + message->body_size;
+    if (chunk.size & WIRE_EAGER) {
+        one.chunk.address = size - before_list;
+        end = size + (chunk.size & ~WIRE_EAGER);
+    }
+    struct wire_head head = {action, (uint32_t)(end - sizeof head) | WIRE_ONE_CHUNK_FLAGS
+                                                                         << WIRE_SIZE_BITS};
+    size_t written = chunk.size & WIRE_EAGER ? size : round_up(end, WIRE_ALIGNMENT);
+    memset(record + written - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
+    memcpy(record, &head, sizeof head);
+    memcpy(record + sizeof head, &tags, sizeof tags);
+    memcpy(record + before_list, &one, sizeof one);
+    copy_small(record + before_list + sizeof one, message->body, message->body_size);
+}
+
 static inline parcel_chunk wire_largest_piece(const parcel_message *message)
 {
     parcel_chunk largest = wire_piece(message, 0);

@@ -38,7 +38,7 @@ static const char *check_spill(const struct wire_record *record, uint64_t max_pa
 
 static bool flags_make_sense(unsigned flags)
 {
-    return flags <= (WIRE_TAGGED | WIRE_IOV_LIST) ||
+    return flags <= (WIRE_TAGGED | WIRE_IOV_LIST) || flags == WIRE_ONE_CHUNK_FLAGS ||
            flags == (WIRE_TAGGED | WIRE_IOV_LIST | WIRE_SPILLED);
 }
 
@@ -63,10 +63,12 @@ const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
     if (!flags_make_sense(record->flags))
         return "a record of unknown shape";
     if ((record->flags & WIRE_TAGGED && !take(record, &record->tags, sizeof record->tags)) ||
-        (record->flags & WIRE_IOV_LIST &&
+        ((record->flags & (WIRE_IOV_LIST | WIRE_ONE_CHUNK)) == WIRE_IOV_LIST &&
          !take(record, &record->contents, sizeof record->contents)) ||
         (record->flags & WIRE_SPILLED && !take(record, &record->spill, sizeof record->spill)))
         return cut_short;
+    if (record->flags & WIRE_ONE_CHUNK)
+        record->contents.chunk_count = 1;
     if (record->contents.chunk_count > WIRE_MAX_CHUNKS)
         return "too many chunks";
     if (!(record->flags & WIRE_IOV_LIST) && record->size > max_parcel)
@@ -79,7 +81,8 @@ const char *wire_check_iov_list(const struct wire_iov_list *iov_list, uint64_t m
                                 struct wire_remainder *remainder)
 {
     *remainder = (struct wire_remainder){0};
-    if (iov_list->chunk_count >= iov_list->size / sizeof(struct wire_iov))
+    if (iov_list->is_one_chunk ? iov_list->size < sizeof(struct wire_one_chunk)
+                               : iov_list->chunk_count >= iov_list->size / sizeof(struct wire_iov))
         return "more chunks than the iov list holds";
     uint64_t allowed = max_parcel;
     for (size_t piece = 0; piece <= iov_list->chunk_count; piece++) {

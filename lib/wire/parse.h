@@ -32,6 +32,7 @@ struct wire_iov_list {
     const unsigned char *bytes;
     size_t size;
     size_t chunk_count;
+    bool is_one_chunk; /* it begins with a struct wire_one_chunk */
 };
 
 /* A greeting only names a stream, for a link that is making a connection. */
@@ -75,8 +76,15 @@ const char *wire_check_iov_list(const struct wire_iov_list *iov_list, uint64_t m
 /* The iov of the body (piece 0) or of a chunk, in an iov list that has been checked. */
 static inline struct wire_iov wire_iov_at(const struct wire_iov_list *iov_list, size_t piece)
 {
-    struct wire_iov iov;
-    memcpy(&iov, iov_list->bytes + piece * sizeof iov, sizeof iov);
+    struct wire_iov iov = {.address = sizeof(struct wire_one_chunk)};
+    if (!iov_list->is_one_chunk || piece > 0) {
+        memcpy(&iov, iov_list->bytes + (iov_list->is_one_chunk ? 0 : piece * sizeof iov),
+               sizeof iov);
+        return iov;
+    }
+    memcpy(&iov.size, iov_list->bytes + offsetof(struct wire_one_chunk, body_size),
+           sizeof iov.size);
+    iov.size |= WIRE_EAGER;
     return iov;
 }
 
@@ -116,6 +124,31 @@ static inline bool wire_peek_call(const struct wire_cursor *cursor, struct wire_
     record->bytes = cursor->at + before_body;
     record->size = (size_t)head.shape - (WIRE_TAGGED << WIRE_SIZE_BITS) - sizeof record->tags;
     return record->size <= left - before_body && record->tags.call && !record->tags.send;
+}
+
+/* The same for a sound WIRE_ONE_CHUNK record. */
+static inline bool wire_peek_one_chunk(const struct wire_cursor *cursor, struct wire_record *record,
+                                       struct wire_one_chunk *one)
+{
+    struct wire_head head;
+    const size_t before_list = sizeof head + sizeof record->tags;
+    size_t left = (size_t)(cursor->end - cursor->at);
+    if (left < before_list + sizeof *one)
+        return false;
+    memcpy(&head, cursor->at, sizeof head);
+    memcpy(&record->tags, cursor->at + sizeof head, sizeof record->tags);
+    memcpy(one, cursor->at + before_list, sizeof *one);
+    record->action = head.action;
+    record->bytes = cursor->at + before_list;
+    record->size =
+        (size_t)head.shape - (WIRE_ONE_CHUNK_FLAGS << WIRE_SIZE_BITS) - sizeof record->tags;
+    if (record->size > left - before_list || record->size < sizeof *one ||
+        one->body_size > record->size - sizeof *one)
+        return false;
+    if (!wire_iov_is_eager(one->chunk))
+        return one->chunk.size > 0;
+    return one->chunk.address % WIRE_ALIGNMENT == 0 && one->chunk.address <= record->size &&
+           wire_iov_size(one->chunk) <= record->size - one->chunk.address;
 }
 
 /* Moves on from a plain record with this head, if the next has the same. */

@@ -26,6 +26,7 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .gather_size = 512,
                                 .small_chunk = 2 * KIB,
                                 .read_size = request->read_size ? request->read_size : MIB,
+                                .read_window = MIB,
                                 .read_segments = LINK_MAX_SEGMENTS,
                                 .read_ahead = 256 * KIB,
                                 .has_cheap_packets = true};
@@ -75,6 +76,7 @@ static int open_one(const struct local_request *request, struct link **link, par
         .send = local_send,
         .read = local_read,
         .peek = local_peek,
+        .read_now = local_read_now,
         .prefers_read = local_prefers_read,
         .poll = local_poll,
         .recycle = local_recycle,

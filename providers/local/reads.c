@@ -65,6 +65,22 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
     return status;
 }
 
+bool local_read_now(struct link *link, uint64_t from, const struct link_rma *segment)
+{
+    struct inbound *inbound = outbound_at(from)->inbound;
+    size_t size = segment->local.size;
+    if (!inbound || size >= WORTH_SHARING_MAPPED || size > link->traits.read_size)
+        return false;
+    const unsigned char *mapping = sources_mapping(inbound, segment->address, size);
+    if (mapping)
+        memcpy(segment->local.data, mapping, size);
+    else if (size >= WORTH_SHARING_CMA || !inbound->pid ||
+             sources_copy(inbound, (struct read_part){segment, 1, 0, size}) != 0)
+        return false;
+    local_count(local_of(link), mapping ? BYTES_READ_MAPPED : BYTES_READ_CROSSED, size);
+    return true;
+}
+
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)
 {
     struct inbound *inbound = outbound_at(from)->inbound;

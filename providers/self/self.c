@@ -141,6 +141,7 @@ struct link *self_link_open(void)
         .gather_size = KIB,
         .small_chunk = 256,
         .read_size = MIB,
+        .read_window = MIB,
         .read_ahead = 256 * KIB,
         .has_cheap_packets = true,
         .reads_in_order = true,

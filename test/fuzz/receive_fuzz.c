@@ -163,6 +163,11 @@ static void use(parcel *p)
     }
     if (next_byte() % 4 == 0)
         parcel_reply(p, &(parcel_message){.body = scratch, .body_size = next_size()}, NULL);
+    if (next_byte() % 4 == 0)
+        fuzz.open_operations +=
+            parcel_fetch_range(p, next_size(),
+                               &(parcel_chunk){.data = scratch, .size = next_size()}, 1,
+                               &(parcel_completion){.done = on_done}, NULL) == 0;
     if (next_byte() % 2)
         fuzz.open_operations += parcel_fetch(p, into, parcel_chunk_count(p),
                                              &(parcel_completion){.done = on_done}, NULL) == 0;
@@ -202,6 +207,14 @@ static size_t write_true_record(unsigned char *at, size_t room)
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
     for (size_t i = 0; i < message.chunk_count; i++)
         chunks[i] = (parcel_chunk){.data = scratch, .size = i < 3 ? next_size() : i};
+    if (message.chunk_count == 1 && message.body_size <= 64 && next_byte() % 2) {
+        struct wire_iov chunk = {.size = chunks->size | (chunks->size <= 64 ? WIRE_EAGER : 0)};
+        wire_write_one_chunk(at, &message, message.action, (struct wire_tags){9, next_byte() % 2},
+                             chunk);
+        return chunks->size <= 64
+                   ? round_up(wire_one_chunk_size(message.body_size) + chunks->size, WIRE_ALIGNMENT)
+                   : wire_rendezvous_size(message.body_size);
+    }
     struct wire_plan plan =
         wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64, SIZE_MAX});
     for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
@@ -236,7 +249,7 @@ static size_t write_packet(unsigned char *bytes)
         bytes[size++] = next_byte();
     for (int controls = kind >> 4 & 3; controls > 0; controls--, header.control_count++) {
         struct wire_control control = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
-                                       next_byte() % 4,  next_byte(),     next_byte() % 4};
+                                       next_byte() % 16, next_byte(),     next_byte() % 4};
         control.a |= (uint64_t)(next_byte() % 3) << 32;
         control.c |= (uint64_t)(next_byte() % 3) << 32;
         memcpy(bytes + size, &control, sizeof control);
@@ -344,6 +357,7 @@ static void open_engine(void)
                                             .packet_cost = 256,
                                             .gather_size = 256,
                                             .read_size = 16 * KIB,
+                                            .read_window = MIB,
                                             .read_ahead = 32 * KIB,
                                             .reads_in_order = next_byte() % 2};
     fuzz.host = (struct host){.now = host_now, .wake = host_wake};

@@ -4,6 +4,7 @@
 #include "am/calls.h"
 #include "am/send.h"
 #include "support/cargo.h"
+#include "transfer/withdrawal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ struct entry {
     uint64_t place; /* in its line */
     unsigned hops;
     bool is_handled;
+    bool was_withdrawn; /* so it may never reach its handler */
 
     /* For a call. */
     bool is_call, fetches_reply, has_outcome, was_cancelled;
@@ -40,7 +42,7 @@ struct line {
 struct operation {
     struct sim_port *port;
     struct cargo *cargo;
-    const struct entry *entry; /* NULL for a reply or a fetch */
+    struct entry *entry; /* NULL for a reply or a fetch */
     bool is_fetch, has_release, has_outcome;
 };
 
@@ -55,6 +57,7 @@ static struct keepsake kept[MOST_PORTS][MOST_KEPT];
 static size_t kept_count[MOST_PORTS];
 static parcel_peer ids[MOST_PORTS][MOST_PORTS];
 static struct entry *latest_call[MOST_PORTS];
+static struct operation *latest_send[MOST_PORTS]; /* that lends its buffers */
 static uint64_t open_operations;
 static unsigned nesting;
 
@@ -117,6 +120,8 @@ static void on_release(void *arg)
     struct operation *operation = arg;
     REQUIRE(operation->has_outcome, "buffers were released before the outcome");
     sim_links_must_not_hold(operation->port, operation->cargo->body, operation->cargo->total);
+    if (latest_send[rank_of(operation->port)] == operation)
+        latest_send[rank_of(operation->port)] = NULL;
     cargo_destroy(operation->cargo);
     free(operation);
     open_operations--;
@@ -130,7 +135,10 @@ static void on_done(const parcel_error *error, void *arg)
     operation->has_outcome = true;
     if (error && error->code == PARCEL_ENOACTION)
         REQUIRE(entry && entry->action == UNKNOWN, "a parcel with a handler was sent back");
-    else if (error)
+    else if (error && error->code == PARCEL_ECANCELED) {
+        REQUIRE(entry && entry->was_withdrawn, "a send was cancelled unasked");
+        world.withdrawals++;
+    } else if (error)
         REQUIRE(peers_may_be_lost() && error->text[0],
                 "an operation failed between living peers: %s", error->text);
     else if (operation->is_fetch)
@@ -144,7 +152,7 @@ static void on_done(const parcel_error *error, void *arg)
 }
 
 static parcel_completion begin_operation(struct sim_port *port, struct cargo *cargo,
-                                         const struct entry *entry, bool is_fetch)
+                                         struct entry *entry, bool is_fetch)
 {
     struct operation *operation = sim_allocate(sizeof *operation);
     *operation = (struct operation){port, cargo, entry, is_fetch, below(2), false};
@@ -181,9 +189,10 @@ static struct shape random_shape(void)
 {
     uint64_t kind = below(20);
     unsigned bits = kind < 8 ? 6 : kind < 18 ? 12 : 16;
-    size_t chunk_count = below(2) ? 0 : below(10) == 0 ? below(120) : below(4);
-    return (struct shape){below(UINT64_MAX), pattern_size(&world.random, bits), chunk_count,
-                          pattern_size(&world.random, chunk_count > 4 ? 9 : bits), below(2)};
+    size_t chunk_count = below(2) ? below(2) : below(10) == 0 ? below(120) : below(4);
+    return (struct shape){
+        below(UINT64_MAX), pattern_size(&world.random, chunk_count == 1 && below(2) ? 6 : bits),
+        chunk_count, pattern_size(&world.random, chunk_count > 4 ? 9 : bits), below(2)};
 }
 
 static void on_reply(parcel *reply, const parcel_error *error, void *arg);
@@ -215,6 +224,17 @@ void ledger_cancel(struct sim_port *port)
     entry->was_cancelled = true;
 }
 
+/* Only a parcel that its body tells from the next is withdrawn, since it may or may not arrive. */
+void ledger_withdraw(struct sim_port *port)
+{
+    struct operation *operation = latest_send[rank_of(port)];
+    if (!operation || operation->entry->shape.body_size < sizeof(uint64_t))
+        return;
+    int grace_ms = world.weather.loss && below(2) ? (int)below(500) : PARCEL_FOREVER;
+    operation->entry->was_withdrawn |=
+        withdrawal_begin(&port->context, PARCEL_ALL_PEERS, operation, grace_ms) > 0;
+}
+
 int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hops)
 {
     struct line *line = &lines[rank_of(port)][to][channel];
@@ -242,6 +262,8 @@ int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hop
         free(entry);
         return status;
     }
+    if (message.completion.done)
+        latest_send[rank_of(port)] = message.completion.arg;
     line->accepted++;
     list_append(&line->entries, &entry->in_line);
     return 0;
@@ -249,19 +271,38 @@ int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hop
 
 /* ---- Receiving ---- */
 
-static void fetch(struct sim_port *port, parcel *p, struct shape shape)
+/* The same places, cut up anew. The cargo's chunks lie one after another. */
+static int fetch_by_range(parcel *p, const struct cargo *cargo, const parcel_completion *completion)
 {
-    struct cargo *cargo = make_cargo(shape);
-    for (size_t i = 0; i < shape.chunk_count; i++)
-        if (chance(100))
-            cargo->chunks[i].data = NULL;
-    parcel_completion completion = begin_operation(port, cargo, NULL, true);
-    int status = parcel_fetch(p, cargo->chunks, parcel_chunk_count(p), &completion, NULL);
-    REQUIRE(status == 0 || (status == PARCEL_ENOMEM && world.weather.allocation_failure) ||
-                (status == PARCEL_EPEER && peers_may_be_lost()),
-            "a fetch was refused: %s", parcel_strerror(status));
-    if (status < 0)
-        forget_operation(completion);
+    parcel_chunk pieces[5] = {0};
+    size_t count = 1 + below(count_of(pieces));
+    unsigned char *at = cargo->body + cargo->shape.body_size;
+    size_t left = cargo->total - cargo->shape.body_size;
+    for (size_t i = 0; i < count; at += pieces[i].size, left -= pieces[i++].size)
+        pieces[i] = (parcel_chunk){.data = at, .size = i + 1 == count ? left : below(left + 1)};
+    world.range_fetches++;
+    return parcel_fetch_range(p, 0, pieces, count, completion, NULL);
+}
+
+static void fetch(struct sim_port *port, parcel *p, struct shape shape, bool may_be_withdrawn)
+{
+    for (uint64_t ranges = below(3) == 0 ? 1 + below(2) : 0, turn = 0; turn < max_u64(ranges, 1);
+         turn++) {
+        struct cargo *cargo = make_cargo(shape);
+        for (size_t i = 0; i < shape.chunk_count && !ranges; i++)
+            if (chance(100))
+                cargo->chunks[i].data = NULL;
+        parcel_completion completion = begin_operation(port, cargo, NULL, true);
+        int status = ranges
+                         ? fetch_by_range(p, cargo, &completion)
+                         : parcel_fetch(p, cargo->chunks, parcel_chunk_count(p), &completion, NULL);
+        REQUIRE(status == 0 || (status == PARCEL_ENOMEM && world.weather.allocation_failure) ||
+                    (status == PARCEL_EPEER && peers_may_be_lost()) ||
+                    (status == PARCEL_ECANCELED && may_be_withdrawn),
+                "a fetch was refused: %s", parcel_strerror(status));
+        if (status < 0)
+            forget_operation(completion);
+    }
 }
 
 static void answer(struct sim_port *port, parcel *request, struct entry *entry)
@@ -289,7 +330,7 @@ static bool is_right_outcome(const struct entry *entry, int code)
     case PARCEL_EREMOTE:
         return entry->answer == ANSWERED_WITH_ERROR;
     case PARCEL_ENOREPLY:
-        return entry->answer == UNANSWERED && entry->action != UNKNOWN;
+        return entry->answer == UNANSWERED && (entry->action != UNKNOWN || entry->was_withdrawn);
     case PARCEL_ENOACTION:
         return entry->action == UNKNOWN;
     case PARCEL_ETIMEDOUT:
@@ -313,7 +354,7 @@ static void on_reply(parcel *reply, const parcel_error *error, void *arg)
     entry->has_outcome = true;
     world.call_outcomes[-code]++;
     if (!error && entry->fetches_reply)
-        fetch(entry->caller, reply, entry->reply);
+        fetch(entry->caller, reply, entry->reply, false);
     act_as_another_thread(entry->caller);
     open_operations--;
 }
@@ -326,7 +367,7 @@ bool ledger_use_kept(struct sim_port *port)
     struct keepsake *keepsake = &kept[rank_of(port)][below(*count)];
     REQUIRE(shape_matches(keepsake->entry->shape, keepsake->p), "a kept parcel has changed");
     if (keepsake->wants_fetch && port->is_open) {
-        fetch(port, keepsake->p, keepsake->entry->shape);
+        fetch(port, keepsake->p, keepsake->entry->shape, keepsake->entry->was_withdrawn);
         keepsake->wants_fetch = false;
     } else if (port->is_open && parcel_wants_reply(keepsake->p) && below(2)) {
         answer(port, keepsake->p, keepsake->entry);
@@ -340,13 +381,18 @@ bool ledger_use_kept(struct sim_port *port)
     return true;
 }
 
-static struct entry *next_with_a_handler(struct line *line)
+static bool was_skipped(const struct entry *entry, const parcel *p)
+{
+    return entry->action == UNKNOWN || (entry->was_withdrawn && !shape_matches(entry->shape, p));
+}
+
+static struct entry *next_with_a_handler(struct line *line, const parcel *p)
 {
     do {
         line->next = line->next->next;
         REQUIRE(line->next != &line->entries,
                 "a parcel arrived that was not sent, or arrived twice");
-    } while (entry_at(line->next)->action == UNKNOWN);
+    } while (was_skipped(entry_at(line->next), p));
     return entry_at(line->next);
 }
 
@@ -355,7 +401,7 @@ static void on_parcel(parcel *p, void *arg)
     struct sim_port *port = arg;
     size_t rank = rank_of(port);
     struct line *line = &lines[ledger_rank_of(port, parcel_source(p))][rank][parcel_channel(p)];
-    struct entry *entry = next_with_a_handler(line);
+    struct entry *entry = next_with_a_handler(line, p);
     REQUIRE(!line->is_in_handler, "two handlers of one channel ran at once");
     REQUIRE(parcel_action_of(p) == entry->action && shape_matches(entry->shape, p),
             "a parcel arrived damaged or out of order");
@@ -368,7 +414,7 @@ static void on_parcel(parcel *p, void *arg)
     if (handle)
         kept[rank][kept_count[rank]++] = (struct keepsake){handle, entry, false, wants_fetch};
     else if (wants_fetch)
-        fetch(port, p, entry->shape);
+        fetch(port, p, entry->shape, entry->was_withdrawn);
     REQUIRE(parcel_wants_reply(p) == entry->is_call,
             "a call was taken for a parcel, or a parcel for a call");
     if (entry->is_call && chance(handle ? 300 : 900))
@@ -392,10 +438,10 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
 {
     struct peer *guest = NULL;
     struct bytes record = {0};
-    REQUIRE(engine_write_address(&other->context, &record) &&
-                peers_admit(port->context.peers, record.data, record.size, token, &guest, NULL) ==
-                    0,
-            "a guest was refused");
+    REQUIRE(
+        engine_write_address(&other->context, &record) &&
+            peers_admit(port->context.peers, record.data, record.size, 0, token, &guest, NULL) == 0,
+        "a guest was refused");
     bytes_clear(&record);
     ids[rank_of(port)][rank_of(other)] = guest->id;
     for (size_t channel = 0; channel < CHANNELS; channel++) {
@@ -436,7 +482,7 @@ static bool is_handled_up_to(struct line *line, uint64_t place)
 {
     list_each (node, &line->entries)
         if (entry_at(node)->place <= place && entry_at(node)->action != UNKNOWN &&
-            !entry_at(node)->is_handled)
+            !entry_at(node)->is_handled && !entry_at(node)->was_withdrawn)
             return false;
     return true;
 }
@@ -471,6 +517,7 @@ void ledger_open(void)
 {
     for (size_t rank = 0; rank < MOST_PORTS; rank++) {
         latest_call[rank] = NULL;
+        latest_send[rank] = NULL;
         for (size_t other = 0; other < MOST_PORTS; other++)
             ids[rank][other] = other;
     }

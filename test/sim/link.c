@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "wire/format.h"
+#include "wire/parse.h"
 
 #include <stdlib.h>
 
@@ -118,6 +119,12 @@ static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
         memcpy(flying->bytes + flying->packet.size, pieces[i].data, pieces[i].size);
     REQUIRE(flying->packet.size <= target->link.traits.packet_size,
             "a packet of %zu bytes is larger than its receive buffer", flying->packet.size);
+    struct wire_packet parsed;
+    REQUIRE(!wire_parse_packet(flying->bytes, flying->packet.size, &parsed),
+            "a malformed packet was sent");
+    for (unsigned i = 0; i < parsed.header.control_count; i++)
+        world.windows_returned += wire_control_at(&parsed, i).kind == WIRE_CONTROL_RETURN &&
+                                  wire_control_at(&parsed, i).a > 0;
     flying->due = after_delay(world.weather.packet_delay);
     struct list *before = target->arriving.previous;
     while (world.weather.reorders && before != &target->arriving &&
@@ -295,6 +302,12 @@ static int perform_read(struct sim_link *link, uint64_t peer, const struct link_
     return 0;
 }
 
+static bool sim_read_now(struct link *base, uint64_t from, const struct link_rma *segment)
+{
+    return !base->traits.needs_local_mr && below(2) &&
+           perform_read(sim_of(base), from, segment) == 0;
+}
+
 static void perform(struct sim_link *link, struct transfer *transfer)
 {
     transfer->has_happened = true;
@@ -460,6 +473,7 @@ struct sim_link *sim_link_open(size_t port, unsigned lane)
                                                 .send = sim_send,
                                                 .read = sim_read,
                                                 .peek = sim_peek,
+                                                .read_now = sim_read_now,
                                                 .prefers_read = sim_prefers_read,
                                                 .poll = sim_poll,
                                                 .recycle = sim_recycle,

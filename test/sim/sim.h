@@ -41,6 +41,7 @@ struct world {
     /* What the run has met, so that a test can tell that its faults really happened. */
     struct counters totals;
     uint64_t acks_before_completions, allocations_failed, rejoins, done_at_once;
+    uint64_t withdrawals, evictions, range_fetches, windows_returned;
     uint64_t call_outcomes[32]; /* by the negative of their code */
 };
 

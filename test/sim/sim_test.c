@@ -51,6 +51,8 @@ Test(simulation, every_schedule_keeps_the_contract)
                                   PARCEL_ECLOSED};
     for (size_t i = 0; i < count_of(endings) && schedules >= 1000; i++)
         cr_expect_gt(world.call_outcomes[-endings[i]], 0, "no call ended with %d", endings[i]);
+    cr_assert(schedules < 1000 || (world.withdrawals > 0 && world.evictions > 0 &&
+                                   world.range_fetches > 0 && world.windows_returned > 0));
     cr_assert(schedules < 1000 || (world.rejoins > 0 && world.done_at_once > 0));
     cr_assert(schedules < 1000 ||
               (world.acks_before_completions > 0 && world.allocations_failed > 0));
@@ -81,6 +83,7 @@ static void open_calm_world(size_t port_count)
                                                 .packet_cost = 4096,
                                                 .gather_size = KIB,
                                                 .read_size = MIB,
+                                                .read_window = 8 * MIB,
                                                 .read_ahead = MIB}};
     world_open(0, port_count, configure_plainly);
 }

@@ -8,6 +8,7 @@
 #include "reliable/state.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #define LONGEST_RUN (3600 * SECOND)
 enum { MOST_TURNS = 2000000 };
@@ -72,6 +73,7 @@ static void choose_weather(void)
     traits->small_chunk = pattern_size(&world.random, 10);
     traits->read_size = (size_t)1024 << below(8);
     traits->read_ahead = below(2) ? 4 * MIB : 1 + pattern_size(&world.random, 16);
+    traits->read_window = traits->read_size << below(6);
     traits->needs_local_mr = below(2);
     traits->reads_in_order = below(2);
     traits->has_cheap_packets = !traits->needs_local_mr && below(2);
@@ -97,6 +99,7 @@ static void on_event(const parcel_event *event, void *arg)
         return;
     REQUIRE(peers_may_be_lost(), "%s", event->error->text);
     REQUIRE(program->losses[other]++ == (event->peer != other), "a peer was lost twice");
+    world.evictions += strstr(event->error->text, "evicted") != NULL;
     tell_of_loss(other, port->context.rank);
 }
 
@@ -194,7 +197,8 @@ static void begin_something(struct sim_port *port, struct program *program)
         program->flushed = below(2) ? PARCEL_ALL_PEERS : below(world.port_count);
         flush_begin(&program->flush, &port->context,
                     program->flushed == PARCEL_ALL_PEERS ? PARCEL_ALL_PEERS
-                                                         : ledger_id(port, program->flushed));
+                                                         : ledger_id(port, program->flushed),
+                    false);
         program->stage = FLUSHING;
     } else if (program->barriers_left > 0) {
         program->barriers_left--;
@@ -288,6 +292,10 @@ static void take_turn(struct sim_port *port)
     }
     if (chance(30))
         ledger_cancel(port);
+    if (chance(60))
+        ledger_withdraw(port);
+    if (chance(20))
+        lanes_defer(&port->context, DEFERRED_RECLAIM_CREDIT);
     if (world.port_count > 1 && chance(world.weather.loss))
         tell_of_loss(port->context.rank,
                      (port->context.rank + 1) % world.port_count); /* a false alarm */

@@ -119,10 +119,10 @@ Test(wire, what_is_written_fits_its_plan_and_parses_back)
                    0);
         if (e.iov_list)
             check_iov_list(&e, &(struct wire_iov_list){e.iov_list, record.spill.iov_list.size,
-                                                       e.message.chunk_count});
+                                                       e.message.chunk_count, false});
         else if (record.flags & WIRE_IOV_LIST)
-            check_iov_list(
-                &e, &(struct wire_iov_list){record.bytes, record.size, e.message.chunk_count});
+            check_iov_list(&e, &(struct wire_iov_list){record.bytes, record.size,
+                                                       e.message.chunk_count, false});
         else
             EXPECT(record.size == e.message.body_size &&
                    memcmp(record.bytes, e.message.body, record.size) == 0);
@@ -146,7 +146,8 @@ Test(wire, damaged_records_stay_in_bounds)
         struct wire_record record;
         struct wire_remainder remainder;
         const char *flaw = wire_parse_record(&cursor, MIB, &record);
-        struct wire_iov_list iov_list = {record.bytes, record.size, record.contents.chunk_count};
+        struct wire_iov_list iov_list = {record.bytes, record.size, record.contents.chunk_count,
+                                         false};
         bool has_iov_list = !flaw && (record.flags & ~(unsigned)WIRE_TAGGED) == WIRE_IOV_LIST;
         EXPECT(flaw || (record.bytes + record.size <= cursor.end && cursor.at <= cursor.end &&
                         cursor.at > e.record));

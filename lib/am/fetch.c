@@ -1,0 +1,220 @@
+/* Brings a parcel's chunks into the user's memory. The functions are those of <parcel/parcel.h>. */
+#include "am/answers.h"
+#include "am/receive.h"
+#include "base/error.h"
+#include "reliable/stream.h"
+#include "transfer/completion.h"
+#include "transfer/reader.h"
+
+#include <string.h>
+
+/* A fetch under way. */
+struct user_fetch {
+    struct completion completion;
+    struct fetch fetch;
+    struct pieces debt; /* the ack to send when the reads are over */
+    struct range ranges[];
+};
+
+static void fetch_doomed(struct fetch *fetch)
+{
+    struct completion *completion = &container_of(fetch, struct user_fetch, fetch)->completion;
+    completion_settle(completion, completion->stream->peer->status);
+}
+
+static void fetch_ended(struct fetch *fetch, int status)
+{
+    struct user_fetch *mine = container_of(fetch, struct user_fetch, fetch);
+    answers_finish_with(mine->completion.stream, &mine->debt);
+    completion_end(&mine->completion, status);
+}
+
+static int refuse_second_fetch(parcel_error *error)
+{
+    return fail(error, PARCEL_ESTATE, "the parcel was fetched before, or is detached");
+}
+
+/* NULL on failure, with the reason in *status. */
+static inline struct user_fetch *begin(parcel *p, size_t most_ranges,
+                                       const parcel_completion *completion, int *status,
+                                       parcel_error *error)
+{
+    struct stream *stream = p->stream;
+    struct user_fetch *mine = NULL;
+    if (!stream || (p->pieces && p->pieces->is_fetched))
+        *status = refuse_second_fetch(error);
+    else if (!peer_lives(stream->peer))
+        *status = peer_explain_status(stream->peer, error);
+    else if (p->pieces && p->pieces->is_withdrawn)
+        *status =
+            fail_peer(error, PARCEL_ECANCELED, p->source, "the sender has withdrawn the chunks");
+    else if (!(mine =
+                   stream_take_memory(stream, sizeof *mine + most_ranges * sizeof *mine->ranges)))
+        *status = fail_plainly(error, PARCEL_ENOMEM);
+    if (!mine)
+        return NULL;
+    completion_begin(&mine->completion, stream, OPERATION_FETCH, p->action);
+    mine->completion.callbacks = *completion;
+    mine->fetch.ranges = mine->ranges;
+    mine->fetch.range_count = 0;
+    mine->debt.owes_ack = false;
+    mine->debt.shared_ack = NULL;
+    return mine;
+}
+
+/* Copies part of a chunk that came eagerly, and lists any other. */
+static inline void take(struct user_fetch *mine, const struct pieces *pieces, struct wire_iov chunk,
+                        size_t offset, size_t size, void *into)
+{
+    if (wire_iov_is_eager(chunk))
+        memcpy(into, pieces->eager + chunk.address + offset, size);
+    else
+        fetch_add_range(&mine->fetch,
+                        (struct range){into, {size, chunk.address + offset, chunk.key}});
+}
+
+static inline void launch(struct user_fetch *mine)
+{
+    struct stream *stream = mine->completion.stream;
+    struct fetch *fetch = &mine->fetch;
+    if (fetch->range_count == 0 ||
+        (fetch->range_count == 1 && reader_read_now(stream, fetch->ranges))) {
+        fetch_ended(fetch, 0);
+        return;
+    }
+    fetch->doomed = fetch_doomed;
+    fetch->ended = fetch_ended;
+    reader_fetch(stream, fetch, FETCH_BACKGROUND);
+}
+
+/* ---- Whole chunks ---- */
+
+static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
+                        parcel_error *error)
+{
+    if (count != p->chunk_count || (count > 0 && !into))
+        return fail(error, PARCEL_EINVAL, "the parcel has %zu chunks, and the fetch has %zu places",
+                    p->chunk_count, into ? count : 0);
+    for (size_t i = 0; i < count; i++) {
+        if (p->chunks[i].data || into[i].reserved[0] || into[i].reserved[1])
+            return fail(error, PARCEL_EINVAL,
+                        "chunk %zu has arrived already, or its place was not zeroed first", i);
+        if (into[i].data && into[i].size < p->chunks[i].size)
+            return fail(error, PARCEL_EINVAL, "chunk %zu has %zu bytes, and its place has %zu", i,
+                        p->chunks[i].size, into[i].size);
+    }
+    return 0;
+}
+
+static int fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_completion *completion,
+                        parcel_error *error)
+{
+    int status = 0;
+    struct user_fetch *mine = begin(p, p->chunk_count, completion, &status, error);
+    if (!mine)
+        return status;
+    struct pieces *pieces = p->pieces;
+    for (size_t i = 0; i < p->chunk_count; i++)
+        if (into[i].data)
+            take(mine, pieces, wire_iov_at(&pieces->iovs, i + 1), 0, p->chunks[i].size,
+                 into[i].data);
+    if (p->chunk_count > 0) {
+        mine->debt = *pieces;
+        pieces->owes_ack = false;
+        pieces->shared_ack = NULL;
+        pieces->is_fetched = true;
+    }
+    if (p->is_receive)
+        receive_stop_borrowing(receive_of(p));
+    launch(mine);
+    return 0;
+}
+
+__attribute__((flatten)) int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
+                                          const parcel_completion *completion, parcel_error *error)
+{
+    struct lane *lane = lane_of(p);
+    if (!completion)
+        return fail(error, PARCEL_EINVAL, "a fetch needs a completion");
+    int status = check_places(p, into, count, error);
+    if (status < 0 || !lane)
+        return status < 0 ? status : refuse_second_fetch(error);
+    lane_lock(lane);
+    status = fetch_chunks(debtor_of(p), into, completion, error);
+    lane_unlock(lane);
+    return status;
+}
+
+/* ---- Ranges ---- */
+
+static int check_range(const parcel *p, size_t offset, const parcel_chunk *into, size_t count,
+                       parcel_error *error)
+{
+    size_t total = 0;
+    if ((count > 0 && !into) || count > WIRE_MAX_CHUNKS || (p->chunk_count > 0 && p->chunks->data))
+        return fail(error, PARCEL_EINVAL,
+                    "a range needs an array of pieces, and chunks that have not arrived yet");
+    for (size_t i = 0; i < p->chunk_count; i++)
+        total += p->chunks[i].size;
+    bool is_outside = offset > total;
+    for (size_t i = 0; i < count && !is_outside; offset += into[i++].size) {
+        if (into[i].reserved[0] || into[i].reserved[1])
+            return fail(error, PARCEL_EINVAL, "piece %zu was not zeroed first", i);
+        is_outside = into[i].size > total - offset;
+    }
+    return is_outside ? fail(error, PARCEL_EINVAL,
+                             "the range ends beyond the chunks, which have %zu bytes", total)
+                      : 0;
+}
+
+/* The ack must now wait for the parcel's release too, since more ranges may follow. */
+static bool share_ack(struct stream *stream, struct pieces *pieces)
+{
+    if (!stream || !pieces || !pieces->owes_ack)
+        return true;
+    if ((pieces->shared_ack = stream_take_memory(stream, sizeof *pieces->shared_ack)) == NULL)
+        return false;
+    *pieces->shared_ack = (struct shared_ack){pieces->send, 1};
+    pieces->owes_ack = false;
+    return true;
+}
+
+static int fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_t count,
+                       const parcel_completion *completion, parcel_error *error)
+{
+    int status = 0;
+    if (!share_ack(p->stream, p->pieces))
+        return fail_plainly(error, PARCEL_ENOMEM);
+    struct user_fetch *mine = begin(p, p->chunk_count + count, completion, &status, error);
+    if (!mine)
+        return status;
+    size_t chunk = 0;
+    for (const parcel_chunk *piece = into; piece < into + count; piece++)
+        for (size_t done = 0, some = 0; done < piece->size; done += some, offset += some) {
+            for (; offset >= p->chunks[chunk].size; chunk++)
+                offset -= p->chunks[chunk].size;
+            some = min_u64(piece->size - done, p->chunks[chunk].size - offset);
+            if (piece->data)
+                take(mine, p->pieces, wire_iov_at(&p->pieces->iovs, chunk + 1), offset, some,
+                     (unsigned char *)piece->data + done);
+        }
+    if (p->pieces && (mine->debt.shared_ack = p->pieces->shared_ack) != NULL)
+        mine->debt.shared_ack->holds++;
+    launch(mine);
+    return 0;
+}
+
+int parcel_fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_t count,
+                       const parcel_completion *completion, parcel_error *error)
+{
+    struct lane *lane = lane_of(p);
+    if (!completion)
+        return fail(error, PARCEL_EINVAL, "a fetch needs a completion");
+    int status = check_range(p, offset, into, count, error);
+    if (status < 0 || !lane)
+        return status < 0 ? status : refuse_second_fetch(error);
+    lane_lock(lane);
+    status = fetch_range(debtor_of(p), offset, into, count, completion, error);
+    lane_unlock(lane);
+    return status;
+}

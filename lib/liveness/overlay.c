@@ -1,0 +1,124 @@
+/* Dials ranks, and lets temporary connections go. */
+#include "liveness/overlay.h"
+
+#include "base/clock.h"
+#include "liveness/connection.h"
+#include "liveness/socket.h"
+
+enum { STRIDE_FACTOR = 4, MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };
+
+static void dial(struct liveness *liveness, size_t rank, bool is_temporary)
+{
+    struct rank_state *state = &liveness->ranks[rank];
+    if (state->connections > 0 || (is_temporary && state->is_being_asked))
+        return;
+    struct peer *peer = peers_hold_slot(liveness->context->peers, (uint32_t)rank);
+    struct connection *connection = connection_create(liveness, CONNECTION_DIALLING);
+    if (!connection) {
+        peer_fail(peer, "this port had no memory to watch it with");
+        peer_drop(peer);
+        return;
+    }
+    connection_hold_rank(connection, peer, is_temporary);
+    if (is_temporary) {
+        connection->useful_at = 0;
+        state->is_being_asked = true;
+        liveness->temporary_count++;
+    }
+    connection_dial(connection, &state->address);
+}
+
+void overlay_open(struct liveness *liveness)
+{
+    const struct context *context = liveness->context;
+    for (size_t stride = 1; stride < context->ranks; stride *= STRIDE_FACTOR)
+        dial(liveness, (context->rank + stride) % context->ranks, false);
+}
+
+static bool lives(struct liveness *liveness, size_t rank)
+{
+    return peers_check(liveness->context->peers, rank, NULL) == 0;
+}
+
+/* The survivors always form a ring, however many are lost. A rank that has left needs no repair,
+ * since all are leaving then. */
+static void repair_ring(struct liveness *liveness)
+{
+    const struct context *context = liveness->context;
+    size_t next = (context->rank + 1) % context->ranks;
+    while (next != context->rank && !lives(liveness, next))
+        next = (next + 1) % context->ranks;
+    if (next != context->rank)
+        dial(liveness, next, false);
+}
+
+static void want_those_who_must_be_told(struct liveness *liveness)
+{
+    for (uint32_t rank = 0; rank < liveness->context->ranks; rank++) {
+        struct rank_state *state = &liveness->ranks[rank];
+        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
+        lock_acquire(&liveness->lock);
+        if (peer_loss_reason(peer) && !state->knows_its_loss)
+            list_append_once(&liveness->wanted, &state->in_wanted);
+        lock_release(&liveness->lock);
+        peer_drop(peer);
+    }
+}
+
+/* NULL if there is none, or none may be dialled yet. */
+static struct rank_state *next_wanted(struct liveness *liveness)
+{
+    lock_acquire(&liveness->lock);
+    bool has_one = !list_empty(&liveness->wanted) && liveness->temporary_count < MOST_TEMPORARY;
+    struct list *node = has_one ? list_pop(&liveness->wanted) : NULL;
+    lock_release(&liveness->lock);
+    return node ? container_of(node, struct rank_state, in_wanted) : NULL;
+}
+
+void overlay_review(struct liveness *liveness)
+{
+    unsigned losses = peers_lost_count(liveness->context->peers);
+    if (losses != liveness->losses_reviewed &&
+        peers_first_lost_rank(liveness->context->peers) != PARCEL_NO_PEER) {
+        if (!liveness->is_closing)
+            repair_ring(liveness);
+        if (overlay_is_large(liveness))
+            want_those_who_must_be_told(liveness);
+    }
+    liveness->losses_reviewed = losses;
+    for (struct rank_state *rank; (rank = next_wanted(liveness)) != NULL;)
+        if (!rank->knows_its_loss)
+            dial(liveness, (size_t)(rank - liveness->ranks), overlay_is_large(liveness));
+}
+
+/* Its neighbours have told everyone that this rank is lost, and it would find that out only one
+ * rank and one time-out at a time. */
+static void give_up_on_job(struct liveness *liveness)
+{
+    for (uint32_t rank = 0; rank < liveness->context->ranks; rank++) {
+        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
+        liveness->ranks[rank].knows_its_loss = true;
+        if (rank != liveness->context->rank)
+            peer_fail(peer, "this port has been cut off from all of its job (peer_timeout)");
+        peer_drop(peer);
+    }
+}
+
+void overlay_tick(struct liveness *liveness, uint64_t tick)
+{
+    uint64_t timeout = liveness->context->options.peer_timeout;
+    if (!overlay_is_large(liveness))
+        return;
+    if (timeout > 0 && ++liveness->ticks_unheard == (timeout + SECOND) / tick)
+        give_up_on_job(liveness);
+    list_each (node, &liveness->all) {
+        struct connection *connection = container_of(node, struct connection, node);
+        if (connection->state == CONNECTION_HOLDING && connection->useful_at != NEVER &&
+            connection->ticks > connection->useful_at + TICKS_TO_RELEASE) {
+            connection_send(connection, (struct frame){.kind = FRAME_RELEASE}, NULL);
+            connection_drop_peer(connection);
+            connection_cut(connection);
+        }
+    }
+    overlay_review(liveness);
+}

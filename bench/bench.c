@@ -33,9 +33,32 @@ static void on_event(const parcel_event *event, void *bench)
         bench_fail(bench, "%s", event->error->text);
 }
 
+static _Atomic uint64_t agreed;
+
+static void on_agreement(parcel *p, void *arg)
+{
+    (void)arg;
+    agreed = *(const uint64_t *)parcel_body(p);
+}
+
+uint64_t bench_agree(const struct bench *bench, uint64_t value)
+{
+    parcel_error error;
+    bench_drain(bench);
+    for (parcel_peer to = 0; bench->rank == 0 && to < parcel_ranks(bench->port); to++)
+        bench_check(bench,
+                    parcel_send_wait(bench->port, to, parcel_action_named("agree"), &value,
+                                     sizeof value, PATIENCE_MS, &error),
+                    &error);
+    bench_drain(bench);
+    return agreed;
+}
+
 void bench_start(struct bench *bench)
 {
     parcel_error error;
+    bench_check(bench, parcel_on(bench->port, parcel_action_named("agree"), on_agreement, NULL),
+                NULL);
     bench_check(bench, parcel_watch(bench->port, on_event, bench), NULL);
     bench_check(bench, parcel_start(bench->port, PATIENCE_MS, &error), &error);
     bench->rank = parcel_rank(bench->port);

@@ -29,6 +29,9 @@ void call_run(struct bench *bench);
 void mixed_run(struct bench *bench);
 void flow_run(struct bench *bench);
 void updates_run(struct bench *bench);
+void threads_run(struct bench *bench);
+void contend_run(struct bench *bench);
+void alltoall_run(struct bench *bench);
 
 void bench_start(struct bench *bench);
 /* The same, for a test that needs two ranks. */
@@ -39,6 +42,8 @@ void bench_check(const struct bench *bench, int status, const parcel_error *erro
 /* Makes progress until the condition holds, and fails if the port falls silent first. */
 void bench_await(const struct bench *bench, bool (*until)(void *arg), void *arg, const char *what);
 void bench_drain(const struct bench *bench);
+/* Rank 0's value, on every rank, so that all choose the same rounds. */
+uint64_t bench_agree(const struct bench *bench, uint64_t value);
 /* Runs `work` on --threads threads, this one among them. */
 void bench_in_threads(const struct bench *bench, void (*work)(void *arg, unsigned thread),
                       void *arg);

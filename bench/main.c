@@ -15,7 +15,10 @@ static const char usage[] =
     "  call       half the round trip of a call, and the rate of many at a time\n"
     "  flow       as stream, but as items along a route into a queue\n"
     "  updates    random updates of a table that all the ranks share, each sent by itself\n"
-    "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
+    "  threads    every thread streams to the next rank, or to its own, and makes progress\n"
+    "  contend    the time in a send, while another thread polls flat out\n"
+    "  alltoall   every rank sends to every other, and reports its descriptors and memory\n"
+    "  soak        all ranks to all, in mixed shapes, checking every byte, count and order\n"
     "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
     "  start      only starts, passes a barrier and closes, for you to time\n"
     "  mixed      ping-pong on each link of a port, while the other is in use too\n"
@@ -28,7 +31,12 @@ static const char usage[] =
     "  --seconds S      or else the time for each size, 0.3; or how long to soak or idle, 10\n"
     "  --window N       the most chunks in flight, up to the default of 64\n"
     "  --load SIZE      stream chunks of this size beside the test, on another channel\n"
-    "  --threads N      sending threads, each on a channel of its own\n"
+    "  --payload KIND  body or chunk; by default up to 2 KiB is a copied body\n"
+    "  --answer WHERE  handler (the default), or loop: after parcel_progress has returned\n"
+    "  --ack-every N   a stream waits for an answer after every N parcels\n"
+    "  --pages SIZE    scatter each chunk over pages of this size, at both ends\n"
+    "  --ranks N       how many to start, when started alone\n"
+    "  --threads N           sending threads, each on a channel of its own\n"
     "  --pollers N      polling threads\n"
     "  --memory KIND    where the buffers come from: heap (the default) or pool\n"
     "  --verify         write and check every byte; the times include that\n"
@@ -77,15 +85,19 @@ int main(int argc, char **argv)
     configure(&bench);
 
     if (!launch_has_happened()) {
-        unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers"));
+        unsigned cores = (unsigned)(bench.settings.threads + get_count(&bench, "pollers") +
+                                    (bench.settings.test == TEST_CONTEND));
         parcel_close(bench.port, 0, NULL);
-        return launch_job(
-            &(struct launch){"parcel-bench", "/proc/self/exe", argv, 2, .cores_per_rank = cores});
+        return launch_job(&(struct launch){"parcel-bench", "/proc/self/exe", argv,
+                                           (unsigned)bench.settings.ranks,
+                                           .cores_per_rank = cores});
     }
     static void (*const tests[])(struct bench *) = {
-        [TEST_PINGPONG] = pair_run, [TEST_STREAM] = pair_run, [TEST_SOAK] = soak_run,
-        [TEST_IDLE] = idle_run,     [TEST_CALL] = call_run,   [TEST_START] = bench_start,
-        [TEST_MIXED] = mixed_run,   [TEST_FLOW] = flow_run,   [TEST_UPDATES] = updates_run};
+        [TEST_PINGPONG] = pair_run,   [TEST_STREAM] = pair_run,     [TEST_SOAK] = soak_run,
+        [TEST_IDLE] = idle_run,       [TEST_CALL] = call_run,       [TEST_START] = bench_start,
+        [TEST_MIXED] = mixed_run,     [TEST_FLOW] = flow_run,       [TEST_UPDATES] = updates_run,
+        [TEST_THREADS] = threads_run, [TEST_CONTEND] = contend_run, [TEST_ALLTOALL] = alltoall_run,
+        [TEST_ALLREDUCE] = NULL};
     tests[bench.settings.test](&bench);
     parcel_error error;
     bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);

@@ -3,7 +3,8 @@ bench_common = static_library('bench-common', 'results.c', 'settings.c', depende
 
 parcel_bench = executable(
   'parcel-bench',
-  'bench.c',
+  'alltoall.c',
+    'bench.c',
   'call.c',
   'flow.c',
   'idle.c',
@@ -11,6 +12,7 @@ parcel_bench = executable(
   'mixed.c',
   'pair.c',
   'soak.c',
+    'threads.c',
   'updates.c',
   link_with: bench_common,
   dependencies: [tool_dep, flow_dep],
@@ -28,6 +30,6 @@ parcel_bench_bare = executable(
 
 executable('parcel-bench-limits', 'limits.c', link_with: bench_common, dependencies: tool_dep)
 foreach name, mpi : mpis
-  executable('parcel-bench-' + name, 'mpi.c', link_with: bench_common, dependencies: [tool_dep, mpi])
+  executable('parcel-bench-' + name, 'mpi.c', 'mpi_many.c', link_with: bench_common, dependencies: [tool_dep, mpi])
   executable('parcel-updates-' + name, 'mpi_updates.c', link_with: bench_common, dependencies: [tool_dep, mpi])
 endforeach

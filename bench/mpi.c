@@ -2,6 +2,7 @@
 #include "results.h"
 
 #include "base/clock.h"
+#include "mpi_many.h"
 #include "pattern.h"
 
 #include <mpi.h>
@@ -10,7 +11,8 @@
 enum { PAYLOAD, LOAD };
 
 static const char usage[] =
-    "usage: mpiexec -n 2 parcel-bench-MPI pingpong|stream [--sizes LIST] [--iters N] [--seconds "
+    "usage: mpiexec -n 2 parcel-bench-MPI pingpong|stream|threads|alltoall [--sizes LIST] [--iters "
+    "N] [--seconds "
     "S]\n"
     "                                     [--window N] [--load SIZE] [--verify] [--json]\n";
 
@@ -121,6 +123,26 @@ static void stream_windowed(int size, uint64_t iterations)
     }
 }
 
+/* As the OSU benchmarks do: a window of messages, and then an answer. */
+static void stream_acknowledged(int size, uint64_t iterations)
+{
+    MPI_Request requests[MAX_WINDOW];
+    MPI_Status statuses[MAX_WINDOW];
+    for (uint64_t done = 0; done < iterations; done += settings.ack_every) {
+        int count = (int)min_u64(iterations - done, settings.ack_every);
+        for (int i = 0; i < count; i++)
+            if (rank == 0)
+                MPI_Isend(buffers[0][0], size, MPI_BYTE, 1, PAYLOAD, MPI_COMM_WORLD, &requests[i]);
+            else
+                MPI_Irecv(buffers[1][0], size, MPI_BYTE, 0, PAYLOAD, MPI_COMM_WORLD, &requests[i]);
+        MPI_Waitall(count, requests, statuses);
+        if (rank == 0)
+            MPI_Recv(NULL, 0, MPI_BYTE, 1, PAYLOAD, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        else
+            MPI_Send(NULL, 0, MPI_BYTE, 0, PAYLOAD, MPI_COMM_WORLD);
+    }
+}
+
 /* Both ranks get rank 0's time, so that they choose the same rounds. */
 static uint64_t run_round(void *size, uint64_t iterations)
 {
@@ -129,8 +151,9 @@ static uint64_t run_round(void *size, uint64_t iterations)
     if (settings.test == TEST_PINGPONG) {
         pingpong((int)*(uint64_t *)size, iterations);
     } else {
-        (settings.window == 1 ? stream_blocking : stream_windowed)((int)*(uint64_t *)size,
-                                                                   iterations);
+        (settings.ack_every     ? stream_acknowledged
+         : settings.window == 1 ? stream_blocking
+                                : stream_windowed)((int)*(uint64_t *)size, iterations);
         MPI_Barrier(MPI_COMM_WORLD);
     }
     took = clock_now() - took;
@@ -172,10 +195,15 @@ static void measure(size_t index)
 int main(int argc, char **argv)
 {
     int ranks = 0;
-    MPI_Init(&argc, &argv);
+    settings_parse(&settings, argc, argv, usage);
+    MPI_Init_thread(&argc, &argv, settings.threads > 1 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE,
+                    &(int){0});
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    settings_parse(&settings, argc, argv, usage);
+    if (settings.test >= TEST_THREADS) {
+        many_run(&settings);
+        return MPI_Finalize();
+    }
     if (ranks != 2 || settings.test > TEST_STREAM ||
         (settings.verify && settings.test == TEST_PINGPONG))
         usage_exit(usage, false);

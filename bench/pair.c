@@ -12,7 +12,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-enum { PLAN, BODY, CHUNK, FINISHED, STOP, LOAD };
+enum { PLAN, BODY, CHUNK, FINISHED, STOP, LOAD, ACKNOWLEDGED };
 #define MOST_VERIFIED_BYTES (128 * MIB)
 
 struct plan {
@@ -26,7 +26,10 @@ struct chain {
     uint64_t sent, handled;
     void *source, *target;
     uint64_t sampled_at;
-    atomic_uint_fast64_t fetched, returned;
+    parcel_chunk *pages; /* of the source, and then of the target */
+    parcel *kept;        /* for the loop to fetch */
+    bool is_answer_due;  /* from the loop */
+    atomic_uint_fast64_t fetched, returned, unacknowledged;
     atomic_bool is_finished;
     pthread_mutex_t spare_lock;
     struct checked *spare;
@@ -35,7 +38,8 @@ struct chain {
 struct pair {
     struct bench *bench;
     struct plan plan;
-    bool is_pingpong, verifies;
+    bool is_pingpong, verifies, sends_chunks;
+    size_t page_count;
     uint64_t window;
     uint32_t *samples; /* while chain 0's round trips are being timed one by one */
     atomic_bool must_stop, is_over;
@@ -124,6 +128,10 @@ static void send_chunk(struct chain *chain, int timeout_ms)
                               .chunks = &chunk,
                               .chunk_count = 1,
                               .completion = {.done = chunk_returned, .arg = chain}};
+    if (chain->pages) {
+        message.chunks = chain->pages;
+        message.chunk_count = pair->page_count;
+    }
     if (pair->verifies) {
         struct checked *checked =
             checked_take(chain, seed_of(chain, pair->bench->rank, chain->sent));
@@ -140,7 +148,7 @@ static inline void send_payload(struct chain *chain, int timeout_ms)
     const struct pair *pair = chain->pair;
     const struct bench *bench = pair->bench;
     size_t size = pair->plan.size;
-    if (size > LARGEST_BODY) {
+    if (pair->sends_chunks) {
         send_chunk(chain, timeout_ms);
         return;
     }
@@ -180,12 +188,19 @@ static void checked_chunk_fetched(const parcel_error *error, void *arg)
     chunk_fetched(error, checked_give(checked));
 }
 
-static void on_chunk(parcel *p, void *arg)
+static void fetch_chunk(parcel *p, void *arg)
 {
     struct pair *pair = arg;
     struct chain *chain = &pair->chains[parcel_channel(p)];
     parcel_chunk into = {.data = chain->target, .size = pair->plan.size};
     parcel_completion completion = {.done = chunk_fetched, .arg = chain};
+    if (chain->pages) {
+        bench_check(
+            pair->bench,
+            parcel_fetch(p, chain->pages + pair->page_count, pair->page_count, &completion, NULL),
+            NULL);
+        return;
+    }
     if (parcel_chunk_count(p) != 1 || parcel_chunks(p)->size != into.size)
         bench_fail(pair->bench, "a chunk of %zu bytes arrived with another shape", into.size);
     if (pair->verifies) {
@@ -197,6 +212,35 @@ static void on_chunk(parcel *p, void *arg)
     bench_check(pair->bench, parcel_fetch(p, &into, 1, &completion, NULL), NULL);
 }
 
+static void keep_chunk(parcel *p, void *arg)
+{
+    struct pair *pair = arg;
+    if ((pair->chains->kept = parcel_keep(p)) == NULL)
+        bench_fail(pair->bench, "out of memory");
+}
+
+/* As a task runtime's scheduler does: handlers only queue work, and the loop does it. */
+static void schedule_until(struct pair *pair, const atomic_bool *is_over)
+{
+    struct chain *chain = pair->chains;
+    while (!*is_over) {
+        bench_check(pair->bench, parcel_progress(pair->bench->port, 0), NULL);
+        if (chain->kept) {
+            fetch_chunk(chain->kept, pair);
+            parcel_release(chain->kept);
+            chain->kept = NULL;
+        } else if (chain->is_answer_due) {
+            chain->is_answer_due = false;
+            send_payload(chain, 0);
+        }
+    }
+}
+
+static void on_acknowledged(parcel *p, void *pair)
+{
+    ((struct pair *)pair)->chains[parcel_channel(p)].unacknowledged = 0;
+}
+
 /* The chain's `count`th payload is in this rank's buffer. */
 static void arrived(struct chain *chain, uint64_t count)
 {
@@ -205,14 +249,19 @@ static void arrived(struct chain *chain, uint64_t count)
     if (count > pair->plan.iterations)
         bench_fail(pair->bench, "more parcels arrived than were sent");
     if (!pair->is_pingpong) {
+        uint64_t ack_every = pair->bench->settings.ack_every;
         if (is_last)
             post(chain, &(parcel_message){.action = FINISHED}, 0);
+        else if (ack_every && count % ack_every == 0)
+            post(chain, &(parcel_message){.action = ACKNOWLEDGED}, 0);
         return;
     }
     if (pair->samples && chain->channel == 0)
         pair->samples[count - 1] = results_lap(&chain->sampled_at);
     if (pair->bench->rank == 0 && is_last)
         chain->is_finished = true;
+    else if (pair->bench->settings.answers_from_loop)
+        chain->is_answer_due = true;
     else
         send_payload(chain, 0);
 }
@@ -261,6 +310,7 @@ static void free_buffers(struct pair *pair)
          chain++) {
         bench_give_memory(pair->bench, chain->source);
         bench_give_memory(pair->bench, chain->target);
+        free(chain->pages);
         for (struct checked *checked; (checked = chain->spare) != NULL; free(checked)) {
             chain->spare = checked->next;
             bench_give_memory(pair->bench, checked->data);
@@ -268,9 +318,30 @@ static void free_buffers(struct pair *pair)
     }
 }
 
+/* Every other page of each buffer, so that no two are neighbours. */
+static parcel_chunk *scatter(const struct pair *pair, const struct chain *chain)
+{
+    size_t page = pair->bench->settings.page;
+    parcel_chunk *pages = calloc(2 * pair->page_count, sizeof *pages);
+    if (!pages)
+        bench_fail(pair->bench, "out of memory");
+    for (size_t i = 0; i < pair->page_count; i++) {
+        size_t size = min_u64(page, pair->plan.size - i * page);
+        pages[i] = parcel_chunk_of((char *)chain->source + 2 * i * page, size);
+        pages[pair->page_count + i] = parcel_chunk_of((char *)chain->target + 2 * i * page, size);
+    }
+    return pages;
+}
+
 static void adopt(struct pair *pair, struct plan plan)
 {
-    size_t size = pair->verifies ? min_u64(plan.size, LARGEST_BODY) : plan.size;
+    const struct settings *settings = &pair->bench->settings;
+    pair->sends_chunks = settings->payload == PAYLOAD_BY_SIZE ? plan.size > LARGEST_BODY
+                                                              : settings->payload == PAYLOAD_CHUNK;
+    pair->page_count = settings->page && pair->sends_chunks
+                           ? (plan.size + settings->page - 1) / settings->page
+                           : 0;
+    size_t size = pair->verifies && pair->sends_chunks ? 0 : plan.size * (pair->page_count ? 2 : 1);
     bool needs_buffers = !pair->chains->source || plan.size != pair->plan.size;
     if (needs_buffers)
         free_buffers(pair);
@@ -285,11 +356,14 @@ static void adopt(struct pair *pair, struct plan plan)
                                 .channel = channel,
                                 .source = chain->source,
                                 .target = chain->target,
+                                .pages = chain->pages,
+                                .unacknowledged = 1,
                                 .spare_lock = PTHREAD_MUTEX_INITIALIZER,
                                 .spare = chain->spare};
         if (needs_buffers) {
             chain->source = memset(bench_take_memory(pair->bench, size), 1, size);
             chain->target = memset(bench_take_memory(pair->bench, size), 2, size);
+            chain->pages = pair->page_count ? scatter(pair, chain) : NULL;
         }
     }
 }
@@ -305,6 +379,11 @@ static bool has_window(void *arg)
     return chain->sent - chain->returned < chain->pair->window;
 }
 
+static bool is_acknowledged(void *chain)
+{
+    return !((struct chain *)chain)->unacknowledged;
+}
+
 static bool is_finished(void *chain)
 {
     return ((struct chain *)chain)->is_finished;
@@ -315,13 +394,20 @@ static void run_chain(void *arg, unsigned thread)
     struct pair *pair = arg;
     struct chain *chain = &pair->chains[thread];
     uint64_t sends = pair->is_pingpong ? 1 : pair->plan.iterations;
-    bool is_windowed = pair->plan.size > LARGEST_BODY;
+    bool is_windowed = pair->sends_chunks;
+    uint64_t ack_every = pair->bench->settings.ack_every;
     chain->sampled_at = clock_now();
     for (uint64_t i = 0; i < sends; i++) {
         if (is_windowed && !has_window(chain))
             bench_await(pair->bench, has_window, chain, "chunks to be fetched");
         send_payload(chain, PATIENCE_MS);
+        if (ack_every && (i + 1) % ack_every == 0 && i + 1 < sends) {
+            bench_await(pair->bench, is_acknowledged, chain, "an answer");
+            chain->unacknowledged = 1;
+        }
     }
+    if (pair->bench->settings.answers_from_loop)
+        schedule_until(pair, &chain->is_finished);
     bench_await(pair->bench, is_finished, chain, "the other rank");
 }
 
@@ -383,7 +469,9 @@ static bool must_stop(void *pair)
 static void serve(void *arg, unsigned thread)
 {
     struct pair *pair = arg;
-    if (!pair->bench->has_pollers)
+    if (pair->bench->settings.answers_from_loop)
+        schedule_until(pair, &pair->must_stop);
+    else if (!pair->bench->has_pollers)
         bench_await(pair->bench, must_stop, pair, "rank 0");
     while (thread == 0 && sem_wait(&pair->stopped) != 0)
         continue;
@@ -396,11 +484,14 @@ void pair_run(struct bench *bench)
     pair.is_pingpong = bench->settings.test == TEST_PINGPONG;
     pair.verifies = bench->settings.verify;
     sem_init(&pair.stopped, 0, 0);
-    bool is_set = parcel_on(bench->port, PLAN, on_plan, &pair) == 0 &&
-                  parcel_on(bench->port, BODY, on_body, &pair) == 0 &&
-                  parcel_on_body(bench->port, CHUNK, on_chunk, &pair) == 0 &&
-                  parcel_on(bench->port, FINISHED, on_finished, &pair) == 0 &&
-                  parcel_on(bench->port, STOP, on_stop, &pair) == 0;
+    bool is_set =
+        parcel_on(bench->port, PLAN, on_plan, &pair) == 0 &&
+        parcel_on(bench->port, BODY, on_body, &pair) == 0 &&
+        parcel_on_body(bench->port, CHUNK,
+                       bench->settings.answers_from_loop ? keep_chunk : fetch_chunk, &pair) == 0 &&
+        parcel_on(bench->port, ACKNOWLEDGED, on_acknowledged, &pair) == 0 &&
+        parcel_on(bench->port, FINISHED, on_finished, &pair) == 0 &&
+        parcel_on(bench->port, STOP, on_stop, &pair) == 0;
     bench_check(bench, is_set ? 0 : PARCEL_ENOMEM, NULL);
     bench_check(bench, parcel_on_body(bench->port, LOAD, on_load, &pair), NULL);
     bench_start_pair(bench);

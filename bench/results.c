@@ -78,6 +78,8 @@ static void print_json(const struct settings *settings, const struct result *res
            ", \"seconds\": %.6f, \"verified\": %s",
            figures.msgs_per_s, figures.bytes_per_s, result->parcels,
            (double)result->nanoseconds / 1e9, is_checked(settings) ? "true" : "false");
+    for (size_t i = 0; result->extras[i].name; i++)
+        printf(", \"%s\": %.3f", result->extras[i].name, result->extras[i].value);
     puts("}");
 }
 
@@ -100,6 +102,8 @@ static void print_row(const struct settings *settings, const struct result *resu
     else
         printf("%14" PRIu64, result->parcels);
     printf(" %14.0f %12.1f\n", figures.msgs_per_s, figures.bytes_per_s / 1e6);
+    for (size_t i = 0; result->extras[i].name; i++)
+        printf("%27s %14.1f\n", result->extras[i].name, result->extras[i].value);
 }
 
 static void print_idle(const struct settings *settings, const struct result *result)

@@ -15,6 +15,11 @@ struct result {
     /* For a ping-pong: whole round trips, which results_print sorts. */
     uint32_t *samples_ns;
     size_t sample_count;
+    /* Whatever else a test measures. The list ends at a NULL name. */
+    struct {
+        const char *name;
+        double value;
+    } extras[4];
 };
 
 enum { MAX_SAMPLES = 200000 };

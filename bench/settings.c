@@ -37,6 +37,8 @@ static void parse_sizes(struct settings *settings, const char *list)
 static void parse_flag(struct settings *settings, int flag, const char *value)
 {
     static const char *const memories[] = {"heap", "pool", NULL};
+    static const char *const payloads[] = {"auto", "body", "chunk", NULL};
+    static const char *const answers[] = {"handler", "loop", NULL};
     switch (flag) {
     case 'p':
         settings->provider = value;
@@ -69,6 +71,23 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
     case 'm':
         settings->pool_memory = flag_choice("--memory", value, memories) == 1;
         break;
+    case 'n':
+        settings->ranks = flag_count("--ranks", value, 1, 4096);
+        break;
+    case 'a':
+        settings->ack_every = flag_count("--ack-every", value, 1, MAX_WINDOW);
+        break;
+    case 'g':
+        if (!text_parse_size(value, &settings->page) || settings->page < KIB ||
+            settings->page > GIB)
+            flag_refuse("--pages", value, "a size from 1 KiB to 1 GiB");
+        break;
+    case 'y':
+        settings->payload = (enum payload)flag_choice("--payload", value, payloads);
+        break;
+    case 'A':
+        settings->answers_from_loop = flag_choice("--answer", value, answers) == 1;
+        break;
     case 'v':
         settings->verify = true;
         break;
@@ -79,17 +98,29 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
 
 void settings_parse(struct settings *settings, int argc, char **argv, const char *usage)
 {
-    static const struct option flags[] = {
-        {"provider", required_argument, NULL, 'p'}, {"sizes", required_argument, NULL, 's'},
-        {"iters", required_argument, NULL, 'i'},    {"threads", required_argument, NULL, 't'},
-        {"pollers", required_argument, NULL, 'P'},  {"seconds", required_argument, NULL, 'S'},
-        {"seed", required_argument, NULL, 'r'},     {"memory", required_argument, NULL, 'm'},
-        {"verify", no_argument, NULL, 'v'},         {"json", no_argument, NULL, 'j'},
-        {"window", required_argument, NULL, 'w'},   {"load", required_argument, NULL, 'l'},
-        {"help", no_argument, NULL, 'h'},           {0}};
-    static const char *const tests[] = {"pingpong", "stream", "soak", "idle",    "call",
-                                        "start",    "mixed",  "flow", "updates", NULL};
-    *settings = (struct settings){.threads = 1, .seed = 1, .window = MAX_WINDOW};
+    static const struct option flags[] = {{"provider", required_argument, NULL, 'p'},
+                                          {"sizes", required_argument, NULL, 's'},
+                                          {"iters", required_argument, NULL, 'i'},
+                                          {"threads", required_argument, NULL, 't'},
+                                          {"pollers", required_argument, NULL, 'P'},
+                                          {"seconds", required_argument, NULL, 'S'},
+                                          {"seed", required_argument, NULL, 'r'},
+                                          {"memory", required_argument, NULL, 'm'},
+                                          {"verify", no_argument, NULL, 'v'},
+                                          {"json", no_argument, NULL, 'j'},
+                                          {"window", required_argument, NULL, 'w'},
+                                          {"load", required_argument, NULL, 'l'},
+                                          {"ranks", required_argument, NULL, 'n'},
+                                          {"ack-every", required_argument, NULL, 'a'},
+                                          {"pages", required_argument, NULL, 'g'},
+                                          {"payload", required_argument, NULL, 'y'},
+                                          {"answer", required_argument, NULL, 'A'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
+    static const char *const tests[] = {
+        "pingpong", "stream",  "soak",     "idle", "call", "start",  "mixed",     "flow", "updates",
+        "threads",  "contend", "alltoall", "put",  "get",  "atomic", "allreduce", NULL};
+    *settings = (struct settings){.threads = 1, .ranks = 2, .seed = 1, .window = MAX_WINDOW};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         if (flag == 'h' || flag == '?')
@@ -106,6 +137,11 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
         tool_fail(STATUS_USAGE, "%s takes no --threads", settings->test_name);
     if (settings->verify && settings->test == TEST_MIXED)
         tool_fail(STATUS_USAGE, "mixed takes no --verify");
+    if (settings->answers_from_loop &&
+        (settings->test != TEST_PINGPONG || settings->threads > 1 || settings->pollers))
+        tool_fail(STATUS_USAGE, "--answer loop is for a pingpong with one thread and no pollers");
+    if (settings->page && (settings->verify || settings->payload == PAYLOAD_BODY))
+        tool_fail(STATUS_USAGE, "--pages goes with neither --verify nor --payload body");
     if (settings->duration_ns == 0)
         settings->duration_ns = settings->test == TEST_SOAK || settings->test == TEST_IDLE
                                     ? 10 * SECOND

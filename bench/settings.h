@@ -14,8 +14,17 @@ enum test {
     TEST_START,
     TEST_MIXED,
     TEST_FLOW,
-    TEST_UPDATES
+    TEST_UPDATES,
+    TEST_THREADS,
+    TEST_CONTEND,
+    TEST_ALLTOALL,
+    TEST_PUT,
+    TEST_GET,
+    TEST_ATOMIC,
+    TEST_ALLREDUCE
 };
+
+enum payload { PAYLOAD_BY_SIZE, PAYLOAD_BODY, PAYLOAD_CHUNK };
 
 struct settings {
     enum test test;
@@ -26,9 +35,13 @@ struct settings {
     size_t size_count;
     uint64_t iterations; /* or 0, to choose by time */
     uint64_t threads, duration_ns, seed;
-    uint64_t window; /* chunks in flight */
-    uint64_t load;   /* the size of the chunks that stream beside a ping-pong, or 0 */
-    bool verify, json, pool_memory;
+    uint64_t window;    /* chunks in flight */
+    uint64_t load;      /* the size of the chunks that stream beside a ping-pong, or 0 */
+    uint64_t ranks;     /* to start, when started alone */
+    uint64_t ack_every; /* a stream waits for an answer after so many, or 0 */
+    uint64_t page;      /* a chunk is scattered over pages of this size, or 0 */
+    enum payload payload;
+    bool verify, json, pool_memory, answers_from_loop;
 };
 
 /* Exits for --help, and with a message for a bad command line. */

@@ -4,22 +4,15 @@
 #include "base/clock.h"
 #include "table.h"
 
-enum { UPDATE, TIME };
+enum { UPDATE };
 enum { LOOK_AHEAD = 1024 }; /* updates between two progress calls, as HPCC allows */
 
 static struct table table;
-static uint64_t took;
 
 static void on_update(parcel *p, void *arg)
 {
     (void)arg;
     table_apply(&table, *(const uint64_t *)parcel_body(p));
-}
-
-static void on_time(parcel *p, void *arg)
-{
-    (void)arg;
-    took = *(const uint64_t *)parcel_body(p);
 }
 
 /* Every rank gets rank 0's time, so that all choose the same rounds. */
@@ -43,12 +36,7 @@ static uint64_t run_round(void *arg, uint64_t steps)
     bench_drain(bench);
     uint64_t mine = clock_now() - start;
     table_verify(&table, steps);
-    for (parcel_peer to = 0; table.rank == 0 && to < table.ranks; to++)
-        bench_check(
-            bench, parcel_send_wait(bench->port, to, TIME, &mine, sizeof mine, PATIENCE_MS, &error),
-            &error);
-    bench_drain(bench);
-    return took;
+    return bench_agree(bench, mine);
 }
 
 void updates_run(struct bench *bench)
@@ -56,7 +44,7 @@ void updates_run(struct bench *bench)
     if (bench->has_pollers || bench->settings.threads > 1)
         bench_fail(bench, "updates has one thread in each rank, as its table has no lock");
     bench_check(bench, parcel_on(bench->port, UPDATE, on_update, NULL), NULL);
-    bench_check(bench, parcel_on(bench->port, TIME, on_time, NULL), NULL);
+
     bench_start(bench);
     table = table_create(bench->rank, parcel_ranks(bench->port));
     struct result result = bench_result(bench);

@@ -33,7 +33,8 @@ int main(int argc, char **argv)
         fprintf(stderr, "%s\n", error.text);
         MPI_Abort(world, 1);
     }
-    parcel_send(port, 0, ADD, &rank, sizeof rank);
+    if (parcel_send(port, 0, ADD, &rank, sizeof rank) < 0)
+        MPI_Abort(MPI_COMM_WORLD, 1);
     MPI_Reduce(&rank, &by_mpi, 1, MPI_INT, MPI_SUM, 0, world);
     int status = parcel_close(port, 60000, NULL);
     if (rank == 0)

@@ -94,6 +94,7 @@ static bool handle_plain_run(struct stream *stream)
     if (!wire_peek_plain(&records, &head) || !actions_find(actions, head.action, &action))
         return false;
     struct parcel p = parcel_from(stream);
+    struct host *host = stream->lane->context->host;
     uint64_t count = 0;
     lane_leave_for_callback(stream->lane);
     do {
@@ -103,7 +104,7 @@ static bool handle_plain_run(struct stream *stream)
             p.body = records.at + sizeof head;
             action.handler(&p, action.arg);
             count++;
-            lane_tell_waiters(stream->lane);
+            host_tell_waiters(host);
         } while (action_is_current(&action) && wire_skip_to_twin(&records, head));
         wire_skip(&records, head.shape);
     } while (wire_peek_plain(&records, &head) &&

@@ -22,6 +22,13 @@ struct host {
     void (*peers_changed)(struct host *host);
 };
 
+/* After a callback, which may have done what a sleeping thread waits for. */
+static inline void host_tell_waiters(struct host *host)
+{
+    if (unlikely(atomic_load_explicit(&host->sleeping_waiters, memory_order_relaxed)))
+        host->wake_waiters(host);
+}
+
 struct context {
     struct lane *lanes;
     unsigned lane_count;

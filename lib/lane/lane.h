@@ -220,14 +220,6 @@ static inline void lane_tell_idle_waiters(struct lane *lane)
         lane_defer(lane, DEFERRED_LOOK_AGAIN);
 }
 
-/* After a callback, which may have done what a sleeping thread waits for. It needs no lock. */
-static inline void lane_tell_waiters(const struct lane *lane)
-{
-    struct host *host = lane->context->host;
-    if (unlikely(atomic_load_explicit(&host->sleeping_waiters, memory_order_relaxed)))
-        host->wake_waiters(host);
-}
-
 static inline void lane_leave_for_callback(struct lane *lane)
 {
     lane_unlock(lane);
@@ -237,7 +229,7 @@ static inline void lane_leave_for_callback(struct lane *lane)
 static inline void lane_return_from_callback(struct lane *lane)
 {
     inside_callback = false;
-    lane_tell_waiters(lane);
+    host_tell_waiters(lane->context->host);
     lane_lock(lane);
     lane_count_progress(lane);
 }

@@ -117,7 +117,7 @@ void completions_run(struct lane *lane)
     lane_leave_for_callback(lane);
     list_each (node, &due) {
         call_back(completion_at(node));
-        lane_tell_waiters(lane);
+        host_tell_waiters(lane->context->host);
     }
     lane_return_from_callback(lane);
 

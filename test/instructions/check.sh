@@ -8,7 +8,7 @@ trap 'rm -f "$profile"' EXIT
 
 status=0
 while read -r path limit; do
-    operations=$(valgrind -q --tool=callgrind --toggle-collect='measured*' \
+    operations=$(timeout 120 valgrind -q --tool=callgrind --toggle-collect='measured*' \
         --callgrind-out-file="$profile" "$program" "$path")
     count=$(($(sed -n 's/^summary: //p' "$profile") / operations))
     printf '%-18s %5d instructions, of at most %d\n' "$path" "$count" "$limit"

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum { COUNTED, CALLED, FETCHED };
-enum { OPERATIONS = 10240, BATCH = 256, PATIENCE_MS = 60000 };
+enum { OPERATIONS = 10240, BATCH = 256, BURST = 32, PATIENCE_MS = 60000 };
 
 static parcel_port *sender, *receiver;
 static parcel_peer peer;
@@ -96,6 +96,16 @@ static unsigned unbatched(void)
     return 1;
 }
 
+/* Each parcel is a packet of its own, as in a stream with batching off. */
+static unsigned batching_off(void)
+{
+    for (int i = 0; i < BURST; i++)
+        must(parcel_send(sender, peer, COUNTED, source, 8));
+    finish(handled + BURST, 0);
+    must(parcel_progress(sender, 0));
+    return BURST;
+}
+
 static unsigned call(void)
 {
     parcel_message request = {.to = peer, .action = CALLED, .body = source, .body_size = 8};
@@ -159,12 +169,12 @@ int main(int count, char **arguments)
     static const struct {
         const char *name;
         unsigned (*take)(void);
-    } paths[] = {{"batched", batched},
-                 {"unbatched", unbatched},
-                 {"call", call},
-                 {"eager_chunk", eager_chunk},
-                 {"rendezvous_chunk", rendezvous_chunk}};
+    } paths[] = {{"batched", batched},           {"unbatched", unbatched},
+                 {"batching_off", batching_off}, {"call", call},
+                 {"eager_chunk", eager_chunk},   {"rendezvous_chunk", rendezvous_chunk}};
     char address[128];
+    if (count == 2 && strcmp(arguments[1], "batching_off") == 0)
+        setenv("PARCEL_BATCHING", "off", 1);
     sender = start_port("none");
     receiver = start_port("127.0.0.1:0");
     must(parcel_get(receiver, "address", address, sizeof address));

@@ -1,0 +1,6 @@
+/* parcel-bench's tests of many threads and ranks, on MPI. */
+#pragma once
+
+#include "settings.h"
+
+void many_run(const struct settings *settings);

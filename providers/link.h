@@ -145,7 +145,7 @@ struct link_methods {
     /* The same for a short segment of payload. */
     bool (*read_now)(struct link *link, uint64_t from, const struct link_rma *segment);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
-    bool (*prefers_read)(struct link *link, const void *data, size_t size);
+    bool (*prefers_read)(struct link *link, uint64_t to, const void *data, size_t size);
     /* Returns the number of events, which is never negative. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);

@@ -100,12 +100,14 @@ static bool handle_plain_run(struct stream *stream)
     do {
         p.action = head.action;
         p.body_size = head.shape;
+        const unsigned char *first = records.at;
+        size_t stride = round_up(sizeof head + head.shape, WIRE_ALIGNMENT);
         do {
             p.body = records.at + sizeof head;
             action.handler(&p, action.arg);
-            count++;
             host_tell_waiters(host);
-        } while (action_is_current(&action) && wire_skip_to_twin(&records, head));
+        } while (action_is_current(&action) && wire_skip_to_twin(&records, head, stride));
+        count += 1 + (records.at == first ? 0 : (uint32_t)(records.at - first) / (uint32_t)stride);
         wire_skip(&records, head.shape);
     } while (wire_peek_plain(&records, &head) &&
              ((head.action == p.action && action_is_current(&action)) ||

@@ -60,7 +60,7 @@ static struct wire_plan plan_for(const struct stream *stream, const parcel_messa
     parcel_chunk largest = wire_largest_piece(message);
     if (largest.size > limits.small_chunk && largest.size <= limits.record &&
         lends_buffers(message) && link->methods->prefers_read &&
-        link->methods->prefers_read(link, largest.data, largest.size))
+        link->methods->prefers_read(link, stream->address, largest.data, largest.size))
         limits.piece = largest.size - 1;
     struct wire_plan plan = wire_plan(message, is_tagged, limits);
     /* A gathered piece ends its batch, which costs more than a copy if others could follow. */

@@ -6,7 +6,7 @@
 
 #include "lane/lane.h"
 
-enum { EVENTS_PER_POLL = 16 };
+enum { EVENTS_PER_POLL = 32 };
 
 /* Each fills up to EVENTS_PER_POLL events, and returns how many. The *main* link is the local one,
  * or else the fabric; the *side* link is the fabric beside a local one. */

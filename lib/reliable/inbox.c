@@ -6,9 +6,14 @@
 #include "reliable/routes.h"
 #include "reliable/state.h"
 #include "reliable/stream.h"
+#include <assert.h>
 
 /* A copy's bytes follow its link_packet. A packet's `owner` is its link, or NULL for a copy. */
 #define COPY_OFFSET round_up(sizeof(struct link_packet), WIRE_ALIGNMENT)
+
+enum { JOINED_SIZE = 4096, LARGEST_TO_JOIN = 120 };
+static_assert(EVENTS_PER_POLL * LARGEST_TO_JOIN + 2 * sizeof(struct link_packet) <= JOINED_SIZE,
+              "a poll's packets must fit");
 
 static struct link_packet *packet_at(struct list *node)
 {
@@ -37,18 +42,24 @@ static void queue_for_receiver(struct stream *stream, struct link_packet *packet
     state_of(stream)->inbox.borrowed += packet->owner != NULL;
 }
 
+__attribute__((noinline)) static void take_controls(struct stream *stream,
+                                                    const unsigned char *controls, unsigned count)
+{
+    for (unsigned index = 0; index < count; index++) {
+        struct wire_control control = wire_control_at(controls, index);
+        if (!stream->lane->context->reliable->callbacks->take_control(stream, &control)) {
+            stream_reject(stream, "a control message that answers nothing");
+            return;
+        }
+    }
+}
+
 /* The packet is the next in sequence. */
 static void accept_next(struct stream *stream, struct link_packet *packet,
                         const struct wire_packet *parsed)
 {
     state_of(stream)->credit.received++;
-    for (unsigned index = 0; index < parsed->header.control_count; index++) {
-        struct wire_control control = wire_control_at(parsed, index);
-        if (!stream->lane->context->reliable->callbacks->take_control(stream, &control)) {
-            stream_reject(stream, "a control message that answers nothing");
-            break;
-        }
-    }
+    take_controls(stream, parsed->records.end, parsed->header.control_count);
     if (packet->charge == 0)
         discard(stream->lane, packet);
     else
@@ -191,7 +202,7 @@ __attribute__((noinline)) static void route(struct lane *lane, struct link_packe
 }
 
 /* The fast path, in the manner of TCP's header prediction: the next packet of a known stream, with
- * parcels and nothing else to say. Any other is left untouched for route(). */
+ * parcels in it. Any other is left untouched for route(). */
 static inline struct stream *take_expected(struct lane *lane, const struct link *link,
                                            struct link_packet *packet)
 {
@@ -203,9 +214,11 @@ static inline struct stream *take_expected(struct lane *lane, const struct link 
     if (!stream || stream->link != link || stream->peer->token != header.token)
         return NULL;
     struct credit *credit = &state_of(stream)->credit;
-    uint32_t charge = wire_charge((uint32_t)(packet->size - sizeof header), header.record_count);
+    size_t controls = header.control_count * sizeof(struct wire_control);
+    uint32_t charge =
+        wire_charge((uint32_t)(packet->size - sizeof header - controls), header.record_count);
     if (header.version != WIRE_VERSION || header.flags != WIRE_NUMBERED ||
-        header.control_count != 0 || header.record_count == 0 ||
+        header.record_count == 0 || controls >= packet->size - sizeof header ||
         UINT32_C(1) << header.window_log2 != credit->window ||
         header.sequence != (uint16_t)credit->received ||
         charge > credit->limit_told - credit->arrived ||
@@ -216,7 +229,9 @@ static inline struct stream *take_expected(struct lane *lane, const struct link 
     credit->received++;
     packet->charge = charge;
     packet->record_count = header.record_count;
-    packet->records_end = (uint32_t)packet->size;
+    packet->records_end = (uint32_t)(packet->size - controls);
+    if (controls > 0)
+        take_controls(stream, packet->data + packet->records_end, header.control_count);
     return stream;
 }
 
@@ -233,14 +248,50 @@ static inline struct stream *take_packet(struct lane *lane, struct link *link,
     return stream;
 }
 
+/* Small packets that come together are joined into one copy, as a NIC's receive offload would, so
+ * that their handlers run as a batch. NULL if memory is short. */
+static struct link_packet *begin_joining(struct stream *stream)
+{
+    struct link_packet *joined = stream_take_memory(stream, JOINED_SIZE);
+    if (!joined)
+        return NULL;
+    *joined = (struct link_packet){(unsigned char *)joined + COPY_OFFSET,
+                                   .size = sizeof(struct wire_header)};
+    inbox_queue(stream, joined);
+    return joined;
+}
+
+static inline void join(struct link *link, struct link_packet *joined, struct link_packet *packet)
+{
+    for (size_t at = sizeof(struct wire_header); at < packet->size;
+         at += WIRE_ALIGNMENT, joined->size += WIRE_ALIGNMENT)
+        memcpy(joined->data + joined->size, packet->data + at, WIRE_ALIGNMENT);
+    joined->records_end = (uint32_t)joined->size;
+    joined->charge += packet->charge;
+    joined->record_count += packet->record_count;
+    link->methods->recycle(link, packet);
+}
+
 __attribute__((noinline)) static void take_events(struct lane *lane, struct endpoint *endpoint,
                                                   const struct link_event *events, int count)
 {
+    struct link *link = endpoint_link(endpoint);
+    struct link_packet *joined = NULL;
+    const struct stream *joined_for = NULL;
     for (const struct link_event *event = events; event < events + count; event++) {
-        struct stream *stream =
-            event->packet ? take_packet(lane, endpoint_link(endpoint), event->packet) : NULL;
-        if (stream)
-            inbox_queue(stream, event->packet);
+        struct link_packet *packet = event->packet;
+        struct stream *stream = packet ? take_packet(lane, link, packet) : NULL;
+        bool may_join =
+            stream && count > 2 && packet->size <= LARGEST_TO_JOIN &&
+            packet->records_end == packet->size &&
+            packet->size % WIRE_ALIGNMENT == sizeof(struct wire_header) % WIRE_ALIGNMENT;
+        if (may_join && stream != joined_for)
+            joined = begin_joining(stream);
+        joined_for = may_join && joined ? stream : NULL;
+        if (joined_for)
+            join(link, joined, packet);
+        else if (stream)
+            inbox_queue(stream, packet);
         else if (event->op)
             endpoint_end(endpoint, event->op, event->status);
     }

@@ -32,7 +32,7 @@ static bool goes_eagerly(const struct stream *stream, const parcel_chunk *chunk,
     struct link *link = stream->link;
     return record_size <= limit &&
            (chunk->size <= link->traits.small_chunk || !link->methods->prefers_read ||
-            !link->methods->prefers_read(link, chunk->data, chunk->size));
+            !link->methods->prefers_read(link, stream->address, chunk->data, chunk->size));
 }
 
 static inline void write_whole(unsigned char *record, const struct one_chunk *one)

@@ -1,12 +1,16 @@
 /* Posts reads, repeats those that fail, and checks the validity word behind them. */
 #include "transfer/reader.h"
 
+#include "reliable/outbox.h"
 #include "reliable/stream.h"
 #include "reliable/watchdog.h"
 #include "transfer/state.h"
 
 /* 64 reads of one page each keep 400 Gbit/s busy across a round trip of 5 microseconds. */
 enum { MAX_READS = 64, SMALLEST_PIECE = 4096 };
+
+/* Its sender could be refilling the buffer while our callback uses the bytes. */
+#define WORTH_A_PROMPT_ACK (256 * KIB)
 
 struct read {
     struct posted posted;
@@ -125,6 +129,7 @@ static void read_finish(struct read *read)
 {
     struct stream *stream = read->stream;
     struct fetch *fetch = read->fetch;
+    bool is_large = read->size >= WORTH_A_PROMPT_ACK;
     if (!stream_is_torn_down(stream))
         read_succeeded(read);
     read_retire(read);
@@ -132,6 +137,8 @@ static void read_finish(struct read *read)
         end_if_finished(stream, fetch);
     else
         end_finished_fetches(stream);
+    if (is_large && peer_lives(stream->peer) && stream->link->traits.has_cheap_packets)
+        outbox_pump(stream);
 }
 
 static void read_ended(struct posted *posted, int status)
@@ -295,24 +302,27 @@ static bool is_check_due(const struct reader *reader)
            reader->checks_posted == reader->checks_passed;
 }
 
-/* Reads that are done at once are never in flight, so each turn has the same limits too. */
+/* Reads that are done at once are never in flight, so each pass has the same limits too. */
 __attribute__((noinline)) static void pump(struct stream *stream)
 {
     struct reader *reader = &stream->transfer->reader;
     bool flows = post_failed_again(stream);
     size_t reads = reader->reads;
-    size_t bytes = reader->bytes;
+    if (reader->pass != lane_pass(stream->lane))
+        reader->bytes_in_pass = 0;
+    reader->pass = lane_pass(stream->lane);
     struct fetch *fetch = NULL;
     for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS &&
-           bytes < stream->link->traits.read_window;
+           max_u64(reader->bytes, reader->bytes_in_pass) < stream->link->traits.read_window;
          reads++) {
         size_t size = start_read(stream, fetch);
-        bytes += size;
+        reader->bytes_in_pass += size;
         flows = size > 0;
     }
     if (is_check_due(reader))
         start_read(stream, NULL);
-    if (flows && fetch && reader->reads == 0)
+    if (flows && fetch && reader->reads < MAX_READS &&
+        reader->bytes < stream->link->traits.read_window)
         stream_schedule_transmit(stream);
 }
 

@@ -3,10 +3,10 @@
 
 static const char too_large[] = "a parcel above max_parcel";
 
-struct wire_control wire_control_at(const struct wire_packet *packet, unsigned index)
+struct wire_control wire_control_at(const unsigned char *controls, unsigned index)
 {
     struct wire_control control;
-    memcpy(&control, packet->records.end + index * sizeof control, sizeof control);
+    memcpy(&control, controls + index * sizeof control, sizeof control);
     return control;
 }
 

@@ -63,7 +63,7 @@ static inline const char *wire_parse_packet(const unsigned char *bytes, size_t s
     return NULL;
 }
 
-struct wire_control wire_control_at(const struct wire_packet *packet, unsigned index);
+struct wire_control wire_control_at(const unsigned char *controls, unsigned index);
 
 /* Reads the next record, and moves the cursor past it. */
 const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
@@ -151,11 +151,11 @@ static inline bool wire_peek_one_chunk(const struct wire_cursor *cursor, struct 
            wire_iov_size(one->chunk) <= record->size - one->chunk.address;
 }
 
-/* Moves on from a plain record with this head, if the next has the same. */
-static inline bool wire_skip_to_twin(struct wire_cursor *cursor, struct wire_head head)
+/* Moves on from a plain record with this head and padded size, if the next has the same. */
+static inline bool wire_skip_to_twin(struct wire_cursor *cursor, struct wire_head head,
+                                     size_t stride)
 {
-    size_t stride = round_up(sizeof head + head.shape, WIRE_ALIGNMENT);
-    if ((size_t)(cursor->end - cursor->at) < 2 * stride ||
+    if ((uintptr_t)cursor->at > (uintptr_t)cursor->end - 2 * stride ||
         memcmp(cursor->at + stride, &head, sizeof head) != 0)
         return false;
     cursor->at += stride;

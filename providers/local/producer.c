@@ -1,6 +1,7 @@
 /* Writes packets into our segments. */
 #include "local/producer.h"
 
+#include "base/clock.h"
 #include "local/bells.h"
 #include "local/connections.h"
 
@@ -13,7 +14,13 @@
 
 #define NARROW_RING (16 * KIB)
 #define WORTH_GROWING KIB /* a packet's size */
-#define WORTH_MAPPING (8 * KIB)
+#define WORTH_MAPPING (4 * KIB)
+/* Between cores that share no cache, the kernel's one copy beats the ring's two from this size. */
+#define WORTH_CMA (32 * KIB)
+
+/* Writing to the ring is this slow between such cores, and the scheduler can change which we have.
+ */
+enum { SLOW_NANOSECONDS_PER_KIB = 150, PIECES_PER_TRIAL = 61 };
 
 /* A ring that wraps grows, while the link has few such rings and few enough peers. A host's
  * memory so stays bounded when every rank talks to every other. */
@@ -129,6 +136,13 @@ static void publish_last_part(struct outbound *outbound, uint32_t place, size_t 
         cpu_prefetch_for_writing(next + offset);
 }
 
+/* One sample can only double the estimate, since it may include an interruption. */
+static void time_write(struct outbound *outbound, size_t size, uint64_t nanoseconds)
+{
+    uint64_t cost = outbound->nanoseconds_per_kib;
+    outbound->nanoseconds_per_kib = (cost + min_u64(nanoseconds * KIB / size, 2 * cost + 16)) / 2;
+}
+
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op)
 {
@@ -139,6 +153,7 @@ int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, 
     int status = claim_room(outbound, size, &place);
     if (status < 0)
         return status;
+    uint64_t began = size >= WORTH_CMA ? clock_now() : 0;
     unsigned char *start =
         size <= CELL_BYTES ? free_cell(outbound)->bytes : bytes_at(outbound, place);
     size_t written = 0;
@@ -156,6 +171,8 @@ int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, 
         publish(outbound, size);
         bells_ring_if_wanted(outbound);
     }
+    if (began)
+        time_write(outbound, size, clock_now() - began);
     return LINK_DONE;
 }
 
@@ -197,9 +214,16 @@ int local_commit(struct link *link, uint64_t to, size_t size)
 }
 
 /* Peers map the pool, and so copy from it once where the ring would take two copies. */
-bool local_prefers_read(struct link *link, const void *data, size_t size)
+bool local_prefers_read(struct link *link, uint64_t to, const void *data, size_t size)
 {
     const struct local_request *request = &local_of(link)->request;
-    return size >= WORTH_MAPPING && request->pool_file >= 0 && request->packet_size == 0 &&
-           (uintptr_t)data - (uintptr_t)request->pool_base < request->pool_size;
+    struct outbound *outbound = outbound_at(to);
+    if (request->packet_size != 0)
+        return false;
+    if (request->pool_file >= 0 &&
+        (uintptr_t)data - (uintptr_t)request->pool_base < request->pool_size)
+        return size >= WORTH_MAPPING;
+    return size >= WORTH_CMA && request->may_use_cma &&
+           outbound->nanoseconds_per_kib > SLOW_NANOSECONDS_PER_KIB &&
+           ++outbound->large_pieces % PIECES_PER_TRIAL != 0;
 }

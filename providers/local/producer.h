@@ -7,7 +7,7 @@ int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **p
 int local_commit(struct link *link, uint64_t to, size_t size);
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op);
-bool local_prefers_read(struct link *link, const void *data, size_t size);
+bool local_prefers_read(struct link *link, uint64_t to, const void *data, size_t size);
 /* Gives the outbound its segment, unless it has one. */
 int producer_begin(struct outbound *outbound);
 /* Lets another ring grow in place of this one, which is going. */

@@ -52,6 +52,8 @@ struct outbound {
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
     uint32_t reserved_place; /* between a reserve and its commit */
     uint32_t ring_size;      /* how much of the segment's bytes it uses */
+    unsigned large_pieces;
+    uint64_t nanoseconds_per_kib; /* that writing a large packet takes */
     unsigned users;
     bool is_abandoned;
     struct local_name name;

@@ -123,8 +123,9 @@ static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
     REQUIRE(!wire_parse_packet(flying->bytes, flying->packet.size, &parsed),
             "a malformed packet was sent");
     for (unsigned i = 0; i < parsed.header.control_count; i++)
-        world.windows_returned += wire_control_at(&parsed, i).kind == WIRE_CONTROL_RETURN &&
-                                  wire_control_at(&parsed, i).a > 0;
+        world.windows_returned +=
+            wire_control_at(parsed.records.end, i).kind == WIRE_CONTROL_RETURN &&
+            wire_control_at(parsed.records.end, i).a > 0;
     flying->due = after_delay(world.weather.packet_delay);
     struct list *before = target->arriving.previous;
     while (world.weather.reorders && before != &target->arriving &&
@@ -234,9 +235,9 @@ static int sim_read(struct link *base, uint64_t from, const struct link_rma *seg
         link->last_read_due);
 }
 
-static bool sim_prefers_read(struct link *base, const void *data, size_t size)
+static bool sim_prefers_read(struct link *base, uint64_t to, const void *data, size_t size)
 {
-    (void)base, (void)data, (void)size;
+    (void)base, (void)to, (void)data, (void)size;
     return below(8) == 0;
 }
 

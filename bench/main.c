@@ -96,8 +96,7 @@ int main(int argc, char **argv)
         [TEST_PINGPONG] = pair_run,   [TEST_STREAM] = pair_run,     [TEST_SOAK] = soak_run,
         [TEST_IDLE] = idle_run,       [TEST_CALL] = call_run,       [TEST_START] = bench_start,
         [TEST_MIXED] = mixed_run,     [TEST_FLOW] = flow_run,       [TEST_UPDATES] = updates_run,
-        [TEST_THREADS] = threads_run, [TEST_CONTEND] = contend_run, [TEST_ALLTOALL] = alltoall_run,
-        [TEST_ALLREDUCE] = NULL};
+        [TEST_THREADS] = threads_run, [TEST_CONTEND] = contend_run, [TEST_ALLTOALL] = alltoall_run};
     tests[bench.settings.test](&bench);
     parcel_error error;
     bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);

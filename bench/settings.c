@@ -117,9 +117,9 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
                                           {"answer", required_argument, NULL, 'A'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
-    static const char *const tests[] = {
-        "pingpong", "stream",  "soak",     "idle", "call", "start",  "mixed",     "flow", "updates",
-        "threads",  "contend", "alltoall", "put",  "get",  "atomic", "allreduce", NULL};
+    static const char *const tests[] = {"pingpong", "stream",   "soak", "idle",    "call",
+                                        "start",    "mixed",    "flow", "updates", "threads",
+                                        "contend",  "alltoall", NULL};
     *settings = (struct settings){.threads = 1, .ranks = 2, .seed = 1, .window = MAX_WINDOW};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {

@@ -26,12 +26,13 @@ struct link_traits {
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read */
-    size_t read_segments; /* the most that one read may have; 0 means 1 */
-    size_t read_window;   /* the bytes of one stream's reads in flight, or copied in one pass */
-    size_t read_ahead;    /* how much to read for parcels that wait their turn; at least 1 */
-    size_t transmits;     /* how many sends and reads it holds for all peers together; 0 is any */
-    bool needs_local_mr;  /* for what it sends from and reads into */
-    bool mrs_lock_pages;  /* and so count against RLIMIT_MEMLOCK */
+    size_t first_read_size; /* the largest until the network has shown its speed; or 0 */
+    size_t read_segments;   /* the most that one read may have; 0 means 1 */
+    size_t read_window;     /* the bytes of one stream's reads in flight, or copied in one pass */
+    size_t read_ahead;      /* how much to read for parcels that wait their turn; at least 1 */
+    size_t transmits;       /* how many sends and reads it holds for all peers together; 0 is any */
+    bool needs_local_mr;    /* for what it sends from and reads into */
+    bool mrs_lock_pages;    /* and so count against RLIMIT_MEMLOCK */
 
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;

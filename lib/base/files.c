@@ -46,7 +46,7 @@ void *shared_file_create(const char *label, size_t size, int *file)
     /* Growing a file past the limit would raise SIGXFSZ. */
     bool is_allowed = getrlimit(RLIMIT_FSIZE, &largest) != 0 || size <= largest.rlim_cur;
     errno = EFBIG;
-    *file = is_allowed ? memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
+    *file = is_allowed ? close_on_fork(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING)) : -1;
     void *memory = *file >= 0 && ftruncate(*file, (off_t)size) == 0 &&
                            fcntl(*file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0
                        ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *file, 0)

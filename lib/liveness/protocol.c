@@ -274,7 +274,7 @@ static void hear_leaving(struct connection *connection)
 
 static void hear_pong(struct connection *connection)
 {
-    peer_set_polling_lanes(connection->peer, connection->frame.value);
+    peer_add_polling_lanes(connection->peer, connection->frame.value);
     if (connection->useful_at != NEVER && connection->frame.value)
         connection->useful_at = connection->ticks;
 }

@@ -221,9 +221,9 @@ bool peer_take_question(struct peer *peer)
     return atomic_exchange(&entry_of(peer)->is_asked_about, false);
 }
 
-void peer_set_polling_lanes(struct peer *peer, uint64_t lanes)
+void peer_add_polling_lanes(struct peer *peer, uint64_t lanes)
 {
-    entry_of(peer)->polling_lanes = lanes;
+    entry_of(peer)->polling_lanes |= lanes;
 }
 
 bool peer_take_answer(struct peer *peer, unsigned lane)

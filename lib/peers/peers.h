@@ -75,7 +75,7 @@ void peer_doubt(struct peer *peer);
  * the question, and brings a bit for each lane that is. Each answer is given once. */
 void peer_ask_if_polling(struct peer *peer);
 bool peer_take_question(struct peer *peer);
-void peer_set_polling_lanes(struct peer *peer, uint64_t lanes);
+void peer_add_polling_lanes(struct peer *peer, uint64_t lanes);
 bool peer_take_answer(struct peer *peer, unsigned lane);
 
 /* These end a peer, which the caller holds, once. Each lane ends its work with it on

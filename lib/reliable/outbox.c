@@ -14,6 +14,7 @@ enum {
     HEADER_SIZE = sizeof(struct wire_header),
     CONTROL_SIZE = sizeof(struct wire_control),
     SMALLEST_BATCH = 512,
+
 };
 
 struct wire_header outbox_greeting(const struct stream *stream)

@@ -1,6 +1,7 @@
 /* Posts reads, repeats those that fail, and checks the validity word behind them. */
 #include "transfer/reader.h"
 
+#include "base/clock.h"
 #include "reliable/outbox.h"
 #include "reliable/stream.h"
 #include "reliable/watchdog.h"
@@ -109,6 +110,20 @@ static void read_retire(struct read *read)
     read_destroy(read);
 }
 
+/* The end of a read is the only sign that a slow network is delivering, so reads start short, and
+ * grow only while they end in quick succession. */
+static void pace(struct stream *stream, size_t size)
+{
+    struct reader *reader = &stream->transfer->reader;
+    const struct link_traits *traits = &stream->link->traits;
+    uint64_t now = lane_now(stream->lane);
+    if (now - reader->read_ended_at > SECOND)
+        reader->piece_size = traits->first_read_size;
+    else if (now - reader->read_ended_at < 10 * MILLISECOND && size == reader->piece_size)
+        reader->piece_size = min_u64(2 * size, traits->read_size);
+    reader->read_ended_at = now;
+}
+
 /* A fetch that has needed a validity read waits for it, or that read could outlast the peer's
  * close. */
 static void read_succeeded(struct read *read)
@@ -116,6 +131,8 @@ static void read_succeeded(struct read *read)
     struct stream *stream = read->stream;
     struct reader *reader = &stream->transfer->reader;
     watchdog_count_read(stream);
+    if (stream->link->traits.first_read_size && read->fetch)
+        pace(stream, read->size);
     if (!read->fetch && read->validity_value == reader->validity.value)
         reader->checks_passed++;
     else if (!read->fetch)

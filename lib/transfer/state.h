@@ -21,7 +21,7 @@ struct reader {
     struct list posted;  /* fetches with nothing left to post */
     struct list failed;  /* reads to post again */
     size_t reads, bytes; /* in flight */
-    uint64_t pass;
+    uint64_t read_ended_at, pass;
     size_t bytes_in_pass; /* posted in that one */
     size_t piece_size;
     struct wire_validity validity;

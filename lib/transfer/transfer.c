@@ -34,7 +34,9 @@ bool transfer_open_stream(struct stream *stream)
     struct transfer_stream *mine = stream->transfer = malloc(sizeof *mine);
     if (!mine)
         return false;
-    *mine = (struct transfer_stream){.reader.piece_size = stream->link->traits.read_size};
+    *mine = (struct transfer_stream){.reader.piece_size = stream->link->traits.first_read_size
+                                                              ? stream->link->traits.first_read_size
+                                                              : stream->link->traits.read_size};
     struct list *lists[] = {&mine->sender.sends,
                             &mine->reader.waiting[FETCH_BLOCKING],
                             &mine->reader.waiting[FETCH_BACKGROUND],

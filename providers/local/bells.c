@@ -43,10 +43,16 @@ void bells_ring(const struct outbound *outbound)
     atomic_store_explicit(&outbound->local->link.has_woken_a_peer, true, memory_order_relaxed);
     if (!atomic_exchange(&outbound->segment->wants_bell, 0))
         return;
+    struct bell_page *page = outbound->inbound ? outbound->inbound->bell_page : NULL;
+    uint64_t answers = page ? page->answers : 0;
+    if (page && page->rung_at == answers)
+        return;
     socklen_t size = local_socket_address("bell", outbound->name, &address);
     if (sendto(outbound->local->bell, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, size) < 0 &&
         errno != ECONNREFUSED && !ring_by_connecting(outbound))
         atomic_store(&outbound->segment->wants_bell, 1); /* for the next packet or probe */
+    else if (page)
+        page->rung_at = answers; /* only now, since a producer may die at any moment */
 }
 
 static struct inbound *inbound_at(struct list *node)
@@ -79,6 +85,7 @@ void bells_answer(struct local *local)
 {
     for (int count = 0; count < RINGS_PER_ANSWER && recv(local->bell, &(char){0}, 1, 0) >= 0;)
         count++;
+    local->bell_page->answers++;
     list_each (node, &local->cold)
         if (!atomic_load(&inbound_at(node)->segment->wants_bell) || has_work(inbound_at(node)))
             bells_heat(local, inbound_at(node));

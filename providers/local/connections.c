@@ -28,7 +28,7 @@ enum {
 
 union files_message {
     struct cmsghdr header;
-    unsigned char space[CMSG_SPACE(2 * sizeof(int))];
+    unsigned char space[CMSG_SPACE(HELLO_FILES * sizeof(int))];
 };
 
 static bool watch(const struct local *local, int operation, int socket, void *what)
@@ -58,12 +58,15 @@ int connections_listen(struct local *local, parcel_error *error)
     socklen_t bell_size = local_socket_address("bell", local->name, &bell);
     /* The bell comes first, since the listener's name gives its name away. */
     if ((local->link.descriptor = close_on_fork(epoll_create1(EPOLL_CLOEXEC))) < 0 ||
+        (local->bell_page = shared_file_create("parcel-bell", sizeof *local->bell_page,
+                                               &local->bell_file)) == NULL ||
         (local->bell = socket_closed_on_fork(AF_UNIX, SOCK_DGRAM)) < 0 ||
         bind(local->bell, (struct sockaddr *)&bell, bell_size) != 0 ||
         (local->listener = net_listen((struct sockaddr *)&listener, listener_size)) < 0 ||
         !watch(local, EPOLL_CTL_ADD, local->listener, NULL) ||
         !watch(local, EPOLL_CTL_ADD, local->bell, local))
         return fail_errno(error, PARCEL_ESYSTEM, "cannot open the same-host link");
+    local->bell_page->answers = 1;
     return 0;
 }
 
@@ -140,6 +143,8 @@ void connections_drop_if_unused(struct local *local, struct inbound *inbound)
     list_remove(&inbound->in_link);
     if (inbound->segment)
         munmap(inbound->segment, sizeof *inbound->segment);
+    if (inbound->bell_page)
+        munmap(inbound->bell_page, sizeof *inbound->bell_page);
     if (inbound->pool)
         munmap(inbound->pool, inbound->pool_mapped);
     end_socket(local, inbound);
@@ -176,8 +181,8 @@ static bool say_hello(const struct outbound *outbound, int socket, int file)
                           request->pool_size,
                           local->pid,
                           {0}};
-    int files[] = {file, request->pool_file};
-    size_t files_size = (request->pool_file < 0 ? 1 : 2) * sizeof(int);
+    int files[] = {file, local->bell_file, request->pool_file};
+    size_t files_size = (request->pool_file < 0 ? HELLO_POOL : HELLO_FILES) * sizeof(int);
     union files_message control;
     memcpy(hello.greeting, outbound->greeting, sizeof hello.greeting);
     memset(&control, 0, sizeof control);
@@ -252,18 +257,22 @@ static void greet_engine(struct local *local, struct inbound *inbound, const str
 }
 
 static bool take_hello(struct local *local, struct inbound *inbound, const struct hello *hello,
-                       const int files[2])
+                       const int files[HELLO_FILES])
 {
     size_t size = sizeof(struct segment);
     if (hello->your_secret != local->name.secret ||
-        (inbound->segment = map_safely(files[0], size, size, PROT_READ | PROT_WRITE)) == NULL)
+        (inbound->segment = map_safely(files[HELLO_SEGMENT], size, size, PROT_READ | PROT_WRITE)) ==
+            NULL)
         return false;
     inbound->name = hello->from;
     inbound->token = hello->token;
     inbound->shares_pids = inbound->pid == hello->pid;
     inbound->pid = local->request.may_use_cma ? inbound->pid : 0;
     inbound->pool_mapped = min_u64(hello->pool_size, FIRST_POOL_MAPPING);
-    inbound->pool = map_safely(files[1], hello->pool_size, inbound->pool_mapped, PROT_READ);
+    inbound->bell_page = map_safely(files[HELLO_BELL_PAGE], sizeof(struct bell_page),
+                                    sizeof(struct bell_page), PROT_READ | PROT_WRITE);
+    inbound->pool =
+        map_safely(files[HELLO_POOL], hello->pool_size, inbound->pool_mapped, PROT_READ);
     inbound->pool_address = hello->pool_address;
     inbound->pool_size = inbound->pool ? hello->pool_size : 0;
     end_socket(local, inbound);
@@ -285,18 +294,18 @@ static bool hear_hello(struct local *local, struct inbound *inbound)
     ssize_t got = recvmsg(inbound->socket, &message, MSG_PEEK | MSG_CMSG_CLOEXEC);
     if (got < 0)
         return errno == EAGAIN;
-    int files[2] = {-1, -1};
+    int files[HELLO_FILES] = {-1, -1, -1};
     const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
     if (header && header->cmsg_type == SCM_RIGHTS)
         memcpy(files, CMSG_DATA(&control.header),
                min_u64(header->cmsg_len - CMSG_LEN(0), sizeof files));
-    bool is_short = message.msg_flags & MSG_CTRUNC && files[1] < 0;
+    bool is_short = message.msg_flags & MSG_CTRUNC && files[HELLO_POOL] < 0;
     errno = 0;
     bool is_taken = !is_short && got == sizeof hello && take_hello(local, inbound, &hello, files);
     is_short |= !is_taken && errno == ENOMEM;
     local->is_short |= is_short;
-    close_if_open(files[0]);
-    close_if_open(files[1]);
+    for (int i = 0; i < HELLO_FILES; i++)
+        close_if_open(files[i]);
     return is_taken || is_short;
 }
 
@@ -374,5 +383,8 @@ void connections_close(struct local *local)
         connections_destroy_outbound(container_of(node, struct outbound, in_link));
     hang_up(local->listener);
     close_if_open(local->bell);
+    close_if_open(local->bell_file);
+    if (local->bell_page)
+        munmap(local->bell_page, sizeof *local->bell_page);
     close_if_open(local->link.descriptor);
 }

@@ -96,6 +96,7 @@ static int open_one(const struct local_request *request, struct link **link, par
                             .pid = getpid(),
                             .listener = -1,
                             .bell = -1,
+                            .bell_file = -1,
                             .request = *request};
     struct list *lists[] = {&local->hot,  &local->finished, &local->reading,  &local->greetings,
                             &local->cold, &local->callers,  &local->outbounds};

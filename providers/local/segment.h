@@ -28,7 +28,15 @@ struct local_name {
     uint64_t secret; /* but this is only in the port's address record */
 };
 
-/* The one message on the socket. The segment's file comes with it, and then any pool's. */
+/* A link's own page, which all its producers map, so that only the first of them need ring. */
+struct bell_page {
+    _Atomic uint64_t answers; /* how often the link has emptied its bell, + 1 */
+    _Atomic uint64_t rung_at; /* `answers` as it was before the last ring */
+};
+
+/* The one message on the socket. These files come with it, though there may be no pool. */
+enum { HELLO_SEGMENT, HELLO_BELL_PAGE, HELLO_POOL, HELLO_FILES };
+
 struct hello {
     struct local_name from;
     uint64_t your_secret, token;

@@ -30,6 +30,7 @@ struct inbound {
     struct list in_ring;   /* packets that the engine has, the oldest first */
     bool is_hot;
     uint64_t bell_asked_at;
+    struct bell_page *bell_page; /* the peer's */
 
     struct list in_link;       /* until it has an outbound */
     struct outbound *outbound; /* to the same peer, or NULL */
@@ -98,7 +99,8 @@ struct local {
     size_t hot_count, outbound_count, grown_rings[RING_CLASSES];
     uint64_t cooled_at;
     pid_t pid;
-    int listener, bell;
+    int listener, bell, bell_file;
+    struct bell_page *bell_page;
     bool is_short; /* of descriptors or memory, so the sockets are tried again after a nap */
     struct local_name name;
     struct ids mrs;

@@ -230,6 +230,7 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     traits.packet_size =
         min_u64(request->packet_size ? request->packet_size : traits.packet_size, largest_packet);
     traits.read_size = min_u64(request->read_size ? request->read_size : traits.read_size, largest);
+    traits.first_read_size = min_u64(traits.first_read_size, traits.read_size);
     traits.read_window = max_u64(8 * MIB, 2 * traits.read_size);
     traits.read_ahead = 4 * MIB; /* more would leave the cache before it is used */
     traits.batch_size = min_u64(traits.batch_size, traits.packet_size);

@@ -4,12 +4,11 @@
 #include <string.h>
 
 /* A read costs three trips through the kernel's network stack, so packets are large. Replies to
- * reads share one socket, which keeps them in order. Reads are short, since their ends are the only
- * sign that a slow network is delivering. */
+ * reads share one socket, which keeps them in order.  */
 #define NATIVE_TCP_TRAITS                                                                          \
     .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 128 * KIB,                         \
-    .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB,                       \
-    .read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS
+    .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB, .read_size = 2 * MIB, \
+    .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS
 
 /* One for each peer in mid-packet. Those that are never needed cost only address space. */
 enum { NATIVE_TCP_RECEIVES = 1024 };
@@ -17,7 +16,7 @@ enum { NATIVE_TCP_RECEIVES = 1024 };
 /* Above 16 KiB rxm switches to protocols of its own, whose sends outlive a broken connection. */
 #define RXM_TRAITS                                                                                 \
     .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB, .packet_cost = 16 * KIB,  \
-    .gather_size = 2 * KIB, .small_chunk = 2 * KIB, .read_size = 4 * MIB, .transmits = SIZE_MAX
+    .gather_size = 2 * KIB, .small_chunk = 2 * KIB, .read_size = MIB, .transmits = SIZE_MAX
 
 static const struct ofi_profile profiles[] = {
     {.provider = "tcp",
@@ -64,7 +63,7 @@ static const struct ofi_profile profiles[] = {
                 .packet_cost = 16 * KIB,
                 .gather_size = 2 * KIB,
                 .small_chunk = 2 * KIB,
-                .read_size = 4 * MIB,
+                .read_size = MIB,
                 .transmits = SIZE_MAX,
                 .loses_first_packets = true},
      .receive_buffers = 128,

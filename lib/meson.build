@@ -34,6 +34,7 @@ library_sources = files(
   'port/guests.c',
   'port/inquiry.c',
   'port/links.c',
+  'port/lookup.c',
   'port/memory.c',
   'port/port.c',
   'port/sending.c',

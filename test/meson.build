@@ -51,18 +51,25 @@ scenarios = executable(
   'ranks/calls.c',
   'ranks/delivery.c',
   'ranks/failure.c',
+  'ranks/flow_ends.c',
+  'ranks/flow_support.c',
   'ranks/flows.c',
   'ranks/guests.c',
+  'ranks/hosts.c',
   'ranks/lifetime.c',
   'ranks/local.c',
+  'ranks/many.c',
   'ranks/mid_copy.c',
   'ranks/network.c',
+  'ranks/one_chunk.c',
   'ranks/pressure.c',
   'ranks/rank.c',
   'ranks/receiving.c',
   'ranks/sending.c',
   'ranks/service.c',
+  'ranks/stalls.c',
   'ranks/starting.c',
+  'ranks/threads.c',
   'ranks/waiting.c',
   cargo_source,
   '../lib/base/text.c',
@@ -153,19 +160,19 @@ test(
 
 executable('instruction-paths', 'instructions/paths.c', dependencies: parcel_dep)
 
+executable('lane-sharing', 'instructions/sharing.c', dependencies: [parcel_dep, threads])
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
-foreach target : ['receive', 'store']
+foreach target : ['liveness', 'receive', 'store']
   source = 'fuzz' / target + '_fuzz.c'
   if get_option('fuzzer')
-    executable(target + '-fuzz', source, dependencies: internals_dep, link_args: '-fsanitize=fuzzer')
+    executable(target + '-fuzz', source, include_directories: test_includes, dependencies: internals_dep, link_args: '-fsanitize=fuzzer')
   else
     # Compiled all the same, so that it cannot rot and is linted.
-    static_library(target + '-fuzz', source, dependencies: internals_dep)
+    static_library(target + '-fuzz', source, include_directories: test_includes, dependencies: internals_dep)
   endif
 endforeach
 
-subdir('host')
 subdir('port_sim')
 
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
@@ -174,6 +181,7 @@ test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', 
 tools_tests = executable(
   'tools-tests',
   'jobs/flow_test.c',
+  'jobs/hosts_test.c',
   'jobs/local_test.c',
   'jobs/tools_test.c',
   dependencies: runner_dep,

@@ -2,6 +2,7 @@
 #include "base/files.h"
 
 #include "base/fork.h"
+#include "base/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -56,4 +57,13 @@ void *shared_file_create(const char *label, size_t size, int *file)
     close_if_open(*file);
     *file = -1;
     return NULL;
+}
+
+void files_make_room(size_t count)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || count < files.rlim_cur / 2)
+        return;
+    files.rlim_cur = min_u64(files.rlim_cur + count, files.rlim_max);
+    setrlimit(RLIMIT_NOFILE, &files);
 }

@@ -10,6 +10,8 @@ void close_if_open(int file);
 /* Ends a connection even if a child process holds a copy of the socket. */
 void hang_up(int socket);
 
+/* Raises the soft limit on open files, if `count` more would take half of it. */
+void files_make_room(size_t count);
 /* The start of a small file, with a NUL after it. */
 bool file_read_text(const char *path, char *text, size_t size);
 

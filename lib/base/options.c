@@ -71,6 +71,8 @@ static const struct option table[] = {
      "how long the path to a peer may be stuck before the peer is failed; 0 is for ever"},
     {FIELD(min_ranks), COUNT, "1", 1, 1 << 20,
      "fail the start in a smaller job, such as one whose launcher was not recognised"},
+    {FIELD(lazy_ranks), COUNT, "1024", 2, 1 << 30,
+     "from this many ranks, an address on another host is looked up only at first contact"},
     {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
     {FIELD(print_counters), SWITCH, "off", 0, 1, "print the counters on standard error at close"},
     {FIELD(log), LEVEL, "off", 0, 3, "what to print on standard error: off, warn, info or debug"},

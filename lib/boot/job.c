@@ -3,45 +3,25 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/host.h"
 #include "base/interfaces.h"
+#include "base/random.h"
+#include "boot/steps.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 /* Every release uses these keys, and the barriers' names, so that one can refuse another by name.
  */
 #define SPANS_HOSTS "parcel/spread" /* where a rank on another host reached the store */
+#define PLAN "parcel/plan"          /* rank 0's struct job_plan */
 #define FIRST_USER "parcel/user"    /* rank 0's */
 #define MIXES_USERS "parcel/users"  /* set by a rank of another user on rank 0's host */
-#define RECORDS "parcel/cards/"     /* and the rank: its address record */
-#define FAILURE "parcel/excuse"     /* why a rank could not start */
 #define TIME_TO_REPORT_FAILURE SECOND
 
-static int time_left(const struct job *job)
-{
-    return milliseconds_until(job->limit.deadline);
-}
-
-static int barrier(struct job *job, const char *name, parcel_error *error)
-{
-    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_SERVER,
-                         job->limit.deadline, error);
-}
-
 /* ---- Reaching the store ---- */
-
-/* Every rank holds a connection at once, which the usual soft limit of 1,024 would not allow. */
-static void make_room_for_clients(size_t ranks)
-{
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || ranks < files.rlim_cur / 2)
-        return;
-    files.rlim_cur = min_u64(files.rlim_cur + ranks, files.rlim_max);
-    setrlimit(RLIMIT_NOFILE, &files);
-}
 
 struct serving {
     struct job *job;
@@ -65,7 +45,7 @@ static int serve_if_ours(struct connect_request *request, parcel_error *error)
                     serving->why_not.text);
     request->is_of_server = status == 0;
     if (status == 0)
-        make_room_for_clients(job->info.ranks);
+        files_make_room(job->info.ranks);
     if (status == 0 || status == PARCEL_EAGAIN) /* the client names an unknown host too */
         serving->why_not.code = 0;
     return 0;
@@ -87,7 +67,7 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
                                           info->rank == 0 && !job->has_met ? serve_if_ours : NULL,
                                       .arg = &serving};
     if (job->server && !job->has_met)
-        make_room_for_clients(info->ranks);
+        files_make_room(info->ranks);
     int status = store_open(&request, store, error);
     if (status == PARCEL_ETIMEDOUT && serving.why_not.code != 0)
         error_append(error, "; and rank 0 %s", serving.why_not.text);
@@ -98,6 +78,10 @@ static int reset_keys(struct job *job, parcel_error *error)
 {
     static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, FAILURE};
     int status = host_search_lead(&job->hosts, error);
+    job->plan.is_lazy &= job->hosts.nonce != 0;
+    if (status == 0)
+        status =
+            parcel_store_set(job->store, PLAN, &job->plan, sizeof job->plan, time_left(job), error);
     if (status == 0)
         status = parcel_store_set(job->store, FIRST_USER, &job->user, sizeof job->user,
                                   time_left(job), error);
@@ -152,7 +136,11 @@ static int report_place(struct job *job, const union net_address *store, bool *i
 {
     uint64_t first_user = job->user;
     int status = host_search_join(&job->hosts, is_with_rank_zero, error);
-    if (status < 0)
+    if (status == 0)
+        status = store_get_fixed(job->store, PLAN, &job->plan, sizeof job->plan,
+                                 job->limit.deadline, error);
+    if (status < 0 &&
+        status != PARCEL_ENOENT) /* release 0.1.0 sets none, and is refused by name later */
         return status;
     if (!*is_with_rank_zero)
         return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, time_left(job),
@@ -183,7 +171,8 @@ static int survey(struct job *job, parcel_error *error)
     if (job->spans_hosts) {
         find_own_address(job, &store, is_with_rank_zero ? &seen_from_afar : NULL);
     } else if (status == PARCEL_ENOENT) {
-        status = store_get_fixed(job->store, MIXES_USERS, &(char){0}, 1, job->limit.deadline, error);
+        status =
+            store_get_fixed(job->store, MIXES_USERS, &(char){0}, 1, job->limit.deadline, error);
         job->mixes_users = status == 0;
     }
     return status == PARCEL_ENOENT ? 0 : status;
@@ -207,12 +196,16 @@ static int replace_link_local(struct job *job, bool names_network, parcel_error 
 
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, parcel_error *error)
 {
-    *job = (struct job){.limit = {deadline, given->is_aborted}, .host_id = host_id(), .user = host_user()};
+    *job = (struct job){
+        .limit = {deadline, given->is_aborted}, .host_id = host_id(), .user = host_user()};
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
+    struct random random = {0};
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
-    if (status < 0 || job->info.ranks == 1)
+    if (status < 0 || (status = random_take(&random, &job->plan.id, error)) < 0 ||
+        (status = random_take(&random, &job->plan.secret, error)) < 0 || job->info.ranks == 1)
         return status;
+    job->plan.is_lazy = job->info.ranks >= given->lazy_ranks;
     status = arrive(job, error);
     if (status < 0)
         return status;
@@ -224,76 +217,14 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
     return status;
 }
 
-/* ---- Exchanging address records ---- */
-
-struct collection {
-    const struct job *job;
-    job_receiver *receive;
-    void *arg;
-    parcel_error *error;
-    size_t count;
-    int status;
-};
-
-static void collect(const char *key, const void *value, size_t size, void *arg)
-{
-    struct collection *collection = arg;
-    char canonical[64];
-    uint64_t rank = strtoull(key + strlen(RECORDS), NULL, 10);
-    snprintf(canonical, sizeof canonical, RECORDS "%" PRIu64, rank);
-    /* A larger job may have used this store before. */
-    if (collection->status < 0 || rank >= collection->job->info.ranks ||
-        strcmp(key, canonical) != 0)
-        return;
-    collection->status = collection->receive(collection->arg, rank, value, size, collection->error);
-    collection->count++;
-}
-
-static int check_for_failure(struct job *job, parcel_error *error)
-{
-    void *failure = NULL;
-    int status = parcel_store_get(job->store, FAILURE, &failure, NULL, time_left(job), error);
-    if (status == 0)
-        status = fail(error, PARCEL_EJOB, "%s", (const char *)failure);
-    free(failure);
-    return status == PARCEL_ENOENT ? 0 : status;
-}
-
-int job_exchange(struct job *job, const void *value, size_t size, job_receiver *receive, void *arg,
-                 parcel_error *error)
-{
-    struct collection collection = {job, receive, arg, error, 0, 0};
-    char key[64];
-    if (wait_is_aborted(job->limit))
-        return fail_aborted(error);
-    if (job->info.ranks == 1)
-        return receive(arg, 0, value, size, error);
-    snprintf(key, sizeof key, RECORDS "%" PRIu64, job->info.rank);
-    int status = parcel_store_set(job->store, key, value, size, time_left(job), error);
-    if (status < 0 || (status = barrier(job, "parcel/cards", error)) < 0 ||
-        (status = check_for_failure(job, error)) < 0 ||
-        (status = parcel_store_list(job->store, RECORDS, collect, &collection, time_left(job),
-                                    error)) < 0)
-        return status;
-    if (collection.status == 0 && collection.count < job->info.ranks)
-        return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
-    return collection.status;
-}
-
-void job_withdraw(struct job *job, const parcel_error *why)
-{
-    parcel_error failure;
-    fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store && parcel_store_set(job->store, FAILURE, failure.text, strlen(failure.text),
-                                       time_left(job), NULL) == 0)
-        barrier(job, "parcel/cards", NULL);
-}
-
 void job_end_start(struct job *job, bool has_succeeded)
 {
     host_search_end(&job->hosts);
-    store_free(job->store);
-    job->store = NULL;
+    job->plan.is_lazy &= has_succeeded;
+    if (!job->plan.is_lazy) {
+        store_free(job->store);
+        job->store = NULL;
+    }
     if (!has_succeeded)
         job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
     job->limit.is_aborted = NULL;
@@ -301,6 +232,10 @@ void job_end_start(struct job *job, bool has_succeeded)
 
 void job_leave(struct job *job, uint64_t deadline)
 {
+    if (job->plan.is_lazy && job->has_met) {
+        store_free(job->store);
+        job->store = NULL;
+    }
     store_server_close(job->server, deadline);
     job->server = NULL;
 }

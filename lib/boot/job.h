@@ -6,10 +6,24 @@
 #include "boot/job_info.h"
 #include "store/client.h"
 
+/* What rank 0 decides for all. */
+struct job_plan {
+    uint64_t id;
+    uint64_t secret;  /* that the ranks' incarnations are made from */
+    uint64_t is_lazy; /* ranks on other hosts are looked up at first contact */
+};
+
+struct job_record {
+    const void *bytes;
+    size_t size;
+    uint64_t shape; /* a hash of all in it that is not an address */
+};
+
 struct job {
+    struct job_plan plan;
     struct job_info info;
     struct store_server *server; /* if this port serves the store */
-    parcel_store *store;         /* until the address records have been exchanged */
+    parcel_store *store;         /* while address records may be needed */
     struct wait_limit limit;     /* of the start */
     struct host_search hosts;
     uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
@@ -27,9 +41,13 @@ typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value
  * nth start meets the nth of each other rank. */
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
              parcel_error *error);
-/* Gives `value` to every rank and theirs to `receive`, our own included. */
-int job_exchange(struct job *job, const void *value, size_t size, job_receiver *receive, void *arg,
+/* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
+ * lazy afterwards, that was only those of this host, and the others are left for job_look_up. */
+int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
                  parcel_error *error);
+/* Fails with ENOENT once that rank's port has ended. */
+int job_look_up(struct job *job, parcel_peer rank, int timeout_ms, job_receiver *receive, void *arg,
+                parcel_error *error);
 /* Instead of an exchange: tells the others why this rank cannot start. */
 void job_withdraw(struct job *job, const parcel_error *why);
 void job_end_start(struct job *job, bool has_succeeded);

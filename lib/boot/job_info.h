@@ -23,6 +23,7 @@ struct given_job {
     parcel_gather *gather;
     void *arg;
     struct port_range ports;       /* for the store's listener */
+    size_t lazy_ranks;             /* the smallest job that looks addresses up at first contact */
     bool names_network;            /* the interface or listen option is set */
     const atomic_bool *is_aborted; /* or NULL; once set, the start fails with EABORTED */
 };

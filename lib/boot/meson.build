@@ -3,7 +3,8 @@ support_sources += files(
   'environment.c',
 )
 library_sources += files(
-  'hosts.c',
+  'exchange.c',
+    'hosts.c',
   'job.c',
   'job_info.c',
   'pmi.c',

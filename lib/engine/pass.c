@@ -10,6 +10,7 @@
 #include "reliable/events.h"
 #include "reliable/inbox.h"
 #include "reliable/outbox.h"
+#include "reliable/routes.h"
 #include "reliable/stream.h"
 #include "reliable/watchdog.h"
 #include "sync/flush.h"
@@ -37,6 +38,7 @@ __attribute__((noinline)) static void do_deferred(struct lane *lane)
     if (work & DEFERRED_RECLAIM_CREDIT)
         credit_reclaim(lane);
     if (work & DEFERRED_REVIEW_PEERS) {
+        routes_resolve_new_addresses(lane);
         streams_tear_down_lost(lane);
         announce_peers(lane);
     }

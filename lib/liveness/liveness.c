@@ -38,8 +38,7 @@ static void tick_one(struct connection *connection)
     uint64_t silence = ++connection->silent_ticks * TICK;
     connection_flush(connection);
     if (connection->state == CONNECTION_RESTING) {
-        connection_dial(connection, connection->request ? &connection->request->address
-                                                        : &connection_rank(connection)->address);
+        connection_dial(connection);
     } else if (!connection->peer || connection->request) {
         if (silence > HANDSHAKE_TIME)
             connection_lost(connection, "it did not finish the handshake");
@@ -153,7 +152,7 @@ static bool take_requests(struct liveness *liveness)
             continue;
         }
         connection->request = request;
-        connection_dial(connection, &request->address);
+        connection_dial(connection);
     }
     list_each (node, &liveness->all)
         if (connection_at(node)->state != CONNECTION_DIALLING)

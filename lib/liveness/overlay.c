@@ -3,9 +3,10 @@
 
 #include "base/clock.h"
 #include "liveness/connection.h"
+#include "liveness/liveness.h"
 #include "liveness/socket.h"
 
-enum { STRIDE_FACTOR = 4, MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };
+enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };
 
 static void dial(struct liveness *liveness, size_t rank, bool is_temporary)
 {
@@ -25,13 +26,13 @@ static void dial(struct liveness *liveness, size_t rank, bool is_temporary)
         state->is_being_asked = true;
         liveness->temporary_count++;
     }
-    connection_dial(connection, &state->address);
+    connection_dial(connection);
 }
 
 void overlay_open(struct liveness *liveness)
 {
     const struct context *context = liveness->context;
-    for (size_t stride = 1; stride < context->ranks; stride *= STRIDE_FACTOR)
+    for (size_t stride = 1; stride < context->ranks; stride *= LIVENESS_STRIDE_FACTOR)
         dial(liveness, (context->rank + stride) % context->ranks, false);
 }
 

@@ -151,9 +151,10 @@ void connection_connected(struct connection *connection)
 static void greet_rank(struct connection *connection)
 {
     struct context *context = context_of(connection);
-    struct peer *peer = connection->frame.slot < context->ranks
-                            ? peers_hold_slot(context->peers, connection->frame.slot)
-                            : NULL;
+    struct peer *peer =
+        connection->frame.slot < context->ranks && connection->frame.slot != context->rank
+            ? peers_hold_slot(context->peers, connection->frame.slot)
+            : NULL;
     if (!peer || peer->token != connection->frame.value) {
         if (peer)
             peer_drop(peer);

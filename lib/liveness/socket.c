@@ -12,8 +12,15 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-void connection_dial(struct connection *connection, const union net_address *address)
+void connection_dial(struct connection *connection)
 {
+    if (!connection->request && !peer_has_address(connection->peer)) {
+        connection->state = CONNECTION_RESTING;
+        peer_contact(connection->peer); /* which has it looked up */
+        return;
+    }
+    const union net_address *address =
+        connection->request ? &connection->request->address : &connection_rank(connection)->address;
     int dialler = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
     connection->state = dialler < 0 ? CONNECTION_RESTING : CONNECTION_DIALLING;
     if (dialler < 0 && connection->request)

@@ -24,8 +24,10 @@ struct peers *peers_create(const struct log *log, struct peers_callbacks callbac
 
 static void entry_free(struct entry *entry)
 {
-    if (entry)
+    if (entry) {
         free(entry->reason);
+        free(entry->names);
+    }
     free(entry);
 }
 
@@ -60,8 +62,10 @@ static struct entry *entry_create(struct peers *peers, uint64_t host_id, const u
     bool is_near = wire_addresses_are_near(&record, &own);
     struct wire_name names =
         wire_address_field(bytes, size, is_near ? WIRE_FIELD_LOCAL_NAMES : WIRE_FIELD_FABRIC_NAMES);
-    struct entry *entry = malloc(sizeof *entry + names.size);
-    if (!entry) {
+    struct entry *entry = malloc(sizeof *entry);
+    unsigned char *copy = entry ? malloc(names.size + 1) : NULL;
+    if (!copy) {
+        free(entry);
         fail(error, PARCEL_ENOMEM, "could not be recorded: out of memory");
         return NULL;
     }
@@ -78,7 +82,7 @@ static struct entry *entry_create(struct peers *peers, uint64_t host_id, const u
         .holds = 1,
     };
     list_init(&entry->in_news);
-    memcpy(entry->names, names.bytes, names.size);
+    entry->names = memcpy(copy, names.bytes, names.size);
 
     return entry;
 }
@@ -105,6 +109,14 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
     struct entry *entry = entry_create(peers, peers->own->host_id, record, size, &mismatch);
     if (!entry)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
+    struct peer *presumed = peers_hold_slot(peers, (uint32_t)rank);
+    if (presumed) {
+        entry->names = atomic_exchange(&entry_of(presumed)->names, entry->names);
+        entry_free(entry);
+        peer_drop(presumed);
+        peers->callbacks.changed(peers->callbacks.arg, false);
+        return 0;
+    }
     entry->peer.id = rank;
     if (rank == peers->rank)
         entry->peer.transport = TRANSPORT_SELF;
@@ -120,8 +132,26 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
     peers->fewest_channels = (unsigned)min_u64(peers->fewest_channels, entry->peer.channels);
     lock_release(&peers->lock);
     if (!has_slot)
-        free(entry);
+        entry_free(entry);
     return has_slot ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+}
+
+int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation)
+{
+    const struct entry *self = entry_in(peers, (uint32_t)peers->rank);
+    if (entry_in(peers, (uint32_t)rank))
+        return 0;
+    struct entry *entry = malloc(sizeof *entry);
+    if (!entry)
+        return PARCEL_ENOMEM;
+    *entry = (struct entry){.peer = self->peer, .peers = peers, .holds = 1, .was_announced = true};
+    entry->peer.id = rank;
+    entry->peer.token = incarnation + peers->own->incarnation;
+    entry->peer.transport = TRANSPORT_FABRIC;
+    list_init(&entry->in_news);
+    peers->slots[rank].entry = entry;
+    peers->need_fabric = true;
+    return 0;
 }
 
 static bool give_slot(struct peers *peers, struct entry *guest)
@@ -158,7 +188,7 @@ int peers_admit(struct peers *peers, const unsigned char *record, size_t size, u
     *guest = has_slot ? &entry->peer : NULL;
     if (has_slot)
         return 0;
-    free(entry);
+    entry_free(entry);
     return fail(error, PARCEL_ENOMEM, "came when this port could take no more guests");
 }
 
@@ -186,6 +216,11 @@ void peer_welcome(struct peer *guest, uint32_t our_slot)
 }
 
 /* ---- Contact ---- */
+
+bool peer_has_address(const struct peer *peer)
+{
+    return entry_of(peer)->names != NULL;
+}
 
 struct wire_name peer_link_name(const struct peer *peer, unsigned lane)
 {

@@ -44,6 +44,9 @@ void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
 /* Adds a rank of the job, this one included, from its address record. */
 int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *record, size_t size,
                     parcel_error *error);
+/* Unless it is known, adds a rank on another host that is like this one in all but its address.
+ * Introducing it later gives it that. It needs this rank to be known, and no other thread. */
+int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation);
 /* Adds a guest, held for the caller. It is local if it has `host_id`. Nothing may be sent to it
  * until peer_welcome. A mismatch
  * fails with EJOB, and a sentence that lacks its subject. */
@@ -63,6 +66,7 @@ int peers_check(struct peers *peers, parcel_peer id, parcel_error *error);
 void peer_hold(struct peer *peer);
 void peer_drop(struct peer *peer);
 
+bool peer_has_address(const struct peer *peer);
 /* The name of the link that one of its lanes has on its transport. */
 struct wire_name peer_link_name(const struct peer *peer, unsigned lane);
 /* Has the peer watched from now on. */

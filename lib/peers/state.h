@@ -15,8 +15,8 @@ struct entry {
     atomic_uint holds;
     atomic_bool is_asked_about, was_contacted;
     bool has_left, was_announced, is_being_announced;
-    uint8_t news;          /* a bit for each parcel_event_kind still to announce */
-    unsigned char names[]; /* from its address record: those for our transport */
+    uint8_t news;                 /* a bit for each parcel_event_kind still to announce */
+    unsigned char *_Atomic names; /* from its address record, for our transport; NULL until known */
 };
 
 struct slot {

@@ -2,7 +2,8 @@
  * have a peer elsewhere: loading it takes longer than all the rest of a start. */
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/random.h"
+
+#include "base/files.h"
 #include "base/text.h"
 #include "local/local.h"
 #include "port/port.h"
@@ -65,6 +66,7 @@ static int open_fabric(parcel_port *port, const union net_address *own, struct l
         port_fabric_request(&port->asked, &port->topology, port->job.info.ranks);
     request.address = own ? &own->any : NULL;
     request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
+    files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
     int status = ofi_open(&request, links, port->asked.lanes, &description, error);
     if (status == 0)
         port->fabric = description;
@@ -144,8 +146,7 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
                                  .ranks = port->job.info.ranks,
                                  .shares_pool = port_wants_local(options)};
     port->asked = *options;
-    if (random_take(&(struct random){0}, &setup.incarnation, error) < 0)
-        return PARCEL_ESYSTEM;
+    setup.incarnation = hash_pair(port->job.plan.secret, setup.rank);
     bool needs_fabric =
         port_may_use_fabric(options) &&
         (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||

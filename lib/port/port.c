@@ -41,6 +41,8 @@ static void disown(struct fork_hook *hook)
 
 static void host_contacted(struct host *host, struct peer *rank, bool is_doubted)
 {
+    if (!is_doubted && !peer_has_address(rank))
+        lookup_request(&container_of(host, parcel_port, host)->lookup, (uint32_t)rank->id);
     liveness_watch_rank(container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id,
                         is_doubted);
 }
@@ -121,6 +123,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
     pusher_stop(&port->pusher);
+    lookup_stop(&port->lookup);
     liveness_close(port->liveness, leaves_cleanly);
     port->liveness = NULL;
     if (port_is_running(port))

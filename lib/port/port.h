@@ -6,6 +6,7 @@
 #include "engine/engine.h"
 #include "liveness/liveness.h"
 #include "ofi/ofi.h"
+#include "port/lookup.h"
 #include "progress/descriptor.h"
 #include "progress/pollers.h"
 #include "progress/pusher.h"
@@ -27,6 +28,7 @@ struct parcel_port {
     struct host host;
     struct pollers pollers;
     struct pusher pusher;
+    struct lookup lookup;
     struct fork_hook fork_hook;
     struct descriptor descriptor;
     struct liveness *liveness;                   /* NULL once it has closed */

@@ -1,7 +1,7 @@
 /* A port's start: it meets its job, opens its links and its listener, and swaps address records. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/random.h"
+#include "base/hash.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -120,63 +120,82 @@ static int prepare(parcel_port *port, parcel_error *error)
 struct rank_info {
     struct footprint footprint;
     uint64_t host_id;
-    uint64_t job_id; /* rank 0's counts */
+
     union net_address liveness;
 };
 
-struct meeting {
-    parcel_port *port;
-    struct rank_info ours;
-};
+static int read_rank_info(parcel_peer rank, const unsigned char *value, size_t size,
+                          struct rank_info *info, parcel_error *error)
+{
+    struct wire_name field = wire_address_field(value, size, WIRE_FIELD_RANK);
+    if (field.size < sizeof *info)
+        return fail_peer(error, PARCEL_EJOB, rank, "rank %" PRIu64 " sent a malformed address",
+                         rank);
+    memcpy(info, field.bytes, sizeof *info);
+    return 0;
+}
 
+/* The directory comes last, since other threads go by that. */
 static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
                      parcel_error *error)
 {
-    const struct meeting *meeting = arg;
-    parcel_port *port = meeting->port;
-    struct rank_info theirs;
-    int status = peers_introduce(port->context.peers, rank, value, size, error);
-    if (status < 0 || rank == port->context.rank)
-        return status;
-    struct wire_name field = wire_address_field(value, size, WIRE_FIELD_RANK);
-    if (field.size < sizeof theirs)
-        return fail_peer(error, PARCEL_EJOB, rank, "rank %" PRIu64 " sent a malformed address",
-                         rank);
-    memcpy(&theirs, field.bytes, sizeof theirs);
-    if (rank == 0)
-        port->job_id = theirs.job_id;
-    if (theirs.host_id != meeting->ours.host_id &&
-        net_same_host(&theirs.liveness.any, &meeting->ours.liveness.any))
+    parcel_port *port = arg;
+    struct rank_info theirs = {0};
+    const union net_address *ours = liveness_address(port->liveness);
+    if (rank == port->context.rank || wire_parse_address(value, size, &port->context.address,
+                                                         &(struct wire_address){0}, NULL) < 0)
+        return peers_introduce(port->context.peers, rank, value, size, error);
+    if (read_rank_info(rank, value, size, &theirs, error) < 0)
+        return PARCEL_EJOB;
+    if (theirs.host_id != port->job.host_id && net_same_host(&theirs.liveness.any, &ours->any))
         return fail_peer(error, PARCEL_EJOB, rank,
                          "rank %" PRIu64 " is at %s on another host, and cannot be reached from %s "
                          "(%s): set the interface option to one that leads there",
-                         rank, net_print(&theirs.liveness).text,
-                         net_print(&meeting->ours.liveness).text, port->fabric.summary);
-    topology_add_rank(&port->topology, &theirs.footprint, rank < port->context.rank);
+                         rank, net_print(&theirs.liveness).text, net_print(ours).text,
+                         port->fabric.summary);
+    if (!port->lookup.job)
+        topology_add_rank(&port->topology, &theirs.footprint, rank < port->context.rank);
     liveness_set_rank(port->liveness, rank, &theirs.liveness);
-    return 0;
+    return peers_introduce(port->context.peers, rank, value, size, error);
+}
+
+static int prepare_for_lookups(parcel_port *port, parcel_error *error)
+{
+    struct job *job = &port->job;
+    struct peers *peers = port->context.peers;
+    int status = 0;
+    for (parcel_peer rank = 0; rank < job->info.ranks; rank++)
+        if (peers_presume(peers, rank, hash_pair(job->plan.secret, rank)) < 0)
+            return fail_plainly(error, PARCEL_ENOMEM);
+    port->lookup = (struct lookup){.job = job, .peers = peers, .receive = meet_rank, .arg = port};
+    for (size_t stride = 1; status == 0 && stride < job->info.ranks;
+         stride *= LIVENESS_STRIDE_FACTOR)
+        status = job_look_up(job, (job->info.rank + stride) % job->info.ranks,
+                             milliseconds_until(job->limit.deadline), meet_rank, port, error);
+    return status < 0 ? status : lookup_start(&port->lookup, error);
 }
 
 static int exchange_addresses(parcel_port *port, parcel_error *error)
 {
-    struct meeting meeting;
+    struct rank_info ours;
+    struct wire_address shape = port->context.address;
     struct bytes value = {0};
-    memset(&meeting, 0, sizeof meeting);
-    if (random_take(&(struct random){0}, &port->job_id, error) < 0)
-        return PARCEL_ESYSTEM;
-    meeting.port = port;
-    meeting.ours.job_id = port->job_id;
-    meeting.ours.footprint = port->topology.footprint;
-    meeting.ours.host_id = port->job.host_id;
+    memset(&ours, 0, sizeof ours);
+    ours.footprint = port->topology.footprint;
+    ours.host_id = port->job.host_id;
     if (liveness_address(port->liveness))
-        meeting.ours.liveness = *liveness_address(port->liveness);
-    int status =
-        engine_write_address(&port->context, &value) &&
-                wire_append_field(&value, WIRE_FIELD_RANK, &meeting.ours, sizeof meeting.ours)
-            ? job_exchange(&port->job, value.data, value.size, meet_rank, &meeting, error)
-            : fail_plainly(error, PARCEL_ENOMEM);
+        ours.liveness = *liveness_address(port->liveness);
+    port->job_id = port->job.plan.id;
+    shape.incarnation = shape.host_id = 0;
+    int status = engine_write_address(&port->context, &value) &&
+                         wire_append_field(&value, WIRE_FIELD_RANK, &ours, sizeof ours)
+                     ? job_exchange(&port->job,
+                                    &(struct job_record){value.data, value.size,
+                                                         hash_bytes(&shape, sizeof shape)},
+                                    meet_rank, port, error)
+                     : fail_plainly(error, PARCEL_ENOMEM);
     bytes_clear(&value);
-    return status;
+    return status == 0 && port->job.plan.is_lazy ? prepare_for_lookups(port, error) : status;
 }
 
 /* Other threads may read the options meanwhile, so they change only under the lock. That is never
@@ -188,6 +207,7 @@ static int read_options(parcel_port *port, parcel_error *error)
     int status = options_read_environment(options, error);
     port->given_job.names_network = options->listen[0] || strcmp(options->interface, "auto") != 0;
     port->given_job.ports = options->port_range;
+    port->given_job.lazy_ranks = options->lazy_ranks;
     port->given_job.is_aborted = &port->is_start_aborted;
     lock_release(&port->lock);
     return status;
@@ -235,6 +255,8 @@ int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
     port->state = PORT_STARTING;
     lock_release(&port->lock);
     int status = start(port, deadline, error ? error : &unwanted);
+    if (status < 0)
+        lookup_stop(&port->lookup);
     job_end_start(&port->job, status == 0);
     lock_acquire(&port->lock);
     port->state = status < 0 ? PORT_FAILED : PORT_RUNNING;

@@ -168,6 +168,8 @@ __attribute__((noinline)) static void route(struct lane *lane, struct link_packe
     struct stream *stream = NULL;
     const char *flaw = wire_parse_packet(packet->data, packet->size, &parsed);
     int status = flaw ? PARCEL_EINVAL : find_stream(lane, packet->owner, &parsed.header, &stream);
+    if (status == 0 && unlikely(state_of(stream)->lacks_address))
+        status = PARCEL_ENOMEM;
     if (unlikely(status < 0)) {
         if (status == PARCEL_ENOMEM)
             list_append(lane_queue(lane, QUEUE_UNROUTED), &packet->in_engine);

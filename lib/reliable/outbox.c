@@ -378,7 +378,8 @@ static void post_control(struct stream *stream)
 
 void outbox_pump(struct stream *stream)
 {
-    if (post_failed_again(stream) && post_queue(stream, NULL))
+    if (likely(!state_of(stream)->lacks_address) && post_failed_again(stream) &&
+        post_queue(stream, NULL))
         post_control(stream);
 }
 

@@ -64,7 +64,10 @@ void reliable_abandon(struct stream *stream)
 void reliable_describe_waits(const struct stream *stream, FILE *out)
 {
     const struct reliable_stream *state = state_of(stream);
-    fprintf(out, "%s%s%s", state->outbox.lacks_credit ? " [waits for credit]" : "",
+    fprintf(out, "%s%s%s",
+            state->lacks_address         ? " [waits for its address]"
+            : state->outbox.lacks_credit ? " [waits for credit]"
+                                         : "",
             list_linked(&state->in_retry) ? " [waits for its link]" : "",
             list_linked(&state->backlog.in_lane) ? " [backlog full]" : "");
 }

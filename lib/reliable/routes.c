@@ -69,7 +69,8 @@ static bool is_path_in_doubt(const struct stream *stream, const struct route *ro
     if (!stream->link->traits.loses_first_packets)
         return false;
     for (size_t number = 0; number < route->stream_count; number++)
-        if (route->streams[number] && state_of(route->streams[number])->credit.packet_window > 0 &&
+        if (route->streams[number] && route->streams[number] != stream &&
+            state_of(route->streams[number])->credit.packet_window > 0 &&
             route->streams[number]->address == stream->address)
             return false;
     return true;
@@ -83,6 +84,36 @@ static int resolve(struct stream *stream)
     static_assert(sizeof greeting == sizeof far.greeting, "a greeting is a bare header");
     memcpy(far.greeting, &greeting, sizeof greeting);
     return stream->link->methods->resolve(stream->link, &far, &stream->address);
+}
+
+static void hold_back_if_need_be(struct stream *stream, const struct route *route)
+{
+    struct reliable_stream *state = state_of(stream);
+    state->outbox.lacks_credit = state->lacks_address; /* which keeps packets off the fast path */
+    if (!state->lacks_address && !is_path_in_doubt(stream, route))
+        return;
+    state->credit.packet_window = 0;
+    if (!state->lacks_address)
+        stream_signal(stream, WIRE_PROBE);
+}
+
+void routes_resolve_new_addresses(struct lane *lane)
+{
+    for (struct stream *stream = NULL;
+         lane->reliable->lacking_addresses > 0 && (stream = streams_after(lane, stream)) != NULL;) {
+        struct reliable_stream *state = state_of(stream);
+        if (!state->lacks_address || !peer_has_address(stream->peer) || !peer_lives(stream->peer))
+            continue;
+        if (resolve(stream) < 0) {
+            peer_fail(stream->peer, "%s", stream->link->trouble.text);
+            continue;
+        }
+        state->lacks_address = false;
+        lane->reliable->lacking_addresses--;
+        credit_set_window(stream, log2_floor(state->credit.window));
+        hold_back_if_need_be(stream, lane->reliable->routes[(uint32_t)stream->peer->id]);
+        stream_schedule_transmit(stream);
+    }
 }
 
 static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum stream_kind kind,
@@ -102,7 +133,8 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
     struct stream *stream = &state->stream;
     *state = (struct reliable_stream){
         {lane, peer, endpoint, link, .channel = channel, .kind = kind}, .holds = 1};
-    int status = resolve(stream);
+    state->lacks_address = !peer_has_address(peer);
+    int status = state->lacks_address ? 0 : resolve(stream);
     if (status < 0) {
         free(state);
         if (status == PARCEL_ENOMEM)
@@ -111,14 +143,12 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
         return peer_explain_status(peer, error);
     }
     init(stream);
+    lane->reliable->lacking_addresses += state->lacks_address;
     if (!lane->context->reliable->callbacks->open(stream)) {
         stream_drop(stream);
         return fail_plainly(error, PARCEL_ENOMEM);
     }
-    if (is_path_in_doubt(stream, route)) {
-        state->credit.packet_window = 0;
-        stream_signal(stream, WIRE_PROBE);
-    }
+    hold_back_if_need_be(stream, route);
     route->streams[stream_number(channel, kind)] = stream;
     *created = stream;
     peer_contact(peer);
@@ -160,7 +190,8 @@ void stream_destroy(struct stream *stream)
     list_remove(&state->watchdog.in_lane);
     credit_destroy(stream);
     free(state->outbox.controls);
-    if (link && link->methods->forget)
+    stream->lane->reliable->lacking_addresses -= state->lacks_address;
+    if (link && link->methods->forget && !state->lacks_address)
         link->methods->forget(link, stream->address);
     peer_drop(stream->peer);
     free(state);
@@ -169,7 +200,7 @@ void stream_destroy(struct stream *stream)
 static void tear_down(struct stream *stream, void (*abandon)(struct stream *stream))
 {
     state_of(stream)->is_torn_down = true;
-    if (stream->link->methods->abandon)
+    if (stream->link->methods->abandon && !state_of(stream)->lacks_address)
         stream->link->methods->abandon(stream->link, stream->address);
     abandon(stream);
     stream_drop(stream);

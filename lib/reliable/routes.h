@@ -14,3 +14,5 @@ void stream_destroy(struct stream *stream);
 /* Has `abandon` end the work of every stream whose peer no longer lives. Operations that a link
  * still holds, and kept parcels, end later and hold their stream till then. */
 void routes_tear_down_lost(struct lane *lane, void (*abandon)(struct stream *stream));
+/* Lets the streams go whose peers have now been looked up. */
+void routes_resolve_new_addresses(struct lane *lane);

@@ -107,6 +107,7 @@ struct reliable_stream {
     unsigned holds;  /* by its route until it is torn down, and by whatever points to it */
     unsigned posted; /* operations that its link holds */
     bool is_torn_down;
+    bool lacks_address; /* it is being looked up, and meanwhile nothing leaves or is taken in */
     struct outbox outbox;
     struct credit credit;
     struct inbox inbox;
@@ -131,7 +132,8 @@ struct reliable_lane {
     struct list streams;
     struct list want_room;
     struct budget send_budgets[ACCOUNTS];
-    struct list grown; /* streams whose windows are above their first */
+    size_t lacking_addresses; /* streams */
+    struct list grown;        /* streams whose windows are above their first */
     uint64_t asked_for_credit_at, reclaimed_at;
 };
 

@@ -1,13 +1,9 @@
 /* Takes the library's hot paths a known number of times, for callgrind to count (see check.sh).
  * Two ports in one thread take turns over the local link, so every run does the same work. */
-#include <parcel/parcel.h>
+#include "steady.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 enum { COUNTED, CALLED, FETCHED };
 enum { OPERATIONS = 10240, BATCH = 256, BURST = 32, PATIENCE_MS = 60000 };
@@ -16,27 +12,6 @@ static parcel_port *sender, *receiver;
 static parcel_peer peer;
 static unsigned long handled, completed;
 static unsigned char source[16 << 10], target[sizeof source];
-static atomic_bool clock_stands;
-
-/* The library does some work by the clock, which would make the count depend on the machine. */
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved
-int clock_gettime(clockid_t clock, struct timespec *now)
-{
-    static _Thread_local struct timespec last;
-    if (!clock_stands)
-        syscall(SYS_clock_gettime, clock, &last);
-    *now = last;
-    return 0;
-}
-
-static void must(int status)
-{
-    if (status >= 0)
-        return;
-    fprintf(stderr, "%s\n", parcel_strerror(status));
-    _exit(1);
-}
-
 static void count_parcel(parcel *p, void *arg)
 {
     (void)p, (void)arg;

@@ -36,6 +36,25 @@ SCENARIO_TEST(receiving, detached_parcels_outlive_the_port, 2)
 SCENARIO_TEST(receiving, handler_can_change_the_actions, 2)
 SCENARIO_TEST(receiving, callbacks_cannot_block_and_sends_run_none, 1)
 
+SCENARIO_TEST(receiving, kept_chunks_survive_their_packets, 2)
+SCENARIO_TEST(receiving, any_range_goes_into_any_pieces, 2)
+SCENARIO_TEST(sending, read_only_chunks_are_sent, 2)
+SCENARIO_TEST(sending, flush_can_wait_for_fetches_too, 2)
+SCENARIO_TEST(sending, withdrawn_buffers_come_back_from_a_healthy_peer, 2)
+SCENARIO_TEST(sending, transfers_take_few_registrations_and_round_trips, 2)
+
+SCENARIO_TEST(stalls, first_parcel_leaves_while_its_sender_computes, 2)
+SCENARIO_TEST(stalls, wait_that_is_over_at_once_still_pushes, 2)
+SCENARIO_TEST(stalls, delayed_ack_leaves_while_its_sender_computes, 2)
+SCENARIO_TEST(stalls, oversize_parcel_for_a_busy_rank_holds_up_no_other, 4)
+SCENARIO_TEST(stalls, evicted_guests_hold_nothing, 1)
+SCENARIO_TEST(stalls, a_server_outlasts_hundreds_of_guests, 1)
+SCENARIO_TEST(hosts, child_cannot_disturb_its_parents_port, 2)
+SCENARIO_TEST(hosts, lack_of_descriptors_loses_nobody, 3)
+SCENARIO_TEST(threads, waiter_wakes_before_the_next_handler_ends, 2)
+SCENARIO_TEST(threads, polling_thread_lets_a_sender_in, 1)
+SCENARIO_TEST(threads, lanes_of_absent_threads_are_served, 2)
+
 SCENARIO_TEST(waiting, state_shows_what_is_stuck, 2)
 SCENARIO_TEST(waiting, flush_waits_for_the_handler, 2)
 SCENARIO_TEST(waiting, barrier_waits_for_every_rank, many(7))
@@ -166,6 +185,11 @@ static void run_with_survivors(const char *name, unsigned ranks, unsigned surviv
 Test(failure, rank_killed_before_first_contact)
 {
     run_with_survivors("rank_killed_before_first_contact", 3, 2, test_seed());
+}
+
+Test(failure, child_does_not_hide_its_parents_death)
+{
+    run_with_survivors("child_does_not_hide_its_parents_death", 2, 1, test_seed());
 }
 
 Test(failure, rank_killed_when_idle)

@@ -1,1 +1,0 @@
-# Awkward hosts: limits, names, locales and namespaces.

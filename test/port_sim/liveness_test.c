@@ -1,0 +1,164 @@
+/* Jobs whose ranks are killed, stopped, aborted and given up, and what the others then believe. */
+#include "world.h"
+
+#include "base/files.h"
+#include "liveness/state.h"
+#include "support/setting.h"
+#include "support/watched_rank.h"
+
+#include <criterion/criterion.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+enum { MOST_RANKS = 1024, DIRECTOR = MOST_RANKS };
+
+#define PEER_TIMEOUT (2 * SECOND)
+
+static struct watched_rank ranks[MOST_RANKS];
+static bool is_gone[MOST_RANKS];
+static unsigned count;
+
+static void open_job(uint64_t seed, unsigned size, uint64_t timeout)
+{
+    world_open(seed, 0);
+    count = size ? size : 2 + (unsigned)below(below(3) ? 8 : 48);
+    for (unsigned rank = 0; rank < count; rank++) {
+        union net_address address = watched_rank_address(rank);
+        process_enter(rank);
+        is_gone[rank] = false;
+        REQUIRE(watched_rank_open(&ranks[rank], rank, count) &&
+                    liveness_listen(ranks[rank].liveness, &address, false, NULL) == 0,
+                "a rank could not open");
+        ranks[rank].context.options.peer_timeout = timeout;
+    }
+    for (unsigned rank = 0; rank < count; rank++) {
+        process_enter(rank);
+        REQUIRE(liveness_start(ranks[rank].liveness, NULL) == 0, "a rank could not start");
+    }
+    process_enter(DIRECTOR);
+}
+
+static void close_job(void)
+{
+    for (unsigned rank = 0; rank < count; rank++) {
+        process_stop_until(rank, 0);
+        watched_rank_close(&ranks[rank]);
+    }
+}
+
+static bool has_lost(unsigned rank, unsigned other)
+{
+    return peers_check(ranks[rank].context.peers, other, NULL) < 0;
+}
+
+static void expect_all_to_know_the_truth(const char *when)
+{
+    for (unsigned rank = 0; rank < count; rank++)
+        for (unsigned other = 0; other < count && !is_gone[rank]; other++)
+            REQUIRE(has_lost(rank, other) == is_gone[other], "%s, rank %u of %u %s rank %u", when,
+                    rank, count, is_gone[other] ? "still trusts" : "has lost", other);
+}
+
+static void with_peer(unsigned rank, unsigned other, void (*act)(struct peer *peer))
+{
+    struct peer *peer = peers_hold_slot(ranks[rank].context.peers, other);
+    act(peer);
+    peer_drop(peer);
+}
+
+static void make_contacts(void)
+{
+    for (unsigned i = 0; i < count; i++)
+        with_peer((unsigned)below(count), (unsigned)below(count),
+                  below(2) ? peer_contact : peer_doubt);
+    world_sleep(below(300 * MILLISECOND));
+}
+
+static void kill_some(void)
+{
+    for (uint64_t victims = 1 + below(below(2) ? 1 : count - 1); victims > 0; victims--) {
+        unsigned victim = (unsigned)below(count);
+        if (below(4) == 0 && !is_gone[victim])
+            peers_abort(ranks[victim].context.peers, "the simulator says so");
+        else
+            network_kill(victim);
+        is_gone[victim] = true;
+    }
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("a second after some deaths");
+}
+
+static void stop_one(void)
+{
+    unsigned victim = (unsigned)below(count);
+    process_stop_until(victim, world.now + PEER_TIMEOUT / 2);
+    world_sleep(PEER_TIMEOUT + SECOND / 2);
+    expect_all_to_know_the_truth("after a short stop");
+    process_stop_until(victim, NEVER);
+    is_gone[victim] = true;
+    world_sleep(PEER_TIMEOUT + SECOND / 2);
+    expect_all_to_know_the_truth("after a long stop");
+    process_stop_until(victim, 0);
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("when a stopped rank has gone on");
+    for (unsigned other = 0; other < count; other++)
+        REQUIRE(other == victim || has_lost(victim, other),
+                "a rank that was lost still trusts rank %u", other);
+}
+
+static void evict(struct peer *peer)
+{
+    peer_contact(peer);
+    peer_fail(peer, "the simulator says so");
+}
+
+static void evict_one(void)
+{
+    unsigned judge = (unsigned)below(count);
+    unsigned victim = (judge + 1 + (unsigned)below(count - 1)) % count;
+    with_peer(judge, victim, evict);
+    world_sleep(2 * SECOND);
+    for (unsigned rank = 0; rank < count; rank++)
+        for (unsigned other = 0; other < count; other++)
+            REQUIRE(has_lost(rank, other) ==
+                        (rank + other == judge + victim && (rank == judge || rank == victim)),
+                    "after %u evicted %u, rank %u is wrong about rank %u", judge, victim, rank,
+                    other);
+}
+
+Test(liveness, every_survivor_learns_the_truth_in_time)
+{
+    static void (*const troubles[])(void) = {kill_some, kill_some, stop_one, evict_one};
+    files_make_room(4096);
+    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(60, 3000)); i++) {
+        open_job(test_seed() + i, 0, PEER_TIMEOUT);
+        make_contacts();
+        troubles[below(count_of(troubles))]();
+        close_job();
+    }
+}
+
+Test(liveness, a_large_job_holds_few_sockets_and_sends_few_pings)
+{
+    unsigned size = (unsigned)min_u64(setting("TEST_PORTS", 100), MOST_RANKS);
+    unsigned most_neighbours = 2 * ((log2_ceil(size) + 1) / 2);
+    files_make_room(24 * (size_t)size);
+    open_job(test_seed(), size, 30 * SECOND);
+    for (unsigned other = 0; other < size; other++) {
+        with_peer(0, other, peer_contact);
+        with_peer(other, 0, peer_contact);
+    }
+    world_sleep(SECOND / 4);
+    uint64_t frames = ranks[0].liveness->frames_sent;
+    world_sleep(4 * SECOND);
+    frames = ranks[0].liveness->frames_sent - frames;
+    unsigned sockets = network_sockets_of(0);
+    printf("%u ranks: %u liveness sockets in each, and %" PRIu64 " frames in 4 s\n", size, sockets,
+           frames);
+    cr_assert(sockets <= 1 + most_neighbours && frames <= 4 * most_neighbours);
+    network_kill(size / 2);
+    is_gone[size / 2] = true;
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("a second after a death");
+    close_job();
+}

@@ -1,0 +1,78 @@
+/* A rank that has peers and liveness, and no link: all that the liveness code needs. */
+#pragma once
+
+#include "engine/engine.h"
+#include "liveness/liveness.h"
+
+struct watched_rank {
+    struct context context;
+    struct host host;
+    struct liveness *liveness;
+};
+
+static inline void watched_rank_wake(struct host *host)
+{
+    (void)host;
+}
+
+static inline void watched_rank_contacted(struct host *host, struct peer *peer, bool is_doubted)
+{
+    liveness_watch_rank(container_of(host, struct watched_rank, host)->liveness, (uint32_t)peer->id,
+                        is_doubted);
+}
+
+static inline void watched_rank_review(struct host *host)
+{
+    liveness_review(container_of(host, struct watched_rank, host)->liveness);
+}
+
+static inline union net_address watched_rank_address(size_t rank)
+{
+    return (union net_address){.v4 = {.sin_family = AF_INET,
+                                      .sin_port = htons((uint16_t)(1 + rank)),
+                                      .sin_addr = {htonl(INADDR_LOOPBACK)}}};
+}
+
+/* Appends a rank's address record. Its incarnation is its number + 1. */
+static inline bool watched_rank_record(const struct watched_rank *like, size_t rank,
+                                       struct bytes *record)
+{
+    struct wire_address address = like->context.address;
+    address.incarnation = rank + 1;
+    return bytes_append(record, &address, sizeof address) &&
+           wire_append_names(record, WIRE_FIELD_FABRIC_NAMES,
+                             &(struct wire_name){(const void *)"x", 1}, 1);
+}
+
+static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size_t ranks)
+{
+    struct context *context = &own->context;
+    own->host = (struct host){.wake = watched_rank_wake,
+                              .contacted = watched_rank_contacted,
+                              .peers_changed = watched_rank_review};
+    bool is_open =
+        engine_init(context, &own->host) && (own->liveness = liveness_create(context)) != NULL;
+    context->options.pool_max = 64 * KIB;
+    is_open =
+        is_open &&
+        engine_open(context, &(struct engine_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
+        liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
+    context->address.fabric[0] = 'x';
+    context->address.packet_size = WIRE_MIN_PACKET;
+    for (size_t other = 0; is_open && other < ranks; other++) {
+        struct bytes record = {0};
+        union net_address address = watched_rank_address(other);
+        is_open = watched_rank_record(own, other, &record) &&
+                  peers_introduce(context->peers, other, record.data, record.size, NULL) == 0;
+        liveness_set_rank(own->liveness, other, &address);
+        bytes_clear(&record);
+    }
+    return is_open;
+}
+
+static inline void watched_rank_close(struct watched_rank *own)
+{
+    own->host.peers_changed = NULL;
+    liveness_close(own->liveness, true);
+    engine_destroy(&own->context);
+}

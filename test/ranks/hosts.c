@@ -169,6 +169,7 @@ SCENARIO(full_server_names_its_limit)
     parcel_peer peer = 0;
     int status = 0;
     address = shared_memory(64);
+    snprintf(address, 64, "127.0.0.1:0");
     pid_t server = spawn(serve_with_few_descriptors);
     await_outside("listening");
     start_checking("provider=local");

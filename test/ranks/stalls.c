@@ -135,7 +135,8 @@ static void lend_and_stop(void)
     start();
     parcel_peer server = connect_to(address);
     census_of(server);
-    post((parcel_message){server, FETCH, .flags = PARCEL_NOW, .chunks = &chunk, .chunk_count = 1});
+    post((parcel_message){server, FETCH, .flags = PARCEL_NOW, .chunks = &chunk, .chunk_count = 1,
+                          .completion = count_success(&handled)});
     raise(SIGSTOP);
 }
 
@@ -155,6 +156,7 @@ SCENARIO(evicted_guests_hold_nothing)
     OK(parcel_watch(port, watch, NULL));
     start();
     OK(parcel_get(port, "address", address, 64));
+    CHECK(parcel_progress(port, 10) >= 0); /* the first sleep makes a descriptor */
     uint64_t descriptors = entries_in("/proc/self/fd", "");
     signal_outside("listening");
     await_count(&handled, GUESTS);
@@ -171,7 +173,9 @@ SCENARIO(evicted_guests_hold_nothing)
     for (uint64_t deadline = deadline_after(PATIENCE_MS);
          counter("guests") > 0 ||
          entries_in("/proc/self/fd", "") > descriptors + 1;) /* the pusher's */
+    {
         CHECK(parcel_progress(port, 1) >= 0 && clock_now() < deadline);
+    }
     CHECK(counter("backlog_bytes") == 0 && counter("held_bytes") == 0);
     for (int i = 0; i < GUESTS; i++)
         kill_and_reap(guests[i], SIGKILL);

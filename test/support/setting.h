@@ -34,5 +34,5 @@ static inline bool is_slow_machine(void)
  * ends with the library's own account of it. */
 static inline int patience_seconds(void)
 {
-    return quick_or_thorough(0, 1) ? 900 : is_slow_machine() ? 240 : 90;
+    return (int)setting("TEST_PATIENCE", quick_or_thorough(is_slow_machine() ? 240 : 90, 900));
 }

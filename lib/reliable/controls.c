@@ -58,6 +58,15 @@ bool controls_are_unsent(const struct stream *stream)
            state_of(stream)->outbox.sending_controls > 0;
 }
 
+bool controls_of_kinds_are_unsent(const struct stream *stream, unsigned first, unsigned last)
+{
+    const struct outbox *outbox = &state_of(stream)->outbox;
+    for (size_t i = outbox->first_control; i < outbox->first_control + outbox->control_count; i++)
+        if (outbox->controls[i].kind >= first && outbox->controls[i].kind <= last)
+            return true;
+    return outbox->sending_controls > 0;
+}
+
 /* An ack alone costs a system call at each end. So once a parcel has followed one closely, as in a
  * conversation, the next waits for such a parcel, as TCP's do. */
 bool controls_delay(struct stream *stream)

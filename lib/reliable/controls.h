@@ -11,6 +11,8 @@ void controls_send(struct stream *stream, struct wire_control control);
 void controls_release(struct stream *stream);
 /* Whether any is queued, or is still with the link. */
 bool controls_are_unsent(const struct stream *stream);
+/* The same, but of those queued it counts only the kinds from `first` to `last`. */
+bool controls_of_kinds_are_unsent(const struct stream *stream, unsigned first, unsigned last);
 
 /* For those that have found no parcel to travel with. True if they are to wait for one. */
 bool controls_delay(struct stream *stream);

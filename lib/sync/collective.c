@@ -146,11 +146,13 @@ static struct wire_control control_of(enum wire_control_kind what, enum collecti
                                  wave.begun,     wave.ended,     wave.lost};
 }
 
-/* Whether the link has yet to finish with something that we told this rank. */
+/* Whether the link has yet to finish with something that we told this rank. Later control messages
+ * do not count: they may wait for the credit of a rank that has stopped polling. */
 static bool is_telling(struct context *context, parcel_peer rank)
 {
     const struct stream *stream = stream_find(context->lanes, rank, 0, STREAM_PARCELS);
-    return stream && peer_lives(stream->peer) && controls_are_unsent(stream);
+    return stream && peer_lives(stream->peer) &&
+           controls_of_kinds_are_unsent(stream, WIRE_CONTROL_GATHER, WIRE_CONTROL_GOODBYE);
 }
 
 static parcel_peer first_being_told(struct context *context)

@@ -140,6 +140,19 @@ static void lend_and_stop(void)
     raise(SIGSTOP);
 }
 
+/* A port makes a few eventfds when it first needs them, and none for a peer. */
+static uint64_t descriptors_but_eventfds(void)
+{
+    uint64_t count = 0;
+    for (int descriptor = 0; descriptor < USUAL_DESCRIPTORS; descriptor++) {
+        char path[32];
+        char target[64] = "";
+        snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+        count += readlink(path, target, sizeof target - 1) > 0 && !strstr(target, "eventfd");
+    }
+    return count;
+}
+
 /* The guests stay stopped throughout, in the middle of transfers both ways. */
 SCENARIO(evicted_guests_hold_nothing)
 {
@@ -156,8 +169,7 @@ SCENARIO(evicted_guests_hold_nothing)
     OK(parcel_watch(port, watch, NULL));
     start();
     OK(parcel_get(port, "address", address, 64));
-    CHECK(parcel_progress(port, 10) >= 0); /* the first sleep makes a descriptor */
-    uint64_t descriptors = entries_in("/proc/self/fd", "");
+    uint64_t descriptors = descriptors_but_eventfds();
     signal_outside("listening");
     await_count(&handled, GUESTS);
     parcel_peer first = last_guest == (UINT64_C(1) << 32 | 1) ? last_guest + 1 : last_guest - 1;
@@ -170,12 +182,10 @@ SCENARIO(evicted_guests_hold_nothing)
     CHECK(parcel_withdraw(port, PARCEL_ALL_PEERS, bytes, BRIEF_MS) == 2);
     await_count(&failed, 2 * GUESTS);
     await_count(&failed_fetches, 1);
+    FAILS(parcel_flush(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error), PARCEL_EPEER, "evicted");
     for (uint64_t deadline = deadline_after(PATIENCE_MS);
-         counter("guests") > 0 ||
-         entries_in("/proc/self/fd", "") > descriptors + 1;) /* the pusher's */
-    {
+         counter("guests") > 0 || descriptors_but_eventfds() > descriptors;)
         CHECK(parcel_progress(port, 1) >= 0 && clock_now() < deadline);
-    }
     CHECK(counter("backlog_bytes") == 0 && counter("held_bytes") == 0);
     for (int i = 0; i < GUESTS; i++)
         kill_and_reap(guests[i], SIGKILL);

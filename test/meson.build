@@ -32,6 +32,7 @@ simulator = executable(
   'sim/ledger.c',
   'sim/link.c',
   'sim/memory.c',
+  'sim/scale_test.c',
   'sim/sim_test.c',
   'sim/traffic.c',
   'sim/world.c',

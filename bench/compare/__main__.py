@@ -21,7 +21,7 @@ def publish(page: Path, group: str, races: list[Race]) -> None:
         raise SystemExit(f"{page} has no line {marker}")
     page.write_text(after)
     for race in races:
-        if len(race.workload.sizes) > 1:
+        if group.endswith("-sweep"):
             name = f"{group.removesuffix('-sweep')}-{race.title}.svg"
             (page.parent / "plots" / name).write_text(plot(race))
 

@@ -12,6 +12,7 @@ from typing import Protocol
 
 Figures = dict[int, dict[str, float]]  # for each size, parcel-bench's JSON fields
 PATIENCE = 120  # seconds
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
 @dataclass(frozen=True)
@@ -170,12 +171,11 @@ class Field:
     def open_mpi(self, is_tcp: bool, windows: list[int], program: str = "parcel-bench") -> list[Entrant]:
         usual = {"pml": "ob1", "btl": "self,tcp" if is_tcp else "self,vader", "btl_tcp_if_include": "lo"}
         other = {"btl_tcp_eager_limit": "262144"} if is_tcp else {"btl_vader_single_copy_mechanism": "none"}
-        as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         command = ["mpiexec.openmpi", "-n", "2", "--use-hwthread-cpus", "--bind-to", "hwthread"]
         return [
             Bench(
                 [*command, self.program(f"{program}-openmpi")], ["--window", str(window)],
-                {**as_root, **{f"OMPI_MCA_{name}": value for name, value in parameters.items()}},
+                {**AS_ROOT, **{f"OMPI_MCA_{name}": value for name, value in parameters.items()}},
             )
             for parameters in (usual, {**usual, **other})
             for window in windows
@@ -186,3 +186,15 @@ class Field:
         command = ["mpiexec.mpich", "-n", "2", "-bind-to", "hwthread", self.program(f"{program}-mpich")]
         variables = tcp if is_tcp else {}
         return [Bench(command, ["--window", str(window)], variables, may_hang_at_exit=is_tcp) for window in windows]
+
+    def mpis(self, ranks: int, threads: int) -> dict[str, list[Entrant]]:
+        """For jobs of any shape on this host. With several threads they use MPI_THREAD_MULTIPLE."""
+        fits = threads == 1 and ranks <= len(os.sched_getaffinity(0))
+        binding, flags = "hwthread" if fits else "none", ["--threads", str(threads)]
+        open_mpi = ["mpiexec.openmpi", "-n", str(ranks), "--use-hwthread-cpus", "--oversubscribe", "--bind-to", binding]
+        variables = {**AS_ROOT, "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
+        entrants: dict[str, list[Entrant]] = {"Open MPI": [Bench([*open_mpi, self.program("parcel-bench-openmpi")], flags, variables)]}
+        if ranks <= 2:  # it never yields, so 64 of its ranks on a few cores take minutes
+            mpich = ["mpiexec.mpich", "-n", str(ranks), "-bind-to", binding, self.program("parcel-bench-mpich")]
+            entrants["MPICH"] = [Bench(mpich, flags)]
+        return entrants

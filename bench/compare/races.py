@@ -28,7 +28,7 @@ BANDWIDTH = Unit("GB/s", "bytes_per_s", 1e-9)
 
 @dataclass
 class Race:
-    """The first contender is ours. It is judged against the best of `rivals`; the rest are shown."""
+    """The worst of `ours` is judged against the best of `rivals`. Other contenders are only shown."""
 
     group: str
     title: str
@@ -36,6 +36,7 @@ class Race:
     unit: Unit
     contenders: dict[str, list[Entrant]]
     rivals: list[str]
+    ours: tuple[str, ...] = (OURS,)
     samples: dict[tuple[str, int, int], list[float]] = field(default_factory=dict)
 
     def take_turn(self, turn: int) -> None:
@@ -56,7 +57,8 @@ class Race:
         return max(self.rivals, key=lambda name: self.merit(self.figures(name, size)))
 
     def ratios(self, size: int) -> list[float]:
-        ours, theirs = self.figures(OURS, size), self.figures(self.best_rival(size), size)
+        ours = min((self.figures(name, size) for name in self.ours), key=self.merit)
+        theirs = self.figures(self.best_rival(size), size)
         return [mine / other for mine, other in zip(ours, theirs)]
 
 
@@ -64,7 +66,7 @@ def against_peers(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
     group, provider = ("tcp", "tcp") if is_tcp else ("same-host", "auto")
 
     def race(title: str, test: str, sizes: tuple[int, ...], unit: Unit, *flags: str, ours: Bench | None = None) -> Race:
-        windows = [1] if test == "pingpong" else [2, 4] if "--verify" in flags else [1, 64]
+        windows = [1] if test == "pingpong" else [2, 4] if "--window" in flags else [4, 64] if flags else [1, 64]
         contenders: dict[str, list[Entrant]] = {OURS: [ours or entrants.parcel(provider)]}
         if not flags:  # ucx_perftest has no such modes
             contenders["UCX"] = entrants.ucx(is_tcp)
@@ -85,14 +87,51 @@ def against_peers(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
         race("8 B p99 under load", "pingpong", (8,), TAIL, "--load", "64K"),
         race("8 B rate", "stream", (8,), RATE),
         race("8 B rate, batching off", "stream", (8,), RATE, ours=entrants.parcel(provider, batching="off")),
+        race("8 B rate, an ack every 64", "stream", (8,), RATE, ours=entrants.parcel(provider, "--ack-every", "64")),
         race("1 MiB, heap", "stream", (MIB,), BANDWIDTH),
+        race("16 KiB, written and read", "stream", (16 * KIB,), BANDWIDTH, "--verify"),
         race("1 MiB, written and read", "stream", (MIB,), BANDWIDTH, "--verify", "--window", "4"),
         race("latency", "pingpong", SWEEP, LATENCY),
         race("bandwidth", "stream", SWEEP, BANDWIDTH),
     ]
     if not is_tcp:
-        races.insert(6, race("1 MiB, pool", "stream", (MIB,), BANDWIDTH, ours=entrants.parcel(provider, "--memory", "pool")))
+        races.insert(7, race("1 MiB, pool", "stream", (MIB,), BANDWIDTH, ours=entrants.parcel(provider, "--memory", "pool")))
     return races
+
+
+def every_way(entrants: Field, is_tcp: bool, seconds: float) -> Race:
+    """Latency with each kind of payload, answered from each place."""
+    ways: dict[str, list[Entrant]] = {
+        f"{payload}, {answer}": [entrants.parcel("tcp" if is_tcp else "auto", "--payload", payload, "--answer", answer)]
+        for payload in ("body", "chunk")
+        for answer in ("handler", "loop")
+    }
+    rivals = {"UCX": entrants.ucx(is_tcp), "Open MPI": entrants.open_mpi(is_tcp, [1]), "MPICH": entrants.mpich(is_tcp, [1])}
+    workload = Workload("pingpong", (8, 4 * KIB, 16 * KIB, 64 * KIB, MIB), seconds / 3)
+    return Race(f"{'tcp' if is_tcp else 'same-host'}-ways", "latency", workload, LATENCY, ways | rivals, list(rivals), tuple(ways))
+
+
+def threads_and_ranks(entrants: Field, seconds: float) -> list[Race]:
+    def threads(ranks: int, count: int, lanes: int = 0) -> Bench:
+        flags = ["--ranks", str(ranks), "--threads", str(count)]
+        return entrants.parcel("auto", *flags, lanes=str(lanes or count))
+
+    def race(title: str, test: str, ranks: int, count: int) -> Race:
+        contenders: dict[str, list[Entrant]] = {OURS: [threads(ranks, count)], **entrants.mpis(ranks, count)}
+        return Race("many", title, Workload(test, (8,), seconds), RATE, contenders, list(contenders)[1:])
+
+    streams, sends = Workload("threads", (8,), seconds), Workload("contend", (8,), seconds)
+    return [
+        race("1 process of 2 threads", "threads", 1, 2),
+        race("2 processes of 1 thread", "threads", 2, 1),
+        race("2 processes of 4 threads", "threads", 2, 4),
+        race("all-to-all, 2 ranks", "alltoall", 2, 1),
+        race("all-to-all, 64 ranks", "alltoall", 64, 1),
+        duel("threads", "2 threads on 2 lanes; 1 thread", streams, RATE, threads(1, 2), threads(1, 1)),
+        duel("threads", "8 threads on 8 lanes; 2 on 2", streams, RATE, threads(1, 8), threads(1, 2)),
+        duel("threads", "8 threads on 2 lanes; 2 on 2", streams, RATE, threads(1, 8, 2), threads(1, 2)),
+        duel("threads", "p99 of a send beside a poller, on 1 lane; on 2", sends, TAIL, threads(1, 1), threads(1, 1, 2)),
+    ]
 
 
 def duel(group: str, title: str, workload: Workload, unit: Unit, ours: Entrant, theirs: Entrant) -> Race:
@@ -123,6 +162,9 @@ def against_itself(entrants: Field, seconds: float) -> list[Race]:
         duel("features", "8 B rate from 8 threads; from one", stream, RATE, entrants.parcel("auto", "--threads", "8"), local),
         duel("features", "local beside tcp; local alone", ping, MEDIAN, Bench([bench], test="mixed", provider="local beside tcp"), local),
         duel("features", "tcp under local load; tcp alone", ping, MEDIAN, Bench([bench], test="mixed", provider="tcp under local load"), tcp),
+        *(duel("features", f"{name}: 1 MiB in 16 KiB pages; in one buffer", Workload("stream", (MIB,), seconds), BANDWIDTH,
+               entrants.parcel(name, "--pages", "16K"), entrants.parcel(name))
+          for name in ("local", "tcp")),
         duel("features", "8 B items of a flow; parcels", stream, RATE, entrants.parcel("auto", test="flow"), local),
         duel("features", "1 MiB items of a flow; parcels", Workload("stream", (MIB,), seconds), BANDWIDTH, entrants.parcel("auto", test="flow"), local),
         *(duel("start", f"64 ranks on {name}; 64 bare endpoints", ping, SECONDS, Timed([*crowd, bench, "start", "--provider", name]), endpoints)
@@ -150,6 +192,9 @@ def all_races(entrants: Field, seconds: float) -> list[Race]:
     return [
         *against_peers(entrants, False, seconds),
         *against_peers(entrants, True, seconds),
+        every_way(entrants, False, seconds),
+        every_way(entrants, True, seconds),
+        *threads_and_ranks(entrants, seconds),
         *against_bare(entrants, "shm", seconds),
         *against_bare(entrants, "tcp", seconds),
         *against_itself(entrants, seconds),

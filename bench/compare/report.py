@@ -22,7 +22,7 @@ def number(value: float) -> str:
 def ratio_cells(race: Race, size: int) -> list[str]:
     low, median, high = statistics.quantiles(race.ratios(size), n=4, method="inclusive")
     is_behind = median > 1 if race.unit.is_time else median < 1
-    emphasis = "**" if is_behind and len(race.rivals) > 1 else ""
+    emphasis = "**" if is_behind and race.rivals != ["baseline"] else ""
     return [f"{emphasis}{number(median)}{emphasis}", f"{number(low)}–{number(high)}"]
 
 

@@ -8,6 +8,9 @@
 
 #include <stdint.h>
 
+/* A rank dials those that are a power of this ahead of it, and so needs their addresses at once. */
+enum { LIVENESS_STRIDE_FACTOR = 4 };
+
 enum frame_kind {
     FRAME_HELLO = 1,
     FRAME_JOIN,

@@ -9,9 +9,6 @@
 #include "base/net.h"
 #include "lane/context.h"
 
-/* A rank dials those that are a power of this ahead of it, and so needs their addresses at once. */
-enum { LIVENESS_STRIDE_FACTOR = 4 };
-
 struct liveness;
 struct connect_request;
 

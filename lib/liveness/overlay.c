@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "liveness/connection.h"
-#include "liveness/liveness.h"
+#include "liveness/frames.h"
 #include "liveness/socket.h"
 
 enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "liveness/frames.h"
 #include "port/port.h"
 
 #include <inttypes.h>

@@ -1,6 +1,10 @@
 /* Runs the simulator: random schedules, a very large job, and the cost of the small path. */
 #include "sim.h"
 
+#include "reliable/controls.h"
+#include "reliable/outbox.h"
+#include "reliable/routes.h"
+
 #include "am/send.h"
 #include "base/clock.h"
 #include "support/setting.h"
@@ -179,4 +183,39 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
               after.of[POOL_BYTES] == before.of[POOL_BYTES]);
     rounds_for(COLLECTIVE_CLOSE, drain_and_close);
     world_close();
+}
+
+/* As a later release might: a control message and a record of kinds that this one does not know.
+ * Returns whether rank 1 lives on to handle the parcel behind them. */
+static bool survives(uint16_t control_kind, uint32_t record_flags)
+{
+    struct stream *stream = NULL;
+    unsigned char *record = NULL;
+    struct wire_head head = {0, 8 | record_flags << WIRE_SIZE_BITS};
+    handled = 0;
+    open_calm_world(2);
+    struct context *sender = &world.ports[0].context;
+    lane_lock(sender->lanes);
+    cr_assert(stream_open(sender->lanes, 1, 0, STREAM_PARCELS, &stream, NULL) == 0 &&
+              controls_reserve(stream) && outbox_reserve(stream, 16, 16, NULL, &record) == 0);
+    controls_send(stream, (struct wire_control){.kind = control_kind});
+    memcpy(memset(record, 0, 16), &head, sizeof head);
+    outbox_commit(stream, 16, NULL, OUTBOX_NOW);
+    lane_unlock(sender->lanes);
+    cr_assert_eq(post_body(sender, 1, 0, "behind", 6), 0);
+    for (int round = 0; round < 8; round++, world.now++)
+        port_pass_all(&world.ports[round % 2]);
+    bool lives = peers_check(world.ports[1].context.peers, 0, NULL) == 0;
+    cr_assert_eq(handled, lives);
+    world_close_port(&world.ports[0]);
+    world_close_port(&world.ports[1]);
+    world_close();
+    return lives;
+}
+
+Test(simulation, only_optional_kinds_from_a_later_release_are_skipped)
+{
+    cr_assert(survives(WIRE_CONTROL_OPTIONAL | 99, WIRE_OPTIONAL | 5));
+    cr_assert_not(survives(99, WIRE_OPTIONAL | 5));
+    cr_assert_not(survives(WIRE_CONTROL_OPTIONAL | 99, 1 << 6));
 }

@@ -1,6 +1,6 @@
 /* Exchanges the ranks' address records: all at the start, or in a large job each when needed. */
 #include "base/error.h"
-#include "boot/steps.h"
+#include "boot/job.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -40,7 +40,8 @@ static void collect(const char *key, const void *value, size_t size, void *arg)
 static int check_for_failure(struct job *job, parcel_error *error)
 {
     void *failure = NULL;
-    int status = parcel_store_get(job->store, FAILURE, &failure, NULL, time_left(job), error);
+    int status =
+        parcel_store_get(job->store, JOB_FAILURE, &failure, NULL, job_time_left(job), error);
     if (status == 0)
         status = fail(error, PARCEL_EJOB, "%s", (const char *)failure);
     free(failure);
@@ -50,7 +51,7 @@ static int check_for_failure(struct job *job, parcel_error *error)
 static int claim(struct job *job, const char *key, const void *value, size_t size,
                  parcel_error *error)
 {
-    return parcel_store_claim(job->store, key, value, size, time_left(job), error);
+    return parcel_store_claim(job->store, key, value, size, job_time_left(job), error);
 }
 
 /* Until a rank is looked up, it is taken to be like ourselves. So each says if it is not. */
@@ -68,18 +69,15 @@ static int offer_for_lookup(struct job *job, const struct job_record *record,
     if ((status = claim(job, key, &record->shape, sizeof record->shape, error)) == PARCEL_EEXIST)
         status = store_get_fixed(job->store, key, &first_shape, sizeof first_shape,
                                  job->limit.deadline, error);
-    snprintf(key, sizeof key, LOOKUP "mixed", job->hosts.nonce);
-    if (status == 0 && first_shape != record->shape &&
-        (status = claim(job, key, "y", 1, error)) == PARCEL_EEXIST)
-        return 0;
-    return status;
+    if (status < 0 || first_shape == record->shape)
+        return status;
+    return parcel_store_set(job->store, JOB_MIXES_SHAPES, "y", 1, job_time_left(job), error);
 }
 
 static int check_all_are_alike(struct job *job, parcel_error *error)
 {
-    char key[KEY_SIZE];
-    snprintf(key, sizeof key, LOOKUP "mixed", job->hosts.nonce);
-    int status = store_get_fixed(job->store, key, &(char){0}, 1, job->limit.deadline, error);
+    int status =
+        store_get_fixed(job->store, JOB_MIXES_SHAPES, &(char){0}, 1, job->limit.deadline, error);
     job->plan.is_lazy = status == PARCEL_ENOENT;
     return status == PARCEL_ENOENT ? 0 : status;
 }
@@ -97,17 +95,17 @@ int job_exchange(struct job *job, const struct job_record *record, job_receiver 
     snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->hosts.nonce,
              job->host_id);
     int status =
-        parcel_store_set(job->store, key, record->bytes, record->size, time_left(job), error);
+        parcel_store_set(job->store, key, record->bytes, record->size, job_time_left(job), error);
     if (status < 0 ||
         (job->plan.is_lazy && (status = offer_for_lookup(job, record, neighbours, error)) < 0) ||
-        (status = barrier(job, "parcel/cards", error)) < 0 ||
+        (status = job_barrier(job, "parcel/cards", error)) < 0 ||
         (status = check_for_failure(job, error)) < 0 ||
         (job->plan.is_lazy && (status = check_all_are_alike(job, error)) < 0))
         return status;
     struct collection collection = {
         job, job->plan.is_lazy ? neighbours : RECORDS, receive, arg, error, 0, 0};
     if ((status = parcel_store_list(job->store, collection.prefix, collect, &collection,
-                                    time_left(job), error)) < 0)
+                                    job_time_left(job), error)) < 0)
         return status;
     if (collection.status == 0 && collection.count < (job->plan.is_lazy ? 1 : job->info.ranks))
         return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
@@ -125,14 +123,16 @@ int job_look_up(struct job *job, parcel_peer rank, int timeout_ms, job_receiver 
     if (status == 0)
         status = receive(arg, rank, value, size, error);
     free(value);
-    return status;
+    return status == PARCEL_ENOENT
+               ? fail_peer(error, PARCEL_EJOB, rank, "the port of rank %" PRIu64 " has ended", rank)
+               : status;
 }
 
 void job_withdraw(struct job *job, const parcel_error *why)
 {
     parcel_error failure;
     fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store && parcel_store_set(job->store, FAILURE, failure.text, strlen(failure.text),
-                                       time_left(job), NULL) == 0)
-        barrier(job, "parcel/cards", NULL);
+    if (job->store && parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
+                                       job_time_left(job), NULL) == 0)
+        job_barrier(job, "parcel/cards", NULL);
 }

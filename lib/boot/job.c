@@ -7,7 +7,6 @@
 #include "base/host.h"
 #include "base/interfaces.h"
 #include "base/random.h"
-#include "boot/steps.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -76,17 +75,17 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
 
 static int reset_keys(struct job *job, parcel_error *error)
 {
-    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, FAILURE};
+    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FAILURE};
     int status = host_search_lead(&job->hosts, error);
     job->plan.is_lazy &= job->hosts.nonce != 0;
     if (status == 0)
-        status =
-            parcel_store_set(job->store, PLAN, &job->plan, sizeof job->plan, time_left(job), error);
+        status = parcel_store_set(job->store, PLAN, &job->plan, sizeof job->plan,
+                                  job_time_left(job), error);
     if (status == 0)
         status = parcel_store_set(job->store, FIRST_USER, &job->user, sizeof job->user,
-                                  time_left(job), error);
+                                  job_time_left(job), error);
     for (size_t i = 0; status == 0 && i < count_of(stale); i++)
-        if ((status = parcel_store_delete(job->store, stale[i], time_left(job), error)) ==
+        if ((status = parcel_store_delete(job->store, stale[i], job_time_left(job), error)) ==
             PARCEL_ENOENT)
             status = 0;
     return status;
@@ -112,7 +111,7 @@ static int arrive(struct job *job, parcel_error *error)
         job->hosts = host_search_begin(job->store, job->limit.deadline);
         if (status == 0 && job->info.rank == 0)
             status = reset_keys(job, error);
-        if (status == 0 && (status = barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
+        if (status == 0 && (status = job_barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
             hint_at_loopback(job, error);
     } while (status == PARCEL_EAGAIN);
     return status;
@@ -143,12 +142,12 @@ static int report_place(struct job *job, const union net_address *store, bool *i
         status != PARCEL_ENOENT) /* release 0.1.0 sets none, and is refused by name later */
         return status;
     if (!*is_with_rank_zero)
-        return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, time_left(job),
+        return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, job_time_left(job),
                                 error);
     status = store_get_fixed(job->store, FIRST_USER, &first_user, sizeof first_user,
                              job->limit.deadline, error);
     if (first_user != job->user)
-        return parcel_store_set(job->store, MIXES_USERS, "y", 1, time_left(job), error);
+        return parcel_store_set(job->store, MIXES_USERS, "y", 1, job_time_left(job), error);
     return status == PARCEL_ENOENT ? 0 : status; /* release 0.1.0 sets none */
 }
 
@@ -161,7 +160,7 @@ static int survey(struct job *job, parcel_error *error)
     if (reached->any.sa_family != AF_UNIX)
         store = reached->ip;
     int status = job->info.rank == 0 ? 0 : report_place(job, &store, &is_with_rank_zero, error);
-    if (status < 0 || (status = barrier(job, "parcel/survey", error)) < 0 ||
+    if (status < 0 || (status = job_barrier(job, "parcel/survey", error)) < 0 ||
         (status = host_search_settle(&job->hosts, error)) < 0)
         return status;
     job->host_id = job->hosts.id;

@@ -2,6 +2,7 @@
  * records. */
 #pragma once
 
+#include "base/clock.h"
 #include "boot/hosts.h"
 #include "boot/job_info.h"
 #include "store/client.h"
@@ -45,7 +46,7 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
  * lazy afterwards, that was only those of this host, and the others are left for job_look_up. */
 int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
                  parcel_error *error);
-/* Fails with ENOENT once that rank's port has ended. */
+/* Fails with EJOB once that rank's port has ended. */
 int job_look_up(struct job *job, parcel_peer rank, int timeout_ms, job_receiver *receive, void *arg,
                 parcel_error *error);
 /* Instead of an exchange: tells the others why this rank cannot start. */
@@ -56,3 +57,20 @@ void job_end_start(struct job *job, bool has_succeeded);
 int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error);
 /* If this port serves the store, it waits for the other processes' clients to leave. */
 void job_leave(struct job *job, uint64_t deadline);
+
+/* ---- For the steps of a start ---- */
+
+#define JOB_MIXES_SHAPES                                                                           \
+    "parcel/shapes"                 /* set by a rank whose options differ from the first one's */
+#define JOB_FAILURE "parcel/excuse" /* why a rank could not start */
+
+static inline int job_time_left(const struct job *job)
+{
+    return milliseconds_until(job->limit.deadline);
+}
+
+static inline int job_barrier(struct job *job, const char *name, parcel_error *error)
+{
+    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_SERVER,
+                         job->limit.deadline, error);
+}

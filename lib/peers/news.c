@@ -1,5 +1,6 @@
 /* Says how the peers are: in answers, reports, events and errors. */
 #include "base/error.h"
+#include "peers/peers.h"
 #include "peers/state.h"
 
 #include <inttypes.h>

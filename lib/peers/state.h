@@ -3,7 +3,10 @@
 
 #include "base/list.h"
 #include "base/lock.h"
-#include "peers/peers.h"
+#include "base/log.h"
+#include "base/util.h"
+#include "peers/peer.h"
+#include "wire/address.h"
 
 /* All that a peer costs until it is contacted. */
 struct entry {

@@ -13,9 +13,7 @@ static void look_up(struct lookup *lookup, uint32_t rank)
     struct peer *peer = peers_hold_slot(lookup->peers, rank);
     int status =
         job_look_up(lookup->job, rank, PARCEL_FOREVER, lookup->receive, lookup->arg, &error);
-    if (status == PARCEL_ENOENT)
-        peer_fail(peer, "its port has ended");
-    else if (status < 0 && lookup->is_running)
+    if (status < 0 && lookup->is_running)
         peer_fail(peer, "its address cannot be looked up (see lazy_ranks): %.400s", error.text);
     peer_drop(peer);
 }

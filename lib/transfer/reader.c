@@ -8,7 +8,7 @@
 #include "transfer/state.h"
 
 /* 64 reads of one page each keep 400 Gbit/s busy across a round trip of 5 microseconds. */
-enum { MAX_READS = 64, SMALLEST_PIECE = 4096 };
+enum { MAX_READS = 64, FIRST_READS = 4, SMALLEST_PIECE = 4096 };
 
 /* Its sender could be refilling the buffer while our callback uses the bytes. */
 #define WORTH_A_PROMPT_ACK (256 * KIB)
@@ -28,6 +28,13 @@ struct read {
 static struct fetch *fetch_at(struct list *node)
 {
     return container_of(node, struct fetch, in_reader);
+}
+
+void reader_start_slowly(struct reader *reader, const struct link_traits *traits)
+{
+    reader->piece_size = traits->first_read_size ? traits->first_read_size : traits->read_size;
+    reader->window =
+        traits->first_read_size ? FIRST_READS * traits->first_read_size : traits->read_window;
 }
 
 void reader_set_validity(struct stream *stream, struct wire_validity validity)
@@ -111,16 +118,20 @@ static void read_retire(struct read *read)
 }
 
 /* The end of a read is the only sign that a slow network is delivering, so reads start short, and
- * grow only while they end in quick succession. */
+ * grow only while they end in quick succession. So does their window, since our replies to a peer's
+ * reads hold up our own requests. */
 static void pace(struct stream *stream, size_t size)
 {
     struct reader *reader = &stream->transfer->reader;
     const struct link_traits *traits = &stream->link->traits;
     uint64_t now = lane_now(stream->lane);
-    if (now - reader->read_ended_at > SECOND)
-        reader->piece_size = traits->first_read_size;
-    else if (now - reader->read_ended_at < 10 * MILLISECOND && size == reader->piece_size)
-        reader->piece_size = min_u64(2 * size, traits->read_size);
+    if (now - reader->read_ended_at > SECOND) {
+        reader_start_slowly(reader, traits);
+    } else if (now - reader->read_ended_at < 10 * MILLISECOND) {
+        reader->window = min_u64(reader->window + size, traits->read_window);
+        if (size == reader->piece_size)
+            reader->piece_size = min_u64(2 * size, traits->read_size);
+    }
     reader->read_ended_at = now;
 }
 
@@ -330,7 +341,7 @@ __attribute__((noinline)) static void pump(struct stream *stream)
     reader->pass = lane_pass(stream->lane);
     struct fetch *fetch = NULL;
     for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS &&
-           max_u64(reader->bytes, reader->bytes_in_pass) < stream->link->traits.read_window;
+           max_u64(reader->bytes, reader->bytes_in_pass) < reader->window;
          reads++) {
         size_t size = start_read(stream, fetch);
         reader->bytes_in_pass += size;
@@ -338,8 +349,7 @@ __attribute__((noinline)) static void pump(struct stream *stream)
     }
     if (is_check_due(reader))
         start_read(stream, NULL);
-    if (flows && fetch && reader->reads < MAX_READS &&
-        reader->bytes < stream->link->traits.read_window)
+    if (flows && fetch && reader->reads < MAX_READS && reader->bytes < reader->window)
         stream_schedule_transmit(stream);
 }
 

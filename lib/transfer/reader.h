@@ -28,6 +28,10 @@ struct fetch {
 /* Parcels that are holding up their stream go ahead of the chunks that handlers asked for. */
 enum fetch_priority { FETCH_BLOCKING, FETCH_BACKGROUND };
 
+struct reader;
+
+/* Sets the size of its reads, and their window, as for a network of unknown speed. */
+void reader_start_slowly(struct reader *reader, const struct link_traits *traits);
 /* Where the sender keeps its validity word, as its latest record says. */
 void reader_set_validity(struct stream *stream, struct wire_validity validity);
 /* Reads a short range within the call, if the link can. If not, it has to be fetched. */

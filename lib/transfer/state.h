@@ -23,7 +23,7 @@ struct reader {
     size_t reads, bytes; /* in flight */
     uint64_t read_ended_at, pass;
     size_t bytes_in_pass; /* posted in that one */
-    size_t piece_size;
+    size_t piece_size, window;
     struct wire_validity validity;
     uint64_t checks_wanted, checks_posted, checks_passed;
     unsigned refusals;

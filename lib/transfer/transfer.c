@@ -34,9 +34,8 @@ bool transfer_open_stream(struct stream *stream)
     struct transfer_stream *mine = stream->transfer = malloc(sizeof *mine);
     if (!mine)
         return false;
-    *mine = (struct transfer_stream){.reader.piece_size = stream->link->traits.first_read_size
-                                                              ? stream->link->traits.first_read_size
-                                                              : stream->link->traits.read_size};
+    *mine = (struct transfer_stream){0};
+    reader_start_slowly(&mine->reader, &stream->link->traits);
     struct list *lists[] = {&mine->sender.sends,
                             &mine->reader.waiting[FETCH_BLOCKING],
                             &mine->reader.waiting[FETCH_BACKGROUND],

@@ -4,7 +4,7 @@
  * way. Here each peer has an endpoint that can be closed. All share one receive context. */
 #pragma once
 
-#include "ofi/endpoint.h"
+#include "ofi/state.h"
 
 /* What a dialler sends with its request. */
 struct connection_request {

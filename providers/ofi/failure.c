@@ -1,7 +1,7 @@
 /* Turns libfabric's results into sentences. */
 #include "base/error.h"
 #include "base/text.h"
-#include "ofi/endpoint.h"
+#include "ofi/state.h"
 
 #include <sys/resource.h>
 

@@ -1,7 +1,7 @@
 /* A link's memory registrations. */
 #pragma once
 
-#include "ofi/endpoint.h"
+#include "ofi/state.h"
 
 int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
 int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_access,

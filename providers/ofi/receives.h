@@ -1,7 +1,7 @@
 /* The buffers that a link keeps posted for packets. */
 #pragma once
 
-#include "ofi/endpoint.h"
+#include "ofi/state.h"
 
 /* A failure's reason is in `trouble`. receives_close must follow either way. */
 int receives_open(struct ofi_link *ofi);

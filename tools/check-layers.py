@@ -30,7 +30,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
 }
 
 # Inline functions need these structs in a header. Other layers may name only the fields listed.
-OPEN_FIELDS = {"lane": ["context", "reliable", "transfer", "am", "sync"], "endpoint": []}
+OPEN_FIELDS: dict[str, list[str]] = {"lane": ["context", "reliable", "transfer", "am", "sync"], "endpoint": []}
 
 
 def layer_of(path: str) -> str:

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* This and the barrier keep the names that release 0.1.0 uses, so that it is refused by name. */
 #define RECORDS "parcel/cards/" /* and the rank: its address record */
 /* These are claims, under this start's own name, and so last for as long as their ports do. */
 #define LOOKUP "parcel/lookup/%016" PRIx64 "/"

@@ -1,4 +1,4 @@
-/* Decides which of a parcel's bytes ride in its record, and writes the record. */
+/* Decides which of a parcel's bytes go eagerly in its record, and writes the record. */
 #include "wire/layout.h"
 
 static size_t padded(size_t size)

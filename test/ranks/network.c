@@ -129,7 +129,7 @@ SCENARIO(silent_link_loses_the_peer_and_a_gap_does_not)
     stop_far_server(server);
 }
 
-/* Only the tether gets through, so each end knows that the other lives and polls. */
+/* Only the liveness connection gets through, so each end knows that the other lives and polls. */
 SCENARIO(broken_data_path_fails_the_peer)
 {
     settings = "access_key=test,stall_timeout=1500ms";

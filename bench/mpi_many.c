@@ -34,7 +34,7 @@ static void *stream(void *communicator)
 
 static void stream_in_threads(void)
 {
-    pthread_t threads[MAX_THREADS];
+    pthread_t threads[MAX_THREADS] = {0};
     for (uint64_t i = 1; i < settings->threads; i++)
         pthread_create(&threads[i], NULL, stream, &communicators[i]);
     stream(communicators);

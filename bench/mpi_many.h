@@ -3,4 +3,4 @@
 
 #include "settings.h"
 
-void many_run(const struct settings *settings);
+void many_run(const struct settings *given);

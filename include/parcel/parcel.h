@@ -239,7 +239,8 @@ PARCEL_MUST_CHECK int parcel_post(parcel_port *port, const parcel_message *messa
 
 /* Asks for the buffers of every pending send to `peer`, or to PARCEL_ALL_PEERS, whose completion
  * has `arg`. Each then ends with ECANCELED, unless its receiver finishes first; it may or may not
- * have reached its handler. A peer that still holds one after `grace_ms` is evicted. Never blocks.
+ * have reached its handler. A peer that still holds one after `grace_ms` is evicted, within
+ * the next half second of progress. Never blocks.
  * Returns how many there were, or fails with ESTATE. */
 int parcel_withdraw(parcel_port *port, parcel_peer peer, const void *arg, int grace_ms);
 

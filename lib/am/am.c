@@ -14,7 +14,7 @@ bool am_open(struct context *context)
 {
     context->am = lane_allocate_part(sizeof *context->am);
     if (context->am)
-        *context->am = (struct am_context){0};
+        *context->am = (struct am_context){.lease_end = 0};
     return context->am != NULL;
 }
 

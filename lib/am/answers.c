@@ -18,7 +18,11 @@ void answers_drop_share(struct stream *stream, struct shared_ack *ack)
 {
     if (--ack->holds > 0)
         return;
-    answers_ack(stream, ack->send);
+    if (ack->is_withdrawn)
+        controls_send(stream,
+                      (struct wire_control){.kind = WIRE_CONTROL_WITHDRAWN, .a = ack->send});
+    else
+        answers_ack(stream, ack->send);
     stream_give_memory(stream, ack);
 }
 

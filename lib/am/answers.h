@@ -17,6 +17,7 @@ void answers_finish_with(struct stream *stream, struct pieces *pieces);
 struct shared_ack {
     uint64_t send;
     size_t holds;
+    bool is_withdrawn;
 };
 
 void answers_drop_share(struct stream *stream, struct shared_ack *ack);

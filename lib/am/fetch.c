@@ -174,7 +174,7 @@ static bool share_ack(struct stream *stream, struct pieces *pieces)
         return true;
     if ((pieces->shared_ack = stream_take_memory(stream, sizeof *pieces->shared_ack)) == NULL)
         return false;
-    *pieces->shared_ack = (struct shared_ack){pieces->send, 1};
+    *pieces->shared_ack = (struct shared_ack){pieces->send, 1, false};
     pieces->owes_ack = false;
     return true;
 }

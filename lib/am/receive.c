@@ -94,7 +94,7 @@ static struct receive *allocate(struct stream *stream, parcel_action action, con
                    .is_receive = true},
         .lane = stream->lane,
         .pool = stream->lane->context->pool,
-        .pieces.iovs = {bytes, size},
+        .pieces.iovs = {bytes, .size = size},
         .credit_held = pool_block_size(sizeof *receive),
         .holds = 1,
     };

@@ -69,8 +69,8 @@ struct am_lane {
 };
 
 struct am_context {
-    struct actions actions;
     struct budget_pool receive_budget;
+    struct actions actions;
     _Atomic uint64_t lease_end;
     _Atomic uint64_t last_unhandled; /* its action + 1, or 0 */
 };

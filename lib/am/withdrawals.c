@@ -1,6 +1,7 @@
 /* Finds the parcel that is being withdrawn, or remembers it until it comes. */
 #include "am/withdrawals.h"
 
+#include "am/answers.h"
 #include "am/receive.h"
 #include "reliable/controls.h"
 #include "reliable/stream.h"
@@ -83,6 +84,10 @@ bool withdrawals_take_control(struct stream *stream, const struct wire_control *
     if (receive && receive->pieces.owes_ack && receive->state != RECEIVE_READING) {
         agree(stream, control->a);
         give_up(receive);
+    } else if (receive &&
+               receive->pieces.shared_ack) { /* it agrees when the ranges under way end */
+        receive->pieces.shared_ack->is_withdrawn = receive->pieces.is_withdrawn = true;
+        answers_finish_with(stream, &receive->pieces);
     }
     return true;
 }

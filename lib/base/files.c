@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -23,6 +24,18 @@ void hang_up(int socket)
     if (socket >= 0)
         shutdown(socket, SHUT_RDWR);
     close_if_open(socket);
+}
+
+bool files_have_room(unsigned count)
+{
+    int files[8];
+    unsigned opened = 0;
+    while (opened < count && opened < sizeof files / sizeof *files &&
+           (files[opened] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        opened++;
+    for (unsigned i = 0; i < opened; i++)
+        close_if_open(files[i]);
+    return opened == count;
 }
 
 bool file_read_text(const char *path, char *text, size_t size)

@@ -12,6 +12,8 @@ void hang_up(int socket);
 
 /* Raises the soft limit on open files, if `count` more would take half of it. */
 void files_make_room(size_t count);
+/* Whether so many could be opened now. If not, errno says why. */
+bool files_have_room(unsigned count);
 /* The start of a small file, with a NUL after it. */
 bool file_read_text(const char *path, char *text, size_t size);
 

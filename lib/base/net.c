@@ -284,6 +284,14 @@ void net_keep_alive(int socket)
         setsockopt(socket, options[i][0], options[i][1], &options[i][2], sizeof(int));
 }
 
+static bool is_listening(int socket)
+{
+    int listens = 0;
+    return getsockopt(socket, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens}) ==
+               0 &&
+           listens;
+}
+
 int net_find_socket(const union net_address *near, const union net_address *far)
 {
     long limit = sysconf(_SC_OPEN_MAX);
@@ -292,8 +300,9 @@ int net_find_socket(const union net_address *near, const union net_address *far)
         union net_address other = {.v6 = {0}};
         if (getsockname(socket, &own.any, &(socklen_t){sizeof own}) == 0 &&
             memcmp(&own, near, net_size(near)) == 0 &&
-            getpeername(socket, &other.any, &(socklen_t){sizeof other}) == 0 &&
-            memcmp(&other, far, net_size(far)) == 0)
+            (far ? getpeername(socket, &other.any, &(socklen_t){sizeof other}) == 0 &&
+                       memcmp(&other, far, net_size(far)) == 0
+                 : is_listening(socket)))
             return socket;
     }
     return -1;

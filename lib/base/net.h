@@ -49,7 +49,8 @@ int net_listen_within(struct sockaddr *address, socklen_t size, struct port_rang
 /* fail_errno for either of those. It names a range of ports, or loopback, if that was the cause. */
 int net_fail_to_listen(parcel_error *error, int code, const char *doing,
                        const struct sockaddr *address, struct port_range range);
-/* The descriptor of this process's connection between two addresses, or -1. It tries each. */
+/* The descriptor of this process's connection between two addresses, or with no `far` of its
+ * listener; or -1. It tries each. */
 int net_find_socket(const union net_address *near, const union net_address *far);
 /* Has the kernel notice within half a minute that the other host has gone. */
 void net_keep_alive(int socket);

@@ -1,4 +1,4 @@
-/* Exchanges the ranks' address records: all at the start, or in a large job each when needed. */
+/* Exchanges the ranks' address records: all of them, or in a large job only the nearest. */
 #include "base/error.h"
 #include "boot/job.h"
 
@@ -9,7 +9,7 @@
 
 /* This and the barrier keep the names that release 0.1.0 uses, so that it is refused by name. */
 #define RECORDS "parcel/cards/" /* and the rank: its address record */
-/* These are claims, under this start's own name, and so last for as long as their ports do. */
+/* These are claims, under this start's own name, and so leave nothing behind. */
 #define LOOKUP "parcel/lookup/%016" PRIx64 "/"
 
 enum { KEY_SIZE = 96 };
@@ -61,10 +61,9 @@ static int offer_for_lookup(struct job *job, const struct job_record *record,
 {
     char key[KEY_SIZE];
     uint64_t first_shape = record->shape;
-    snprintf(key, sizeof key, LOOKUP "%" PRIu64, job->hosts.nonce, job->info.rank);
-    int status = claim(job, key, record->bytes, record->size, error);
     snprintf(key, sizeof key, "%.70s%" PRIu64, neighbours, job->info.rank);
-    if (status < 0 || (status = claim(job, key, record->bytes, record->size, error)) < 0)
+    int status = claim(job, key, record->bytes, record->size, error);
+    if (status < 0)
         return status;
     snprintf(key, sizeof key, LOOKUP "shape", job->hosts.nonce);
     if ((status = claim(job, key, &record->shape, sizeof record->shape, error)) == PARCEL_EEXIST)
@@ -113,20 +112,23 @@ int job_exchange(struct job *job, const struct job_record *record, job_receiver 
     return collection.status;
 }
 
-int job_look_up(struct job *job, parcel_peer rank, int timeout_ms, job_receiver *receive, void *arg,
+int job_look_up(struct job *job, parcel_peer rank, job_receiver *receive, void *arg,
                 parcel_error *error)
 {
     char key[KEY_SIZE];
     void *value = NULL;
     size_t size = 0;
-    snprintf(key, sizeof key, LOOKUP "%" PRIu64, job->hosts.nonce, rank);
-    int status = parcel_store_get(job->store, key, &value, &size, timeout_ms, error);
+    snprintf(key, sizeof key, RECORDS "%" PRIu64, rank);
+    int status = parcel_store_get(job->store, key, &value, &size, job_time_left(job), error);
     if (status == 0)
         status = receive(arg, rank, value, size, error);
     free(value);
-    return status == PARCEL_ENOENT
-               ? fail_peer(error, PARCEL_EJOB, rank, "the port of rank %" PRIu64 " has ended", rank)
-               : status;
+    return status;
+}
+
+int job_agree_to_run(struct job *job, parcel_error *error)
+{
+    return job_barrier(job, "parcel/ready", error);
 }
 
 void job_withdraw(struct job *job, const parcel_error *why)

@@ -1,4 +1,4 @@
-/* The meeting in the store. Its three barriers also keep one start's keys apart from the next's. */
+/* The meeting in the store. Its barriers also keep one start's keys apart from the next's. */
 #include "boot/job.h"
 
 #include "base/clock.h"
@@ -219,11 +219,8 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
 void job_end_start(struct job *job, bool has_succeeded)
 {
     host_search_end(&job->hosts);
-    job->plan.is_lazy &= has_succeeded;
-    if (!job->plan.is_lazy) {
-        store_free(job->store);
-        job->store = NULL;
-    }
+    store_free(job->store);
+    job->store = NULL;
     if (!has_succeeded)
         job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
     job->limit.is_aborted = NULL;
@@ -231,10 +228,7 @@ void job_end_start(struct job *job, bool has_succeeded)
 
 void job_leave(struct job *job, uint64_t deadline)
 {
-    if (job->plan.is_lazy && job->has_met) {
-        store_free(job->store);
-        job->store = NULL;
-    }
+
     store_server_close(job->server, deadline);
     job->server = NULL;
 }

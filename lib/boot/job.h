@@ -24,7 +24,7 @@ struct job {
     struct job_plan plan;
     struct job_info info;
     struct store_server *server; /* if this port serves the store */
-    parcel_store *store;         /* while address records may be needed */
+    parcel_store *store;         /* during the start */
     struct wait_limit limit;     /* of the start */
     struct host_search hosts;
     uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
@@ -43,12 +43,15 @@ typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
              parcel_error *error);
 /* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
- * lazy afterwards, that was only those of this host, and the others are left for job_look_up. */
+ * lazy afterwards, that was only those of this host, and job_look_up may fetch others until
+ * job_end_lookups. */
 int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
                  parcel_error *error);
-/* Fails with EJOB once that rank's port has ended. */
-int job_look_up(struct job *job, parcel_peer rank, int timeout_ms, job_receiver *receive, void *arg,
+int job_look_up(struct job *job, parcel_peer rank, job_receiver *receive, void *arg,
                 parcel_error *error);
+/* The last barrier. A rank's claims end with its start, so it must wait until all have been read.
+ */
+int job_agree_to_run(struct job *job, parcel_error *error);
 /* Instead of an exchange: tells the others why this rank cannot start. */
 void job_withdraw(struct job *job, const parcel_error *why);
 void job_end_start(struct job *job, bool has_succeeded);

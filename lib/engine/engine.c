@@ -104,9 +104,10 @@ int engine_open(struct context *context, const struct engine_setup *setup, parce
         options->pool_max = USUAL_POOL_MAX;
     context->pool = pool_create(options->pool_max, setup->shares_pool);
     if (!context->pool)
-        return fail(error, PARCEL_ENOMEM,
-                    "cannot reserve %s of address space for the pool: lower pool_max",
-                    text_of_size(options->pool_max).text);
+        return fail(
+            error, PARCEL_ENOMEM,
+            "cannot reserve %s of address space for the pool: lower pool_max, or raise ulimit -v",
+            text_of_size(options->pool_max).text);
     context->lanes = aligned_alloc(CACHE_LINE, options->lanes * sizeof *context->lanes);
     if (!context->lanes)
         return fail_plainly(error, PARCEL_ENOMEM);

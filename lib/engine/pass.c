@@ -93,10 +93,11 @@ static void keep_time(struct lane *lane)
     if (likely(!lane_reads_clock(lane, &now, &is_tick)))
         return;
     calls_expire(lane, now);
+    withdrawal_keep_time(lane, now, is_tick);
     if (!is_tick)
         return;
     watchdog_tick(lane);
-    withdrawal_tick(lane, now);
+
     if (!streams_still_need_pushing(lane) && !lane_has(lane, QUEUE_DELAYED))
         lane_dismiss_pusher(lane);
     /* For those that wait for a lease to run out. */

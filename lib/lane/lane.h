@@ -293,6 +293,12 @@ static inline struct timers *lane_timers(struct lane *lane)
     return &lane->timers;
 }
 
+/* Has the next pass read the clock, which most passes do not. */
+static inline void lane_want_clock(struct lane *lane)
+{
+    lane->clock_is_stale = true;
+}
+
 static inline uint64_t lane_now(const struct lane *lane)
 {
     return lane->context->host->now(lane->context->host);

@@ -24,6 +24,8 @@ enum frame_kind {
     FRAME_LOST,    /* news of a rank, to be passed on; see news.h */
     FRAME_ASKING,  /* as HELLO, for a temporary connection */
     FRAME_RELEASE, /* a temporary connection ends, and both ports go on */
+    FRAME_LOOK_UP, /* an address record on its way to the rank in `slot`; see lookup.h */
+    FRAME_WATCH,   /* the sender no longer watches the rank in `slot`, which may be alive */
     FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */
 };
 
@@ -43,5 +45,6 @@ struct frame {
         LOST: the rank. */
     uint64_t value;        /* HELLO, WELCOME: the token. PING: whether to report the lanes.
                               PONG: a bit for each lane that has polled since it was last asked.
-        JOIN: whether its fabric is full. PARTED: whether the port is ending. */
+        JOIN: whether its fabric is full. PARTED: whether the port is ending.
+ LEAVING: whether other ranks may be staying. LOST: whether it left. */
 };

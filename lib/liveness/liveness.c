@@ -8,15 +8,18 @@
 #include "base/text.h"
 #include "base/thread.h"
 #include "liveness/connection.h"
+#include "liveness/lookup.h"
 #include "liveness/overlay.h"
 #include "liveness/protocol.h"
 #include "liveness/socket.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #define TICK (125 * MILLISECOND)
@@ -31,6 +34,15 @@ static struct connection *connection_at(struct list *node)
 
 /* ---- The clock ---- */
 
+/* Its kernel has taken all that we sent. Whether the rank is stopped, or only has no descriptor for
+ * us, is for its neighbours to say. */
+static bool waits_to_be_accepted(const struct connection *connection)
+{
+    int unacknowledged = 0;
+    return connection->may_be_unaccepted && connection->state == CONNECTION_HOLDING &&
+           ioctl(connection->socket, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged == 0;
+}
+
 /* Ticks are counted, not timed, so that a pause in this process blames nobody. */
 static void tick_one(struct connection *connection)
 {
@@ -40,9 +52,18 @@ static void tick_one(struct connection *connection)
     if (connection->state == CONNECTION_RESTING) {
         connection_dial(connection);
     } else if (!connection->peer || connection->request) {
-        if (silence > HANDSHAKE_TIME)
+        if (silence <= HANDSHAKE_TIME)
+            return;
+        /* It may be a rank in a debugger, which must dial again and not take us for dead. */
+        if (connection->state == CONNECTION_STRANGER) {
+            connection_send_text(connection, (struct frame){.kind = FRAME_BUSY},
+                                 "it waited too long for a greeting");
+            connection_cut(connection);
+        } else {
             connection_lost(connection, "it did not finish the handshake");
-    } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK)) {
+        }
+    } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK) &&
+               !waits_to_be_accepted(connection)) {
         parcel_error reason;
         if (connection->state == CONNECTION_DIALLING)
             connection_explain_failure(connection, ETIMEDOUT, &reason);
@@ -90,6 +111,7 @@ static void tick(struct liveness *liveness)
         if (connection_at(node)->state < CONNECTION_BROKEN)
             tick_one(connection_at(node));
     overlay_tick(liveness, TICK);
+    lookups_tick(liveness, TICK);
     if (may_be_wedged(liveness))
         announce_if_wedged(liveness);
     if (liveness->listener >= 0)
@@ -158,6 +180,7 @@ static bool take_requests(struct liveness *liveness)
         if (connection_at(node)->state != CONNECTION_DIALLING)
             connection_review(connection_at(node));
     overlay_review(liveness);
+    lookups_review(liveness);
     return !must_stop;
 }
 
@@ -199,8 +222,8 @@ static void *serve(void *arg)
         handle_disconnects(liveness);
     for (bool goes_on = true; goes_on;) {
         struct epoll_event events[EVENTS_PER_ROUND];
-        bool needs_ticks =
-            !list_empty(&liveness->all) || liveness->is_listener_paused || may_be_wedged(liveness);
+        bool needs_ticks = !list_empty(&liveness->all) || liveness->lookups.pending_count > 0 ||
+                           liveness->is_listener_paused || may_be_wedged(liveness);
         int count = epoll_wait(liveness->epoll, events, EVENTS_PER_ROUND,
                                needs_ticks ? milliseconds_until(next_tick) : -1);
         bool was_rung = false;
@@ -233,6 +256,9 @@ struct liveness *liveness_create(struct context *context)
     *liveness =
         (struct liveness){.context = context, .listener = -1, .epoll = -1, .bell = -1, .spare = -1};
     list_init(&liveness->wanted);
+    list_init(&liveness->lookups.wanted);
+    list_init(&liveness->lookups.pending);
+    list_init(&liveness->inherited);
     list_init(&liveness->new_requests);
     list_init(&liveness->all);
     return liveness;
@@ -242,8 +268,10 @@ int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error 
 {
     if ((liveness->ranks = calloc(ranks, sizeof *liveness->ranks)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
-    for (size_t rank = 0; rank < ranks; rank++)
+    for (size_t rank = 0; rank < ranks; rank++) {
         list_init(&liveness->ranks[rank].in_wanted);
+        list_init(&liveness->ranks[rank].in_inherited);
+    }
     return 0;
 }
 
@@ -277,8 +305,10 @@ int liveness_listen(struct liveness *liveness, const union net_address *address,
                : 0;
 }
 
-static int start_thread(struct liveness *liveness, parcel_error *error)
+static int open_descriptors(struct liveness *liveness, parcel_error *error)
 {
+    if (liveness->epoll >= 0 && liveness->bell >= 0)
+        return 0;
     if (liveness->epoll < 0)
         liveness->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
     if (liveness->bell < 0)
@@ -291,9 +321,25 @@ static int start_thread(struct liveness *liveness, parcel_error *error)
                              &liveness->listener);
         liveness_take_spare(liveness);
     }
-    /* Before the start returns, since a rank that dialled later might find its neighbours gone. */
-    overlay_open(liveness);
-    return thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
+
+    return 0;
+}
+
+int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error)
+{
+    int status = open_descriptors(liveness, error);
+    if (status == 0)
+        overlay_open(liveness);
+    return status;
+}
+
+static int start_thread(struct liveness *liveness, parcel_error *error)
+{
+    int status = open_descriptors(liveness, error);
+    if (status == 0 && liveness->listener >= 0)
+        liveness_accept_strangers(liveness);
+    return status < 0 ? status
+                      : thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
 }
 
 int liveness_start(struct liveness *liveness, parcel_error *error)
@@ -321,14 +367,32 @@ void liveness_review(struct liveness *liveness)
     ring_and_release(liveness);
 }
 
-void liveness_watch_rank(struct liveness *liveness, uint32_t rank, bool is_doubted)
+void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, bool is_doubted)
 {
-    if (is_doubted ? !overlay_is_large(liveness) || liveness->is_closing
-                   : overlay_is_large(liveness))
+    bool must_look_up = !is_doubted && !peer_has_address(rank);
+    bool must_dial = is_doubted ? overlay_is_large(liveness) && !liveness->is_closing
+                                : !overlay_is_large(liveness);
+    if (!must_look_up && !must_dial)
         return;
     lock_acquire(&liveness->lock);
-    list_append_once(&liveness->wanted, &liveness->ranks[rank].in_wanted);
+    if (must_look_up)
+        list_append(&liveness->lookups.wanted, &liveness->ranks[rank->id].in_lookups);
+    if (must_dial)
+        list_append_once(&liveness->wanted, &liveness->ranks[rank->id].in_wanted);
     ring_and_release(liveness);
+}
+
+void liveness_leave_early(struct liveness *liveness)
+{
+    liveness->is_leaving_early = true;
+}
+
+void liveness_allow_lookups(struct liveness *liveness, struct bytes record,
+                            liveness_introducer *introduce, void *arg)
+{
+    liveness->lookups.record = record;
+    liveness->lookups.introduce = introduce;
+    liveness->lookups.arg = arg;
 }
 
 void liveness_begin_closing(struct liveness *liveness)
@@ -408,7 +472,9 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
             connection_part(connection, true, "it aborted: %s",
                             peers_abort_reason(liveness->context->peers));
         else if (leaves_cleanly || (connection->peer && peer_is_guest(connection->peer)))
-            connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
+            connection_send(
+                connection,
+                (struct frame){.kind = FRAME_LEAVING, .value = liveness->is_leaving_early}, NULL);
         else
             connection_part(connection, true, "it closed its port with work unfinished");
         connection_cut(connection);
@@ -419,6 +485,7 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     close_if_open(liveness->epoll);
     close_if_open(liveness->bell);
     close_if_open(liveness->spare);
+    bytes_clear(&liveness->lookups.record);
     free(liveness->ranks);
     free(liveness);
 }

@@ -6,6 +6,7 @@
  * application computes, and goes on working if a link wedges. */
 #pragma once
 
+#include "base/bytes.h"
 #include "base/net.h"
 #include "lane/context.h"
 
@@ -24,18 +25,29 @@ int liveness_listen(struct liveness *liveness, const union net_address *address,
 const union net_address *liveness_address(const struct liveness *liveness);
 /* A link may spin for ever on a peer's death, and so the thread must announce losses itself. */
 void liveness_watch_for_wedges(struct liveness *liveness);
+/* All ranks do this before any of them starts its thread. Each then holds its neighbours before the
+ * program can die, or use up its descriptors. */
+int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error);
 /* Starts the thread, unless it runs already. */
 int liveness_start(struct liveness *liveness, parcel_error *error);
 /* The fabric can take only so many more addresses in all. Later guests get the local link, which
  * has `host_id`. */
 void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);
+/* Before the thread starts: the addresses of ranks that were only presumed are to be looked up
+ * (lookup.h). It takes over `record`, which is this port's own. */
+typedef int liveness_introducer(void *arg, parcel_peer rank, const unsigned char *record,
+                                size_t size, parcel_error *error);
+void liveness_allow_lookups(struct liveness *liveness, struct bytes record,
+                            liveness_introducer *introduce, void *arg);
 /* The last drain has begun, so a rank that does not answer may simply have finished it. */
 void liveness_begin_closing(struct liveness *liveness);
+/* The last drain has failed, so other ranks may go on, and all must hear that this one has left. */
+void liveness_leave_early(struct liveness *liveness);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
 void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 
 /* The engine's hooks. */
-void liveness_watch_rank(struct liveness *liveness, uint32_t rank, bool is_doubted);
+void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, bool is_doubted);
 void liveness_review(struct liveness *liveness);
 
 /* NULL if memory is short. When the request is over, the engine's host is woken. */

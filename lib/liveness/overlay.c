@@ -8,8 +8,9 @@
 
 enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };
 
-static void dial(struct liveness *liveness, size_t rank, bool is_temporary)
+static void dial(struct liveness *liveness, size_t rank, bool is_neighbour)
 {
+    bool is_temporary = !is_neighbour && overlay_is_large(liveness);
     struct rank_state *state = &liveness->ranks[rank];
     if (state->connections > 0 || (is_temporary && state->is_being_asked))
         return;
@@ -21,6 +22,7 @@ static void dial(struct liveness *liveness, size_t rank, bool is_temporary)
         return;
     }
     connection_hold_rank(connection, peer, is_temporary);
+    connection->may_be_unaccepted = !is_neighbour;
     if (is_temporary) {
         connection->useful_at = 0;
         state->is_being_asked = true;
@@ -33,7 +35,7 @@ void overlay_open(struct liveness *liveness)
 {
     const struct context *context = liveness->context;
     for (size_t stride = 1; stride < context->ranks; stride *= LIVENESS_STRIDE_FACTOR)
-        dial(liveness, (context->rank + stride) % context->ranks, false);
+        dial(liveness, (context->rank + stride) % context->ranks, true);
 }
 
 static bool lives(struct liveness *liveness, size_t rank)
@@ -41,8 +43,8 @@ static bool lives(struct liveness *liveness, size_t rank)
     return peers_check(liveness->context->peers, rank, NULL) == 0;
 }
 
-/* The survivors always form a ring, however many are lost. A rank that has left needs no repair,
- * since all are leaving then. */
+/* The survivors always form a ring, however many are lost. Until one is, a rank that has left
+ * needs no repair, since all are leaving then. */
 static void repair_ring(struct liveness *liveness)
 {
     const struct context *context = liveness->context;
@@ -50,7 +52,7 @@ static void repair_ring(struct liveness *liveness)
     while (next != context->rank && !lives(liveness, next))
         next = (next + 1) % context->ranks;
     if (next != context->rank)
-        dial(liveness, next, false);
+        dial(liveness, next, true);
 }
 
 static void want_those_who_must_be_told(struct liveness *liveness)
@@ -78,18 +80,24 @@ static struct rank_state *next_wanted(struct liveness *liveness)
 
 void overlay_review(struct liveness *liveness)
 {
-    unsigned losses = peers_lost_count(liveness->context->peers);
-    if (losses != liveness->losses_reviewed &&
+    unsigned endings = peers_ended_count(liveness->context->peers);
+    if (endings != liveness->endings_reviewed &&
         peers_first_lost_rank(liveness->context->peers) != PARCEL_NO_PEER) {
         if (!liveness->is_closing)
             repair_ring(liveness);
-        if (overlay_is_large(liveness))
-            want_those_who_must_be_told(liveness);
+        want_those_who_must_be_told(liveness);
     }
-    liveness->losses_reviewed = losses;
+    liveness->endings_reviewed = endings;
+    while (!list_empty(&liveness->inherited)) {
+        size_t rank =
+            (size_t)(container_of(list_pop(&liveness->inherited), struct rank_state, in_inherited) -
+                     liveness->ranks);
+        if (!liveness->is_closing && lives(liveness, rank))
+            dial(liveness, rank, true);
+    }
     for (struct rank_state *rank; (rank = next_wanted(liveness)) != NULL;)
         if (!rank->knows_its_loss)
-            dial(liveness, (size_t)(rank - liveness->ranks), overlay_is_large(liveness));
+            dial(liveness, (size_t)(rank - liveness->ranks), false);
 }
 
 /* Its neighbours have told everyone that this rank is lost, and it would find that out only one
@@ -108,9 +116,8 @@ static void give_up_on_job(struct liveness *liveness)
 void overlay_tick(struct liveness *liveness, uint64_t tick)
 {
     uint64_t timeout = liveness->context->options.peer_timeout;
-    if (!overlay_is_large(liveness))
-        return;
-    if (timeout > 0 && ++liveness->ticks_unheard == (timeout + SECOND) / tick)
+    if (overlay_is_large(liveness) && timeout > 0 &&
+        ++liveness->ticks_unheard == (timeout + SECOND) / tick)
         give_up_on_job(liveness);
     list_each (node, &liveness->all) {
         struct connection *connection = container_of(node, struct connection, node);

@@ -3,10 +3,12 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "engine/engine.h"
 #include "liveness/connection.h"
+#include "liveness/lookup.h"
 #include "liveness/news.h"
 
 #include <stdarg.h>
@@ -14,6 +16,8 @@
 #include <string.h>
 
 static_assert(FRAME_KEY_SIZE == sizeof((struct options *)NULL)->access_key, "a key is sent whole");
+
+enum { DESCRIPTORS_TO_ACCEPT = 4 }; /* a socket, and the three files of a same-host peer */
 
 static struct context *context_of(const struct connection *connection)
 {
@@ -73,6 +77,7 @@ void connection_review(struct connection *connection)
         connection_send(connection, (struct frame){.kind = FRAME_LEAVING}, NULL);
         connection_cut(connection);
     } else {
+        news_hand_over(connection);
         connection_part(connection, false, "it has declared this port lost, because %s",
                         peer_loss_reason(peer) ? peer_loss_reason(peer) : "of an error");
     }
@@ -138,6 +143,7 @@ void connection_connected(struct connection *connection)
                            .value = connection->peer->token},
             NULL);
         connection->state = CONNECTION_HOLDING;
+        news_repeat(connection);
     } else if (send_address(connection,
                             (struct frame){.kind = FRAME_JOIN,
                                            .value = is_fabric_full(connection->liveness)},
@@ -163,6 +169,7 @@ static void greet_rank(struct connection *connection)
     }
     connection_hold_rank(connection, peer, connection->frame.kind == FRAME_ASKING);
     connection->state = CONNECTION_HOLDING;
+    news_repeat(connection);
     connection_review(connection);
 }
 
@@ -234,10 +241,31 @@ static void become_ready(struct connection *connection)
 
 /* ---- Afterwards ---- */
 
+/* The peer asks because nothing is getting through. If that may be for our lack of descriptors to
+ * accept it with, it must not blame the network, and it is for us to give up and name the limit. */
+static bool is_short_of_descriptors(struct connection *connection)
+{
+    uint64_t timeout = context_of(connection)->options.stall_timeout;
+    uint64_t now = clock_now();
+    parcel_error why;
+    if (files_have_room(DESCRIPTORS_TO_ACCEPT))
+        return false;
+    fail_errno(&why, 0, "it has too few descriptors");
+    if (now > connection->short_until)
+        connection->short_since = now;
+    connection->short_until = now + SECOND;
+    if (timeout > 0 && now - connection->short_since >= timeout)
+        peer_fail(connection->peer, "this port could not serve it for %s: %.400s",
+                  text_of_duration(timeout).text, why.text);
+    return true;
+}
+
 static void answer_ping(struct connection *connection)
 {
     bool asks = connection->frame.value != 0;
     uint64_t polled = asks ? lanes_take_polled(context_of(connection)) : 0;
+    if (polled && is_short_of_descriptors(connection))
+        polled = 0;
     /* The first question only starts the count. */
     connection_send(
         connection,
@@ -260,6 +288,8 @@ static void hear_parting(struct connection *connection)
     }
     if (connection->frame.value)
         news_of_loss(connection, text);
+    else if (connection->peer && peer_lives(connection->peer))
+        news_hand_over(connection);
     if (connection->peer)
         peer_fail(connection->peer, "%.400s", text);
     connection_cut(connection);
@@ -268,6 +298,8 @@ static void hear_parting(struct connection *connection)
 static void hear_leaving(struct connection *connection)
 {
     connection->has_heard_leaving = true;
+    if (connection->frame.value)
+        news_of_loss(connection, NULL);
     if (peer_is_guest(connection->peer))
         peer_leave(connection->peer);
     connection_break(connection, 0);
@@ -317,6 +349,8 @@ void connection_hear(struct connection *connection)
         {CONNECTION_JOINING, FRAME_BUSY, hear_busy},
         {CONNECTION_HOLDING, FRAME_BUSY, hear_busy},
         {CONNECTION_HOLDING, FRAME_LOST, news_take},
+        {CONNECTION_HOLDING, FRAME_WATCH, news_take_over},
+        {CONNECTION_HOLDING, FRAME_LOOK_UP, lookups_take},
         {CONNECTION_HOLDING, FRAME_RELEASE, hear_release},
         {CONNECTION_JOINING, FRAME_WELCOME, be_welcomed},
         {CONNECTION_WELCOMED, FRAME_READY, become_ready},

@@ -81,13 +81,15 @@ void connection_read(struct connection *connection, int most_frames)
                           (connection->payload = calloc(1, frame->payload_size + 1)) == NULL)) {
             if (connection->request)
                 connection->request->last_errno = EPROTO;
-            connection_lost(connection, is_sound ? "this port is out of memory"
-                                                 : "it sent something that is not a frame");
+            if (is_sound && connection->peer) /* first, since that is no news for other ranks */
+                peer_fail(connection->peer, "this port is out of memory");
+            connection_lost(connection, "it sent something that is not a frame");
             return;
         }
         if (!fill(connection, connection->payload, sizeof *frame, frame->payload_size))
             return;
         connection->silent_ticks = 0;
+        connection->may_be_unaccepted &= frame->kind == FRAME_BUSY;
         if (connection_rank(connection))
             connection->liveness->ticks_unheard = 0;
         connection_hear(connection);

@@ -25,7 +25,19 @@ struct rank_state {
     struct list in_wanted; /* under the lock */
     unsigned connections;  /* that are not temporary */
     bool is_being_asked;   /* over a temporary one */
-    bool knows_its_loss, was_reported;
+    bool knows_its_loss, was_reported, was_handed_over;
+    struct list in_inherited, in_lookups;
+    uint32_t lookup_ticks; /* + 1, while its address is being asked for */
+};
+
+struct lookups {
+    struct bytes record; /* this port's own */
+    int (*introduce)(void *arg, parcel_peer rank, const unsigned char *record, size_t size,
+                     parcel_error *error);
+    void *arg;
+    struct list wanted; /* under the lock */
+    struct list pending;
+    size_t pending_count;
 };
 
 struct liveness {
@@ -34,7 +46,7 @@ struct liveness {
     int spare;                 /* given up for a moment, to tell a dialler that there are no more */
     union net_address address; /* the listener's */
     struct rank_state *ranks;
-    bool takes_guests, can_wedge;
+    bool takes_guests, can_wedge, is_leaving_early;
     /* A fabric that can only ever have so many peers leaves the rest to a local link. */
     _Atomic uint64_t overflow_host_id;
     atomic_size_t fabric_room;
@@ -49,8 +61,11 @@ struct liveness {
 
     pthread_t thread;
     struct list all;
+    struct list inherited; /* ranks to watch, since a neighbour has stopped */
+    struct lookups lookups;
     size_t temporary_count;
-    unsigned losses_reviewed;
+    unsigned endings_reviewed;
+    bool has_news;          /* of any rank */
     uint64_t ticks_unheard; /* since any rank said anything */
 
     uint64_t frames_sent;
@@ -79,9 +94,12 @@ struct connection {
     struct peer *peer;               /* held */
     struct connect_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
+    uint64_t short_since,
+        short_until; /* while the peer asks after a port that has no descriptors */
     bool has_asked_lanes, has_heard_leaving;
     bool is_temporary;
-    uint64_t useful_at; /* a tick, for a temporary one that we dialled; or else NEVER */
+    bool may_be_unaccepted; /* dialled at a contact, and not heard from yet */
+    uint64_t useful_at;     /* a tick, for a temporary one that we dialled; or else NEVER */
     struct bytes unsent;
     int cause;
     struct frame frame; /* being received */

@@ -29,7 +29,9 @@ int parcel_call(parcel_port *port, const parcel_message *request, int reply_time
 
 int parcel_cancel(parcel_port *port, parcel_call_id id)
 {
-    return port_has_started(port) ? calls_cancel(&port->context, id) : PARCEL_ESTATE;
+    return port_has_started(port) && port->state != PORT_INHERITED
+               ? calls_cancel(&port->context, id)
+               : PARCEL_ESTATE;
 }
 
 struct awaited_call {

@@ -14,7 +14,7 @@ struct parcel_region {
 /* The lane of the thread's own channel, whose cache no other thread should need. */
 static struct lane *nearby_lane(parcel_port *port)
 {
-    return lane_of_channel(&port->context, port->context.lane_count == 1 ? 0 : thread_number());
+    return lane_of_channel(&port->context, port->context.lane_count == 1 ? 0 : thread_hint());
 }
 
 /* So that no send has to. Should a lane refuse, it registers each transfer by itself. */

@@ -41,15 +41,13 @@ static void disown(struct fork_hook *hook)
 
 static void host_contacted(struct host *host, struct peer *rank, bool is_doubted)
 {
-    if (!is_doubted && !peer_has_address(rank))
-        lookup_request(&container_of(host, parcel_port, host)->lookup, (uint32_t)rank->id);
-    liveness_watch_rank(container_of(host, parcel_port, host)->liveness, (uint32_t)rank->id,
-                        is_doubted);
+    liveness_watch_rank(container_of(host, parcel_port, host)->liveness, rank, is_doubted);
 }
 
 static void host_peers_changed(struct host *host)
 {
     struct liveness *liveness = container_of(host, parcel_port, host)->liveness;
+    homes_summon(&container_of(host, parcel_port, host)->waiting.homes);
     if (liveness)
         liveness_review(liveness);
 }
@@ -114,6 +112,8 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
     bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
+    if (status == PARCEL_EPEER)
+        liveness_leave_early(port->liveness);
     if (leaves_cleanly && peers_have_guests(port->context.peers)) {
         int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline),
                                               status == 0 ? error : NULL);
@@ -123,7 +123,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
     pusher_stop(&port->pusher);
-    lookup_stop(&port->lookup);
+
     liveness_close(port->liveness, leaves_cleanly);
     port->liveness = NULL;
     if (port_is_running(port))

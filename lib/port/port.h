@@ -6,7 +6,7 @@
 #include "engine/engine.h"
 #include "liveness/liveness.h"
 #include "ofi/ofi.h"
-#include "port/lookup.h"
+
 #include "progress/descriptor.h"
 #include "progress/pollers.h"
 #include "progress/pusher.h"
@@ -28,7 +28,7 @@ struct parcel_port {
     struct host host;
     struct pollers pollers;
     struct pusher pusher;
-    struct lookup lookup;
+    bool has_met_all_on_host; /* ranks that are met later are on other hosts */
     struct fork_hook fork_hook;
     struct descriptor descriptor;
     struct liveness *liveness;                   /* NULL once it has closed */

@@ -154,10 +154,19 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
                          "(%s): set the interface option to one that leads there",
                          rank, net_print(&theirs.liveness).text, net_print(ours).text,
                          port->fabric.summary);
-    if (!port->lookup.job)
+    if (!port->has_met_all_on_host)
         topology_add_rank(&port->topology, &theirs.footprint, rank < port->context.rank);
     liveness_set_rank(port->liveness, rank, &theirs.liveness);
     return peers_introduce(port->context.peers, rank, value, size, error);
+}
+
+static int meet_neighbour(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
+                          parcel_error *error)
+{
+    struct peer *peer = peers_hold_slot(((parcel_port *)arg)->context.peers, (uint32_t)rank);
+    bool is_known = peer_has_address(peer);
+    peer_drop(peer);
+    return is_known ? 0 : meet_rank(arg, rank, value, size, error);
 }
 
 static int prepare_for_lookups(parcel_port *port, parcel_error *error)
@@ -168,12 +177,12 @@ static int prepare_for_lookups(parcel_port *port, parcel_error *error)
     for (parcel_peer rank = 0; rank < job->info.ranks; rank++)
         if (peers_presume(peers, rank, hash_pair(job->plan.secret, rank)) < 0)
             return fail_plainly(error, PARCEL_ENOMEM);
-    port->lookup = (struct lookup){.job = job, .peers = peers, .receive = meet_rank, .arg = port};
+    port->has_met_all_on_host = true;
     for (size_t stride = 1; status == 0 && stride < job->info.ranks;
          stride *= LIVENESS_STRIDE_FACTOR)
-        status = job_look_up(job, (job->info.rank + stride) % job->info.ranks,
-                             milliseconds_until(job->limit.deadline), meet_rank, port, error);
-    return status < 0 ? status : lookup_start(&port->lookup, error);
+        status = job_look_up(job, (job->info.rank + stride) % job->info.ranks, meet_neighbour, port,
+                             error);
+    return status;
 }
 
 static int exchange_addresses(parcel_port *port, parcel_error *error)
@@ -195,8 +204,12 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
                                                          hash_bytes(&shape, sizeof shape)},
                                     meet_rank, port, error)
                      : fail_plainly(error, PARCEL_ENOMEM);
+    if (status == 0 && port->job.plan.is_lazy) {
+        liveness_allow_lookups(port->liveness, value, meet_rank, port);
+        return prepare_for_lookups(port, error);
+    }
     bytes_clear(&value);
-    return status == 0 && port->job.plan.is_lazy ? prepare_for_lookups(port, error) : status;
+    return status;
 }
 
 /* Other threads may read the options meanwhile, so they change only under the lock. That is never
@@ -230,6 +243,8 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
         return status;
     }
     if ((status = exchange_addresses(port, error)) < 0 ||
+        (context->ranks > 1 && ((status = liveness_dial_neighbours(port->liveness, error)) < 0 ||
+                                (status = job_agree_to_run(job, error)) < 0)) ||
         (liveness_address(port->liveness) && (status = liveness_start(port->liveness, error)) < 0))
         return status;
     sleepers_stock(&port->waiting.sleepers, 1 + context->options.pollers);
@@ -256,8 +271,7 @@ int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
     port->state = PORT_STARTING;
     lock_release(&port->lock);
     int status = start(port, deadline, error ? error : &unwanted);
-    if (status < 0)
-        lookup_stop(&port->lookup);
+
     job_end_start(&port->job, status == 0);
     lock_acquire(&port->lock);
     port->state = status < 0 ? PORT_FAILED : PORT_RUNNING;

@@ -2,6 +2,7 @@
 #include "progress/homes.h"
 
 #include "base/clock.h"
+#include "base/hash.h"
 
 enum { IDLE_PASSES_PER_GLANCE = 64, PORTS_REMEMBERED = 4 };
 
@@ -22,6 +23,16 @@ unsigned thread_number(void)
     if (own.number == 0)
         own.number = ++count;
     return own.number - 1;
+}
+
+unsigned thread_hint(void)
+{
+    return own.number ? own.number - 1 : (unsigned)hash_pair((uintptr_t)&own, 0);
+}
+
+void homes_summon(struct homes *homes)
+{
+    homes->is_summoned = true;
 }
 
 static const void *home_of(const struct homes *homes, unsigned lane)
@@ -77,7 +88,9 @@ uint64_t homes_choose(struct homes *homes, struct context *context)
     }
 
     lanes_used_by_thread = 0;
-    return chosen;
+    bool serves_all = unlikely(atomic_load_explicit(&homes->is_summoned, memory_order_relaxed)) &&
+                      atomic_exchange(&homes->is_summoned, false);
+    return serves_all ? UINT64_MAX : chosen;
 }
 
 void homes_note_idle(struct homes *homes, struct context *context)

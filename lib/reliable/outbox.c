@@ -254,10 +254,41 @@ static size_t end_of_controls(const struct packet *packet)
                    state_of(packet->stream)->outbox.packet_limit - packet->tail.size);
 }
 
+void outbox_return_tail(struct outbox_tail *tail)
+{
+    if (tail->packet->is_numbered)
+        return;
+    tail->packet->tail_owner = NULL;
+    tail->returned(tail);
+}
+
+/* Zeroes take the place of a tail that was returned. They need memory only once there is credit. */
+__attribute__((noinline)) static bool replace_tail(struct packet *packet)
+{
+    struct stream *stream = packet->stream;
+    size_t size = packet->size + packet->tail.size;
+    unsigned char *bytes = stream_take_memory(stream, size);
+    if (!bytes) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return false;
+    }
+    memcpy(memset(bytes, 0, size), packet->bytes, packet->size);
+    endpoint_deregister(stream->endpoint, packet->mr);
+    stream_give_memory(stream, packet->bytes);
+    packet->mr = NULL;
+    packet->bytes = bytes;
+    packet->size = packet->capacity = (uint32_t)size;
+    packet->tail.size = 0;
+    return true;
+}
+
 /* Returns false if the link put it off. */
 static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
+    if (unlikely(packet->tail.size > 0 && !packet->tail_owner) && !replace_tail(packet))
+        return false;
+
     size_t controls = controls_that_fit(stream, packet->size, end_of_controls(packet));
     size_t size = packet->size + controls * CONTROL_SIZE;
     stamp(stream, packet->bytes, packet->size, packet->record_count, controls);
@@ -569,6 +600,7 @@ void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *ta
     if (tail) {
         packet->tail = tail->piece;
         packet->tail_owner = tail;
+        tail->packet = packet;
     }
     if (tail || !stream->lane->context->options.batching)
         close_packet(outbox);
@@ -580,6 +612,9 @@ void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *ta
         (urgency == OUTBOX_NOW || state_of(stream)->credit.sent == 0) &&
         lane_ask_for_pusher(stream->lane))
         list_append_once(lane_queue(stream->lane, QUEUE_PUSHED), &state_of(stream)->in_pushed);
+    /* Its thread may go away, and other threads' progress keeps to their own lanes. */
+    if (outbox->open && stream->lane->context->lane_count > 1)
+        lane_ask_for_pusher(stream->lane);
     if (outbox->open && !outbox->lacks_credit)
         stream_schedule_transmit(stream);
 }

@@ -16,6 +16,7 @@ enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
 struct outbox_tail {
     struct link_piece piece;
     void (*returned)(struct outbox_tail *tail); /* the link has finished with it */
+    struct packet *packet;
 };
 
 /* The fields of a header that say whose stream it is. Alone, they open the stream at the far end.
@@ -53,6 +54,9 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
                    const struct reservation *admitted, unsigned char **record);
 void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *tail,
                    enum outbox_urgency urgency);
+
+/* For a record that the peer will ignore: returns its tail now, unless the link has had it. */
+void outbox_return_tail(struct outbox_tail *tail);
 
 /* Posts all that can go now. */
 void outbox_pump(struct stream *stream);

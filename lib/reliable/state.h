@@ -138,8 +138,8 @@ struct reliable_lane {
 };
 
 struct reliable_context {
-    const struct stream_callbacks *callbacks;
     struct budget_pool send_budgets[ACCOUNTS];
+    const struct stream_callbacks *callbacks;
     _Atomic uint64_t lease_end;
     atomic_size_t window_growth; /* receive budget left for widening windows */
 };

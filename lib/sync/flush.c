@@ -17,18 +17,18 @@ struct sync_stream {
     uint64_t wanted, reported; /* of the parcels that we receive */
 };
 
+/* Held: a peer whose end no flush has reported, though it left parcels unhandled, or unfetched. */
 struct sync_lane {
-    /* Held: a peer whose end, with parcels unhandled, no flush has reported. */
-    struct peer *unflushed;
+    struct peer *unflushed, *unfetched;
 };
 
-static void set_unflushed(struct lane *lane, struct peer *peer)
+static void set_held(struct peer **held, struct peer *peer)
 {
     if (peer)
         peer_hold(peer);
-    if (lane->sync->unflushed)
-        peer_drop(lane->sync->unflushed);
-    lane->sync->unflushed = peer;
+    if (*held)
+        peer_drop(*held);
+    *held = peer;
 }
 
 bool flush_open_lane(struct lane *lane)
@@ -87,7 +87,9 @@ static bool is_flushed(const struct stream *stream)
 void flush_abandon(struct stream *stream)
 {
     if (stream->kind == STREAM_PARCELS && !is_flushed(stream))
-        set_unflushed(stream->lane, stream->peer);
+        set_held(&stream->lane->sync->unflushed, stream->peer);
+    else if (stream->kind == STREAM_PARCELS && sender_awaits_any_of_first(stream, UINT64_MAX))
+        set_held(&stream->lane->sync->unfetched, stream->peer);
 }
 
 /* Where a failure should be written: only the first is kept. */
@@ -143,6 +145,13 @@ static void add_stream(struct flush *flush, struct stream *stream)
         fail_plainly(first_failure(flush), PARCEL_ENOMEM);
 }
 
+static void report_once(struct flush *flush, struct peer **held)
+{
+    if (*held)
+        peer_explain_status(*held, first_failure(flush));
+    set_held(held, NULL);
+}
+
 static void add_lane(struct flush *flush, struct lane *lane)
 {
     if (flush->peer >= FLUSH_ALL_RANKS)
@@ -152,10 +161,10 @@ static void add_lane(struct flush *flush, struct lane *lane)
         for (uint32_t number = 0; number < lane->context->options.channels * STREAM_KINDS; number++)
             add_stream(flush, stream_find(lane, flush->peer, number / STREAM_KINDS,
                                           number % STREAM_KINDS));
-    if (flush->peer == PARCEL_ALL_PEERS && lane->sync->unflushed) {
-        peer_explain_status(lane->sync->unflushed, first_failure(flush));
-        set_unflushed(lane, NULL);
-    }
+    if (flush->peer == PARCEL_ALL_PEERS)
+        report_once(flush, &lane->sync->unflushed);
+    if (flush->peer == PARCEL_ALL_PEERS && flush->awaits_fetches)
+        report_once(flush, &lane->sync->unfetched);
 }
 
 void flush_begin(struct flush *flush, struct context *context, parcel_peer peer,
@@ -184,7 +193,9 @@ static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
     if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
         peer_explain_status(stream->peer, first_failure(flush));
         if (stream->lane->sync->unflushed == stream->peer)
-            set_unflushed(stream->lane, NULL);
+            set_held(&stream->lane->sync->unflushed, NULL);
+        if (stream->lane->sync->unfetched == stream->peer)
+            set_held(&stream->lane->sync->unfetched, NULL);
     } else if (am_has_unreported(stream)) {
         am_take_unreported(stream, first_failure(flush));
     }

@@ -50,5 +50,5 @@ static inline void fetch_add_range(struct fetch *fetch, struct range range)
         last->from.address + last->from.size == range.from.address)
         last->from.size += range.from.size;
     else
-        fetch->ranges[fetch->range_count++] = range;
+        fetch->ranges[fetch->range_count++] = range; // NOLINT(*NullDereference): see above
 }

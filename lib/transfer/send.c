@@ -76,7 +76,7 @@ void send_accept(struct send *send, const parcel_message *message, uint64_t ordi
     send->ordinal = ordinal;
     send->awaits = (send->id ? AWAITS_ACK : 0U) | (tail.size ? AWAITS_TAIL : 0U);
     if (tail.size)
-        send->tail = (struct outbox_tail){tail, tail_returned};
+        send->tail = (struct outbox_tail){tail, tail_returned, NULL};
     send->completion.callbacks = message->completion;
     if (unlikely(stream->lane->context->options.timing))
         send->completion.started = lane_now(stream->lane);

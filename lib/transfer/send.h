@@ -28,6 +28,7 @@ struct send {
     size_t given_count;
     struct list in_withdrawals;
     uint64_t evicts_at; /* while it is in them */
+    bool is_overdue;
     struct mr *mrs[];
 };
 

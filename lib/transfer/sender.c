@@ -28,7 +28,10 @@ bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_re
     if (!send || send->completion.stream != stream || !(send->awaits & AWAITS_ACK))
         return false;
     *is_reported = send->completion.callbacks.done != NULL;
+    bool has_unwanted_tail = status == PARCEL_ECANCELED && send->awaits & AWAITS_TAIL;
     send_stop_awaiting(send, AWAITS_ACK, status);
+    if (has_unwanted_tail)
+        outbox_return_tail(&send->tail);
     return true;
 }
 

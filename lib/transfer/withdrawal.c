@@ -28,13 +28,16 @@ static int withdraw_from(struct stream *stream, const void *arg, uint64_t deadli
         if (!send->evicts_at) {
             list_append(&stream->lane->transfer->withdrawals, &send->in_withdrawals);
             send->evicts_at = NEVER;
+            send->is_overdue = false;
             ask(send);
         }
         send->evicts_at = min_u64(send->evicts_at, deadline);
         count++;
     }
-    if (count > 0)
+    if (count > 0) {
         outbox_pump(stream);
+        lane_want_clock(stream->lane);
+    }
     return count;
 }
 
@@ -53,14 +56,23 @@ int withdrawal_begin(struct context *context, parcel_peer peer, const void *arg,
     return count;
 }
 
-void withdrawal_tick(struct lane *lane, uint64_t now)
+void withdrawal_keep_time(struct lane *lane, uint64_t now, bool is_tick)
 {
+    if (likely(list_empty(&lane->transfer->withdrawals)))
+        return;
+    lane_want_clock(lane);
+    if (!is_tick)
+        return;
+
     list_each (node, &lane->transfer->withdrawals) {
         struct send *send = container_of(node, struct send, in_withdrawals);
         struct stream *stream = send->completion.stream;
         if (!peer_lives(stream->peer))
             continue;
-        if (now >= send->evicts_at && stream->peer->transport != TRANSPORT_SELF)
+        /* It takes two ticks, since the first may end a pause in which the peer waited for us. */
+        bool was_overdue = send->is_overdue;
+        send->is_overdue = now >= send->evicts_at;
+        if (was_overdue && stream->peer->transport != TRANSPORT_SELF)
             peer_fail(stream->peer, "it was evicted, since it kept a buffer that was withdrawn");
         else if (outbox_is_acknowledged(stream))
             ask(send);

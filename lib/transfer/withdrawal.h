@@ -7,4 +7,4 @@
  * many there were. It takes the lanes' locks itself. */
 int withdrawal_begin(struct context *context, parcel_peer peer, const void *arg, int grace_ms);
 /* Asks again, and evicts the peers whose time is up. */
-void withdrawal_tick(struct lane *lane, uint64_t now);
+void withdrawal_keep_time(struct lane *lane, uint64_t now, bool is_tick);

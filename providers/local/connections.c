@@ -229,7 +229,9 @@ int connections_dial(struct local *local, struct outbound *outbound)
     if (cause == EAGAIN || cause == ECONNREFUSED || cause == EPIPE || cause == ETOOMANYREFS)
         return PARCEL_EAGAIN;
     errno = cause;
-    return fail_errno(&local->link.trouble, PARCEL_ESYSTEM, "cannot make a same-host ring");
+    /* No wait will raise the limit on a file's size. */
+    return fail_errno(&local->link.trouble, cause == EFBIG ? PARCEL_EFABRIC : PARCEL_ESYSTEM,
+                      "cannot make a same-host ring");
 }
 
 /* ---- Answering ---- */
@@ -249,7 +251,7 @@ static void *map_safely(int file, size_t file_size, size_t size, int protection)
 static void greet_engine(struct local *local, struct inbound *inbound, const struct hello *hello)
 {
     struct local_packet *greeting = &inbound->greeting;
-    *greeting = (struct local_packet){.packet = {greeting->bytes, sizeof hello->greeting},
+    *greeting = (struct local_packet){.packet = {greeting->bytes, .size = sizeof hello->greeting},
                                       .where = PACKET_GREETING,
                                       .inbound = inbound};
     memcpy(greeting->bytes, hello->greeting, sizeof hello->greeting);
@@ -317,6 +319,13 @@ static void hear(struct local *local, struct inbound *inbound)
     bells_answer(local); /* it may have been meant as one */
 }
 
+/* A peer says hello only once, so one that cannot be watched yet is kept for the next try. */
+static void watch_and_hear(struct local *local, struct inbound *inbound)
+{
+    local->is_short |= !watch(local, EPOLL_CTL_ADD, inbound->socket, inbound) && errno != EEXIST;
+    hear(local, inbound);
+}
+
 static void accept_connections(struct local *local)
 {
     struct inbound *inbound = NULL;
@@ -326,8 +335,8 @@ static void accept_connections(struct local *local)
         list_init(&inbound->in_polled);
         list_init(&inbound->in_ring);
         list_append(&local->callers, &inbound->in_link);
-        if (inbound->pid >= 0 && watch(local, EPOLL_CTL_ADD, socket, inbound))
-            hear(local, inbound);
+        if (inbound->pid >= 0)
+            watch_and_hear(local, inbound);
         else
             connections_drop_if_unused(local, inbound);
     }
@@ -340,7 +349,7 @@ static void try_sockets_again(struct local *local)
     local->is_short = false;
     list_each (node, &local->callers)
         if (!container_of(node, struct inbound, in_link)->segment)
-            hear(local, container_of(node, struct inbound, in_link));
+            watch_and_hear(local, container_of(node, struct inbound, in_link));
     accept_connections(local);
     bells_answer(local);
     local->link.is_disarmed = true;

@@ -4,8 +4,10 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/fork.h"
 #include "ofi/receives.h"
 
+#include <fcntl.h>
 #include <rdma/fi_cm.h>
 #include <search.h>
 #include <stdlib.h>
@@ -22,13 +24,19 @@ struct caller {
     _Alignas(16) struct connection_request request;
 };
 
+/* Names are zeroed before they are filled in. */
+static int compare_names(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(union net_address));
+}
+
 static int by_peer(const void *a, const void *b)
 {
     const struct ofi_connection *left = a;
     const struct ofi_connection *right = b;
     if (left->ours.token != right->ours.token)
         return left->ours.token < right->ours.token ? -1 : 1;
-    return memcmp(&left->name, &right->name, sizeof left->name);
+    return compare_names(&left->name, &right->name);
 }
 
 static struct ofi_connection *find(struct ofi_link *ofi, uint64_t token,
@@ -120,7 +128,7 @@ static void turn_away(struct ofi_link *ofi, struct fi_info *info)
 /* When both ends dial at once, the lower name's call stands. Neither has sent data by then. */
 static void answer(struct ofi_link *ofi, struct ofi_connection *connection, struct fi_info *info)
 {
-    int order = memcmp(&connection->ours.name, &connection->name, sizeof connection->name);
+    int order = compare_names(&connection->ours.name, &connection->name);
     struct fid_ep **ep = order == 0 ? &connection->loop : &connection->ep;
     if (order > 0 && !connection->ready)
         disconnect(ofi, connection);
@@ -323,11 +331,23 @@ static int listen_within(struct ofi_link *ofi, struct port_range ports)
         close_if_open(probe);
         result = listen_at(ofi, &address);
     }
+    if (result < 0 && !files_have_room(1)) /* which the provider reports as EIO */
+        return fail_errno(&ofi->link.trouble, PARCEL_ESYSTEM, "the fabric cannot listen");
     return result < 0 ? ofi_fail(ofi, "fi_listen", result) : 0;
+}
+
+/* A child that held it would keep its port in use, long after this process had gone. */
+static void keep_listener_from_children(struct ofi_link *ofi)
+{
+    union net_address name = {.v6 = {0}};
+    memcpy(&name, ofi->link.name, ofi->link.name_size);
+    ofi->listening_socket = close_on_fork(net_find_socket(&name, NULL));
+    fcntl(ofi->listening_socket, F_SETFD, FD_CLOEXEC);
 }
 
 int cm_open(struct ofi_link *ofi, struct port_range ports)
 {
+    ofi->listening_socket = -1;
     int result = fi_srx_context(ofi->domain, ofi->info->rx_attr, &ofi->ep, NULL);
     if (result < 0)
         return ofi_fail(ofi, "fi_srx_context", result);
@@ -336,6 +356,8 @@ int cm_open(struct ofi_link *ofi, struct port_range ports)
     if (status == 0 &&
         (result = fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
         return ofi_fail(ofi, "fi_getname", result);
+    if (status == 0)
+        keep_listener_from_children(ofi);
     return status;
 }
 
@@ -356,5 +378,7 @@ void cm_shut(struct ofi_link *ofi)
     list_each (node, &ofi->callers)
         cm_recycle_greeting(ofi, &container_of(node, struct caller, in_link)->packet);
     tdestroy(ofi->connections, destroy);
+    if (ofi->listening_socket >= 0)
+        keep_on_fork(ofi->listening_socket);
     fi_close(&ofi->listener->fid);
 }

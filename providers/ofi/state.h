@@ -38,6 +38,7 @@ struct ofi_link {
     struct link_mr buffers_mr;
 
     struct fid_pep *listener; /* NULL on an RDM endpoint */
+    int listening_socket;     /* behind it, or -1 */
     void *connections;        /* a tree of <search.h> */
     struct list callers;
     size_t dialling;

@@ -69,7 +69,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     int far_ends[CONNECTIONS];
     input = data;
     end = data + size;
-    require(watched_rank_open(&own, 0, RANKS));
+    require(watched_rank_open(&own, 0, RANKS, true));
     own.liveness->takes_guests = true;
     for (int i = 0; i < CONNECTIONS; i++)
         far_ends[i] = open_connection(&connections[i], i == 0);

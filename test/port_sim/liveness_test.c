@@ -18,7 +18,7 @@ static struct watched_rank ranks[MOST_RANKS];
 static bool is_gone[MOST_RANKS];
 static unsigned count;
 
-static void open_job(uint64_t seed, unsigned size, uint64_t timeout)
+static void open_job(uint64_t seed, unsigned size, uint64_t timeout, bool is_lazy)
 {
     world_open(seed, 0);
     count = size ? size : 2 + (unsigned)below(below(3) ? 8 : 48);
@@ -26,14 +26,16 @@ static void open_job(uint64_t seed, unsigned size, uint64_t timeout)
         union net_address address = watched_rank_address(rank);
         process_enter(rank);
         is_gone[rank] = false;
-        REQUIRE(watched_rank_open(&ranks[rank], rank, count) &&
+        REQUIRE(watched_rank_open(&ranks[rank], rank, count, is_lazy) &&
                     liveness_listen(ranks[rank].liveness, &address, false, NULL) == 0,
                 "a rank could not open");
         ranks[rank].context.options.peer_timeout = timeout;
     }
     for (unsigned rank = 0; rank < count; rank++) {
         process_enter(rank);
-        REQUIRE(liveness_start(ranks[rank].liveness, NULL) == 0, "a rank could not start");
+        REQUIRE(liveness_dial_neighbours(ranks[rank].liveness, NULL) == 0 &&
+                    liveness_start(ranks[rank].liveness, NULL) == 0,
+                "a rank could not start");
     }
     process_enter(DIRECTOR);
 }
@@ -42,7 +44,8 @@ static void close_job(void)
 {
     for (unsigned rank = 0; rank < count; rank++) {
         process_stop_until(rank, 0);
-        watched_rank_close(&ranks[rank]);
+        if (ranks[rank].liveness)
+            watched_rank_close(&ranks[rank]);
     }
 }
 
@@ -108,7 +111,6 @@ static void stop_one(void)
 
 static void evict(struct peer *peer)
 {
-    peer_contact(peer);
     peer_fail(peer, "the simulator says so");
 }
 
@@ -126,12 +128,86 @@ static void evict_one(void)
                     other);
 }
 
+/* All but one of the others have stopped watching it. */
+static void evict_and_kill(void)
+{
+    unsigned victim = (unsigned)below(count);
+    unsigned last = (victim + 1 + (unsigned)below(count - 1)) % count;
+    process_stop_until(victim, NEVER);
+    for (unsigned rank = 0; rank < count; rank++)
+        if (rank != victim && rank != last)
+            with_peer(rank, victim, evict);
+    world_sleep(below(SECOND));
+    network_kill(victim);
+    is_gone[victim] = true;
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("after the death of an evicted rank");
+}
+
+/* The news of the first death is told to ranks that never pass it on. */
+static void kill_in_turn(void)
+{
+    unsigned first = (unsigned)below(count);
+    for (unsigned rank = 0; rank < count; rank++)
+        if ((is_gone[rank] = rank == first || below(2)))
+            process_stop_until(rank, NEVER);
+    network_kill(first);
+    world_sleep(SECOND / 4);
+    for (unsigned rank = 0; rank < count; rank++)
+        if (is_gone[rank])
+            network_kill(rank);
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("after deaths that cut the news off");
+}
+
+static void leave_after_a_loss(void)
+{
+    unsigned leaver = (unsigned)below(count);
+    unsigned victim = (leaver + 1 + (unsigned)below(count - 1)) % count;
+    network_kill(victim);
+    world_sleep(SECOND);
+    process_enter(leaver);
+    liveness_leave_early(ranks[leaver].liveness);
+    watched_rank_close(&ranks[leaver]);
+    process_enter(DIRECTOR);
+    ranks[leaver].liveness = NULL;
+    is_gone[victim] = is_gone[leaver] = true;
+    world_sleep(SECOND);
+    expect_all_to_know_the_truth("after a rank has left a broken job");
+}
+
+static void expect_address(struct peer *peer)
+{
+    REQUIRE(peer_has_address(peer) && peer_lives(peer), "rank %d was not found", (int)peer->id);
+}
+
+Test(liveness, addresses_are_found_round_a_stopped_or_dead_rank)
+{
+    files_make_room(4096);
+    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(6, 500)); i++) {
+        open_job(test_seed() + i, 20 + 5 * (unsigned)(i % 12), 0, true);
+        unsigned victim = (unsigned)below(count);
+        unsigned asker = (victim + 1 + (unsigned)below(3)) % count;
+        world_sleep(SECOND / 4);
+        if (below(2))
+            network_kill(victim);
+        process_stop_until(victim, NEVER);
+        for (int turn = 0; turn < 2; turn++, world_sleep(8 * SECOND))
+            for (unsigned other = 0; other < count; other++)
+                if (other != victim)
+                    with_peer(asker, other, turn == 0 ? peer_contact : expect_address);
+        close_job();
+    }
+}
+
 Test(liveness, every_survivor_learns_the_truth_in_time)
 {
-    static void (*const troubles[])(void) = {kill_some, kill_some, stop_one, evict_one};
+    static void (*const troubles[])(void) = {kill_some,         kill_some,      stop_one,
+                                             evict_one,         evict_and_kill, kill_in_turn,
+                                             leave_after_a_loss};
     files_make_room(4096);
-    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(60, 3000)); i++) {
-        open_job(test_seed() + i, 0, PEER_TIMEOUT);
+    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(56, 3000)); i++) {
+        open_job(test_seed() + i, 0, PEER_TIMEOUT, false);
         make_contacts();
         troubles[below(count_of(troubles))]();
         close_job();
@@ -143,7 +219,7 @@ Test(liveness, a_large_job_holds_few_sockets_and_sends_few_pings)
     unsigned size = (unsigned)min_u64(setting("TEST_PORTS", 100), MOST_RANKS);
     unsigned most_neighbours = 2 * ((log2_ceil(size) + 1) / 2);
     files_make_room(24 * (size_t)size);
-    open_job(test_seed(), size, 30 * SECOND);
+    open_job(test_seed(), size, 30 * SECOND, true);
     for (unsigned other = 0; other < size; other++) {
         with_peer(0, other, peer_contact);
         with_peer(other, 0, peer_contact);

@@ -22,8 +22,12 @@ void network_kill(unsigned process)
 {
     process_stop_until(process, NEVER);
     for (int socket = 0; socket < MOST_DESCRIPTORS; socket++)
-        if (is_owned(socket, process))
+        if (is_owned(socket, process)) {
             shutdown(socket, SHUT_RDWR);
+            for (int waiting;
+                 (waiting = accept(socket, NULL, NULL)) >= 0;) /* TCP would reset these */
+                close(waiting);
+        }
 }
 
 unsigned network_sockets_of(unsigned process)

@@ -99,6 +99,7 @@ SCENARIO(child_cannot_disturb_its_parents_port)
     if (child == 0) { /* as an exit handler would */
         FAILS(parcel_send(port, 0, CHECKED, NULL, 0), PARCEL_ESTATE, NULL);
         FAILS(parcel_close(port, 0, &error), PARCEL_ESTATE, "forked");
+        FAILS(parcel_cancel(port, 1), PARCEL_ESTATE, NULL);
         parcel_abort(port, "by a child");
         parcel_free(port, bytes);
         int zeroes = open("/dev/zero", O_RDONLY);
@@ -154,6 +155,28 @@ SCENARIO(lack_of_descriptors_loses_nobody)
         close(files[--count]);
     drain();
     CHECK(handled == 1 && peers_lost == 0);
+}
+
+/* Rank 1 cannot accept the connection that rank 0 makes for its second lane. */
+SCENARIO(receiver_without_descriptors_names_its_limit)
+{
+    skip_on_shm();
+    start_checking("lanes=2,stall_timeout=1s,peer_timeout=off");
+    barrier();
+    if (rank == 1) {
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}) == 0);
+        while (dup(0) >= 0)
+            continue;
+        OK(parcel_send(port, 0, QUIT, NULL, 0));
+    } else {
+        FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTOPPED, NULL);
+        post((parcel_message){1, CHECKED, 1, .flags = 0});
+    }
+    FAILS(parcel_drain(port, PATIENCE_MS, &error), PARCEL_EPEER, "the limit on open files is 128");
+    parcel_close(port, 0, NULL);
+    for (int file = 100; file < 128; file++)
+        close(file);
+    port = NULL;
 }
 
 static char *address;

@@ -159,6 +159,12 @@ static void expect_withdrawal(const parcel_error *failure, void *arg)
     cancelled++;
 }
 
+static void count_release(void *arg)
+{
+    (void)arg;
+    cancelled++;
+}
+
 /* The first has been kept unfetched. The second is withdrawn before its receiver has looked. */
 SCENARIO(withdrawn_buffers_come_back_from_a_healthy_peer)
 {
@@ -187,6 +193,85 @@ SCENARIO(withdrawn_buffers_come_back_from_a_healthy_peer)
     }
     drain();
     CHECK_EQUAL(peers_lost, 0);
+    free(target);
+}
+
+/* Rank 1 polls, but keeps all that comes, so the later parcels never leave rank 0. */
+SCENARIO(withdrawn_parcels_that_wait_for_credit_come_back)
+{
+    enum { SIZE = 12000, SENDS = MOST_KEPT - 1 };
+    target = filled(SIZE, 1);
+    start_keeping("receive_budget=1M,channels=1");
+    barrier();
+    for (int i = 0; i < SENDS && rank == 0; i++)
+        lend(KEEP, target, SIZE, (parcel_completion){.release = count_release, .arg = target});
+    if (rank == 0) {
+        await_inside("kept");
+        CHECK(parcel_withdraw(port, 1, target, PATIENCE_MS) > 0);
+        await_count(&cancelled, SENDS);
+        memset(target, 0, SIZE);
+        signal_outside("returned");
+    } else {
+        await_count(&kept_count, 1);
+        signal_outside("kept");
+        await_inside("returned");
+        OK(parcel_on_body(port, KEEP, NULL, NULL));
+        OK(parcel_on_body(port, KEEP, count_parcel, &done));
+        while (kept_count > 0)
+            parcel_release(kept[--kept_count]);
+    }
+    drain();
+    CHECK_EQUAL(peers_lost, 0);
+    free(target);
+}
+
+SCENARIO(withdrawn_chunk_comes_back_after_a_range_was_read)
+{
+    target = filled(MIB, 1);
+    start_keeping("");
+    barrier();
+    if (rank == 0) {
+        lend(KEEP, target, MIB, (parcel_completion){.done = expect_withdrawal, .arg = target});
+        await_inside("read");
+        CHECK(parcel_withdraw(port, 1, target, PATIENCE_MS) == 1);
+        await_count(&cancelled, 1);
+        OK(parcel_send(port, 1, COUNT, NULL, 0));
+    } else {
+        parcel_completion completion = count_success(&done);
+        parcel_chunk piece = {.data = target, .size = 64};
+        await_count(&kept_count, 1);
+        OK(parcel_fetch_range(kept[0], 0, &piece, 1, &completion, &error));
+        await_count(&done, 1);
+        signal_outside("read");
+        await_count(&done, 2);
+        FAILS(parcel_fetch_range(kept[0], 0, &piece, 1, &completion, &error), PARCEL_ECANCELED,
+              "withdrawn");
+        parcel_release(kept[0]);
+    }
+    drain();
+    CHECK_EQUAL(peers_lost, 0);
+    free(target);
+}
+
+SCENARIO(flush_of_fetches_reports_a_peer_that_was_lost_with_them)
+{
+    target = filled(MIB, 1);
+    start_keeping("");
+    barrier();
+    if (rank == 0) {
+        lend(KEEP, target, MIB, (parcel_completion){.release = count_release});
+        OK(parcel_flush(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error));
+        OK(parcel_evict(port, 1, "it is too slow", &error));
+        await_count(&cancelled, 1);
+        OK(parcel_flush(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error));
+        FAILS(parcel_flush_fetches(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error), PARCEL_EPEER,
+              "too slow");
+    } else {
+        await_count(&peers_lost, 1);
+        parcel_release(kept[0]);
+    }
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);
+    port = NULL;
     free(target);
 }
 

@@ -138,6 +138,7 @@ static void lend_and_stop(void)
     post((parcel_message){server, FETCH, .flags = PARCEL_NOW, .chunks = &chunk, .chunk_count = 1,
                           .completion = count_success(&handled)});
     raise(SIGSTOP);
+    free(chunk.data);
 }
 
 /* A port makes a few eventfds when it first needs them, and none for a peer. */

@@ -127,3 +127,31 @@ SCENARIO(lanes_of_absent_threads_are_served)
     for (uint64_t deadline = deadline_after(PATIENCE_MS); handled < 3 * WORKERS;)
         CHECK(parcel_progress(port, 0) >= 0 && clock_now() < deadline);
 }
+
+static void *send_and_end(void *arg)
+{
+    (void)arg;
+    OK(parcel_progress_channel(port, 1, 0) < 0);
+    for (int i = 0; i < 4; i++)
+        post((parcel_message){1, FIRST, 1, .flags = 0});
+    return NULL;
+}
+
+SCENARIO(batch_leaves_a_lane_whose_thread_has_gone)
+{
+    pthread_t thread;
+    create("lanes=2");
+    OK(parcel_on(port, FIRST, count_parcel, &handled));
+    start();
+    post((parcel_message){1 - rank, FIRST, 1, .flags = 0});
+    drain();
+    if (rank == 0) {
+        compute_for(3 * BRIEF_MS); /* so that the first contact needs no more pushing */
+        CHECK(pthread_create(&thread, NULL, send_and_end, NULL) == 0 &&
+              pthread_join(thread, NULL) == 0);
+        await_outside("arrived");
+    } else {
+        await_count(&handled, 5);
+        signal_outside("arrived");
+    }
+}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "liveness/frames.h"
 #include "liveness/liveness.h"
 
 struct watched_rank {
@@ -17,8 +18,7 @@ static inline void watched_rank_wake(struct host *host)
 
 static inline void watched_rank_contacted(struct host *host, struct peer *peer, bool is_doubted)
 {
-    liveness_watch_rank(container_of(host, struct watched_rank, host)->liveness, (uint32_t)peer->id,
-                        is_doubted);
+    liveness_watch_rank(container_of(host, struct watched_rank, host)->liveness, peer, is_doubted);
 }
 
 static inline void watched_rank_review(struct host *host)
@@ -44,7 +44,17 @@ static inline bool watched_rank_record(const struct watched_rank *like, size_t r
                              &(struct wire_name){(const void *)"x", 1}, 1);
 }
 
-static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size_t ranks)
+static inline int watched_rank_meet(void *arg, parcel_peer rank, const unsigned char *record,
+                                    size_t size, parcel_error *error)
+{
+    struct watched_rank *own = arg;
+    union net_address address = watched_rank_address(rank);
+    liveness_set_rank(own->liveness, rank, &address);
+    return peers_introduce(own->context.peers, rank, record, size, error);
+}
+
+static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size_t ranks,
+                                     bool is_lazy)
 {
     struct context *context = &own->context;
     own->host = (struct host){.wake = watched_rank_wake,
@@ -59,14 +69,17 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
         liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
     context->address.fabric[0] = 'x';
     context->address.packet_size = WIRE_MIN_PACKET;
-    for (size_t other = 0; is_open && other < ranks; other++) {
-        struct bytes record = {0};
-        union net_address address = watched_rank_address(other);
-        is_open = watched_rank_record(own, other, &record) &&
-                  peers_introduce(context->peers, other, record.data, record.size, NULL) == 0;
-        liveness_set_rank(own->liveness, other, &address);
-        bytes_clear(&record);
+    struct bytes record = {0};
+    for (size_t ahead = 0, stride = 1; is_open && ahead < ranks; ahead++, bytes_clear(&record)) {
+        size_t other = (rank + ahead) % ranks;
+        bool is_known = !is_lazy || ahead == 0 || ahead == stride;
+        stride *= ahead == stride ? LIVENESS_STRIDE_FACTOR : 1;
+        is_open = is_known ? watched_rank_record(own, other, &record) &&
+                                 watched_rank_meet(own, other, record.data, record.size, NULL) == 0
+                           : peers_presume(context->peers, other, other + 1) == 0;
     }
+    if (is_open && (is_open = watched_rank_record(own, rank, &record)))
+        liveness_allow_lookups(own->liveness, record, watched_rank_meet, own);
     return is_open;
 }
 

@@ -32,6 +32,7 @@ void updates_run(struct bench *bench);
 void threads_run(struct bench *bench);
 void contend_run(struct bench *bench);
 void alltoall_run(struct bench *bench);
+void one_sided_run(struct bench *given);
 
 void bench_start(struct bench *bench);
 /* The same, for a test that needs two ranks. */

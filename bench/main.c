@@ -18,6 +18,9 @@ static const char usage[] =
     "  threads    every thread streams to the next rank, or to its own, and makes progress\n"
     "  contend    the time in a send, while another thread polls flat out\n"
     "  alltoall   every rank sends to every other, and reports its descriptors and memory\n"
+    "  put, get   one operation, completed at its target, and the rate of many to random places\n"
+    "  atomic     the same for a fetch-add\n"
+    "  allreduce  a sum of doubles over all the ranks\n"
     "  soak       all ranks to all, in mixed shapes, checking every byte, count and order\n"
     "  idle       the share of a core that a port uses with nothing to do but a polling thread\n"
     "  start      only starts, passes a barrier and closes, for you to time\n"
@@ -93,10 +96,14 @@ int main(int argc, char **argv)
                                            .cores_per_rank = cores});
     }
     static void (*const tests[])(struct bench *) = {
-        [TEST_PINGPONG] = pair_run,   [TEST_STREAM] = pair_run,     [TEST_SOAK] = soak_run,
-        [TEST_IDLE] = idle_run,       [TEST_CALL] = call_run,       [TEST_START] = bench_start,
-        [TEST_MIXED] = mixed_run,     [TEST_FLOW] = flow_run,       [TEST_UPDATES] = updates_run,
-        [TEST_THREADS] = threads_run, [TEST_CONTEND] = contend_run, [TEST_ALLTOALL] = alltoall_run};
+        [TEST_PINGPONG] = pair_run,    [TEST_STREAM] = pair_run,
+        [TEST_SOAK] = soak_run,        [TEST_IDLE] = idle_run,
+        [TEST_CALL] = call_run,        [TEST_START] = bench_start,
+        [TEST_MIXED] = mixed_run,      [TEST_FLOW] = flow_run,
+        [TEST_UPDATES] = updates_run,  [TEST_THREADS] = threads_run,
+        [TEST_CONTEND] = contend_run,  [TEST_ALLTOALL] = alltoall_run,
+        [TEST_PUT] = one_sided_run,    [TEST_GET] = one_sided_run,
+        [TEST_ATOMIC] = one_sided_run, [TEST_ALLREDUCE] = one_sided_run};
     tests[bench.settings.test](&bench);
     parcel_error error;
     bench_check(&bench, parcel_close(bench.port, PATIENCE_MS, &error), &error);

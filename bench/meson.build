@@ -4,15 +4,16 @@ bench_common = static_library('bench-common', 'results.c', 'settings.c', depende
 parcel_bench = executable(
   'parcel-bench',
   'alltoall.c',
-    'bench.c',
+  'bench.c',
   'call.c',
   'flow.c',
   'idle.c',
   'main.c',
   'mixed.c',
+  'one_sided.c',
   'pair.c',
   'soak.c',
-    'threads.c',
+  'threads.c',
   'updates.c',
   link_with: bench_common,
   dependencies: [tool_dep, flow_dep],
@@ -30,6 +31,6 @@ parcel_bench_bare = executable(
 
 executable('parcel-bench-limits', 'limits.c', link_with: bench_common, dependencies: tool_dep)
 foreach name, mpi : mpis
-  executable('parcel-bench-' + name, 'mpi.c', 'mpi_many.c', link_with: bench_common, dependencies: [tool_dep, mpi])
+  executable('parcel-bench-' + name, 'mpi.c', 'mpi_many.c', 'mpi_one_sided.c', link_with: bench_common, dependencies: [tool_dep, mpi])
   executable('parcel-updates-' + name, 'mpi_updates.c', link_with: bench_common, dependencies: [tool_dep, mpi])
 endforeach

@@ -11,10 +11,9 @@
 enum { PAYLOAD, LOAD };
 
 static const char usage[] =
-    "usage: mpiexec -n 2 parcel-bench-MPI pingpong|stream|threads|alltoall [--sizes LIST] [--iters "
-    "N] [--seconds "
-    "S]\n"
-    "                                     [--window N] [--load SIZE] [--verify] [--json]\n";
+    "usage: mpiexec -n 2 parcel-bench-MPI TEST [FLAG...]\n"
+    "The tests are pingpong, stream, threads, alltoall, put, get, atomic and allreduce.\n"
+    "The flags are parcel-bench's.\n";
 
 static struct settings settings;
 static int rank;
@@ -201,7 +200,7 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     if (settings.test >= TEST_THREADS) {
-        many_run(&settings);
+        (settings.test >= TEST_PUT ? one_sided_run : many_run)(&settings);
         return MPI_Finalize();
     }
     if (ranks != 2 || settings.test > TEST_STREAM ||

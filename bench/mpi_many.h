@@ -4,3 +4,4 @@
 #include "settings.h"
 
 void many_run(const struct settings *given);
+void one_sided_run(const struct settings *settings);

@@ -92,7 +92,10 @@ static void print_row(const struct settings *settings, const struct result *resu
                result->fabric, result->ranks, is_checked(settings) ? ", every byte checked" : "");
         if (has_latency)
             printf("%12s %12s %12s %12s %14s %12s\n", "size", "mean us", "p50 us", "p99 us",
-                   settings->test == TEST_CALL ? "calls/s" : "parcels/s", "MB/s");
+                   settings->test == TEST_CALL  ? "calls/s"
+                   : settings->test >= TEST_PUT ? "operations/s"
+                                                : "parcels/s",
+                   "MB/s");
         else
             printf("%12s %14s %14s %12s\n", "size", "parcels", "parcels/s", "MB/s");
     }

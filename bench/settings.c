@@ -70,6 +70,7 @@ static void parse_flag(struct settings *settings, int flag, const char *value)
         break;
     case 'm':
         settings->pool_memory = flag_choice("--memory", value, memories) == 1;
+        settings->names_heap = !settings->pool_memory;
         break;
     case 'n':
         settings->ranks = flag_count("--ranks", value, 1, 4096);
@@ -117,9 +118,9 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
                                           {"answer", required_argument, NULL, 'A'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
-    static const char *const tests[] = {"pingpong", "stream",   "soak", "idle",    "call",
-                                        "start",    "mixed",    "flow", "updates", "threads",
-                                        "contend",  "alltoall", NULL};
+    static const char *const tests[] = {
+        "pingpong", "stream",  "soak",     "idle", "call", "start",  "mixed",     "flow", "updates",
+        "threads",  "contend", "alltoall", "put",  "get",  "atomic", "allreduce", NULL};
     *settings = (struct settings){.threads = 1, .ranks = 2, .seed = 1, .window = MAX_WINDOW};
     parse_sizes(settings, "0,8,64,512,4K,16K,64K,256K,1M,4M,16M,64M");
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
@@ -133,7 +134,10 @@ void settings_parse(struct settings *settings, int argc, char **argv, const char
     }
     settings->test = (enum test)flag_choice("the test", argv[optind], tests);
     settings->test_name = tests[settings->test];
-    if (settings->threads > 1 && (settings->test == TEST_MIXED || settings->test == TEST_FLOW))
+    if (settings->test == TEST_ATOMIC)
+        parse_sizes(settings, "8");
+    if (settings->threads > 1 &&
+        (settings->test >= TEST_PUT || settings->test == TEST_MIXED || settings->test == TEST_FLOW))
         tool_fail(STATUS_USAGE, "%s takes no --threads", settings->test_name);
     if (settings->verify && settings->test == TEST_MIXED)
         tool_fail(STATUS_USAGE, "mixed takes no --verify");

@@ -17,7 +17,11 @@ enum test {
     TEST_UPDATES,
     TEST_THREADS,
     TEST_CONTEND,
-    TEST_ALLTOALL
+    TEST_ALLTOALL,
+    TEST_PUT,
+    TEST_GET,
+    TEST_ATOMIC,
+    TEST_ALLREDUCE
 };
 
 enum payload { PAYLOAD_BY_SIZE, PAYLOAD_BODY, PAYLOAD_CHUNK };
@@ -37,7 +41,7 @@ struct settings {
     uint64_t ack_every; /* a stream waits for an answer after so many, or 0 */
     uint64_t page;      /* a chunk is scattered over pages of this size, or 0 */
     enum payload payload;
-    bool verify, json, pool_memory, answers_from_loop;
+    bool verify, json, pool_memory, names_heap, answers_from_loop;
 };
 
 /* Exits for --help, and with a message for a bad command line. */

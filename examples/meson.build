@@ -12,3 +12,5 @@ example_kv_client = executable('kv-client', 'key_value/client.c', dependencies: 
 foreach name, mpi : mpis
   executable('with-' + name, 'with_mpi.c', dependencies: [parcel_dep, mpi])
 endforeach
+example_cg = executable('conjugate-gradient', 'conjugate_gradient.c', dependencies: parcel_dep)
+example_handover = executable('cache-handover', 'cache_handover.c', dependencies: parcel_dep)

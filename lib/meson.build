@@ -1,6 +1,17 @@
+collective_sources = files(
+  'collective/combiners.c',
+  'collective/operations.c',
+  'collective/reducing.c',
+  'collective/runner.c',
+  'collective/schedule.c',
+  'collective/spreading.c',
+  'collective/team.c',
+  'collective/teams.c',
+)
+
 # The first are those that the launcher and the benchmarks need too.
 support_sources = []
-library_sources = files(
+library_sources = collective_sources + files(
   'am/actions.c',
   'am/am.c',
   'am/answers.c',
@@ -59,6 +70,13 @@ library_sources = files(
   'reliable/routes.c',
   'reliable/stream.c',
   'reliable/watchdog.c',
+  'rma/checks.c',
+  'rma/mapping.c',
+  'rma/origin.c',
+  'rma/remote.c',
+  'rma/rma.c',
+  'rma/target.c',
+  'rma/window.c',
   'sync/collective.c',
   'sync/flush.c',
   'transfer/completion.c',

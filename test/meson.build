@@ -70,8 +70,11 @@ scenarios = executable(
   'ranks/service.c',
   'ranks/stalls.c',
   'ranks/starting.c',
+  'ranks/teams.c',
   'ranks/threads.c',
   'ranks/waiting.c',
+  'ranks/windows.c',
+  'support/collectives.c',
   cargo_source,
   '../lib/base/text.c',
   include_directories: test_includes,
@@ -87,6 +90,8 @@ programs = [
   tools['parcel-store'],
   parcel_bench,
   parcel_bench_bare,
+  example_cg,
+  example_handover,
   example_heat,
   example_hello,
   example_kv_client,
@@ -142,7 +147,7 @@ test(
   'strict',
   provider_tests,
   # Its tiny packets make it slow, so it leaves out the suites that only test the engine.
-  args: ['--jobs=1', '--filter', '@(calls|delivery|lifetime|network|programs|receiving|sending)/*'],
+  args: ['--jobs=1', '--filter', '@(calls|delivery|lifetime|network|programs|receiving|sending|teams|windows)/*'],
   env: {
     'FI_PROVIDER_PATH': meson.current_build_dir(),
     'PARCEL_POOL_MAX': '512M',
@@ -164,7 +169,7 @@ executable('instruction-paths', 'instructions/paths.c', dependencies: parcel_dep
 executable('lane-sharing', 'instructions/sharing.c', dependencies: [parcel_dep, threads])
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
-foreach target : ['liveness', 'receive', 'store']
+foreach target : ['layers', 'liveness', 'receive', 'store']
   source = 'fuzz' / target + '_fuzz.c'
   if get_option('fuzzer')
     executable(target + '-fuzz', source, include_directories: test_includes, dependencies: internals_dep, link_args: '-fsanitize=fuzzer')
@@ -175,6 +180,7 @@ foreach target : ['liveness', 'receive', 'store']
 endforeach
 
 subdir('port_sim')
+subdir('team_sim')
 
 start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
 test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)

@@ -26,6 +26,8 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "store": [],
     "boot": ["store"],
     "port": ["wire", "progress", "liveness", "boot", "store", "local", "ofi", *ENGINE],
+    "rma": ["port", "lane", "reliable", "transfer"],
+    "collective": [],
     "flow": [],
 }
 

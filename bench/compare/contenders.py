@@ -170,6 +170,7 @@ class Field:
 
     def open_mpi(self, is_tcp: bool, windows: list[int], program: str = "parcel-bench") -> list[Entrant]:
         usual = {"pml": "ob1", "btl": "self,tcp" if is_tcp else "self,vader", "btl_tcp_if_include": "lo"}
+        usual["osc"] = "pt2pt" if is_tcp else "sm"  # its one-sided layer would otherwise choose by itself
         other = {"btl_tcp_eager_limit": "262144"} if is_tcp else {"btl_vader_single_copy_mechanism": "none"}
         command = ["mpiexec.openmpi", "-n", "2", "--use-hwthread-cpus", "--bind-to", "hwthread"]
         return [

@@ -111,6 +111,23 @@ def every_way(entrants: Field, is_tcp: bool, seconds: float) -> Race:
     return Race(f"{'tcp' if is_tcp else 'same-host'}-ways", "latency", workload, LATENCY, ways | rivals, list(rivals), tuple(ways))
 
 
+def one_sided(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
+    def race(title: str, test: str, sizes: tuple[int, ...], unit: Unit) -> Race:
+        contenders: dict[str, list[Entrant]] = {
+            OURS: [entrants.parcel("tcp" if is_tcp else "auto")],
+            "Open MPI": entrants.open_mpi(is_tcp, [1]),
+            "MPICH": entrants.mpich(is_tcp, [1]),
+        }
+        group = f"{'tcp' if is_tcp else 'same-host'}-one-sided"
+        return Race(group, title, Workload(test, sizes, seconds / 3), unit, contenders, ["Open MPI", "MPICH"])
+
+    return [
+        *(race(test, test, (8, 64 * KIB, MIB), LATENCY) for test in ("put", "get", "allreduce")),
+        race("fetch-add", "atomic", (8,), LATENCY),
+        race("random 8 B puts", "put", (8,), RATE),
+    ]
+
+
 def threads_and_ranks(entrants: Field, seconds: float) -> list[Race]:
     def threads(ranks: int, count: int, lanes: int = 0) -> Bench:
         flags = ["--ranks", str(ranks), "--threads", str(count)]
@@ -195,6 +212,8 @@ def all_races(entrants: Field, seconds: float) -> list[Race]:
         every_way(entrants, False, seconds),
         every_way(entrants, True, seconds),
         *threads_and_ranks(entrants, seconds),
+        *one_sided(entrants, False, seconds),
+        *one_sided(entrants, True, seconds),
         *against_bare(entrants, "shm", seconds),
         *against_bare(entrants, "tcp", seconds),
         *against_itself(entrants, seconds),

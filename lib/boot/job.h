@@ -43,8 +43,7 @@ typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
              parcel_error *error);
 /* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
- * lazy afterwards, that was only those of this host, and job_look_up may fetch others until
- * job_end_lookups. */
+ * lazy afterwards, that was only those of this host, and job_look_up may fetch others. */
 int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
                  parcel_error *error);
 int job_look_up(struct job *job, parcel_peer rank, job_receiver *receive, void *arg,

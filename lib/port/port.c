@@ -134,6 +134,8 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     watchers_tell(&port->context.watchers,
                   &(parcel_event){PARCEL_EVENT_CLOSED, PARCEL_NO_PEER, 0, NULL});
     inside_callback = false;
+    if (port->rma)
+        port->free_rma(port);
     engine_destroy(&port->context);
     port_free_regions(port);
     waiting_destroy(&port->waiting);

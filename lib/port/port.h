@@ -46,6 +46,8 @@ struct parcel_port {
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     struct list regions;
+    struct rma *rma; /* the layer above makes its part when it is first needed */
+    void (*free_rma)(parcel_port *port);
     _Atomic uint64_t registered_arenas; /* on every lane */
     atomic_bool is_woken;               /* by a parcel_wake that no parcel_progress has answered */
     atomic_uint wakes;

@@ -73,6 +73,8 @@ __attribute__((noinline)) static void report_failure(const struct completion *co
     int status = completion->status;
     if (status == PARCEL_ENOACTION)
         peer_explain_no_action(peer, completion->action, &error);
+    else if (status == PARCEL_ENOENT)
+        fail_peer(&error, status, peer, "peer %" PRIu64 " revoked its window meanwhile", peer);
     else if (status == PARCEL_ECANCELED && completion->kind == OPERATION_SEND)
         fail_peer(&error, status, peer,
                   "the parcel for action %" PRIu32 " of peer %" PRIu64 " was withdrawn",

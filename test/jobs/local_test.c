@@ -3,3 +3,5 @@
 
 SCENARIO_TEST(mid_copy, buffer_taken_back_in_mid_copy_is_never_accepted, 2)
 SCENARIO_TEST(mid_copy, sender_copies_part_of_a_large_chunk, 2)
+SCENARIO_TEST(local, stores_of_a_stopped_peer_miss_a_revoked_window, 2)
+SCENARIO_TEST(local, revocation_names_the_peer_that_holds_it_up, 2)

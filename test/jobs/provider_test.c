@@ -48,6 +48,15 @@ SCENARIO_TEST(sending, withdrawn_chunk_comes_back_after_a_range_was_read, 2)
 SCENARIO_TEST(sending, flush_of_fetches_reports_a_peer_that_was_lost_with_them, 2)
 SCENARIO_TEST(hosts, receiver_without_descriptors_names_its_limit, 2)
 SCENARIO_TEST(threads, batch_leaves_a_lane_whose_thread_has_gone, 2)
+SCENARIO_TEST(windows, puts_and_gets_of_every_size_land, 3)
+SCENARIO_TEST(windows, pages_go_where_their_list_says, 2)
+SCENARIO_TEST(windows, notification_comes_after_the_last_byte, 2)
+SCENARIO_TEST(windows, atomics_exclude_each_other_on_every_link, 4)
+SCENARIO_TEST(windows, bad_offsets_rights_and_rkeys_harm_nobody, 2)
+SCENARIO_TEST(teams, collectives_match_a_serial_reference_on_teams_of_every_size, 17)
+SCENARIO_TEST(teams, built_in_reductions_are_right_and_reproducible, 3)
+SCENARIO_TEST(teams, collectives_run_side_by_side_without_blocking, 3)
+SCENARIO_TEST(teams, mismatched_arguments_fail_on_every_member, 5)
 SCENARIO_TEST(stalls, first_parcel_leaves_while_its_sender_computes, 2)
 SCENARIO_TEST(stalls, wait_that_is_over_at_once_still_pushes, 2)
 SCENARIO_TEST(stalls, delayed_ack_leaves_while_its_sender_computes, 2)
@@ -197,6 +206,11 @@ Test(failure, child_does_not_hide_its_parents_death)
     run_with_survivors("child_does_not_hide_its_parents_death", 2, 1, test_seed());
 }
 
+Test(failure, survivors_form_a_team_and_go_on)
+{
+    run_with_survivors("survivors_form_a_team_and_go_on", 6, 4, test_seed());
+}
+
 Test(failure, rank_killed_when_idle)
 {
     run_with_survivors("rank_killed_when_idle", 3, 2, test_seed());
@@ -244,6 +258,27 @@ Test(programs, key_value_service)
                "kv put colour red && kv put colour blue && kv get colour && ! kv get shape && kv "
                "quit && wait $!"),
            0, "blue\npeer 4294967297 answered: no such key");
+}
+
+Test(programs, conjugate_gradient_finds_the_solution)
+{
+    expect(run("parcel-run -n 3 $BUILD/examples/conjugate-gradient %d", is_slow_machine() ? 9 : 60),
+           0, "is right");
+}
+
+Test(programs, cache_is_handed_over)
+{
+    expect(run("cd $TEST_DIRECTORY; mkfifo address; $BUILD/examples/cache-handover prefill "
+               "127.0.0.1:0 >address & "
+               "$BUILD/examples/cache-handover decode $(head -1 address) && wait $!"),
+           0, "96 pages came, with 0 wrong bytes");
+}
+
+Test(programs, verified_one_sided_and_allreduce)
+{
+    expect(run("for test in put get atomic allreduce; do parcel-bench $test --verify --iters 10 "
+               "--sizes 8,64K --json || exit; done"),
+           0, "\"latency_us\"");
 }
 
 Test(programs, heat_is_the_same_on_any_number_of_ranks)

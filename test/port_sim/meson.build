@@ -12,6 +12,7 @@ port_simulator = executable(
   'network.c',
   'progress_test.c',
   'scheduler.c',
+  'window_test.c',
   '../support/replay.c',
   include_directories: test_includes,
   dependencies: [criterion, internals_dep],

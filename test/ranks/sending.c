@@ -53,7 +53,11 @@ SCENARIO(each_protocol_really_runs)
         CHECK(counter(copied) > sent + most_of_a_packet);
 
         CHECK_EQUAL(counter("packets_gathered"), 0);
-        lend_and_flush(bytes, most_of_a_packet);
+        /* From the pool, since a copy is cheaper than pinning other memory on an RDMA device. */
+        lend_and_flush(counter("peers_local")
+                           ? bytes
+                           : memset(parcel_alloc(port, most_of_a_packet), 0, most_of_a_packet),
+                       most_of_a_packet);
         CHECK_EQUAL(counter("packets_gathered"), getenv("TEST_NO_GATHER") ? 0 : 1);
 
         lend_and_flush(without_const(read_only), sizeof read_only);

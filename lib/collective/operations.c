@@ -1,0 +1,252 @@
+/* The public functions for operations: they check the arguments, plan, start and wait. */
+#include "base/error.h"
+#include "collective/combiners.h"
+#include "collective/runner.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum kind { BARRIER, BROADCAST, REDUCE, ALLGATHER, ALLTOALL };
+
+#define LARGEST (UINT64_C(1) << 56)
+
+/* The arguments of any operation. */
+struct request {
+    enum kind kind;
+    const char *name;
+    const void *in;
+    void *out;
+    size_t count, root;
+    const parcel_reduction *reduction;
+    const parcel_chunk *to, *from;
+};
+
+/* ---- Waiting ---- */
+
+struct goal {
+    parcel_team *team;
+    uint64_t count;
+};
+
+static bool is_reached(void *arg)
+{
+    const struct goal *goal = arg;
+    return atomic_load_explicit(&goal->team->finished, memory_order_acquire) >= goal->count;
+}
+
+static int explain_wait(parcel_team *team, parcel_error *error)
+{
+    const struct operation *operation =
+        list_empty(&team->operations)
+            ? NULL
+            : container_of(team->operations.next, struct operation, in_team);
+    for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++) {
+        const struct step *step = &operation->schedule.steps[i];
+        if (step->kind == STEP_RECEIVE && !step->is_matched)
+            return fail_peer(error, PARCEL_ETIMEDOUT, team->ranks[step->member],
+                             "the %s timed out waiting for rank %" PRIu64
+                             ", or for a member that it waits for",
+                             operation->name, team->ranks[step->member]);
+    }
+    return fail(error, PARCEL_ETIMEDOUT, "the %s timed out waiting for its transfers",
+                operation ? operation->name : "collective");
+}
+
+static int wait_for(parcel_team *team, uint64_t count, int timeout_ms, parcel_error *error)
+{
+    int status =
+        parcel_wait(team->teams->port, is_reached, &(struct goal){team, count}, timeout_ms, error);
+    if (likely(status == 0 && team->succeeded >= count))
+        return 0;
+    lock_acquire(&team->teams->lock);
+    if (status == PARCEL_ETIMEDOUT)
+        explain_wait(team, error);
+    else if (status == 0 && (status = team->failure.code) < 0 && error)
+        *error = team->failure;
+    lock_release(&team->teams->lock);
+    return status;
+}
+
+int parcel_team_wait(parcel_team *team, int timeout_ms, parcel_error *error)
+{
+    lock_acquire(&team->teams->lock);
+    uint64_t count = team->started;
+    lock_release(&team->teams->lock);
+    int status = wait_for(team, count, timeout_ms, error);
+    lock_acquire(&team->teams->lock);
+    if (status == 0 && (status = team->failure.code) < 0 && error)
+        *error = team->failure;
+    lock_release(&team->teams->lock);
+    return status;
+}
+
+/* ---- Starting ---- */
+
+static int check_chunks(const struct layout *layout, const struct request *request,
+                        parcel_error *error)
+{
+    if (!request->to || !request->from ||
+        request->to[layout->own].size != request->from[layout->own].size)
+        return fail(
+            error, PARCEL_EINVAL,
+            "an all-to-all needs two arrays, which agree on what the member sends to itself");
+    for (size_t member = 0; member < layout->size; member++)
+        if ((!request->to[member].data && request->to[member].size > 0) ||
+            (!request->from[member].data && request->from[member].size > 0))
+            return fail(error, PARCEL_EINVAL, "a chunk for member %zu has a size but no data",
+                        member);
+    return 0;
+}
+
+static int check(const struct layout *layout, const struct request *request, size_t element_size,
+                 parcel_error *error)
+{
+    bool needs_out =
+        request->kind != REDUCE || request->root == EVERY_MEMBER || request->root == layout->own;
+    if (request->kind == ALLTOALL)
+        return check_chunks(layout, request, error);
+    if (request->root >= layout->size && request->root != EVERY_MEMBER)
+        return fail(error, PARCEL_EINVAL, "the root of a %s must be a member, from 0 to %zu",
+                    request->name, layout->size - 1);
+    if (request->count > LARGEST / element_size / (request->kind == ALLGATHER ? layout->size : 1) ||
+        (request->count > 0 && (!request->in || (needs_out && !request->out))))
+        return fail(error, PARCEL_EINVAL, "the %s lacks a buffer, or is larger than any memory",
+                    request->name);
+    return 0;
+}
+
+static int plan(const struct layout *layout, const struct request *request,
+                struct operation *operation, parcel_error *error)
+{
+    static const parcel_reduction bytes = {PARCEL_UINT8, PARCEL_BIT_OR, NULL, 0, NULL};
+    struct schedule *schedule = &operation->schedule;
+    const parcel_reduction *reduction = &operation->reduction;
+    int status = combiner_resolve(request->kind == REDUCE ? request->reduction : &bytes,
+                                  &operation->reduction, error);
+    if (status < 0 || (status = check(layout, request, reduction->element_size, error)) < 0)
+        return status;
+    if (request->kind == BARRIER)
+        plan_barrier(schedule, layout);
+    else if (request->kind == BROADCAST)
+        plan_broadcast(schedule, layout, request->out, request->count, request->root);
+    else if (request->kind == REDUCE)
+        plan_reduce(schedule, layout, request->in, request->out, request->count,
+                    reduction->element_size, request->root);
+    else if (request->kind == ALLGATHER)
+        plan_allgather(schedule, layout, request->in, request->out, request->count);
+    else
+        plan_alltoall(schedule, layout, request->to, request->from);
+    schedule_wait(schedule, STEP_WAIT_ALL);
+    uint64_t arguments[] = {request->kind,   request->count, request->root,
+                            reduction->type, reduction->op,  reduction->element_size};
+    operation->signature = 0;
+    for (size_t i = 0; i < count_of(arguments); i++)
+        operation->signature = (operation->signature ^ operation->signature >> 29 ^ arguments[i]) *
+                               UINT64_C(0x9e3779b97f4a7c15);
+    return schedule->is_short ? fail_plainly(error, PARCEL_ENOMEM) : 0;
+}
+
+/* With the lock held. */
+static int add(parcel_team *team, const struct request *request,
+               const parcel_completion *completion, parcel_error *error)
+{
+    struct operation *operation = team->spare ? team->spare : calloc(1, sizeof *operation);
+    if (!operation)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *operation =
+        (struct operation){.schedule = operation->schedule,
+                           .name = request->name,
+                           .completion = completion ? *completion : (parcel_completion){0}};
+    int status = plan(&team->layout, request, operation, error);
+    team->spare = status < 0 ? operation : NULL;
+    if (status < 0)
+        schedule_clear(&operation->schedule);
+    else
+        list_append(&team->operations, &operation->in_team);
+    return status;
+}
+
+static bool is_true(void *arg)
+{
+    (void)arg;
+    return true;
+}
+
+static int start(parcel_team *team, const struct request *request,
+                 const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    struct teams *teams = team->teams;
+    parcel_error refusal;
+    /* A callback must be refused before its buffers are taken. */
+    int status = completion ? 0 : parcel_wait(teams->port, is_true, NULL, 0, error);
+    if (status < 0)
+        return status;
+    lock_acquire(&teams->lock);
+    if (team->failure.code == 0 && add(team, request, completion, &refusal) < 0) {
+        error_append(&refusal, " (on rank %" PRIu64 ")", team->ranks[team->layout.own]);
+        runner_break(team, &refusal);
+        parcel_wake(teams->port); /* for a thread that waits for an earlier one */
+    }
+    status = team->failure.code;
+    if (status < 0 && error)
+        *error = team->failure;
+    uint64_t count = team->started += status == 0;
+    runner_advance(team, false);
+    lock_release(&teams->lock);
+    return status < 0 || completion ? status : wait_for(team, count, timeout_ms, error);
+}
+
+/* A root that happens to be EVERY_MEMBER is no member. */
+static size_t as_root(size_t root)
+{
+    return min_u64(root, EVERY_MEMBER - 1);
+}
+
+int parcel_team_barrier(parcel_team *team, const parcel_completion *completion, int timeout_ms,
+                        parcel_error *error)
+{
+    return start(team, &(struct request){BARRIER, .name = "barrier"}, completion, timeout_ms,
+                 error);
+}
+
+int parcel_broadcast(parcel_team *team, void *data, size_t size, size_t root,
+                     const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    return start(team,
+                 &(struct request){BROADCAST, "broadcast", data, data, size, .root = as_root(root)},
+                 completion, timeout_ms, error);
+}
+
+int parcel_reduce(parcel_team *team, const void *in, void *out, size_t count,
+                  const parcel_reduction *reduction, size_t root,
+                  const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    return start(
+        team,
+        &(struct request){REDUCE, "reduce", in, out, count, as_root(root), .reduction = reduction},
+        completion, timeout_ms, error);
+}
+
+int parcel_allreduce(parcel_team *team, const void *in, void *out, size_t count,
+                     const parcel_reduction *reduction, const parcel_completion *completion,
+                     int timeout_ms, parcel_error *error)
+{
+    return start(team,
+                 &(struct request){REDUCE, "allreduce", in, out, count, EVERY_MEMBER,
+                                   .reduction = reduction},
+                 completion, timeout_ms, error);
+}
+
+int parcel_allgather(parcel_team *team, const void *mine, void *all, size_t size,
+                     const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    return start(team, &(struct request){ALLGATHER, "allgather", mine, all, .count = size},
+                 completion, timeout_ms, error);
+}
+
+int parcel_alltoall(parcel_team *team, const parcel_chunk *to, const parcel_chunk *from,
+                    const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    return start(team, &(struct request){ALLTOALL, "all-to-all", .to = to, .from = from},
+                 completion, timeout_ms, error);
+}

@@ -1,0 +1,292 @@
+/* Runs steps, matches messages with receives, and ends operations. */
+#include "collective/runner.h"
+
+#include "base/error.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static struct operation *running(const parcel_team *team)
+{
+    return list_empty(&team->operations)
+               ? NULL
+               : container_of(team->operations.next, struct operation, in_team);
+}
+
+void runner_drop_messages(struct list *messages)
+{
+    while (!list_empty(messages)) {
+        struct message *message = container_of(list_pop(messages), struct message, node);
+        parcel_release(message->kept);
+        free(message);
+    }
+}
+
+void runner_free_operation(struct operation *operation)
+{
+    if (operation)
+        schedule_destroy(&operation->schedule);
+    free(operation);
+}
+
+void runner_drop(parcel_team *team)
+{
+    if (--team->holds > 0)
+        return;
+    list_remove(&team->in_teams);
+    runner_drop_messages(&team->messages);
+    runner_free_operation(team->spare);
+    free(team);
+}
+
+/* ---- Failure ---- */
+
+void runner_break(parcel_team *team, const parcel_error *failure)
+{
+    if (team->failure.code == 0)
+        team->failure = *failure;
+}
+
+static int post_copy(struct teams *teams, parcel_peer rank, struct message_header header,
+                     const void *bytes, size_t size, parcel_error *error)
+{
+    unsigned char body[sizeof header + LARGEST_COPIED];
+    memcpy(body, &header, sizeof header);
+    if (size > 0)
+        memcpy(body + sizeof header, bytes, size);
+    return parcel_post(teams->port,
+                       &(parcel_message){rank, teams->action, 0, PARCEL_NOW, body,
+                                         .body_size = sizeof header + size},
+                       0, error);
+}
+
+int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
+                const parcel_error *failure)
+{
+    return post_copy(
+        teams, rank,
+        (struct message_header){id.family, id.serial, failure->code, .signature = failure->peer},
+        failure->text, strlen(failure->text), NULL);
+}
+
+/* Each member that hears of it does the same, so the news reaches all. */
+static void tell_partners(parcel_team *team)
+{
+    size_t partners[MOST_PARTNERS];
+    size_t count = plan_partners(&team->layout, partners);
+    for (; team->partners_told < count && !team->must_retry;
+         team->partners_told += !team->must_retry)
+        team->must_retry =
+            runner_tell(team->teams, team->id, team->ranks[partners[team->partners_told]],
+                        &team->failure) == PARCEL_EAGAIN;
+}
+
+/* ---- Messages ---- */
+
+static void end_transfer(parcel_team *team, const parcel_error *error, bool is_fetch)
+{
+    struct teams *teams = team->teams;
+    lock_acquire(&teams->lock);
+    struct operation *operation = running(team);
+    operation->sends -= !is_fetch;
+    operation->fetches -= is_fetch;
+    operation->receives -= is_fetch;
+    if (error)
+        runner_break(team, error);
+    runner_advance(team, true);
+    lock_release(&teams->lock);
+}
+
+static void end_send(const parcel_error *error, void *team)
+{
+    end_transfer(team, error, false);
+}
+
+static void end_fetch(const parcel_error *error, void *team)
+{
+    end_transfer(team, error, true);
+}
+
+/* Returns false if it must be tried again. */
+static bool send_step(parcel_team *team, struct operation *operation, const struct step *step)
+{
+    struct teams *teams = team->teams;
+    struct message_header header = {
+        team->id.family, team->id.serial, 0, operation->signature, (uint32_t)team->layout.own, 0};
+    parcel_chunk chunk = parcel_chunk_of(step->from, step->size);
+    parcel_peer rank = team->ranks[step->member];
+    parcel_error error;
+    int status = step->size <= LARGEST_COPIED
+                     ? post_copy(teams, rank, header, step->from, step->size, &error)
+                     : parcel_post(teams->port,
+                                   &(parcel_message){rank, teams->action, 0, PARCEL_NOW, &header,
+                                                     sizeof header, &chunk, 1,
+                                                     .completion = {.done = end_send, .arg = team}},
+                                   0, &error);
+    operation->sends += status == 0 && step->size > LARGEST_COPIED;
+    team->must_retry = status == PARCEL_EAGAIN;
+    if (status < 0 && !team->must_retry)
+        runner_break(team, &error);
+    return status == 0;
+}
+
+static void receive_step(parcel_team *team, struct operation *operation, struct step *step,
+                         uint64_t signature, parcel *p)
+{
+    bool is_lent = parcel_chunk_count(p) == 1;
+    size_t size =
+        is_lent ? parcel_chunks(p)->size : parcel_body_size(p) - sizeof(struct message_header);
+    parcel_error error = {0};
+    step->is_matched = true;
+    if (signature != operation->signature)
+        fail_peer(&error, PARCEL_EINVAL, parcel_source(p),
+                  "the %s of rank %" PRIu64 " does not match what rank %" PRIu64
+                  " started: they differ in kind, size, root or reduction",
+                  operation->name, team->ranks[team->layout.own], parcel_source(p));
+    else if (size != step->size)
+        fail_peer(&error, PARCEL_EINVAL, parcel_source(p),
+                  "the %s of rank %" PRIu64 " expects %zu bytes from rank %" PRIu64
+                  ", which has sent %zu",
+                  operation->name, team->ranks[team->layout.own], step->size, parcel_source(p),
+                  size);
+    else if (is_lent)
+        operation->fetches +=
+            parcel_fetch(p, &(parcel_chunk){.data = step->to, .size = size}, 1,
+                         &(parcel_completion){.done = end_fetch, .arg = team}, &error) == 0;
+    else if (size > 0)
+        memcpy(step->to, (const struct message_header *)parcel_body(p) + 1, size);
+    operation->receives -= !is_lent;
+    if (error.code < 0)
+        runner_break(team, &error);
+}
+
+bool runner_take(parcel_team *team, const struct message_header *header, parcel *p)
+{
+    struct operation *operation = running(team);
+    if (!operation || team->failure.code < 0)
+        return team->failure.code < 0;
+    struct step *steps = operation->schedule.steps;
+    for (struct step *step = steps + operation->unwaited; step < steps + operation->next; step++)
+        if (step->kind == STEP_RECEIVE && !step->is_matched && step->member == header->sender) {
+            receive_step(team, operation, step, header->signature, p);
+            return true;
+        }
+    return false;
+}
+
+static void begin_receive(parcel_team *team, struct operation *operation, struct step *step)
+{
+    operation->receives++;
+    list_each (node, &team->messages) {
+        struct message *message = container_of(node, struct message, node);
+        if (message->header.sender != step->member)
+            continue;
+        receive_step(team, operation, step, message->header.signature, message->kept);
+        list_remove(node);
+        parcel_release(message->kept);
+        free(message);
+        return;
+    }
+}
+
+/* ---- Steps ---- */
+
+/* The user's combiner, and long loops, run with the lock left. */
+static void compute(parcel_team *team, const struct operation *operation, const struct step *step)
+{
+    const parcel_reduction *reduction = &operation->reduction;
+    bool leaves_lock = step->size > LARGEST_COPIED || !reduction->type;
+    if (leaves_lock)
+        lock_release(&team->teams->lock);
+    if (step->kind == STEP_COPY)
+        memmove(step->to, step->from, step->size);
+    else
+        reduction->combine(step->to, step->from, step->right, step->size / reduction->element_size,
+                           reduction->arg);
+    if (leaves_lock)
+        lock_acquire(&team->teams->lock);
+}
+
+/* Returns false if the step has to wait. */
+static bool run_step(parcel_team *team, struct operation *operation, struct step *step)
+{
+    if (step->kind == STEP_SEND)
+        return send_step(team, operation, step);
+    if (step->kind == STEP_RECEIVE) {
+        begin_receive(team, operation, step);
+    } else if (step->kind == STEP_COPY || step->kind == STEP_COMBINE) {
+        compute(team, operation, step);
+    } else {
+        if (operation->receives > 0 || (step->kind == STEP_WAIT_ALL && operation->sends > 0))
+            return false;
+        operation->unwaited = operation->next;
+    }
+    return true;
+}
+
+/* Even a failed one is not over while the port has any of its buffers. */
+static bool is_over(parcel_team *team, struct operation *operation)
+{
+    while (team->failure.code == 0 && operation->next < operation->schedule.count &&
+           run_step(team, operation, &operation->schedule.steps[operation->next]))
+        operation->next++;
+    return team->failure.code < 0 ? operation->sends + operation->fetches == 0
+                                  : operation->next == operation->schedule.count;
+}
+
+static void finish(parcel_team *team, struct operation *operation)
+{
+    parcel_completion completion = operation->completion;
+    const parcel_error *failure = team->failure.code < 0 ? &team->failure : NULL;
+    list_remove(&operation->in_team);
+    runner_free_operation(team->spare);
+    schedule_clear(&operation->schedule);
+    team->spare = operation;
+    if (!failure)
+        atomic_store_explicit(&team->succeeded, team->finished + 1, memory_order_relaxed);
+    if (completion.done || completion.release) {
+        lock_release(&team->teams->lock);
+        if (completion.done)
+            completion.done(failure, completion.arg);
+        if (completion.release)
+            completion.release(completion.arg);
+        lock_acquire(&team->teams->lock);
+    }
+    atomic_store_explicit(&team->finished, team->finished + 1, memory_order_release);
+}
+
+/* A parcel with no body has the port run this team again, in a callback. */
+static void come_back(parcel_team *team)
+{
+    struct teams *teams = team->teams;
+    team->must_retry = true;
+    if (parcel_send(teams->port, parcel_rank(teams->port), teams->action, NULL, 0) < 0)
+        return; /* there will be room, or the port will close */
+}
+
+void runner_advance(parcel_team *team, bool is_in_callback)
+{
+    if (team->is_running)
+        return;
+    team->is_running = true;
+    team->must_retry = false;
+    team->holds++;
+    for (struct operation *operation;
+         (operation = running(team)) != NULL && is_over(team, operation);) {
+        if (!is_in_callback && (operation->completion.done || operation->completion.release)) {
+            come_back(team);
+            break;
+        }
+        finish(team, operation);
+    }
+    if (unlikely(team->failure.code < 0)) {
+        bool was_due = team->must_retry;
+        team->must_retry = false;
+        runner_drop_messages(&team->messages);
+        tell_partners(team);
+        team->must_retry |= was_due;
+    }
+    team->is_running = false;
+    runner_drop(team);
+}

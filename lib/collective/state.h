@@ -1,0 +1,85 @@
+/* This layer's state, which no other layer may include. */
+#pragma once
+
+#include "base/list.h"
+#include "base/lock.h"
+#include "collective/algorithms.h"
+
+/* Another version would take another name. */
+#define COLLECTIVE_ACTION_NAME "parcel/collective/1"
+
+/* Members agree on a team's id without talking: it is a hash of what it was made from, and how many
+ * such teams came before it. */
+struct team_id {
+    uint64_t family;
+    uint32_t serial;
+};
+
+/* A message's body begins with this. Its bytes follow, or are its one chunk. */
+struct message_header {
+    uint64_t family;
+    uint32_t serial;
+    int32_t failure;    /* 0; or a code, and then the bytes say why the team has broken */
+    uint64_t signature; /* a hash of the operation's arguments; for a failure, the peer concerned */
+    uint32_t sender;    /* its number in the team */
+    uint32_t unused;
+};
+
+/* A port's part. */
+struct teams {
+    parcel_port *port;
+    parcel_action action;
+    size_t rank_count;
+    uint64_t *hosts;  /* of each rank */
+    struct lock lock; /* for the rest, and for all of its teams */
+    struct list live, families;
+    struct list early; /* messages for teams that have yet to be made */
+};
+
+struct family {
+    struct list in_teams;
+    uint64_t id;
+    uint32_t made;
+    parcel_error failure; /* of the last that was freed */
+};
+
+/* One that has come before its receive. */
+struct message {
+    struct list node;
+    struct message_header header;
+    parcel *kept;
+};
+
+struct operation {
+    struct list in_team;
+    struct schedule schedule;
+    size_t next;                     /* step */
+    size_t unwaited;                 /* the first step since the last wait for receives */
+    size_t sends, receives, fetches; /* under way; `receives` counts the fetches too */
+    uint64_t signature;
+    parcel_reduction reduction;
+    parcel_completion completion;
+    const char *name;
+};
+
+struct parcel_team {
+    struct teams *teams;
+    struct list in_teams;
+    struct team_id id;
+    struct family *family;
+    uint64_t lineage; /* which the teams that are shrunk from it keep */
+    parcel_peer *ranks;
+    struct layout layout;
+
+    struct list operations; /* the first is running */
+    struct operation *spare;
+    struct list messages;
+    uint64_t started;
+    _Atomic uint64_t finished, succeeded;
+    unsigned holds;  /* by its user, and by each thread that has left the lock to work for it */
+    bool is_running; /* a thread is carrying steps out */
+    bool must_retry; /* a send was refused, and waits for room */
+    bool is_due;     /* in this round of retries */
+    size_t partners_told;
+    parcel_error failure; /* its code is 0 unless the team is broken */
+};

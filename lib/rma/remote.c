@@ -1,0 +1,217 @@
+/* The public functions for the origin: they check an operation, and choose its way. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "rma/checks.h"
+#include "rma/mapping.h"
+#include "rma/origin.h"
+#include "rma/rma.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
+                       const parcel_rkey *rkey, parcel_remote **remote, parcel_error *error)
+{
+    int status = 0;
+    struct peer *held = NULL;
+    struct rma *rma = rma_of(port, &status, error);
+    *remote = NULL;
+    if (!rma || (status = peers_hold(port->context.peers, peer, &held, error)) < 0)
+        return status;
+    parcel_remote *made = channel < held->channels ? malloc(sizeof *made) : NULL;
+    if (!made) {
+        status = channel < held->channels
+                     ? fail_plainly(error, PARCEL_ENOMEM)
+                     : fail_peer(error, PARCEL_EINVAL, peer,
+                                 "there is no channel %" PRIu32 " to peer %" PRIu64, channel, peer);
+        peer_drop(held);
+        return status;
+    }
+    *made = (parcel_remote){rma, .peer = held, .channel = channel, .holds = 1};
+    memcpy(&made->key, rkey, sizeof made->key);
+    mapping_open(made);
+    lock_acquire(&rma->lock);
+    list_append(&rma->remotes, &made->in_rma);
+    lock_release(&rma->lock);
+    *remote = made;
+    return 0;
+}
+
+size_t parcel_remote_size(const parcel_remote *remote)
+{
+    return remote->key.size;
+}
+
+void parcel_remote_close(parcel_remote *remote)
+{
+    if (remote && remote->rma->port->state != PORT_INHERITED)
+        origin_drop(remote);
+}
+
+/* ---- Operations ---- */
+
+static inline int check_pages(const parcel_remote *remote, struct rma_operation *operation,
+                              parcel_error *error)
+{
+    int status = rma_check_access(&remote->key, operation->request.kind, error);
+    for (size_t i = 0; status == 0 && i < operation->request.extent_count; i++) {
+        const parcel_page *page = &operation->pages[i];
+        if ((!page->data && page->size > 0 && operation->request.kind >= RMA_PUT) ||
+            __builtin_add_overflow(operation->size, page->size, &operation->size))
+            return fail(error, PARCEL_EINVAL, "page %zu has a size but no data, or is too large",
+                        i);
+        status =
+            rma_check_extent(&remote->key, (struct rma_extent){page->offset, page->size}, error);
+    }
+    return status;
+}
+
+/* Only the target knows how its own memory is aligned, unless the window is mapped here. */
+static int check_word(const parcel_remote *remote, uint64_t offset, parcel_error *error)
+{
+    return remote->header ? rma_check_word(&remote->key, remote->memory, offset, error)
+                          : rma_check_extent(&remote->key,
+                                             (struct rma_extent){offset, sizeof(uint64_t)}, error);
+}
+
+static inline int start(parcel_remote *remote, struct rma_operation *operation, int timeout_ms,
+                        parcel_error *error)
+{
+    struct rma_request *request = &operation->request;
+    parcel_port *port = remote->rma->port;
+    int status =
+        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
+    if (status == 0)
+        status = check_pages(remote, operation, error);
+    if (status == 0 && (request->kind < RMA_PUT || request->flags & PARCEL_RMA_COUNT))
+        status = check_word(
+            remote, request->kind < RMA_PUT ? operation->pages->offset : request->counter, error);
+    if (status < 0)
+        return status;
+    if (remote->header && !(request->flags & PARCEL_RMA_NOTIFY))
+        return mapping_perform(remote, operation, error);
+    request->id = remote->key.id;
+    request->secret = remote->key.secret;
+    return origin_send(remote, operation, timeout_ms, error);
+}
+
+static inline int start_one(parcel_remote *remote, enum rma_kind kind, parcel_page page,
+                            int timeout_ms, parcel_error *error)
+{
+    return start(
+        remote,
+        &(struct rma_operation){{.kind = (uint16_t)kind, .extent_count = 1}, .pages = &page},
+        timeout_ms, error);
+}
+
+__attribute__((flatten)) int parcel_rma_put(parcel_remote *remote, size_t offset, const void *data,
+                                            size_t size, int timeout_ms, parcel_error *error)
+{
+    return start_one(remote, RMA_PUT, (parcel_page){without_const(data), size, offset}, timeout_ms,
+                     error);
+}
+
+int parcel_rma_get(parcel_remote *remote, size_t offset, void *data, size_t size, int timeout_ms,
+                   parcel_error *error)
+{
+    return start_one(remote, RMA_GET, (parcel_page){data, size, offset}, timeout_ms, error);
+}
+
+static int start_transfer(parcel_remote *remote, enum rma_kind kind,
+                          const parcel_transfer *transfer, int timeout_ms, parcel_error *error)
+{
+    uint64_t notices = kind == RMA_PUT ? PARCEL_RMA_COUNT | PARCEL_RMA_NOTIFY : 0;
+    if (transfer->flags & ~(notices | PARCEL_NOW) || transfer->reserved ||
+        transfer->page_count > RMA_MOST_PAGES || (transfer->page_count > 0 && !transfer->pages))
+        return fail(error, PARCEL_EINVAL,
+                    "a transfer needs an array of up to %d pages and flags that suit it, and must "
+                    "be zeroed first",
+                    RMA_MOST_PAGES);
+    struct rma_operation operation = {{.kind = (uint16_t)kind,
+                                       .flags = (uint16_t)(transfer->flags & notices),
+                                       .extent_count = (uint32_t)transfer->page_count,
+                                       .counter = transfer->counter,
+                                       .tag = transfer->tag},
+                                      transfer->page_count > 0 ? transfer->pages
+                                                               : &(parcel_page){0},
+                                      0,
+                                      transfer->flags,
+                                      transfer->completion};
+    return start(remote, &operation, timeout_ms, error);
+}
+
+int parcel_rma_put_pages(parcel_remote *remote, const parcel_transfer *transfer, int timeout_ms,
+                         parcel_error *error)
+{
+    return start_transfer(remote, RMA_PUT, transfer, timeout_ms, error);
+}
+
+int parcel_rma_get_pages(parcel_remote *remote, const parcel_transfer *transfer, int timeout_ms,
+                         parcel_error *error)
+{
+    return start_transfer(remote, RMA_GET, transfer, timeout_ms, error);
+}
+
+int parcel_rma_atomic(parcel_remote *remote, const parcel_atomic *atomic, int timeout_ms,
+                      parcel_error *error)
+{
+    if (atomic->op < PARCEL_FETCH_ADD || atomic->op > PARCEL_COMPARE_SWAP || atomic->reserved)
+        return fail(error, PARCEL_EINVAL, "an atomic needs a known op, and must be zeroed first");
+    struct rma_operation operation = {
+        {.kind = (uint16_t)atomic->op,
+         .extent_count = 1,
+         .operand = atomic->operand,
+         .expected = atomic->expected},
+        &(parcel_page){atomic->result, sizeof(uint64_t), atomic->offset},
+        .completion = atomic->completion};
+    return start(remote, &operation, timeout_ms, error);
+}
+
+/* ---- Flush ---- */
+
+static bool has_none_pending(void *remote)
+{
+    return ((parcel_remote *)remote)->holds == 1;
+}
+
+/* The hold keeps another thread's flush from ending before this one's call has been made. */
+static int ask_after_small_puts(parcel_remote *remote, int timeout_ms, parcel_error *error)
+{
+    struct rma_operation ask = {{.secret = remote->key.secret, .kind = RMA_FLUSH},
+                                .pages = &(parcel_page){0}};
+    remote->holds++;
+    int status = atomic_exchange(&remote->has_unflushed_puts, false)
+                     ? origin_send(remote, &ask, timeout_ms, error)
+                     : 0;
+    if (status < 0)
+        remote->has_unflushed_puts = true;
+    remote->holds--;
+    host_tell_waiters(&remote->rma->port->host);
+    return status;
+}
+
+int parcel_remote_flush(parcel_remote *remote, int timeout_ms, parcel_error *error)
+{
+    parcel_port *port = remote->rma->port;
+    int status = port_check_may_block(port, error);
+    if (status == 0 && remote->has_unflushed_puts) {
+        uint64_t deadline = deadline_after(timeout_ms);
+        status = ask_after_small_puts(remote, timeout_ms, error);
+        timeout_ms = milliseconds_until(deadline);
+    }
+    if (status == PARCEL_EAGAIN ||
+        (status == 0 && !has_none_pending(remote) &&
+         !waiting_until(&port->waiting, has_none_pending, remote, timeout_ms)))
+        return fail_peer(error, PARCEL_ETIMEDOUT, remote->peer->id,
+                         "timed out waiting for peer %" PRIu64 " to complete one-sided operations",
+                         remote->peer->id);
+    if (status < 0 || likely(!remote->has_failed))
+        return status;
+    lock_acquire(&remote->rma->lock);
+    status = atomic_exchange(&remote->has_failed, false) ? remote->failure.code : 0;
+    if (error && status < 0)
+        *error = remote->failure;
+    lock_release(&remote->rma->lock);
+    return status;
+}

@@ -1,0 +1,56 @@
+/* This layer's state, which no other layer may include. */
+#pragma once
+
+#include "base/ids.h"
+#include "port/port.h"
+#include "rma/messages.h"
+
+/* A port's part, made when it is first needed. */
+struct rma {
+    parcel_port *port;
+    parcel_action action;
+    struct lock lock; /* for the rest, and for what windows and remotes mark so; before a lane's */
+    struct ids exposed;
+    struct list windows, remotes;
+    struct list refusals; /* that no flush has fetched yet */
+};
+
+struct parcel_window {
+    struct rma *rma;
+    struct list in_rma;
+    struct rma_key key;
+    unsigned char *memory;
+    parcel_put_handler *handler;
+    void *arg;
+    struct rma_header *header; /* if it was allocated, or else NULL */
+    int file;                  /* until it is revoked, or else -1 */
+    struct list uses;          /* transfers and handlers under way; under the lock */
+};
+
+struct use {
+    struct list in_window;
+    parcel_window *window;
+    parcel_peer origin;
+};
+
+struct parcel_remote {
+    struct rma *rma;
+    struct list in_rma;
+    struct peer *peer; /* held */
+    uint32_t channel;
+    struct rma_key key;
+    struct rma_header *header; /* if it is mapped, or else NULL */
+    unsigned char *memory;
+    atomic_size_t holds; /* by its user, and by each pending call */
+    atomic_bool has_unflushed_puts, has_failed;
+    parcel_error failure; /* for the next flush; under the lock */
+};
+
+/* One operation, in the terms that all kinds share. An atomic has one page, for its result. */
+struct rma_operation {
+    struct rma_request request;
+    const parcel_page *pages;
+    size_t size; /* of them all */
+    uint64_t flags;
+    parcel_completion completion;
+};

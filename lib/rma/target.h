@@ -1,0 +1,10 @@
+/* Serves the requests of origins that cannot map a window. Every write is this port's own, after
+ * its own checks, so no provider is trusted to check keys or to stop a write. */
+#pragma once
+
+#include "rma/state.h"
+
+/* The handler of rma->action. */
+void target_serve(parcel *p, void *arg);
+/* Forgets the refusals that were kept for a peer, or for PARCEL_ALL_PEERS. */
+void target_forget(struct rma *rma, parcel_peer origin);

@@ -89,6 +89,14 @@ static inline void biased_lock_release(struct biased_lock *lock)
         lock_release(&lock->plain);
 }
 
+/* For a holder that found nothing to do. A thread that only polls must not earn the bias, or every
+ * other thread's send would pay to take it away. */
+static inline void biased_lock_discount(struct biased_lock *lock)
+{
+    if (unlikely(!lock->entered_by))
+        lock->streak--;
+}
+
 /* For a thread that must not wait. The answer may be stale at once. */
 static inline bool biased_lock_seems_held(struct biased_lock *lock)
 {

@@ -21,65 +21,6 @@ struct request {
     const parcel_chunk *to, *from;
 };
 
-/* ---- Waiting ---- */
-
-struct goal {
-    parcel_team *team;
-    uint64_t count;
-};
-
-static bool is_reached(void *arg)
-{
-    const struct goal *goal = arg;
-    return atomic_load_explicit(&goal->team->finished, memory_order_acquire) >= goal->count;
-}
-
-static int explain_wait(parcel_team *team, parcel_error *error)
-{
-    const struct operation *operation =
-        list_empty(&team->operations)
-            ? NULL
-            : container_of(team->operations.next, struct operation, in_team);
-    for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++) {
-        const struct step *step = &operation->schedule.steps[i];
-        if (step->kind == STEP_RECEIVE && !step->is_matched)
-            return fail_peer(error, PARCEL_ETIMEDOUT, team->ranks[step->member],
-                             "the %s timed out waiting for rank %" PRIu64
-                             ", or for a member that it waits for",
-                             operation->name, team->ranks[step->member]);
-    }
-    return fail(error, PARCEL_ETIMEDOUT, "the %s timed out waiting for its transfers",
-                operation ? operation->name : "collective");
-}
-
-static int wait_for(parcel_team *team, uint64_t count, int timeout_ms, parcel_error *error)
-{
-    int status =
-        parcel_wait(team->teams->port, is_reached, &(struct goal){team, count}, timeout_ms, error);
-    if (likely(status == 0 && team->succeeded >= count))
-        return 0;
-    lock_acquire(&team->teams->lock);
-    if (status == PARCEL_ETIMEDOUT)
-        explain_wait(team, error);
-    else if (status == 0 && (status = team->failure.code) < 0 && error)
-        *error = team->failure;
-    lock_release(&team->teams->lock);
-    return status;
-}
-
-int parcel_team_wait(parcel_team *team, int timeout_ms, parcel_error *error)
-{
-    lock_acquire(&team->teams->lock);
-    uint64_t count = team->started;
-    lock_release(&team->teams->lock);
-    int status = wait_for(team, count, timeout_ms, error);
-    lock_acquire(&team->teams->lock);
-    if (status == 0 && (status = team->failure.code) < 0 && error)
-        *error = team->failure;
-    lock_release(&team->teams->lock);
-    return status;
-}
-
 /* ---- Starting ---- */
 
 static int check_chunks(const struct layout *layout, const struct request *request,
@@ -139,10 +80,10 @@ static int plan(const struct layout *layout, const struct request *request,
     schedule_wait(schedule, STEP_WAIT_ALL);
     uint64_t arguments[] = {request->kind,   request->count, request->root,
                             reduction->type, reduction->op,  reduction->element_size};
-    operation->signature = 0;
+    uint64_t hash = 0;
     for (size_t i = 0; i < count_of(arguments); i++)
-        operation->signature = (operation->signature ^ operation->signature >> 29 ^ arguments[i]) *
-                               UINT64_C(0x9e3779b97f4a7c15);
+        hash = (hash ^ hash >> 29 ^ arguments[i]) * UINT64_C(0x9e3779b97f4a7c15);
+    operation->signature = (uint32_t)(hash >> 32) | 1;
     return schedule->is_short ? fail_plainly(error, PARCEL_ENOMEM) : 0;
 }
 
@@ -166,34 +107,103 @@ static int add(parcel_team *team, const struct request *request,
     return status;
 }
 
-static bool is_true(void *arg)
-{
-    (void)arg;
-    return true;
-}
-
-static int start(parcel_team *team, const struct request *request,
-                 const parcel_completion *completion, int timeout_ms, parcel_error *error)
+/* A refusal has broken the team, whose failure then never changes. */
+static int begin(parcel_team *team, const struct request *request,
+                 const parcel_completion *completion, uint64_t *count)
 {
     struct teams *teams = team->teams;
     parcel_error refusal;
-    /* A callback must be refused before its buffers are taken. */
-    int status = completion ? 0 : parcel_wait(teams->port, is_true, NULL, 0, error);
-    if (status < 0)
-        return status;
     lock_acquire(&teams->lock);
     if (team->failure.code == 0 && add(team, request, completion, &refusal) < 0) {
         error_append(&refusal, " (on rank %" PRIu64 ")", team->ranks[team->layout.own]);
         runner_break(team, &refusal);
         parcel_wake(teams->port); /* for a thread that waits for an earlier one */
     }
-    status = team->failure.code;
-    if (status < 0 && error)
-        *error = team->failure;
-    uint64_t count = team->started += status == 0;
+    int status = team->failure.code;
+    *count = team->started += status == 0;
     runner_advance(team, false);
     lock_release(&teams->lock);
-    return status < 0 || completion ? status : wait_for(team, count, timeout_ms, error);
+    return status;
+}
+
+/* ---- Waiting ---- */
+
+struct goal {
+    parcel_team *team;
+    uint64_t count; /* of its operations that must have finished */
+    /* One that has yet to be started, by the first test. A callback's wait is refused before that.
+     */
+    const struct request *request;
+    int refusal;
+};
+
+static bool is_reached(void *arg)
+{
+    struct goal *goal = arg;
+    if (goal->request)
+        goal->refusal = begin(goal->team, goal->request, NULL, &goal->count);
+    goal->request = NULL;
+    return goal->refusal < 0 ||
+           atomic_load_explicit(&goal->team->finished, memory_order_acquire) >= goal->count;
+}
+
+static int explain_wait(parcel_team *team, parcel_error *error)
+{
+    const struct operation *operation =
+        list_empty(&team->operations)
+            ? NULL
+            : container_of(team->operations.next, struct operation, in_team);
+    for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++) {
+        const struct step *step = &operation->schedule.steps[i];
+        if (step->kind == STEP_RECEIVE && !step->is_matched)
+            return fail_peer(error, PARCEL_ETIMEDOUT, team->ranks[step->member],
+                             "the %s timed out waiting for rank %" PRIu64
+                             ", or for a member that it waits for",
+                             operation->name, team->ranks[step->member]);
+    }
+    return fail(error, PARCEL_ETIMEDOUT, "the %s timed out waiting for its transfers",
+                operation ? operation->name : "collective");
+}
+
+static int wait_for(struct goal goal, int timeout_ms, parcel_error *error)
+{
+    parcel_team *team = goal.team;
+    int status = parcel_wait(team->teams->port, is_reached, &goal, timeout_ms, error);
+    if (likely(status == 0 && goal.refusal == 0 && team->succeeded >= goal.count))
+        return 0;
+    lock_acquire(&team->teams->lock);
+    if (status == PARCEL_ETIMEDOUT)
+        explain_wait(team, error);
+    else if (status == 0 && (status = team->failure.code) < 0 && error)
+        *error = team->failure;
+    lock_release(&team->teams->lock);
+    return status;
+}
+
+int parcel_team_wait(parcel_team *team, int timeout_ms, parcel_error *error)
+{
+    lock_acquire(&team->teams->lock);
+    uint64_t count = team->started;
+    lock_release(&team->teams->lock);
+    int status = wait_for((struct goal){team, .count = count}, timeout_ms, error);
+    lock_acquire(&team->teams->lock);
+    if (status == 0 && (status = team->failure.code) < 0 && error)
+        *error = team->failure;
+    lock_release(&team->teams->lock);
+    return status;
+}
+
+/* ---- The operations ---- */
+
+static int start(parcel_team *team, const struct request *request,
+                 const parcel_completion *completion, int timeout_ms, parcel_error *error)
+{
+    if (!completion)
+        return wait_for((struct goal){team, .request = request}, timeout_ms, error);
+    int status = begin(team, request, completion, &(uint64_t){0});
+    if (status < 0 && error)
+        *error = team->failure;
+    return status;
 }
 
 /* A root that happens to be EVERY_MEMBER is no member. */

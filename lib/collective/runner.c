@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define LARGEST_COPIED_FAR (64 * KIB)
+
 static struct operation *running(const parcel_team *team)
 {
     return list_empty(&team->operations)
@@ -64,10 +66,13 @@ static int post_copy(struct teams *teams, parcel_peer rank, struct message_heade
 int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
                 const parcel_error *failure)
 {
-    return post_copy(
-        teams, rank,
-        (struct message_header){id.family, id.serial, failure->code, .signature = failure->peer},
-        failure->text, strlen(failure->text), NULL);
+    parcel_error whole;
+    memset(&whole, 0, sizeof whole); /* so that no other memory of ours goes with it */
+    whole.code = failure->code;
+    whole.peer = failure->peer;
+    memcpy(whole.text, failure->text, strlen(failure->text));
+    return post_copy(teams, rank, (struct message_header){id.family, id.serial, 0}, &whole,
+                     sizeof whole, NULL);
 }
 
 /* Each member that hears of it does the same, so the news reaches all. */
@@ -112,19 +117,28 @@ static void end_fetch(const parcel_error *error, void *team)
 static bool send_step(parcel_team *team, struct operation *operation, const struct step *step)
 {
     struct teams *teams = team->teams;
-    struct message_header header = {
-        team->id.family, team->id.serial, 0, operation->signature, (uint32_t)team->layout.own, 0};
+    struct message_header header = {team->id.family, team->id.serial, operation->signature};
     parcel_chunk chunk = parcel_chunk_of(step->from, step->size);
     parcel_peer rank = team->ranks[step->member];
     parcel_error error;
+    /* Over a network a middling copy costs less than the ack of a lent chunk, or its registration.
+     */
+    bool is_near =
+        teams->has_local_link && teams->hosts[rank] == teams->hosts[team->ranks[team->layout.own]];
+    bool lends = step->size > (is_near ? LARGEST_COPIED : LARGEST_COPIED_FAR);
+    parcel_message message = {rank,
+                              teams->action,
+                              0,
+                              PARCEL_NOW,
+                              &header,
+                              sizeof header,
+                              &chunk,
+                              1,
+                              .completion = {.done = lends ? end_send : NULL, .arg = team}};
     int status = step->size <= LARGEST_COPIED
                      ? post_copy(teams, rank, header, step->from, step->size, &error)
-                     : parcel_post(teams->port,
-                                   &(parcel_message){rank, teams->action, 0, PARCEL_NOW, &header,
-                                                     sizeof header, &chunk, 1,
-                                                     .completion = {.done = end_send, .arg = team}},
-                                   0, &error);
-    operation->sends += status == 0 && step->size > LARGEST_COPIED;
+                     : parcel_post(teams->port, &message, 0, &error);
+    operation->sends += status == 0 && lends;
     team->must_retry = status == PARCEL_EAGAIN;
     if (status < 0 && !team->must_retry)
         runner_break(team, &error);
@@ -132,7 +146,7 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
 }
 
 static void receive_step(parcel_team *team, struct operation *operation, struct step *step,
-                         uint64_t signature, parcel *p)
+                         uint32_t signature, parcel *p)
 {
     bool is_lent = parcel_chunk_count(p) == 1;
     size_t size =
@@ -168,7 +182,8 @@ bool runner_take(parcel_team *team, const struct message_header *header, parcel 
         return team->failure.code < 0;
     struct step *steps = operation->schedule.steps;
     for (struct step *step = steps + operation->unwaited; step < steps + operation->next; step++)
-        if (step->kind == STEP_RECEIVE && !step->is_matched && step->member == header->sender) {
+        if (step->kind == STEP_RECEIVE && !step->is_matched &&
+            team->ranks[step->member] == parcel_source(p)) {
             receive_step(team, operation, step, header->signature, p);
             return true;
         }
@@ -180,7 +195,7 @@ static void begin_receive(parcel_team *team, struct operation *operation, struct
     operation->receives++;
     list_each (node, &team->messages) {
         struct message *message = container_of(node, struct message, node);
-        if (message->header.sender != step->member)
+        if (parcel_source(message->kept) != team->ranks[step->member])
             continue;
         receive_step(team, operation, step, message->header.signature, message->kept);
         list_remove(node);

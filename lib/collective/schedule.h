@@ -6,7 +6,7 @@
 
 #include <parcel/collective.h>
 
-/* A larger message is lent, and its bytes must not change until a STEP_WAIT_ALL. */
+/* A larger message may be lent, and its bytes must not change until a STEP_WAIT_ALL. */
 enum { LARGEST_COPIED = 4096 };
 
 enum step_kind {

@@ -15,14 +15,12 @@ struct team_id {
     uint32_t serial;
 };
 
-/* A message's body begins with this. Its bytes follow, or are its one chunk. */
+/* A message's body begins with this, which leaves room for one word in a packet's first cache line.
+ * Its bytes follow, or are its one chunk. */
 struct message_header {
     uint64_t family;
     uint32_t serial;
-    int32_t failure;    /* 0; or a code, and then the bytes say why the team has broken */
-    uint64_t signature; /* a hash of the operation's arguments; for a failure, the peer concerned */
-    uint32_t sender;    /* its number in the team */
-    uint32_t unused;
+    uint32_t signature; /* a hash of the operation's arguments; or 0, and a parcel_error follows */
 };
 
 /* A port's part. */
@@ -30,6 +28,7 @@ struct teams {
     parcel_port *port;
     parcel_action action;
     size_t rank_count;
+    bool has_local_link;
     uint64_t *hosts;  /* of each rank */
     struct lock lock; /* for the rest, and for all of its teams */
     struct list live, families;
@@ -56,7 +55,7 @@ struct operation {
     size_t next;                     /* step */
     size_t unwaited;                 /* the first step since the last wait for receives */
     size_t sends, receives, fetches; /* under way; `receives` counts the fetches too */
-    uint64_t signature;
+    uint32_t signature;
     parcel_reduction reduction;
     parcel_completion completion;
     const char *name;

@@ -7,6 +7,7 @@
 #include "collective/teams.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static int add_job_team(struct teams *teams, parcel_team **team, parcel_error *error)
 {
@@ -33,11 +34,13 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (status < 0 || (status = add_job_team(teams, &made, error)) < 0 ||
         (status = parcel_barrier(port, timeout_ms, error)) < 0)
         return status;
-    uint64_t *own = &teams->hosts[parcel_rank(port)];
-    *own = host_id();
-    if ((status = parcel_allgather(made, own, teams->hosts, sizeof *own, NULL,
+    uint64_t own = host_id();
+    uint64_t *hosts =
+        teams->hosts + teams->rank_count; /* apart, since the allgather reads the rest */
+    if ((status = parcel_allgather(made, &own, hosts, sizeof own, NULL,
                                    milliseconds_until(deadline), error)) < 0)
         return status;
+    memcpy(teams->hosts, hosts, teams->rank_count * sizeof *hosts);
     teams_arrange(made);
     *team = made;
     return 0;

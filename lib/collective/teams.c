@@ -48,10 +48,11 @@ static bool keep(struct list *messages, const struct message_header *header, par
 static void deliver(parcel_team *team, const struct message_header *header, parcel *p)
 {
     parcel_error error;
-    if (header->failure < 0) {
-        fail_peer(&error, header->failure, header->signature, "%.*s",
-                  (int)min_u64(parcel_body_size(p) - sizeof *header, sizeof error.text),
-                  (const char *)parcel_body(p) + sizeof *header);
+    if (header->signature == 0) {
+        error = (parcel_error){0};
+        memcpy(&error, (const char *)parcel_body(p) + sizeof *header,
+               min_u64(parcel_body_size(p) - sizeof *header, sizeof error - 1));
+        error.code = error.code < 0 ? error.code : PARCEL_EINVAL;
         runner_break(team, &error);
     } else if (!runner_take(team, header, p) && !keep(&team->messages, header, p)) {
         fail_plainly(&error, PARCEL_ENOMEM);
@@ -72,7 +73,7 @@ static void take_stray(struct teams *teams, const struct message_header *header,
               was_freed ? "has freed the team" : "is out of memory");
     if (was_freed && family->failure.code < 0)
         error = family->failure;
-    if (header->failure == 0)
+    if (header->signature != 0)
         runner_tell(teams, (struct team_id){header->family, header->serial}, parcel_source(p),
                     &error);
 }
@@ -165,10 +166,13 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
         return fail_plainly(error, PARCEL_ENOMEM);
     *made = (struct teams){port, parcel_action_named(COLLECTIVE_ACTION_NAME),
                            .rank_count = parcel_ranks(port)};
+    char provider[64] = "";
+    parcel_get(port, "provider", provider, sizeof provider);
+    made->has_local_link = strncmp(provider, "local", strlen("local")) == 0;
     list_init(&made->live);
     list_init(&made->families);
     list_init(&made->early);
-    made->hosts = calloc(made->rank_count + 1, sizeof *made->hosts);
+    made->hosts = calloc(2 * made->rank_count, sizeof *made->hosts);
     int status = made->hosts ? parcel_watch(port, on_event, made) : PARCEL_ENOMEM;
     if (status == 0 && (status = parcel_on_body(port, made->action, on_parcel, made)) < 0)
         parcel_unwatch(port, on_event, made);
@@ -243,7 +247,7 @@ static void catch_up(parcel_team *team)
         struct message *message = container_of(node, struct message, node);
         if (!is_for(team, &message->header))
             continue;
-        if (message->header.failure < 0)
+        if (message->header.signature == 0)
             deliver(team, &message->header, message->kept);
         list_remove(node);
         list_append(&team->messages, node);

@@ -146,6 +146,11 @@ static inline void lane_unlock(struct lane *lane)
     biased_lock_release(&lane->lock);
 }
 
+static inline void lane_note_idle_pass(struct lane *lane)
+{
+    biased_lock_discount(&lane->lock);
+}
+
 /* The cheapest pair, for a thread that keeps taking the lock and makes no new work. */
 static inline bool lane_lock_if_biased(struct lane *lane)
 {

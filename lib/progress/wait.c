@@ -43,6 +43,8 @@ static inline bool pass_over(struct waiting *waiting, struct lane *lane, bool in
     if (lingers)
         lane_allow_lingering(lane);
     bool got_on = pass_run(lane);
+    if (!got_on)
+        lane_note_idle_pass(lane);
     lane_unlock(lane);
     if (got_on)
         sleepers_ring(&waiting->sleepers, RING_FOR_CALLBACKS);

@@ -174,7 +174,11 @@ int origin_send(parcel_remote *remote, const struct rma_operation *operation, in
     unsigned char usual[USUAL_BODY];
     size_t size = body_size_of(operation);
     unsigned char *body = size <= sizeof usual ? usual : malloc(size);
-    bool is_call = !is_inline(operation) || completion_is_wanted(&operation->completion);
+    /* The first put after a flush is likely to be flushed by itself, and so asks for its reply at
+     * once. */
+    bool is_call = !is_inline(operation) || completion_is_wanted(&operation->completion) ||
+                   (atomic_load_explicit(&remote->was_flushed, memory_order_relaxed) &&
+                    atomic_exchange(&remote->was_flushed, false));
     parcel_message message = {
         remote->peer->id, remote->rma->action, remote->channel, operation->flags & PARCEL_NOW, body,
         .body_size = size};

@@ -206,6 +206,7 @@ int parcel_remote_flush(parcel_remote *remote, int timeout_ms, parcel_error *err
         return fail_peer(error, PARCEL_ETIMEDOUT, remote->peer->id,
                          "timed out waiting for peer %" PRIu64 " to complete one-sided operations",
                          remote->peer->id);
+    atomic_store_explicit(&remote->was_flushed, true, memory_order_relaxed);
     if (status < 0 || likely(!remote->has_failed))
         return status;
     lock_acquire(&remote->rma->lock);

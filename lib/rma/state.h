@@ -43,7 +43,8 @@ struct parcel_remote {
     unsigned char *memory;
     atomic_size_t holds; /* by its user, and by each pending call */
     atomic_bool has_unflushed_puts, has_failed;
-    parcel_error failure; /* for the next flush; under the lock */
+    atomic_bool was_flushed; /* and has had no put since */
+    parcel_error failure;    /* for the next flush; under the lock */
 };
 
 /* One operation, in the terms that all kinds share. An atomic has one page, for its result. */

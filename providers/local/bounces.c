@@ -1,7 +1,9 @@
 /* Asks the peer for pieces, and takes them as they come. */
 #include "local/bounces.h"
 
+#include "base/clock.h"
 #include "local/bells.h"
+#include "local/pipeline.h"
 #include "local/producer.h"
 #include "local/sources.h"
 
@@ -47,6 +49,13 @@ static void take(struct outbound *outbound)
     if (read->awaited == 0) {
         list_remove(&bounce->op->in_link);
         local_finish(outbound->local, bounce->op, read->status);
+        if (read->segment_count > 0) {
+            uint64_t began = outbound->pipeline.began_at;
+            outbound->pipeline.began_at = clock_now();
+            pipeline_time(outbound, true,
+                          link_size_of_segments(read->segments, read->segment_count),
+                          outbound->pipeline.began_at - began);
+        }
     }
 }
 

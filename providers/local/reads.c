@@ -2,7 +2,9 @@
  * the kernel's copy (both in sources.h), or through a bounce buffer (bounces.h). */
 #include "local/reads.h"
 
+#include "base/clock.h"
 #include "local/bounces.h"
+#include "local/pipeline.h"
 #include "local/shared_copy.h"
 #include "local/sources.h"
 
@@ -17,7 +19,9 @@ bool reads_advance(struct local *local)
     list_each (node, &local->reading) {
         struct outbound *outbound = container_of(node, struct outbound, in_reading);
         got_on |= outbound->shared_copy.op && shared_copy_advance(outbound);
-        got_on |= bounces_advance(outbound);
+        bool has_moved = bounces_advance(outbound);
+        got_on |=
+            (!list_empty(&outbound->bounced) && pipeline_watch(outbound, has_moved)) || has_moved;
         if (!outbound->shared_copy.op && list_empty(&outbound->bounced))
             list_remove(node);
     }
@@ -50,10 +54,20 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
     bool is_mapped = sources_are_mapped(inbound, segments, count);
     if (!is_mapped && !inbound->pid)
         return bounces_read(outbound, whole, op);
+    bool has_choice = !is_mapped && inbound->cma_works && whole.to >= WORTH_A_PIPELINE;
+    if (has_choice && pipeline_is_next(outbound)) {
+        int status = bounces_read(outbound, whole, op);
+        local_op_of(op)->segments = segments;
+        local_op_of(op)->segment_count = count;
+        return status;
+    }
     bool is_worth_sharing = is_mapped ? whole.to >= WORTH_SHARING_MAPPED
                                       : whole.to >= WORTH_SHARING_CMA && inbound->cma_works;
     if (is_worth_sharing && shared_copy_is_possible(outbound, whole.to)) {
+        uint64_t began = has_choice ? clock_now() : 0;
         shared_copy_read(outbound, whole, is_mapped, op);
+        if (has_choice)
+            pipeline_time(outbound, false, whole.to, clock_now() - began);
         local_count(local_of(link), is_mapped ? BYTES_READ_MAPPED : BYTES_READ_CROSSED, whole.to);
         return 0;
     }

@@ -80,6 +80,12 @@ struct outbound {
         bool is_out; /* the segment's shared copy is the helper's until it says otherwise */
         bool is_forbidden;
     } shared_copy;
+    struct pipeline {
+        uint64_t
+            costs[2]; /* nanoseconds for 64 KiB: by the kernel, and through the bounce buffers */
+        uint64_t began_at, moved_at;
+        unsigned reads;
+    } pipeline;
     int extra_slices[2]; /* of a shared read beyond our half: by the kernel, and from a mapping */
 };
 
@@ -128,6 +134,9 @@ struct local_op {
     int status;
     struct read_part rest; /* that the peer has been, or will be, asked for */
     size_t awaited;        /* bytes of a bounced read */
+    /* All of a read that the kernel could copy instead; or none. */
+    const struct link_rma *segments;
+    size_t segment_count;
 };
 
 static inline struct local_op *local_op_of(struct link_op *op)

@@ -56,7 +56,7 @@ static size_t write_request(unsigned char *body, const parcel_window *window, si
 static size_t write_message(unsigned char *body, const parcel_team *team, size_t *size)
 {
     struct message_header header = {team->id.family, .serial = next_byte() % 3};
-    header.failure = next_byte() % 8 ? 0 : PARCEL_EPEER;
+    header.signature = next_byte() % 8;
     *size = next_byte() % 64;
     memcpy(body, &header, sizeof header);
     return sizeof header;

@@ -278,6 +278,9 @@ static void misuse(void)
     OK(parcel_window_revoke(window, PATIENCE_MS, &error));
     barrier();
     FAILS(put_and_flush(100, 4), PARCEL_ENOENT, "revoked");
+    parcel_remote_close(remote); /* a new remote's first small put is no call */
+    OK(parcel_remote_open(port, 0, 0, rkeys, &remote, &error));
+    FAILS(put_and_flush(100, 4), PARCEL_ENOENT, "revoked");
     FAILS(put_and_flush(0, 8192), PARCEL_ENOENT, "revoked");
     OK(flush());
     barrier();

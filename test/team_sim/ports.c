@@ -241,13 +241,17 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
         port->was_refused = true;
         return fail_plainly(error, PARCEL_EAGAIN);
     }
-    parcel *p = calloc(1, sizeof *p + message->body_size);
+    size_t copied =
+        message->chunk_count > 0 && !message->completion.done ? message->chunks->size : 0;
+    parcel *p = calloc(1, sizeof *p + message->body_size + copied);
     *p = (parcel){.from = parcel_rank(port),
                   .to = message->to,
                   .sent = message->completion,
                   .body_size = message->body_size};
     if (message->chunk_count > 0)
         p->chunk = *message->chunks;
+    if (copied > 0)
+        p->chunk.data = memcpy(p->body + p->body_size, p->chunk.data, copied);
     p->hash = hash_bytes(p->chunk.data, min_u64(p->chunk.size, 256));
     if (p->body_size > 0)
         memcpy(p->body, message->body, p->body_size);
@@ -345,6 +349,12 @@ int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg)
 int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error)
 {
     return port->has_lost[peer] ? fail_peer(error, PARCEL_EPEER, peer, "it is lost") : 0;
+}
+
+int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
+{
+    (void)port, (void)name;
+    return snprintf(value, size, "local") < 0;
 }
 
 void parcel_wake(parcel_port *port)

@@ -66,6 +66,7 @@ library_sources = collective_sources + files(
   'reliable/events.c',
   'reliable/inbox.c',
   'reliable/outbox.c',
+  'reliable/packet.c',
   'reliable/reliable.c',
   'reliable/routes.c',
   'reliable/stream.c',

@@ -9,7 +9,7 @@ diff <(awk '/^```/ { shown = /^```c$/; next } shown' "$source/README.md") "$sour
 # Each C block is compiled alone, after these headers. Errors name its page and line.
 blocks=$(mktemp -d)
 trap 'rm -rf "$blocks"' EXIT
-printf '#include <%s.h>\n' parcel/{parcel,store,flow} inttypes stdatomic stdio stdlib string \
+printf '#include <%s.h>\n' parcel/{parcel,store,flow,rma,collective} inttypes stdatomic stdio stdlib string \
     >"$blocks/headers"
 (cd "$source" && BLOCKS=$blocks awk '
     FNR == 1 { block = "" }

@@ -127,6 +127,25 @@ static bool is_plain(const parcel_message *message)
     return message->chunk_count == 0 && !lends_buffers(message);
 }
 
+/* A middling body, on a link that sends by a copy, needs no packet of ours to wait in. */
+static bool copy_plain_to_link(struct stream *stream, const parcel_message *message)
+{
+    _Alignas(
+        WIRE_ALIGNMENT) unsigned char start[sizeof(struct wire_header) + sizeof(struct wire_head)];
+    size_t size = wire_plain_size(message->body_size);
+    if (!is_plain(message) || !takes_plain(stream, message->body, message->body_size) ||
+        message->body_size <= stream->link->traits.inject_size ||
+        message->body_size > outbox_record_limit(stream) || size > outbox_record_limit(stream) ||
+        outbox_would_batch(stream, size, urgency_of(message)))
+        return false;
+    memcpy(start + sizeof(struct wire_header),
+           &(struct wire_head){message->action, (uint32_t)message->body_size},
+           sizeof(struct wire_head));
+    return outbox_copy_to_link(
+        stream, start + sizeof(struct wire_header), sizeof(struct wire_head),
+        (struct link_piece){without_const(message->body), message->body_size, NULL}, false);
+}
+
 static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
 {
     struct stream *stream = NULL;
@@ -142,8 +161,10 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
                                             message->body_size, urgency_of(message)))
             return 0;
     }
-    return one_chunk_post(stream, message, message->action, 0) ? 0
-                                                               : post_on(stream, message, 0, error);
+    return one_chunk_post(stream, message, message->action, 0) ||
+                   copy_plain_to_link(stream, message)
+               ? 0
+               : post_on(stream, message, 0, error);
 }
 
 static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)

@@ -6,20 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum kind { BARRIER, BROADCAST, REDUCE, ALLGATHER, ALLTOALL };
-
 #define LARGEST (UINT64_C(1) << 56)
-
-/* The arguments of any operation. */
-struct request {
-    enum kind kind;
-    const char *name;
-    const void *in;
-    void *out;
-    size_t count, root;
-    const parcel_reduction *reduction;
-    const parcel_chunk *to, *from;
-};
 
 /* ---- Starting ---- */
 
@@ -62,6 +49,9 @@ static int plan(const struct layout *layout, const struct request *request,
     static const parcel_reduction bytes = {PARCEL_UINT8, PARCEL_BIT_OR, NULL, 0, NULL};
     struct schedule *schedule = &operation->schedule;
     const parcel_reduction *reduction = &operation->reduction;
+    schedule_clear(schedule);
+    operation->request = *request;
+    operation->given = request->reduction ? *request->reduction : (parcel_reduction){0};
     int status = combiner_resolve(request->kind == REDUCE ? request->reduction : &bytes,
                                   &operation->reduction, error);
     if (status < 0 || (status = check(layout, request, reduction->element_size, error)) < 0)
@@ -87,6 +77,21 @@ static int plan(const struct layout *layout, const struct request *request,
     return schedule->is_short ? fail_plainly(error, PARCEL_ENOMEM) : 0;
 }
 
+/* As in a solver's loop. */
+static bool is_repeat(const struct operation *operation, const struct request *request)
+{
+    const struct request *last = &operation->request;
+    const parcel_reduction *now = request->reduction;
+    const parcel_reduction *then = &operation->given;
+    return operation->schedule.count > 0 && request->kind == last->kind &&
+           request->kind != ALLTOALL && request->in == last->in && request->out == last->out &&
+           request->count == last->count && request->root == last->root &&
+           (request->kind != REDUCE ||
+            (now && now->type == then->type && now->op == then->op &&
+             now->combine == then->combine && now->element_size == then->element_size &&
+             now->arg == then->arg));
+}
+
 /* With the lock held. */
 static int add(parcel_team *team, const struct request *request,
                const parcel_completion *completion, parcel_error *error)
@@ -94,11 +99,10 @@ static int add(parcel_team *team, const struct request *request,
     struct operation *operation = team->spare ? team->spare : calloc(1, sizeof *operation);
     if (!operation)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *operation =
-        (struct operation){.schedule = operation->schedule,
-                           .name = request->name,
-                           .completion = completion ? *completion : (parcel_completion){0}};
-    int status = plan(&team->layout, request, operation, error);
+    operation->next = operation->unwaited = operation->sends = operation->receives =
+        operation->fetches = 0;
+    operation->completion = completion ? *completion : (parcel_completion){0};
+    int status = is_repeat(operation, request) ? 0 : plan(&team->layout, request, operation, error);
     team->spare = status < 0 ? operation : NULL;
     if (status < 0)
         schedule_clear(&operation->schedule);
@@ -159,10 +163,10 @@ static int explain_wait(parcel_team *team, parcel_error *error)
             return fail_peer(error, PARCEL_ETIMEDOUT, team->ranks[step->member],
                              "the %s timed out waiting for rank %" PRIu64
                              ", or for a member that it waits for",
-                             operation->name, team->ranks[step->member]);
+                             operation->request.name, team->ranks[step->member]);
     }
     return fail(error, PARCEL_ETIMEDOUT, "the %s timed out waiting for its transfers",
-                operation ? operation->name : "collective");
+                operation ? operation->request.name : "collective");
 }
 
 static int wait_for(struct goal goal, int timeout_ms, parcel_error *error)

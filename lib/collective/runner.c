@@ -157,13 +157,13 @@ static void receive_step(parcel_team *team, struct operation *operation, struct 
         fail_peer(&error, PARCEL_EINVAL, parcel_source(p),
                   "the %s of rank %" PRIu64 " does not match what rank %" PRIu64
                   " started: they differ in kind, size, root or reduction",
-                  operation->name, team->ranks[team->layout.own], parcel_source(p));
+                  operation->request.name, team->ranks[team->layout.own], parcel_source(p));
     else if (size != step->size)
         fail_peer(&error, PARCEL_EINVAL, parcel_source(p),
                   "the %s of rank %" PRIu64 " expects %zu bytes from rank %" PRIu64
                   ", which has sent %zu",
-                  operation->name, team->ranks[team->layout.own], step->size, parcel_source(p),
-                  size);
+                  operation->request.name, team->ranks[team->layout.own], step->size,
+                  parcel_source(p), size);
     else if (is_lent)
         operation->fetches +=
             parcel_fetch(p, &(parcel_chunk){.data = step->to, .size = size}, 1,
@@ -193,6 +193,7 @@ bool runner_take(parcel_team *team, const struct message_header *header, parcel 
 static void begin_receive(parcel_team *team, struct operation *operation, struct step *step)
 {
     operation->receives++;
+    step->is_matched = false;
     list_each (node, &team->messages) {
         struct message *message = container_of(node, struct message, node);
         if (parcel_source(message->kept) != team->ranks[step->member])
@@ -256,7 +257,7 @@ static void finish(parcel_team *team, struct operation *operation)
     const parcel_error *failure = team->failure.code < 0 ? &team->failure : NULL;
     list_remove(&operation->in_team);
     runner_free_operation(team->spare);
-    schedule_clear(&operation->schedule);
+    schedule_trim(&operation->schedule);
     team->spare = operation;
     if (!failure)
         atomic_store_explicit(&team->succeeded, team->finished + 1, memory_order_relaxed);

@@ -11,11 +11,15 @@ void schedule_clear(struct schedule *schedule)
 {
     schedule->count = 0;
     schedule->is_short = false;
+}
+
+void schedule_trim(struct schedule *schedule)
+{
     if (schedule->scratch_size <= LARGEST_SCRATCH_KEPT)
         return;
     free(schedule->scratch);
     schedule->scratch = NULL;
-    schedule->scratch_size = 0;
+    schedule->scratch_size = schedule->count = 0;
 }
 
 void schedule_destroy(struct schedule *schedule)

@@ -49,6 +49,19 @@ struct message {
     parcel *kept;
 };
 
+enum kind { BARRIER, BROADCAST, REDUCE, ALLGATHER, ALLTOALL };
+
+/* The arguments of any operation. */
+struct request {
+    enum kind kind;
+    const char *name;
+    const void *in;
+    void *out;
+    size_t count, root;
+    const parcel_reduction *reduction;
+    const parcel_chunk *to, *from;
+};
+
 struct operation {
     struct list in_team;
     struct schedule schedule;
@@ -58,7 +71,9 @@ struct operation {
     uint32_t signature;
     parcel_reduction reduction;
     parcel_completion completion;
-    const char *name;
+    /* What the schedule was made for. It serves again if the next operation is the same. */
+    struct request request;
+    parcel_reduction given;
 };
 
 struct parcel_team {

@@ -4,18 +4,15 @@
 #include "reliable/backlog.h"
 #include "reliable/controls.h"
 #include "reliable/credit.h"
+#include "reliable/headers.h"
+#include "reliable/packet.h"
 #include "reliable/state.h"
 #include "reliable/stream.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    HEADER_SIZE = sizeof(struct wire_header),
-    CONTROL_SIZE = sizeof(struct wire_control),
-    SMALLEST_BATCH = 512,
-
-};
+enum { SMALLEST_BATCH = 512 };
 
 struct wire_header outbox_greeting(const struct stream *stream)
 {
@@ -45,50 +42,7 @@ size_t outbox_record_limit(const struct stream *stream)
     return limit & ~(size_t)(WIRE_ALIGNMENT - 1);
 }
 
-/* ---- Packets ---- */
-
-static void packet_ended(struct posted *posted, int status);
-
-static struct packet *packet_create(struct stream *stream, size_t capacity)
-{
-    struct packet *packet = stream_take_memory(stream, sizeof *packet);
-    unsigned char *bytes = packet ? stream_take_memory(stream, capacity) : NULL;
-    if (!bytes) {
-        stream_give_memory(stream, packet);
-        return NULL;
-    }
-    *packet = (struct packet){.bytes = bytes,
-                              .size = HEADER_SIZE,
-                              .capacity = (uint32_t)capacity,
-                              .stream = stream,
-                              .posted.ended = packet_ended};
-    list_init(&packet->in_outbox);
-    stream_hold(stream);
-    return packet;
-}
-
-static void packet_destroy(struct packet *packet)
-{
-    struct stream *stream = packet->stream;
-    list_remove(&packet->in_outbox);
-    if (packet->controls_size > 0) {
-        state_of(stream)->outbox.sending_controls--;
-        lane_tell_idle_waiters(stream->lane);
-    }
-    if (packet->tail_owner)
-        packet->tail_owner->returned(packet->tail_owner);
-    endpoint_deregister(stream->endpoint, packet->mr);
-    backlog_release(stream, &packet->reservation);
-    stream_give_memory(stream, packet->bytes);
-    stream_give_memory(stream, packet);
-    stream_drop(stream);
-}
-
-static uint32_t charge_of(const struct packet *packet)
-{
-    return wire_charge(packet->size - HEADER_SIZE + (uint32_t)packet->tail.size,
-                       packet->record_count);
-}
+/* ---- The open packet ---- */
 
 /* Brings the open packet up to date with what the fast path has appended. */
 static void catch_up(struct outbox *outbox)
@@ -110,94 +64,7 @@ static struct packet *first_of(struct list *packets)
     return container_of(packets->next, struct packet, in_outbox);
 }
 
-/* The receiver drops a number that it has seen, so sending again never delivers twice. */
-static void packet_ended(struct posted *posted, int status)
-{
-    struct packet *packet = container_of(posted, struct packet, posted);
-    struct stream *stream = packet->stream;
-    if (status < 0)
-        stream_count_link_error(stream, &packet->attempts);
-    if (status == 0 || !peer_lives(stream->peer)) {
-        packet_destroy(packet);
-        return;
-    }
-    lane_count(stream->lane, RETRIES, 1);
-    list_append(&state_of(stream)->outbox.failed, &packet->in_outbox);
-    stream_retry_later(stream);
-}
-
-/* ---- Headers and control messages ---- */
-
-static inline struct wire_header header_for(const struct stream *stream, uint32_t record_count,
-                                            size_t control_count)
-{
-    const struct credit *credit = &state_of(stream)->credit;
-    bool is_numbered = record_count > 0 || control_count > 0;
-    return (struct wire_header){
-        .flags = (state_of(stream)->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
-        .window_log2 = credit->told_window_log2 & 31U,
-        .control_count = (uint8_t)control_count,
-        .sequence = (uint16_t)credit->sent,
-        .received = (uint16_t)credit->received,
-        .limit = credit->limit_due / WIRE_ALIGNMENT & WIRE_24_BITS,
-        .record_count = (uint16_t)record_count,
-    };
-}
-
-/* How many control messages can follow `size` bytes. */
-static inline size_t controls_that_fit(const struct stream *stream, size_t size, size_t capacity)
-{
-    size_t waiting = state_of(stream)->outbox.control_count;
-    if (likely(waiting == 0) || !credit_allows(&state_of(stream)->credit, 0))
-        return 0;
-    return min_u64(min_u64(waiting, WIRE_MAX_CONTROLS), (capacity - size) / CONTROL_SIZE);
-}
-
-/* Writes the header, and the control messages that follow the `size` bytes. */
-static inline void stamp(const struct stream *stream, unsigned char *bytes, size_t size,
-                         uint32_t record_count, size_t controls)
-{
-    const struct outbox *outbox = &state_of(stream)->outbox;
-    if (unlikely(controls > 0))
-        memcpy(bytes + size, outbox->controls + outbox->first_control, controls * CONTROL_SIZE);
-    wire_write_header(bytes, &outbox->fixed_header, header_for(stream, record_count, controls));
-}
-
-/* The link has taken a packet just stamped, so what its header says now counts as said. */
-static inline void take_as_sent(struct stream *stream, uint32_t charge, size_t controls)
-{
-    struct outbox *outbox = &state_of(stream)->outbox;
-    struct credit *credit = &state_of(stream)->credit;
-    credit->received_told = credit->received;
-    credit->limit_told = credit->limit_due;
-    outbox->header_due = false;
-    outbox->header_flags = 0;
-    lane_count_progress(stream->lane);
-    if (charge == 0 && controls == 0)
-        return;
-    credit->sent++;
-    credit->charged += charge;
-    if (controls > 0) {
-        lane_tell_idle_waiters(stream->lane);
-        outbox->control_count -= controls;
-        outbox->first_control = outbox->control_count > 0 ? outbox->first_control + controls : 0;
-        outbox->has_urgent_controls &= outbox->control_count > 0;
-        list_remove(&state_of(stream)->in_delayed);
-    }
-    stream_watch(stream);
-}
-
 /* ---- Posting ---- */
-
-static inline int commit_to_link(struct stream *stream, size_t size)
-{
-    int status = stream->link->methods->commit(stream->link, stream->address, size);
-    if (likely(status == 0)) {
-        lane_count(stream->lane, PACKETS_INJECTED, 1);
-        lane_count(stream->lane, BYTES_INJECTED, size);
-    }
-    return status;
-}
 
 static int inject_copy(struct stream *stream, const unsigned char *bytes, size_t size)
 {
@@ -262,31 +129,11 @@ void outbox_return_tail(struct outbox_tail *tail)
     tail->returned(tail);
 }
 
-/* Zeroes take the place of a tail that was returned. They need memory only once there is credit. */
-__attribute__((noinline)) static bool replace_tail(struct packet *packet)
-{
-    struct stream *stream = packet->stream;
-    size_t size = packet->size + packet->tail.size;
-    unsigned char *bytes = stream_take_memory(stream, size);
-    if (!bytes) {
-        stream_lacks(stream, SHORT_OF_MEMORY);
-        return false;
-    }
-    memcpy(memset(bytes, 0, size), packet->bytes, packet->size);
-    endpoint_deregister(stream->endpoint, packet->mr);
-    stream_give_memory(stream, packet->bytes);
-    packet->mr = NULL;
-    packet->bytes = bytes;
-    packet->size = packet->capacity = (uint32_t)size;
-    packet->tail.size = 0;
-    return true;
-}
-
 /* Returns false if the link put it off. */
 static bool post(struct packet *packet)
 {
     struct stream *stream = packet->stream;
-    if (unlikely(packet->tail.size > 0 && !packet->tail_owner) && !replace_tail(packet))
+    if (unlikely(packet->tail.size > 0 && !packet->tail_owner) && !packet_replace_tail(packet))
         return false;
 
     size_t controls = controls_that_fit(stream, packet->size, end_of_controls(packet));
@@ -299,7 +146,7 @@ static bool post(struct packet *packet)
         return false;
     packet->sequence = state_of(stream)->credit.sent;
     packet->controls_size = (uint32_t)(controls * CONTROL_SIZE);
-    take_as_sent(stream, charge_of(packet), controls);
+    take_as_sent(stream, packet_charge(packet), controls);
     packet->is_numbered = state_of(stream)->credit.sent != packet->sequence;
     state_of(stream)->outbox.sending_controls += controls > 0;
     list_remove(&packet->in_outbox);
@@ -347,7 +194,7 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
     catch_up(outbox);
     while (!list_empty(&outbox->queue)) {
         struct packet *packet = first_of(&outbox->queue);
-        if (packet == stop || !has_credit_for(stream, charge_of(packet)))
+        if (packet == stop || !has_credit_for(stream, packet_charge(packet)))
             break;
         bool was_open = packet == outbox->open;
         bool was_roomy = packet->size < packet->capacity / 4;
@@ -504,7 +351,7 @@ bool outbox_commit_inject(struct stream *stream, unsigned char *record, size_t r
 }
 
 bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t written,
-                         struct link_piece tail)
+                         struct link_piece tail, bool is_lent)
 {
     struct outbox *outbox = &state_of(stream)->outbox;
     size_t size = HEADER_SIZE + written + tail.size;
@@ -522,8 +369,8 @@ bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t wr
     if (stream->link->methods->send(stream->link, stream->address, pieces, controls > 0 ? 3 : 2,
                                     NULL) < 0)
         return false;
-    lane_count(stream->lane, PACKETS_GATHERED, 1);
-    lane_count(stream->lane, BYTES_GATHERED, size + pieces[2].size);
+    lane_count(stream->lane, is_lent ? PACKETS_GATHERED : PACKETS_INJECTED, 1);
+    lane_count(stream->lane, is_lent ? BYTES_GATHERED : BYTES_INJECTED, size + pieces[2].size);
     take_as_sent(stream, charge, controls);
     outbox->busy_pass = lane_pass(stream->lane);
     outbox->parcels++;
@@ -553,7 +400,7 @@ static size_t next_capacity(struct stream *stream, size_t record_size)
 
 static uint32_t charge_left(const struct stream *stream, const struct packet *packet)
 {
-    return state_of(stream)->credit.window / CREDIT_PARTS - charge_of(packet);
+    return state_of(stream)->credit.window / CREDIT_PARTS - packet_charge(packet);
 }
 
 int outbox_reserve(struct stream *stream, size_t record_size, size_t written,

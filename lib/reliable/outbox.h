@@ -12,13 +12,6 @@
 
 enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };
 
-/* A piece that ends a packet, and is sent from where it lies. */
-struct outbox_tail {
-    struct link_piece piece;
-    void (*returned)(struct outbox_tail *tail); /* the link has finished with it */
-    struct packet *packet;
-};
-
 /* The fields of a header that say whose stream it is. Alone, they open the stream at the far end.
  */
 struct wire_header outbox_greeting(const struct stream *stream);
@@ -46,7 +39,7 @@ bool outbox_commit_inject(struct stream *stream, unsigned char *record, size_t r
 /* Or, where the link sends by a copy, from `record` and then `tail`. There must be room for a
  * header before the record. False if it has to be queued after all. */
 bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t written,
-                         struct link_piece tail);
+                         struct link_piece tail, bool is_lent);
 /* 3. In the open packet or a new one. `written` leaves out the tail, which may be NULL. A parcel
  * with an `admitted` reservation is not refused. Fails with EAGAIN or ENOMEM. Otherwise
  * outbox_commit must follow, under the same lock. */

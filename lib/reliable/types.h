@@ -40,3 +40,10 @@ struct stream_work {
 
 /* What this process lacks. A link says in its `trouble` what it is short of. */
 enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_IN_LINK };
+
+/* A piece that ends a packet, and is sent from where it lies. */
+struct outbox_tail {
+    struct link_piece piece;
+    void (*returned)(struct outbox_tail *tail); /* the link has finished with it */
+    struct packet *packet;
+};

@@ -66,7 +66,7 @@ static bool add_gathered(struct stream *stream, const struct one_chunk *one)
     const parcel_chunk *chunk = one->message->chunks;
     wire_write_one_chunk(record, one->message, one->action, one->tags, one->iov);
     return outbox_copy_to_link(stream, record, wire_one_chunk_size(one->message->body_size),
-                               (struct link_piece){chunk->data, chunk->size, NULL});
+                               (struct link_piece){chunk->data, chunk->size, NULL}, true);
 }
 
 __attribute__((noinline)) static bool enqueue(struct send *send, const struct one_chunk *one,

@@ -33,7 +33,7 @@ quietly meson install -C built
 (
     export PKG_CONFIG_PATH=$PWD/prefix/lib/pkgconfig PATH=$PWD/prefix/bin:$PATH
     read -ra flags <<<"$(pkg-config --cflags --libs parcel-flow) -pthread -Wl,-rpath,$PWD/prefix/lib"
-    for example in hello heat pipeline key_value/server key_value/client; do
+    for example in hello heat cache_handover conjugate_gradient pipeline key_value/server key_value/client; do
         cc -Wall -Werror -O1 "$release/examples/$example.c" -o "${example#*/}" "${flags[@]}"
     done
     cc -Wall -Werror -O1 "$release"/examples/work_stealing/*.c -o nqueens "${flags[@]}"

@@ -115,3 +115,29 @@ SCENARIO(sender_copies_part_of_a_large_chunk)
     }
     CHECK(rank == 0 || counter("bytes_read_shared") >= MIB / 8);
 }
+
+/* The chunk has so many reads that the reader tries the pipeline, which needs the sender's help. */
+SCENARIO(pipeline_is_taken_back_from_a_sender_that_computes)
+{
+    static atomic_ulong come;
+    size_t large = 40 * MIB;
+    skip_unless_ranks_may_cross();
+    unsigned char *chunk = memset(malloc(large), MARKER, large);
+    create("provider=local,read_size=256K,spin=1s");
+    OK(parcel_on(port, 0, count_parcel, &come));
+    start();
+    for (uint64_t round = 1; round <= 2; round++) {
+        drain();
+        if (rank == 0)
+            post((parcel_message){1, 0, 0, PARCEL_NOW,
+                                  .chunks = &(parcel_chunk){.data = chunk, .size = large},
+                                  .chunk_count = 1, .completion = count_success(&come)});
+        if (rank == 0 && round == 2)
+            await_outside("arrived");
+        await_count(&come, round);
+    }
+    signal_outside("arrived");
+    CHECK_EQUAL(counter("bytes_read_crossed") + counter("bytes_read_relayed"), rank * 2 * large);
+    drain();
+    free(chunk);
+}

@@ -35,6 +35,10 @@ foreach name, module : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
     mpis += {name: mpi}
   endif
 endforeach
+foreach name, found : {'LIBFABRIC': libfabric, 'PMIX': pmix}
+  directory = found.found() ? found.get_variable(pkgconfig: 'libdir', default_value: '') : ''
+  add_project_arguments('-D@0@_DIRECTORY="@1@"'.format(name, directory), language: 'c')
+endforeach
 threads = dependency('threads')
 dl = dependency('dl')
 

@@ -14,7 +14,7 @@ enum { MOST_CHUNKS = 200, CHANNELS_PER_THREAD = 2 };
 
 struct shape {
     uint64_t seed;
-    bool two_phase, lent, kept;
+    bool on_body, lent, kept;
     size_t chunk_count;
     size_t sizes[1 + MOST_CHUNKS]; /* the body's, then the chunks' */
     size_t total;
@@ -56,7 +56,7 @@ static void choose_shape(struct shape *shape, const struct soak *soak, parcel_pe
     uint64_t kind = pattern_below(&state, 200);
     unsigned bits = kind < 140 ? 10 : kind < 196 ? 17 : 22;
     shape->seed = state;
-    shape->two_phase = pattern_below(&state, 2);
+    shape->on_body = pattern_below(&state, 2);
     shape->lent = pattern_below(&state, 2);
     shape->kept = pattern_below(&state, 8) == 0;
     shape->chunk_count =
@@ -126,16 +126,16 @@ static void on_parcel(parcel *p, void *arg)
     if (shape.kept && (p = parcel_keep(p)) == NULL)
         bench_fail(soak->bench, "out of memory");
     if (parcel_chunk_count(p) != shape.chunk_count ||
-        parcel_action_of(p) != (shape.two_phase ? TWO_PHASE : WHOLE))
+        parcel_action_of(p) != (shape.on_body ? TWO_PHASE : WHOLE))
         bench_fail(soak->bench, "a parcel arrived with the wrong shape (--seed %" PRIu64 ")",
                    soak->bench->settings.seed);
     check_piece(soak, &shape, 0, parcel_body(p), parcel_body_size(p));
     for (size_t i = 0; i < shape.chunk_count; i++) {
         const parcel_chunk *chunk = &parcel_chunks(p)[i];
         check_piece(soak, &shape, i + 1, chunk->data,
-                    chunk->data || shape.two_phase ? chunk->size : SIZE_MAX);
+                    chunk->data || shape.on_body ? chunk->size : SIZE_MAX);
     }
-    if (shape.two_phase) {
+    if (shape.on_body) {
         struct cargo *cargo = cargo_create(soak, &shape);
         parcel_error error;
         bench_check(soak->bench,
@@ -195,7 +195,7 @@ static void send_next(struct soak *soak, parcel_peer to, uint32_t channel)
     for (size_t piece = 0; piece <= shape.chunk_count; piece++)
         pattern_fill(cargo->pieces[piece].data, shape.sizes[piece], shape.seed + piece);
     parcel_message message = {.to = to,
-                              .action = shape.two_phase ? TWO_PHASE : WHOLE,
+                              .action = shape.on_body ? TWO_PHASE : WHOLE,
                               .channel = channel,
                               .body = cargo->block,
                               .body_size = shape.sizes[0],

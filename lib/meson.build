@@ -22,6 +22,7 @@ library_sources = collective_sources + files(
   'am/receive.c',
   'am/send.c',
   'am/withdrawals.c',
+  'base/library.c',
   'engine/dump.c',
   'engine/engine.c',
   'engine/pass.c',
@@ -78,7 +79,7 @@ library_sources = collective_sources + files(
   'rma/rma.c',
   'rma/target.c',
   'rma/window.c',
-  'sync/collective.c',
+  'sync/barrier.c',
   'sync/flush.c',
   'transfer/completion.c',
   'transfer/one_chunk.c',
@@ -113,10 +114,11 @@ speed_arguments = cc.get_supported_arguments(
   '-mstringop-strategy=libcall',
 )
 
-# A parcel passes through several files, and inlining across them nearly doubles the rate.
+# A parcel passes through several files, and inlining across them nearly doubles the rate. GCC 8
+# cannot do that for the static library's one object.
 link_time_arguments = []
 relinking_arguments = []
-if cc.get_id() == 'gcc' and get_option('optimization') != '0' and get_option('b_sanitize') == 'none'
+if cc.get_id() == 'gcc' and cc.version().version_compare('>=9') and get_option('optimization') != '0' and get_option('b_sanitize') == 'none'
   link_time_arguments = ['-flto=auto']
   relinking_arguments = ['-flto=auto', '-flinker-output=nolto-rel']
   speed_arguments += ['-flto=auto', '-ffat-lto-objects']
@@ -222,3 +224,21 @@ pkgconfig.generate(
   libraries_private: ['-pthread', '-ldl'],
   requires_private: 'hwloc',
 )
+
+# The CMake package finds the headers from where it lies, so that an installation can be moved.
+to_headers = ''
+foreach part : get_option('libdir').split('/')
+  to_headers += '../'
+endforeach
+to_headers = to_headers / get_option('includedir')
+if get_option('libdir').startswith('/')
+  to_headers = get_option('prefix') / get_option('includedir')
+endif
+foreach name : ['parcel-config.cmake', 'parcel-config-version.cmake']
+  configure_file(
+    input: name + '.in',
+    output: name,
+    configuration: {'LIBDIR_TO_INCLUDEDIR': to_headers, 'VERSION': meson.project_version()},
+    install_dir: get_option('libdir') / 'cmake' / 'parcel',
+  )
+endforeach

@@ -143,7 +143,7 @@ struct link_methods {
                 struct link_op *op);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
-    /* The same for a short segment of payload. */
+    /* The same for a short segment of payload. May be NULL. */
     bool (*read_now)(struct link *link, uint64_t from, const struct link_rma *segment);
     /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
     bool (*prefers_read)(struct link *link, uint64_t to, const void *data, size_t size);

@@ -21,7 +21,7 @@ provider_sources = shm_files_source + files(
   'ofi/profile.c',
   'ofi/receives.c',
   'ofi/report.c',
-  'ofi/transfer.c',
+  'ofi/data_path.c',
   'ofi/variables.c',
   'self/self.c',
 )

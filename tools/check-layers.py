@@ -26,7 +26,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "store": [],
     "boot": ["store"],
     "port": ["wire", "progress", "liveness", "boot", "store", "local", "ofi", *ENGINE],
-    "rma": ["port", "lane", "reliable", "transfer"],
+    "rma": ["port", "progress",  "lane", "reliable", "transfer"],
     "collective": [],
     "flow": [],
 }

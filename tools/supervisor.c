@@ -51,6 +51,9 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
 {
     const struct launch *launch = job->launch;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* Yama keeps siblings from copying to each other. This admits our descendants, and no others.
+     */
+    prctl(PR_SET_PTRACER, supervisor);
     if (getppid() != supervisor) /* it died before that took effect */
         _exit(STATUS_CANNOT_LAUNCH);
     if (job->inheritance->group)

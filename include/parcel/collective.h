@@ -5,13 +5,15 @@
  *    one after another, and those of different teams run side by side.
  *  - With a `completion` an operation never blocks, ignores `timeout_ms`, and may be started by a
  *    callback. With NULL it is blocking. After ETIMEDOUT or ESTOPPED it goes on, and still has your
- * buffers: call parcel_team_wait before you use them.
+ * buffers: call parcel_team_wait, and not the operation again, before you use them.
  *  - If a member is lost, the operation fails with EPEER on every survivor that has not finished
  * it. If the members' arguments do not match, it fails with EINVAL. Either *breaks* the team: its
  *    later operations fail in the same way, on every member. parcel_team_shrink then makes a new
  * one.
  *  - An operation that is refused with EINVAL for its own arguments breaks the team too, so that
- *    the other members do not wait for it. Operations also fail with ENOMEM, ESTATE or ECLOSED. */
+ *    the other members do not wait for it. Operations also fail with ENOMEM, ESTATE or ECLOSED.
+ *    After parcel_abort, pending ones end in parcel_close, with EABORTED.
+ *  - parcel_drain may wait for an operation that only some members have started. */
 #ifndef PARCEL_COLLECTIVE_H
 #define PARCEL_COLLECTIVE_H
 
@@ -41,9 +43,14 @@ PARCEL_MUST_CHECK int parcel_team_create(parcel_team *sibling, const parcel_peer
 
 /* Blocking, and collective over the members that are left. Makes a team of them, in the same order.
  * The old team must still be freed. A rank that was evicted counts as lost only once every member
- * has evicted it. Fails with ETIMEDOUT, ENOMEM or ESTATE. */
+ * has evicted it. After ETIMEDOUT, the next call goes on with the same shrink. Also fails as an
+ * operation does. */
 PARCEL_MUST_CHECK int parcel_team_shrink(parcel_team *team, parcel_team **survivors, int timeout_ms,
                                          parcel_error *error);
+
+/* Breaks the team with ECANCELED, on every member. A pending operation then ends as soon as the
+ * port has let go of its buffers, which for a large one needs its peers' progress. Never blocks. */
+void parcel_team_cancel(parcel_team *team);
 
 /* Fails with ESTATE while an operation is pending. NULL is ignored. */
 int parcel_team_free(parcel_team *team);

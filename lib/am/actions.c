@@ -26,13 +26,13 @@ static int add(struct action_entry *_Atomic *bucket, parcel_action id, struct ac
     entry->id = id;
     entry->handler = wanted.handler;
     entry->arg = wanted.arg;
-    entry->two_phase = wanted.two_phase;
+    entry->on_body = wanted.on_body;
     entry->version++;
     return 0;
 }
 
 int actions_set(struct actions *actions, parcel_action id, parcel_handler *handler, void *arg,
-                bool two_phase)
+                bool on_body)
 {
     struct action present;
     int status = 0;
@@ -44,7 +44,7 @@ int actions_set(struct actions *actions, parcel_action id, parcel_handler *handl
         ((struct action_entry *)without_const(present.entry))->version++;
     else if (handler)
         status = add(&actions->buckets[id % ACTION_BUCKETS], id,
-                     (struct action){.handler = handler, .arg = arg, .two_phase = two_phase});
+                     (struct action){.handler = handler, .arg = arg, .on_body = on_body});
     lock_release(&actions->lock);
     return status;
 }

@@ -13,7 +13,7 @@ struct action_entry {
     struct action_entry *next;
     atomic_uint_least64_t version;
     _Atomic parcel_action id;
-    atomic_bool two_phase;
+    atomic_bool on_body;
     parcel_handler *_Atomic handler;
     void *_Atomic arg;
 };
@@ -27,14 +27,14 @@ struct actions {
 struct action {
     parcel_handler *handler;
     void *arg;
-    bool two_phase;
+    bool on_body;
     const struct action_entry *entry;
     uint64_t version;
 };
 
 /* A NULL handler removes the action. */
 int actions_set(struct actions *actions, parcel_action id, parcel_handler *handler, void *arg,
-                bool two_phase);
+                bool on_body);
 void actions_destroy(struct actions *actions);
 
 static inline bool action_is_current(const struct action *action)
@@ -50,7 +50,7 @@ static inline bool actions_find(const struct actions *actions, parcel_action id,
         uint64_t version = entry->version;
         if (entry->id != id || version % 2 == 0)
             continue;
-        *found = (struct action){entry->handler, entry->arg, entry->two_phase, entry, version};
+        *found = (struct action){entry->handler, entry->arg, entry->on_body, entry, version};
         if (likely(action_is_current(found)))
             return true;
     }

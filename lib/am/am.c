@@ -72,9 +72,9 @@ void am_close_stream(struct stream *stream)
 }
 
 int am_set_handler(struct context *context, parcel_action id, parcel_handler *handler, void *arg,
-                   bool two_phase)
+                   bool on_body)
 {
-    return actions_set(&context->am->actions, id, handler, arg, two_phase);
+    return actions_set(&context->am->actions, id, handler, arg, on_body);
 }
 
 static bool take_unhandled(struct stream *stream, uint64_t send, parcel_action action,

@@ -145,7 +145,7 @@ static struct call *find_for(const struct stream *stream, uint64_t id)
 bool calls_expect(const struct stream *replies, uint64_t id, struct action *style)
 {
     const struct call *call = find_for(replies, id);
-    *style = (struct action){.two_phase = call && call->fetches_reply};
+    *style = (struct action){.on_body = call && call->fetches_reply};
     return call != NULL;
 }
 

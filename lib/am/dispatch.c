@@ -123,8 +123,8 @@ static void handle_from_packet(parcel *p, const struct action *action, struct wi
 {
     handle(p->stream, action, p, tags);
     answers_end_call(p);
-    if (p->heir)
-        receive_drop(container_of(p->heir, struct receive, parcel));
+    if (p->kept_copy)
+        receive_drop(container_of(p->kept_copy, struct receive, parcel));
 }
 
 /* The fast path for a small request or reply. False if the next record is no such one. */
@@ -161,13 +161,13 @@ static bool handle_one_chunk(struct stream *stream)
         return false;
     bool is_eager = wire_iov_is_eager(one.chunk);
     struct parcel p = parcel_from(stream);
-    if (!(is_eager || action.two_phase) || !answers_reserve(&p, record.tags))
+    if (!(is_eager || action.on_body) || !answers_reserve(&p, record.tags))
         return false;
     struct pieces pieces = {
         {record.bytes, record.size, 1, true}, record.bytes, record.tags.send, .owes_ack = true};
-    parcel_chunk chunk = {
-        .data = action.two_phase ? NULL : without_const(record.bytes + one.chunk.address),
-        .size = wire_iov_size(one.chunk)};
+    parcel_chunk chunk = {.data = action.on_body ? NULL
+                                                 : without_const(record.bytes + one.chunk.address),
+                          .size = wire_iov_size(one.chunk)};
     p.action = record.action;
     p.body = record.bytes + sizeof one;
     p.body_size = one.body_size;
@@ -221,7 +221,7 @@ static void deliver(struct stream *stream, struct receive *receive)
     struct action action;
     bool suits = answers_find_action(stream, receive->parcel.action, receive->tags.call, &action) &&
                  receive->state == RECEIVE_READY &&
-                 (receive->parcel.chunk_count == 0 || action.two_phase == receive->two_phase);
+                 (receive->parcel.chunk_count == 0 || action.on_body == receive->on_body);
     dequeue(receive);
     receive->state = RECEIVE_DELIVERED;
     if (unlikely(receive->pieces.is_withdrawn)) {
@@ -229,7 +229,7 @@ static void deliver(struct stream *stream, struct receive *receive)
         if (stream->kind == STREAM_REPLIES)
             calls_refused(stream, receive->tags.call, PARCEL_ENOREPLY);
     } else if (suits) {
-        if (!receive->two_phase || receive->remainder.chunks == 0)
+        if (!receive->on_body || receive->remainder.chunks == 0)
             answers_finish_with(stream, &receive->pieces);
         reader_pump(stream); /* the next parcels are read while this one is handled */
         handle(stream, &action, &receive->parcel, receive->tags);
@@ -260,7 +260,7 @@ static void advance_waiting(struct stream *stream)
                 deliver(stream, receive);
                 continue;
             }
-            receive->two_phase = action.two_phase;
+            receive->on_body = action.on_body;
         }
         enum receive_result result = receive_advance(receive);
         if (result == RECEIVE_SHORT)
@@ -269,6 +269,15 @@ static void advance_waiting(struct stream *stream)
             return;
         list_remove(&receive->in_waiting);
     }
+}
+
+/* Its sender has counted it as a parcel, and so flush and drain wait for it, in its turn. */
+static bool skip_record(struct stream *stream, struct wire_cursor after)
+{
+    stream->am->records = after;
+    stream->am->handled++;
+    pay_for(stream, 1);
+    return true;
 }
 
 /* Returns false if the record has to stay where it is. */
@@ -286,11 +295,8 @@ static bool take_record(struct stream *stream)
         stream_reject(stream, flaw);
         return false;
     }
-    if (record.flags & WIRE_OPTIONAL) { /* of a later release, and no parcel */
-        am->records = after;
-        pay_for(stream, 1);
-        return true;
-    }
+    if (record.flags & WIRE_OPTIONAL) /* of a later release */
+        return is_next && skip_record(stream, after);
     struct receive *receive = NULL;
     struct parcel p = parcel_from(stream);
     bool in_place = is_next && !(record.flags & WIRE_IOV_LIST) && am->withdrawn_count == 0;

@@ -12,11 +12,11 @@
 struct user_fetch {
     struct completion completion;
     struct fetch fetch;
-    struct pieces debt; /* the ack to send when the reads are over */
+    struct pieces owed; /* the ack to send when the reads are over */
     struct range ranges[];
 };
 
-static void fetch_doomed(struct fetch *fetch)
+static void fetch_failed_early(struct fetch *fetch)
 {
     struct completion *completion = &container_of(fetch, struct user_fetch, fetch)->completion;
     completion_settle(completion, completion->stream->peer->status);
@@ -25,7 +25,7 @@ static void fetch_doomed(struct fetch *fetch)
 static void fetch_ended(struct fetch *fetch, int status)
 {
     struct user_fetch *mine = container_of(fetch, struct user_fetch, fetch);
-    answers_finish_with(mine->completion.stream, &mine->debt);
+    answers_finish_with(mine->completion.stream, &mine->owed);
     completion_end(&mine->completion, status);
 }
 
@@ -57,8 +57,8 @@ static inline struct user_fetch *begin(parcel *p, size_t most_ranges,
     mine->completion.callbacks = *completion;
     mine->fetch.ranges = mine->ranges;
     mine->fetch.range_count = 0;
-    mine->debt.owes_ack = false;
-    mine->debt.shared_ack = NULL;
+    mine->owed.owes_ack = false;
+    mine->owed.shared_ack = NULL;
     return mine;
 }
 
@@ -82,7 +82,7 @@ static inline void launch(struct user_fetch *mine)
         fetch_ended(fetch, 0);
         return;
     }
-    fetch->doomed = fetch_doomed;
+    fetch->failed_early = fetch_failed_early;
     fetch->ended = fetch_ended;
     reader_fetch(stream, fetch, FETCH_BACKGROUND);
 }
@@ -119,7 +119,7 @@ static int fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_comple
             take(mine, pieces, wire_iov_at(&pieces->iovs, i + 1), 0, p->chunks[i].size,
                  into[i].data);
     if (p->chunk_count > 0) {
-        mine->debt = *pieces;
+        mine->owed = *pieces;
         pieces->owes_ack = false;
         pieces->shared_ack = NULL;
         pieces->is_fetched = true;
@@ -140,7 +140,7 @@ __attribute__((flatten)) int parcel_fetch(parcel *p, const parcel_chunk *into, s
     if (status < 0 || !lane)
         return status < 0 ? status : refuse_second_fetch(error);
     lane_lock(lane);
-    status = fetch_chunks(debtor_of(p), into, completion, error);
+    status = fetch_chunks(owner_of(p), into, completion, error);
     lane_unlock(lane);
     return status;
 }
@@ -198,8 +198,8 @@ static int fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_
                 take(mine, p->pieces, wire_iov_at(&p->pieces->iovs, chunk + 1), offset, some,
                      (unsigned char *)piece->data + done);
         }
-    if (p->pieces && (mine->debt.shared_ack = p->pieces->shared_ack) != NULL)
-        mine->debt.shared_ack->holds++;
+    if (p->pieces && (mine->owed.shared_ack = p->pieces->shared_ack) != NULL)
+        mine->owed.shared_ack->holds++;
     launch(mine);
     return 0;
 }
@@ -214,7 +214,7 @@ int parcel_fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_
     if (status < 0 || !lane)
         return status < 0 ? status : refuse_second_fetch(error);
     lane_lock(lane);
-    status = fetch_range(debtor_of(p), offset, into, count, completion, error);
+    status = fetch_range(owner_of(p), offset, into, count, completion, error);
     lane_unlock(lane);
     return status;
 }

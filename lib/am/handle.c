@@ -1,4 +1,4 @@
-/* Reading, keeping, answering and fetching received parcels. */
+/* Reading, keeping and replying to received parcels. */
 #include "am/handle.h"
 
 #include "am/answers.h"
@@ -51,15 +51,15 @@ const parcel_chunk *parcel_chunks(const parcel *p)
 
 static struct receive *hold_for_user(parcel *p)
 {
-    if (p->heir)
-        p = p->heir;
+    if (p->kept_copy)
+        p = p->kept_copy;
     if (!p->is_receive) {
-        bool has_debts = p->call || p->pieces;
+        bool owes_answers = p->call || p->pieces;
         struct receive *copy = receive_adopt(p);
-        if (copy && has_debts) {
+        if (copy && owes_answers) {
             /* It is held for the handler too, which may still answer through its own pointer. */
             copy->holds++;
-            p->heir = &copy->parcel;
+            p->kept_copy = &copy->parcel;
         }
         return copy;
     }
@@ -120,6 +120,7 @@ void parcel_release(parcel *kept)
         return;
     }
     lane_lock(lane);
+    assert(receive->handles > 0 && "only a handle from parcel_keep can be released");
     if (--receive->handles == 0) {
         list_remove(&receive->in_order);
         if (kept->stream)
@@ -149,7 +150,7 @@ bool parcel_wants_reply(parcel *p)
     if (!lane)
         return false;
     lane_lock(lane);
-    bool wants_reply = debtor_of(p)->call != 0;
+    bool wants_reply = owner_of(p)->call != 0;
     lane_unlock(lane);
     return wants_reply;
 }
@@ -187,7 +188,7 @@ static int answer(parcel *request, const parcel_message *reply, enum wire_reply_
     if (!lane)
         return fail(error, PARCEL_ESTATE, "the parcel's port has closed");
     lane_lock(lane);
-    int status = send_reply(debtor_of(request), reply, action, error);
+    int status = send_reply(owner_of(request), reply, action, error);
     lane_unlock(lane);
     return status;
 }

@@ -107,7 +107,7 @@ static struct receive *allocate(struct stream *stream, parcel_action action, con
 
 static size_t payload_size(const struct receive *receive)
 {
-    return receive->remainder.body + (receive->two_phase ? 0 : receive->remainder.chunks);
+    return receive->remainder.body + (receive->on_body ? 0 : receive->remainder.chunks);
 }
 
 static size_t receive_cost(const struct receive *receive)
@@ -168,7 +168,7 @@ static void locate_pieces(struct receive *receive, struct fetch *fetch)
     for (size_t piece = 0; piece <= p->chunk_count; piece++) {
         struct wire_iov iov = wire_iov_at(&iov_list, piece);
         parcel_chunk bytes = {.size = wire_iov_size(iov)};
-        bool is_wanted = piece == 0 || !receive->two_phase;
+        bool is_wanted = piece == 0 || !receive->on_body;
         if (is_wanted && wire_iov_is_eager(iov)) {
             bytes.data = without_const(iov_list.bytes + iov.address);
         } else if (is_wanted) {
@@ -235,7 +235,7 @@ static void copy_one_chunk(struct receive *receive, const struct parcel *p)
         memcpy(receive->own_bytes, pieces->iovs.bytes,
                leaves_chunk ? sizeof(struct wire_one_chunk) + p->body_size : pieces->iovs.size);
     receive->has_iov_list = true;
-    receive->two_phase = !p->chunks->data;
+    receive->on_body = !p->chunks->data;
     receive->parcel.chunks = &receive->only_chunk;
     receive->parcel.chunk_count = 1;
     locate_pieces(receive, NULL);
@@ -359,7 +359,7 @@ static enum receive_result read_payload(struct receive *receive)
     }
     if (!receive->payload)
         receive->payload = stream_take_memory(p->stream, payload_size(receive));
-    size_t most_ranges = 1 + (receive->two_phase ? 0 : p->chunk_count);
+    size_t most_ranges = 1 + (receive->on_body ? 0 : p->chunk_count);
     struct receive_fetch *mine =
         receive->payload ? fetch_create(receive, most_ranges, RECEIVE_READY) : NULL;
     if (!mine)
@@ -398,7 +398,7 @@ static enum receive_result take_in(struct receive *receive, const struct wire_re
 
     struct action action;
     bool is_wanted = answers_find_action(stream, record->action, record->tags.call, &action);
-    receive->two_phase = is_wanted && action.two_phase;
+    receive->on_body = is_wanted && action.on_body;
     bool is_ready = receive_cost(receive) == 0 && (is_wanted || receive->parcel.chunk_count == 0);
     if (!receive->spill.size && !(is_ready && is_next) && !copy_bytes(receive))
         return RECEIVE_SHORT;

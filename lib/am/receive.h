@@ -41,7 +41,7 @@ struct receive {
     atomic_uint holds; /* by dispatch.c until its handler returns, and by each handle */
     unsigned handles;
     uint8_t state;
-    bool has_iov_list, two_phase;
+    bool has_iov_list, on_body;
 };
 
 enum receive_result { RECEIVE_OK, RECEIVE_OVER_BUDGET, RECEIVE_SHORT, RECEIVE_MALFORMED };
@@ -78,8 +78,8 @@ static inline struct lane *lane_of(parcel *p)
     return p->is_receive ? receive_of(p)->lane : p->stream->lane;
 }
 
-/* A parcel on the stack leaves its debts to its kept copy. */
-static inline parcel *debtor_of(parcel *p)
+/* A parcel on the stack leaves what it owes to its kept copy. */
+static inline parcel *owner_of(parcel *p)
 {
-    return p->heir ? p->heir : p;
+    return p->kept_copy ? p->kept_copy : p;
 }

@@ -138,9 +138,7 @@ static bool copy_plain_to_link(struct stream *stream, const parcel_message *mess
         message->body_size > outbox_record_limit(stream) || size > outbox_record_limit(stream) ||
         outbox_would_batch(stream, size, urgency_of(message)))
         return false;
-    memcpy(start + sizeof(struct wire_header),
-           &(struct wire_head){message->action, (uint32_t)message->body_size},
-           sizeof(struct wire_head));
+    wire_write_plain_head(start + sizeof(struct wire_header), message->action, message->body_size);
     return outbox_copy_to_link(
         stream, start + sizeof(struct wire_header), sizeof(struct wire_head),
         (struct link_piece){without_const(message->body), message->body_size, NULL}, false);

@@ -28,9 +28,10 @@ struct parcel {
     size_t chunk_count;
     struct pieces *pieces; /* NULL for a parcel on the stack that has no chunks */
     struct stream *stream; /* NULL once detached */
-    uint64_t call;       /* the id of a call that is owed an answer, for which a control message is
-                            reserved; or 0 */
-    struct parcel *heir; /* the kept copy of one on the stack, which now owes all that it did */
+    uint64_t call; /* the id of a call that is owed an answer, for which a control message is
+                      reserved; or 0 */
+    struct parcel
+        *kept_copy; /* the kept copy of one on the stack, which now owes all that it did */
     bool is_receive;
 };
 

@@ -67,7 +67,7 @@ static void grant_bias(struct biased_lock *lock, const void *thread)
 
 void biased_lock_take_over(struct biased_lock *lock)
 {
-    const void *thread = __builtin_thread_pointer();
+    const void *thread = own_thread_pointer();
     const struct bias_seat *owner = atomic_load_explicit(&lock->owner, memory_order_relaxed);
     if (unlikely(owner))
         revoke_bias(lock, owner);

@@ -25,6 +25,17 @@ struct biased_lock {
     struct bias_seat seats[BIAS_SEATS];
 };
 
+static inline const void *own_thread_pointer(void)
+{
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ < 11
+    const void *thread;
+    __asm__ volatile("mov %%fs:0, %0" : "=r"(thread));
+    return thread;
+#else
+    return __builtin_thread_pointer();
+#endif
+}
+
 /* Lets the lock become biased, if the kernel can take a bias away. Call it before first use. */
 void biased_lock_allow(struct biased_lock *lock);
 /* With `plain` held: ends any bias, and counts the streak. */
@@ -33,7 +44,7 @@ void biased_lock_take_over(struct biased_lock *lock);
 static inline bool biased_lock_enter_as_owner(struct biased_lock *lock)
 {
     struct bias_seat *seat = atomic_load_explicit(&lock->owner, memory_order_acquire);
-    if (!seat || seat->thread != __builtin_thread_pointer())
+    if (!seat || seat->thread != own_thread_pointer())
         return false;
     atomic_store_explicit(&seat->inside, true, memory_order_relaxed);
     /* Either a rival's membarrier shows it this store, or this load shows us the rival. */

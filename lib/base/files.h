@@ -1,9 +1,14 @@
 /* Small things done with descriptors. */
 #pragma once
 
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <unistd.h>
+
+#ifndef F_SEAL_FUTURE_WRITE /* before glibc 2.30; a kernel before 5.1 refuses it */
+#define F_SEAL_FUTURE_WRITE 0x10
+#endif
 
 /* These two ignore -1, keep errno, and undo close_on_fork. */
 void close_if_open(int file);

@@ -80,8 +80,11 @@ static const struct option table[] = {
 
 static const char *const levels[] = {"off", "warn", "info", "debug"};
 static const char prefix[] = "PARCEL_";
-/* These describe the job, and are not options. */
-static const char *const job_variables[] = {"RANK", "SIZE", "STORE", "KEY"};
+/* These are not options. The first four describe the job, and the rest are what a site's modules
+ * set to say where a package is. */
+static const char *const other_variables[] = {
+    "RANK", "SIZE",    "STORE", "KEY", "ROOT",   "DIR", "HOME",    "PREFIX",
+    "PATH", "VERSION", "BIN",   "LIB", "LIBDIR", "INC", "INCLUDE", "INCDIR"};
 
 static bool may_be_auto(const struct option *option)
 {
@@ -252,8 +255,8 @@ static int read_variable(struct options *options, const char *assignment, parcel
     const char *value = assignment + length + (assignment[length] == '=');
     const char *name = variable + strlen(prefix);
     snprintf(variable, sizeof variable, "%.*s", (int)length, assignment);
-    for (size_t i = 0; i < count_of(job_variables); i++)
-        if (strcmp(name, job_variables[i]) == 0)
+    for (size_t i = 0; i < count_of(other_variables); i++)
+        if (strcmp(name, other_variables[i]) == 0)
             return 0;
     if (value[strspn(value, " \t\r\n")] == '\0')
         return 0; /* `PARCEL_LOG= program` is how people unset a variable */

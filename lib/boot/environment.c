@@ -142,6 +142,14 @@ static bool is_leftover(const char *marker, const struct environment *environmen
            ranks == 1 && !environment->store && has_channel();
 }
 
+/* PMIx sets PMI's variables too, for MPICH's sake, and so do Cray's launchers beside it. */
+static bool yields_to_pmix(const struct convention *convention,
+                           const struct environment *environment)
+{
+    return convention->launcher == LAUNCHER_PMI && !variable(convention->channel) &&
+           !environment->store && variable("PMIX_NAMESPACE") && variable("PMIX_RANK");
+}
+
 static int check_is_alone(parcel_error *error)
 {
     uint64_t rank = 0;
@@ -164,7 +172,8 @@ int environment_read(struct environment *environment, parcel_error *error)
         .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
     for (size_t i = 0; i < count_of(conventions) && !environment->marker; i++) {
         const char *marker = marker_of(&conventions[i]);
-        if (marker && !is_leftover(marker, environment)) {
+        if (marker && !is_leftover(marker, environment) &&
+            !yields_to_pmix(&conventions[i], environment)) {
             environment->marker = marker;
             status = follow(&conventions[i], environment, error);
         }

@@ -2,20 +2,23 @@
  * them has started us. Its macros are avoided, since some releases make them calls into it. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/library.h"
 #include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <pmix.h>
-#include <semaphore.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 struct pmix {
     struct bootstrap bootstrap;
     pmix_proc_t self;
     pmix_info_t collects;
-    sem_t fence_is_over;
-    pmix_status_t fence_status;
+    int fence_is_over; /* an eventfd */
+    _Atomic pmix_status_t fence_status;
     bool is_in_fence; /* so libpmix may yet call back with this struct */
 
     __typeof__(PMIx_Init) *init;
@@ -39,7 +42,7 @@ static void on_fence(pmix_status_t status, void *arg)
 {
     struct pmix *pmix = arg;
     pmix->fence_status = status;
-    sem_post(&pmix->fence_is_over);
+    eventfd_write(pmix->fence_is_over, 1);
 }
 
 static int fence(struct pmix *pmix, parcel_error *error)
@@ -47,10 +50,8 @@ static int fence(struct pmix *pmix, parcel_error *error)
     pmix_status_t status = pmix->fence(NULL, 0, &pmix->collects, 1, on_fence, pmix);
     if (status != PMIX_SUCCESS)
         return status == PMIX_OPERATION_SUCCEEDED ? 0 : check(pmix, "PMIx_Fence", status, error);
-    do {
-        struct timespec until = timespec_of(wait_next_check(pmix->bootstrap.limit));
-        pmix->is_in_fence = sem_clockwait(&pmix->fence_is_over, CLOCK_MONOTONIC, &until) != 0;
-    } while (pmix->is_in_fence && wait_status(pmix->bootstrap.limit) == 0);
+    pmix->is_in_fence = await_descriptor(pmix->fence_is_over, POLLIN, pmix->bootstrap.limit) < 0 ||
+                        eventfd_read(pmix->fence_is_over, &(eventfd_t){0}) < 0;
     if (pmix->is_in_fence && wait_is_aborted(pmix->bootstrap.limit))
         return fail_aborted(error);
     if (pmix->is_in_fence)
@@ -112,8 +113,10 @@ static void close_pmix(struct bootstrap *bootstrap, bool has_succeeded)
     struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
     if (has_succeeded)
         pmix->finalize(NULL, 0);
-    if (!pmix->is_in_fence)
-        free(pmix);
+    if (pmix->is_in_fence)
+        return;
+    close(pmix->fence_is_over);
+    free(pmix);
 }
 
 static int load(struct pmix *pmix, parcel_error *error)
@@ -128,7 +131,7 @@ static int load(struct pmix *pmix, parcel_error *error)
                   {&pmix->get, "PMIx_Get"},
                   {&pmix->finalize, "PMIx_Finalize"},
                   {&pmix->explain, "PMIx_Error_string"}};
-    void *handle = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    void *handle = library_load("libpmix.so.2", PMIX_DIRECTORY);
     for (size_t i = 0; i < count_of(wanted); i++) {
         void *function = handle ? dlsym(handle, wanted[i].name) : NULL;
         if (!function) {
@@ -148,12 +151,14 @@ int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, p
         return fail_plainly(error, PARCEL_ENOMEM);
     *pmix = (struct pmix){{.limit = limit, .gather = gather, .close = close_pmix},
                           .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
-    sem_init(&pmix->fence_is_over, 0, 0);
-    int status = load(pmix, error);
+    pmix->fence_is_over = eventfd(0, EFD_CLOEXEC);
+    int status = pmix->fence_is_over < 0
+                     ? fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher")
+                     : load(pmix, error);
     if (status < 0 ||
         (status = check(pmix, "PMIx_Init", pmix->init(&pmix->self, NULL, 0), error)) < 0 ||
         (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, &size, error)) < 0) {
-        free(pmix);
+        close_pmix(&pmix->bootstrap, false);
         return status;
     }
     pmix->bootstrap.rank = pmix->self.rank;

@@ -85,6 +85,8 @@ static void tell_partners(parcel_team *team)
         team->must_retry =
             runner_tell(team->teams, team->id, team->ranks[partners[team->partners_told]],
                         &team->failure) == PARCEL_EAGAIN;
+    team->holds += (unsigned)team->must_retry - team->is_telling;
+    team->is_telling = team->must_retry;
 }
 
 /* ---- Messages ---- */

@@ -9,6 +9,9 @@
 /* A larger message may be lent, and its bytes must not change until a STEP_WAIT_ALL. */
 enum { LARGEST_COPIED = 4096 };
 
+/* A broadcast this small travels in the first pattern of messages itself. */
+enum { LARGEST_IN_BARRIER = 256 };
+
 enum step_kind {
     STEP_SEND,
     STEP_RECEIVE,
@@ -33,7 +36,8 @@ struct schedule {
     size_t count, capacity;
     unsigned char *scratch;
     size_t scratch_size;
-    bool is_short; /* of memory, so steps are missing */
+    unsigned char unwanted[LARGEST_IN_BARRIER]; /* a result that nobody reads */
+    bool is_short;                              /* of memory, so steps are missing */
 };
 
 void schedule_clear(struct schedule *schedule);

@@ -4,7 +4,6 @@
 
 #include "base/util.h"
 
-#define LARGEST_IN_BARRIER 256  /* a broadcast that travels in the first pattern itself */
 #define WORTH_A_RING (32 * KIB) /* for each member: below it, the ring's many steps cost more */
 enum { EXCHANGES_AT_ONCE = 16 };
 
@@ -90,8 +89,9 @@ void plan_broadcast(struct schedule *schedule, const struct layout *layout, void
 {
     static const unsigned char zeroes[LARGEST_IN_BARRIER];
     if (size <= LARGEST_IN_BARRIER) {
-        plan_reduce(schedule, layout, layout->own == root ? data : zeroes, data, size, 1,
-                    EVERY_MEMBER);
+        bool is_root = layout->own == root;
+        plan_reduce(schedule, layout, is_root ? data : zeroes, is_root ? schedule->unwanted : data,
+                    size, 1, EVERY_MEMBER);
         return;
     }
     plan_barrier(schedule, layout);

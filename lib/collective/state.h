@@ -39,7 +39,7 @@ struct family {
     struct list in_teams;
     uint64_t id;
     uint32_t made;
-    parcel_error failure; /* of the last that was freed */
+    parcel_error *failure; /* of the last that was freed while broken, or NULL */
 };
 
 /* One that has come before its receive. */
@@ -94,6 +94,9 @@ struct parcel_team {
     bool is_running; /* a thread is carrying steps out */
     bool must_retry; /* a send was refused, and waits for room */
     bool is_due;     /* in this round of retries */
+    bool is_telling; /* it has news of its failure to send, and holds itself until then */
     size_t partners_told;
-    parcel_error failure; /* its code is 0 unless the team is broken */
+    parcel_team *survivors; /* that a shrink has timed out on */
+    size_t count_refuted;   /* of the survivors, by a later loss; or 0 */
+    parcel_error failure;   /* its code is 0 unless the team is broken */
 };

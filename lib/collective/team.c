@@ -6,6 +6,7 @@
 #include "collective/runner.h"
 #include "collective/teams.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,12 +35,14 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (status < 0 || (status = add_job_team(teams, &made, error)) < 0 ||
         (status = parcel_barrier(port, timeout_ms, error)) < 0)
         return status;
-    uint64_t own = host_id();
     uint64_t *hosts =
         teams->hosts + teams->rank_count; /* apart, since the allgather reads the rest */
-    if ((status = parcel_allgather(made, &own, hosts, sizeof own, NULL,
-                                   milliseconds_until(deadline), error)) < 0)
+    hosts[parcel_rank(port)] = host_id();
+    if ((status = parcel_allgather(made, &hosts[parcel_rank(port)], hosts, sizeof *hosts, NULL,
+                                   milliseconds_until(deadline), error)) < 0) {
+        parcel_team_cancel(made);
         return status;
+    }
     memcpy(teams->hosts, hosts, teams->rank_count * sizeof *hosts);
     teams_arrange(made);
     *team = made;
@@ -56,6 +59,37 @@ int parcel_team_create(parcel_team *sibling, const parcel_peer *ranks, size_t co
                      hash_pair(tag, hash_bytes(ranks, count * sizeof *ranks)), team, error);
 }
 
+/* With the lock held. */
+static void give_up(parcel_team *team, int code, const char *what)
+{
+    parcel_error error;
+    parcel_peer own = team->ranks[team->layout.own];
+    fail_peer(&error, code, own, "rank %" PRIu64 " has %s the team", own, what);
+    runner_break(team, &error);
+    runner_advance(team, false);
+}
+
+void parcel_team_cancel(parcel_team *team)
+{
+    struct teams *teams = team->teams;
+    lock_acquire(&teams->lock);
+    give_up(team, PARCEL_ECANCELED, "cancelled the operations of");
+    lock_release(&teams->lock);
+    parcel_wake(teams->port);
+}
+
+/* With the lock held. A member that has begun another operation must not wait for us. */
+static void release(parcel_team *team)
+{
+    struct family *family = team->family;
+    if (!list_empty(&team->messages) || !list_empty(&team->operations))
+        give_up(team, PARCEL_EINVAL, "freed");
+    if (team->failure.code < 0 &&
+        (family->failure || (family->failure = malloc(sizeof team->failure)) != NULL))
+        *family->failure = team->failure;
+    runner_drop(team);
+}
+
 int parcel_team_free(parcel_team *team)
 {
     if (!team)
@@ -63,10 +97,10 @@ int parcel_team_free(parcel_team *team)
     struct teams *teams = team->teams;
     lock_acquire(&teams->lock);
     bool is_idle = list_empty(&team->operations);
-    if (is_idle) {
-        team->family->failure = team->failure;
-        runner_drop(team);
-    }
+    if (is_idle && team->survivors)
+        release(team->survivors); /* its barrier has no buffers, and so ends at once */
+    if (is_idle)
+        release(team);
     lock_release(&teams->lock);
     return is_idle ? 0 : PARCEL_ESTATE;
 }
@@ -97,24 +131,28 @@ struct census {
 static bool has_changed(void *arg)
 {
     struct census *census = arg;
-    size_t before = census->count;
     census->count = 0;
     for (size_t member = 0; member < census->team->layout.size; member++)
         if (parcel_peer_state(census->team->teams->port, census->team->ranks[member], NULL) == 0)
             census->living[census->count++] = census->team->ranks[member];
-    return census->count != before;
+    return census->count != census->team->count_refuted;
 }
 
-/* Its barrier has no buffers, so breaking it ends that at once. */
-static void give_up(parcel_team *team)
+/* Makes a team of those that seem to be left, unless an earlier call has, and passes its barrier.
+ */
+static int try_survivors(parcel_team *team, struct census *census, uint64_t deadline,
+                         parcel_error *error)
 {
-    parcel_error error;
-    fail(&error, PARCEL_ETIMEDOUT, "a member timed out waiting for the survivors to agree");
-    lock_acquire(&team->teams->lock);
-    runner_break(team, &error);
-    runner_advance(team, false);
-    lock_release(&team->teams->lock);
-    parcel_team_free(team);
+    if (team->survivors)
+        return parcel_team_wait(team->survivors, milliseconds_until(deadline), error);
+    int status =
+        parcel_wait(team->teams->port, has_changed, census, milliseconds_until(deadline), error);
+    if (status == 0)
+        status = teams_add(team->teams, census->living, census->count, team->lineage,
+                           &team->survivors, error);
+    return status < 0
+               ? status
+               : parcel_team_barrier(team->survivors, NULL, milliseconds_until(deadline), error);
 }
 
 /* A team's id depends on its members, so its barrier is passed only if all of them count the same
@@ -123,22 +161,21 @@ int parcel_team_shrink(parcel_team *team, parcel_team **survivors, int timeout_m
                        parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
-    struct census census = {team, malloc(team->layout.size * sizeof *census.living), SIZE_MAX};
+    struct census census = {team, malloc(team->layout.size * sizeof *census.living), 0};
     int status = census.living ? PARCEL_EPEER : fail_plainly(error, PARCEL_ENOMEM);
-    *survivors = NULL;
     while (status == PARCEL_EPEER) {
-        parcel_team *made = NULL;
-        if ((status = parcel_wait(team->teams->port, has_changed, &census,
-                                  milliseconds_until(deadline), error)) < 0 ||
-            (status = teams_add(team->teams, census.living, census.count, team->lineage, &made,
-                                error)) < 0)
+        status = try_survivors(team, &census, deadline, error);
+        if (status == 0 || status == PARCEL_ETIMEDOUT || status == PARCEL_ESTOPPED ||
+            !team->survivors)
             break;
-        if ((status = parcel_team_barrier(made, NULL, milliseconds_until(deadline), error)) == 0)
-            *survivors = made;
-        else
-            give_up(made);
+        team->count_refuted = status == PARCEL_EPEER ? team->survivors->layout.size : 0;
+        parcel_team_free(team->survivors);
+        team->survivors = NULL;
     }
     free(census.living);
+    *survivors = status == 0 ? team->survivors : NULL;
+    if (status == 0)
+        team->survivors = NULL;
     return status == PARCEL_ETIMEDOUT
                ? fail(error, status,
                       "timed out waiting for the team's survivors to agree on who is left")

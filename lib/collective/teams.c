@@ -71,8 +71,8 @@ static void take_stray(struct teams *teams, const struct message_header *header,
         return;
     fail_peer(&error, was_freed ? PARCEL_EINVAL : PARCEL_ENOMEM, own, "rank %" PRIu64 " %s", own,
               was_freed ? "has freed the team" : "is out of memory");
-    if (was_freed && family->failure.code < 0)
-        error = family->failure;
+    if (was_freed && family->failure)
+        error = *family->failure;
     if (header->signature != 0)
         runner_tell(teams, (struct team_id){header->family, header->serial}, parcel_source(p),
                     &error);
@@ -130,10 +130,14 @@ static bool has_rank(const parcel_team *team, parcel_peer rank)
 
 static void destroy(struct teams *teams)
 {
-    list_each (node, &teams->live)
+    list_each (node, &teams->live) {
+        team_at(node)->holds = 1;
         runner_drop(team_at(node));
-    list_each (node, &teams->families)
+    }
+    list_each (node, &teams->families) {
+        free(container_of(node, struct family, in_teams)->failure);
         free(container_of(node, struct family, in_teams));
+    }
     runner_drop_messages(&teams->early);
     free(teams->hosts);
     free(teams);
@@ -144,7 +148,8 @@ static void on_event(const parcel_event *event, void *arg)
     struct teams *teams = arg;
     bool is_closed = event->kind == PARCEL_EVENT_CLOSED;
     parcel_error closed;
-    if (is_closed)
+    if (is_closed &&
+        parcel_peer_state(teams->port, parcel_rank(teams->port), &closed) != PARCEL_EABORTED)
         fail_plainly(&closed, PARCEL_ECLOSED);
     lock_acquire(&teams->lock);
     list_each (node, &teams->live)

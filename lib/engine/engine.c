@@ -8,7 +8,7 @@
 #include "engine/streams.h"
 #include "reliable/credit.h"
 #include "reliable/reliable.h"
-#include "sync/collective.h"
+#include "sync/barrier.h"
 #include "sync/flush.h"
 #include "transfer/transfer.h"
 

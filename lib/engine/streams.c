@@ -8,7 +8,7 @@
 #include "reliable/credit.h"
 #include "reliable/reliable.h"
 #include "reliable/routes.h"
-#include "sync/collective.h"
+#include "sync/barrier.h"
 #include "sync/flush.h"
 #include "transfer/transfer.h"
 

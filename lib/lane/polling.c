@@ -28,7 +28,7 @@ static bool is_fabric_due(const struct lane *lane, bool pauses)
     return !pauses || lane_now(lane) >= lane->fabric_due_at;
 }
 
-int lane_poll_side(struct lane *lane, struct link_event *events)
+int lane_poll_second_link(struct lane *lane, struct link_event *events)
 {
     struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
     if (!fabric || !lane->endpoints[TRANSPORT_LOCAL].link)
@@ -41,7 +41,7 @@ int lane_poll_side(struct lane *lane, struct link_event *events)
     return count;
 }
 
-int lane_poll_main(struct lane *lane, struct link_event *events, struct endpoint **endpoint)
+int lane_poll_first_link(struct lane *lane, struct link_event *events, struct endpoint **endpoint)
 {
     *endpoint = &lane->endpoints[TRANSPORT_LOCAL];
     if (!(*endpoint)->link)

@@ -128,7 +128,7 @@ void connection_cut(struct connection *connection)
 void connection_report_request(struct connection *connection, const parcel_error *result)
 {
     struct liveness *liveness = connection->liveness;
-    struct connect_request *request = connection->request;
+    struct join_request *request = connection->request;
     connection->request = NULL;
     lock_acquire(&liveness->lock);
     bool is_abandoned = request->is_abandoned;

@@ -164,8 +164,7 @@ static bool take_requests(struct liveness *liveness)
     lock_release(&liveness->lock);
 
     while (!list_empty(&requests)) {
-        struct connect_request *request =
-            container_of(list_pop(&requests), struct connect_request, node);
+        struct join_request *request = container_of(list_pop(&requests), struct join_request, node);
         struct connection *connection = connection_create(liveness, CONNECTION_RESTING);
         if (!connection) {
             connection_report_request(
@@ -406,10 +405,10 @@ void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t
     liveness->overflow_host_id = host_id;
 }
 
-struct connect_request *liveness_begin_request(struct liveness *liveness,
-                                               const union net_address *address)
+struct join_request *liveness_begin_request(struct liveness *liveness,
+                                            const union net_address *address)
 {
-    struct connect_request *request = calloc(1, sizeof *request);
+    struct join_request *request = calloc(1, sizeof *request);
     if (!request)
         return NULL;
     request->address = *address;
@@ -419,12 +418,12 @@ struct connect_request *liveness_begin_request(struct liveness *liveness,
     return request;
 }
 
-bool liveness_request_is_over(const struct connect_request *request)
+bool liveness_request_is_over(const struct join_request *request)
 {
     return request->is_over;
 }
 
-int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
+int liveness_collect_request(struct liveness *liveness, struct join_request *request,
                              parcel_peer *peer, parcel_error *error)
 {
     char buffer[128];

@@ -11,7 +11,7 @@
 #include "lane/context.h"
 
 struct liveness;
-struct connect_request;
+struct join_request;
 
 /* NULL if memory is short. */
 struct liveness *liveness_create(struct context *context);
@@ -51,9 +51,9 @@ void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, boo
 void liveness_review(struct liveness *liveness);
 
 /* NULL if memory is short. When the request is over, the engine's host is woken. */
-struct connect_request *liveness_begin_request(struct liveness *liveness,
-                                               const union net_address *address);
-bool liveness_request_is_over(const struct connect_request *request);
+struct join_request *liveness_begin_request(struct liveness *liveness,
+                                            const union net_address *address);
+bool liveness_request_is_over(const struct join_request *request);
 /* Frees it, and returns its result: a time-out, if it is not over. */
-int liveness_collect_request(struct liveness *liveness, struct connect_request *request,
+int liveness_collect_request(struct liveness *liveness, struct join_request *request,
                              parcel_peer *peer, parcel_error *error);

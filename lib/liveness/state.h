@@ -9,7 +9,7 @@
 #include <pthread.h>
 
 /* A parcel_connect, shared with the thread. */
-struct connect_request {
+struct join_request {
     struct list node;
     union net_address address;
     atomic_bool is_over;
@@ -91,8 +91,8 @@ struct connection {
     struct liveness *liveness;
     enum connection_state state;
     int socket;
-    struct peer *peer;               /* held */
-    struct connect_request *request; /* until it is over */
+    struct peer *peer;            /* held */
+    struct join_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
     uint64_t short_since,
         short_until; /* while the peer asks after a port that has no descriptors */

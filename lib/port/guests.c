@@ -8,7 +8,7 @@
 
 struct connecting {
     const struct context *context;
-    const struct connect_request *request;
+    const struct join_request *request;
 };
 
 static bool request_is_over(void *arg)
@@ -31,7 +31,7 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
     if ((status = port_reach_out(port, &where, error)) < 0 ||
         (status = liveness_start(port->liveness, error)) < 0)
         return status;
-    struct connect_request *request = liveness_begin_request(port->liveness, &where);
+    struct join_request *request = liveness_begin_request(port->liveness, &where);
     if (!request)
         return fail_plainly(error, PARCEL_ENOMEM);
     struct connecting connecting = {&port->context, request};

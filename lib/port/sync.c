@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "liveness/liveness.h"
 #include "port/port.h"
-#include "sync/collective.h"
+#include "sync/barrier.h"
 #include "sync/flush.h"
 
 /* How long a closing rank waits to hear that its goodbye arrived. Its parent may have gone. */

@@ -42,7 +42,11 @@ static hwloc_topology_t read_machine(bool with_devices)
     hwloc_topology_t machine = NULL;
     if (hwloc_topology_init(&machine) != 0)
         return NULL;
+
+#if HWLOC_API_VERSION >= 0x00020500
     hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+#endif
+
     if (with_devices)
         hwloc_topology_set_type_filter(machine, HWLOC_OBJ_PCI_DEVICE,
                                        HWLOC_TYPE_FILTER_KEEP_IMPORTANT);

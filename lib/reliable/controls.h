@@ -1,4 +1,4 @@
-/* A stream's control messages: acks and the like, which need no credit, and travel behind the
+/* A stream's control messages: acks and the like, which use no byte credit, and travel behind the
  * records of whatever packet leaves next. */
 #pragma once
 

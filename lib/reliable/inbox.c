@@ -306,9 +306,9 @@ struct lone_packet inbox_poll(struct lane *lane)
     int count = lane_poll_self(lane, events);
     if (unlikely(count > 0))
         take_events(lane, lane_endpoint(lane, TRANSPORT_SELF), events, count);
-    if ((count = lane_poll_side(lane, events)) > 0)
+    if ((count = lane_poll_second_link(lane, events)) > 0)
         take_events(lane, lane_endpoint(lane, TRANSPORT_FABRIC), events, count);
-    count = lane_poll_main(lane, events, &endpoint);
+    count = lane_poll_first_link(lane, events, &endpoint);
     if (count == 1 && events->packet)
         return (struct lone_packet){take_packet(lane, endpoint_link(endpoint), events->packet),
                                     events->packet};

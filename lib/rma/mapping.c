@@ -66,6 +66,27 @@ int mapping_create(parcel_window *window, parcel_error *error)
     return 0;
 }
 
+/* The peers' mappings would otherwise keep its pages for as long as they liked. */
+static void close_file(parcel_window *window, bool frees_pages)
+{
+    if (window->file >= 0 && frees_pages)
+        fallocate(window->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)header_size(),
+                  (off_t)(file_size(&window->key) - header_size()));
+    close_if_open(window->file);
+    window->file = -1;
+}
+
+/* A large window may be mostly holes, which must stay so. */
+static void copy_what_was_touched(unsigned char *copy, const parcel_window *window, size_t size)
+{
+    off_t start = (off_t)header_size();
+    for (off_t from = start, to; (from = lseek(window->file, from, SEEK_DATA)) >= 0; from = to) {
+        to = lseek(window->file, from, SEEK_HOLE);
+        to = to > from ? to : start + (off_t)size;
+        memcpy(copy + (from - start), window->memory + (from - start), (size_t)(to - from));
+    }
+}
+
 /* The header already says that it is closed, so a store that this copy misses is reported as
  * failed. */
 int mapping_withdraw(parcel_window *window, parcel_error *error)
@@ -76,17 +97,14 @@ int mapping_withdraw(parcel_window *window, parcel_error *error)
         if (copy == MAP_FAILED)
             return fail_errno(error, PARCEL_ENOMEM,
                               "cannot copy the window out of its peers' reach");
-        memcpy(copy, window->memory, size);
+        copy_what_was_touched(copy, window, size);
         if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, window->memory) == MAP_FAILED) {
             munmap(copy, size);
             return fail_errno(error, PARCEL_ENOMEM,
                               "cannot move the window out of its peers' reach");
         }
-        fallocate(window->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)header_size(),
-                  (off_t)size);
     }
-    close_if_open(window->file);
-    window->file = -1;
+    close_file(window, is_writable(&window->key));
     return 0;
 }
 
@@ -96,7 +114,7 @@ void mapping_destroy(parcel_window *window)
         return;
     window->header->is_open = false;
     munmap(window->header, file_size(&window->key));
-    close_if_open(window->file);
+    close_file(window, true);
 }
 
 /* ---- The origin ---- */
@@ -187,21 +205,21 @@ static bool load_and_store(parcel_remote *remote, const struct rma_operation *op
             memmove(request->kind == RMA_PUT ? remote->memory + page->offset : page->data,
                     request->kind == RMA_PUT ? page->data : remote->memory + page->offset,
                     page->size);
-    if (request->flags & PARCEL_RMA_COUNT) {
-        rma_apply(remote->memory + request->counter, RMA_FETCH_ADD, 1, 0);
-        wake_target(remote);
-    }
     /* Either the target's copy sees our stores, or we see that it has closed. */
     if (request->kind == RMA_PUT)
         atomic_thread_fence(memory_order_seq_cst);
     else
         atomic_thread_fence(memory_order_acquire);
+    /* That comes first, so that the target never counts a put of which its copy has only part. */
+    if (request->flags & PARCEL_RMA_COUNT && remote->header->is_open) {
+        rma_apply(remote->memory + request->counter, RMA_FETCH_ADD, 1, 0);
+        wake_target(remote);
+    }
     return remote->header->is_open;
 }
 
-/* The callback must wait for the next progress, like any other. */
-static int perform_with_completion(parcel_remote *remote, const struct rma_operation *operation,
-                                   parcel_error *error)
+int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_completion callbacks, parcel_error *error)
 {
     struct lane *lane = lane_of_channel(&remote->rma->port->context, remote->channel);
     struct stream *stream = NULL;
@@ -212,7 +230,7 @@ static int perform_with_completion(parcel_remote *remote, const struct rma_opera
         stream_open(lane, remote->peer->id, remote->channel, STREAM_PARCELS, &stream, error);
     if (status == 0 && (completion = stream_take_memory(stream, sizeof *completion)) != NULL) {
         completion_begin(completion, stream, OPERATION_SEND, remote->rma->action);
-        completion->callbacks = operation->completion;
+        completion->callbacks = callbacks;
     }
     lane_unlock(lane);
     if (!completion)
@@ -231,7 +249,6 @@ int mapping_perform(parcel_remote *remote, const struct rma_operation *operation
         return peer_explain_status(remote->peer, error);
     if (unlikely(!remote->header->is_open))
         return rma_refuse_stale(error);
-    if (completion_is_wanted(&operation->completion))
-        return perform_with_completion(remote, operation, error);
+
     return load_and_store(remote, operation) ? 0 : rma_refuse_stale(error);
 }

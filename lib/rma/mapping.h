@@ -17,3 +17,6 @@ void mapping_close(parcel_remote *remote);
 /* Performs an operation that has been checked, by loads and stores. */
 int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
                     parcel_error *error);
+/* The same, with an outcome that waits for the next progress, like any other. */
+int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_completion callbacks, parcel_error *error);

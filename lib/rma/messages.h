@@ -40,6 +40,7 @@ enum rma_kind {
 
 struct rma_request {
     uint64_t id, secret;
+    uint64_t remote; /* its number at the origin, under which a refusal is kept */
     uint16_t kind, flags;
     uint32_t extent_count;
     union {

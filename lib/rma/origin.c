@@ -110,6 +110,46 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
     }
 }
 
+static struct pending *pending_create(parcel_remote *remote, const struct rma_operation *operation,
+                                      size_t count, bool lends)
+{
+    struct pending *pending = malloc(sizeof *pending + count * sizeof *pending->pieces);
+    if (!pending)
+        return NULL;
+    pending->remote = remote;
+    pending->completion = operation->completion;
+    atomic_init(&pending->awaited, 1U + lends);
+    pending->was_reported = false;
+    pending->size = operation->request.kind == RMA_PUT ? 0 : operation->size;
+    pending->failure = NULL;
+    pending->piece_count = count;
+    remote->holds++;
+    return pending;
+}
+
+static int keep_unless_refused(struct pending *pending, int status)
+{
+    if (status < 0) {
+        pending->remote->holds--;
+        free(pending);
+    }
+    return status;
+}
+
+int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_error *error)
+{
+    if (!completion_is_wanted(&operation->completion) || !remote->header->is_open)
+        return mapping_perform(remote, operation, error);
+    struct pending *pending = pending_create(remote, operation, 0, false);
+    return pending
+               ? keep_unless_refused(
+                     pending, mapping_perform_later(
+                                  remote, operation,
+                                  (parcel_completion){.done = take_outcome, .arg = pending}, error))
+               : fail_plainly(error, PARCEL_ENOMEM);
+}
+
 /* ---- Requests ---- */
 
 static bool is_inline(const struct rma_operation *operation)
@@ -141,16 +181,9 @@ static int call(parcel_remote *remote, const struct rma_operation *operation,
     size_t count = is_inline(operation) ? 0 : operation->request.extent_count;
     bool is_put = operation->request.kind == RMA_PUT;
     bool lends = is_put && count > 0 && completion_is_wanted(&operation->completion);
-    struct pending *pending = malloc(sizeof *pending + count * sizeof *pending->pieces);
+    struct pending *pending = pending_create(remote, operation, count, lends);
     if (!pending)
         return fail_plainly(error, PARCEL_ENOMEM);
-    pending->remote = remote;
-    pending->completion = operation->completion;
-    atomic_init(&pending->awaited, 1U + lends);
-    pending->was_reported = false;
-    pending->size = is_put ? 0 : operation->size;
-    pending->failure = NULL;
-    pending->piece_count = count;
     for (size_t i = 0; i < count; i++)
         pending->pieces[i] = parcel_chunk_of(operation->pages[i].data, operation->pages[i].size);
     message->flags |= PARCEL_FETCH_REPLY;
@@ -158,14 +191,8 @@ static int call(parcel_remote *remote, const struct rma_operation *operation,
     message->chunk_count = is_put ? count : 0;
     if (lends)
         message->completion = (parcel_completion){.release = stop_awaiting, .arg = pending};
-    remote->holds++;
-    int status = parcel_call(remote->rma->port, message, PARCEL_FOREVER, take_reply, pending, NULL,
-                             timeout_ms, error);
-    if (status < 0) {
-        remote->holds--;
-        free(pending);
-    }
-    return status;
+    return keep_unless_refused(pending, parcel_call(remote->rma->port, message, PARCEL_FOREVER,
+                                                    take_reply, pending, NULL, timeout_ms, error));
 }
 
 int origin_send(parcel_remote *remote, const struct rma_operation *operation, int timeout_ms,

@@ -32,6 +32,7 @@ int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
     memcpy(&made->key, rkey, sizeof made->key);
     mapping_open(made);
     lock_acquire(&rma->lock);
+    made->number = ++rma->remotes_opened;
     list_append(&rma->remotes, &made->in_rma);
     lock_release(&rma->lock);
     *remote = made;
@@ -41,12 +42,6 @@ int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
 size_t parcel_remote_size(const parcel_remote *remote)
 {
     return remote->key.size;
-}
-
-void parcel_remote_close(parcel_remote *remote)
-{
-    if (remote && remote->rma->port->state != PORT_INHERITED)
-        origin_drop(remote);
 }
 
 /* ---- Operations ---- */
@@ -90,7 +85,8 @@ static inline int start(parcel_remote *remote, struct rma_operation *operation, 
     if (status < 0)
         return status;
     if (remote->header && !(request->flags & PARCEL_RMA_NOTIFY))
-        return mapping_perform(remote, operation, error);
+        return origin_perform_mapped(remote, operation, error);
+    request->remote = remote->number;
     request->id = remote->key.id;
     request->secret = remote->key.secret;
     return origin_send(remote, operation, timeout_ms, error);
@@ -178,7 +174,7 @@ static bool has_none_pending(void *remote)
 /* The hold keeps another thread's flush from ending before this one's call has been made. */
 static int ask_after_small_puts(parcel_remote *remote, int timeout_ms, parcel_error *error)
 {
-    struct rma_operation ask = {{.secret = remote->key.secret, .kind = RMA_FLUSH},
+    struct rma_operation ask = {{.remote = remote->number, .kind = RMA_FLUSH},
                                 .pages = &(parcel_page){0}};
     remote->holds++;
     int status = atomic_exchange(&remote->has_unflushed_puts, false)
@@ -191,10 +187,23 @@ static int ask_after_small_puts(parcel_remote *remote, int timeout_ms, parcel_er
     return status;
 }
 
+/* A thread that spins on a mapped word may be waiting for a peer that needs this port's progress.
+ */
+static void serve_now_and_then(parcel_remote *remote)
+{
+    enum { FLUSHES_PER_PASS = 64 };
+    unsigned count = atomic_load_explicit(&remote->flushes, memory_order_relaxed) + 1;
+    atomic_store_explicit(&remote->flushes, count, memory_order_relaxed);
+    if (count % FLUSHES_PER_PASS == 0)
+        waiting_pass(&remote->rma->port->waiting, waiting_own_lanes(&remote->rma->port->waiting));
+}
+
 int parcel_remote_flush(parcel_remote *remote, int timeout_ms, parcel_error *error)
 {
     parcel_port *port = remote->rma->port;
     int status = port_check_may_block(port, error);
+    if (status == 0 && remote->header)
+        serve_now_and_then(remote);
     if (status == 0 && remote->has_unflushed_puts) {
         uint64_t deadline = deadline_after(timeout_ms);
         status = ask_after_small_puts(remote, timeout_ms, error);
@@ -215,4 +224,13 @@ int parcel_remote_flush(parcel_remote *remote, int timeout_ms, parcel_error *err
         *error = remote->failure;
     lock_release(&remote->rma->lock);
     return status;
+}
+
+/* The last flush is only so that the target can forget any refusal. */
+void parcel_remote_close(parcel_remote *remote)
+{
+    if (!remote || remote->rma->port->state == PORT_INHERITED)
+        return;
+    ask_after_small_puts(remote, 0, NULL);
+    origin_drop(remote);
 }

@@ -10,6 +10,7 @@ struct rma {
     parcel_port *port;
     parcel_action action;
     struct lock lock; /* for the rest, and for what windows and remotes mark so; before a lane's */
+    uint64_t remotes_opened;
     struct ids exposed;
     struct list windows, remotes;
     struct list refusals; /* that no flush has fetched yet */
@@ -37,7 +38,9 @@ struct parcel_remote {
     struct rma *rma;
     struct list in_rma;
     struct peer *peer; /* held */
+    uint64_t number;
     uint32_t channel;
+    atomic_uint flushes;
     struct rma_key key;
     struct rma_header *header; /* if it is mapped, or else NULL */
     unsigned char *memory;

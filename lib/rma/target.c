@@ -26,8 +26,7 @@ struct transfer {
 struct refusal {
     struct list in_rma;
     parcel_peer origin;
-    uint32_t channel;
-    uint64_t secret;
+    uint64_t remote;
     parcel_error error;
 };
 
@@ -40,12 +39,11 @@ static void reply_with(parcel *p, const parcel_error *error)
     parcel_reply_error(p, text);
 }
 
-static struct refusal *refusal_for(struct rma *rma, const parcel *p, uint64_t secret)
+static struct refusal *refusal_for(struct rma *rma, const parcel *p, uint64_t remote)
 {
     list_each (node, &rma->refusals) {
         struct refusal *refusal = container_of(node, struct refusal, in_rma);
-        if (refusal->origin == parcel_source(p) && refusal->channel == parcel_channel(p) &&
-            refusal->secret == secret)
+        if (refusal->origin == parcel_source(p) && refusal->remote == remote)
             return refusal;
     }
     return NULL;
@@ -53,7 +51,7 @@ static struct refusal *refusal_for(struct rma *rma, const parcel *p, uint64_t se
 
 /* A put that is no call has its refusal kept for the flush. If that cannot be, its origin must go.
  */
-static void refuse(struct rma *rma, parcel *p, uint64_t secret, const parcel_error *error)
+static void refuse(struct rma *rma, parcel *p, uint64_t remote, const parcel_error *error)
 {
     enum { MOST_KEPT_FOR_ONE = 1024 };
     if (parcel_wants_reply(p)) {
@@ -62,11 +60,11 @@ static void refuse(struct rma *rma, parcel *p, uint64_t secret, const parcel_err
     }
     size_t count = 0;
     lock_acquire(&rma->lock);
-    struct refusal *refusal = refusal_for(rma, p, secret);
+    struct refusal *refusal = refusal_for(rma, p, remote);
     list_each (node, &rma->refusals)
         count += container_of(node, struct refusal, in_rma)->origin == parcel_source(p);
     if (!refusal && count < MOST_KEPT_FOR_ONE && (refusal = malloc(sizeof *refusal)) != NULL) {
-        *refusal = (struct refusal){.origin = parcel_source(p), parcel_channel(p), secret, *error};
+        *refusal = (struct refusal){.origin = parcel_source(p), remote, *error};
         list_append(&rma->refusals, &refusal->in_rma);
     }
     lock_release(&rma->lock);
@@ -74,10 +72,10 @@ static void refuse(struct rma *rma, parcel *p, uint64_t secret, const parcel_err
         parcel_evict(rma->port, parcel_source(p), "it made too many bad puts with no flush", NULL);
 }
 
-static void answer_flush(struct rma *rma, parcel *p, uint64_t secret)
+static void answer_flush(struct rma *rma, parcel *p, uint64_t remote)
 {
     lock_acquire(&rma->lock);
-    struct refusal *refusal = refusal_for(rma, p, secret);
+    struct refusal *refusal = refusal_for(rma, p, remote);
     if (refusal)
         list_remove(&refusal->in_rma);
     lock_release(&rma->lock);
@@ -282,7 +280,7 @@ void target_serve(parcel *p, void *arg)
         return;
     memcpy(&order.request, parcel_body(p), sizeof order.request);
     if (order.request.kind == RMA_FLUSH)
-        answer_flush(rma, p, order.request.secret);
+        answer_flush(rma, p, order.request.remote);
     if (order.request.kind == RMA_FLUSH || order.request.kind == RMA_WAKE)
         return;
     lock_acquire(&rma->lock);
@@ -297,5 +295,5 @@ void target_serve(parcel *p, void *arg)
         end_use(&use);
     }
     if (status < 0)
-        refuse(rma, p, order.request.secret, &error);
+        refuse(rma, p, order.request.remote, &error);
 }

@@ -27,8 +27,12 @@ int store_open(const struct connect_request *request, parcel_store **store, parc
         return fail_plainly(error, PARCEL_ENOMEM);
     *made = (parcel_store){.is_aborted = request->limit.is_aborted,
                            .fork_generation = fork_generation(),
-                           .mutex = PTHREAD_MUTEX_INITIALIZER,
-                           .changed = PTHREAD_COND_INITIALIZER};
+                           .mutex = PTHREAD_MUTEX_INITIALIZER};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&made->changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     list_init(&made->calls);
     text_trim(request->access_key, made->access_key, sizeof made->access_key);
     struct connect_request tidied = *request;
@@ -161,7 +165,7 @@ static bool await(parcel_store *store, bool (*holds)(const void *arg), const voi
         uint64_t until = min_u64(wait_next_check(limit), is_sliced ? clock_now() + SLICE : NEVER);
         struct timespec alarm = timespec_of(until);
         if (store->has_reader)
-            pthread_cond_clockwait(&store->changed, &store->mutex, CLOCK_MONOTONIC, &alarm);
+            pthread_cond_timedwait(&store->changed, &store->mutex, &alarm);
         else if (read_for_all(store, until))
             continue;
         if (store->hook.run) {

@@ -51,7 +51,7 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
 }
 
 /* Until the stream is torn down, a lost peer's fetches wait: teardown tells them that
- * they are doomed. */
+ * they have failed. */
 static void end_if_finished(struct stream *stream, struct fetch *fetch)
 {
     bool is_whole =
@@ -370,7 +370,7 @@ void reader_abandon(struct stream *stream)
         while (!list_empty(&reader->waiting[priority]))
             list_append(&reader->posted, list_pop(&reader->waiting[priority]));
     list_each (node, &reader->posted)
-        if (fetch_at(node)->doomed)
-            fetch_at(node)->doomed(fetch_at(node));
+        if (fetch_at(node)->failed_early)
+            fetch_at(node)->failed_early(fetch_at(node));
     end_finished_fetches(stream);
 }

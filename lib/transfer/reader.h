@@ -16,7 +16,7 @@ struct fetch {
     struct range *ranges; /* used up as they are posted */
     size_t range_count;
     /* The peer is lost. Called first, and perhaps long before `ended`. May be NULL. */
-    void (*doomed)(struct fetch *fetch);
+    void (*failed_early)(struct fetch *fetch);
     /* Nothing more will be written. The status is 0 or the peer's. */
     void (*ended)(struct fetch *fetch, int status);
 

@@ -124,7 +124,8 @@ struct wire_spill {
     struct wire_remainder remainder; /* lets the receiver budget for the whole parcel at once */
 };
 
-/* Control messages need no credit, and take effect on arrival, ahead of the parcels still waiting.
+/* Control messages use no byte credit, and take effect on arrival, ahead of the parcels still
+ * waiting.
  */
 enum wire_control_kind {
     WIRE_CONTROL_ACK = 1,   /* a: the id from the tags */

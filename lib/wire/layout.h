@@ -100,6 +100,12 @@ static inline void wire_write_plain(unsigned char *record, parcel_action action,
     copy_small(record + sizeof head, body, size);
 }
 
+/* Only the head, for a body that follows from where it lies. */
+static inline void wire_write_plain_head(unsigned char *record, parcel_action action, size_t size)
+{
+    memcpy(record, &(struct wire_head){action, (uint32_t)size}, sizeof(struct wire_head));
+}
+
 static inline size_t wire_tagged_size(size_t body_size)
 {
     return wire_plain_size(sizeof(struct wire_tags) + body_size);

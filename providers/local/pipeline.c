@@ -1,4 +1,4 @@
-/* Times the two ways, and gives up on a pipeline that has stalled. */
+/* Times CMA against the bounce buffers, and finishes a stalled bounce by CMA. */
 #include "local/pipeline.h"
 
 #include "base/clock.h"
@@ -55,6 +55,7 @@ bool pipeline_watch(struct outbound *outbound, bool has_moved)
             if (outbound->bounces[slot].op == op)
                 outbound->bounces[slot].op = NULL;
         list_remove(node);
+        pipeline_time(outbound, true, whole.to, clock_now() - outbound->pipeline.began_at);
         local_count(outbound->local, BYTES_READ_CROSSED, read->awaited);
         local_finish(outbound->local, op, 0);
         has_ended_any = true;

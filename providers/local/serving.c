@@ -1,4 +1,4 @@
-/* Helps a peer to read our memory: only what is pinned, and only under its key. */
+/* Helps a peer to read our memory: only what is registered, and only under its key. */
 #include "local/serving.h"
 
 #include "base/clock.h"

@@ -2,11 +2,13 @@
 #include "ofi/choose.h"
 
 #include "base/error.h"
+#include "base/interfaces.h"
 #include "base/net.h"
 #include "base/text.h"
 #include "ofi/profile.h"
 
 #include <ctype.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,14 +121,28 @@ static bool is_of(const struct fi_info *info, const char *provider, bool exact)
     return !exact || strcmp(info->fabric_attr->prov_name, provider) == 0;
 }
 
+/* An RDMA device such as mlx5_0 also goes by its network interface's name, such as ib0. */
+static bool is_named(const struct fi_info *info, const char *name)
+{
+    union net_address addresses[16];
+    unsigned index = if_nametoindex(name);
+    if (text_is_word(info->domain_attr->name, name))
+        return true;
+    int count = index && !if_nametoindex(info->domain_attr->name)
+                    ? interfaces_list_routable(index, addresses, count_of(addresses))
+                    : 0;
+    while (count > 0 && !has_host_address(info, &addresses[count - 1].any))
+        count--;
+    return count > 0;
+}
+
 static const struct fi_info *best_of(const struct fi_info *list, const char *provider, bool exact,
                                      const struct ofi_request *request)
 {
     const struct fi_info *best = NULL;
     bool any_interface = strcmp(request->interface, "auto") == 0;
     for (const struct fi_info *info = list; info; info = info->next)
-        if (is_of(info, provider, exact) &&
-            (any_interface || text_is_word(info->domain_attr->name, request->interface)) &&
+        if (is_of(info, provider, exact) && (any_interface || is_named(info, request->interface)) &&
             (!best || merit_of(info, request) > merit_of(best, request)))
             best = info;
     return best;
@@ -182,7 +198,7 @@ static int refuse_provider(const struct ofi_library *library, const char *name, 
     if (strcmp(name, "auto") == 0)
         why = "no network provider is usable";
     else if (is_installed(library, name))
-        why = "it has no device here that offers reliable datagrams and remote reads";
+        why = ofi_why_unusable(name);
     const char *filter = getenv("FI_PROVIDER");
     fail(error, PARCEL_EFABRIC, "provider \"%s\" is not available: %s; the usable providers are %s",
          name, why, usable.text);

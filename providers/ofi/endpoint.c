@@ -3,10 +3,10 @@
 #include "ofi/addresses.h"
 #include "ofi/choose.h"
 #include "ofi/connections.h"
+#include "ofi/data_path.h"
 #include "ofi/memory.h"
 #include "ofi/receives.h"
 #include "ofi/shm_files.h"
-#include "ofi/transfer.h"
 
 #include <rdma/fi_cm.h>
 #include <stdlib.h>

@@ -2,6 +2,7 @@
 #include "ofi/library.h"
 
 #include "base/error.h"
+#include "base/library.h"
 #include "ofi/variables.h"
 
 #include <dlfcn.h>
@@ -137,7 +138,7 @@ static void restore_handlers(const struct ofi_library *library)
 static int load(struct ofi_library *library, parcel_error *error)
 {
     /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
-    void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
+    void *handle = library_load("libfabric.so.1", LIBFABRIC_DIRECTORY);
     restore_handlers(library);
     if (!handle || !find_functions(handle, library))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());

@@ -102,3 +102,11 @@ const char *ofi_why_only_on_request(const char *provider)
         return "only on request: a late read from a lost peer can crash it";
     return "only on request: it is neither RDMA hardware nor tcp";
 }
+
+const char *ofi_why_unusable(const char *provider)
+{
+    return strcmp(provider, "ucx") == 0
+               ? "its memory keys are longer than 8 bytes (FI_MR_RAW); verbs drives the same "
+                 "devices"
+               : "it has no device here that offers reliable datagrams and remote reads";
+}

@@ -37,3 +37,5 @@ const struct ofi_profile *ofi_profile_for(const char *provider);
 const char *const *ofi_candidates_for(const char *name);
 /* For a provider that auto never chooses. */
 const char *ofi_why_only_on_request(const char *provider);
+/* For one that is installed, and has no answer to our hints. */
+const char *ofi_why_unusable(const char *provider);

@@ -66,9 +66,7 @@ static void report_unusable(const struct ofi_library *library, const struct fi_i
         const char *name = info->fabric_attr->prov_name;
         bool is_layer = strncmp(name, "ofi_", 4) == 0 || strncmp(name, "off_", 4) == 0;
         if (!is_layer && !has_provider(usable, name))
-            fprintf(out,
-                    "  %s: unusable: no device here offers reliable datagrams and remote reads\n",
-                    name);
+            fprintf(out, "  %s: unusable: %s\n", name, ofi_why_unusable(name));
     }
     library->freeinfo(installed);
 }

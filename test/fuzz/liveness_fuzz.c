@@ -54,7 +54,7 @@ static int open_connection(struct connection **connection, bool is_request)
             (*connection = connection_create(own.liveness, CONNECTION_STRANGER)) != NULL);
     connection_adopt(*connection, ends[0], 0);
     if (is_request) {
-        require(((*connection)->request = calloc(1, sizeof(struct connect_request))) != NULL);
+        require(((*connection)->request = calloc(1, sizeof(struct join_request))) != NULL);
         (*connection)->request->is_abandoned = next_byte() % 2;
         connection_connected(*connection);
     }
@@ -73,7 +73,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     own.liveness->takes_guests = true;
     for (int i = 0; i < CONNECTIONS; i++)
         far_ends[i] = open_connection(&connections[i], i == 0);
-    struct connect_request *request =
+    struct join_request *request =
         connections[0]->request->is_abandoned ? NULL : connections[0]->request;
     while (input < end) {
         struct bytes bytes = {0};

@@ -9,7 +9,7 @@
 #include "engine/pass.h"
 #include "reliable/routes.h"
 #include "reliable/state.h"
-#include "sync/collective.h"
+#include "sync/barrier.h"
 #include "wire/layout.h"
 #include "wire/parse.h"
 

@@ -20,6 +20,24 @@ Test(by_hand, alone_is_a_job_of_one)
            "rank 0 says hello");
 }
 
+Test(by_hand, a_sites_own_variables_are_no_misspelt_options)
+{
+    expect(run("PARCEL_ROOT=/opt/parcel PARCEL_DIR=/opt/parcel PARCEL_VERSION=1 "
+               "$BUILD/examples/hello"),
+           0, "hello");
+    expect(run("PARCEL_LANSE=2 $BUILD/examples/hello"), 1, "PARCEL_LANSE");
+}
+
+/* The copy in the program's run path is no libfabric, so taking it shows as a failure. */
+Test(by_hand, libfabric_is_looked_for_in_the_programs_run_path)
+{
+    expect(run("cd $TEST_DIRECTORY; cc -shared -x c /dev/null -o libfabric.so.1 && cc "
+               "-I$SOURCE/include $SOURCE/examples/hello.c -L$BUILD/lib -lparcel "
+               "-Wl,--enable-new-dtags,-rpath,$PWD:$BUILD/lib && LD_LIBRARY_PATH= "
+               "PARCEL_PROVIDER=tcp ./a.out"),
+           1, "cannot load libfabric");
+}
+
 Test(by_hand, half_a_job_is_an_error)
 {
     static const char *const cases[][2] = {
@@ -234,6 +252,15 @@ Test(launchers, open_mpi)
     need("ls $BUILD/examples/with-openmpi && pkg-config --exists pmix", "Open MPI and PMIx");
     try_launcher("", "mpiexec.openmpi --oversubscribe -n 4", "$BUILD/examples/with-openmpi",
                  "exited on signal 11");
+}
+
+Test(launchers, pmix_is_used_beside_the_variables_of_pmi)
+{
+    need("ls $BUILD/examples/with-openmpi && pkg-config --exists pmix", "Open MPI and PMIx");
+    expect(
+        run("mpiexec.openmpi --allow-run-as-root --oversubscribe -n 2 sh -c 'PMI_RANK=$PMIX_RANK "
+            "PMI_SIZE=2 OMPI_COMM_WORLD_RANK= OMPI_COMM_WORLD_SIZE= exec $BUILD/examples/hello'"),
+        0, "rank 1 says hello");
 }
 
 Test(launchers, mpich)

@@ -36,3 +36,9 @@ Test(verbs, modest_limit_on_locked_memory_gives_a_smaller_pool)
     expect(outcome, 0, "the pool is limited to 32 MiB");
     expect(outcome, 0, "4 MiB");
 }
+
+Test(verbs, device_goes_by_its_network_interfaces_name_too)
+{
+    expect(run("env -u PARCEL_PROVIDER PARCEL_INTERFACE=dummy0 parcel-info providers"), 0,
+           "provider=auto chooses verbs;ofi_rxm on rxe0");
+}

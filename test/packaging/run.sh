@@ -41,7 +41,7 @@ quietly meson install -C built
     says "$(./heat 100 5)" parcel-run -n 2 ./heat 100 5
     says "9 queens: 352 solutions" parcel-run -n 2 ./nqueens 9
 
-    quietly cmake -S "$release/test/packaging" -B cmake -G Ninja
+    quietly cmake -S "$release/test/packaging" -B cmake -G Ninja -DCMAKE_PREFIX_PATH="$PWD/prefix"
     quietly cmake --build cmake
     says $'C++\nC++' parcel-run -n 2 cmake/consumer
 )

@@ -201,7 +201,7 @@ SCENARIO(withdrawn_parcels_that_wait_for_credit_come_back)
 {
     enum { SIZE = 12000, SENDS = MOST_KEPT - 1 };
     target = filled(SIZE, 1);
-    start_keeping("receive_budget=1M,channels=1");
+    start_keeping("receive_budget=4M,channels=1");
     barrier();
     for (int i = 0; i < SENDS && rank == 0; i++)
         lend(KEEP, target, SIZE, (parcel_completion){.release = count_release, .arg = target});

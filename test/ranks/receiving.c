@@ -200,6 +200,7 @@ static void try_to_block(parcel *p, void *count)
 
 SCENARIO(callbacks_cannot_block_and_sends_run_none)
 {
+    static atomic_ulong copied;
     create("");
     OK(parcel_on(port, LATER, try_to_block, &kept_count));
     OK(parcel_on(port, COUNT, count_parcel, &handled));
@@ -209,7 +210,9 @@ SCENARIO(callbacks_cannot_block_and_sends_run_none)
         &(parcel_message){.to = rank, .action = LATER, .completion = count_success(&completed)}, 0,
         &error));
     parcel_push(port);
-    CHECK_EQUAL(kept_count + completed, 0);
+    OK(parcel_on(port, LATER + 100, count_parcel, &copied));
+    OK(parcel_send(port, rank, LATER + 100, NULL, 0));
+    CHECK_EQUAL(kept_count + completed + copied, 0);
     drain();
     CHECK(kept_count == 1 && completed == 1 && handled == 1);
 }

@@ -73,9 +73,10 @@ SCENARIO(built_in_reductions_are_right_and_reproducible)
     open_job("");
     CHECK_INTEGERS(8)
     CHECK_INTEGERS(16)
-    CHECK_INTEGERS(32) CHECK_INTEGERS(64) CHECK_ARITHMETIC(float, PARCEL_FLOAT, -1, 1)
-        CHECK_ARITHMETIC(double, PARCEL_DOUBLE, -1, 1) for (size_t count = 5; count <= COUNT;
-                                                            count *= 1000)
+    CHECK_INTEGERS(32)
+    CHECK_INTEGERS(64)
+    CHECK_ARITHMETIC(float, PARCEL_FLOAT, -1, 1) CHECK_ARITHMETIC(
+        double, PARCEL_DOUBLE, -1, 1) for (size_t count = 5; count <= COUNT; count *= 1000)
     {
         for (size_t i = 0; i < count; i++)
             values[i] = (rank == 1 ? -1e9 : 1e9) / (double)(i + rank + 3);
@@ -156,6 +157,33 @@ SCENARIO(mismatched_arguments_fail_on_every_member)
         OK(parcel_team_free(broken));
         OK(run_trial(job, TRIAL_ALLREDUCE));
     }
+}
+
+/* Rank 1 comes late to everything. */
+SCENARIO(timed_out_collectives_can_be_resumed_or_cancelled)
+{
+    parcel_team *next = NULL;
+    char word[] = "wrong";
+    open_job("");
+    if (rank == 0)
+        FAILS(parcel_team_shrink(job, &next, 1, &error), PARCEL_ETIMEDOUT, "to agree");
+    barrier();
+    OK(parcel_team_shrink(job, &next, PATIENCE_MS, &error));
+    OK(parcel_broadcast(next, rank == 0 ? without_const("const") : word, sizeof word, 0, NULL,
+                        PATIENCE_MS, &error));
+    CHECK(rank == 0 || strcmp(word, "const") == 0);
+    if (rank == 0)
+        FAILS(parcel_team_barrier(job, NULL, 1, &error), PARCEL_ETIMEDOUT, "rank 1");
+    drain();
+    if (rank == 0)
+        FAILS(parcel_team_barrier(next, NULL, 1, &error), PARCEL_ETIMEDOUT, "rank 1");
+    else
+        parcel_team_cancel(job);
+    FAILS(parcel_team_wait(job, PATIENCE_MS, &error), PARCEL_ECANCELED, "rank 1 has cancelled");
+    drain();
+    if (rank == 0)
+        FAILS(parcel_team_wait(next, PATIENCE_MS, &error), PARCEL_EINVAL, "rank 1 has freed");
+    OK(parcel_team_free(next));
 }
 
 /* Rank 1 dies between operations, and rank 3 in the middle of whatever it is doing. */

@@ -1,9 +1,11 @@
 /* One-sided operations. Each scenario runs on memory of the program's, and on allocated memory. */
 #include "service.h"
 
+#include "base/clock.h"
 #include "pattern.h"
 
 #include <parcel/rma.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 
@@ -122,7 +124,8 @@ static void move_pages(void)
         await_count(&done, before + 1);
         memset(mine, 0, PAGES * page);
         OK(parcel_rma_get_pages(remote, &transfer, PATIENCE_MS, &error));
-        await_count(&done, before + 2);
+        OK(flush());
+        CHECK_EQUAL(done, before + 2);
         CHECK(pattern_holds(mine, PAGES * page, page));
         OK(parcel_rma_get(remote, 7 * page, mine, page, PATIENCE_MS, &error));
         OK(flush());
@@ -156,7 +159,9 @@ static void notify_in_both_ways(void)
         } else if (i % 2) {
             await_count(&notified, i / 2 + 1);
         } else {
+            uint64_t too_late = deadline_after(PATIENCE_MS); /* its time-out would wake it too */
             OK(parcel_window_wait(window, 0, i / 2 + 1, 1, PATIENCE_MS, &error));
+            CHECK(clock_now() < too_late);
             CHECK(pattern_holds(memory + 8, size, size));
             memset(memory + 8, 0, size);
         }
@@ -194,7 +199,7 @@ static void contend(void)
         uint64_t guarded = 0;
         apply(PARCEL_FETCH_ADD, 24, apply(PARCEL_FETCH_ADD, 0, 1, 0), 0);
         while (apply(PARCEL_COMPARE_SWAP, 8, rank + 1, 0) != 0)
-            CHECK(parcel_progress(port, 1) >= 0);
+            sched_yield();
         OK(parcel_rma_get(remote, 16, &guarded, sizeof guarded, PATIENCE_MS, &error));
         OK(flush());
         OK(parcel_rma_put(remote, 16, &(uint64_t){guarded + 1}, sizeof guarded, PATIENCE_MS,
@@ -283,6 +288,15 @@ static void misuse(void)
     FAILS(put_and_flush(100, 4), PARCEL_ENOENT, "revoked");
     FAILS(put_and_flush(0, 8192), PARCEL_ENOENT, "revoked");
     OK(flush());
+    parcel_remote *twins[2];
+    int statuses[2];
+    for (int i = 0; i < 2; i++) {
+        OK(parcel_remote_open(port, 0, 0, rkeys, &twins[i], &error));
+        statuses[i] = parcel_rma_put(twins[i], 100, &word, 1, PATIENCE_MS, &error);
+    }
+    for (int i = 0; i < 2; i++)
+        FAILS(statuses[i] < 0 ? statuses[i] : parcel_remote_flush(twins[i], PATIENCE_MS, &error),
+              PARCEL_ENOENT, NULL);
     barrier();
     CHECK(memory[0] == (rank == 0) && memory[100] == 0);
 }

@@ -10,7 +10,7 @@
 #include "engine/pass.h"
 #include "pattern.h"
 #include "support/replay.h"
-#include "sync/collective.h"
+#include "sync/barrier.h"
 #include "sync/flush.h"
 
 /* What goes wrong in one run. Chances are in thousandths. */

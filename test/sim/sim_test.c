@@ -207,8 +207,10 @@ static bool survives(uint16_t control_kind, uint32_t record_flags)
         port_pass_all(&world.ports[round % 2]);
     bool lives = peers_check(world.ports[1].context.peers, 0, NULL) == 0;
     cr_assert_eq(handled, lives);
-    world_close_port(&world.ports[0]);
-    world_close_port(&world.ports[1]);
+    if (lives)
+        rounds_for(COLLECTIVE_CLOSE, drain_and_close);
+    for (int rank = 0; rank < 2 && !lives; rank++)
+        world_close_port(&world.ports[rank]);
     world_close();
     return lives;
 }

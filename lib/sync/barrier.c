@@ -1,5 +1,5 @@
 /* Runs the waves of barriers and drains, and the goodbye that follows the last. */
-#include "sync/collective.h"
+#include "sync/barrier.h"
 
 #include "am/am.h"
 #include "base/error.h"

@@ -1,5 +1,5 @@
 /* The data path: posts to the endpoint, and reads its completion queue. */
-#include "ofi/transfer.h"
+#include "ofi/data_path.h"
 
 #include "base/clock.h"
 #include "ofi/connections.h"

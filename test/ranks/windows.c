@@ -148,7 +148,9 @@ static void notify_in_both_ways(void)
     for (size_t i = 0; i < 2 * count_of(sizes); i++) {
         size_t size = sizes[i / 2];
         if (rank == 1) {
-            compute_for(BRIEF_MS / 4); /* so that the target is asleep */
+            /* So that the target falls asleep, with nothing unacknowledged to wake up for. */
+            FAILS(parcel_wait(port, NULL, NULL, i == 0 ? 10 * BRIEF_MS : 1, &error),
+                  PARCEL_ETIMEDOUT, NULL);
             pattern_fill(mine, size, size);
             OK(parcel_rma_put_pages(remote,
                                     &(parcel_transfer){&(parcel_page){mine, size, 8}, 1,

@@ -152,9 +152,13 @@ int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, p
     *pmix = (struct pmix){{.limit = limit, .gather = gather, .close = close_pmix},
                           .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
     pmix->fence_is_over = eventfd(0, EFD_CLOEXEC);
-    int status = pmix->fence_is_over < 0
-                     ? fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher")
-                     : load(pmix, error);
+    if (pmix->fence_is_over < 0) {
+        fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher");
+        free(pmix);
+        return PARCEL_ESYSTEM;
+    }
+    int status = load(pmix, error);
+
     if (status < 0 ||
         (status = check(pmix, "PMIx_Init", pmix->init(&pmix->self, NULL, 0), error)) < 0 ||
         (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, &size, error)) < 0) {

@@ -13,8 +13,10 @@
 static int add_job_team(struct teams *teams, parcel_team **team, parcel_error *error)
 {
     parcel_peer *ranks = malloc(teams->rank_count * sizeof *ranks);
-    if (!ranks)
-        return fail_plainly(error, PARCEL_ENOMEM);
+    if (!ranks) {
+        fail_plainly(error, PARCEL_ENOMEM);
+        return PARCEL_ENOMEM;
+    }
     for (size_t rank = 0; rank < teams->rank_count; rank++)
         ranks[rank] = rank;
     int status = teams_add(teams, ranks, teams->rank_count, 0, team, error);
@@ -35,8 +37,9 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (status < 0 || (status = add_job_team(teams, &made, error)) < 0 ||
         (status = parcel_barrier(port, timeout_ms, error)) < 0)
         return status;
-    uint64_t *hosts =
-        teams->hosts + teams->rank_count; /* apart, since the allgather reads the rest */
+    /* The allgather reads the first half of the array, so it fills the second. */
+    uint64_t *hosts = teams->hosts + teams->rank_count;
+
     hosts[parcel_rank(port)] = host_id();
     if ((status = parcel_allgather(made, &hosts[parcel_rank(port)], hosts, sizeof *hosts, NULL,
                                    milliseconds_until(deadline), error)) < 0) {

@@ -20,9 +20,11 @@ enum port_state {
     PORT_INHERITED /* by a child of fork */
 };
 
+// NOLINTNEXTLINE(*.Padding): there is one port, so its fields go by topic
 struct parcel_port {
     struct waiting waiting;
     _Atomic enum port_state state;
+
     atomic_bool is_stopped;
     struct context context;
     struct host host;

@@ -197,6 +197,7 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
         if (packet == stop || !has_credit_for(stream, packet_charge(packet)))
             break;
         bool was_open = packet == outbox->open;
+        // NOLINTNEXTLINE(*NullDereference): a queued packet is never NULL, though `open` may be
         bool was_roomy = packet->size < packet->capacity / 4;
         if (!post(packet))
             return false;

@@ -56,6 +56,7 @@ struct rma_extent {
 };
 
 /* The first page of an allocated window's file. */
+// NOLINTNEXTLINE(*.Padding): `waiters` has a cache line to itself
 struct rma_header {
     struct rma_key key;
     atomic_bool is_open;

@@ -288,7 +288,10 @@ void target_serve(parcel *p, void *arg)
     if (status == 0 && is_plain_small_put(p, &order))
         copy_in(&order);
     else if (status == 0)
-        list_append(&(use.window = order.window)->uses, &use.in_window);
+        use.window = order.window;
+    if (use.window)
+        list_append(&use.window->uses, &use.in_window);
+
     lock_release(&rma->lock);
     if (use.window) {
         status = carry_out(p, &order, &use, &error);

@@ -1,8 +1,8 @@
-// Uses all three headers from C++: each rank sends its neighbour a parcel, and prints the result.
+// Uses every header from C++: each rank sends its neighbour a parcel, and prints the result.
 #include <parcel/collective.h>
 #include <parcel/flow.h>
-#include <parcel/rma.h>
 #include <parcel/parcel.h>
+#include <parcel/rma.h>
 #include <parcel/store.h>
 
 #include <string>

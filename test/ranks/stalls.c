@@ -129,7 +129,8 @@ static void fetch_with_no_done(parcel *p, void *into)
 
 static void lend_and_stop(void)
 {
-    parcel_chunk chunk = parcel_chunk_of(calloc(1, 32 * MIB), 32 * MIB);
+    static char lent[32 * MIB];
+    parcel_chunk chunk = parcel_chunk_of(lent, sizeof lent);
     await_outside("listening");
     create_service("cross_memory=off");
     start();

@@ -48,21 +48,22 @@ SCENARIO(collectives_match_a_serial_reference_on_teams_of_every_size)
 
 /* Rank r gives r - 1, so with three ranks a sign matters. */
 #define CHECK_TYPE(type, id, op, expected)                                                         \
-    {                                                                                              \
+    do {                                                                                           \
         type value = (type)((int)rank - 1);                                                        \
         OK(parcel_allreduce(job, &value, &value, 1, &(parcel_reduction){id, op, NULL, 0, NULL},    \
                             NULL, PATIENCE_MS, &error));                                           \
         CHECK(value == (type)(expected));                                                          \
-    }
+    } while (0)
 #define CHECK_ARITHMETIC(type, id, least, most)                                                    \
-    CHECK_TYPE(type, id, PARCEL_SUM, 0)                                                            \
-    CHECK_TYPE(type, id, PARCEL_PRODUCT, 0)                                                        \
-    CHECK_TYPE(type, id, PARCEL_MIN, least) CHECK_TYPE(type, id, PARCEL_MAX, most)
+    CHECK_TYPE(type, id, PARCEL_SUM, 0);                                                           \
+    CHECK_TYPE(type, id, PARCEL_PRODUCT, 0);                                                       \
+    CHECK_TYPE(type, id, PARCEL_MIN, least);                                                       \
+    CHECK_TYPE(type, id, PARCEL_MAX, most)
 #define CHECK_INTEGERS(bits)                                                                       \
-    CHECK_ARITHMETIC(int##bits##_t, PARCEL_INT##bits, -1, 1)                                       \
-    CHECK_ARITHMETIC(uint##bits##_t, PARCEL_UINT##bits, 0, -1)                                     \
-    CHECK_TYPE(int##bits##_t, PARCEL_INT##bits, PARCEL_BIT_AND, 0)                                 \
-    CHECK_TYPE(int##bits##_t, PARCEL_INT##bits, PARCEL_BIT_OR, -1)                                 \
+    CHECK_ARITHMETIC(int##bits##_t, PARCEL_INT##bits, -1, 1);                                      \
+    CHECK_ARITHMETIC(uint##bits##_t, PARCEL_UINT##bits, 0, -1);                                    \
+    CHECK_TYPE(int##bits##_t, PARCEL_INT##bits, PARCEL_BIT_AND, 0);                                \
+    CHECK_TYPE(int##bits##_t, PARCEL_INT##bits, PARCEL_BIT_OR, -1);                                \
     CHECK_TYPE(int##bits##_t, PARCEL_INT##bits, PARCEL_BIT_XOR, -2)
 
 SCENARIO(built_in_reductions_are_right_and_reproducible)
@@ -71,13 +72,13 @@ SCENARIO(built_in_reductions_are_right_and_reproducible)
     static double values[COUNT];
     static double all[3 * COUNT];
     open_job("");
-    CHECK_INTEGERS(8)
-    CHECK_INTEGERS(16)
-    CHECK_INTEGERS(32)
-    CHECK_INTEGERS(64)
-    CHECK_ARITHMETIC(float, PARCEL_FLOAT, -1, 1) CHECK_ARITHMETIC(
-        double, PARCEL_DOUBLE, -1, 1) for (size_t count = 5; count <= COUNT; count *= 1000)
-    {
+    CHECK_INTEGERS(8);
+    CHECK_INTEGERS(16);
+    CHECK_INTEGERS(32);
+    CHECK_INTEGERS(64);
+    CHECK_ARITHMETIC(float, PARCEL_FLOAT, -1, 1);
+    CHECK_ARITHMETIC(double, PARCEL_DOUBLE, -1, 1);
+    for (size_t count = 5; count <= COUNT; count *= 1000) {
         for (size_t i = 0; i < count; i++)
             values[i] = (rank == 1 ? -1e9 : 1e9) / (double)(i + rank + 3);
         OK(parcel_allgather(job, values, all, count * sizeof *values, NULL, PATIENCE_MS, &error));

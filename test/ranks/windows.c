@@ -310,14 +310,15 @@ SCENARIO(bad_offsets_rights_and_rkeys_harm_nobody)
 
 static unsigned char *trap;
 
+// NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c): the fault interrupts only a copy
 static void stop_in_mid_copy(int signal)
 {
     (void)signal;
     signal_outside("stopped");
     await_outside("revoked");
-    mprotect(trap, 4 * KIB,
-             PROT_READ); // NOLINT(bugprone-signal-handler,cert-sig30-c): a system call
+    mprotect(trap, 4 * KIB, PROT_READ);
 }
+// NOLINTEND(bugprone-signal-handler,cert-sig30-c)
 
 /* Rank 1's stores halt at a page that it cannot read, and go on once the window has been revoked.
  */

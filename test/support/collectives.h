@@ -18,8 +18,9 @@ enum trial_kind {
 struct trial {
     uint64_t seed;
     enum trial_kind kind;
-    size_t members, own, root, count; /* of 8-byte words */
     bool is_in_place;
+    size_t members, own, root, count; /* of 8-byte words */
+
     uint64_t *in, *out;
 };
 

@@ -106,7 +106,9 @@ static bool advance_with(parcel_peer other)
             free(p);
         }
     }
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
     list_each (node, &ports[other].parcels)
+
         if (container_of(node, parcel, in_all)->from == own &&
             advance(container_of(node, parcel, in_all), false))
             return true;

@@ -128,11 +128,13 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
     bool is_near =
         teams->has_local_link && teams->hosts[rank] == teams->hosts[team->ranks[team->layout.own]];
     bool lends = step->size > (is_near ? LARGEST_COPIED : LARGEST_COPIED_FAR);
+    if (operation->sends == 0)
+        operation->header = header;
     parcel_message message = {rank,
                               teams->action,
                               0,
                               PARCEL_NOW,
-                              &header,
+                              &operation->header,
                               sizeof header,
                               &chunk,
                               1,

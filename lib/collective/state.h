@@ -69,6 +69,7 @@ struct operation {
     size_t unwaited;                 /* the first step since the last wait for receives */
     size_t sends, receives, fetches; /* under way; `receives` counts the fetches too */
     uint32_t signature;
+    struct message_header header; /* of its sends, which may borrow it */
     parcel_reduction reduction;
     parcel_completion completion;
     /* What the schedule was made for. It serves again if the next operation is the same. */

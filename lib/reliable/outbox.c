@@ -357,8 +357,9 @@ bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t wr
     struct outbox *outbox = &state_of(stream)->outbox;
     size_t size = HEADER_SIZE + written + tail.size;
     uint32_t charge = wire_charge((uint32_t)(written + tail.size), 1);
-    if (!stream->link->traits.has_cheap_packets || !list_empty(&outbox->queue) ||
-        !credit_allows(&state_of(stream)->credit, charge))
+    const struct link_traits *traits = &stream->link->traits;
+    if (!traits->has_cheap_packets || traits->gather_size == SIZE_MAX ||
+        !list_empty(&outbox->queue) || !credit_allows(&state_of(stream)->credit, charge))
         return false;
     size_t controls = controls_that_fit(stream, size, outbox->packet_limit);
     struct link_piece pieces[] = {{record - HEADER_SIZE, HEADER_SIZE + written, NULL},

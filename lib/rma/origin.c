@@ -111,14 +111,15 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
 }
 
 static struct pending *pending_create(parcel_remote *remote, const struct rma_operation *operation,
-                                      size_t count, bool lends)
+                                      size_t count, size_t lent_body_size)
 {
-    struct pending *pending = malloc(sizeof *pending + count * sizeof *pending->pieces);
+    struct pending *pending =
+        malloc(sizeof *pending + count * sizeof *pending->pieces + lent_body_size);
     if (!pending)
         return NULL;
     pending->remote = remote;
     pending->completion = operation->completion;
-    atomic_init(&pending->awaited, 1U + lends);
+    atomic_init(&pending->awaited, lent_body_size > 0 ? 2 : 1);
     pending->was_reported = false;
     pending->size = operation->request.kind == RMA_PUT ? 0 : operation->size;
     pending->failure = NULL;
@@ -141,7 +142,7 @@ int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *ope
 {
     if (!completion_is_wanted(&operation->completion) || !remote->header->is_open)
         return mapping_perform(remote, operation, error);
-    struct pending *pending = pending_create(remote, operation, 0, false);
+    struct pending *pending = pending_create(remote, operation, 0, 0);
     return pending
                ? keep_unless_refused(
                      pending, mapping_perform_later(
@@ -181,7 +182,8 @@ static int call(parcel_remote *remote, const struct rma_operation *operation,
     size_t count = is_inline(operation) ? 0 : operation->request.extent_count;
     bool is_put = operation->request.kind == RMA_PUT;
     bool lends = is_put && count > 0 && completion_is_wanted(&operation->completion);
-    struct pending *pending = pending_create(remote, operation, count, lends);
+    struct pending *pending =
+        pending_create(remote, operation, count, lends ? message->body_size : 0);
     if (!pending)
         return fail_plainly(error, PARCEL_ENOMEM);
     for (size_t i = 0; i < count; i++)
@@ -189,8 +191,11 @@ static int call(parcel_remote *remote, const struct rma_operation *operation,
     message->flags |= PARCEL_FETCH_REPLY;
     message->chunks = pending->pieces;
     message->chunk_count = is_put ? count : 0;
-    if (lends)
+    if (lends) { /* the body too, which must therefore last as long as the call */
+        message->body = memcpy(pending->pieces + count, message->body, message->body_size);
         message->completion = (parcel_completion){.release = stop_awaiting, .arg = pending};
+    }
+
     return keep_unless_refused(pending, parcel_call(remote->rma->port, message, PARCEL_FOREVER,
                                                     take_reply, pending, NULL, timeout_ms, error));
 }

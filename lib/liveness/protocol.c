@@ -48,6 +48,13 @@ void connection_lost(struct connection *connection, const char *reason)
 void connection_give_up(struct connection *connection, int cause)
 {
     parcel_error reason;
+    /* The rank may have left before our dial got there. If it has died, its neighbours say so. */
+    if (connection->is_temporary && connection->liveness->is_closing &&
+        peer_lives(connection->peer)) {
+        connection_drop_peer(connection);
+        connection_cut(connection);
+        return;
+    }
     connection_explain_failure(connection, cause, &reason);
     connection_lost(connection, reason.text);
 }

@@ -176,6 +176,28 @@ static void leave_after_a_loss(void)
     expect_all_to_know_the_truth("after a rank has left a broken job");
 }
 
+/* The asker has more questions than it may ask at once, so some wait until their ranks have gone.
+ */
+Test(liveness, a_rank_that_has_closed_is_not_taken_for_dead_by_a_late_question)
+{
+    files_make_room(4096);
+    open_job(test_seed(), 48, PEER_TIMEOUT, false);
+    world_sleep(SECOND / 4);
+    for (unsigned other = 1; other < count; other++)
+        with_peer(0, other, peer_doubt);
+    for (unsigned rank = 0; rank < count; rank++)
+        liveness_begin_closing(ranks[rank].liveness);
+    for (unsigned rank = 1; rank < count; rank++) {
+        process_enter(rank);
+        watched_rank_close(&ranks[rank]);
+        ranks[rank].liveness = NULL;
+    }
+    process_enter(DIRECTOR);
+    world_sleep(SECOND);
+    cr_assert_eq(peers_first_lost_rank(ranks[0].context.peers), PARCEL_NO_PEER);
+    close_job();
+}
+
 static void expect_address(struct peer *peer)
 {
     REQUIRE(peer_has_address(peer) && peer_lives(peer), "rank %d was not found", (int)peer->id);

@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-enum { LINK_MAX_NAME = 256, LINK_MAX_PIECES = 3, LINK_MAX_SEGMENTS = 64, LINK_GREETING_SIZE = 24 };
+enum { LINK_MAX_NAME = 448, LINK_MAX_PIECES = 3, LINK_MAX_SEGMENTS = 64, LINK_GREETING_SIZE = 24 };
 /* The operation succeeded within the call, and no event will follow. */
 enum { LINK_DONE = 1 };
 
@@ -97,6 +97,7 @@ struct link_op {
 struct link_packet {
     unsigned char *data;
     size_t size;
+    unsigned rail; /* for a link that has several */
     /* The rest is for the engine's use. */
     struct list in_engine;
     void *owner;
@@ -132,6 +133,9 @@ struct link_methods {
     /* The peer there has ended. The link stops serving its reads, and fails the operations that it
      * can take back. May be NULL, where the NIC ends those by itself. */
     void (*abandon)(struct link *link, uint64_t address);
+    /* The peer there is polling, and yet reads from it do not end. The link gives up any path to it
+     * that it can do without. May be NULL. */
+    void (*fail_over)(struct link *link, uint64_t address);
     /* Room for a packet of up to inject_size, aligned to 8, to be written in place. `commit` must
      * be the next call. It sends the packet, and there is no event even if that is lost. */
     int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);

@@ -1,15 +1,54 @@
 criterion = dependency('criterion', required: get_option('tests'), include_type: 'system')
-if not criterion.found()
-  subdir_done()
-endif
 
 test_includes = [include_directories('.'), bench_includes, private_includes]
 cargo_source = files('support/cargo.c')
+
+# A cross build has no Criterion. Its scenarios are started by a native build's tests.
+scenarios = executable(
+  'scenarios',
+  'ranks/calls.c',
+  'ranks/delivery.c',
+  'ranks/failure.c',
+  'ranks/flow_ends.c',
+  'ranks/flow_support.c',
+  'ranks/flows.c',
+  'ranks/guests.c',
+  'ranks/hosts.c',
+  'ranks/lifetime.c',
+  'ranks/local.c',
+  'ranks/many.c',
+  'ranks/mid_copy.c',
+  'ranks/network.c',
+  'ranks/one_chunk.c',
+  'ranks/pressure.c',
+  'ranks/rails.c',
+  'ranks/rank.c',
+  'ranks/receiving.c',
+  'ranks/sending.c',
+  'ranks/service.c',
+  'ranks/stalls.c',
+  'ranks/starting.c',
+  'ranks/teams.c',
+  'ranks/threads.c',
+  'ranks/waiting.c',
+  'ranks/windows.c',
+  'support/collectives.c',
+  cargo_source,
+  '../lib/base/text.c',
+  include_directories: test_includes,
+  dependencies: [flow_dep, threads],
+  build_by_default: criterion.found(),
+)
+
+if not criterion.found()
+  subdir_done()
+endif
 
 unit = executable(
   'unit-tests',
   'unit/budget_test.c',
   'unit/lock_test.c',
+  'unit/nics_test.c',
   'unit/options_test.c',
   'unit/pool_test.c',
   'unit/ring_test.c',
@@ -46,40 +85,6 @@ simulator = executable(
 test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
 subdir('flow_sim')
-
-scenarios = executable(
-  'scenarios',
-  'ranks/calls.c',
-  'ranks/delivery.c',
-  'ranks/failure.c',
-  'ranks/flow_ends.c',
-  'ranks/flow_support.c',
-  'ranks/flows.c',
-  'ranks/guests.c',
-  'ranks/hosts.c',
-  'ranks/lifetime.c',
-  'ranks/local.c',
-  'ranks/many.c',
-  'ranks/mid_copy.c',
-  'ranks/network.c',
-  'ranks/one_chunk.c',
-  'ranks/pressure.c',
-  'ranks/rank.c',
-  'ranks/receiving.c',
-  'ranks/sending.c',
-  'ranks/service.c',
-  'ranks/stalls.c',
-  'ranks/starting.c',
-  'ranks/teams.c',
-  'ranks/threads.c',
-  'ranks/waiting.c',
-  'ranks/windows.c',
-  'support/collectives.c',
-  cargo_source,
-  '../lib/base/text.c',
-  include_directories: test_includes,
-  dependencies: [flow_dep, threads],
-)
 
 programs = [
   scenarios,
@@ -138,6 +143,7 @@ test(
 strict = shared_module(
   'strict-fi',
   'strict/domain.c',
+  'strict/personas.c',
   'strict/provider.c',
   'strict/transfer.c',
   include_directories: test_includes,
@@ -182,18 +188,20 @@ endforeach
 subdir('port_sim')
 subdir('team_sim')
 
-start_tests = executable('start-tests', 'jobs/start_test.c', dependencies: runner_dep)
-test('start', start_tests, args: '--jobs=1', depends: programs, suite: 'start', timeout: 0, verbose: true)
+subdir('cray')
+start_tests = executable('start-tests', 'jobs/launchers_test.c', 'jobs/start_test.c', dependencies: runner_dep)
+test('start', start_tests, args: '--jobs=1', depends: [programs, pmi2_library], suite: 'start', timeout: 0, verbose: true)
 
 tools_tests = executable(
   'tools-tests',
+  'jobs/fabrics_test.c',
   'jobs/flow_test.c',
   'jobs/hosts_test.c',
   'jobs/local_test.c',
   'jobs/tools_test.c',
   dependencies: runner_dep,
 )
-test('tools', tools_tests, args: '--jobs=1', depends: programs, suite: 'tools', timeout: 0, verbose: true)
+test('tools', tools_tests, args: '--jobs=1', depends: [programs, strict], suite: 'tools', timeout: 0, verbose: true)
 
 if get_option('b_sanitize') == 'none' and not get_option('b_coverage') and not meson.is_subproject()
   test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), tools['parcel-info']], suite: 'tools')

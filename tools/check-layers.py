@@ -16,7 +16,8 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "link": [],
     "self": ["link"],
     "local": ["link"],
-    "ofi": ["link"],
+    "rails": ["link"],
+    "ofi": ["link", "rails"],
     **{
         layer: ["wire", "memory", "link", "self", *ENGINE[:index]]
         for index, layer in enumerate(ENGINE)

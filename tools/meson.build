@@ -27,6 +27,8 @@ foreach name : ['parcel-flow', 'parcel-gateway', 'parcel-info', 'parcel-run', 'p
     name: executable(
       name,
       name + '.c',
+      name == 'parcel-info' ? ['check.c', 'check_traffic.c'] : [],
+      include_directories: '../bench',
       dependencies: [tool_dep, flow_dep],
       install: true,
       install_rpath: tool_rpath,

@@ -1,13 +1,18 @@
 /* parcel-info: what a port would find here. */
 #include "base/text.h"
+#include "check.h"
 #include "command_line.h"
 
 #include <getopt.h>
 
 static const char usage[] =
     "usage: parcel-info [--provider P] [TOPIC...]\n"
+    "       parcel-info [--provider P] --check\n"
     "\n"
-    "Topics: providers, topology, options, counters, peers and state; the first three by default.\n"
+    "Topics: providers, topology, options, counters, peers, advice and state; the first three by\n"
+    "default. --check, under any launcher, passes verified traffic between the ranks, and says "
+    "what\n"
+    "is slower than it should be. Put its output in a bug report.\n"
     "Under a launcher, peers shows the link that each rank uses for each other.\n"
     "PARCEL_* variables apply as they would to a program. The exit status is 1 if a port\n"
     "could not start with them.\n";
@@ -29,7 +34,8 @@ static int report(const char *provider, const char *const *topics, int count)
         status = parcel_start(started, PATIENCE_MS, &error);
     for (int i = 0; i < count; i++) {
         printf("%s%s:\n", i > 0 ? "\n" : "", topics[i]);
-        bool is_live = text_is_word(topics[i], "peers") || text_is_word(topics[i], "state");
+        bool is_live = text_is_word(topics[i], "peers") || text_is_word(topics[i], "state") ||
+                       text_is_word(topics[i], "advice");
         if (parcel_report(is_live ? started : unstarted, topics[i], stdout) < 0) {
             fprintf(stderr, "parcel-info: there is no topic \"%s\"\n", topics[i]);
             usage_exit(usage, false);
@@ -43,17 +49,38 @@ static int report(const char *provider, const char *const *topics, int count)
     return 0;
 }
 
+static int check(const char *provider)
+{
+    parcel_error error;
+    parcel_port *port = parcel_create();
+    if (!port)
+        tool_fail(1, "out of memory");
+    if (provider && parcel_set(port, "provider", provider, &error) < 0)
+        tool_fail(1, "%s", error.text);
+    return check_job(port);
+}
+
 int main(int argc, char **argv)
 {
-    static const struct option flags[] = {
-        {"provider", required_argument, NULL, 'p'}, {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option flags[] = {{"provider", required_argument, NULL, 'p'},
+                                          {"check", no_argument, NULL, 'c'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
     static const char *const usual[] = {"providers", "topology", "options"};
     const char *provider = NULL;
+    bool checks = false;
     for (int flag; (flag = getopt_long(argc, argv, "p:h", flags, NULL)) != -1;) {
-        if (flag != 'p')
+        if (flag == 'p')
+            provider = optarg;
+        else if (flag == 'c')
+            checks = true;
+        else
             usage_exit(usage, flag == 'h');
-        provider = optarg;
     }
+    if (checks && optind < argc)
+        usage_exit(usage, false);
+    if (checks)
+        return check(provider);
     return optind < argc ? report(provider, (const char *const *)argv + optind, argc - optind)
                          : report(provider, usual, 3);
 }

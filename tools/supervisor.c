@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "boot/environment.h"
 #include "boot/job_info.h"
 #include "descendants.h"
 #include "ofi/shm_files.h"
@@ -62,6 +63,10 @@ static _Noreturn void become_rank(const struct job *job, unsigned rank, pid_t su
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (job->relay)
         relay_attach_rank(job->relay, rank);
+    if (launch_has_happened())
+        unsetenv(OUTERMOST_VARIABLE);
+    else
+        setenv(OUTERMOST_VARIABLE, "1", 1);
     set_number("PARCEL_RANK", rank);
     set_number("PARCEL_SIZE", launch->ranks);
     setenv("PARCEL_STORE", job->info.store, 1);

@@ -107,7 +107,9 @@ int parcel_set(parcel_port *port, const char *name, const char *value, parcel_er
 
 /* Writes an option's value as text. After start, "provider" and the options that default to "auto"
  * give what is really in use, "fabric" describes it in libfabric's terms, "address" is what
- * guests give to parcel_connect, and "job" is an id that only the job's ranks share.
+ * guests give to parcel_connect, and "job" is an id that only the job's ranks share. "nic" is where
+ * the first lane's packets come in, "launcher" is the variable that gave the job, and "fallback"
+ * says why tcp stands in for a faster fabric, or is "none".
  * Fails with EINVAL for an unknown name, or ETOOBIG if the value needs a larger buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
@@ -453,8 +455,8 @@ int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg);
 int parcel_counter(parcel_port *port, const char *name, uint64_t *value);
 
 /* Prints a topic for people: "providers", "topology", "options", "counters", "peers" with their
- * links, or for a stuck job "state", which adds credits and the oldest pending operations. Fails
- * with EINVAL. */
+ * links, "advice" with a line for each thing that slows the port, or for a stuck job "state", which
+ * adds credits and the oldest pending operations. Fails with EINVAL. */
 int parcel_report(parcel_port *port, const char *topic, FILE *out);
 
 #pragma GCC visibility pop

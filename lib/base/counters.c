@@ -47,4 +47,6 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
                               "the most reads that one channel has had in flight"},
     [VALIDITY_ROUND_TRIPS] = {"validity_round_trips",
                               "round trips spent only on confirming a source"},
+    [BYTES_READ_STRIPED] = {"bytes_read_striped", "bytes read through a peer's other NICs"},
+    [RAILS_LOST] = {"rails_lost", "times that a channel has given up one of a peer's NICs"},
 };

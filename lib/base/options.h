@@ -18,7 +18,7 @@ struct options {
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
     uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;
-    uint64_t min_ranks, lazy_ranks;
+    uint64_t min_ranks, lazy_ranks, rails, allow_ptrace;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };
 

@@ -65,11 +65,21 @@ static inline void cpu_prefetch_for_writing(const unsigned char *line)
 #endif
 }
 
+/* A full fence, which a NIC that reads our memory sees too. On aarch64, C11's covers only cores. */
+static inline void cpu_fence_for_devices(void)
+{
+#if defined(__aarch64__)
+    __asm__ volatile("dmb osh" ::: "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
 static inline void cpu_relax(void)
 {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* "yield" takes no time on most cores */
 #endif
 }

@@ -8,6 +8,8 @@
 
 enum { BOOTSTRAP_MAX_SIZE = 448 }; /* bytes from one rank; twice that must fit in a PMI value */
 
+enum { BOOTSTRAP_TEXT_SIZE = 2 * BOOTSTRAP_MAX_SIZE + 1 };
+
 /* Ranks below `senders` each give `size` bytes. Those that want them get all, in `all`. */
 struct gather_request {
     const char *topic;
@@ -26,7 +28,15 @@ struct bootstrap {
     void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
 };
 
+/* `mine` as text; and a rank's text, which may be NULL, into its place in `all`. */
+void bootstrap_write_text(const struct gather_request *request, char text[BOOTSTRAP_TEXT_SIZE]);
+int bootstrap_read_text(const struct gather_request *request, size_t rank, const char *text,
+                        parcel_error *error);
+
 /* These fail with EJOB, ETIMEDOUT, EABORTED or ENOMEM. */
 int bootstrap_open_pmi(const struct environment *environment, struct wait_limit limit,
                        struct bootstrap **bootstrap, parcel_error *error);
 int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error);
+/* This one also fails with ENOENT, if there is no such library. */
+int bootstrap_open_pmi2(const struct environment *environment, struct wait_limit limit,
+                        struct bootstrap **bootstrap, parcel_error *error);

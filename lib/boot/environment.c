@@ -37,8 +37,9 @@ static const struct convention conventions[] = {
      "PMIX_NAMESPACE",
      LAUNCHER_PMIX,
      {"PMIX_RANK", "PMIX_NAMESPACE"}},
+    {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", NULL, LAUNCHER_VARIABLES, {"FLUX_JOB_SIZE"}},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL, LAUNCHER_VARIABLES, {"SLURM_STEP_NUM_TASKS"}},
-    {"PARCEL_RANK", "PARCEL_SIZE", NULL, LAUNCHER_VARIABLES, {"PARCEL_STORE", "PARCEL_KEY"}},
+
 };
 
 /* Ranks from launchers that may set nothing above: PALS, ALPS, Flux, MVAPICH and jsrun. */
@@ -79,11 +80,52 @@ static int read_position(const struct convention *convention, struct environment
     return 0;
 }
 
+/* A variable that only HPE Cray's launchers, and Slurm and Flux in imitation, set; or NULL. */
+static const char *cray_marker(void)
+{
+    return variable("PALS_RANKID")        ? "PALS_RANKID"
+           : variable("PMI_CONTROL_PORT") ? "PMI_CONTROL_PORT"
+                                          : NULL;
+}
+
+static bool is_row_of(const struct convention *convention, const char *size)
+{
+    return strcmp(convention->size, size) == 0;
+}
+
+/* A job of one needs no store, and so no key. */
+static int find_first_host(const struct convention *convention, struct environment *environment,
+                           parcel_error *error)
+{
+    bool is_of_torch = is_row_of(convention, "WORLD_SIZE");
+    bool is_of_slurm = is_row_of(convention, "SLURM_STEP_NUM_TASKS") ||
+                       (is_row_of(convention, "PMI_SIZE") && cray_marker());
+    if (environment->store ||
+        !(is_of_torch ? first_host_of_torchrun(&environment->first_host)
+                      : is_of_slurm && first_host_of_slurm(&environment->first_host)))
+        return 0;
+    if (!environment->key && is_of_slurm)
+        environment->key = variable("PMI_SHARED_SECRET");
+    if (environment->key)
+        environment->store = environment->first_host.store;
+    if (environment->key || !is_of_torch || environment->ranks == 1)
+        return 0;
+    return fail(error, PARCEL_EJOB,
+                "torchrun gives its ranks no secret: set PARCEL_KEY to the same on every host, as "
+                "in `export PARCEL_KEY=$(parcel-store key)`");
+}
+
 static int read_store(const struct convention *convention, struct environment *environment,
                       parcel_error *error)
 {
+    if (find_first_host(convention, environment, error) < 0)
+        return PARCEL_EJOB;
     if (environment->store && environment->key)
         return 0;
+    if (!environment->store && environment->ranks > 1 && cray_marker()) {
+        environment->launcher = LAUNCHER_CRAY;
+        return 0;
+    }
     if (environment->store || environment->key)
         return refuse_half(environment->store ? "PARCEL_STORE" : "PARCEL_KEY",
                            environment->store ? "PARCEL_KEY" : "PARCEL_STORE", error);
@@ -125,21 +167,30 @@ static const char *marker_of(const struct convention *convention)
     return NULL;
 }
 
-static bool has_channel(void)
-{
-    for (size_t i = 0; i < count_of(conventions); i++)
-        if (variable(conventions[i].channel))
-            return true;
-    return false;
-}
-
-/* Container images and notebooks set WORLD_SIZE=1 for PyTorch, and mpiexec passes it on to every
- * rank, each of which would then be a job of one. */
-static bool is_leftover(const char *marker, const struct environment *environment)
+/* Whether a launcher of a later row speaks PMI or PMIx, or has started several ranks. */
+static bool has_later_launcher(const struct convention *convention)
 {
     uint64_t ranks = 0;
-    return strcmp(marker, "WORLD_SIZE") == 0 && text_parse_count(variable(marker), &ranks) &&
-           ranks == 1 && !environment->store && has_channel();
+    while (++convention < conventions + count_of(conventions))
+        if (marker_of(convention) &&
+            (variable(convention->channel) ||
+             (variable(convention->size) && text_parse_count(variable(convention->size), &ranks) &&
+              ranks > 1)))
+            return true;
+    return cray_marker() != NULL;
+}
+
+/* A size of 1 that is passed on to every rank of another launcher would make each a job of one.
+ * Container images set WORLD_SIZE=1 for PyTorch, and a script may run under `parcel-run -n 1`. */
+static bool is_leftover(const struct convention *convention, const struct environment *environment)
+{
+    uint64_t ranks = 0;
+    bool may_be_outer = is_row_of(convention, "WORLD_SIZE")
+                            ? !environment->store && !variable("TORCHELASTIC_RUN_ID")
+                            : is_row_of(convention, "PARCEL_SIZE") && variable(OUTERMOST_VARIABLE);
+    return may_be_outer && variable(convention->size) &&
+           text_parse_count(variable(convention->size), &ranks) && ranks == 1 &&
+           has_later_launcher(convention);
 }
 
 /* PMIx sets PMI's variables too, for MPICH's sake, and so do Cray's launchers beside it. */
@@ -165,18 +216,47 @@ static int check_is_alone(parcel_error *error)
     return 0;
 }
 
+/* PALS names no size, so only its library can tell whether rank 0 has company. */
+static int follow_pals(struct environment *environment)
+{
+    uint64_t rank = 1;
+    uint64_t on_host = 1;
+    text_parse_count(variable("PALS_RANKID"), &rank);
+    if (variable("PALS_LOCAL_SIZE"))
+        text_parse_count(variable("PALS_LOCAL_SIZE"), &on_host);
+    environment->launcher = LAUNCHER_CRAY;
+    environment->marker = "PALS_RANKID";
+    environment->may_be_alone = rank == 0 && on_host == 1;
+    return 0;
+}
+
+static bool is_under_pals_alone(const struct environment *environment)
+{
+    return variable("PALS_RANKID") && !variable("PMI_SIZE") && !variable("PMI_FD") &&
+           !environment->store;
+}
+
 int environment_read(struct environment *environment, parcel_error *error)
 {
     int status = 0;
     *environment = (struct environment){
         .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
-    for (size_t i = 0; i < count_of(conventions) && !environment->marker; i++) {
-        const char *marker = marker_of(&conventions[i]);
-        if (marker && !is_leftover(marker, environment) &&
-            !yields_to_pmix(&conventions[i], environment)) {
-            environment->marker = marker;
-            status = follow(&conventions[i], environment, error);
-        }
+    if (is_leftover(conventions, environment))
+        environment->store = environment->key = NULL; /* they are those of parcel-run's job */
+    for (const struct convention *row = conventions;
+         row < conventions + count_of(conventions) && !environment->marker; row++) {
+        const char *marker = marker_of(row);
+        if (!marker || is_leftover(row, environment) || yields_to_pmix(row, environment))
+            continue;
+        if (row->launcher == LAUNCHER_PMI && is_under_pals_alone(environment))
+            continue;
+        environment->marker = marker;
+        status = follow(row, environment, error);
     }
+    if (!environment->marker && is_under_pals_alone(environment))
+        return follow_pals(environment);
+    if (!environment->marker && (environment->store || environment->key))
+        return refuse_half(environment->store ? "PARCEL_STORE" : "PARCEL_KEY", "PARCEL_RANK",
+                           error);
     return status == 0 && environment->launcher == LAUNCHER_NONE ? check_is_alone(error) : status;
 }

@@ -1,23 +1,29 @@
 /* What a process's environment says of its job. */
 #pragma once
 
-#include <parcel/parcel.h>
+#include "boot/first_host.h"
 
 enum launcher {
     LAUNCHER_NONE,      /* a job of one */
-    LAUNCHER_VARIABLES, /* the rank, the size, PARCEL_STORE and PARCEL_KEY are all given */
+    LAUNCHER_VARIABLES, /* the rank, the size, a store and a key are all known */
     LAUNCHER_PMI,
     LAUNCHER_PMIX,
+    LAUNCHER_CRAY, /* through its PMI-2 library */
 };
 
 struct environment {
     enum launcher launcher;
     const char *marker; /* the variable that decided it */
-    parcel_peer rank;   /* these two are not known under PMIx */
+    parcel_peer rank;   /* these two are not known under PMIx or Cray's library */
     size_t ranks;
     const char *store, *key;
+    struct first_host first_host; /* which `store` may point into */
     int pmi_socket;
+    bool may_be_alone; /* if Cray's library is missing */
 };
+
+/* parcel-run sets this if it is inside no other launcher, so that one inside it can be told. */
+#define OUTERMOST_VARIABLE "LIBPARCEL_RUN_IS_OUTERMOST"
 
 /* docs/launching.md gives the precedence. Fails with EJOB if only part of a set is there. */
 int environment_read(struct environment *environment, parcel_error *error);

@@ -135,7 +135,9 @@ void job_withdraw(struct job *job, const parcel_error *why)
 {
     parcel_error failure;
     fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store && parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
-                                       job_time_left(job), NULL) == 0)
+    if (job->store &&
+        parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
+                         job_time_left(job), NULL) == 0 &&
+        job_agree_on_fallback(job, &(parcel_error){0}, NULL) == 0)
         job_barrier(job, "parcel/cards", NULL);
 }

@@ -75,7 +75,8 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
 
 static int reset_keys(struct job *job, parcel_error *error)
 {
-    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FAILURE};
+    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FALLBACK,
+                                        JOB_FAILURE};
     int status = host_search_lead(&job->hosts, error);
     job->plan.is_lazy &= job->hosts.nonce != 0;
     if (status == 0)
@@ -228,7 +229,6 @@ void job_end_start(struct job *job, bool has_succeeded)
 
 void job_leave(struct job *job, uint64_t deadline)
 {
-
     store_server_close(job->server, deadline);
     job->server = NULL;
 }

@@ -30,7 +30,7 @@ struct job {
     uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
     uint64_t user;    /* host_user() */
     bool mixes_users; /* on its one host, so the local link cannot join all its ranks */
-    bool has_met, spans_hosts;
+    bool has_met, spans_hosts, has_agreed_on_fallback;
     union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
 };
 
@@ -42,6 +42,11 @@ typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value
  * nth start meets the nth of each other rank. */
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
              parcel_error *error);
+/* Every rank calls this before the exchange. `why` has a text if this rank is on tcp for want of
+ * anything better, and gets one if any rank is. */
+int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *error);
+/* Counts `lanes` among this host's users of some NICs, and returns how many came before them. */
+size_t job_take_turns(struct job *job, const char *nics, size_t lanes);
 /* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
  * lazy afterwards, that was only those of this host, and job_look_up may fetch others. */
 int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
@@ -63,8 +68,9 @@ void job_leave(struct job *job, uint64_t deadline);
 /* ---- For the steps of a start ---- */
 
 #define JOB_MIXES_SHAPES                                                                           \
-    "parcel/shapes"                 /* set by a rank whose options differ from the first one's */
-#define JOB_FAILURE "parcel/excuse" /* why a rank could not start */
+    "parcel/shapes"                    /* set by a rank whose options differ from the first one's */
+#define JOB_FALLBACK "parcel/fallback" /* why some rank is on tcp */
+#define JOB_FAILURE "parcel/excuse"    /* why a rank could not start */
 
 static inline int job_time_left(const struct job *job)
 {

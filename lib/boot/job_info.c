@@ -30,6 +30,14 @@ int job_info_open_server(const struct job_info *info, const char *address,
 {
     struct server_request request = {
         .address = address, .access_key = info->key, .ports = info->ports};
+    char everywhere[32];
+    if (address[0] != '*')
+        return store_server_open(&request, server, error);
+    request.address = everywhere;
+    snprintf(everywhere, sizeof everywhere, "[::]%s", address + 1);
+    if (store_server_open(&request, server, error) == 0)
+        return 0;
+    snprintf(everywhere, sizeof everywhere, "0.0.0.0%s", address + 1);
     return store_server_open(&request, server, error);
 }
 
@@ -63,8 +71,8 @@ static int serve_on_network(struct job_info *info, struct store_server **server,
                             parcel_error *error)
 {
     union net_address own;
-    int status = job_info_open_server(info, "[::]:0", server, error);
-    if (status < 0 && (status = job_info_open_server(info, "0.0.0.0:0", server, error)) < 0)
+    int status = job_info_open_server(info, "*:0", server, error);
+    if (status < 0)
         return status;
     snprintf(info->serve_at, sizeof info->serve_at, "%s", store_server_address(*server));
     status = net_parse(info->serve_at, &own, error);
@@ -174,7 +182,11 @@ static int ask_launcher(const struct environment *environment, struct wait_limit
     info->issuer = environment->marker;
     int status = environment->launcher == LAUNCHER_PMI
                      ? bootstrap_open_pmi(environment, limit, &bootstrap, error)
+                 : environment->launcher == LAUNCHER_CRAY
+                     ? bootstrap_open_pmi2(environment, limit, &bootstrap, error)
                      : bootstrap_open_pmix(limit, &bootstrap, error);
+    if (status == PARCEL_ENOENT)
+        return environment->may_be_alone ? 0 : (error->code = PARCEL_EJOB);
     return status < 0 ? status : send_for_info(bootstrap, info, server, error);
 }
 
@@ -219,7 +231,11 @@ static int copy_variables(const struct environment *environment, struct job_info
         !text_trim(environment->key, info->key, sizeof info->key))
         return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
                     STORE_ADDRESS_SIZE - 1, STORE_MAX_ACCESS_KEY);
-    memcpy(info->serve_at, info->store, strcspn(info->store, ","));
+    if (environment->first_host.serve_at[0])
+        memcpy(info->serve_at, environment->first_host.serve_at,
+               sizeof environment->first_host.serve_at);
+    else
+        memcpy(info->serve_at, info->store, strcspn(info->store, ","));
     info->rank = environment->rank;
     info->ranks = environment->ranks;
     info->issuer = environment->marker;

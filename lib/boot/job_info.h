@@ -31,7 +31,8 @@ struct given_job {
 /* Rank 0 may get a running `server` with it, even after a failure. */
 int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job_info *info,
                     struct store_server **server, parcel_error *error);
-/* Opens a server with the job's key and ports. Fails as store_server_open does. */
+/* Opens a server with the job's key and ports; "*:port" is every interface. Fails as
+ * store_server_open does. */
 int job_info_open_server(const struct job_info *info, const char *address,
                          struct store_server **server, parcel_error *error);
 /* Gives it a new key, and an address on this host that nobody could have guessed. */

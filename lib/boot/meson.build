@@ -1,12 +1,16 @@
 support_sources += files(
   'credentials.c',
   'environment.c',
+  'first_host.c',
 )
 library_sources += files(
+  'bootstrap.c',
   'exchange.c',
-    'hosts.c',
+  'fabric.c',
+  'hosts.c',
   'job.c',
   'job_info.c',
   'pmi.c',
+  'pmi2.c',
   pmix.found() ? 'pmix.c' : 'pmix_absent.c',
 )

@@ -75,9 +75,8 @@ static int ask(struct pmi *pmi, const char *expected, parcel_error *error, const
 
 static int put(struct pmi *pmi, const struct gather_request *request, parcel_error *error)
 {
-    char digits[2 * BOOTSTRAP_MAX_SIZE + 1];
-    for (size_t i = 0; i < request->size; i++)
-        snprintf(digits + 2 * i, 3, "%02x", ((const unsigned char *)request->mine)[i]);
+    char digits[BOOTSTRAP_TEXT_SIZE];
+    bootstrap_write_text(request, digits);
     return ask(pmi, "cmd=put_result", error,
                "cmd=put kvsname=%s key=parcel-%s-%" PRIu64 " value=%s\n", pmi->space,
                request->topic, pmi->bootstrap.rank, digits);
@@ -88,15 +87,7 @@ static int get(struct pmi *pmi, const struct gather_request *request, size_t ran
 {
     int status = ask(pmi, "cmd=get_result", error, "cmd=get kvsname=%s key=parcel-%s-%zu\n",
                      pmi->space, request->topic, rank);
-    const char *digits = field(pmi, " value=");
-    if (status < 0)
-        return status;
-    if (!digits || strspn(digits, "0123456789abcdef") != 2 * request->size)
-        return fail(error, PARCEL_EJOB, "the launcher (PMI) garbled what rank %zu had said", rank);
-    for (size_t i = 0; i < request->size; i++)
-        ((unsigned char *)request->all)[rank * request->size + i] =
-            (unsigned char)strtoul((char[]){digits[2 * i], digits[2 * i + 1], '\0'}, NULL, 16);
-    return 0;
+    return status < 0 ? status : bootstrap_read_text(request, rank, field(pmi, " value="), error);
 }
 
 static int gather(struct bootstrap *bootstrap, const struct gather_request *request,

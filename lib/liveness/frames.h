@@ -32,7 +32,7 @@ enum frame_kind {
 #define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */
 
 enum { FRAME_KEY_SIZE = 128 };
-enum { FRAME_MAX_PAYLOAD = 20 * 1024 }; /* an access key and an address record with 64 lanes */
+enum { FRAME_MAX_PAYLOAD = 36 * 1024 }; /* an access key and an address record with 64 lanes */
 
 /* The first four fields, and PARTED, keep their places in every version. */
 struct frame {

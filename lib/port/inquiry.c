@@ -32,6 +32,12 @@ static int describe(const parcel_port *port, const char *name, char *value, size
 {
     if (text_is_word(name, "fabric"))
         return snprintf(value, size, "%s", port->fabric.summary[0] ? port->fabric.summary : "none");
+    if (text_is_word(name, "nic"))
+        return snprintf(value, size, "%s", port->fabric.home[0] ? port->fabric.home : "none");
+    if (text_is_word(name, "fallback"))
+        return snprintf(value, size, "%s", port->fallback.code ? port->fallback.text : "none");
+    if (text_is_word(name, "launcher"))
+        return snprintf(value, size, "%s", port->job.info.issuer);
     if (text_is_word(name, "address") && port->guest_address[0])
         return snprintf(value, size, "%s", port->guest_address);
     return text_is_word(name, "job") ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
@@ -89,11 +95,19 @@ static void report_state(parcel_port *port, bool has_lanes, FILE *out)
     }
     peers_describe(port->context.peers,
                    peers_need_fabric(port->context.peers) ? port->fabric.provider : "", memory);
-    if (has_lanes)
+    if (has_lanes) {
         dump_lanes(&port->context, memory);
+        port_report_advice(port, memory);
+    }
     fclose(memory);
     fwrite(text, 1, size, out);
     free(text);
+}
+
+static void report_advice(parcel_port *port, FILE *out)
+{
+    if (port_has_started(port))
+        port_report_advice(port, out);
 }
 
 static void report_providers(const struct options *options, const struct ofi_request *request,
@@ -131,6 +145,9 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
         return PARCEL_ESTATE;
     lock_acquire(&port->lock);
     struct options options = port->context.options;
+    /* The providers are chosen from what was asked for, which "local+tcp" is not. */
+    if (text_is_word(topic, "providers") && port_has_started(port))
+        options = port->asked;
     lock_release(&port->lock);
     if (text_is_word(topic, "options"))
         options_report(&options, out);
@@ -138,6 +155,8 @@ int parcel_report(parcel_port *port, const char *topic, FILE *out)
         report_counters(port, out);
     else if (text_is_word(topic, "peers") || text_is_word(topic, "state"))
         report_state(port, text_is_word(topic, "state"), out);
+    else if (text_is_word(topic, "advice"))
+        report_advice(port, out);
     else if (text_is_word(topic, "providers") || text_is_word(topic, "topology"))
         report_machine(port, &options, text_is_word(topic, "providers"), out);
     else

@@ -2,15 +2,12 @@
  * have a peer elsewhere: loading it takes longer than all the rest of a start. */
 #include "base/error.h"
 #include "base/hash.h"
-
-#include "base/files.h"
 #include "base/text.h"
 #include "local/local.h"
 #include "port/port.h"
 
 #include <string.h>
-#include <strings.h>
-#include <sys/resource.h>
+#include <sys/prctl.h>
 
 bool port_may_use_fabric(const struct options *options)
 {
@@ -20,57 +17,6 @@ bool port_may_use_fabric(const struct options *options)
 bool port_wants_local(const struct options *options)
 {
     return strcmp(options->provider, "auto") == 0 || !port_may_use_fabric(options);
-}
-
-static int nearness_of(void *topology, struct pci_address nic)
-{
-    return topology_nearness(topology, nic.domain, nic.bus, nic.device, nic.function);
-}
-
-struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
-                                       size_t ranks)
-{
-    return (struct ofi_request){
-        .provider = options->provider,
-        .interface = options->interface,
-        .stays_on_host = true,
-        .peers = ranks,
-        .ports = options->port_range,
-        .packet_size = options->packet_size,
-        .read_size = options->read_size,
-        .nearness = nearness_of,
-        .nearness_arg = topology,
-    };
-}
-
-/* Each lane registers the pool anew. Most of the limit is left for the provider and the user. */
-static void fit_pool_to_locked_memory(struct options *options, const struct log *log)
-{
-    struct rlimit locked;
-    if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur == RLIM_INFINITY)
-        return;
-    uint64_t affordable = max_u64(locked.rlim_cur / 4 / options->lanes, 64 * KIB);
-    if (affordable >= USUAL_POOL_MAX)
-        return;
-    options->pool_max = UINT64_C(1) << log2_floor(affordable);
-    log_line(log, LOG_LEVEL_WARN,
-             "the pool is limited to %s, since the limit on locked memory (ulimit -l) is %s",
-             text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
-}
-
-static int open_fabric(parcel_port *port, const union net_address *own, struct link **links,
-                       parcel_error *error)
-{
-    struct ofi_description description;
-    struct ofi_request request =
-        port_fabric_request(&port->asked, &port->topology, port->job.info.ranks);
-    request.address = own ? &own->any : NULL;
-    request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
-    files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
-    int status = ofi_open(&request, links, port->asked.lanes, &description, error);
-    if (status == 0)
-        port->fabric = description;
-    return status;
 }
 
 static void show_sizes(struct options *options, const struct link *link)
@@ -103,6 +49,8 @@ static int add_local(parcel_port *port, uint64_t host_id, parcel_error *error)
     if (status < 0)
         return status;
     port->has_local_link = true;
+    if (port->asked.allow_ptrace) /* it fails only where there is no Yama */
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     if (!port->job.spans_hosts && host_id)
         show_sizes(&context->options, links[0]);
     return engine_add_local(context, links, host_id, error);
@@ -151,19 +99,19 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         port_may_use_fabric(options) &&
         (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
          options->listen[0] || strcmp(options->interface, "auto") != 0);
-    int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
-    if (status < 0)
+    int status = needs_fabric ? port_open_fabric(port, own, fabric, error) : 0;
+    if (status < 0 || (status = port_agree_on_fabric(port, own, fabric, error)) < 0)
         return status;
     if (fabric[0]) {
         show_sizes(options, fabric[0]);
         if (fabric[0]->traits.can_wedge)
             liveness_watch_for_wedges(port->liveness);
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
-            fit_pool_to_locked_memory(options, &context->log);
+            port_fit_pool_to_locked_memory(port);
     }
     status = engine_open(context, &setup, error);
-    for (size_t index = 0; status < 0 && fabric[0] && index < options->lanes; index++)
-        fabric[index]->methods->close(fabric[index]);
+    if (status < 0 && fabric[0])
+        ofi_close_links(fabric, options->lanes);
     if (status == 0 && fabric[0])
         status = engine_add_fabric(context, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
@@ -178,7 +126,7 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
 {
     struct link *links[MAX_LANES];
     union net_address own;
-    int status = open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
+    int status = port_open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
     if (status < 0)
         return status;
     show_links(port);

@@ -47,6 +47,7 @@ struct parcel_port {
     uint64_t job_id;
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
+    parcel_error fallback;         /* why tcp stands in for a faster one, if it does */
     struct list regions;
     struct rma *rma; /* the layer above makes its part when it is first needed */
     void (*free_rma)(parcel_port *port);
@@ -70,15 +71,27 @@ static inline bool port_has_started(const parcel_port *port)
 int port_check_running(const parcel_port *port, parcel_error *error);
 int port_check_may_block(const parcel_port *port, parcel_error *error);
 
-/* links.c. What some options ask of libfabric, for a port that stays on its host. */
+/* fabric.c. What some options ask of libfabric, for a port that stays on its host. */
 struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
                                        size_t ranks);
+/* These two open a link for each lane, or none. `own` is as for port_open_links. The second takes
+ * what the first has opened, if anything, and replaces it if another rank has fallen back. */
+int port_open_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                     parcel_error *error);
+int port_agree_on_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                         parcel_error *error);
+void port_fit_pool_to_locked_memory(parcel_port *port);
+
+/* links.c */
 bool port_wants_local(const struct options *options);
 bool port_may_use_fabric(const struct options *options);
 /* Opens the engine and its links. `own` is our address on the way to our peers, or NULL. */
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);
+
+/* advice.c. Prints what makes the port slower than it should be. */
+void port_report_advice(parcel_port *port, FILE *out);
 
 /* memory.c */
 void port_free_regions(parcel_port *port);

@@ -56,6 +56,9 @@ static void check_quiet_stream(struct stream *stream)
         dog->silent_ticks = 0;
     else
         peer_ask_if_polling(stream->peer);
+    if (is_too_long(context, 4 * (uint64_t)dog->fruitless_ticks) && dog->reads > 0 &&
+        stream->link->methods->fail_over)
+        stream->link->methods->fail_over(stream->link, stream->address);
     if (is_too_long(context, dog->fruitless_ticks))
         peer_fail(stream->peer,
                   "it is polling, but nothing has got through on channel %" PRIu32 " for %s",

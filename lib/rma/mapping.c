@@ -200,6 +200,9 @@ static bool load_and_store(parcel_remote *remote, const struct rma_operation *op
         wake_target(remote);
         return remote->header->is_open;
     }
+    /* A peer that sees a put may rely on what the caller did to its own window before it. */
+    if (request->kind == RMA_PUT)
+        atomic_thread_fence(memory_order_release);
     for (; page < operation->pages + request->extent_count; page++)
         if (page->size > 0)
             memmove(request->kind == RMA_PUT ? remote->memory + page->offset : page->data,

@@ -183,7 +183,9 @@ static int ask_after_small_puts(parcel_remote *remote, int timeout_ms, parcel_er
     if (status < 0)
         remote->has_unflushed_puts = true;
     remote->holds--;
-    host_tell_waiters(&remote->rma->port->host);
+    /* No lane's lock follows, so this load must itself come after that store. */
+    if (atomic_load(&remote->rma->port->host.sleeping_waiters))
+        host_tell_waiters(&remote->rma->port->host);
     return status;
 }
 

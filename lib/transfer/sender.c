@@ -47,7 +47,7 @@ void sender_abandon(struct stream *stream)
     /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
     if (sender->validity_word)
         atomic_store((_Atomic uint64_t *)sender->validity_word, 0);
-    atomic_thread_fence(memory_order_seq_cst);
+    cpu_fence_for_devices();
     list_each (node, &sender->sends)
         send_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
 }

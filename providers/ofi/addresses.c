@@ -3,6 +3,7 @@
 #include "ofi/addresses.h"
 
 #include "base/error.h"
+#include "rails/rails.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 struct address {
     /* Providers read a whole address of their own format, or up to a NUL, whatever
      * the peer sent. */
-    _Alignas(16) unsigned char name[LINK_MAX_NAME + 1];
+    _Alignas(16) unsigned char name[OFI_MAX_NAME + 1];
     fi_addr_t number;
     unsigned users;
 };
@@ -19,7 +20,7 @@ struct address {
 static int by_name(const void *a, const void *b)
 {
     return memcmp(((const struct address *)a)->name, ((const struct address *)b)->name,
-                  LINK_MAX_NAME);
+                  OFI_MAX_NAME);
 }
 
 static int by_number(const void *a, const void *b)
@@ -56,7 +57,8 @@ int ofi_resolve(struct link *link, const struct link_peer *peer, uint64_t *addre
     struct address *wanted = calloc(1, sizeof *wanted);
     if (!wanted)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    memcpy(wanted->name, peer->name, min_u64(peer->name_size, LINK_MAX_NAME));
+    struct link_peer home = rails_home_of(peer);
+    memcpy(wanted->name, home.name, min_u64(home.name_size, OFI_MAX_NAME));
     struct address **known = tfind(wanted, &ofi->addresses_by_name, by_name);
     int status = known ? 0 : insert(ofi, wanted);
     if (status < 0) {

@@ -2,14 +2,12 @@
 #include "ofi/choose.h"
 
 #include "base/error.h"
-#include "base/interfaces.h"
-#include "base/net.h"
+
 #include "base/text.h"
 #include "ofi/profile.h"
 
 #include <ctype.h>
-#include <net/if.h>
-#include <netinet/in.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,7 +19,8 @@ static struct fi_info *query(const struct ofi_library *library, const char *prov
     if (!hints)
         return NULL;
     /* No ordering is asked for: packets are numbered, and shm reads faster without it. */
-    hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ;
+    hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ |
+                  (provider && ofi_profile_for(provider)->has_shm_inside ? FI_REMOTE_COMM : 0);
     hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV;
     hints->ep_attr->type = type;
     hints->ep_attr->rx_ctx_cnt = type == FI_EP_MSG ? FI_SHARED_CONTEXT : 0;
@@ -32,10 +31,10 @@ static struct fi_info *query(const struct ofi_library *library, const char *prov
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
     if (!provider || hints->fabric_attr->prov_name)
-        library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
+        library->getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
     if (!found && provider && ofi_profile_for(provider)->asks_for_shared_receives &&
         ofi_library_forgo_sharing())
-        library->getinfo(OFI_API_VERSION, NULL, NULL, 0, hints, &found);
+        library->getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
     library->freeinfo(hints);
     return found;
 }
@@ -48,7 +47,7 @@ struct fi_info *ofi_query(const struct ofi_library *library, const char *provide
 struct fi_info *ofi_query_installed(const struct ofi_library *library)
 {
     struct fi_info *found = NULL;
-    library->getinfo(OFI_API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
+    library->getinfo(ofi_library_api(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
     return found;
 }
 
@@ -57,59 +56,6 @@ bool ofi_is_first_of_provider(const struct fi_info *list, const struct fi_info *
     while (strcmp(list->fabric_attr->prov_name, entry->fabric_attr->prov_name) != 0)
         list = list->next;
     return list == entry;
-}
-
-enum reach {
-    REACHES_LINK,
-    REACHES_NETWORK_BY_IPV6,
-    REACHES_NETWORK,
-    REACHES_HOST_BY_IPV6,
-    REACHES_HOST
-};
-
-static bool is_ip(const struct fi_info *info)
-{
-    return info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
-           info->addr_format == FI_SOCKADDR_IN6;
-}
-
-static enum reach reach_of(const struct fi_info *info)
-{
-    const struct sockaddr_in *v4 = info->src_addr;
-    const struct sockaddr_in6 *v6 = info->src_addr;
-    if (is_ip(info) && v4 && v4->sin_family == AF_INET)
-        return ntohl(v4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET ? REACHES_HOST
-                                                                                : REACHES_NETWORK;
-    if (!is_ip(info) || !v6 || v6->sin6_family != AF_INET6)
-        return REACHES_NETWORK;
-    if (IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr))
-        return REACHES_HOST_BY_IPV6;
-    return IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr) ? REACHES_LINK : REACHES_NETWORK_BY_IPV6;
-}
-
-static bool has_host_address(const struct fi_info *info, const struct sockaddr *wanted)
-{
-    const struct sockaddr *own = is_ip(info) ? info->src_addr : NULL;
-    return own && wanted && net_same_host(own, wanted);
-}
-
-/* The address that leads to our peers matters most, then the right reach,
- * and then the NIC nearest to our cores. */
-static int merit_of(const struct fi_info *info, const struct ofi_request *request)
-{
-    enum { PER_STEP_OF_REACH = 1000 };
-    int reach = (int)reach_of(info);
-    /* libfabric lists both loopback addresses, whether or not the host has them. */
-    if (reach >= REACHES_HOST_BY_IPV6 && (!request->stays_on_host || !net_is_own(info->src_addr)))
-        reach -= REACHES_HOST + 1;
-    if (has_host_address(info, request->address))
-        reach = REACHES_HOST + 1;
-    const struct fi_bus_attr *bus = info->nic ? info->nic->bus_attr : NULL;
-    if (!bus || bus->bus_type != FI_BUS_PCI)
-        return reach * PER_STEP_OF_REACH;
-    const struct fi_pci_attr *pci = &bus->attr.pci;
-    struct pci_address address = {pci->domain_id, pci->bus_id, pci->device_id, pci->function_id};
-    return reach * PER_STEP_OF_REACH + request->nearness(request->nearness_arg, address);
 }
 
 /* Asking for a core provider also brings the layers over it; `exact` leaves those out. */
@@ -121,45 +67,32 @@ static bool is_of(const struct fi_info *info, const char *provider, bool exact)
     return !exact || strcmp(info->fabric_attr->prov_name, provider) == 0;
 }
 
-/* An RDMA device such as mlx5_0 also goes by its network interface's name, such as ib0. */
-static bool is_named(const struct fi_info *info, const char *name)
+static size_t find_nics(const struct fi_info *list, const char *provider, bool exact,
+                        const struct ofi_request *request, const struct fi_info *nics[MAX_NICS])
 {
-    union net_address addresses[16];
-    unsigned index = if_nametoindex(name);
-    if (text_is_word(info->domain_attr->name, name))
-        return true;
-    int count = index && !if_nametoindex(info->domain_attr->name)
-                    ? interfaces_list_routable(index, addresses, count_of(addresses))
-                    : 0;
-    while (count > 0 && !has_host_address(info, &addresses[count - 1].any))
-        count--;
-    return count > 0;
-}
-
-static const struct fi_info *best_of(const struct fi_info *list, const char *provider, bool exact,
-                                     const struct ofi_request *request)
-{
-    const struct fi_info *best = NULL;
-    bool any_interface = strcmp(request->interface, "auto") == 0;
+    size_t count = 0;
     for (const struct fi_info *info = list; info; info = info->next)
-        if (is_of(info, provider, exact) && (any_interface || is_named(info, request->interface)) &&
-            (!best || merit_of(info, request) > merit_of(best, request)))
-            best = info;
-    return best;
+        if (is_of(info, provider, exact))
+            count = nics_consider(nics, count, info, request);
+    return count;
 }
 
 /* Providers are chosen by their RDM endpoints, since 1.17 has an older tcp with only the others. */
-static struct fi_info *copy_for_use(const struct ofi_library *library, const struct fi_info *chosen,
-                                    const struct ofi_request *request)
+static int choose_nics(const struct ofi_library *library, const char *provider,
+                       const struct ofi_request *request, struct ofi_choice *choice,
+                       parcel_error *error)
 {
-    const char *provider = chosen->fabric_attr->prov_name;
-    if (!ofi_profile_for(provider)->is_connected)
-        return library->dupinfo(chosen);
-    struct fi_info *list = query(library, provider, FI_EP_MSG);
-    const struct fi_info *best = best_of(list, provider, true, request);
-    struct fi_info *copy = best ? library->dupinfo(best) : NULL;
-    library->freeinfo(list);
-    return copy;
+    if (ofi_profile_for(provider)->is_connected) {
+        struct fi_info *connected = query(library, provider, FI_EP_MSG);
+        choice->count = find_nics(connected, provider, true, request, choice->nics);
+        library->freeinfo(choice->list);
+        choice->list = connected;
+    }
+    if (choice->count == 0)
+        return fail(error, PARCEL_EFABRIC, "the provider has no connected endpoints");
+    int status = nics_check_names(choice->nics, choice->count, request, error);
+    choice->count = nics_keep_best(choice->nics, choice->count, request);
+    return status;
 }
 
 static void append_once(parcel_error *list, const char *name)
@@ -208,7 +141,7 @@ static int refuse_provider(const struct ofi_library *library, const char *name, 
 }
 
 int ofi_choose(const struct ofi_library *library, const struct ofi_request *request,
-               struct fi_info **chosen, parcel_error *error)
+               struct ofi_choice *choice, parcel_error *error)
 {
     char name[128] = "";
     for (size_t from = 0, to = 0; request->provider[from] && to < sizeof name - 1; from++)
@@ -219,16 +152,16 @@ int ofi_choose(const struct ofi_library *library, const struct ofi_request *requ
     parcel_error interfaces = {0};
 
     for (const char *const *candidate = ours ? ours : as_given; *candidate; candidate++) {
-        struct fi_info *list = ofi_query(library, *candidate);
-        const struct fi_info *best = best_of(list, *candidate, ours != NULL, request);
-        bool found = best != NULL;
-        *chosen = found ? copy_for_use(library, best, request) : NULL;
-        for (const struct fi_info *info = list; info; info = info->next)
+        choice->list = ofi_query(library, *candidate);
+        choice->count = find_nics(choice->list, *candidate, ours != NULL, request, choice->nics);
+        if (choice->count > 0)
+            return choose_nics(library, choice->nics[0]->fabric_attr->prov_name, request, choice,
+                               error);
+        for (const struct fi_info *info = choice->list; info; info = info->next)
             if (is_of(info, *candidate, ours != NULL))
                 append_once(&interfaces, info->domain_attr->name);
-        library->freeinfo(list);
-        if (found)
-            return *chosen ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+        library->freeinfo(choice->list);
+        choice->list = NULL;
     }
     if (interfaces.text[0] == '\0')
         return refuse_provider(library, name, error);
@@ -265,23 +198,26 @@ struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_reque
     return traits;
 }
 
-void ofi_describe(const struct ofi_library *library, const struct fi_info *info,
+void ofi_describe(const struct fi_info *const *nics, size_t count,
                   struct ofi_description *description)
 {
+    const struct fi_info *info = nics[0];
+    parcel_error names = {0};
+    for (size_t i = 0; i < count; i++)
+        error_append(&names, "%s%s", i ? "," : "", nics[i]->domain_attr->name);
     const char *provider = info->fabric_attr->prov_name;
     const char *public_name = ofi_profile_for(provider)->public_name;
-    uint32_t version = library->version();
-    description->stays_on_host = reach_of(info) >= REACHES_HOST_BY_IPV6 ||
-                                 ofi_profile_for(provider)->uses_shared_memory_files;
+    uint32_t version = ofi_library_version();
+    description->stays_on_host =
+        nic_is_loopback(info) || ofi_profile_for(provider)->uses_shared_memory_files;
     description->max_peers = ofi_profile_for(provider)->max_peers;
-    description->address = (union net_address){.v6 = {0}};
-    if (is_ip(info) && info->src_addr && info->src_addrlen <= sizeof description->address)
-        memcpy(&description->address, info->src_addr, info->src_addrlen);
+    description->address = nic_address(info);
+    description->is_hardware = ofi_profile_for(provider)->is_hardware;
     snprintf(description->provider, sizeof description->provider, "%s",
              public_name ? public_name : provider);
-    snprintf(description->interface, sizeof description->interface, "%s", info->domain_attr->name);
+    snprintf(description->interface, sizeof description->interface, "%.127s", names.text);
     snprintf(description->protocol, sizeof description->protocol, "%.20s (protocol %u.%u)",
              provider, info->ep_attr->protocol & 0xffU, info->ep_attr->protocol_version & 0xffU);
-    snprintf(description->summary, sizeof description->summary, "%s on %s, libfabric %u.%u",
-             provider, info->domain_attr->name, FI_MAJOR(version), FI_MINOR(version));
+    snprintf(description->summary, sizeof description->summary, "%.32s on %s, libfabric %u.%u",
+             provider, description->interface, FI_MAJOR(version), FI_MINOR(version));
 }

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "ofi/receives.h"
+#include "rails/rails.h"
 
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
@@ -250,7 +251,8 @@ int cm_resolve(struct link *link, const struct link_peer *peer, uint64_t *addres
 {
     struct ofi_link *ofi = ofi_link_of(link);
     union net_address name = {.v6 = {0}};
-    memcpy(&name, peer->name, min_u64(peer->name_size, sizeof name));
+    struct link_peer home = rails_home_of(peer);
+    memcpy(&name, home.name, min_u64(home.name_size, sizeof name));
     if (name.any.sa_family != AF_INET && name.any.sa_family != AF_INET6)
         return fail(&link->trouble, PARCEL_EFABRIC, "its address is not an IP address");
     struct ofi_connection *connection = find(ofi, peer->token, &name);

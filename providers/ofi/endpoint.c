@@ -1,4 +1,6 @@
-/* Opens and closes libfabric links. */
+/* Opens and closes a libfabric link on one NIC. */
+#include "ofi/endpoint.h"
+
 #include "base/error.h"
 #include "ofi/addresses.h"
 #include "ofi/choose.h"
@@ -12,7 +14,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALLEST_PACKET = 256, LEAST_SENDS = 1024, MOST_SENDS = 16384 };
+enum { LEAST_SENDS = 1024, MOST_SENDS = 16384 };
+
+/* FI_OPT_CXI_SET_PROV_KEY_CACHE, whose header is installed only with that provider. */
+enum { CXI_SET_PROV_KEY_CACHE = -(0xccc << 16) + 7 };
 
 static int check(struct ofi_link *ofi, const char *call, long result)
 {
@@ -120,6 +125,9 @@ static int open_domain(struct ofi_link *ofi, const struct ofi_library *library)
     bool opened =
         check(ofi, "fi_fabric", library->fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) == 0 &&
         check(ofi, "fi_domain", fi_domain(ofi->fabric, ofi->info, &ofi->domain, NULL)) == 0;
+    /* It fails only where the provider does not choose keys, and so has no such cache. */
+    if (opened && ofi->profile->has_writable_key_cache)
+        fi_control(&ofi->domain->fid, CXI_SET_PROV_KEY_CACHE, &(bool){false});
     return opened ? open_queue(ofi) : ofi->link.trouble.code;
 }
 
@@ -140,7 +148,7 @@ static int open_rdm_endpoint(struct ofi_link *ofi, size_t peers)
         return ofi->link.trouble.code;
     if (ofi->profile->wants_event_queue)
         offer_event_queue(ofi);
-    ofi->link.name_size = sizeof ofi->link.name;
+    ofi->link.name_size = OFI_MAX_NAME;
     bool enabled =
         (!ofi->profile->uses_shared_memory_files || name_shared_memory_file(ofi) == 0) &&
         check(ofi, "fi_ep_bind", fi_ep_bind(ofi->ep, &ofi->av->fid, 0)) == 0 &&
@@ -169,8 +177,8 @@ static int open_endpoints(struct ofi_link *ofi, const struct ofi_request *reques
     return status < 0 ? status : cm_open(ofi, request->ports);
 }
 
-static int open_link(const struct ofi_library *library, const struct fi_info *info,
-                     const struct ofi_request *request, struct link **link, parcel_error *error)
+int ofi_open_link(const struct ofi_library *library, const struct fi_info *info,
+                  const struct ofi_request *request, struct link **link, parcel_error *error)
 {
     struct ofi_link *ofi = calloc(1, sizeof *ofi);
     if (!ofi || (ofi->info = library->dupinfo(info)) == NULL) {
@@ -198,50 +206,10 @@ static int open_link(const struct ofi_library *library, const struct fi_info *in
     if (status == 0)
         status = receives_open(ofi);
     if (status < 0) {
-        fail(error, status, "%s", ofi->link.trouble.text);
+        fail(error, status, "%s (on %s)", ofi->link.trouble.text, info->domain_attr->name);
         ofi_close(&ofi->link);
         return status;
     }
     *link = &ofi->link;
     return 0;
-}
-
-static int check_limits(const struct fi_info *info, const struct ofi_request *request,
-                        parcel_error *error)
-{
-    const char *provider = info->fabric_attr->prov_name;
-    size_t max_peers = ofi_profile_for(provider)->max_peers;
-    if (max_peers && request->peers > max_peers)
-        return fail(error, PARCEL_EFABRIC,
-                    "provider %s reaches %zu peers at most, and the job has %zu ranks", provider,
-                    max_peers, request->peers);
-    if (info->ep_attr->max_msg_size < SMALLEST_PACKET)
-        return fail(error, PARCEL_EFABRIC,
-                    "provider %s carries %zu bytes at most, and packets need %d", provider,
-                    info->ep_attr->max_msg_size, SMALLEST_PACKET);
-    return 0;
-}
-
-int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
-             struct ofi_description *description, parcel_error *error)
-{
-    struct ofi_library library;
-    struct fi_info *info = NULL;
-    int status = ofi_library_enter(&library, request->peers * count, error);
-    if (status < 0)
-        return status;
-    status = ofi_choose(&library, request, &info, error);
-    if (status == 0) {
-        ofi_describe(&library, info, description);
-        status = check_limits(info, request, error);
-    }
-    size_t opened = 0;
-    while (status == 0 && opened < count &&
-           (status = open_link(&library, info, request, &links[opened], error)) == 0)
-        opened++;
-    while (status < 0 && opened > 0)
-        ofi_close(links[--opened]);
-    library.freeinfo(info);
-    ofi_library_leave(&library);
-    return status;
 }

@@ -3,11 +3,13 @@
 
 #include "base/error.h"
 #include "base/library.h"
+#include "base/text.h"
 #include "ofi/variables.h"
 
 #include <dlfcn.h>
 #include <glob.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -17,6 +19,19 @@ static const int guarded_signals[OFI_GUARDED_SIGNALS] = {SIGINT, SIGTERM, SIGSEG
 
 /* Signal handlers and the environment belong to the process, so this lock does too. */
 static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static _Atomic uint32_t loaded_version;
+
+uint32_t ofi_library_version(void)
+{
+    return loaded_version;
+}
+
+/* Below 1.18, efa does not use its device's reads. The structs are those of 1.17 until 1.20. */
+uint32_t ofi_library_api(void)
+{
+    return (uint32_t)min_u64(loaded_version, FI_VERSION(1, 18));
+}
 
 /* The symbol versions are those of 1.17. A later default would pass structs
  * laid out differently. */
@@ -59,8 +74,9 @@ static size_t count_paths(const char *pattern)
  * overrun it, and software devices (those with a parent interface) allow only 32,767 entries.
  * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
  * FI_MR_CACHE_MAX_COUNT: on verbs the cache lets peers write to every region, keeps keys alive
- * after they are closed, and cannot register read-only memory. */
-static void suggest_for_first_call(size_t peers)
+ * after they are closed, and cannot register read-only memory. Without it, cxi pins every packet.
+ * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for. */
+static void suggest_for_first_call(const char *provider, size_t peers)
 {
     static char universe[48];
     size_t devices = count_paths("/sys/class/infiniband/*");
@@ -68,6 +84,7 @@ static void suggest_for_first_call(size_t peers)
     variables_suggest("IPATH_NO_BACKTRACE=1");
     variables_suggest("HFI_NO_BACKTRACE=1");
     variables_suggest("FI_TCP_MAX_RX_SIZE=128");
+    variables_suggest("FI_PSM3_NAME_SERVER=0");
     if (devices == 0)
         return;
     bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;
@@ -75,7 +92,9 @@ static void suggest_for_first_call(size_t peers)
              all_are_software ? 120 : max_u64(peers, 1024));
     variables_suggest(universe);
     variables_suggest("FI_OFI_RXM_MSG_RX_SIZE=512");
-    variables_suggest("FI_MR_CACHE_MAX_COUNT=0");
+    if (!text_is_word(provider, "cxi") &&
+        !(text_is_word(provider, "auto") && count_paths("/sys/class/cxi/*") > 0))
+        variables_suggest("FI_MR_CACHE_MAX_COUNT=0");
 }
 
 /* Without a shared receive queue, rxm can crash as a connection closes: it posts the buffer of a
@@ -142,20 +161,21 @@ static int load(struct ofi_library *library, parcel_error *error)
     restore_handlers(library);
     if (!handle || !find_functions(handle, library))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
-    uint32_t version = library->version();
-    if (FI_VERSION_LT(version, OFI_API_VERSION))
+    uint32_t version = loaded_version = library->version();
+    if (FI_VERSION_LT(version, FI_VERSION(1, 17)))
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),
                     FI_MINOR(version));
     return 0;
 }
 
-int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error)
+int ofi_library_enter(struct ofi_library *library, const char *provider, size_t peers,
+                      parcel_error *error)
 {
     pthread_mutex_lock(&setup_lock);
     guard_signals(library);
     variables_begin();
-    suggest_for_first_call(peers);
+    suggest_for_first_call(provider, peers);
     ask_for_sharing();
     int status = load(library, error);
     if (status < 0)

@@ -8,9 +8,6 @@
 #include <rdma/fabric.h>
 #include <signal.h>
 
-/* The oldest release supported. Every later one is asked to behave as it did. */
-#define OFI_API_VERSION FI_VERSION(1, 17)
-
 enum { OFI_GUARDED_SIGNALS = 6 };
 
 struct ofi_library {
@@ -27,8 +24,12 @@ struct ofi_library {
 
 /* Brackets all set-up, one thread at a time. Leaving puts the process's signal handlers back, and
  * must follow a successful entry. The functions stay valid afterwards. */
-int ofi_library_enter(struct ofi_library *library, size_t peers, parcel_error *error);
+int ofi_library_enter(struct ofi_library *library, const char *provider, size_t peers,
+                      parcel_error *error);
 void ofi_library_leave(struct ofi_library *library);
+/* The release that is loaded, or 0 before the first entry; and the one that it should behave as. */
+uint32_t ofi_library_version(void);
+uint32_t ofi_library_api(void);
 /* Stops asking rxm for a shared receive queue, which some devices lack. False if none was asked
  * for. Only between the two above. */
 bool ofi_library_forgo_sharing(void);

@@ -18,21 +18,30 @@ struct ofi_request {
     /* How close a NIC is to this process: higher is nearer. */
     int (*nearness)(void *arg, struct pci_address address);
     void *nearness_arg;
+    size_t rails; /* the most NICs for one link */
+    /* How many lanes of this host have been given one of these NICs before our `lanes`. */
+    size_t (*take_turns)(void *arg, const char *nics, size_t lanes);
+    void *turns_arg;
 };
 
 struct ofi_description {
-    char provider[64]; /* what users call it */
-    char interface[64];
-    char protocol[40]; /* both ends must have the same */
-    char summary[192];
+    char provider[64];   /* what users call it */
+    char interface[128]; /* its NICs, with commas between */
+    char home[64];       /* the one that the first link's packets come to */
+    char protocol[40];   /* both ends must have the same */
+    char summary[208];
+    size_t rails;              /* the NICs of each link */
+    bool is_hardware;          /* a fabric of its own, as against sockets or shared memory */
     size_t max_peers;          /* in its whole life; or 0 for any number */
     bool stays_on_host;        /* it cannot reach another */
     union net_address address; /* its interface's, or AF_UNSPEC */
 };
 
-/* Opens `count` links, or none. */
+/* Opens `count` links, or none. Even then, `description` says what it tried, if anything. */
 int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
              struct ofi_description *description, parcel_error *error);
+
+void ofi_close_links(struct link **links, size_t count);
 
 /* Prints the usable providers with their limits, the one chosen, and why the others are not. */
 void ofi_report(const struct ofi_request *request, FILE *out);

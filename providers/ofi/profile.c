@@ -1,6 +1,8 @@
 /* The providers' profiles. docs/providers.md gives the reasons for the figures. */
 #include "ofi/profile.h"
 
+#include "ofi/library.h"
+
 #include <string.h>
 
 /* A read costs three trips through the kernel's network stack, so packets are large. Replies to
@@ -18,6 +20,33 @@ enum { NATIVE_TCP_RECEIVES = 1024 };
     .inject_size = 256, .packet_size = 16 * KIB, .batch_size = 16 * KIB, .packet_cost = 16 * KIB,  \
     .gather_size = 2 * KIB, .small_chunk = 2 * KIB, .read_size = MIB, .transmits = SIZE_MAX
 
+/* A provider's own rendezvous can leave a send open for ever if its peer dies, so each packet size
+ * below is the most that the provider sends eagerly. */
+#define EAGER_TRAITS(inject, packet)                                                               \
+    .inject_size = (inject), .packet_size = (packet), .batch_size = (packet),                      \
+    .packet_cost = 16 * KIB, .small_chunk = 2 * KIB, .loses_first_packets = true
+
+#define CXI_PROFILE(release, packet, how_it_waits)                                                 \
+    {                                                                                              \
+        .provider = "cxi", .since = (release),                                                     \
+        .traits = {EAGER_TRAITS(192, packet), .gather_size = SIZE_MAX, .read_size = MIB,           \
+                   .transmits = SIZE_MAX},                                                         \
+        .receive_buffers = 256, .waiting = (how_it_waits), .is_hardware = true,                    \
+        .has_writable_key_cache = true, .has_fixed_packets = true                                  \
+    }
+
+/* It has a descriptor from 2.5, which fi_trywait neither drains nor arms. */
+#define EFA_PROFILE(release, packet)                                                               \
+    {                                                                                              \
+        .provider = "efa", .since = (release),                                                     \
+        .traits = {EAGER_TRAITS(OFI_MAX_INJECT, packet), .gather_size = 2 * KIB, .read_size = MIB, \
+                   .transmits = SIZE_MAX},                                                         \
+        .receive_buffers = 128, .waiting = OFI_CANNOT_WAIT, .is_hardware = true,                   \
+        .has_shm_inside = true, .wants_event_queue = true, .cannot_forget_peers = true,            \
+        .has_fixed_packets = true                                                                  \
+    }
+
+/* The first that applies is taken. */
 static const struct ofi_profile profiles[] = {
     {.provider = "tcp",
      .traits = {NATIVE_TCP_TRAITS},
@@ -39,7 +68,31 @@ static const struct ofi_profile profiles[] = {
      .traits = {RXM_TRAITS},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true,
+     .is_hardware = true,
      .asks_for_shared_receives = true},
+    CXI_PROFILE(FI_VERSION(2, 2), 16 * KIB, OFI_WAITS_BY_TRYWAIT),
+    CXI_PROFILE(FI_VERSION(2, 1), 4 * KIB, OFI_WAITS_BY_TRYWAIT),
+    CXI_PROFILE(0, 4 * KIB, OFI_CANNOT_WAIT),
+    EFA_PROFILE(FI_VERSION(2, 4), 64 * KIB),
+    EFA_PROFILE(0, 8 * KIB),
+    /* Its fi_trywait is a null pointer. */
+    {.provider = "opx",
+     .traits = {EAGER_TRAITS(16, 8 * KIB), .gather_size = SIZE_MAX, .read_size = MIB,
+                .transmits = 1024, .can_wedge = true},
+     .receive_buffers = 128,
+     .waiting = OFI_CANNOT_WAIT,
+     .is_hardware = true,
+     .cannot_forget_peers = true,
+     .has_fixed_packets = true},
+    /* Only its own polling signals its descriptor. It sends each piece of a gather as a message,
+     * and splits a read up within the call. It chooses among its NICs by itself. */
+    {.provider = "psm3",
+     .traits = {EAGER_TRAITS(64, 16000), .gather_size = SIZE_MAX, .read_size = 64 * KIB,
+                .transmits = 1024, .can_wedge = true},
+     .receive_buffers = 128,
+     .waiting = OFI_CANNOT_WAIT,
+     .cannot_forget_peers = true,
+     .has_fixed_packets = true},
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
      * lock held, so it is kept short. */
     {.provider = "shm",
@@ -76,7 +129,8 @@ static const struct ofi_profile profiles[] = {
 const struct ofi_profile *ofi_profile_for(const char *provider)
 {
     const struct ofi_profile *profile = profiles;
-    while (profile->provider && strcmp(profile->provider, provider) != 0)
+    while (profile->provider &&
+           (strcmp(profile->provider, provider) != 0 || profile->since > ofi_library_version()))
         profile++;
     return profile;
 }
@@ -100,6 +154,8 @@ const char *ofi_why_only_on_request(const char *provider)
         return "only on request: it cannot sleep, and a killed peer can wedge it";
     if (strcmp(provider, "opx") == 0)
         return "only on request: a late read from a lost peer can crash it";
+    if (strcmp(provider, "psm3") == 0)
+        return "only on request: it aborts the process if a peer does not poll for 10 s";
     return "only on request: it is neither RDMA hardware nor tcp";
 }
 

@@ -3,7 +3,7 @@
 
 #include "link.h"
 
-enum { OFI_MAX_INJECT = 1024, OFI_MAX_SEGMENTS = 4 };
+enum { OFI_MAX_INJECT = 1024, OFI_MAX_SEGMENTS = 4, OFI_MAX_NAME = 256 };
 
 enum ofi_waiting {
     OFI_WAITS_BY_TRYWAIT, /* a descriptor armed by fi_trywait, where the provider offers one */
@@ -14,10 +14,14 @@ enum ofi_waiting {
 struct ofi_profile {
     const char *provider;      /* libfabric's name; NULL matches any */
     const char *public_name;   /* ours, if it differs */
+    uint32_t since;            /* the first release of libfabric that it describes */
     struct link_traits traits; /* ceilings, which the provider's own limits may lower */
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
+    bool is_hardware;    /* its NICs are ranked by speed, and the best are shared out */
+    bool has_shm_inside; /* with shm's faults, unless it is asked for FI_REMOTE_COMM alone */
+    bool has_writable_key_cache;   /* cxi's keys would allow writes, and outlive their regions */
     bool is_connected;             /* it is used through FI_EP_MSG; see connections.h */
     bool cannot_close_in_mid_read; /* see connections.c */
     bool wants_event_queue;        /* efa aborts the process for an error that has nowhere to go */
@@ -26,7 +30,7 @@ struct ofi_profile {
     bool is_wrecked_by_a_failed_enable;
     bool asks_for_shared_receives; /* see library.c */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
-    bool has_fixed_packets;   /* efa 1.17 reports a longer send's failure once for each fragment */
+    bool has_fixed_packets;   /* a longer send is a rendezvous, or fails once for each fragment */
     bool uses_shared_memory_files;
     bool reads_fail_anonymously; /* with an error entry that has no context */
 };

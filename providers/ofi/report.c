@@ -74,15 +74,17 @@ static void report_unusable(const struct ofi_library *library, const struct fi_i
 void ofi_report(const struct ofi_request *request, FILE *out)
 {
     struct ofi_library library;
-    struct fi_info *chosen = NULL;
+    struct ofi_choice choice = {0};
+    const struct fi_info *chosen = NULL;
     struct ofi_description description;
     parcel_error error;
-    if (ofi_library_enter(&library, request->peers, &error) < 0) {
+    if (ofi_library_enter(&library, request->provider, request->peers, &error) < 0) {
         fprintf(out, "  %s\n", error.text);
         return;
     }
-    if (ofi_choose(&library, request, &chosen, &error) == 0) {
-        ofi_describe(&library, chosen, &description);
+    if (ofi_choose(&library, request, &choice, &error) == 0) {
+        chosen = choice.nics[0];
+        ofi_describe(choice.nics, choice.count, &description);
         fprintf(out, "  provider=%s chooses %s\n", request->provider, description.summary);
     } else {
         fprintf(out, "  %s\n", error.text);
@@ -94,6 +96,6 @@ void ofi_report(const struct ofi_request *request, FILE *out)
                           out);
     report_unusable(&library, usable, out);
     library.freeinfo(usable);
-    library.freeinfo(chosen);
+    library.freeinfo(choice.list);
     ofi_library_leave(&library);
 }

@@ -1,7 +1,7 @@
 /* One libfabric link, with a domain and a completion queue of its own. It reaches its peers through
  * one RDM endpoint and an address vector (addresses.c), or through a connection each
  * (connections.c). endpoint.c opens and closes it, memory.c registers, receives.c keeps buffers
- * posted, and transfer.c moves data. */
+ * posted, and data_path.c moves data. */
 #pragma once
 
 #include "base/net.h"

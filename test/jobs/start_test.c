@@ -299,3 +299,20 @@ Test(launchers, slurm_with_pmi2)
     try_launcher("$SOURCE/test/slurm", "srun -K --mpi=pmi2 -n 4", "$BUILD/examples/with-mpich",
                  "task 1: Segmentation fault");
 }
+
+Test(launchers, slurm_with_no_pmi_needs_only_a_key)
+{
+    need_slurm();
+    expect(run_on_hosts(
+               "PARCEL_KEY=k", 1,
+               "$SOURCE/test/slurm sh -c 'for mpi in none cray_shasta; do srun -K --mpi=$mpi -n 3 "
+               "parcel-info --check; done' | grep -c 'arrived intact'"),
+           0, "2");
+}
+
+Test(launchers, mpich_inside_a_job_of_one_is_one_job)
+{
+    need("command -v mpiexec.mpich", "MPICH");
+    expect(run_on_hosts("", 1, "parcel-run -n 1 mpiexec.mpich -n 2 $BUILD/examples/hello"), 0,
+           "rank 1 says hello");
+}

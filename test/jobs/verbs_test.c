@@ -32,7 +32,7 @@ Test(verbs, low_limit_on_locked_memory_is_named)
 
 Test(verbs, modest_limit_on_locked_memory_gives_a_smaller_pool)
 {
-    const struct outcome *outcome = run_with_locked_memory(131072);
+    const struct outcome *outcome = run_with_locked_memory(262144);
     expect(outcome, 0, "the pool is limited to 32 MiB");
     expect(outcome, 0, "4 MiB");
 }
@@ -41,4 +41,50 @@ Test(verbs, device_goes_by_its_network_interfaces_name_too)
 {
     expect(run("env -u PARCEL_PROVIDER PARCEL_INTERFACE=dummy0 parcel-info providers"), 0,
            "provider=auto chooses verbs;ofi_rxm on rxe0");
+}
+
+Test(verbs, long_stream_is_striped_over_both_devices)
+{
+    expect(run("parcel-run -n 2 $BUILD/test/scenarios stream_is_striped"), 0,
+           "striped, 0 rails lost");
+}
+
+Test(verbs, auto_falls_back_to_tcp_under_a_low_limit_on_locked_memory)
+{
+    expect(
+        run("ulimit -l 8192 && PARCEL_PROVIDER=auto PARCEL_INTERFACE=dummy0 setpriv --bounding-set "
+            "-ipc_lock --inh-caps -ipc_lock parcel-info advice"),
+        0, "the limit on locked memory (ulimit -l) is 8 MiB");
+}
+
+/* As it is once MPI has set libfabric up, with the cache that registers everything writable. */
+Test(verbs, read_only_chunks_are_sent_with_the_mr_cache_on)
+{
+    expect(run("FI_MR_CACHE_MAX_COUNT=1024 parcel-run -n 2 $BUILD/test/scenarios "
+               "read_only_chunks_are_sent"),
+           0, "");
+}
+
+Test(verbs, cxi_keeps_its_mr_cache_beside_another_device)
+{
+    expect(run("STRICT_PERSONA=cxi FI_PROVIDER_PATH=$BUILD/test PARCEL_PROVIDER=cxi "
+               "$BUILD/examples/hello"),
+           0, "hello");
+}
+
+/* The guest's kernel has Yama, and the setting ends with the guest. Root gives up its exemption. */
+Test(yama, refusal_is_reported_with_a_remedy_that_works)
+{
+    static const char job[] =
+        "[ -e /run/job ] || exit 1; echo 1 >/proc/sys/kernel/yama/ptrace_scope; "
+        "export PARCEL_PROVIDER=local PARCEL_SIZE=2 PARCEL_KEY=k PARCEL_STORE=@parcel-test-$$; "
+        "plain='setpriv --bounding-set -sys_ptrace --inh-caps -sys_ptrace'; "
+        "by_hand() { env $1 PARCEL_RANK=1 $plain parcel-info --check & env $1 PARCEL_RANK=0 $plain "
+        "parcel-info --check; wait; }; ";
+    expect(run("%s by_hand", job), 0,
+           "Yama refuses process_vm_readv (kernel.yama.ptrace_scope is 1)");
+    const struct outcome *outcome =
+        run("%s by_hand PARCEL_ALLOW_PTRACE=on; $plain parcel-run -n 2 parcel-info --check", job);
+    expect(outcome, 0, "arrived intact");
+    cr_assert_null(strstr(outcome->output, "Yama"));
 }

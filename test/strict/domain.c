@@ -1,7 +1,10 @@
 /* The strict provider's objects, and the order in which they must be made and closed. */
 #include "strict.h"
 
+#include "pattern.h"
+
 #include <rdma/fi_cm.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 struct domain *strict_enter(struct domain *domain)
@@ -57,6 +60,38 @@ static int region_control(struct fid *fid, int command, void *arg)
     return 0;
 }
 
+static bool is_writable(const void *memory)
+{
+    char line[512];
+    bool found = false;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    strict_require(maps, "the process's mappings must be readable");
+    for (char *rest = NULL; !found && fgets(line, sizeof line, maps);)
+        found = strtoull(line, &rest, 16) <= (uintptr_t)memory &&
+                (uintptr_t)memory < strtoull(rest + 1, &rest, 16) && rest[2] == 'w';
+    fclose(maps);
+    return found;
+}
+
+static uint64_t largest_key(void)
+{
+    return persona->key_size == 8 ? UINT64_MAX : UINT32_MAX;
+}
+
+/* tcp takes offsets, which are addresses in a region that starts at 0. */
+static int register_inner(struct domain *domain, const void *base, size_t size, uint64_t access,
+                          uint64_t key, struct fid_mr **inner)
+{
+    if (persona->maps_all_writable && !is_writable(base))
+        return -FI_EFAULT;
+    if (persona->mr_mode & FI_MR_PROV_KEY)
+        key = pattern_below(&domain->random, largest_key());
+    return persona->mr_mode & FI_MR_VIRT_ADDR
+               ? fi_mr_reg(domain->inner_domain, NULL, (uintptr_t)base + size, access, 0, key, 0,
+                           inner, NULL)
+               : fi_mr_reg(domain->inner_domain, base, size, access, 0, key, 0, inner, NULL);
+}
+
 static int domain_register(struct fid *fid, const void *base, size_t size, uint64_t access,
                            uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr **mr,
                            void *context)
@@ -67,11 +102,12 @@ static int domain_register(struct fid *fid, const void *base, size_t size, uint6
                                     .control = region_control};
     struct domain *domain = strict_enter(container_of(fid, struct domain, domain.fid));
     struct fid_mr *inner = NULL;
-    strict_require(key <= UINT32_MAX, "keys have 32 bits");
+    strict_require(key <= largest_key(), "a key must fit mr_key_size");
+    strict_require(!domain->caches_keys, "a cached key lets peers write, and outlives its region");
     strict_require(size > 0 && offset == 0 && flags == 0,
                    "a region has a size, and no offset or flags");
     strict_require(!(access & FI_REMOTE_WRITE), "peers must never be allowed to write");
-    int result = fi_mr_reg(domain->inner_domain, base, size, access, 0, key, 0, &inner, NULL);
+    int result = register_inner(domain, base, size, access, key, &inner);
     if (result == 0) {
         struct region *region = malloc(sizeof *region);
         strict_require(region, "out of memory");
@@ -81,6 +117,10 @@ static int domain_register(struct fid *fid, const void *base, size_t size, uint6
                                   .base = base,
                                   .size = size,
                                   .access = access};
+        if (!(persona->mr_mode & FI_MR_ENDPOINT)) {
+            region->is_enabled = true;
+            region->mr.key = fi_mr_key(inner);
+        }
         list_append(&domain->regions, &region->in_domain);
         *mr = &region->mr;
     }
@@ -99,6 +139,15 @@ static int av_insert(struct fid_av *av, const void *names, size_t count, fi_addr
     return (int)strict_leave(domain, result);
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): libfabric's signature
+static int av_remove(struct fid_av *av, fi_addr_t *addresses, size_t count, uint64_t flags)
+{
+    (void)av, (void)flags;
+    strict_require(persona->removes_addresses && count == 1, "removing an address is not safe");
+    strict_reveal(*addresses);
+    return 0;
+}
+
 static int av_close(struct fid *fid)
 {
     struct domain *domain = container_of(fid, struct domain, av.fid);
@@ -110,7 +159,8 @@ static int domain_av(struct fid_domain *fid, struct fi_av_attr *attr, struct fid
                      void *context)
 {
     static struct fi_ops base_methods = {.size = sizeof base_methods, .close = av_close};
-    static struct fi_ops_av methods = {.size = sizeof methods, .insert = av_insert};
+    static struct fi_ops_av methods = {
+        .size = sizeof methods, .insert = av_insert, .remove = av_remove};
     struct domain *domain = container_of(fid, struct domain, domain);
     domain->av = (struct fid_av){{FI_CLASS_AV, context, &base_methods}, &methods};
     *av = &domain->av;
@@ -131,11 +181,12 @@ static int domain_queue(struct fid_domain *fid, struct fi_cq_attr *attr, struct 
 {
     static struct fi_ops base_methods = {.size = sizeof base_methods, .close = queue_close};
     struct domain *domain = container_of(fid, struct domain, domain);
+    strict_require(attr->wait_obj == FI_WAIT_NONE || persona->may_be_asked_to_wait,
+                   "its wait descriptor cannot be trusted");
     if (attr->wait_obj != FI_WAIT_NONE)
         return -FI_ENOSYS;
     strict_require(attr->format == FI_CQ_FORMAT_MSG, "only the message format is modelled");
-    strict_require(attr->size >= STRICT_TRANSMITS + STRICT_RECEIVES,
-                   "a completion queue must have room for every operation");
+    domain->queue_size = attr->size;
     domain->cq = (struct fid_cq){{FI_CLASS_CQ, context, &base_methods}, &strict_queue_methods};
     *cq = &domain->cq;
     return fi_cq_open(domain->inner_domain, attr, &domain->inner_cq, NULL);
@@ -151,13 +202,15 @@ static struct domain *owner_of_endpoint(struct fid *fid)
 static int endpoint_close(struct fid *fid)
 {
     struct domain *domain = strict_enter(owner_of_endpoint(fid));
-    strict_require(list_empty(&domain->regions), "regions must be closed before their endpoint");
+    strict_require(list_empty(&domain->regions) || !(persona->mr_mode & FI_MR_ENDPOINT),
+                   "regions must be closed before their endpoint");
     int result = fi_close(&domain->inner_ep->fid);
     domain->inner_ep = NULL;
     list_each (node, &domain->in_flight)
         free(container_of(node, struct operation, in_domain));
     list_each (node, &domain->completed)
         free(container_of(node, struct operation, in_domain));
+    list_init(&domain->in_flight);
     return (int)strict_leave(domain, result);
 }
 
@@ -178,7 +231,10 @@ static int endpoint_control(struct fid *fid, int command, void *arg)
 {
     struct domain *domain = owner_of_endpoint(fid);
     strict_require(command == FI_ENABLE && !arg, "only fi_enable is modelled");
-    strict_require(domain->has_event_queue, "errors need an event queue to go to");
+    strict_require(domain->has_event_queue || !persona->needs_event_queue,
+                   "errors need an event queue to go to");
+    if (getenv("STRICT_CANNOT_PIN"))
+        return -FI_ENOMEM;
     domain->is_enabled = true;
     return fi_enable(domain->inner_ep);
 }
@@ -221,10 +277,19 @@ static int domain_close(struct fid *fid)
     return 0;
 }
 
+static int domain_control(struct fid *fid, int command, void *arg)
+{
+    strict_require(persona->has_key_cache && command == -214695929,
+                   "only FI_OPT_CXI_SET_PROV_KEY_CACHE is modelled");
+    container_of(fid, struct domain, domain.fid)->caches_keys = *(bool *)arg;
+    return 0;
+}
+
 int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_info,
                        struct fid_domain **opened)
 {
-    static struct fi_ops base_methods = {.size = sizeof base_methods, .close = domain_close};
+    static struct fi_ops base_methods = {
+        .size = sizeof base_methods, .close = domain_close, .control = domain_control};
     static struct fi_ops_domain methods = {.size = sizeof methods,
                                            .av_open = domain_av,
                                            .cq_open = domain_queue,
@@ -235,6 +300,8 @@ int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_in
     domain->domain =
         (struct fid_domain){{FI_CLASS_DOMAIN, NULL, &base_methods}, &methods, &registering};
     domain->inner_info = inner_info;
+    domain->caches_keys = persona->has_key_cache;
+    domain->random = (uintptr_t)domain; /* so that each NIC has keys of its own */
     list_init(&domain->regions);
     list_init(&domain->in_flight);
     list_init(&domain->completed);

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRED_MR_MODE (FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED)
-
 struct fabric {
     struct fid_fabric fabric;
     struct fid_fabric *inner;
@@ -24,11 +22,12 @@ static struct fi_info *find_inner(void)
 {
     struct fi_info *hints = fi_allocinfo();
     struct fi_info *found = NULL;
+    const char *address = getenv("STRICT_ADDRESS");
     hints->caps = FI_MSG | FI_RMA;
     hints->ep_attr->type = FI_EP_RDM;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->fabric_attr->prov_name = strdup(fi_version() == FI_VERSION(1, 17) ? "net" : "tcp");
-    fi_getinfo(FI_VERSION(1, 17), "127.0.0.1", NULL, FI_SOURCE, hints, &found);
+    fi_getinfo(FI_VERSION(1, 17), address ? address : "127.0.0.1", NULL, FI_SOURCE, hints, &found);
     fi_freeinfo(hints);
     strict_require(found, "there is no tcp provider to stand on");
     fi_freeinfo(found->next);
@@ -36,30 +35,63 @@ static struct fi_info *find_inner(void)
     return found;
 }
 
+static struct fi_info *describe(const char *nic, const struct fi_info *hints)
+{
+    struct fi_info *info = find_inner();
+    free(info->fabric_attr->prov_name);
+    info->fabric_attr->prov_name = NULL; /* libfabric fills it in */
+    free(info->domain_attr->name);
+    info->domain_attr->name = strdup(nic);
+    info->caps = hints->caps;
+    info->mode = info->tx_attr->mode = info->rx_attr->mode = persona->mode;
+    info->domain_attr->mr_mode = persona->mr_mode;
+    info->domain_attr->mr_key_size = persona->key_size;
+    info->domain_attr->threading = FI_THREAD_DOMAIN;
+    info->domain_attr->av_type = FI_AV_UNSPEC;
+    info->ep_attr->max_msg_size = persona->message_size;
+    info->tx_attr->inject_size = persona->inject_size;
+    info->tx_attr->size = persona->transmits;
+    info->rx_attr->size = persona->receives;
+    info->tx_attr->iov_limit = info->rx_attr->iov_limit = persona->iov_limit;
+    info->tx_attr->rma_iov_limit = 1;
+    info->tx_attr->msg_order = info->rx_attr->msg_order = 0;
+    return info;
+}
+
+static bool is_zero(const char *variable)
+{
+    return getenv(variable) && strcmp(getenv(variable), "0") == 0;
+}
+
+static void check_request(uint32_t version, const struct fi_info *hints)
+{
+    strict_require(!persona->has_key_cache || !is_zero("FI_MR_CACHE_MAX_COUNT"),
+                   "without the MR cache, every packet is pinned");
+    strict_require(!persona->has_name_server || is_zero("FI_PSM3_NAME_SERVER"),
+                   "its name server would listen on every interface");
+    if (!persona->has_slow_mode)
+        return;
+    strict_require(version >= FI_VERSION(1, 18) || fi_version() == FI_VERSION(1, 17),
+                   "below API 1.18, reads are emulated");
+    strict_require((hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) == FI_REMOTE_COMM,
+                   "without FI_REMOTE_COMM alone, it opens shm");
+    strict_require(!getenv("FI_EFA_USE_DEVICE_RDMA"),
+                   "that variable aborts a device that cannot read");
+}
+
 static int strict_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                           const struct fi_info *hints, struct fi_info **offered)
 {
-    (void)version, (void)node, (void)service, (void)flags;
+    (void)node, (void)service, (void)flags;
     const char *asked = hints && hints->fabric_attr ? hints->fabric_attr->prov_name : NULL;
-    if (!asked || strcmp(asked, "strict") != 0 || hints->ep_attr->type != FI_EP_RDM ||
-        !(hints->mode & FI_CONTEXT2) ||
-        (hints->domain_attr->mr_mode & REQUIRED_MR_MODE) != REQUIRED_MR_MODE ||
+    if (!asked || strcmp(asked, persona->name) != 0 || hints->ep_attr->type != FI_EP_RDM ||
+        (hints->mode & persona->mode) != persona->mode ||
+        (hints->domain_attr->mr_mode & persona->mr_mode) != persona->mr_mode ||
         hints->tx_attr->msg_order || hints->rx_attr->msg_order)
         return -FI_ENODATA;
-    struct fi_info *info = *offered = find_inner();
-    free(info->fabric_attr->prov_name);
-    info->fabric_attr->prov_name = NULL; /* libfabric fills it in */
-    info->mode = info->tx_attr->mode = info->rx_attr->mode = FI_CONTEXT2;
-    info->domain_attr->mr_mode = REQUIRED_MR_MODE;
-    info->domain_attr->mr_key_size = sizeof(uint32_t);
-    info->domain_attr->threading = FI_THREAD_DOMAIN;
-    info->domain_attr->av_type = FI_AV_UNSPEC;
-    info->ep_attr->max_msg_size = STRICT_MESSAGE;
-    info->tx_attr->inject_size = STRICT_INJECT;
-    info->tx_attr->size = STRICT_TRANSMITS;
-    info->rx_attr->size = STRICT_RECEIVES;
-    info->tx_attr->iov_limit = info->tx_attr->rma_iov_limit = info->rx_attr->iov_limit = 1;
-    info->tx_attr->msg_order = info->rx_attr->msg_order = 0;
+    check_request(version, hints);
+    for (const char *const *nic = persona->nics; *nic; nic++, offered = &(*offered)->next)
+        *offered = describe(*nic, hints);
     return 0;
 }
 
@@ -106,10 +138,12 @@ struct fi_provider *fi_prov_ini(void);
 
 struct fi_provider *fi_prov_ini(void)
 {
-    static struct fi_provider provider = {.version = FI_VERSION(1, 0),
-                                          .fi_version = FI_VERSION(1, 17),
-                                          .name = "strict",
+    static struct fi_provider provider = {.version = FI_VERSION(9999, 0), /* above the real one's */
+
                                           .getinfo = strict_getinfo,
                                           .fabric = strict_fabric};
+    strict_choose_persona();
+    provider.name = persona->name;
+    provider.fi_version = fi_version();
     return &provider;
 }

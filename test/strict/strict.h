@@ -3,7 +3,11 @@
  *
  * It wants local descriptors, regions bound to the endpoint, FI_CONTEXT2, offsets for addresses,
  * 32-bit keys, one iov, tiny messages and one thread in a domain at a time. It has no wait objects,
- * its addresses are opaque, and it reports completions in any order. */
+ * its addresses are opaque, and it reports completions in any order.
+ *
+ * With STRICT_PERSONA set, it takes a real provider's name and rules instead (personas.c).
+ * STRICT_ADDRESS is the IP address to use, and with STRICT_CANNOT_PIN no endpoint can be enabled.
+ */
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -13,7 +17,21 @@
 
 #include <stdatomic.h>
 
-enum { STRICT_INJECT = 16, STRICT_MESSAGE = 2048, STRICT_TRANSMITS = 24, STRICT_RECEIVES = 40 };
+struct persona {
+    const char *name;
+    const char *nics[4];
+    uint64_t mode;
+    size_t key_size, inject_size, iov_limit, message_size, transmits, receives;
+    size_t eager_size; /* a longer send could outlive its peer */
+    size_t read_size;  /* a longer read would hold its caller up */
+    uint32_t since;    /* the release of libfabric */
+    int mr_mode;
+    bool needs_event_queue, may_be_asked_to_wait, removes_addresses;
+    bool has_key_cache, maps_all_writable, has_slow_mode, splits_gathers, has_name_server;
+};
+
+extern const struct persona *persona;
+void strict_choose_persona(void);
 
 /* An operation in flight. Its user's context is the provider's to scribble on meanwhile. */
 struct operation {
@@ -22,6 +40,7 @@ struct operation {
     const struct region *region;
     bool is_receive;
     struct fi_cq_msg_entry completion;
+    unsigned char injected[]; /* if it has no context */
 };
 
 struct region {
@@ -47,8 +66,8 @@ struct domain {
     struct fid_ep *inner_ep;
     struct fi_info *inner_info;
     struct list regions, in_flight, completed;
-    size_t transmits, receives, completed_count;
-    bool is_enabled, has_event_queue, lost_a_busy_region;
+    size_t transmits, receives, completed_count, queue_size;
+    bool is_enabled, caches_keys, has_event_queue, lost_a_busy_region;
     atomic_bool is_entered;
     uint64_t random;
 };

@@ -21,6 +21,8 @@ static const struct region *check_descriptor(struct domain *domain, const void *
                                              uint64_t access)
 {
     const struct region *region = NULL;
+    if (!(persona->mr_mode & FI_MR_LOCAL))
+        return NULL;
     list_each (node, &domain->regions)
         if (container_of(node, struct region, in_domain) == descriptor)
             region = descriptor;
@@ -29,7 +31,7 @@ static const struct region *check_descriptor(struct domain *domain, const void *
     strict_require(data >= region->base && data + size <= region->base + region->size,
                    "a buffer must lie within its region");
     strict_require(region->access & access, "a region must allow the use made of it");
-    strict_require(size <= STRICT_MESSAGE, "a transfer must not exceed max_msg_size");
+
     return region;
 }
 
@@ -41,8 +43,11 @@ static struct operation *begin(struct domain *domain, void *context, const struc
     list_each (node, &domain->in_flight)
         strict_require(container_of(node, struct operation, in_domain)->context != context,
                        "a context serves one operation at a time");
-    if (is_receive ? domain->receives == STRICT_RECEIVES : domain->transmits == STRICT_TRANSMITS)
+    if (is_receive ? domain->receives == persona->receives
+                   : domain->transmits == persona->transmits)
         return NULL;
+    strict_require(domain->receives + domain->transmits < domain->queue_size,
+                   "a completion queue must have room for every operation");
     struct operation *operation = malloc(sizeof *operation);
     strict_require(operation, "out of memory");
     *operation = (struct operation){.context = context, .region = region, .is_receive = is_receive};
@@ -61,15 +66,16 @@ static ssize_t posted(struct domain *domain, struct operation *operation, ssize_
     return strict_leave(domain, result);
 }
 
-/* Returns the user's context. */
+/* Returns the user's context, or NULL for an inject. */
 static void *end(struct domain *domain, struct operation *operation)
 {
     unsigned char *context = operation->context;
-    strict_require(context[0] == SCRIBBLE &&
-                       memcmp(context, context + 1, sizeof(struct fi_context2) - 1) == 0,
+    strict_require(!context || (context[0] == SCRIBBLE &&
+                                memcmp(context, context + 1, sizeof(struct fi_context2) - 1) == 0),
                    "a context is the provider's until its completion");
     list_remove(&operation->in_domain);
-    --*(operation->is_receive ? &domain->receives : &domain->transmits);
+    if (context)
+        --*(operation->is_receive ? &domain->receives : &domain->transmits);
     free(operation);
     return context;
 }
@@ -80,44 +86,62 @@ static ssize_t strict_recv(struct fid_ep *ep, void *data, size_t size, void *des
     struct domain *domain = enter(container_of(ep, struct domain, ep));
     struct operation *operation =
         begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_RECV), true);
+    strict_require(size <= persona->message_size, "a receive must not exceed max_msg_size");
     return posted(domain, operation,
                   operation ? fi_recv(domain->inner_ep, data, size, NULL, from, operation)
                             : -FI_EAGAIN);
 }
 
-static ssize_t strict_send(struct fid_ep *ep, const void *data, size_t size, void *descriptor,
-                           fi_addr_t to, void *context)
-{
-    struct domain *domain = enter(container_of(ep, struct domain, ep));
-    struct operation *operation =
-        begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_SEND), false);
-    return posted(domain, operation,
-                  operation
-                      ? fi_send(domain->inner_ep, data, size, NULL, strict_reveal(to), operation)
-                      : -FI_EAGAIN);
-}
-
 static ssize_t strict_sendv(struct fid_ep *ep, const struct iovec *iov, void **descriptors,
                             size_t count, fi_addr_t to, void *context)
 {
-    strict_require(count == 1 && descriptors, "iov_limit is 1");
-    return strict_send(ep, iov->iov_base, iov->iov_len, *descriptors, to, context);
+    struct domain *domain = enter(container_of(ep, struct domain, ep));
+    const struct region *region = NULL;
+    size_t size = 0;
+    strict_require(count <= persona->iov_limit && descriptors, "a send must keep to iov_limit");
+    strict_require(count == 1 || !persona->splits_gathers, "each piece would be a message");
+    for (size_t i = 0; i < count; size += iov[i++].iov_len)
+        region = check_descriptor(domain, descriptors[i], iov[i].iov_base, iov[i].iov_len, FI_SEND);
+    strict_require(size <= persona->eager_size, "a send must be eager");
+    struct operation *operation = begin(domain, context, region, false);
+    return posted(domain, operation,
+                  operation
+                      ? fi_sendv(domain->inner_ep, iov, NULL, count, strict_reveal(to), operation)
+                      : -FI_EAGAIN);
+}
+
+static ssize_t strict_send(struct fid_ep *ep, const void *data, size_t size, void *descriptor,
+                           fi_addr_t to, void *context)
+{
+    return strict_sendv(ep, &(struct iovec){without_const(data), size}, &descriptor, 1, to,
+                        context);
 }
 
 static ssize_t strict_inject(struct fid_ep *ep, const void *data, size_t size, fi_addr_t to)
 {
     struct domain *domain = enter(container_of(ep, struct domain, ep));
-    strict_require(size <= STRICT_INJECT, "an inject must not exceed inject_size");
-    return strict_leave(domain, fi_inject(domain->inner_ep, data, size, strict_reveal(to)));
+    strict_require(size <= persona->inject_size, "an inject must not exceed inject_size");
+    /* It may be more than tcp injects, so it is sent from a copy. */
+    struct operation *copy = calloc(1, sizeof *copy + size);
+    strict_require(copy, "out of memory");
+    ssize_t result = fi_send(domain->inner_ep, memcpy(copy->injected, data, size), size, NULL,
+                             strict_reveal(to), copy);
+    if (result == 0)
+        list_append(&domain->in_flight, &copy->in_domain);
+    else
+        free(copy);
+    return strict_leave(domain, result);
 }
 
 static ssize_t strict_read(struct fid_ep *ep, void *data, size_t size, void *descriptor,
                            fi_addr_t from, uint64_t offset, uint64_t key, void *context)
 {
     struct domain *domain = enter(container_of(ep, struct domain, ep));
-    strict_require(key <= UINT32_MAX,
-                   "keys have 32 bits, and exist only once their region is enabled");
-    strict_require(offset >> 40 == 0, "remote addresses are offsets");
+    strict_require(key != FI_KEY_NOTAVAIL && (persona->key_size == 8 || key <= UINT32_MAX),
+                   "keys fit mr_key_size, and exist only once their region is enabled");
+    strict_require(offset >> 40 == 0 || persona->mr_mode & FI_MR_VIRT_ADDR,
+                   "remote addresses are offsets");
+    strict_require(size <= persona->read_size, "a read must not be too long");
     struct operation *operation =
         begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_READ), false);
     return posted(domain, operation,
@@ -140,8 +164,13 @@ static ssize_t strict_queue_read(struct fid_cq *cq, void *out, size_t most)
     struct domain *domain = enter(container_of(cq, struct domain, cq));
     struct fi_cq_msg_entry entries[ENTRIES_PER_READ];
     ssize_t result = fi_cq_read(domain->inner_cq, entries, ENTRIES_PER_READ);
-    for (ssize_t i = 0; i < result; i++, domain->completed_count++) {
+    for (ssize_t i = 0; i < result; i++) {
         struct operation *operation = entries[i].op_context;
+        if (!operation->context) {
+            end(domain, operation);
+            continue;
+        }
+        domain->completed_count++;
         operation->completion = entries[i];
         list_remove(&operation->in_domain);
         list_append(&domain->completed, &operation->in_domain);

@@ -1,0 +1,93 @@
+/* Opens a port's libfabric links, and shares the NICs out among them. */
+#include "base/error.h"
+#include "ofi/choose.h"
+#include "ofi/endpoint.h"
+#include "ofi/profile.h"
+#include "rails/rails.h"
+
+enum { SMALLEST_PACKET = 256 };
+
+static int check_limits(const struct fi_info *info, const struct ofi_request *request,
+                        parcel_error *error)
+{
+    const char *provider = info->fabric_attr->prov_name;
+    size_t max_peers = ofi_profile_for(provider)->max_peers;
+    if (max_peers && request->peers > max_peers)
+        return fail(error, PARCEL_EFABRIC,
+                    "provider %s reaches %zu peers at most, and the job has %zu ranks", provider,
+                    max_peers, request->peers);
+    if (info->ep_attr->max_msg_size < SMALLEST_PACKET)
+        return fail(error, PARCEL_EFABRIC,
+                    "provider %s carries %zu bytes at most, and packets need %d", provider,
+                    info->ep_attr->max_msg_size, SMALLEST_PACKET);
+    return 0;
+}
+
+void ofi_close_links(struct link **links, size_t count)
+{
+    while (count-- > 0) {
+        links[count]->methods->close(links[count]);
+        links[count] = NULL;
+    }
+}
+
+/* The lane's home is NIC `first`, and its other rails are those that follow. */
+static int open_lane(const struct ofi_library *library, const struct ofi_choice *choice,
+                     const struct ofi_request *request, size_t first, struct link **link,
+                     parcel_error *error)
+{
+    struct link *rails[MAX_RAILS];
+    size_t count = 0;
+    size_t home = 0;
+    for (size_t nic = 0; nic < choice->count; nic++) {
+        if ((nic + choice->count - first) % choice->count >= min_u64(request->rails, MAX_RAILS))
+            continue;
+        int status = ofi_open_link(library, choice->nics[nic], request, &rails[count], error);
+        if (status < 0) {
+            ofi_close_links(rails, count);
+            return status;
+        }
+        home = nic == first ? count : home;
+        count++;
+    }
+    if (count != 1)
+        return rails_open(rails, count, home, link, error);
+    *link = rails[0];
+    return 0;
+}
+
+static int open_lanes(const struct ofi_library *library, const struct ofi_choice *choice,
+                      const struct ofi_request *request, struct link **links, size_t count,
+                      struct ofi_description *description, parcel_error *error)
+{
+    ofi_describe(choice->nics, choice->count, description);
+    description->rails = min_u64(choice->count, request->rails);
+    int status = check_limits(choice->nics[0], request, error);
+    size_t turn = choice->count > 1 && status == 0
+                      ? request->take_turns(request->turns_arg, description->interface, count)
+                      : 0;
+    snprintf(description->home, sizeof description->home, "%s",
+             choice->nics[turn % choice->count]->domain_attr->name);
+    for (size_t lane = 0; status == 0 && lane < count; lane++)
+        if ((status = open_lane(library, choice, request, (turn + lane) % choice->count,
+                                &links[lane], error)) < 0)
+            ofi_close_links(links, lane);
+    return status;
+}
+
+int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
+             struct ofi_description *description, parcel_error *error)
+{
+    struct ofi_library library;
+    struct ofi_choice choice = {0};
+    *description = (struct ofi_description){0};
+    int status = ofi_library_enter(&library, request->provider, request->peers * count, error);
+    if (status < 0)
+        return status;
+    status = ofi_choose(&library, request, &choice, error);
+    if (status == 0)
+        status = open_lanes(&library, &choice, request, links, count, description, error);
+    library.freeinfo(choice.list);
+    ofi_library_leave(&library);
+    return status;
+}

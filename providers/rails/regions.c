@@ -1,0 +1,124 @@
+/* Each NIC pins memory anew, so a region is registered on a rail only when that rail needs it. */
+#include "rails/regions.h"
+
+#include "base/error.h"
+#include "base/hash.h"
+
+#include <stdlib.h>
+
+struct region {
+    struct list in_link;
+    void *base;
+    size_t size;
+    unsigned access;
+    unsigned registered;           /* a bit for each rail */
+    struct directory_entry *entry; /* or NULL */
+    struct link_mr on[MAX_RAILS];
+};
+
+static size_t bucket_index(uint64_t home_key)
+{
+    return hash_pair(home_key, 0) % DIRECTORY_BUCKETS;
+}
+
+static uint64_t tag_of(uint64_t home_key)
+{
+    return hash_pair(home_key, 0) >> 32;
+}
+
+size_t directory_offset_of(uint64_t home_key)
+{
+    return bucket_index(home_key) * sizeof(struct bucket);
+}
+
+bool directory_find_key(const struct bucket *bucket, const struct link_rma *segment, unsigned rail,
+                        uint64_t *key)
+{
+    for (size_t i = 0; i < BUCKET_ENTRIES; i++) {
+        const struct directory_entry *entry = &bucket->entries[i];
+        if (entry->tag == tag_of(segment->key) && entry->size >= segment->local.size &&
+            segment->address - entry->address <= entry->size - segment->local.size) {
+            *key = entry->keys[rail] ^ segment->key;
+            return true;
+        }
+    }
+    return false;
+}
+
+static int register_on(struct rails *rails, struct region *region, unsigned index)
+{
+    struct link *rail = rails->rails[index];
+    if (region->registered >> index & 1)
+        return 0;
+    int status = rail->methods->register_memory(rail, region->base, region->size, region->access,
+                                                &region->on[index]);
+    region->registered |= (unsigned)(status == 0) << index;
+    return rails_after(rails, index, status);
+}
+
+/* A region that cannot be listed is read through the home alone. */
+static void list_in_directory(struct rails *rails, struct region *region)
+{
+    const struct link_mr *home = &region->on[rails->home];
+    struct directory_entry *entry = rails->directory[bucket_index(home->key)].entries;
+    const struct directory_entry *end = entry + BUCKET_ENTRIES;
+    while (entry < end && entry->size > 0)
+        entry++;
+    for (unsigned rail = 0; rail < rails->count; rail++) {
+        if (entry == end || register_on(rails, region, rail) < 0)
+            return;
+        entry->keys[rail] = region->on[rail].key ^ home->key;
+    }
+    entry->tag = tag_of(home->key);
+    entry->address = (uintptr_t)region->base - home->origin;
+    entry->size = region->size;
+    region->entry = entry;
+}
+
+int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr)
+{
+    struct rails *rails = rails_of(link);
+    struct region *region = malloc(sizeof *region);
+    if (!region)
+        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    *region = (struct region){.base = base, .size = size, .access = access};
+    int status = access & LINK_SOURCE ? register_on(rails, region, rails->home) : 0;
+    if (status < 0) {
+        free(region);
+        return status;
+    }
+    if (access & LINK_SOURCE && size >= 2 * link->traits.read_size)
+        list_in_directory(rails, region);
+    list_append(&rails->regions, &region->in_link);
+    *mr = region->on[rails->home];
+    mr->handle = mr->descriptor = region;
+    return 0;
+}
+
+void rails_deregister(struct link *link, struct link_mr *mr)
+{
+    struct rails *rails = rails_of(link);
+    struct region *region = mr->handle;
+    if (region->entry)
+        *region->entry = (struct directory_entry){0};
+    for (unsigned index = 0; index < rails->count; index++)
+        if (region->registered >> index & 1)
+            rails->rails[index]->methods->deregister_memory(rails->rails[index],
+                                                            &region->on[index]);
+    list_remove(&region->in_link);
+    free(region);
+}
+
+void rails_free_regions(struct rails *rails)
+{
+    list_each (node, &rails->regions)
+        free(container_of(node, struct region, in_link));
+}
+
+int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece)
+{
+    struct region *region = rails->link.traits.needs_local_mr ? piece->descriptor : NULL;
+    int status = region ? register_on(rails, region, rail) : 0;
+    piece->descriptor = region ? region->on[rail].descriptor : NULL;
+    return status;
+}

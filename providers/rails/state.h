@@ -1,0 +1,91 @@
+/* A link of several rails. rails.c opens it and carries packets, peers.c pairs its rails with a
+ * peer's, regions.c registers memory, and stripes.c spreads reads. */
+#pragma once
+
+#include "rails/rails.h"
+
+enum { DIRECTORY_BUCKETS = 128, BUCKET_ENTRIES = 4, MAX_STRIPES = 128 };
+
+/* Each NIC has its own key for a region, and a parcel names only the home's. A peer finds the
+ * others by reading one bucket of the owner's directory. They are stored XOR the home's key, so
+ * that they are of no use without it. */
+struct directory_entry {
+    uint64_t tag;           /* part of a hash of the home's key */
+    uint64_t address, size; /* a size of 0 marks a free entry */
+    uint64_t keys[MAX_RAILS];
+};
+
+struct bucket {
+    struct directory_entry entries[BUCKET_ENTRIES];
+};
+
+/* One of our rails, and one of the peer's. */
+struct path {
+    uint8_t ours, theirs;
+    bool is_down;
+    unsigned stripes; /* in flight */
+    uint64_t address; /* on our rail */
+};
+
+/* The link's address for a peer is a pointer to one. */
+struct rails_peer {
+    struct list in_link;
+    struct path *home;     /* leads to its home */
+    struct path *own_home; /* the one by which it comes to ours */
+    uint64_t directory_address, directory_key;
+    bool is_abandoned;
+    size_t path_count;
+    struct path paths[MAX_RAILS];
+};
+
+/* A read that was given a rail by its load. */
+struct stripe {
+    struct link_op op;
+    struct link_op *engines_op;
+    struct list in_link; /* while it is free, or waits to be posted */
+    struct rails_peer *peer;
+    struct path *path;
+    struct link_rma segment; /* as the engine gave it */
+    uint64_t key;            /* for `path` */
+    bool is_looking_up;      /* its key */
+    struct bucket bucket;
+};
+
+struct rails {
+    struct link link;
+    struct link *rails[MAX_RAILS];
+    unsigned count, home;
+    unsigned turn;                 /* the idle rail that was polled last */
+    unsigned due;                  /* a bit for each that the next poll must visit */
+    unsigned in_flight[MAX_RAILS]; /* operations */
+    struct list peers, regions, free_stripes, waiting_stripes;
+    struct link_mr directory_mr, stripes_mr;
+    struct bucket directory[DIRECTORY_BUCKETS];
+    struct stripe stripes[MAX_STRIPES];
+};
+
+static inline struct rails *rails_of(struct link *link)
+{
+    return container_of(link, struct rails, link);
+}
+
+static inline struct rails_peer *rails_peer_at(uint64_t address)
+{
+    return (struct rails_peer *)(uintptr_t)address; // NOLINT(*-int-to-ptr): from resolve
+}
+
+/* Passes on what a call has left in a rail, and returns its status. */
+static inline int rails_after(struct rails *rails, unsigned rail, int status)
+{
+    rails->link.is_disarmed |= rails->rails[rail]->is_disarmed;
+    if (unlikely(status < 0 && status != PARCEL_EAGAIN))
+        rails->link.trouble = rails->rails[rail]->trouble;
+    return status;
+}
+
+/* The same for a call that takes an operation. */
+static inline int rails_after_post(struct rails *rails, unsigned rail, int status)
+{
+    rails->in_flight[rail] += status == 0;
+    return rails_after(rails, rail, status);
+}

@@ -1,0 +1,124 @@
+/* A stripe for the peer's home is read at once. One for another rail first reads its key there from
+ * the peer's directory. Whatever goes wrong on another rail, the stripe is read from the home. */
+#include "rails/stripes.h"
+
+#include "base/error.h"
+#include "rails/peers.h"
+#include "rails/regions.h"
+
+static int read_on(struct rails *rails, const struct path *path, struct link_rma segment,
+                   struct link_op *op)
+{
+    struct link *rail = rails->rails[path->ours];
+    int status = rails_describe_piece(rails, path->ours, &segment.local);
+    return status < 0 ? status
+                      : rails_after_post(rails, path->ours,
+                                         rail->methods->read(rail, path->address, &segment, 1, op));
+}
+
+static void assign(struct stripe *stripe, struct path *path)
+{
+    if (stripe->path)
+        stripe->path->stripes--;
+    stripe->path = path;
+    stripe->key = stripe->segment.key;
+    if (path)
+        path->stripes++;
+}
+
+static struct link_event retire(struct rails *rails, struct stripe *stripe, int status)
+{
+    assign(stripe, NULL);
+    list_prepend(&rails->free_stripes, &stripe->in_link);
+    return (struct link_event){.op = stripe->engines_op, .status = status};
+}
+
+/* A rail that is still connecting refuses it, and so does one that never will. */
+static int post(struct rails *rails, struct stripe *stripe)
+{
+    struct link_rma segment = stripe->segment;
+    segment.key = stripe->key;
+    if (stripe->path != stripe->peer->home) {
+        if (!stripe->path->is_down && read_on(rails, stripe->path, segment, &stripe->op) == 0)
+            return 0;
+        assign(stripe, stripe->peer->home);
+    }
+    return read_on(rails, stripe->path, stripe->segment, &stripe->op);
+}
+
+static int look_up(struct rails *rails, struct stripe *stripe)
+{
+    const struct rails_peer *peer = stripe->peer;
+    struct link_rma bucket = {
+        {&stripe->bucket, sizeof stripe->bucket, rails->stripes_mr.descriptor},
+        peer->directory_address + directory_offset_of(stripe->segment.key),
+        peer->directory_key};
+    return read_on(rails, peer->home, bucket, &stripe->op);
+}
+
+static struct path *least_loaded(struct rails_peer *peer)
+{
+    struct path *best = peer->home;
+    for (struct path *path = peer->paths; path < peer->paths + peer->path_count; path++)
+        if (!path->is_down && path->stripes < best->stripes)
+            best = path;
+    return best;
+}
+
+int rails_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+               struct link_op *op)
+{
+    struct rails *rails = rails_of(link);
+    struct rails_peer *peer = rails_peer_at(from);
+    (void)count; /* which its traits keep to 1 */
+    if (segments->local.size < link->traits.read_size || list_empty(&rails->free_stripes))
+        return read_on(rails, peer->home, *segments, op);
+    struct stripe *stripe = container_of(list_pop(&rails->free_stripes), struct stripe, in_link);
+    stripe->engines_op = op;
+    stripe->peer = peer;
+    stripe->segment = *segments;
+    assign(stripe, least_loaded(peer));
+    stripe->is_looking_up = stripe->path != peer->home;
+    int status = stripe->is_looking_up ? look_up(rails, stripe) : post(rails, stripe);
+    if (status < 0)
+        retire(rails, stripe, status);
+    return status;
+}
+
+struct link_event stripe_ended(struct rails *rails, struct stripe *stripe, int status)
+{
+    struct rails_peer *peer = stripe->peer;
+    bool was_at_home = stripe->is_looking_up || stripe->path == peer->home;
+    if (status < 0 && (was_at_home || peer->is_abandoned))
+        return retire(rails, stripe, status);
+    if (status == 0 && !stripe->is_looking_up) {
+        rails->link.counters->of[BYTES_READ_STRIPED] +=
+            was_at_home ? 0 : stripe->segment.local.size;
+        return retire(rails, stripe, 0);
+    }
+    if (status < 0)
+        rails_give_up_path(rails, stripe->path);
+    else if (!directory_find_key(&stripe->bucket, &stripe->segment, stripe->path->theirs,
+                                 &stripe->key))
+        assign(stripe, peer->home);
+    stripe->is_looking_up = false;
+    list_append(&rails->waiting_stripes, &stripe->in_link);
+    return (struct link_event){0};
+}
+
+bool stripes_post_waiting(struct rails *rails, struct link_event *failure)
+{
+    list_each (node, &rails->waiting_stripes) {
+        struct stripe *stripe = container_of(node, struct stripe, in_link);
+        int status = stripe->peer->is_abandoned ? fail_plainly(&rails->link.trouble, PARCEL_EPEER)
+                                                : post(rails, stripe);
+        if (status == PARCEL_EAGAIN)
+            continue;
+        list_remove(node);
+        if (status < 0) {
+            *failure = retire(rails, stripe, status);
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,76 @@
+/* Launchers that are not installed, played by their variables. */
+#include "run.h"
+
+/* `each N 'VARIABLES' PROGRAM` starts N ranks that see only those variables, in which $R is the
+ * rank. Under test/hosts, they go to two hosts in turn. */
+#define EACH                                                                                       \
+    "each() { parcel-run -n $1 sh -c 'R=$PARCEL_RANK; unset PARCEL_RANK PARCEL_SIZE PARCEL_STORE " \
+    "PARCEL_KEY; eval \"export $0\"; exec ${TEST_HOSTS:+nsenter --net=$TEST_HOSTS/$((R & 1))} "    \
+    "\"$@\"' \"$2\" $3 $4; }; "
+#define HELLO " $BUILD/examples/hello"
+#define TORCHRUN "RANK=$R WORLD_SIZE=4 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=none "
+#define WITH_CRAY_PMI "LD_LIBRARY_PATH=$BUILD/test/cray:$LD_LIBRARY_PATH; "
+
+Test(torchrun, needs_only_a_key)
+{
+    expect(run_on_hosts("", 2,
+                        EACH "each 4 '" TORCHRUN
+                             "MASTER_ADDR=10.88.0.1 LOCAL_WORLD_SIZE=2 PARCEL_KEY=k'" HELLO),
+           0, "rank 3 says hello");
+    expect(run_on_hosts("", 1,
+                        EACH "TEST_HOSTS=; each 4 '" TORCHRUN
+                             "MASTER_ADDR=nowhere LOCAL_WORLD_SIZE=4 PARCEL_KEY=k'" HELLO),
+           0, "rank 3 says hello");
+    expect(run(EACH "each 4 '" TORCHRUN "MASTER_ADDR=127.0.0.1'" HELLO), 1, "set PARCEL_KEY");
+}
+
+Test(cray, shasta_meets_on_the_steps_first_host)
+{
+    expect(
+        run_on_hosts(
+            "", 2,
+            EACH
+            "each 4 'PMI_RANK=$R PMI_SIZE=4 PALS_RANKID=$R PMI_SHARED_SECRET=8215 SLURM_JOB_ID=7 "
+            "SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 "
+            "SLURM_STEP_NODELIST=10.[88,90].0.[1-2,5],other'" HELLO),
+        0, "rank 3 says hello");
+}
+
+Test(cray, pals_is_asked_through_its_library)
+{
+    expect(run_on_hosts("", 2,
+                        EACH WITH_CRAY_PMI "each 3 'PALS_RANKID=$R PMI_RANK=$R TEST_SIZE=3'" HELLO),
+           0, "rank 2 says hello");
+    expect(
+        run(EACH WITH_CRAY_PMI "each 2 'PALS_RANKID=$R PMI_RANK=$R PMI_SIZE=2 TEST_SIZE=2'" HELLO),
+        0, "rank 1 says hello");
+    expect(run(EACH WITH_CRAY_PMI
+               "each 1 'PALS_RANKID=$R TEST_SIZE=2' $BUILD/test/scenarios start_without_some"),
+           0, "timed out in PMI2_KVS_Fence");
+}
+
+Test(cray, pals_without_its_library_is_refused_by_name)
+{
+    expect(run("PALS_RANKID=1" HELLO), 1, "load the cray-pmi module");
+    expect(run("PALS_RANKID=0 PALS_LOCAL_SIZE=2" HELLO), 1, "load the cray-pmi module");
+    expect(run("PALS_RANKID=0" HELLO), 0, "rank 0 says hello");
+}
+
+Test(flux, without_pmi_takes_a_store)
+{
+    expect(run(EACH "each 2 \"FLUX_TASK_RANK=\\$R FLUX_JOB_SIZE=2 PARCEL_KEY=k "
+                    "PARCEL_STORE=@parcel-test-$$\"" HELLO),
+           0, "rank 1 says hello");
+    expect(run("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2" HELLO), 1,
+           "FLUX_JOB_SIZE says that this is one of 2");
+}
+
+Test(inherited, size_of_one_yields_to_the_inner_launcher)
+{
+    static const char inner[] = "env SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2";
+    expect(run("RANK=0 WORLD_SIZE=1 %s" HELLO, inner), 1, "one of 2 ranks");
+    expect(run("parcel-run -n 1 %s" HELLO, inner), 1, "one of 2 ranks");
+    expect(run("%s parcel-run -n 1" HELLO, inner), 0, "rank 0 says hello");
+    expect(run("%s RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x" HELLO, inner), 0,
+           "rank 0 says hello");
+}

@@ -1,0 +1,47 @@
+/* Several NICs. */
+#include "pattern.h"
+#include "rank.h"
+
+#include <stdlib.h>
+
+enum { CHUNKS = 24 };
+#define CHUNK_SIZE (2 * MIB + 5)
+
+static void check_chunk(parcel *p, void *count)
+{
+    uint64_t number = atomic_fetch_add((atomic_ulong *)count, 1);
+    CHECK(pattern_holds(parcel_chunks(p)->data, CHUNK_SIZE, number));
+    if (number == CHUNKS / 3 && getenv("TEST_MIDWAY"))
+        CHECK(system(getenv("TEST_MIDWAY")) == 0); // NOLINT(cert-env33-c): the test's own command
+}
+
+/* Rank 1 runs $TEST_MIDWAY in mid-stream, and at the end says how the bytes came. */
+SCENARIO(stream_is_striped)
+{
+    static atomic_ulong count;
+    static unsigned char bytes[CHUNKS][CHUNK_SIZE];
+    create("");
+    OK(parcel_on(port, 1, check_chunk, &count));
+    start();
+    for (size_t i = 0; rank == 0 && i < CHUNKS; i++) {
+        parcel_chunk chunk = parcel_chunk_of(bytes[i], CHUNK_SIZE);
+        pattern_fill(bytes[i], CHUNK_SIZE, i);
+        post((parcel_message){1, 1, .chunks = &chunk, .chunk_count = 1,
+                              .completion = count_success(&count)});
+    }
+    drain();
+    CHECK_EQUAL(count, CHUNKS);
+    if (rank == 1)
+        printf("%s, %u rails lost\n",
+               counter("bytes_read_striped") > CHUNK_SIZE ? "striped" : "on one rail",
+               (unsigned)counter("rails_lost"));
+}
+
+SCENARIO(each_rank_names_its_nic)
+{
+    char nic[64];
+    create("");
+    start();
+    OK(parcel_get(port, "nic", nic, sizeof nic));
+    printf("%s\n", nic);
+}

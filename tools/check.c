@@ -33,20 +33,20 @@ static struct value value_of(parcel_port *port, const char *name)
     return value;
 }
 
-static FILE *open_text(char **text)
+static FILE *open_text(char **text, size_t *size)
 {
-    static size_t unused;
-    FILE *out = open_memstream(text, &unused);
+    FILE *out = open_memstream(text, size);
     if (!out)
         tool_fail(1, "out of memory");
     return out;
 }
 
-/* The caller frees it. */
-static char *report_of(parcel_port *port, const char *topic)
+/* The caller frees it. Inlined, GCC 12 takes the result for a pointer to `text`. */
+__attribute__((noinline)) static char *report_of(parcel_port *port, const char *topic)
 {
     char *text = NULL;
-    FILE *out = open_text(&text);
+    size_t size = 0;
+    FILE *out = open_text(&text, &size);
     parcel_report(port, topic, out);
     fclose(out);
     return text;
@@ -107,7 +107,8 @@ static int check_collectives(parcel_port *port, const struct member *own, struct
 static char *check_rank(parcel_port *port, struct traffic *traffic, struct member *members)
 {
     char *account = NULL;
-    FILE *out = open_text(&account);
+    size_t size = 0;
+    FILE *out = open_text(&account, &size);
     struct member *own = &members[parcel_rank(port)];
     struct utsname host;
     parcel_error error;

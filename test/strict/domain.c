@@ -3,9 +3,11 @@
 
 #include "pattern.h"
 
+#include <linux/futex.h>
 #include <rdma/fi_cm.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct domain *strict_enter(struct domain *domain)
 {
@@ -60,17 +62,12 @@ static int region_control(struct fid *fid, int command, void *arg)
     return 0;
 }
 
-static bool is_writable(const void *memory)
+/* The kernel adds 0 to the word atomically, which fails only if it is read-only. */
+static bool is_writable(const char *memory)
 {
-    char line[512];
-    bool found = false;
-    FILE *maps = fopen("/proc/self/maps", "re");
-    strict_require(maps, "the process's mappings must be readable");
-    for (char *rest = NULL; !found && fgets(line, sizeof line, maps);)
-        found = strtoull(line, &rest, 16) <= (uintptr_t)memory &&
-                (uintptr_t)memory < strtoull(rest + 1, &rest, 16) && rest[2] == 'w';
-    fclose(maps);
-    return found;
+    const char *word = memory - (uintptr_t)memory % sizeof(int);
+    return syscall(SYS_futex, &(int){0}, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word,
+                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) >= 0;
 }
 
 static uint64_t largest_key(void)

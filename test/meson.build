@@ -13,7 +13,9 @@ scenarios = executable(
   'ranks/flow_support.c',
   'ranks/flows.c',
   'ranks/guests.c',
+  'ranks/hangs.c',
   'ranks/hosts.c',
+  'ranks/inspection.c',
   'ranks/lifetime.c',
   'ranks/local.c',
   'ranks/many.c',
@@ -86,7 +88,18 @@ test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
 subdir('flow_sim')
 
+add_languages('cpp', native: false)
+hpx_transport = executable(
+  'hpx-transport',
+  'hpx/transport_test.cpp',
+  '../integrations/hpx/transport.cpp',
+  include_directories: '../integrations/hpx',
+  override_options: 'cpp_std=c++17',
+  dependencies: [parcel_dep, threads],
+)
+
 programs = [
+  hpx_transport,
   scenarios,
   tools['parcel-flow'],
   tools['parcel-gateway'],
@@ -197,6 +210,7 @@ tools_tests = executable(
   'jobs/fabrics_test.c',
   'jobs/flow_test.c',
   'jobs/hosts_test.c',
+  'jobs/inspection_test.c',
   'jobs/local_test.c',
   'jobs/tools_test.c',
   dependencies: runner_dep,

@@ -22,11 +22,12 @@ MAY_INCLUDE: dict[str, list[str]] = {
         layer: ["wire", "memory", "link", "self", *ENGINE[:index]]
         for index, layer in enumerate(ENGINE)
     },
+    "inspect": ENGINE,
     "progress": ["lane", "engine"],
     "liveness": ["wire", "peers", "lane", "engine"],
     "store": [],
     "boot": ["store"],
-    "port": ["wire", "progress", "liveness", "boot", "store", "local", "ofi", *ENGINE],
+    "port": ["wire", "inspect", "progress", "liveness", "boot", "store", "local", "ofi", *ENGINE],
     "rma": ["port", "progress",  "lane", "reliable", "transfer"],
     "collective": [],
     "flow": [],

@@ -11,3 +11,6 @@ bool descendants_are_listed(void);
 void descendants_signal(int signal, pid_t spared);
 /* Returns once they have all gone. */
 void descendants_kill(void);
+void descendants_visit(pid_t ancestor, void (*visit)(pid_t pid, void *arg), void *arg);
+/* As ps shows it; 0 for a process that has gone. */
+char process_state(pid_t pid);

@@ -11,6 +11,7 @@ struct launch {
     unsigned ranks;
     unsigned cores_per_rank; /* at most; 0 leaves the ranks unbound */
     bool keeps_going;        /* the other ranks run on when one fails */
+    bool reports;            /* on every rank, at the time-out */
     bool labels;             /* each line of output with its rank */
     uint64_t timeout, grace; /* in nanoseconds; 0 is none, and the usual */
 };

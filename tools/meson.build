@@ -1,5 +1,6 @@
 tool_library = static_library(
   'tool',
+  'attach.c',
   'command_line.c',
   'descendants.c',
   'launch.c',

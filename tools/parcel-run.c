@@ -18,15 +18,22 @@ static const char usage[] =
     "      --label       pass on output in whole lines, each after its [rank]\n"
     "      --keep-going  let the other ranks run on when one fails\n"
     "      --timeout T   end the job after T (30, 500ms, 10min), with status 124\n"
+    "      --report-on-timeout  first say why the job is stuck, and print every rank's state\n"
     "      --grace T     the time from SIGTERM to SIGKILL; default: 2 s\n";
 
 int main(int argc, char **argv)
 {
     static const struct option flags[] = {
-        {"ranks", required_argument, NULL, 'n'},   {"bind", no_argument, NULL, 'b'},
-        {"label", no_argument, NULL, 'l'},         {"keep-going", no_argument, NULL, 'k'},
-        {"timeout", required_argument, NULL, 't'}, {"grace", required_argument, NULL, 'g'},
-        {"help", no_argument, NULL, 'h'},          {0}};
+        {"ranks", required_argument, NULL, 'n'},
+        {"bind", no_argument, NULL, 'b'},
+        {"label", no_argument, NULL, 'l'},
+        {"keep-going", no_argument, NULL, 'k'},
+        {"timeout", required_argument, NULL, 't'},
+        {"grace", required_argument, NULL, 'g'},
+        {"report-on-timeout", no_argument, NULL, 'R'},
+        {"r", required_argument, NULL, 'n'}, /* which has always been short for --ranks */
+        {"help", no_argument, NULL, 'h'},
+        {0}};
     struct launch launch = {.name = "parcel-run"};
     for (int flag; (flag = getopt_long(argc, argv, "+n:h", flags, NULL)) != -1;) {
         if (flag == 'n')
@@ -39,6 +46,8 @@ int main(int argc, char **argv)
             launch.keeps_going = true;
         else if (flag == 't')
             launch.timeout = flag_duration("--timeout", optarg);
+        else if (flag == 'R')
+            launch.reports = true;
         else if (flag == 'g')
             launch.grace = max_u64(flag_duration("--grace", optarg), 1);
         else
@@ -48,6 +57,8 @@ int main(int argc, char **argv)
         fprintf(stderr, "parcel-run: %s is missing\n", launch.ranks == 0 ? "-n" : "the program");
         usage_exit(usage, false);
     }
+    if (launch.reports && launch.timeout == 0)
+        tool_fail(STATUS_USAGE, "--report-on-timeout needs a --timeout");
     launch.program = argv[optind];
     launch.argv = argv + optind;
     return launch_job(&launch);

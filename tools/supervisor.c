@@ -1,6 +1,7 @@
 /* Starts the ranks, and ends the job at a failure, a signal or the time-out. */
 #include "supervisor.h"
 
+#include "attach.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "base/thread.h"
@@ -186,6 +187,8 @@ static void take_events(struct job *job, int signal_pipe, int signals)
     if (!job->is_ending) {
         notify(job, "the job has run for its --timeout of %s",
                text_of_duration(job->launch->timeout).text);
+        if (job->launch->reports)
+            attach_report_job(job->pids, job->launch->ranks, &job->notices);
         end_job(job, STATUS_TIMED_OUT, terminate);
     }
 }

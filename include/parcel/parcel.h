@@ -11,6 +11,8 @@
  *  - A *blocking* function takes `timeout_ms` and keeps the port moving while it waits. Inside a
  *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else, and may send
  *    with a time-out of 0.
+ *  - Between start and close, a call needs at most 8 KiB of stack beside your callbacks' own, or 20
+ * KiB if it enters libfabric. Tasks may move between threads whenever they are outside the library.
  *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
  *    fills it with a sentence. It may be NULL.
  *  - After parcel_abort, whatever needs a peer fails with PARCEL_EABORTED.
@@ -123,6 +125,11 @@ typedef int parcel_gather(const void *mine, void *all, size_t size, void *arg);
 int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gather *gather,
                    void *arg, parcel_error *error);
 
+/* Blocking, and optional. The first half of parcel_start: it meets the job's other ranks, so that
+ * parcel_rank and parcel_ranks answer while options can still be set. Those that lead to the store
+ * (port_range, lazy_ranks and encrypt) are already in force. Fails as parcel_start does. */
+PARCEL_MUST_CHECK int parcel_join(parcel_port *port, int timeout_ms, parcel_error *error);
+
 /* Blocking. Opens the fabric and finds the job's other ranks; a program started alone is a job of
  * one. No handler runs before this. After a failure, close the port.
  * Fails with EINVAL, ESTATE, EFABRIC, EJOB, EREFUSED, ESTORE, ENOMEM, ESYSTEM, EABORTED or
@@ -140,7 +147,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error);
  * which must follow. */
 void parcel_abort(parcel_port *port, const char *reason);
 
-/* This port's rank, and the number of ranks. Both are 0 before start. */
+/* This port's rank, and the number of ranks. Both are 0 before parcel_join or start. */
 parcel_peer parcel_rank(const parcel_port *port);
 size_t parcel_ranks(const parcel_port *port);
 
@@ -455,8 +462,9 @@ int parcel_unwatch(parcel_port *port, parcel_watcher *watcher, void *arg);
 int parcel_counter(parcel_port *port, const char *name, uint64_t *value);
 
 /* Prints a topic for people: "providers", "topology", "options", "counters", "peers" with their
- * links, "advice" with a line for each thing that slows the port, or for a stuck job "state", which
- * adds credits and the oldest pending operations. Fails with EINVAL. */
+ * links, or "advice" on what slows the port. For a stuck job there is "causes", with the likeliest
+ * first, and "state", which adds credits and pending operations. "json" is the counters for
+ * programs, and "trace" writes out the trace option's events so far. Fails with EINVAL. */
 int parcel_report(parcel_port *port, const char *topic, FILE *out);
 
 #pragma GCC visibility pop

@@ -37,3 +37,6 @@ size_t am_kept_count(const struct lane *lane);
 /* What it waits for, as words in brackets; and then a whole line. */
 void am_describe_waits(const struct stream *stream, FILE *out);
 void am_describe(const struct stream *stream, FILE *out);
+/* A handler is named once two calls in a row have found it running. */
+void am_diagnose(struct stream *stream, bool is_draining, struct causes *causes);
+void am_diagnose_actions(const struct context *context, struct causes *causes);

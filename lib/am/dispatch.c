@@ -55,9 +55,17 @@ static void return_unhandled(parcel *p, struct wire_tags tags)
     lane_count(stream->lane, PARCELS_NO_ACTION, 1);
 }
 
+__attribute__((noinline)) static void trace_handler(struct stream *stream, const parcel *p,
+                                                    uint64_t began)
+{
+    stream_trace(stream, (struct trace_event){TRACE_HANDLER, .action = p->action, .began = began,
+                                              .ordinal = stream->am->handled});
+}
+
 static void handle(struct stream *stream, const struct action *action, parcel *p,
                    struct wire_tags tags)
 {
+    uint64_t began = lane_trace_time(stream->lane);
     if (stream->kind == STREAM_REPLIES) {
         calls_deliver(stream, tags.call, p);
     } else {
@@ -65,6 +73,8 @@ static void handle(struct stream *stream, const struct action *action, parcel *p
         action->handler(p, action->arg);
         lane_return_from_callback(stream->lane);
     }
+    if (unlikely(began))
+        trace_handler(stream, p, began);
     count_handled(stream, 1);
 }
 
@@ -91,7 +101,8 @@ static bool handle_plain_run(struct stream *stream)
     struct wire_cursor records = stream->am->records;
     struct wire_head head;
     struct action action;
-    if (!wire_peek_plain(&records, &head) || !actions_find(actions, head.action, &action))
+    if (!wire_peek_plain(&records, &head) || !actions_find(actions, head.action, &action) ||
+        unlikely(lane_is_traced(stream->lane)))
         return false;
     struct parcel p = parcel_from(stream);
     struct host *host = stream->lane->context->host;

@@ -33,6 +33,8 @@ static bool reserve_budget(struct stream *stream, size_t size, struct reservatio
     } else if (!budget_lease(budget, &am->quota, size, lane_now(lane), reservation)) {
         stream_watch(stream); /* a lease may run out */
         lane_count(lane, STALLS_MEMORY, !list_linked(&am->in_lane));
+        if (!list_linked(&am->in_lane))
+            stream_trace(stream, (struct trace_event){TRACE_NO_MEMORY, .size = size});
         list_append_once(&lane->am->want_memory, &am->in_lane);
         return false;
     }

@@ -6,6 +6,7 @@
 #include "reliable/inbox.h"
 #include "reliable/outbox.h"
 #include "reliable/routes.h"
+#include "reliable/stream.h"
 #include "transfer/one_chunk.h"
 #include "transfer/sender.h"
 
@@ -199,10 +200,31 @@ __attribute__((noinline)) static int post_tagged_slowly(struct stream *stream,
     return post_on(stream, &copy, call, error);
 }
 
+static inline bool is_counted(const struct lane *lane, const parcel_message *message)
+{
+    return message->chunk_count > 0 || lane_counts_or_traces(lane, message->body_size);
+}
+
+static inline uint64_t size_of(const parcel_message *message)
+{
+    uint64_t size = message->body_size;
+    for (size_t i = 0; i < message->chunk_count; i++)
+        size += message->chunks[i].size;
+    return size;
+}
+
+__attribute__((noinline)) static void trace_send(struct stream *stream, parcel_action action,
+                                                 uint64_t size, uint64_t began)
+{
+    stream_trace(stream, (struct trace_event){TRACE_SEND, .action = action, .began = began,
+                                              .size = size, .ordinal = outbox_parcels(stream) - 1});
+}
+
 int post_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error)
 {
     struct lane *lane = stream->lane;
+    uint64_t began = lane_trace_time(lane);
     lane_mark_used(lane);
     int status =
         check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
@@ -210,6 +232,35 @@ int post_on_stream(struct stream *stream, const parcel_message *message, parcel_
         !one_chunk_post(stream, message, action, call))
         status = post_tagged_slowly(stream, message, action, call, error);
     lane_count(lane, PARCELS_SENT, status == 0);
+    if (status == 0 && is_counted(lane, message)) {
+        lane_count_size(lane, size_of(message));
+        if (unlikely(began))
+            trace_send(stream, action, size_of(message), began);
+    }
+    return status;
+}
+
+static inline int post_uncounted(struct lane *lane, const parcel_message *message,
+                                 parcel_error *error)
+{
+    return is_plain(message) &&
+                   post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
+                              message->action, message->body, message->body_size,
+                              urgency_of(message))
+               ? 0
+               : post_slowly(lane, message, error);
+}
+
+__attribute__((noinline)) static int post_counted(struct lane *lane, const parcel_message *message,
+                                                  parcel_error *error)
+{
+    uint64_t began = lane_trace_time(lane);
+    int status = post_uncounted(lane, message, error);
+    if (status == 0)
+        lane_count_size(lane, size_of(message));
+    if (status == 0 && unlikely(began))
+        trace_send(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
+                   message->action, size_of(message), began);
     return status;
 }
 
@@ -218,13 +269,10 @@ int post_message(struct context *context, const parcel_message *message, parcel_
     if (check_flags(message, 0, error) < 0)
         return PARCEL_EINVAL;
     struct lane *lane = lane_of_channel(context, message->channel);
-    int status = 0;
     lane_lock(lane);
     lane_mark_used(lane);
-    if (!is_plain(message) ||
-        !post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
-                    message->action, message->body, message->body_size, urgency_of(message)))
-        status = post_slowly(lane, message, error);
+    int status = is_counted(lane, message) ? post_counted(lane, message, error)
+                                           : post_uncounted(lane, message, error);
     lane_count(lane, PARCELS_SENT, status == 0);
     lane_unlock(lane);
     return status;
@@ -259,7 +307,7 @@ __attribute__((flatten)) bool post_into_batch(struct context *context,
 __attribute__((noinline)) static int
 send_slowly(struct lane *lane, parcel_peer to, parcel_action action, const void *body, size_t size)
 {
-    return post_slowly(
+    return post_counted(
         lane, &(parcel_message){.to = to, .action = action, .body = body, .body_size = size}, NULL);
 }
 
@@ -270,7 +318,8 @@ __attribute__((noinline, flatten)) static int send_and_unlock(struct lane *lane,
                                                               struct stream *stream)
 {
     lane_mark_used(lane);
-    int status = likely(post_plain(stream, action, body, size, OUTBOX_BATCH))
+    int status = likely(!lane_counts_or_traces(lane, size) &&
+                        post_plain(stream, action, body, size, OUTBOX_BATCH))
                      ? 0
                      : send_slowly(lane, to, action, body, size);
     lane_count(lane, PARCELS_SENT, status == 0);

@@ -45,11 +45,12 @@ struct am_stream {
     uint64_t taken;      /* records read so far */
     uint64_t *withdrawn; /* the ids of sends whose records have yet to be read */
     size_t withdrawn_count;
-    uint64_t handled;    /* parcels finished with, in any way */
-    uint64_t returned;   /* of those, the ones sent back for want of a handler */
-    bool running;        /* a thread is in dispatch.c, perhaps with the lock left */
-    struct list queue;   /* receives, in order */
-    struct list waiting; /* those that want something, the most urgent first */
+    uint64_t handled;         /* parcels finished with, in any way */
+    uint64_t returned;        /* of those, the ones sent back for want of a handler */
+    bool running;             /* a thread is in dispatch.c, perhaps with the lock left */
+    uint64_t seen_running_at; /* `handled` + 1, if a report has found that */
+    struct list queue;        /* receives, in order */
+    struct list waiting;      /* those that want something, the most urgent first */
     struct quota quota;
     size_t read_ahead;   /* budget held by receives not yet delivered */
     struct list in_lane; /* while it waits for budget */

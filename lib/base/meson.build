@@ -2,6 +2,7 @@ support_sources += files(
   'await.c',
   'biased_lock.c',
   'bytes.c',
+  'causes.c',
   'codes.c',
   'counters.c',
   'error.c',

@@ -50,6 +50,8 @@ static const struct option table[] = {
      "how long an idle thread polls before it sleeps; 16 times that during a transfer, or while a "
      "peer wakes"},
     {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
+    {FIELD(auto_push), SWITCH, "off", 0, 1,
+     "have a thread send batched parcels if no progress follows; always so with several lanes"},
     {FIELD(cross_memory), SWITCH, "on", 0, 1,
      "let the local link copy straight between processes, where the kernel allows"},
     {FIELD(allow_ptrace), SWITCH, "off", 0, 1,
@@ -78,6 +80,11 @@ static const struct option table[] = {
      "from this many ranks, an address on another host is looked up only at first contact"},
     {FIELD(timing), SWITCH, "off", 0, 1, "count the time from each send to its completion"},
     {FIELD(print_counters), SWITCH, "off", 0, 1, "print the counters on standard error at close"},
+    {FIELD(attach), SWITCH, "on", 0, 1,
+     "answer parcel-info --attach from this user, if the port has other ranks or guests"},
+    {FIELD(trace), TEXT, "none", 0, 0, "a file for a timeline of all ranks, which Perfetto opens"},
+    {FIELD(trace_size), SIZE, "16 MiB", 64 * KIB, 16 * GIB,
+     "memory for the latest events of that timeline, at 56 bytes each"},
     {FIELD(log), LEVEL, "off", 0, 3, "what to print on standard error: off, warn, info or debug"},
 };
 

@@ -201,6 +201,8 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
     struct random random = {0};
+    /* Early enough for a host whose clock is a little behind. */
+    job->plan.origin = clock_time_of_day() - 10 * SECOND;
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
     if (status < 0 || (status = random_take(&random, &job->plan.id, error)) < 0 ||
         (status = random_take(&random, &job->plan.secret, error)) < 0 || job->info.ranks == 1)

@@ -11,6 +11,7 @@
 struct job_plan {
     uint64_t id;
     uint64_t secret;  /* that the ranks' incarnations are made from */
+    uint64_t origin;  /* the time of day that traces count from */
     uint64_t is_lazy; /* ranks on other hosts are looked up at first contact */
 };
 
@@ -71,6 +72,12 @@ void job_leave(struct job *job, uint64_t deadline);
     "parcel/shapes"                    /* set by a rank whose options differ from the first one's */
 #define JOB_FALLBACK "parcel/fallback" /* why some rank is on tcp */
 #define JOB_FAILURE "parcel/excuse"    /* why a rank could not start */
+
+/* For a start that goes on some time after the meeting. */
+static inline void job_set_deadline(struct job *job, uint64_t deadline)
+{
+    job->limit.deadline = job->hosts.deadline = deadline;
+}
 
 static inline int job_time_left(const struct job *job)
 {

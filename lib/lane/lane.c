@@ -33,7 +33,7 @@ bool lane_open(struct lane *lane, struct context *context)
     struct link *self = self_link_open();
     if (self)
         attach(lane, TRANSPORT_SELF, self);
-    return self != NULL;
+    return self != NULL && lane_open_trace(lane);
 }
 
 void *lane_allocate_part(size_t size)
@@ -67,6 +67,7 @@ void lane_destroy(struct lane *lane)
         endpoint_destroy(&lane->endpoints[transport]);
     cache_empty(&lane->cache);
     timers_destroy(&lane->timers);
+    free(lane->trace);
 }
 
 void lane_add_counters(struct lane *lane, struct counters *total, uint64_t *cached_bytes)

@@ -7,6 +7,7 @@
 #include "base/timers.h"
 #include "lane/context.h"
 #include "lane/endpoint.h"
+#include "lane/trace.h"
 
 /* Work for the next pass, which any thread can ask for without the lane's lock. */
 enum deferred_work {
@@ -31,6 +32,10 @@ enum lane_queue {
     QUEUE_PUSHED,   /* streams whose parcels must leave even if no pass comes */
     LANE_QUEUES
 };
+
+/* Parcels are counted by the power of two that their size is within. The smallest are not, and so
+ * cost nothing: they are what is left of the total. */
+enum { LANE_SMALLEST_SIZES = 64, LANE_SIZE_CLASSES = 43 };
 
 struct lane {
     _Alignas(CACHE_LINE) struct context *context;
@@ -62,6 +67,9 @@ struct lane {
     uint64_t fabric_due_at;    /* while the local link is busy */
     struct cache cache;
     struct counters counters;
+    struct trace *trace; /* or NULL */
+    size_t counted_from; /* the smallest parcel that is counted by size, or traced */
+    uint64_t sizes[LANE_SIZE_CLASSES];
 };
 
 /* When an armed lane next needs a pass, even if no descriptor says so. */
@@ -328,4 +336,40 @@ static inline void lane_count_transfer(struct lane *lane, bool begins)
 {
     unsigned count = atomic_load_explicit(&lane->transfers, memory_order_relaxed);
     atomic_store_explicit(&lane->transfers, begins ? count + 1 : count - 1, memory_order_relaxed);
+}
+
+/* ---- Sizes and the trace ---- */
+
+/* False if memory is short. */
+bool lane_open_trace(struct lane *lane);
+/* Only for a lane that is traced. `peer` may be NULL. */
+void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *event);
+void lane_count_size(struct lane *lane, uint64_t size);
+
+/* It needs no lock. */
+static inline bool lane_is_traced(const struct lane *lane)
+{
+    return lane->trace != NULL;
+}
+
+static inline struct trace *lane_events(struct lane *lane)
+{
+    return lane->trace;
+}
+
+/* The beginning of an event, or 0 if there is no trace. */
+static inline uint64_t lane_trace_time(const struct lane *lane)
+{
+    return unlikely(lane->trace) ? lane_now(lane) : 0;
+}
+
+/* One test for both, so that the trace adds none to a send. */
+static inline bool lane_counts_or_traces(const struct lane *lane, size_t size)
+{
+    return size >= lane->counted_from;
+}
+
+static inline uint64_t lane_parcels_of_class(const struct lane *lane, unsigned size_class)
+{
+    return lane->sizes[size_class];
 }

@@ -199,11 +199,20 @@ static void free_the_cut(struct liveness *liveness)
     }
 }
 
+static void accept_others(struct liveness *liveness)
+{
+    void (*accept_all)(void *arg) =
+        liveness->accept_others; /* first, since it publishes its `arg` */
+    accept_all(liveness->others_arg);
+}
+
 static void take_event(struct liveness *liveness, void *source)
 {
     struct connection *connection = source;
     if (source == &liveness->listener)
         liveness_accept_strangers(liveness);
+    else if (source == &liveness->others_arg)
+        accept_others(liveness);
     else if (source == &liveness->bell || connection->socket < 0 ||
              connection->state == CONNECTION_BROKEN)
         return;
@@ -351,6 +360,15 @@ int liveness_start(struct liveness *liveness, parcel_error *error)
     lock_release(&liveness->start_lock);
     liveness_review(liveness);
     return status;
+}
+
+void liveness_serve_listener(struct liveness *liveness, int listener, void (*accept_all)(void *arg),
+                             void *arg)
+{
+    liveness->others_arg = arg;
+    liveness->accept_others = accept_all;
+    liveness_poll_socket(liveness, EPOLL_CTL_ADD, listener, EPOLLIN | EPOLLET,
+                         &liveness->others_arg);
 }
 
 static void ring_and_release(struct liveness *liveness)

@@ -30,6 +30,10 @@ void liveness_watch_for_wedges(struct liveness *liveness);
 int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error);
 /* Starts the thread, unless it runs already. */
 int liveness_start(struct liveness *liveness, parcel_error *error);
+/* Once the thread runs, it can also call `accept_all` for another listener, which must then accept
+ * until there are none. The listener must stay open until liveness_close. */
+void liveness_serve_listener(struct liveness *liveness, int listener, void (*accept_all)(void *arg),
+                             void *arg);
 /* The fabric can take only so many more addresses in all. Later guests get the local link, which
  * has `host_id`. */
 void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);

@@ -46,6 +46,8 @@ struct liveness {
     int spare;                 /* given up for a moment, to tell a dialler that there are no more */
     union net_address address; /* the listener's */
     struct rank_state *ranks;
+    void (*_Atomic accept_others)(void *arg); /* see liveness_serve_listener */
+    void *others_arg;
     bool takes_guests, can_wedge, is_leaving_early;
     /* A fabric that can only ever have so many peers leaves the rest to a local link. */
     _Atomic uint64_t overflow_host_id;

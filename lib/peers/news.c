@@ -84,8 +84,30 @@ void peers_describe(struct peers *peers, const char *provider, FILE *out)
             fail(&state, 0, "this port");
         else
             fail(&state, 0, entry->was_contacted ? "alive" : "never contacted");
-        fprintf(out, "  %s %" PRIu64 ": link %s, %s\n", peer_is_guest(peer) ? "guest" : "rank",
-                peer->id, links[peer->transport], state.text);
+        fprintf(out, "  %s: link %s, %s\n", peer_title(peer).text, links[peer->transport],
+                state.text);
+    }
+    lock_release(&peers->lock);
+}
+
+struct words peer_title(const struct peer *peer)
+{
+    struct words title;
+    snprintf(title.text, sizeof title.text, "%s %" PRIu64, peer_is_guest(peer) ? "guest" : "rank",
+             peer->id);
+    return title;
+}
+
+void peers_diagnose(struct peers *peers, struct causes *causes)
+{
+    lock_acquire(&peers->lock);
+    for (uint32_t slot = 0; slot < min_u64(peers->ranks, peers->slot_count); slot++) {
+        const struct entry *entry = entry_in(peers, slot);
+        if (entry && !peer_lives(&entry->peer) && peer_loss_reason(&entry->peer))
+            causes_add(causes, CAUSE_ROOT,
+                       "has lost rank %" PRIu32
+                       ", since %s; only parcel_wait_on ends a wait for a lost peer",
+                       slot, peer_loss_reason(&entry->peer));
     }
     lock_release(&peers->lock);
 }

@@ -2,8 +2,10 @@
  * It is off the fast path, and any thread may use it without a lane's lock. */
 #pragma once
 
+#include "base/causes.h"
 #include "base/counters.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "peers/peer.h"
 #include "peers/watchers.h"
 #include "wire/address.h"
@@ -86,6 +88,11 @@ bool peers_have_news(struct peers *peers);
 void peers_count(struct peers *peers, struct counters *counters);
 /* Prints a line for each. `provider` names the fabric. */
 void peers_describe(struct peers *peers, const char *provider, FILE *out);
+
+/* Names those that are lost. */
+void peers_diagnose(struct peers *peers, struct causes *causes);
+/* "rank 3", or "guest 4294967299". */
+struct words peer_title(const struct peer *peer);
 
 /* Each fills `error` and returns its code. */
 int peer_explain_status(const struct peer *peer, parcel_error *error);

@@ -29,7 +29,7 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
     if ((status = port_reach_out(port, &where, error)) < 0 ||
-        (status = liveness_start(port->liveness, error)) < 0)
+        (status = port_start_watching(port, error)) < 0)
         return status;
     struct join_request *request = liveness_begin_request(port->liveness, &where);
     if (!request)

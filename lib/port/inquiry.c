@@ -1,13 +1,12 @@
-/* The public functions for options, counters and reports. */
+/* The public functions for options and counters. */
 #include "base/error.h"
 #include "base/text.h"
-#include "engine/dump.h"
+
 #include "port/port.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
+
 #include <string.h>
-#include <strings.h>
 
 int parcel_version(void)
 {
@@ -54,7 +53,7 @@ int parcel_get(parcel_port *port, const char *name, char *value, size_t size)
     return length >= 0 && (size_t)length >= size ? PARCEL_ETOOBIG : status;
 }
 
-static struct counters read_counters(parcel_port *port)
+struct counters port_read_counters(parcel_port *port)
 {
     struct counters counters = {0};
     if (port_has_started(port) && port->state != PORT_INHERITED)
@@ -69,97 +68,8 @@ int parcel_counter(parcel_port *port, const char *name, uint64_t *value)
         return PARCEL_EINVAL;
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         if (text_is_word(trimmed, counter_names[counter].name)) {
-            *value = read_counters(port).of[counter];
+            *value = port_read_counters(port).of[counter];
             return 0;
         }
     return PARCEL_EINVAL;
-}
-
-static void report_counters(parcel_port *port, FILE *out)
-{
-    struct counters counters = read_counters(port);
-    for (int counter = 0; counter < COUNTER_COUNT; counter++)
-        fprintf(out, "  %-24s %12" PRIu64 "  %s\n", counter_names[counter].name,
-                counters.of[counter], counter_names[counter].meaning);
-}
-
-/* It is written to memory first, since it is made under locks that a slow `out` must not hold. */
-static void report_state(parcel_port *port, bool has_lanes, FILE *out)
-{
-    char *text = NULL;
-    size_t size = 0;
-    FILE *memory = port_has_started(port) ? open_memstream(&text, &size) : NULL;
-    if (!memory) {
-        fputs(port_has_started(port) ? "  out of memory\n" : "  the port has not started\n", out);
-        return;
-    }
-    peers_describe(port->context.peers,
-                   peers_need_fabric(port->context.peers) ? port->fabric.provider : "", memory);
-    if (has_lanes) {
-        dump_lanes(&port->context, memory);
-        port_report_advice(port, memory);
-    }
-    fclose(memory);
-    fwrite(text, 1, size, out);
-    free(text);
-}
-
-static void report_advice(parcel_port *port, FILE *out)
-{
-    if (port_has_started(port))
-        port_report_advice(port, out);
-}
-
-static void report_providers(const struct options *options, const struct ofi_request *request,
-                             FILE *out)
-{
-    fprintf(out, "  local: %s\n",
-            port_wants_local(options) ? "chosen for peers on this host"
-                                      : "not the one that the provider option names");
-    if (port_may_use_fabric(options))
-        ofi_report(request, out);
-}
-
-/* A port that has not started has no topology yet, so the report loads its own. */
-static void report_machine(parcel_port *port, const struct options *options, bool providers,
-                           FILE *out)
-{
-    struct topology loaded = {0};
-    struct topology *topology = port_has_started(port) ? &port->topology : &loaded;
-    parcel_error error;
-    struct ofi_request request = port_fabric_request(options, topology, 1);
-    if (topology == &loaded && topology_load(&loaded, (unsigned)options->pollers, &error) < 0)
-        fprintf(out, "  %s\n", error.text);
-    else if (providers)
-        report_providers(options, &request, out);
-    else
-        topology_report(topology, out);
-    topology_destroy(&loaded);
-}
-
-int parcel_report(parcel_port *port, const char *topic, FILE *out)
-{
-    if (!topic || !out)
-        return PARCEL_EINVAL;
-    if (port->state == PORT_INHERITED)
-        return PARCEL_ESTATE;
-    lock_acquire(&port->lock);
-    struct options options = port->context.options;
-    /* The providers are chosen from what was asked for, which "local+tcp" is not. */
-    if (text_is_word(topic, "providers") && port_has_started(port))
-        options = port->asked;
-    lock_release(&port->lock);
-    if (text_is_word(topic, "options"))
-        options_report(&options, out);
-    else if (text_is_word(topic, "counters"))
-        report_counters(port, out);
-    else if (text_is_word(topic, "peers") || text_is_word(topic, "state"))
-        report_state(port, text_is_word(topic, "state"), out);
-    else if (text_is_word(topic, "advice"))
-        report_advice(port, out);
-    else if (text_is_word(topic, "providers") || text_is_word(topic, "topology"))
-        report_machine(port, &options, text_is_word(topic, "providers"), out);
-    else
-        return PARCEL_EINVAL;
-    return 0;
 }

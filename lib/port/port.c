@@ -4,6 +4,8 @@
 #include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
+#include "inspect/inspect.h"
 #include "sync/flush.h"
 
 #include <inttypes.h>
@@ -35,7 +37,7 @@ static bool host_push_soon(struct host *host)
 static void disown(struct fork_hook *hook)
 {
     parcel_port *port = container_of(hook, parcel_port, fork_hook);
-    if (port->state != PORT_NEW)
+    if (port->state != PORT_NEW || port->has_joined)
         port->state = PORT_INHERITED;
 }
 
@@ -59,6 +61,7 @@ parcel_port *parcel_create(void)
         return NULL;
     *port = (parcel_port){.host = {host_now, host_wake, 0, host_wake_waiters, host_push_soon,
                                    host_contacted, host_peers_changed},
+                          .attachment.listener = -1,
                           .fork_hook.in_child = disown};
     if (!engine_init(&port->context, &port->host) ||
         (port->liveness = liveness_create(&port->context)) == NULL) {
@@ -123,8 +126,16 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         print_counters(port);
     pollers_stop(&port->pollers, &port->waiting);
     pusher_stop(&port->pusher);
-
+    port_stop_answering(port);
     liveness_close(port->liveness, leaves_cleanly);
+    hang_up(port->attachment.listener);
+    if (port_is_running(port) && port->context.options.trace[0]) {
+        int written =
+            timeline_write(&port->context, port->job.plan.origin, status == 0 ? error : NULL);
+        status = status < 0 ? status : written;
+    }
+    if (port->state == PORT_NEW && port->has_joined)
+        job_end_start(&port->job, false);
     port->liveness = NULL;
     if (port_is_running(port))
         port->state = PORT_CLOSING;
@@ -149,12 +160,16 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
 
 parcel_peer parcel_rank(const parcel_port *port)
 {
-    return port_has_started(port) ? port->context.rank : 0;
+    return port_has_started(port)                           ? port->context.rank
+           : port->state != PORT_FAILED && port->has_joined ? port->job.info.rank
+                                                            : 0;
 }
 
 size_t parcel_ranks(const parcel_port *port)
 {
-    return port_has_started(port) ? port->context.ranks : 0;
+    return port_has_started(port)                           ? port->context.ranks
+           : port->state != PORT_FAILED && port->has_joined ? port->job.info.ranks
+                                                            : 0;
 }
 
 int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)

@@ -20,6 +20,15 @@ enum port_state {
     PORT_INHERITED /* by a child of fork */
 };
 
+/* The way in for parcel-info --attach. */
+struct attachment {
+    struct lock lock; /* a leaf */
+    int listener, caller;
+    pthread_t thread;
+    bool has_thread, is_closed;
+    atomic_bool is_answering;
+};
+
 // NOLINTNEXTLINE(*.Padding): there is one port, so its fields go by topic
 struct parcel_port {
     struct waiting waiting;
@@ -35,6 +44,7 @@ struct parcel_port {
     struct descriptor descriptor;
     struct liveness *liveness;                   /* NULL once it has closed */
     char guest_address[sizeof(struct net_text)]; /* empty unless it takes guests */
+    struct attachment attachment;
     struct topology topology;
     struct lock store_lock;
     parcel_store *store; /* once asked for */
@@ -43,6 +53,7 @@ struct parcel_port {
     atomic_bool is_start_aborted;
     parcel_error abort_reason; /* for that */
     bool has_local_link;
+    atomic_bool has_joined; /* its job, and so knows its rank */
     struct job job;
     uint64_t job_id;
     struct options asked;          /* the options as they were before the links filled them in */
@@ -89,6 +100,19 @@ bool port_may_use_fabric(const struct options *options);
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);
+
+/* start.c. Starts the liveness thread, unless it runs already. */
+int port_start_watching(parcel_port *port, parcel_error *error);
+
+/* attach.c. The first needs the liveness thread. */
+void port_allow_attaching(parcel_port *port);
+void port_stop_answering(parcel_port *port);
+
+/* inquiry.c. All zeroes before the start. */
+struct counters port_read_counters(parcel_port *port);
+
+/* reports.c. From outside, it can also tell whether the program is making progress. */
+int port_report(parcel_port *port, const char *topic, bool is_from_outside, FILE *out);
 
 /* advice.c. Prints what makes the port slower than it should be. */
 void port_report_advice(parcel_port *port, FILE *out);

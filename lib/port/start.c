@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "inspect/inspect.h"
 #include "liveness/frames.h"
 #include "port/port.h"
 
@@ -18,7 +19,7 @@ int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gat
             "a job has 1 to %d ranks, numbered from 0, and needs a callback if more than one",
             STORE_MAX_RANKS);
     lock_acquire(&port->lock);
-    bool is_new = port->state == PORT_NEW;
+    bool is_new = port->state == PORT_NEW && !port->has_joined;
     if (is_new)
         port->given_job =
             (struct given_job){.rank = rank, .ranks = ranks, .gather = gather, .arg = arg};
@@ -227,17 +228,36 @@ static int read_options(parcel_port *port, parcel_error *error)
     return status;
 }
 
+int port_start_watching(parcel_port *port, parcel_error *error)
+{
+    int status = liveness_start(port->liveness, error);
+    if (status == 0 && port->context.options.attach)
+        port_allow_attaching(port);
+    return status;
+}
+
+static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
+{
+    int status = read_options(port, error);
+    if (status == 0 && !port->has_joined)
+        status = job_meet(&port->job, &port->given_job, deadline, error);
+    job_set_deadline(&port->job, deadline);
+    return status;
+}
+
 static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
 {
     struct context *context = &port->context;
     struct job *job = &port->job;
-    int status = read_options(port, error);
-    if (status < 0 || (status = job_meet(job, &port->given_job, deadline, error)) < 0)
+    int status = join(port, deadline, error);
+    if (status < 0)
         return status;
     context->log = (struct log){(enum log_level)context->options.log, job->info.rank};
     lock_acquire(&port->lock);
     status = prepare(port, error);
     lock_release(&port->lock);
+    if (status == 0 && context->options.trace[0])
+        status = timeline_create(context, error);
     if (status < 0) {
         job_withdraw(job, error);
         return status;
@@ -245,7 +265,7 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     if ((status = exchange_addresses(port, error)) < 0 ||
         (context->ranks > 1 && ((status = liveness_dial_neighbours(port->liveness, error)) < 0 ||
                                 (status = job_agree_to_run(job, error)) < 0)) ||
-        (liveness_address(port->liveness) && (status = liveness_start(port->liveness, error)) < 0))
+        (liveness_address(port->liveness) && (status = port_start_watching(port, error)) < 0))
         return status;
     sleepers_stock(&port->waiting.sleepers, 1 + context->options.pollers);
     port->waiting.is_oversubscribed = topology_is_oversubscribed(&port->topology);
@@ -257,7 +277,9 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     return 0;
 }
 
-int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
+/* Takes a new port through a step of its start, to the state `after`. */
+static int run_step(parcel_port *port, int (*step)(parcel_port *, uint64_t, parcel_error *),
+                    enum port_state after, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
     parcel_error unwanted;
@@ -270,17 +292,29 @@ int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
     }
     port->state = PORT_STARTING;
     lock_release(&port->lock);
-    int status = start(port, deadline, error ? error : &unwanted);
-
-    job_end_start(&port->job, status == 0);
+    int status = step(port, deadline, error ? error : &unwanted);
+    if (status < 0 || after == PORT_RUNNING)
+        job_end_start(&port->job, status == 0);
     lock_acquire(&port->lock);
-    port->state = status < 0 ? PORT_FAILED : PORT_RUNNING;
+    port->has_joined = status == 0;
+    port->state = status < 0 ? PORT_FAILED : after;
     bool is_aborted = port->is_start_aborted;
     lock_release(&port->lock);
     if (is_aborted && status == 0)
         parcel_abort(port, port->abort_reason.text);
     if (is_aborted)
         return fail(error, PARCEL_EABORTED, "the port was aborted: %s", port->abort_reason.text);
+    return status;
+}
+
+int parcel_join(parcel_port *port, int timeout_ms, parcel_error *error)
+{
+    return run_step(port, join, PORT_NEW, timeout_ms, error);
+}
+
+int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
+{
+    int status = run_step(port, start, PORT_RUNNING, timeout_ms, error);
     return status < 0 ? status
                       : pollers_start(&port->pollers, &port->waiting, &port->topology, error);
 }

@@ -25,6 +25,7 @@ static void await_room(struct stream *stream, size_t size)
     stream_begin_work(stream);
     stream_watch(stream); /* a lease may run out */
     lane_count(stream->lane, STALLS_BACKLOG, 1);
+    stream_trace(stream, (struct trace_event){.kind = TRACE_NO_ROOM});
 }
 
 void backlog_await_mrs(struct stream *stream)

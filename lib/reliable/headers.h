@@ -75,6 +75,7 @@ static inline int commit_to_link(struct stream *stream, size_t size)
     if (likely(status == 0)) {
         lane_count(stream->lane, PACKETS_INJECTED, 1);
         lane_count(stream->lane, BYTES_INJECTED, size);
+        state_of(stream)->traffic.sent += size;
     }
     return status;
 }

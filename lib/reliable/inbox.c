@@ -181,6 +181,7 @@ __attribute__((noinline)) static void route(struct lane *lane, struct link_packe
         discard(lane, packet);
         return;
     }
+    state_of(stream)->traffic.received += packet->size;
     credit_learn(&state_of(stream)->credit, &parsed.header);
     /* A header that has been overtaken may be from before a RECLAIM. */
     if (unlikely(UINT32_C(1) << parsed.header.window_log2 > state_of(stream)->credit.window) &&
@@ -229,6 +230,7 @@ static inline struct stream *take_expected(struct lane *lane, const struct link 
     credit_learn(credit, &header);
     credit->arrived += charge;
     credit->received++;
+    state_of(stream)->traffic.received += packet->size;
     packet->charge = charge;
     packet->record_count = header.record_count;
     packet->records_end = (uint32_t)(packet->size - controls);

@@ -102,6 +102,7 @@ static int send_packet(struct packet *packet, size_t controls_size)
         state_of(stream)->watchdog.short_ticks = 0; /* so any shortage only slows the stream */
     size_t size = packet->size + packet->tail.size + controls_size;
     bool is_inject = status == LINK_DONE && !gathers;
+    state_of(stream)->traffic.sent += size;
     lane_count(stream->lane,
                is_inject ? PACKETS_INJECTED
                : gathers ? PACKETS_GATHERED
@@ -182,9 +183,20 @@ static bool has_credit_for(struct stream *stream, uint32_t charge)
     if (credit_allows(&state_of(stream)->credit, charge))
         return true;
     lane_count(stream->lane, STALLS_CREDIT, !outbox->lacks_credit);
+    if (!outbox->lacks_credit)
+        outbox->stalled_at = lane_trace_time(stream->lane);
     outbox->lacks_credit = true;
     stream_watch(stream);
     return false;
+}
+
+static void end_stall(struct stream *stream)
+{
+    struct outbox *outbox = &state_of(stream)->outbox;
+    if (unlikely(outbox->stalled_at))
+        stream_trace(stream, (struct trace_event){TRACE_NO_CREDIT, .began = outbox->stalled_at});
+    outbox->stalled_at = 0;
+    outbox->lacks_credit = false;
 }
 
 /* Posts queued packets, stopping at `stop`. Returns false if the link put one off. */
@@ -203,7 +215,7 @@ static bool post_queue(struct stream *stream, const struct packet *stop)
             return false;
         outbox->busy_pass = lane_pass(stream->lane);
         outbox->delays_acks |= outbox->busy_pass - outbox->lone_ack_pass <= 1;
-        outbox->lacks_credit = false;
+        end_stall(stream);
         if (was_open)
             close_packet(outbox);
         if (was_open && was_roomy && outbox->batch_size > SMALLEST_BATCH)
@@ -252,7 +264,7 @@ static void post_control(struct stream *stream)
             return;
     }
     if (outbox->control_count == 0 && list_empty(&outbox->queue))
-        outbox->lacks_credit = false;
+        end_stall(stream);
 }
 
 void outbox_pump(struct stream *stream)
@@ -373,6 +385,7 @@ bool outbox_copy_to_link(struct stream *stream, unsigned char *record, size_t wr
         return false;
     lane_count(stream->lane, is_lent ? PACKETS_GATHERED : PACKETS_INJECTED, 1);
     lane_count(stream->lane, is_lent ? BYTES_GATHERED : BYTES_INJECTED, size + pieces[2].size);
+    state_of(stream)->traffic.sent += size + pieces[2].size;
     take_as_sent(stream, charge, controls);
     outbox->busy_pass = lane_pass(stream->lane);
     outbox->parcels++;
@@ -446,6 +459,8 @@ void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *ta
     outbox->room =
         min_u64(packet->capacity - packet->size,
                 charge_left(stream, packet) / wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
+    if (unlikely(lane_is_traced(stream->lane)))
+        outbox->room = 0; /* so that no parcel takes the path that records nothing */
     if (tail) {
         packet->tail = tail->piece;
         packet->tail_owner = tail;
@@ -462,7 +477,8 @@ void outbox_commit(struct stream *stream, size_t written, struct outbox_tail *ta
         lane_ask_for_pusher(stream->lane))
         list_append_once(lane_queue(stream->lane, QUEUE_PUSHED), &state_of(stream)->in_pushed);
     /* Its thread may go away, and other threads' progress keeps to their own lanes. */
-    if (outbox->open && stream->lane->context->lane_count > 1)
+    if (outbox->open &&
+        (stream->lane->context->lane_count > 1 || stream->lane->context->options.auto_push))
         lane_ask_for_pusher(stream->lane);
     if (outbox->open && !outbox->lacks_credit)
         stream_schedule_transmit(stream);

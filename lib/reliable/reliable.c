@@ -2,6 +2,7 @@
 #include "reliable/reliable.h"
 
 #include "reliable/backlog.h"
+#include "reliable/credit.h"
 #include "reliable/inbox.h"
 #include "reliable/outbox.h"
 #include "reliable/state.h"
@@ -59,6 +60,44 @@ void reliable_abandon(struct stream *stream)
     outbox_abandon(stream);
     backlog_abandon(stream);
     inbox_abandon(stream);
+}
+
+void reliable_diagnose(const struct stream *stream, struct causes *causes)
+{
+    const struct reliable_stream *state = state_of(stream);
+    struct words peer = peer_title(stream->peer);
+    if (state->lacks_address)
+        causes_add(causes, CAUSE_SYMPTOM, "waits for the address of %s", peer.text);
+    else if (state->watchdog.short_ticks > 0)
+        causes_add(causes, CAUSE_ROOT, "is too short of memory or descriptors to serve %s",
+                   peer.text);
+    else if (state->watchdog.fruitless_ticks * LANE_TICK >= SECOND)
+        causes_add(causes, CAUSE_ROOT,
+                   "gets nothing through to %s on channel %" PRIu32 ", although that is polling: "
+                   "look for a firewall or a failed link",
+                   peer.text, stream->channel);
+    else if (state->outbox.lacks_credit)
+        causes_add(causes, CAUSE_SYMPTOM,
+                   "waits for credit from %s on channel %" PRIu32 ", which %s", peer.text,
+                   stream->channel,
+                   state->watchdog.silent_ticks > 1
+                       ? "does not answer, and so is making no progress"
+                       : "is keeping earlier parcels, or has not handled them");
+    else if (list_linked(&state->backlog.in_lane))
+        causes_add(causes, CAUSE_SYMPTOM, "waits for room in its backlog to %s on channel %" PRIu32,
+                   peer.text, stream->channel);
+}
+
+bool reliable_holds_all_credit(const struct stream *stream)
+{
+    const struct credit *credit = &state_of(stream)->credit;
+    size_t window = (size_t)1 << credit->own_window_log2;
+    return credit->held + window / CREDIT_PARTS > window;
+}
+
+struct traffic reliable_traffic_of(const struct stream *stream)
+{
+    return state_of(stream)->traffic;
 }
 
 void reliable_describe_waits(const struct stream *stream, FILE *out)

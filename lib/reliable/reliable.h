@@ -13,6 +13,10 @@ void reliable_set_budgets(struct context *context);
 
 /* Fails all that waits in a stream whose peer has ended. */
 void reliable_abandon(struct stream *stream);
+void reliable_diagnose(const struct stream *stream, struct causes *causes);
+/* Whether what this end holds leaves the peer too little credit for another packet. */
+bool reliable_holds_all_credit(const struct stream *stream);
+struct traffic reliable_traffic_of(const struct stream *stream);
 /* What it waits for, as words in brackets; and then whole lines. */
 void reliable_describe_waits(const struct stream *stream, FILE *out);
 void reliable_describe(const struct stream *stream, FILE *out);

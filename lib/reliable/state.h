@@ -65,7 +65,8 @@ struct outbox {
     uint8_t header_flags;     /* for the next one */
     uint32_t probed;          /* the packets sent when outbox_is_acknowledged last asked */
     bool lacks_credit;
-    unsigned refusals; /* posts in a row that ended in an error */
+    uint64_t stalled_at; /* when that began, if it is being traced */
+    unsigned refusals;   /* posts in a row that ended in an error */
 };
 
 struct inbox {
@@ -108,6 +109,7 @@ struct reliable_stream {
     unsigned posted; /* operations that its link holds */
     bool is_torn_down;
     bool lacks_address; /* it is being looked up, and meanwhile nothing leaves or is taken in */
+    struct traffic traffic;
     struct outbox outbox;
     struct credit credit;
     struct inbox inbox;

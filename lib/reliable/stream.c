@@ -145,6 +145,8 @@ bool stream_link_accepted(struct stream *stream, int status, unsigned *refusals)
         return true;
     }
     lane_count(stream->lane, status == PARCEL_EAGAIN ? STALLS_LINK : RETRIES, 1);
+    if (!state_of(stream)->watchdog.was_put_off)
+        stream_trace(stream, (struct trace_event){.kind = TRACE_LINK_BUSY});
     if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
         state_of(stream)->watchdog.shortage = SHORT_IN_LINK;
     else if (status != PARCEL_EAGAIN)

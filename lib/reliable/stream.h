@@ -45,6 +45,15 @@ void stream_reject(struct stream *stream, const char *offence);
  * watchdog gives up. */
 void stream_lacks(struct stream *stream, enum shortage shortage);
 
+/* Records an event that ends now, if the lane is traced. */
+static inline void stream_trace(struct stream *stream, struct trace_event event)
+{
+    if (unlikely(lane_is_traced(stream->lane))) {
+        event.stream = (uint8_t)(stream->channel * STREAM_KINDS + stream->kind);
+        lane_trace(stream->lane, stream->peer, &event);
+    }
+}
+
 static inline void *stream_take_memory(struct stream *stream, size_t size)
 {
     return cache_take(lane_cache(stream->lane), size);

@@ -38,6 +38,11 @@ struct stream_work {
     uint64_t begun, ended;
 };
 
+/* The bytes of a stream's packets, with their headers. */
+struct traffic {
+    uint64_t sent, received;
+};
+
 /* What this process lacks. A link says in its `trouble` what it is short of. */
 enum shortage { SHORT_OF_NOTHING, SHORT_OF_MEMORY, SHORT_IN_LINK };
 

@@ -35,6 +35,7 @@ struct collective {
     bool has_earlier_wave;
     uint64_t ended_earlier;
     bool said_goodbye;
+    uint64_t entered_at; /* if it is traced */
 };
 
 struct sync_context {
@@ -238,6 +239,7 @@ int collective_begin(struct context *context, enum collective_kind kind, parcel_
     lane_lock(context->lanes);
     if (collective->phase == COLLECTIVE_IDLE)
         collective->phase = COLLECTIVE_GATHERING;
+    collective->entered_at = lane_trace_time(context->lanes);
     lane_unlock(context->lanes);
     return 0;
 }
@@ -334,10 +336,54 @@ int collective_end(struct context *context, enum collective_kind kind, parcel_er
         status = explain_wait(context, kind, open, error);
     else if (collective->result.lost)
         status = explain_loss(context, collective->result.lost - 1, error);
+    if (collective->entered_at)
+        lane_trace(context->lanes, NULL,
+                   &(struct trace_event){kind == COLLECTIVE_BARRIER ? TRACE_BARRIER : TRACE_DRAIN,
+                                         .began = collective->entered_at});
     lane_unlock(context->lanes);
     context->idle_waiters--;
     collective->is_awaited = false;
     return status;
+}
+
+static void diagnose_children(struct context *context, enum collective_kind kind, const char *name,
+                              struct causes *causes)
+{
+    const struct collective *collective = &context->sync->collectives[kind];
+    unsigned named = collective->heard;
+    for (parcel_peer child; (child = first_missing(context, named)) != PARCEL_NO_PEER;
+         named |= 1U << (child - child_of(context, 0))) {
+        bool is_leaf = child * FAN_OUT + 1 >= context->ranks;
+        causes_add(causes, is_leaf ? CAUSE_ABSENCE : CAUSE_SYMPTOM,
+                   "waits in %s for rank %" PRIu64 "%s%s", name, child,
+                   is_leaf ? ", which has not entered it"
+                           : ", or for a rank that reports to that one",
+                   is_leaf && kind != COLLECTIVE_BARRIER ? ", or has work unfinished" : "");
+    }
+}
+
+bool collectives_diagnose(struct context *context, struct causes *causes)
+{
+    static const char *const names[] = {"parcel_barrier", "parcel_drain", "parcel_close"};
+    bool is_draining = false;
+    for (enum collective_kind kind = 0; kind < COLLECTIVE_KINDS; kind++) {
+        const struct collective *collective = &context->sync->collectives[kind];
+        bool is_in = collective->phase != COLLECTIVE_IDLE;
+        is_draining |= kind != COLLECTIVE_BARRIER && (is_in || collective->heard);
+        if (!is_in && collective->heard)
+            causes_add(causes, CAUSE_ABSENCE, "has not entered %s, in which rank %" PRIu64 " waits",
+                       names[kind], child_of(context, (unsigned)__builtin_ctz(collective->heard)));
+        else if (is_in && !collective->is_awaited)
+            causes_add(causes, CAUSE_SUSPECT,
+                       "has timed out of %s, which cannot end until it comes back", names[kind]);
+        if (collective->phase == COLLECTIVE_GATHERING)
+            diagnose_children(context, kind, names[kind], causes);
+        else if (collective->phase == COLLECTIVE_REPORTED)
+            causes_add(causes, CAUSE_IDLE,
+                       "waits in %s for the others; the report of rank %" PRIu64 " says for whom",
+                       names[kind], parent_of(context->rank));
+    }
+    return is_draining;
 }
 
 static enum goodbye goodbye_to_parent(struct context *context, struct collective *collective)

@@ -15,7 +15,7 @@ enum collective_kind { COLLECTIVE_BARRIER, COLLECTIVE_DRAIN, COLLECTIVE_CLOSE, C
 bool collectives_open(struct context *context);
 void collectives_close(struct context *context);
 
-/* All but the last of these take the lanes' locks themselves. */
+/* All but the last two of these take the lanes' locks themselves. */
 
 /* Enters one, or goes back into one that timed out. Fails with ESTATE if a caller is in it. */
 int collective_begin(struct context *context, enum collective_kind kind, parcel_error *error);
@@ -34,3 +34,5 @@ enum goodbye {
 enum goodbye collective_say_goodbye(struct context *context);
 
 bool collective_take_control(struct stream *stream, const struct wire_control *control);
+/* Returns whether a drain is under way, as far as this rank knows. */
+bool collectives_diagnose(struct context *context, struct causes *causes);

@@ -11,22 +11,36 @@
 void completion_begin(struct completion *completion, struct stream *stream, enum operation kind,
                       parcel_action action)
 {
-    *completion = (struct completion){.stream = stream,
-                                      .started = NEVER,
-                                      .begun = clock_roughly_now(),
-                                      .action = action,
-                                      .kind = (uint8_t)kind};
+    *completion = (struct completion){
+        .stream = stream,
+        .started = unlikely(lane_is_traced(stream->lane)) ? lane_now(stream->lane) : NEVER,
+        .begun = clock_roughly_now(),
+        .action = action,
+        .kind = (uint8_t)kind};
     list_append(&stream->transfer->operations, &completion->in_stream);
     stream_begin_work(stream);
+}
+
+__attribute__((noinline)) static void record_time(const struct completion *completion)
+{
+    static const uint8_t kinds[] = {[OPERATION_SEND] = TRACE_LENT,
+                                    [OPERATION_CALL] = TRACE_CALL,
+                                    [OPERATION_FETCH] = TRACE_FETCH};
+    struct lane *lane = completion->stream->lane;
+    if (completion->kind == OPERATION_SEND && lane->context->options.timing) {
+        lane_count(lane, COMPLETIONS_TIMED, 1);
+        lane_count(lane, COMPLETION_NS, lane_now(lane) - completion->started);
+    }
+    stream_trace(completion->stream,
+                 (struct trace_event){kinds[completion->kind], .action = completion->action,
+                                      .began = completion->started});
 }
 
 static void retire(struct completion *completion)
 {
     struct stream *stream = completion->stream;
-    if (completion->started != NEVER) {
-        lane_count(stream->lane, COMPLETIONS_TIMED, 1);
-        lane_count(stream->lane, COMPLETION_NS, lane_now(stream->lane) - completion->started);
-    }
+    if (unlikely(completion->started != NEVER))
+        record_time(completion);
     list_remove(&completion->in_stream);
     stream_give_memory(stream, completion);
     stream_end_work(stream);

@@ -14,7 +14,7 @@ struct completion {
     struct list in_lane, in_stream;
     struct stream *stream;
     parcel_completion callbacks;
-    uint64_t started; /* under the timing option, or else NEVER */
+    uint64_t started; /* under the timing or trace option, or else NEVER */
     uint64_t begun;   /* roughly */
     parcel_action action;
     int status;

@@ -21,6 +21,7 @@ struct read {
     struct mr *mr;
     unsigned attempts;
     uint64_t validity_value;
+    uint64_t began; /* if it is traced */
     size_t size, segment_count;
     struct link_rma segments[];
 };
@@ -96,6 +97,7 @@ bool reader_read_now(struct stream *stream, const struct range *range)
         return false;
     lane_count(stream->lane, READS, 1);
     lane_count(stream->lane, BYTES_READ, range->from.size);
+    stream->transfer->reader.total += range->from.size;
     return true;
 }
 
@@ -160,6 +162,9 @@ static void read_finish(struct read *read)
     bool is_large = read->size >= WORTH_A_PROMPT_ACK;
     if (!stream_is_torn_down(stream))
         read_succeeded(read);
+    if (unlikely(read->began) && fetch)
+        stream_trace(stream,
+                     (struct trace_event){TRACE_READ, .began = read->began, .size = read->size});
     read_retire(read);
     if (fetch)
         end_if_finished(stream, fetch);
@@ -204,6 +209,7 @@ static int post(struct read *read)
     if (read->fetch) {
         lane_count(stream->lane, READS, 1);
         lane_count(stream->lane, BYTES_READ, read->size);
+        stream->transfer->reader.total += read->size;
     }
     return status;
 }
@@ -245,6 +251,7 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->stream = stream;
     read->fetch = fetch;
     read->attempts = 0;
+    read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
     for (const struct range *range = fetch ? fetch->ranges : &word;
          read->segment_count < most && read->size < reader->piece_size; range++) {

@@ -21,6 +21,7 @@ static void release_resources(struct send *send)
 void send_refuse(struct send *send)
 {
     release_resources(send);
+    send->completion.started = NEVER;
     completion_end(&send->completion, 0);
 }
 

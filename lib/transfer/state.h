@@ -17,6 +17,7 @@ struct sender {
 };
 
 struct reader {
+    uint64_t total; /* bytes asked for */
     struct list waiting[FETCH_PRIORITIES];
     struct list posted;  /* fetches with nothing left to post */
     struct list failed;  /* reads to post again */

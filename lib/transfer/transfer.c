@@ -62,10 +62,31 @@ void transfer_abandon(struct stream *stream)
     reader_abandon(stream);
 }
 
+static const char *const kinds[] = {
+    [OPERATION_SEND] = "send", [OPERATION_CALL] = "call", [OPERATION_FETCH] = "fetch"};
+
+uint64_t transfer_bytes_read(const struct stream *stream)
+{
+    return stream->transfer->reader.total;
+}
+
+void transfer_diagnose(const struct stream *stream, struct causes *causes)
+{
+    struct list *operations = &stream->transfer->operations;
+    if (list_empty(operations))
+        return;
+    const struct completion *oldest = container_of(operations->next, struct completion, in_stream);
+    uint64_t age = clock_roughly_now() - oldest->begun;
+    if (age >= 100 * MILLISECOND)
+        causes_add(causes, CAUSE_SYMPTOM,
+                   "has waited %" PRIu64 " ms for %s to finish a %s of action %" PRIu32,
+                   age / MILLISECOND, peer_title(stream->peer).text, kinds[oldest->kind],
+                   oldest->action);
+}
+
 void transfer_describe(const struct stream *stream, FILE *out)
 {
-    static const char *const kinds[] = {
-        [OPERATION_SEND] = "send", [OPERATION_CALL] = "call", [OPERATION_FETCH] = "fetch"};
+
     size_t count = 0;
     list_each (node, &stream->transfer->operations) {
         const struct completion *operation = container_of(node, struct completion, in_stream);

@@ -12,3 +12,5 @@ void transfer_close_stream(struct stream *stream);
 /* Fails the sends and fetches of a stream whose peer has ended. */
 void transfer_abandon(struct stream *stream);
 void transfer_describe(const struct stream *stream, FILE *out);
+void transfer_diagnose(const struct stream *stream, struct causes *causes);
+uint64_t transfer_bytes_read(const struct stream *stream);

@@ -309,3 +309,7 @@ Test(flows, lost_members_items_are_redelivered_or_failed)
 {
     run_with_survivors("lost_members_items_are_redelivered_or_failed", 2, 1, test_seed());
 }
+
+SCENARIO_TEST(starting, rank_is_known_before_the_options_are_final, 3)
+SCENARIO_TEST(waiting, auto_push_sends_a_batch_with_no_progress, 2)
+SCENARIO_TEST(threads, calls_keep_to_their_stack, 2)

@@ -1,0 +1,400 @@
+/* A parcelport for HPX 1.11: what HPX expects of one, on top of transport.hpp. A program that is
+ * linked to this library, or preloads it, has it as its only parcelport. */
+#include "transport.hpp"
+
+#include <hpx/config.hpp>
+
+#include <asio/error.hpp>
+#include <asio/io_context.hpp>
+#include <asio/ip/host_name.hpp>
+#include <asio/post.hpp>
+#include <cstring>
+#include <hpx/hpx_user_main_config.hpp>
+
+#include <hpx/modules/io_service.hpp>
+#include <hpx/modules/runtime_local.hpp>
+#include <hpx/parcelset/decode_parcels.hpp>
+#include <hpx/parcelset/detail/parcel_await.hpp>
+#include <hpx/parcelset/encode_parcels.hpp>
+#include <hpx/parcelset/parcel_buffer.hpp>
+#include <hpx/parcelset_base/parcelport.hpp>
+#include <hpx/plugin_factories/parcelport_factory_base.hpp>
+#include <iostream>
+
+namespace libparcel_hpx
+{
+
+namespace parcelset = hpx::parcelset;
+namespace serialization = hpx::serialization;
+
+struct locality {
+    std::int64_t rank = -1;
+
+    static const char *type()
+    {
+        static const char *const name = "libparcel"; /* HPX compares the pointers */
+        return name;
+    }
+    explicit operator bool() const
+    {
+        return rank >= 0;
+    }
+    bool operator==(const locality &other) const
+    {
+        return rank == other.rank;
+    }
+    bool operator<(const locality &other) const
+    {
+        return rank < other.rank;
+    }
+    void save(serialization::output_archive &archive) const
+    {
+        archive << rank;
+    }
+    void load(serialization::input_archive &archive)
+    {
+        archive >> rank;
+    }
+    friend std::ostream &operator<<(std::ostream &out, const locality &of)
+    {
+        return out << of.rank;
+    }
+};
+
+/* A body is HPX's archive, then its table of chunks, and then this. */
+struct trailer {
+    std::uint64_t data_size, table_size;
+};
+using table_entry = parcelset::parcel_buffer<>::transmission_chunk_type;
+
+/* Lets HPX's decoder read a body where it lies. */
+struct body_view {
+    using allocator_type = std::allocator<char>;
+    using value_type = char;
+    const char *bytes = nullptr;
+    size_t length = 0;
+
+    explicit body_view(const allocator_type & /*unused*/)
+    {
+    }
+    size_t size() const
+    {
+        return length;
+    }
+    const char &operator[](size_t index) const
+    {
+        return bytes[index];
+    }
+};
+
+static std::int64_t now()
+{
+    return static_cast<std::int64_t>(hpx::chrono::high_resolution_clock::now());
+}
+
+static void report(const std::string &why)
+{
+    if (!hpx::tolerate_node_faults() && !hpx::is_stopped_or_shutting_down())
+        hpx::report_error(HPX_GET_EXCEPTION(hpx::error::network_error, "libparcel", why));
+}
+
+struct sending final : outgoing {
+    parcelset::parcelport *port;
+    parcelset::parcel sent;
+    parcelset::write_handler_type handler;
+#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
+    parcelset::data_point counted;
+#endif
+
+    void finish(const char *failure) override
+    {
+#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
+        counted.time_ = now() - counted.time_;
+        port->add_sent_data(counted);
+#endif
+        if (failure)
+            report(failure);
+        /* That is the code which HPX tolerates, if it tolerates any. */
+        handler(failure ? asio::error::make_error_code(asio::error::connection_reset)
+                        : std::error_code(),
+                sent);
+    }
+};
+
+struct receiving final : transfer {
+    parcelset::parcelport *port;
+    parcelset::parcel_buffer<body_view> buffer;
+    std::vector<parcelset::parcel> decoded;
+    std::vector<std::vector<char>> copies; /* if HPX's zero-copy receive is turned off */
+
+    void finish(const char *failure) override
+    {
+        const size_t worker = hpx::get_worker_thread_num();
+        if (failure)
+            return report(failure);
+        if (!copies.empty())
+            decoded = parcelset::decode_parcel(*port, std::move(buffer), worker);
+        parcelset::handle_received_parcels(std::move(decoded), worker);
+    }
+};
+
+class parcelport final : public parcelset::parcelport, receiver
+{
+  public:
+    parcelport(std::unique_ptr<transport> joined, const hpx::util::runtime_configuration &settings,
+               const hpx::threads::policies::callback_notifier &notifier)
+        : parcelset::parcelport(
+              settings, parcelset::locality(locality{static_cast<std::int64_t>(joined->rank())}),
+              locality::type(),
+              hpx::util::get_entry_as<size_t>(settings,
+                                              "hpx.parcel.zero_copy_serialization_threshold",
+                                              HPX_ZERO_COPY_SERIALIZATION_THRESHOLD)),
+          network(std::move(joined)), early_pool(1, notifier, "parcel-pool-libparcel", "-libparcel")
+    {
+        using flags = serialization::archive_flags;
+        if (!allow_array_optimizations())
+            archive_flags |= static_cast<int>(flags::disable_array_optimization);
+        if (!allow_zero_copy_optimizations())
+            archive_flags |= static_cast<int>(flags::disable_data_chunking);
+        if (!allow_zero_copy_receive_optimizations())
+            archive_flags |= static_cast<int>(flags::disable_receive_data_chunking);
+        network->start(settings.get_os_thread_count(), *this);
+    }
+
+    /* By now HPX's workers have ended, so the port has nobody else in it. */
+    ~parcelport() override
+    {
+        try {
+            if (has_stopped)
+                network->close();
+        } catch (const std::exception &failure) {
+            std::cerr << failure.what() << '\n';
+        }
+    }
+
+    bool can_bootstrap() const override
+    {
+        return true;
+    }
+    parcelset::locality create_locality() const override
+    {
+        return parcelset::locality(locality{});
+    }
+    parcelset::locality
+    agas_locality(const hpx::util::runtime_configuration & /*unused*/) const override
+    {
+        return parcelset::locality(locality{0});
+    }
+    std::string get_locality_name() const override
+    {
+        return asio::ip::host_name();
+    }
+    void remove_from_connection_cache(const parcelset::locality & /*unused*/) override
+    {
+    }
+    std::int64_t get_connection_cache_statistics(connection_cache_statistics_type /*unused*/,
+                                                 bool /*reset*/) override
+    {
+        return 0;
+    }
+    hpx::util::io_service_pool *get_thread_pool(const char *name) override
+    {
+        return std::strcmp(name, early_pool.get_name()) == 0 ? &early_pool : nullptr;
+    }
+
+    /* The localities meet before there are workers to poll. */
+    bool run(bool /*blocking*/) override
+    {
+        early_pool.run(false);
+        asio::post(early_pool.get_io_service(), [this] {
+            for (size_t idle = 0; hpx::is_starting() && !has_stopped;
+                 idle = network->poll() ? 0 : idle + 1)
+                hpx::util::detail::yield_k(idle, "libparcel");
+        });
+        return true;
+    }
+
+    bool do_background_work(size_t /*worker*/,
+                            parcelset::parcelport_background_mode /*mode*/) override
+    {
+        return network->poll();
+    }
+
+    void flush_parcels() override
+    {
+        hpx::util::yield_while([this] { return network->poll() || network->is_sending(); },
+                               "libparcel");
+    }
+
+    void stop(bool blocking) override
+    {
+        flush_parcels();
+        has_stopped = true;
+        early_pool.stop();
+        if (blocking) {
+            early_pool.join();
+            early_pool.clear();
+        }
+    }
+
+    void put_parcel(const parcelset::locality &to, parcelset::parcel p,
+                    write_handler_type handler) override
+    {
+        const auto rank = static_cast<parcel_peer>(to.get<locality>().rank);
+        parcelset::detail::parcel_await_apply(
+            std::move(p), std::move(handler), static_cast<std::uint32_t>(archive_flags),
+            [this, rank](parcelset::parcel &&ready, write_handler_type &&then) {
+                network->send(encode(rank, std::move(ready), std::move(then)));
+            });
+    }
+
+    /* libparcel batches them by itself. */
+    void put_parcels(const parcelset::locality &to, std::vector<parcelset::parcel> parcels,
+                     std::vector<write_handler_type> handlers) override
+    {
+        for (size_t i = 0; i < parcels.size(); i++)
+            put_parcel(to, std::move(parcels[i]), std::move(handlers[i]));
+    }
+
+    void send_early_parcel(const parcelset::locality &to, parcelset::parcel p) override
+    {
+        put_parcel(to, std::move(p), &early_pending_parcel_handler);
+    }
+
+  private:
+    std::unique_ptr<sending> encode(parcel_peer to, parcelset::parcel &&p,
+                                    write_handler_type &&handler)
+    {
+        auto message = std::make_unique<sending>();
+        parcelset::parcel_buffer<> buffer;
+        buffer.data_.reserve(p.size() + p.num_chunks() * sizeof(table_entry) + sizeof(trailer));
+        parcelset::encode_parcels(*this, &p, static_cast<size_t>(-1), buffer, archive_flags,
+                                  UINT64_MAX);
+        for (const serialization::serialization_chunk &chunk : buffer.chunks_)
+            if (chunk.type_ == serialization::chunk_type::chunk_type_pointer)
+                message->chunks.push_back(parcel_chunk_of(chunk.data_.cpos_, chunk.size_));
+        const trailer end = {buffer.data_size_, buffer.transmission_chunks_.size()};
+        const auto *table = reinterpret_cast<const char *>(buffer.transmission_chunks_.data());
+        message->body = std::move(buffer.data_);
+        message->body.insert(message->body.end(), table,
+                             table + end.table_size * sizeof(table_entry));
+        message->body.insert(message->body.end(), reinterpret_cast<const char *>(&end),
+                             reinterpret_cast<const char *>(&end + 1));
+        message->to = to;
+        message->port = this;
+        message->sent = std::move(p);
+        message->handler = std::move(handler);
+#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
+        message->counted = buffer.data_point_;
+        message->counted.time_ = now();
+#endif
+        return message;
+    }
+
+    static void describe(const parcel *p, parcelset::parcel_buffer<body_view> &buffer)
+    {
+        trailer end{};
+        const char *body = static_cast<const char *>(parcel_body(p));
+        const size_t count = parcel_chunk_count(p);
+        std::memcpy(&end, body + parcel_body_size(p) - sizeof end, sizeof end);
+        buffer.data_.bytes = body;
+        buffer.size_ = buffer.data_.length =
+            parcel_body_size(p) - sizeof end - end.table_size * sizeof(table_entry);
+        buffer.data_size_ = end.data_size;
+        buffer.num_chunks_ = {count, end.table_size - count};
+        buffer.transmission_chunks_.resize(end.table_size);
+        std::copy_n(body + buffer.size_, end.table_size * sizeof(table_entry),
+                    reinterpret_cast<char *>(buffer.transmission_chunks_.data()));
+#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
+        buffer.data_point_.bytes_ = buffer.size_;
+#endif
+    }
+
+    std::unique_ptr<transfer> receive(const parcel *p) override
+    {
+        const size_t worker = hpx::get_worker_thread_num();
+        if (parcel_chunk_count(p) == 0) {
+            parcelset::parcel_buffer<body_view> buffer;
+            describe(p, buffer);
+            parcelset::handle_received_parcels(
+                parcelset::decode_parcel(*this, std::move(buffer), worker), worker);
+            return nullptr;
+        }
+        auto message = std::make_unique<receiving>();
+        const bool is_in_place = allow_zero_copy_receive_optimizations();
+        message->port = this;
+        describe(p, message->buffer);
+        for (size_t i = 0; i < parcel_chunk_count(p); i++) {
+            const size_t size = parcel_chunks(p)[i].size;
+            message->buffer.chunks_.push_back(serialization::create_pointer_chunk(
+                is_in_place ? nullptr : message->copies.emplace_back(size).data(), size));
+        }
+        /* The decoder builds the arguments, and says where their bytes belong. */
+        if (is_in_place)
+            message->decoded = parcelset::decode_parcel_zero_copy(*this, message->buffer, worker);
+        for (const serialization::serialization_chunk &chunk : message->buffer.chunks_)
+            if (chunk.type_ == serialization::chunk_type::chunk_type_pointer)
+                message->chunks.push_back(parcel_chunk_of(chunk.data_.pos_, chunk.size_));
+        return message;
+    }
+
+    void lose(parcel_peer peer, const std::string &why) override
+    {
+        report("locality " + std::to_string(peer) + " is lost (" + why + ")");
+    }
+
+    std::unique_ptr<transport> network;
+    hpx::util::io_service_pool early_pool;
+    int archive_flags = static_cast<int>(serialization::archive_flags::endian_little);
+    std::atomic<bool> has_stopped{false};
+};
+
+/* HPX adds its own parcelports only if it finds none here. */
+static class factory final : public hpx::plugins::parcelport_factory_base
+{
+  public:
+    factory() noexcept
+    {
+        hpx::plugins::add_parcelport_factory(this);
+    }
+
+    void get_plugin_info(std::vector<std::string> &settings) override
+    {
+        joined = std::make_unique<transport>();
+        if (hpx_startup::user_main_config_function != describe_job)
+            programs_settings = std::exchange(hpx_startup::user_main_config_function, describe_job);
+        settings.insert(settings.end(), {"[hpx.parcel.libparcel]", "enable = 1", "priority = 1000"});
+        for (const std::string name : {"array", "zero_copy", "zero_copy_receive"})
+            settings.push_back(name + "_optimization = $[hpx.parcel." + name + "_optimization]");
+    }
+
+    void init(int * /*argc*/, char *** /*argv*/, hpx::util::command_line_handling & /*unused*/) override {}
+void init(hpx::resource::partitioner & /*unused*/) override
+    {
+    }
+
+    parcelset::parcelport *
+    create(const hpx::util::runtime_configuration &settings,
+           const hpx::threads::policies::callback_notifier &notifier) override
+    {
+        return new parcelport(std::move(joined), settings, notifier);
+    }
+
+  private:
+    /* HPX calls this just before it reads its command line. */
+    static std::vector<std::string> describe_job(const std::vector<std::string> &given)
+    {
+        std::vector<std::string> settings = programs_settings ? programs_settings(given) : given;
+        for (const std::string other : {"tcp", "mpi", "lci"})
+            settings.push_back("hpx.parcel." + other + ".enable!=0");
+        settings.emplace_back("hpx.parcel.bootstrap=libparcel");
+        if (joined->ranks() > 1)
+            settings.insert(settings.end(), {"--hpx:localities=" + std::to_string(joined->ranks()), "--hpx:node=" + std::to_string(joined->rank())});
+return settings;
+    }
+
+    static inline decltype(&describe_job) programs_settings;
+    static inline std::unique_ptr<transport> joined;
+} the_factory;
+
+} // namespace libparcel_hpx

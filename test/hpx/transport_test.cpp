@@ -1,0 +1,154 @@
+/* The parcelport's logic, under a runtime that suspends wherever HPX may. */
+#include "transport.hpp"
+
+#include "fibers.hpp"
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+using namespace libparcel_hpx;
+
+namespace
+{
+
+constexpr size_t workers = 3, senders = 4, parcels_each = 150;
+
+void require(bool holds, const char *claim)
+{
+    if (!holds) {
+        std::fprintf(stderr, "%s\n", claim);
+        std::_Exit(1);
+    }
+}
+
+/* Each piece is one byte repeated, which depends on its size. */
+std::vector<char> piece_of(size_t size)
+{
+    return std::vector<char>(size, static_cast<char>(size % 251));
+}
+
+bool is_intact(const void *data, size_t size)
+{
+    return size == 0 || std::memcmp(data, piece_of(size).data(), size) == 0;
+}
+
+std::atomic<size_t> sent, failed, received;
+std::atomic<parcel_peer> lost{PARCEL_NO_PEER};
+
+struct test_parcel final : outgoing {
+    std::vector<std::vector<char>> pieces;
+
+    test_parcel(parcel_peer peer, size_t number)
+    {
+        to = peer;
+        body = piece_of(size_t{8} << number % 14);
+        for (size_t i = 0; i < number % 3; i++)
+            chunks.push_back(parcel_chunk_of(pieces.emplace_back(piece_of(number * 997 + i)).data(),
+                                             number * 997 + i));
+    }
+
+    void finish(const char *failure) override
+    {
+        for (std::vector<char> &piece : pieces) /* as if the memory were used again */
+            std::fill(piece.begin(), piece.end(), -1);
+        fibers::yield();
+        ++(failure ? failed : sent);
+    }
+};
+
+struct test_arrival final : transfer {
+    const parcel *kept = nullptr;
+    std::vector<std::vector<char>> pieces;
+
+    void finish(const char *failure) override
+    {
+        require(!failure, failure);
+        fibers::yield();
+        require(is_intact(parcel_body(kept), parcel_body_size(kept)), "a body did not last");
+        for (const std::vector<char> &piece : pieces)
+            require(is_intact(piece.data(), piece.size()), "a chunk is wrong");
+        received++;
+    }
+};
+
+struct test_runtime final : receiver {
+    std::unique_ptr<transfer> receive(const parcel *p) override
+    {
+        fibers::yield();
+        require(is_intact(parcel_body(p), parcel_body_size(p)), "a body is wrong");
+        if (parcel_chunk_count(p) == 0) {
+            received++;
+            return nullptr;
+        }
+        auto arrival = std::make_unique<test_arrival>();
+        arrival->kept = p;
+        for (size_t i = 0; i < parcel_chunk_count(p); i++) {
+            const size_t size = parcel_chunks(p)[i].size;
+            arrival->chunks.push_back(
+                parcel_chunk_of(arrival->pieces.emplace_back(size).data(), size));
+        }
+        return arrival;
+    }
+
+    void lose(parcel_peer peer, const std::string & /*why*/) override
+    {
+        fibers::yield();
+        lost = peer;
+    }
+};
+
+void poll_until(fibers &runtime, transport &network, const std::function<bool()> &is_done)
+{
+    for (size_t i = 0; i < workers; i++)
+        runtime.spawn([&] {
+            for (; !is_done(); fibers::yield())
+                network.poll();
+        });
+    runtime.run(workers);
+}
+
+void exchange(fibers &runtime, transport &network)
+{
+    const size_t total = senders * parcels_each * network.ranks();
+    for (size_t i = 0; i < senders; i++)
+        runtime.spawn([&] {
+            for (size_t number = 0; number < parcels_each * network.ranks(); number++)
+                network.send(std::make_unique<test_parcel>(number % network.ranks(),
+                                                           number / network.ranks()));
+        });
+    poll_until(runtime, network, [&] { return received == total && sent + failed == total; });
+    require(failed == 0 && !network.is_sending(), "a send failed, or is still counted");
+    require(runtime.migrations > 0, "no task has moved between threads");
+    network.close();
+    std::puts("every byte came");
+}
+
+void lose_a_rank(fibers &runtime, transport &network)
+{
+    if (network.rank() == 1)
+        std::raise(SIGKILL);
+    poll_until(runtime, network, [] { return lost != PARCEL_NO_PEER; });
+    runtime.spawn([&] { network.send(std::make_unique<test_parcel>(1, 0)); });
+    poll_until(runtime, network, [] { return sent + failed > 0; });
+    std::printf("lost %d, and a send to it %s\n", static_cast<int>(lost),
+                failed ? "failed" : "went");
+}
+
+} // namespace
+
+int main(int argc, char ** /*argv*/)
+try {
+    if (std::getenv("ASAN_OPTIONS") || std::getenv("TSAN_OPTIONS")) {
+        std::puts("a sanitizer cannot follow these stacks");
+        return 77;
+    }
+    fibers runtime;
+    test_runtime handlers;
+    transport network;
+    network.start(workers, handlers);
+    (argc > 1 ? lose_a_rank : exchange)(runtime, network);
+    return 0;
+} catch (const std::exception &failure) {
+    require(false, failure.what());
+}

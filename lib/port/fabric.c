@@ -68,6 +68,11 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
     int status = ofi_open(&request, links, port->asked.lanes, description, error);
     if (status == 0) {
         port->fabric = *description;
+        if (description->links < port->asked.lanes) { /* only a named provider, so at the start */
+            log_line(&port->context.log, LOG_LEVEL_WARN, "provider %s allows only one lane",
+                     provider);
+            port->asked.lanes = port->context.options.lanes = description->links;
+        }
         files_make_room(request.peers * port->asked.lanes * description->rails);
     }
     return status;

@@ -30,6 +30,7 @@ struct ofi_description {
     char home[64];       /* the one that the first link's packets come to */
     char protocol[40];   /* both ends must have the same */
     char summary[208];
+    size_t links;              /* that were opened */
     size_t rails;              /* the NICs of each link */
     bool is_hardware;          /* a fabric of its own, as against sockets or shared memory */
     size_t max_peers;          /* in its whole life; or 0 for any number */
@@ -37,7 +38,8 @@ struct ofi_description {
     union net_address address; /* its interface's, or AF_UNSPEC */
 };
 
-/* Opens `count` links, or none. Even then, `description` says what it tried, if anything. */
+/* Opens `count` links, or one if the provider allows no more. After a failure, `description` says
+ * what it tried, if anything. */
 int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
              struct ofi_description *description, parcel_error *error);
 

@@ -61,6 +61,9 @@ static int open_lanes(const struct ofi_library *library, const struct ofi_choice
                       struct ofi_description *description, parcel_error *error)
 {
     ofi_describe(choice->nics, choice->count, description);
+    if (ofi_profile_for(choice->nics[0]->fabric_attr->prov_name)->has_one_lane)
+        count = 1;
+    description->links = count;
     description->rails = min_u64(choice->count, request->rails);
     int status = check_limits(choice->nics[0], request, error);
     size_t turn = choice->count > 1 && status == 0

@@ -89,6 +89,7 @@ static const struct ofi_profile profiles[] = {
     {.provider = "psm3",
      .traits = {EAGER_TRAITS(64, 16000), .gather_size = SIZE_MAX, .read_size = 64 * KIB,
                 .transmits = 1024, .can_wedge = true},
+     .has_one_lane = true,
      .receive_buffers = 128,
      .waiting = OFI_CANNOT_WAIT,
      .cannot_forget_peers = true,

@@ -19,7 +19,8 @@ struct ofi_profile {
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
     enum ofi_waiting waiting;
-    bool is_hardware;    /* its NICs are ranked by speed, and the best are shared out */
+    bool is_hardware;  /* its NICs are ranked by speed, and the best are shared out */
+    bool has_one_lane; /* psm3 deadlocks as two connect at once, and crashes as the second closes */
     bool has_shm_inside; /* with shm's faults, unless it is asked for FI_REMOTE_COMM alone */
     bool has_writable_key_cache;   /* cxi's keys would allow writes, and outlive their regions */
     bool is_connected;             /* it is used through FI_EP_MSG; see connections.h */

@@ -363,13 +363,17 @@ static class factory final : public hpx::plugins::parcelport_factory_base
         joined = std::make_unique<transport>();
         if (hpx_startup::user_main_config_function != describe_job)
             programs_settings = std::exchange(hpx_startup::user_main_config_function, describe_job);
-        settings.insert(settings.end(), {"[hpx.parcel.libparcel]", "enable = 1", "priority = 1000"});
+        settings.insert(settings.end(),
+                        {"[hpx.parcel.libparcel]", "enable = 1", "priority = 1000"});
         for (const std::string name : {"array", "zero_copy", "zero_copy_receive"})
             settings.push_back(name + "_optimization = $[hpx.parcel." + name + "_optimization]");
     }
 
-    void init(int * /*argc*/, char *** /*argv*/, hpx::util::command_line_handling & /*unused*/) override {}
-void init(hpx::resource::partitioner & /*unused*/) override
+    void init(int * /*argc*/, char *** /*argv*/,
+              hpx::util::command_line_handling & /*unused*/) override
+    {
+    }
+    void init(hpx::resource::partitioner & /*unused*/) override
     {
     }
 
@@ -389,8 +393,9 @@ void init(hpx::resource::partitioner & /*unused*/) override
             settings.push_back("hpx.parcel." + other + ".enable!=0");
         settings.emplace_back("hpx.parcel.bootstrap=libparcel");
         if (joined->ranks() > 1)
-            settings.insert(settings.end(), {"--hpx:localities=" + std::to_string(joined->ranks()), "--hpx:node=" + std::to_string(joined->rank())});
-return settings;
+            settings.insert(settings.end(), {"--hpx:localities=" + std::to_string(joined->ranks()),
+                                             "--hpx:node=" + std::to_string(joined->rank())});
+        return settings;
     }
 
     static inline decltype(&describe_job) programs_settings;

@@ -1,7 +1,7 @@
 project(
   'libparcel',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'BSD-3-Clause',
   meson_version: '>=1.0.0',
   default_options: ['c_std=c11', 'optimization=3', 'debug=true', 'warning_level=3'],
@@ -27,6 +27,7 @@ add_project_arguments(
 libfabric = dependency('libfabric', version: '>=1.17', include_type: 'system')
 hwloc = dependency('hwloc', version: '>=2.1', include_type: 'system')
 pmix = dependency('pmix', required: get_option('pmix'), include_type: 'system')
+openssl = dependency('libssl', version: '>=1.1.1', required: get_option('openssl'), include_type: 'system')
 # The MPIs are only for an example and the comparison.
 mpis = {}
 foreach name, module : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
@@ -35,7 +36,7 @@ foreach name, module : {'openmpi': 'ompi-c', 'mpich': 'mpich'}
     mpis += {name: mpi}
   endif
 endforeach
-foreach name, found : {'LIBFABRIC': libfabric, 'PMIX': pmix}
+foreach name, found : {'LIBFABRIC': libfabric, 'OPENSSL': openssl, 'PMIX': pmix}
   directory = found.found() ? found.get_variable(pkgconfig: 'libdir', default_value: '') : ''
   add_project_arguments('-D@0@_DIRECTORY="@1@"'.format(name, directory), language: 'c')
 endforeach

@@ -23,7 +23,6 @@ library_sources = collective_sources + files(
   'am/receive.c',
   'am/send.c',
   'am/withdrawals.c',
-  'base/library.c',
   'engine/engine.c',
   'engine/pass.c',
   'engine/streams.c',
@@ -53,6 +52,7 @@ library_sources = collective_sources + files(
   'port/fabric.c',
   'port/guests.c',
   'port/inquiry.c',
+  'port/keys.c',
   'port/links.c',
   'port/memory.c',
   'port/port.c',
@@ -102,15 +102,15 @@ library_sources = collective_sources + files(
 )
 subdir('base')
 subdir('boot')
+subdir('security')
 subdir('store')
 
-# libfabric and libpmix are loaded at run time, so only their headers are used here.
-library_dependencies = [
+# libfabric, OpenSSL and libpmix are loaded at run time, so only their headers are used here.
+support_dependencies = [openssl.partial_dependency(compile_args: true), threads, dl]
+library_dependencies = support_dependencies + [
   libfabric.partial_dependency(compile_args: true),
   pmix.partial_dependency(compile_args: true),
   hwloc,
-  threads,
-  dl,
 ]
 
 # GCC otherwise clears structs with `rep stos`, which takes longer than a whole small send, and

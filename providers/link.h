@@ -121,6 +121,8 @@ struct link_peer {
     /* A link that has connections hands this to the far engine, as a packet, when it dials. The
      * connection stands only if that engine resolves the dialler before it recycles the packet. */
     unsigned char greeting[LINK_GREETING_SIZE];
+    uint32_t slot, our_slot; /* its place in this port's directory, and this port's in its */
+    unsigned lane;           /* of the far end */
 };
 
 struct link;

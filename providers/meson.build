@@ -1,5 +1,10 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
+  'encrypted/cipher.c',
+  'encrypted/encrypted.c',
+  'encrypted/peers.c',
+  'encrypted/reads.c',
+  'encrypted/sends.c',
   'local/bells.c',
   'local/bounces.c',
   'local/connections.c',

@@ -13,10 +13,12 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "base": [],
     "wire": [],
     "memory": [],
+    "security": [],
     "link": [],
     "self": ["link"],
     "local": ["link"],
     "rails": ["link"],
+    "encrypted": ["link", "security", "wire"],
     "ofi": ["link", "rails"],
     **{
         layer: ["wire", "memory", "link", "self", *ENGINE[:index]]
@@ -24,11 +26,14 @@ MAY_INCLUDE: dict[str, list[str]] = {
     },
     "inspect": ENGINE,
     "progress": ["lane", "engine"],
-    "liveness": ["wire", "peers", "lane", "engine"],
-    "store": [],
-    "boot": ["store"],
-    "port": ["wire", "inspect", "progress", "liveness", "boot", "store", "local", "ofi", *ENGINE],
-    "rma": ["port", "progress",  "lane", "reliable", "transfer"],
+    "liveness": ["wire", "security", "peers", "lane", "engine"],
+    "store": ["security"],
+    "boot": ["security", "store"],
+    "port": [
+        *["wire", "security", "inspect", "progress", "liveness", "boot", "store"],
+        *["local", "ofi", "encrypted", *ENGINE],
+    ],
+    "rma": ["port", "progress", "lane", "reliable", "transfer"],
     "collective": [],
     "flow": [],
 }

@@ -19,7 +19,7 @@
 bool launch_has_happened(void)
 {
     struct environment environment;
-    return environment_read(&environment, NULL) < 0 || environment.marker;
+    return environment_read(&environment, false, NULL) < 0 || environment.marker;
 }
 
 static void block_signals(struct inheritance *inheritance)

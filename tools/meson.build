@@ -11,12 +11,12 @@ tool_library = static_library(
   support_sources,
   shm_files_source,
   include_directories: private_includes,
-  dependencies: hwloc,
+  dependencies: [hwloc, support_dependencies],
 )
 tool_dep = declare_dependency(
   link_with: tool_library,
   include_directories: ['.', private_includes],
-  dependencies: [hwloc, threads],
+  dependencies: [hwloc, threads, dl],
 )
 
 # Installed tools find the libraries beside them, whatever the prefix.

@@ -19,7 +19,7 @@ static const char usage[] =
     "has the same name. An item stays unfinished until its last consumer has finished it.\n"
     "At the end of a queue's input, it ends the output.\n"
     "It prints \"ready\", and runs until SIGTERM or SIGINT, or until the flow is aborted.\n"
-    "Both ports use the store's key as their access_key, unless PARCEL_ACCESS_KEY is set.\n"
+    "Both ports use the store's key as their access_key, unless they have their own.\n"
     "\n"
     "  --flow NAME       the flow to join\n"
     "  --in OPTIONS      for the port that has the queues: listen=10.0.0.1:0,provider=verbs\n"
@@ -74,6 +74,12 @@ static void apply_options(parcel_port *port, const char *flag, const char *list)
     free(copy);
 }
 
+static bool is_set(parcel_port *port, const char *option)
+{
+    char value[sizeof "none"];
+    return parcel_get(port, option, value, sizeof value) < 0 || strcmp(value, "none") != 0;
+}
+
 static void open_side(int side, parcel_store *store, const char *key)
 {
     parcel_error error = {.text = "out of memory"};
@@ -81,9 +87,9 @@ static void open_side(int side, parcel_store *store, const char *key)
     parcel_port *port = gateway.ports[side] = parcel_create();
     check(port ? parcel_set_job(port, 0, 1, NULL, NULL, &error) : PARCEL_ENOMEM, &error);
     check(parcel_set(port, "pollers", "1", &error), &error);
-    if (!variable_unless_blank("PARCEL_ACCESS_KEY"))
-        check(parcel_set(port, "access_key", key, &error), &error);
     apply_options(port, side == IN ? "--in" : "--out", gateway.options[side]);
+    if (!is_set(port, "access_key") && !is_set(port, "access_key_file") && !is_set(port, "ca_file"))
+        check(parcel_set(port, "access_key", key, &error), &error);
     check(parcel_start(port, gateway.timeout_ms, &error), &error);
     if (side == IN && parcel_get(port, "address", member, sizeof member) < 0)
         tool_fail(STATUS_USAGE, "--in needs listen=HOST:PORT, for producers to connect to");

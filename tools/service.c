@@ -1,10 +1,10 @@
 /* Finds a tool's store and key, and waits for a server's signals. */
 #include "service.h"
 
-#include "base/files.h"
 #include "command_line.h"
+#include "security/credentials.h"
 
-#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,16 +24,17 @@ const char *store_address_or_exit(const char *given)
 
 const char *access_key_or_exit(const char *file)
 {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    static char text[1024];
-    errno = ENODATA;
-    if (file && !file_read_text(file, text, sizeof text))
-        tool_fail(STATUS_USAGE, "cannot read a key from %s: %s", file, strerror(errno));
-    const char *key = file ? text : getenv("PARCEL_KEY");
-    if (!key || !key[0])
+    static struct credentials *from_file;
+    parcel_error error;
+    const char *key = getenv("PARCEL_KEY");
+    if (!file && key && key[0])
+        return key;
+    if (!file && (file = variable_unless_blank("PARCEL_KEY_FILE")) == NULL)
         tool_fail(STATUS_USAGE, "give the store's key in PARCEL_KEY or with --key-file; "
                                 "`parcel-store key` makes one");
-    return strncmp(key, byte_order_mark, 3) == 0 ? key + 3 : key;
+    if (credentials_create(&(struct credentials_request){.key_file = file}, &from_file, &error) < 0)
+        tool_fail(STATUS_USAGE, "%s", error.text);
+    return credentials_key(from_file);
 }
 
 sigset_t block_endings(void)

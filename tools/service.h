@@ -7,7 +7,8 @@
 const char *variable_unless_blank(const char *name);
 /* `given` if it is not NULL, or else PARCEL_STORE. */
 const char *store_address_or_exit(const char *given);
-/* From the file if it is not NULL, or else PARCEL_KEY: never from argv, which others can read. */
+/* From the file if it is not NULL, or else PARCEL_KEY or PARCEL_KEY_FILE: never from argv, which
+ * others can read. */
 const char *access_key_or_exit(const char *file);
 
 /* For a server: blocks SIGINT and SIGTERM, before any thread starts; and prints a line, and waits

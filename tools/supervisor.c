@@ -226,6 +226,17 @@ static void leave_process_group(struct relay *relay)
         relay_attach_supervisor(relay);
 }
 
+static int open_store(const struct job_info *info, struct store_server **store, parcel_error *error)
+{
+    struct server_request request = {.address = info->store};
+    int status = credentials_create(&(struct credentials_request){.key = info->key},
+                                    &request.credentials, error);
+    if (status == 0)
+        status = store_server_open(&request, store, error);
+    credentials_drop(request.credentials);
+    return status;
+}
+
 int supervise(const struct launch *launch, const struct inheritance *inheritance,
               struct relay *relay, int signal_pipe)
 {
@@ -236,9 +247,7 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
     leave_process_group(relay);
     int signals = signalfd(-1, &inheritance->watched, SFD_CLOEXEC | SFD_NONBLOCK);
     if (!job.pids || signals < 0 || job_info_invent(&job.info, &error) < 0 ||
-        store_server_open(
-            &(struct server_request){.address = job.info.store, .access_key = job.info.key}, &store,
-            &error) < 0) {
+        open_store(&job.info, &store, &error) < 0) {
         fprintf(stderr, "%s: %s\n", launch->name, error.text);
         free(job.pids);
         return STATUS_CANNOT_LAUNCH;

@@ -48,7 +48,7 @@ typedef uint64_t parcel_call_id;
 typedef uint32_t parcel_action;
 
 /* 10000 * major + 100 * minor + patch: of these headers, and of the library that is loaded. */
-#define PARCEL_VERSION 100
+#define PARCEL_VERSION 200
 int parcel_version(void);
 
 #define PARCEL_FOREVER (-1)         /* a time-out that never expires */
@@ -127,7 +127,8 @@ int parcel_set_job(parcel_port *port, parcel_peer rank, size_t ranks, parcel_gat
 
 /* Blocking, and optional. The first half of parcel_start: it meets the job's other ranks, so that
  * parcel_rank and parcel_ranks answer while options can still be set. Those that lead to the store
- * (port_range, lazy_ranks and encrypt) are already in force. Fails as parcel_start does. */
+ * (port_range, lazy_ranks, key_file and encrypt) are already in force. Fails as parcel_start does.
+ */
 PARCEL_MUST_CHECK int parcel_join(parcel_port *port, int timeout_ms, parcel_error *error);
 
 /* Blocking. Opens the fabric and finds the job's other ranks; a program started alone is a job of

@@ -9,8 +9,10 @@
  *    handle still works and a write may or may not have happened; and with ESTORE or ECLOSED,
  *    which are for good.
  *  - An address is "host:port", "[IPv6]:port", the path of a UNIX socket (from "/" or "."), or
- *    "@name" for an abstract one. "tcp://" or "unix:" may come first; other schemes are reserved.
- *    A client may give several, with commas between, to be tried in turn. */
+ *    "@name" for an abstract one. "tcp://", "tls://" or "unix:" may come first; other schemes are
+ *    reserved. A client may give several, with commas between, to be tried in turn.
+ *  - With "tls://" or PARCEL_ENCRYPT=on, a connection over IP is encrypted, and an end that does
+ *    not encrypt is refused. A NULL access key is read from the file that PARCEL_KEY_FILE names. */
 #ifndef PARCEL_STORE_H
 #define PARCEL_STORE_H
 
@@ -34,7 +36,7 @@ typedef struct parcel_store parcel_store;
 int parcel_store_of(parcel_port *port, parcel_store **store, int timeout_ms, parcel_error *error);
 
 /* Connects to a store. While none answers, it keeps trying.
- * Fails with EINVAL, EREFUSED (another access key or version), ENOMEM or ESYSTEM. */
+ * Fails with EINVAL, EREFUSED (another access key, version or encryption), ENOMEM or ESYSTEM. */
 int parcel_store_connect(const char *address, const char *access_key, parcel_store **store,
                          int timeout_ms, parcel_error *error);
 

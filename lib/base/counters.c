@@ -49,4 +49,7 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
                               "round trips spent only on confirming a source"},
     [BYTES_READ_STRIPED] = {"bytes_read_striped", "bytes read through a peer's other NICs"},
     [RAILS_LOST] = {"rails_lost", "times that a channel has given up one of a peer's NICs"},
+    [PACKETS_UNAUTHENTICATED] =
+        {"packets_unauthenticated",
+         "packets dropped as altered, forged or replayed, under encrypt=on"},
 };

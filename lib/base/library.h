@@ -1,4 +1,4 @@
-/* Loads libfabric and libpmix, which the library does only when it needs them. */
+/* Loads libfabric, OpenSSL and libpmix, which the library does only when it needs them. */
 #pragma once
 
 /* Takes the copy that the process has already, or else looks as the dynamic linker would for the

@@ -11,6 +11,7 @@ support_sources += files(
   'host.c',
   'ids.c',
   'interfaces.c',
+  'library.c',
   'lock.c',
   'log.c',
   'net.c',

@@ -72,18 +72,27 @@ static int explain_failed_look_up(const char *host, int result, parcel_error *er
                 "cannot find host \"%.100s\": %s", host, gai_strerror(result));
 }
 
+bool net_split(const char *text, char host[NI_MAXHOST], uint16_t *port)
+{
+    char *colon = text_trim(text, host, NI_MAXHOST) ? strrchr(host, ':') : NULL;
+    uint64_t number = 0;
+    if (!colon || colon == host || !text_parse_count(colon + 1, &number) || number > UINT16_MAX ||
+        (host[0] == '[' ? colon[-1] != ']' : strchr(host, ':') != colon))
+        return false;
+    colon[host[0] == '[' ? -1 : 0] = '\0';
+    if (host[0] == '[')
+        memmove(host, host + 1, strlen(host));
+    *port = (uint16_t)number;
+    return true;
+}
+
 int net_resolve(const char *text, union net_address *address, parcel_error *error)
 {
-    char trimmed[NI_MAXHOST];
-    char *host = trimmed;
-    char *colon = text_trim(text, trimmed, sizeof trimmed) ? strrchr(trimmed, ':') : NULL;
-    uint64_t port = 0;
-    if (!colon || colon == host || !text_parse_count(colon + 1, &port) || port > UINT16_MAX ||
-        (host[0] == '[' ? colon[-1] != ']' : strchr(host, ':') != colon))
+    char host[NI_MAXHOST];
+    uint16_t port = 0;
+    if (!net_split(text, host, &port))
         return fail(error, PARCEL_EINVAL,
                     "\"%.100s\" is not an address: write host:port, or [IPv6]:port", text);
-    colon[host[0] == '[' ? -1 : 0] = '\0';
-    host += host[0] == '[';
     struct addrinfo *found = NULL;
     int result = look_up_in_c_locale(host, &found);
     if (result != 0)
@@ -95,7 +104,7 @@ int net_resolve(const char *text, union net_address *address, parcel_error *erro
     *address = (union net_address){.v6 = {0}};
     memcpy(address, chosen->ai_addr, min_u64(chosen->ai_addrlen, sizeof *address));
     freeaddrinfo(found);
-    address->v4.sin_port = htons((uint16_t)port); /* in the same place for both families */
+    address->v4.sin_port = htons(port); /* in the same place for both families */
     if (net_is_link_local(address) && address->v6.sin6_scope_id == 0)
         return fail(
             error, PARCEL_EINVAL,

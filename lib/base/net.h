@@ -1,6 +1,7 @@
 /* IP addresses with ports, as text and as sockets want them. */
 #pragma once
 
+#include <netdb.h>
 #include <netinet/in.h>
 #include <parcel/parcel.h>
 
@@ -27,6 +28,8 @@ int net_parse(const char *text, union net_address *address, parcel_error *error)
 /* The same, but a name that is not known, or not yet, gives EAGAIN, and a shortage ESYSTEM. */
 int net_resolve(const char *text, union net_address *address, parcel_error *error);
 struct net_text net_print(const union net_address *address);
+/* The two parts of such text, with no look-up. False if it has another form. */
+bool net_split(const char *text, char host[NI_MAXHOST], uint16_t *port);
 socklen_t net_size(const union net_address *address);
 bool net_is_loopback(const union net_address *address);
 bool net_is_wildcard(const union net_address *address);

@@ -36,6 +36,17 @@ static const struct option table[] = {
     {FIELD(access_key), SECRET, "none", 0, 0,
      "a secret that both ends of a guest's connection must share; needed to listen beyond "
      "loopback"},
+    {FIELD(access_key_file), TEXT, "none", 0, 0, "a file that holds the access_key"},
+    {FIELD(key_file), TEXT, "none", 0, 0,
+     "a file that holds the job's key, in place of PARCEL_KEY or one that the launcher carries"},
+    {FIELD(encrypt), SWITCH, "off", 0, 1,
+     "encrypt and authenticate all that crosses a network, and refuse peers and stores that do "
+     "not"},
+    {FIELD(certificate_file), TEXT, "none", 0, 0,
+     "a PEM certificate to show on guests' connections, in place of an access_key"},
+    {FIELD(private_key_file), TEXT, "none", 0, 0, "the PEM private key of that certificate"},
+    {FIELD(ca_file), TEXT, "none", 0, 0,
+     "the PEM certificates of the authorities that may sign the other end's"},
     {FIELD(port_range), PORTS, "any", 0, 0,
      "the TCP ports that this port and libfabric's tcp may listen at, such as 20000-20099"},
     {FIELD(lanes), COUNT, "1", 1, MAX_LANES,
@@ -175,6 +186,7 @@ static bool store(struct options *options, const struct option *option, const ch
     if (is_text(option)) {
         bool is_none = strcmp(option->fallback, "none") == 0 && text_is_word(text, "none");
         snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : is_none ? "" : text);
+        explicit_bzero(text, sizeof text); /* it may be a key */
         return true;
     }
     if (option->kind == PORTS)

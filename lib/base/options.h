@@ -15,11 +15,15 @@ struct options {
     char listen[OPTION_TEXT_SIZE];     /* empty for none, */
     char access_key[OPTION_TEXT_SIZE]; /* and so is this */
     char trace[OPTION_TEXT_SIZE];      /* and this */
+    /* and these */
+    char key_file[OPTION_TEXT_SIZE], access_key_file[OPTION_TEXT_SIZE];
+    char certificate_file[OPTION_TEXT_SIZE], private_key_file[OPTION_TEXT_SIZE];
+    char ca_file[OPTION_TEXT_SIZE];
     struct port_range port_range;
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
     uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;
-    uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size;
+    uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size, encrypt;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };
 

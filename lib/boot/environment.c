@@ -104,6 +104,8 @@ static int find_first_host(const struct convention *convention, struct environme
         !(is_of_torch ? first_host_of_torchrun(&environment->first_host)
                       : is_of_slurm && first_host_of_slurm(&environment->first_host)))
         return 0;
+    if (!environment->key && environment->has_key_file)
+        environment->key = "";
     if (!environment->key && is_of_slurm)
         environment->key = variable("PMI_SHARED_SECRET");
     if (environment->key)
@@ -120,6 +122,8 @@ static int read_store(const struct convention *convention, struct environment *e
 {
     if (find_first_host(convention, environment, error) < 0)
         return PARCEL_EJOB;
+    if (environment->store && !environment->key && environment->has_key_file)
+        environment->key = "";
     if (environment->store && environment->key)
         return 0;
     if (!environment->store && environment->ranks > 1 && cray_marker()) {
@@ -236,11 +240,13 @@ static bool is_under_pals_alone(const struct environment *environment)
            !environment->store;
 }
 
-int environment_read(struct environment *environment, parcel_error *error)
+int environment_read(struct environment *environment, bool has_key_file, parcel_error *error)
 {
     int status = 0;
-    *environment = (struct environment){
-        .ranks = 1, .store = variable("PARCEL_STORE"), .key = variable("PARCEL_KEY")};
+    *environment = (struct environment){.ranks = 1,
+                                        .store = variable("PARCEL_STORE"),
+                                        .key = variable("PARCEL_KEY"),
+                                        .has_key_file = has_key_file};
     if (is_leftover(conventions, environment))
         environment->store = environment->key = NULL; /* they are those of parcel-run's job */
     for (const struct convention *row = conventions;

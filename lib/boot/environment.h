@@ -16,7 +16,8 @@ struct environment {
     const char *marker; /* the variable that decided it */
     parcel_peer rank;   /* these two are not known under PMIx or Cray's library */
     size_t ranks;
-    const char *store, *key;
+    const char *store, *key; /* the key is empty if a key file stands in for it */
+    bool has_key_file;
     struct first_host first_host; /* which `store` may point into */
     int pmi_socket;
     bool may_be_alone; /* if Cray's library is missing */
@@ -26,4 +27,4 @@ struct environment {
 #define OUTERMOST_VARIABLE "LIBPARCEL_RUN_IS_OUTERMOST"
 
 /* docs/launching.md gives the precedence. Fails with EJOB if only part of a set is there. */
-int environment_read(struct environment *environment, parcel_error *error);
+int environment_read(struct environment *environment, bool has_key_file, parcel_error *error);

@@ -18,9 +18,16 @@
 #define PLAN "parcel/plan"          /* rank 0's struct job_plan */
 #define FIRST_USER "parcel/user"    /* rank 0's */
 #define MIXES_USERS "parcel/users"  /* set by a rank of another user on rank 0's host */
+#define FABRIC_SECRET "parcel/secret/%016" PRIx64 /* a claim, so it ends with the start */
 #define TIME_TO_REPORT_FAILURE SECOND
 
 /* ---- Reaching the store ---- */
+
+static void stop_serving(struct job *job, uint64_t deadline)
+{
+    store_server_close(job->server, deadline);
+    job->server = NULL;
+}
 
 struct serving {
     struct job *job;
@@ -38,7 +45,7 @@ static int serve_if_ours(struct connect_request *request, parcel_error *error)
     int status =
         job_info_open_server(&job->info, job->info.serve_at, &job->server, &serving->why_not);
     if (status == 0 && (status = store_server_start(job->server, &serving->why_not)) < 0)
-        job_leave(job, 0);
+        stop_serving(job, 0);
     if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
         return fail(error, status, "rank 0 could not serve the job's store: %s",
                     serving->why_not.text);
@@ -56,8 +63,11 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
     struct serving serving = {.job = job};
     if (info->store[0] == '\0' && job_info_invent(info, error) < 0)
         return PARCEL_ESYSTEM;
+    int status = job->credentials ? 0 : job_info_credentials(info, &job->credentials, error);
+    if (status < 0)
+        return status;
     struct connect_request request = {.addresses = info->store,
-                                      .access_key = info->key,
+                                      .credentials = job->credentials,
                                       .limit = {deadline, job->limit.is_aborted},
                                       .is_of_server = job->server,
                                       .was_there = job->has_met,
@@ -67,10 +77,26 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
                                       .arg = &serving};
     if (job->server && !job->has_met)
         files_make_room(info->ranks);
-    int status = store_open(&request, store, error);
+    status = store_open(&request, store, error);
     if (status == PARCEL_ETIMEDOUT && serving.why_not.code != 0)
         error_append(error, "; and rank 0 %s", serving.why_not.text);
     return status;
+}
+
+/* A rank that finds none does not encrypt as rank 0 does, and is refused by name later. */
+static int share_fabric_secret(struct job *job, parcel_error *error)
+{
+    char key[64];
+    struct digest *secret = &job->fabric_secret;
+    snprintf(key, sizeof key, FABRIC_SECRET, job->plan.id);
+    if (!job->info.given->encrypts)
+        return 0;
+    if (job->info.rank == 0)
+        return parcel_store_claim(job->store, key, secret, sizeof *secret, job_time_left(job),
+                                  error);
+    int status =
+        store_get_fixed(job->store, key, secret, sizeof *secret, job->limit.deadline, error);
+    return status == PARCEL_ENOENT ? 0 : status;
 }
 
 static int reset_keys(struct job *job, parcel_error *error)
@@ -161,7 +187,9 @@ static int survey(struct job *job, parcel_error *error)
     if (reached->any.sa_family != AF_UNIX)
         store = reached->ip;
     int status = job->info.rank == 0 ? 0 : report_place(job, &store, &is_with_rank_zero, error);
-    if (status < 0 || (status = job_barrier(job, "parcel/survey", error)) < 0 ||
+    if (status < 0 || (job->info.rank == 0 && (status = share_fabric_secret(job, error)) < 0) ||
+        (status = job_barrier(job, "parcel/survey", error)) < 0 ||
+        (job->info.rank > 0 && (status = share_fabric_secret(job, error)) < 0) ||
         (status = host_search_settle(&job->hosts, error)) < 0)
         return status;
     job->host_id = job->hosts.id;
@@ -201,6 +229,8 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
     struct random random = {0};
+    if (getrandom(&job->fabric_secret, DIGEST_SIZE, 0) != DIGEST_SIZE)
+        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
     /* Early enough for a host whose clock is a little behind. */
     job->plan.origin = clock_time_of_day() - 10 * SECOND;
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
@@ -225,12 +255,13 @@ void job_end_start(struct job *job, bool has_succeeded)
     store_free(job->store);
     job->store = NULL;
     if (!has_succeeded)
-        job_leave(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
+        stop_serving(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
     job->limit.is_aborted = NULL;
 }
 
 void job_leave(struct job *job, uint64_t deadline)
 {
-    store_server_close(job->server, deadline);
-    job->server = NULL;
+    stop_serving(job, deadline);
+    credentials_drop(job->credentials);
+    explicit_bzero(job, sizeof *job);
 }

@@ -24,9 +24,11 @@ struct job_record {
 struct job {
     struct job_plan plan;
     struct job_info info;
-    struct store_server *server; /* if this port serves the store */
-    parcel_store *store;         /* during the start */
-    struct wait_limit limit;     /* of the start */
+    struct credentials *credentials; /* NULL while a job of one has no store */
+    struct digest fabric_secret;     /* if it encrypts; see keyring.h */
+    struct store_server *server;     /* if this port serves the store */
+    parcel_store *store;             /* during the start */
+    struct wait_limit limit;         /* of the start */
     struct host_search hosts;
     uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
     uint64_t user;    /* host_user() */

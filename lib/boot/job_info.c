@@ -14,6 +14,8 @@
 
 enum { MOST_ADDRESSES = 16 }; /* that a client takes */
 
+#define KEY_IS_IN_FILE "key_file"
+
 /* What rank 0 sends. With an empty key, `store` says why it has failed. */
 struct store_contact {
     char key[40];
@@ -23,13 +25,22 @@ struct store_contact {
 _Static_assert(sizeof(struct store_contact) <= BOOTSTRAP_MAX_SIZE,
                "a bootstrap must be able to carry it");
 
+int job_info_credentials(const struct job_info *info, struct credentials **credentials,
+                         parcel_error *error)
+{
+    return credentials_create(
+        &(struct credentials_request){.key = info->key,
+                                      .key_file = info->key[0] ? NULL : info->given->key_file,
+                                      .encrypts = info->given->encrypts},
+        credentials, error);
+}
+
 /* ---- Rank 0's part ---- */
 
-int job_info_open_server(const struct job_info *info, const char *address,
-                         struct store_server **server, parcel_error *error)
+static int open_server(struct server_request request, struct store_server **server,
+                       parcel_error *error)
 {
-    struct server_request request = {
-        .address = address, .access_key = info->key, .ports = info->ports};
+    const char *address = request.address;
     char everywhere[32];
     if (address[0] != '*')
         return store_server_open(&request, server, error);
@@ -39,6 +50,17 @@ int job_info_open_server(const struct job_info *info, const char *address,
         return 0;
     snprintf(everywhere, sizeof everywhere, "0.0.0.0%s", address + 1);
     return store_server_open(&request, server, error);
+}
+
+int job_info_open_server(const struct job_info *info, const char *address,
+                         struct store_server **server, parcel_error *error)
+{
+    struct server_request request = {.address = address, .ports = info->given->ports};
+    int status = job_info_credentials(info, &request.credentials, error);
+    if (status == 0)
+        status = open_server(request, server, error);
+    credentials_drop(request.credentials);
+    return status;
 }
 
 /* The others try each of these until one answers. */
@@ -88,18 +110,22 @@ static void serve_job(const uint64_t *hosts, struct job_info *info, struct store
         spans_hosts |= hosts[rank] != hosts[0];
     contact->host = hosts[0];
     int status = job_info_invent(info, &error);
+    if (info->given->key_file[0])
+        info->key[0] = '\0';
     if (status == 0)
         status = spans_hosts ? serve_on_network(info, server, &error)
                              : job_info_open_server(info, info->store, server, &error);
     if (status == 0 && (status = store_server_start(*server, &error)) == 0)
-        snprintf(contact->key, sizeof contact->key, "%.39s", info->key);
+        snprintf(contact->key, sizeof contact->key, "%.39s",
+                 info->key[0] ? info->key : KEY_IS_IN_FILE);
     snprintf(contact->store, sizeof contact->store, "%.399s",
              status == 0 ? info->store : error.text);
 }
 
 /* ---- Every rank's part ---- */
 
-/* Many hosts have a bridge with the same private address, and the key must not be shown to ours. */
+/* Many hosts have a bridge with the same private address, and ours leads to no store of this job.
+ */
 static void drop_own_addresses(char *list)
 {
     char kept[STORE_ADDRESS_SIZE] = "";
@@ -144,6 +170,22 @@ static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
     if (status == 0 && received.host != host)
         drop_own_addresses(info->store);
     return status;
+}
+
+/* A launcher's messages may cross the network in the clear, and so may have been read or forged. */
+static int choose_key(struct job_info *info, parcel_error *error)
+{
+    const struct given_job *given = info->given;
+    if (given->key_file[0])
+        info->key[0] = '\0';
+    else if (strcmp(info->key, KEY_IS_IN_FILE) == 0)
+        return fail(error, PARCEL_EJOB, "rank 0 has a key_file, and this rank has none");
+    else if (given->encrypts && info->store[0] != '@' && info->ranks > 1)
+        return fail(error, PARCEL_EJOB,
+                    "encrypt=on needs a key_file (PARCEL_KEY_FILE) that every host can read, since "
+                    "%s would carry the job's key unencrypted; `parcel-store key` makes one",
+                    given->ranks ? "the callback of parcel_set_job" : "the launcher");
+    return 0;
 }
 
 struct callback_bootstrap {
@@ -217,11 +259,14 @@ static int ask_launcher_once(const struct environment *environment, struct wait_
                     "it a job of its own with parcel_set_job");
     if (!is_answered)
         return fail(error, PARCEL_ETIMEDOUT, "timed out behind another port that is starting");
+    const struct given_job *given = info->given;
     *info = answer;
+    info->given = given;
     if (failure.code == PARCEL_EABORTED)
         return fail(error, PARCEL_EJOB,
                     "the launcher can be asked only once, and the port that asked was aborted");
-    return failure.code == 0 ? 0 : fail(error, failure.code, "%s", failure.text);
+    return failure.code == 0 ? choose_key(info, error)
+                             : fail(error, failure.code, "%s", failure.text);
 }
 
 static int copy_variables(const struct environment *environment, struct job_info *info,
@@ -230,7 +275,7 @@ static int copy_variables(const struct environment *environment, struct job_info
     if (!text_trim(environment->store, info->store, sizeof info->store) ||
         !text_trim(environment->key, info->key, sizeof info->key))
         return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
-                    STORE_ADDRESS_SIZE - 1, STORE_MAX_ACCESS_KEY);
+                    STORE_ADDRESS_SIZE - 1, MAX_ACCESS_KEY);
     if (environment->first_host.serve_at[0])
         memcpy(info->serve_at, environment->first_host.serve_at,
                sizeof environment->first_host.serve_at);
@@ -248,15 +293,16 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
     struct environment environment;
     struct wait_limit limit = {deadline, given->is_aborted};
     *info = (struct job_info){
-        .ranks = 1, .ports = given->ports, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
+        .ranks = 1, .given = given, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
         struct callback_bootstrap caller = {
             {given->rank, given->ranks, limit, gather_by_callback, close_callback}, given};
-        return send_for_info(&caller.bootstrap, info, server, error);
+        int status = send_for_info(&caller.bootstrap, info, server, error);
+        return status < 0 ? status : choose_key(info, error);
     }
     if (given->ranks == 1)
         return 0;
-    int status = environment_read(&environment, error);
+    int status = environment_read(&environment, given->key_file[0], error);
     if (status < 0 || environment.launcher == LAUNCHER_NONE)
         return status;
     return environment.launcher == LAUNCHER_VARIABLES

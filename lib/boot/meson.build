@@ -1,7 +1,7 @@
 support_sources += files(
-  'credentials.c',
   'environment.c',
   'first_host.c',
+  'new_job.c',
 )
 library_sources += files(
   'bootstrap.c',

@@ -67,7 +67,7 @@ static void fill_address(struct context *context, const struct engine_setup *set
     record->lanes = (uint16_t)context->options.lanes;
     record->channels = (uint16_t)context->options.channels;
     record->max_parcel = context->options.max_parcel;
-    record->features = WIRE_FEATURES;
+    record->features = WIRE_FEATURES | (context->options.encrypt ? WIRE_ENCRYPTS : 0);
     record->incarnation = setup->incarnation;
 }
 

@@ -24,34 +24,45 @@ struct connection *connection_create(struct liveness *liveness, enum connection_
     struct connection *connection = malloc(sizeof *connection);
     if (connection) {
         *connection = (struct connection){
-            .liveness = liveness, .state = state, .socket = -1, .useful_at = NEVER};
+            .liveness = liveness, .state = state, .socket.descriptor = -1, .useful_at = NEVER};
         list_append(&liveness->all, &connection->node);
     }
     return connection;
 }
 
-void connection_adopt(struct connection *connection, int socket, uint32_t events)
+bool connection_adopt(struct connection *connection, int socket, uint32_t events)
 {
-    connection->socket = socket;
+    static const struct frame preamble = {FRAME_MAGIC, WIRE_VERSION, .kind = FRAME_HANDSHAKE};
+    struct liveness *liveness = connection->liveness;
+    struct join_request *request = connection->request;
+    struct handshake_setup setup = {
+        .preamble = &preamble,
+        .preamble_size = sizeof preamble,
+        .credentials = {[KEY_OF_JOB] = liveness->keys.of[KEY_OF_JOB],
+                        [KEY_OF_GUESTS] = request || liveness->takes_guests
+                                              ? liveness->keys.of[KEY_OF_GUESTS]
+                                              : NULL},
+        .is_client = connection->state != CONNECTION_STRANGER,
+        .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
+        .host = request ? request->host : NULL};
     connection->silent_ticks = 0;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    liveness_poll_socket(connection->liveness, EPOLL_CTL_ADD, socket, events, connection);
+    liveness_poll_socket(liveness, EPOLL_CTL_ADD, socket, events, connection);
+    return secure_begin(&connection->socket, socket, &setup);
 }
 
 void connection_flush(struct connection *connection)
 {
-    struct bytes *unsent = &connection->unsent;
-    ssize_t sent =
-        unsent->size > 0 ? send(connection->socket, unsent->data, unsent->size, MSG_NOSIGNAL) : 0;
-    if (sent > 0)
-        bytes_consume(unsent, (size_t)sent);
+    /* A send would use up the error of a dial that has failed. */
+    if (connection->socket.descriptor >= 0 && connection->state != CONNECTION_DIALLING)
+        secure_send(&connection->socket, &connection->unsent);
 }
 
 void connection_send(struct connection *connection, struct frame frame, const void *payload)
 {
     frame.magic = FRAME_MAGIC;
     frame.version = WIRE_VERSION;
-    if (connection->socket < 0 || connection->unsent.size > MOST_UNSENT ||
+    if (connection->socket.descriptor < 0 || connection->unsent.size > MOST_UNSENT ||
         !bytes_reserve(&connection->unsent, sizeof frame + frame.payload_size))
         return;
     bytes_append(&connection->unsent, &frame, sizeof frame);
@@ -91,38 +102,50 @@ void connection_drop_peer(struct connection *connection)
         rank->is_being_asked = false;
         connection->liveness->temporary_count--;
     }
+    if (!rank && connection->liveness->keys.keyring)
+        keyring_remove_guest(connection->liveness->keys.keyring, (uint32_t)connection->peer->id);
     peer_drop(connection->peer);
     connection->peer = NULL;
 }
 
 void connection_hang_up(struct connection *connection)
 {
-    if (connection->socket < 0)
+    int socket = connection->socket.descriptor;
+    if (socket < 0)
         return;
     /* Closing with unread bytes resets the connection, which could lose our last words. */
-    recv(connection->socket, NULL, MIB, MSG_TRUNC);
-    liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, connection->socket, 0, NULL);
-    hang_up(connection->socket);
-    connection->socket = -1;
+    recv(socket, NULL, MIB, MSG_TRUNC);
+    liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, socket, 0, NULL);
+    hang_up(socket);
+    secure_end(&connection->socket);
+    connection->socket.descriptor = -1;
     bytes_clear(&connection->unsent);
+    bytes_clear(&connection->unread);
 }
 
 /* A request that has not been answered tries again on the next tick. */
 void connection_cut(struct connection *connection)
 {
-    connection_hang_up(connection);
+    bool lingers = secure_is_in_handshake(&connection->socket) && connection->unsent.size > 0 &&
+                   connection->state >= CONNECTION_HOLDING && connection->state < CONNECTION_BROKEN;
+    if (!lingers)
+        connection_hang_up(connection);
     if (connection->peer) {
         peer_fail(connection->peer, "the handshake was broken off");
         connection_drop_peer(connection);
     }
     free(connection->payload);
-    *connection =
-        (struct connection){.node = connection->node,
-                            .liveness = connection->liveness,
-                            .socket = -1,
-                            .useful_at = NEVER,
-                            .request = connection->request,
-                            .state = connection->request ? CONNECTION_RESTING : CONNECTION_CUT};
+    *connection = (struct connection){.node = connection->node,
+                                      .liveness = connection->liveness,
+                                      .socket = connection->socket,
+                                      .unsent = connection->unsent,
+                                      .unread = connection->unread,
+                                      .silent_ticks = lingers ? connection->silent_ticks : 0,
+                                      .useful_at = NEVER,
+                                      .request = connection->request,
+                                      .state = lingers               ? CONNECTION_LINGERING
+                                               : connection->request ? CONNECTION_RESTING
+                                                                     : CONNECTION_CUT};
 }
 
 void connection_report_request(struct connection *connection, const parcel_error *result)

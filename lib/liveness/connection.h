@@ -8,7 +8,8 @@ void liveness_poll_socket(const struct liveness *liveness, int operation, int so
                           uint32_t events, void *what);
 /* NULL if memory is short. */
 struct connection *connection_create(struct liveness *liveness, enum connection_state state);
-void connection_adopt(struct connection *connection, int socket, uint32_t events);
+/* One that is a STRANGER is the handshake's server. False if memory is short. */
+bool connection_adopt(struct connection *connection, int socket, uint32_t events);
 /* What the socket will not take waits for a flush. A peer that has read nothing for megabytes gets
  * no more, since it is silent anyway. */
 void connection_send(struct connection *connection, struct frame frame, const void *payload);
@@ -20,7 +21,8 @@ void connection_hold_rank(struct connection *connection, struct peer *rank, bool
 void connection_drop_peer(struct connection *connection);
 struct rank_state *connection_rank(const struct connection *connection);
 
-/* The first closes the socket alone. The second also fails a peer that is still held. */
+/* The first closes the socket alone. The second also fails a peer that is still held, and
+ * lingers if it has words that wait for the handshake. */
 void connection_hang_up(struct connection *connection);
 void connection_cut(struct connection *connection);
 void connection_report_request(struct connection *connection, const parcel_error *result);

@@ -1,9 +1,11 @@
 /* What goes over a liveness connection: a TCP connection between two ports, beside their fabric.
  *
+ *   first           the handshake of security/handshake.h, whose preamble is HANDSHAKE
  *   between ranks   HELLO ->                                    then PING, PONG, and
  *   with a guest    JOIN -> <- WELCOME  READY -> <- READY       at the end LEAVING or PARTED
  *
- * Either end may send PARTED at any time, with a sentence that says why. */
+ * Either end may send PARTED at any time, with a sentence that says why. A listener that has not
+ * begun the handshake may send that, BUSY or LEAVING in its place. */
 #pragma once
 
 #include <stdint.h>
@@ -26,21 +28,20 @@ enum frame_kind {
     FRAME_RELEASE, /* a temporary connection ends, and both ports go on */
     FRAME_LOOK_UP, /* an address record on its way to the rank in `slot`; see lookup.h */
     FRAME_WATCH,   /* the sender no longer watches the rank in `slot`, which may be alive */
+    FRAME_HANDSHAKE,
     FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */
 };
 
 #define FRAME_MAGIC UINT32_C(0x72687474) /* "tthr" */
 
-enum { FRAME_KEY_SIZE = 128 };
-enum { FRAME_MAX_PAYLOAD = 36 * 1024 }; /* an access key and an address record with 64 lanes */
+enum { FRAME_MAX_PAYLOAD = 36 * 1024 }; /* an address record with 64 lanes */
 
 /* The first four fields, and PARTED, keep their places in every version. */
 struct frame {
     uint32_t magic;
     uint16_t version; /* of the wire format */
     uint16_t kind;
-    uint32_t payload_size; /* JOIN: the access key, in FRAME_KEY_SIZE bytes, and an address record.
-                              WELCOME: an address record. PARTED, BUSY, LOST: text. */
+    uint32_t payload_size; /* JOIN, WELCOME: an address record. PARTED, BUSY, LOST: text. */
     uint32_t slot;         /* HELLO: the sender's rank. WELCOME, READY: the receiver's slot there.
         LOST: the rank. */
     uint64_t value;        /* HELLO, WELCOME: the token. PING: whether to report the lanes.

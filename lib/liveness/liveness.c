@@ -23,9 +23,10 @@
 #include <unistd.h>
 
 #define TICK (125 * MILLISECOND)
-#define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
+#define TIME_TO_FINISH_HANDSHAKES SECOND /* at the close */
+#define HANDSHAKE_TIME (30 * SECOND)     /* for a stranger to say who it is */
 enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
-enum { FRAMES_PER_TURN = 16, MOST_LAST_FRAMES = 4096 }; /* so that no flood holds the thread */
+enum { READS_PER_TURN = 2, MOST_LAST_READS = 256 }; /* so that no flood holds the thread */
 
 static struct connection *connection_at(struct list *node)
 {
@@ -40,7 +41,30 @@ static bool waits_to_be_accepted(const struct connection *connection)
 {
     int unacknowledged = 0;
     return connection->may_be_unaccepted && connection->state == CONNECTION_HOLDING &&
-           ioctl(connection->socket, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged == 0;
+           ioctl(connection->socket.descriptor, SIOCOUTQ, &unacknowledged) == 0 &&
+           unacknowledged == 0;
+}
+
+/* A rank in a debugger may be halfway through the handshake, where it cannot be told to come back.
+ */
+static uint64_t patience_with(const struct connection *connection)
+{
+    uint64_t timeout = connection->liveness->context->options.peer_timeout;
+    bool may_be_rank = connection->state == CONNECTION_STRANGER &&
+                       secure_is_in_handshake(&connection->socket) &&
+                       connection->socket.handshake.setup.kind == KEY_OF_JOB;
+    return !may_be_rank ? HANDSHAKE_TIME : timeout == 0 ? NEVER : max_u64(timeout, HANDSHAKE_TIME);
+}
+
+/* A stranger may be a rank in a debugger, which must dial again and not take us for dead. */
+static void give_up_waiting(struct connection *connection)
+{
+    if (connection->state == CONNECTION_STRANGER)
+        connection_send_text(connection, (struct frame){.kind = FRAME_BUSY},
+                             "it waited too long for a greeting");
+    if (!connection->peer)
+        connection_hang_up(connection);
+    connection_lost(connection, "it did not finish the handshake");
 }
 
 /* Ticks are counted, not timed, so that a pause in this process blames nobody. */
@@ -52,16 +76,8 @@ static void tick_one(struct connection *connection)
     if (connection->state == CONNECTION_RESTING) {
         connection_dial(connection);
     } else if (!connection->peer || connection->request) {
-        if (silence <= HANDSHAKE_TIME)
-            return;
-        /* It may be a rank in a debugger, which must dial again and not take us for dead. */
-        if (connection->state == CONNECTION_STRANGER) {
-            connection_send_text(connection, (struct frame){.kind = FRAME_BUSY},
-                                 "it waited too long for a greeting");
-            connection_cut(connection);
-        } else {
-            connection_lost(connection, "it did not finish the handshake");
-        }
+        if (silence > patience_with(connection))
+            give_up_waiting(connection);
     } else if (timeout > 0 && silence >= max_u64(timeout, 3 * TICK) &&
                !waits_to_be_accepted(connection)) {
         parcel_error reason;
@@ -132,7 +148,7 @@ static void hear_last_words(struct liveness *liveness, struct peer *rank)
         struct connection *connection = connection_at(node);
         if (connection->state == CONNECTION_STRANGER ||
             (connection->state == CONNECTION_HOLDING && connection->peer == rank))
-            connection_read(connection, MOST_LAST_FRAMES);
+            connection_read(connection, MOST_LAST_READS);
         has_left |= connection->peer == rank && connection->has_heard_leaving;
     }
     if (has_left)
@@ -213,13 +229,25 @@ static void take_event(struct liveness *liveness, void *source)
         liveness_accept_strangers(liveness);
     else if (source == &liveness->others_arg)
         accept_others(liveness);
-    else if (source == &liveness->bell || connection->socket < 0 ||
+    else if (source == &liveness->bell || connection->socket.descriptor < 0 ||
              connection->state == CONNECTION_BROKEN)
         return;
     else if (connection->state == CONNECTION_DIALLING)
         connection_finish_dialling(connection);
     else
-        connection_read(connection, FRAMES_PER_TURN);
+        connection_read(connection, READS_PER_TURN);
+}
+
+/* Last words can be said only after a handshake. A peer that is silent is not waited for. */
+static bool has_handshakes_to_finish(struct liveness *liveness)
+{
+    list_each (node, &liveness->all) {
+        const struct connection *connection = connection_at(node);
+        if (secure_is_in_handshake(&connection->socket) && !connection->request &&
+            connection->silent_ticks * TICK < TIME_TO_FINISH_HANDSHAKES)
+            return true;
+    }
+    return false;
 }
 
 static void *serve(void *arg)
@@ -228,7 +256,8 @@ static void *serve(void *arg)
     uint64_t next_tick = clock_now() + TICK;
     while (liveness->has_broken)
         handle_disconnects(liveness);
-    for (bool goes_on = true; goes_on;) {
+    for (uint64_t stop_at = NEVER;
+         stop_at == NEVER || (clock_now() < stop_at && has_handshakes_to_finish(liveness));) {
         struct epoll_event events[EVENTS_PER_ROUND];
         bool needs_ticks = !list_empty(&liveness->all) || liveness->lookups.pending_count > 0 ||
                            liveness->is_listener_paused || may_be_wedged(liveness);
@@ -239,8 +268,8 @@ static void *serve(void *arg)
             was_rung |= events[i].data.ptr == &liveness->bell;
             take_event(liveness, events[i].data.ptr);
         }
-        if (was_rung)
-            goes_on = take_requests(liveness);
+        if (was_rung && !take_requests(liveness))
+            stop_at = min_u64(stop_at, clock_now() + TIME_TO_FINISH_HANDSHAKES);
         bool is_tick = clock_now() >= next_tick;
         if (is_tick) {
             next_tick = max_u64(next_tick + TICK, clock_now() + TICK / 2);
@@ -270,6 +299,11 @@ struct liveness *liveness_create(struct context *context)
     list_init(&liveness->new_requests);
     list_init(&liveness->all);
     return liveness;
+}
+
+void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys)
+{
+    liveness->keys = keys;
 }
 
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error)
@@ -424,12 +458,14 @@ void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t
 }
 
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address)
+                                            const union net_address *address, const char *text)
 {
     struct join_request *request = calloc(1, sizeof *request);
     if (!request)
         return NULL;
     request->address = *address;
+    net_split(text, request->host, &(uint16_t){0});
+    request->host[strcspn(request->host, "%")] = '\0';
     lock_acquire(&liveness->lock);
     list_append(&liveness->new_requests, &request->node);
     ring_and_release(liveness);
@@ -483,8 +519,6 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     peers_close(liveness->context->peers);
     list_each (node, &liveness->all) {
         struct connection *connection = connection_at(node);
-        if (connection->state == CONNECTION_DIALLING && !connection->request)
-            connection_connected(connection); /* if it has not connected yet, nothing is sent */
         if (peers_are_aborted(liveness->context->peers))
             connection_part(connection, true, "it aborted: %s",
                             peers_abort_reason(liveness->context->peers));
@@ -494,6 +528,7 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
                 (struct frame){.kind = FRAME_LEAVING, .value = liveness->is_leaving_early}, NULL);
         else
             connection_part(connection, true, "it closed its port with work unfinished");
+        connection_hang_up(connection);
         connection_cut(connection);
         free(connection->request);
         free(connection);

@@ -9,12 +9,22 @@
 #include "base/bytes.h"
 #include "base/net.h"
 #include "lane/context.h"
+#include "security/handshake.h"
+#include "security/keyring.h"
 
 struct liveness;
 struct join_request;
 
+/* They must outlast it. */
+struct liveness_keys {
+    struct credentials *of[KEY_KINDS]; /* a job of one has none of its own */
+    struct keyring *keyring;           /* where guests' secrets go; NULL unless the port encrypts */
+};
+
 /* NULL if memory is short. */
 struct liveness *liveness_create(struct context *context);
+/* Must come before any connection. */
+void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys);
 /* Each rank's address must then be set. */
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);
 void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
@@ -54,9 +64,10 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, bool is_doubted);
 void liveness_review(struct liveness *liveness);
 
-/* NULL if memory is short. When the request is over, the engine's host is woken. */
+/* `text` is the address as it was given. NULL if memory is short. When the request is over, the
+ * engine's host is woken. */
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address);
+                                            const union net_address *address, const char *text);
 bool liveness_request_is_over(const struct join_request *request);
 /* Frees it, and returns its result: a time-out, if it is not over. */
 int liveness_collect_request(struct liveness *liveness, struct join_request *request,

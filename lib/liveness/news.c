@@ -46,7 +46,7 @@ static bool can_judge(const struct liveness *liveness, uint32_t rank)
     list_each (node, &liveness->all) {
         const struct connection *connection = container_of(node, struct connection, node);
         if (connection->peer && connection->peer->id == rank && !connection->is_temporary &&
-            connection->socket >= 0 && !connection->may_be_unaccepted)
+            connection->socket.descriptor >= 0 && !connection->may_be_unaccepted)
             return true;
     }
     return false;

@@ -124,6 +124,7 @@ void overlay_tick(struct liveness *liveness, uint64_t tick)
         if (connection->state == CONNECTION_HOLDING && connection->useful_at != NEVER &&
             connection->ticks > connection->useful_at + TICKS_TO_RELEASE) {
             connection_send(connection, (struct frame){.kind = FRAME_RELEASE}, NULL);
+            connection_hang_up(connection);
             connection_drop_peer(connection);
             connection_cut(connection);
         }

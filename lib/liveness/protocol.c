@@ -1,4 +1,4 @@
-/* The handshakes, the pings and the last words. */
+/* The greetings, the pings and the last words. */
 #include "liveness/protocol.h"
 
 #include "base/clock.h"
@@ -14,8 +14,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-
-static_assert(FRAME_KEY_SIZE == sizeof((struct options *)NULL)->access_key, "a key is sent whole");
 
 enum { DESCRIPTORS_TO_ACCEPT = 4 }; /* a socket, and the three files of a same-host peer */
 
@@ -103,7 +101,25 @@ static void refuse(struct connection *connection, const char *why)
     connection_part(connection, false, "it refuses a port that %s", why);
 }
 
-/* ---- Handshakes ---- */
+void connection_distrust(struct connection *connection, const parcel_error *why)
+{
+    parcel_error reason;
+    if (connection->request && why->code == PARCEL_EREFUSED) {
+        fail(&reason, why->code, "the port at %s %s", net_print(&connection->request->address).text,
+             why->text);
+        connection_report_request(connection, &reason);
+    } else if (!connection->peer) {
+        log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "refused a port that %s", why->text);
+    }
+    const struct tls *tls = connection->socket.handshake.tls;
+    bool is_replaced = connection_rank(connection) && why->code == PARCEL_EREFUSED &&
+                       !(tls && tls_is_established(tls));
+    fail(&reason, 0, "%s %s", is_replaced ? "another process is at its address now, which" : "it",
+         why->text);
+    connection_lost(connection, reason.text);
+}
+
+/* ---- Greetings ---- */
 
 static bool is_fabric_full(const struct liveness *liveness)
 {
@@ -118,20 +134,13 @@ static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
 
 /* Guests get a token of their own, and never the incarnation that the job's tokens
  * are made from. */
-static bool send_address(struct connection *connection, struct frame frame, const char *key,
-                         uint64_t host_id)
+static bool send_address(struct connection *connection, struct frame frame, uint64_t host_id)
 {
-    char padded[FRAME_KEY_SIZE] = "";
     struct bytes payload = {0};
-    size_t key_size = key ? FRAME_KEY_SIZE : 0;
-    snprintf(padded, sizeof padded, "%s", key ? key : "");
-    bool is_written = bytes_append(&payload, padded, key_size) &&
-                      engine_write_address(context_of(connection), &payload);
+    bool is_written = engine_write_address(context_of(connection), &payload);
     if (is_written) {
-        memset(payload.data + key_size + offsetof(struct wire_address, incarnation), 0,
-               sizeof(uint64_t));
-        memcpy(payload.data + key_size + offsetof(struct wire_address, host_id), &host_id,
-               sizeof host_id);
+        memset(payload.data + offsetof(struct wire_address, incarnation), 0, sizeof(uint64_t));
+        memcpy(payload.data + offsetof(struct wire_address, host_id), &host_id, sizeof host_id);
         frame.payload_size = (uint32_t)payload.size;
         connection_send(connection, frame, payload.data);
     }
@@ -142,6 +151,7 @@ static bool send_address(struct connection *connection, struct frame frame, cons
 void connection_connected(struct connection *connection)
 {
     struct context *context = context_of(connection);
+    connection->state = connection->request ? CONNECTION_JOINING : CONNECTION_HOLDING;
     if (!connection->request) {
         connection_send(
             connection,
@@ -149,14 +159,11 @@ void connection_connected(struct connection *connection)
                            .slot = (uint32_t)context->rank,
                            .value = connection->peer->token},
             NULL);
-        connection->state = CONNECTION_HOLDING;
         news_repeat(connection);
-    } else if (send_address(connection,
-                            (struct frame){.kind = FRAME_JOIN,
-                                           .value = is_fabric_full(connection->liveness)},
-                            context->options.access_key, host_id_for(connection->liveness, true))) {
-        connection->state = CONNECTION_JOINING;
-    } else {
+    } else if (!send_address(connection,
+                             (struct frame){.kind = FRAME_JOIN,
+                                            .value = is_fabric_full(connection->liveness)},
+                             host_id_for(connection->liveness, true))) {
         connection_cut(connection);
     }
 }
@@ -180,20 +187,20 @@ static void greet_rank(struct connection *connection)
     connection_review(connection);
 }
 
-static bool is_our_key(const struct connection *connection)
+static bool admit(struct connection *connection, uint64_t host_id, uint64_t token)
 {
-    const char *offered = (const char *)connection->payload;
-    return text_is_secret(connection->liveness->context->options.access_key, offered,
-                          strnlen(offered, FRAME_KEY_SIZE));
-}
-
-static bool admit(struct connection *connection, size_t offset, uint64_t host_id, uint64_t token)
-{
+    const struct handshake *handshake = &connection->socket.handshake;
+    struct keyring *keyring = connection->liveness->keys.keyring;
     parcel_error mismatch;
-    if (peers_admit(context_of(connection)->peers, connection->payload + offset,
-                    connection->frame.payload_size - offset, host_id, token, &connection->peer,
+    if (peers_admit(context_of(connection)->peers, connection->payload,
+                    connection->frame.payload_size, host_id, token, &connection->peer,
                     &mismatch) < 0) {
         refuse(connection, mismatch.text);
+        return false;
+    }
+    if (keyring && !keyring_add_guest(keyring, (uint32_t)connection->peer->id, handshake->tls,
+                                      handshake->setup.is_client)) {
+        refuse(connection, "could not be recorded: out of memory");
         return false;
     }
     atomic_size_t *room = &connection->liveness->fabric_room;
@@ -207,18 +214,14 @@ static void welcome_guest(struct connection *connection)
     uint64_t token = 0;
     uint64_t host_id = host_id_for(connection->liveness,
                                    connection->frame.value || is_fabric_full(connection->liveness));
-    if (!connection->liveness->takes_guests)
-        refuse(connection, "is not of the job, since this port has no listen option");
-    else if (connection->frame.payload_size < FRAME_KEY_SIZE || !is_our_key(connection))
-        refuse(connection, "has another access_key");
-    else if (random_take(&(struct random){0}, &token, NULL) < 0)
+    if (random_take(&(struct random){0}, &token, NULL) < 0)
         connection_cut(connection);
-    else if (admit(connection, FRAME_KEY_SIZE, host_id, token) &&
+    else if (admit(connection, host_id, token) &&
              send_address(connection,
                           (struct frame){.kind = FRAME_WELCOME,
                                          .slot = (uint32_t)connection->peer->id,
                                          .value = token},
-                          NULL, host_id))
+                          host_id))
         connection->state = CONNECTION_WELCOMED;
 }
 
@@ -226,7 +229,7 @@ static void welcome_guest(struct connection *connection)
  * Packets that beat READY to the listener wait there (inbox.c), so none is lost either way. */
 static void be_welcomed(struct connection *connection)
 {
-    if (!admit(connection, 0, host_id_for(connection->liveness, true), connection->frame.value))
+    if (!admit(connection, host_id_for(connection->liveness, true), connection->frame.value))
         return;
     peer_welcome(connection->peer, connection->frame.slot);
     connection_send(connection,
@@ -343,6 +346,16 @@ static void hear_busy(struct connection *connection)
     connection->state = CONNECTION_RESTING;
 }
 
+/* Anyone may end a connection, as a reset could. A guest's key does not make a rank. */
+static bool may_say(const struct connection *connection, unsigned kind)
+{
+    if (!secure_is_trusted(&connection->socket))
+        return kind == FRAME_BUSY || kind == FRAME_LEAVING;
+    return connection->state != CONNECTION_STRANGER ||
+           connection->socket.handshake.setup.kind ==
+               (kind == FRAME_JOIN ? KEY_OF_GUESTS : KEY_OF_JOB);
+}
+
 void connection_hear(struct connection *connection)
 {
     static const struct {
@@ -376,11 +389,12 @@ void connection_hear(struct connection *connection)
         refuse(connection, why.text);
         return;
     }
-    for (size_t i = 0; i < count_of(moves); i++)
+    for (size_t i = 0; may_say(connection, connection->frame.kind) && i < count_of(moves); i++)
         if (moves[i].state == connection->state && moves[i].kind == connection->frame.kind) {
             moves[i].act(connection);
             return;
         }
-    if (!(connection->frame.kind & FRAME_OPTIONAL) || connection->state != CONNECTION_HOLDING)
+    if (!(connection->frame.kind & FRAME_OPTIONAL) || connection->state != CONNECTION_HOLDING ||
+        !secure_is_trusted(&connection->socket))
         connection_lost(connection, "it broke the handshake's protocol");
 }

@@ -9,8 +9,11 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+
+enum { READ_SIZE = 4096 };
 
 void connection_dial(struct connection *connection)
 {
@@ -28,7 +31,10 @@ void connection_dial(struct connection *connection)
     if (dialler < 0)
         return; /* our own shortage is no fault of the peer's */
     if (connect(dialler, &address->any, net_size(address)) == 0 || errno == EINPROGRESS) {
-        connection_adopt(connection, dialler, EPOLLOUT);
+        if (!connection_adopt(connection, dialler, EPOLLOUT)) {
+            connection_hang_up(connection);
+            connection->state = CONNECTION_RESTING;
+        }
         return;
     }
     int cause = errno;
@@ -42,61 +48,74 @@ void connection_dial(struct connection *connection)
 void connection_finish_dialling(struct connection *connection)
 {
     int cause = 0;
-    getsockopt(connection->socket, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
+    getsockopt(connection->socket.descriptor, SOL_SOCKET, SO_ERROR, &cause,
+               &(socklen_t){sizeof cause});
     if (cause != 0) {
         connection_break(connection, cause);
         return;
     }
-    liveness_poll_socket(connection->liveness, EPOLL_CTL_MOD, connection->socket, EPOLLIN,
-                         connection);
+    liveness_poll_socket(connection->liveness, EPOLL_CTL_MOD, connection->socket.descriptor,
+                         EPOLLIN, connection);
     connection_connected(connection);
     connection_review(connection);
 }
 
-/* Reads towards `size` bytes in all. False if they are not there yet, or the
- * connection has ended. */
-static bool fill(struct connection *connection, void *part, size_t offset, size_t size)
+/* False if there is no whole one, or the connection has ended. */
+static bool hear_next_frame(struct connection *connection)
 {
-    while (connection->received < offset + size) {
-        size_t done = connection->received - offset;
-        ssize_t got = recv(connection->socket, (unsigned char *)part + done, size - done, 0);
-        if (got == 0 || (got < 0 && errno != EAGAIN))
-            connection_break(connection, got == 0 ? 0 : errno);
-        if (got <= 0)
-            return false;
-        connection->received += (size_t)got;
+    struct bytes *unread = &connection->unread;
+    struct frame *frame = &connection->frame;
+    if (unread->size < sizeof *frame || connection->state == CONNECTION_BROKEN)
+        return false;
+    memcpy(frame, unread->data, sizeof *frame);
+    bool is_sound = frame->magic == FRAME_MAGIC && frame->payload_size <= FRAME_MAX_PAYLOAD;
+    if (is_sound && unread->size < sizeof *frame + frame->payload_size)
+        return false;
+    if (!is_sound || (connection->payload = calloc(1, frame->payload_size + 1)) == NULL) {
+        if (connection->request)
+            connection->request->last_errno = EPROTO;
+        if (is_sound && connection->peer) /* first, since that is no news for other ranks */
+            peer_fail(connection->peer, "this port is out of memory");
+        connection_lost(connection, "it sent something that is not a frame");
+        return false;
     }
+    memcpy(connection->payload, unread->data + sizeof *frame, frame->payload_size);
+    bytes_consume(unread, sizeof *frame + frame->payload_size);
+    connection->silent_ticks = 0;
+    connection->may_be_unaccepted &= frame->kind == FRAME_BUSY;
+    if (connection_rank(connection))
+        connection->liveness->ticks_unheard = 0;
+    connection_hear(connection);
+    free(connection->payload);
+    connection->payload = NULL;
     return true;
 }
 
-void connection_read(struct connection *connection, int most_frames)
+/* False once there is nothing more to read. */
+static bool read_once(struct connection *connection)
 {
-    struct frame *frame = &connection->frame;
-    for (int count = 0;
-         count < most_frames && connection->socket >= 0 && connection->state != CONNECTION_BROKEN &&
-         fill(connection, frame, 0, sizeof *frame);
-         count++) {
-        bool is_sound = frame->magic == FRAME_MAGIC && frame->payload_size <= FRAME_MAX_PAYLOAD;
-        if (!is_sound || (!connection->payload &&
-                          (connection->payload = calloc(1, frame->payload_size + 1)) == NULL)) {
-            if (connection->request)
-                connection->request->last_errno = EPROTO;
-            if (is_sound && connection->peer) /* first, since that is no news for other ranks */
-                peer_fail(connection->peer, "this port is out of memory");
-            connection_lost(connection, "it sent something that is not a frame");
-            return;
-        }
-        if (!fill(connection, connection->payload, sizeof *frame, frame->payload_size))
-            return;
-        connection->silent_ticks = 0;
-        connection->may_be_unaccepted &= frame->kind == FRAME_BUSY;
-        if (connection_rank(connection))
-            connection->liveness->ticks_unheard = 0;
-        connection_hear(connection);
-        free(connection->payload);
-        connection->payload = NULL;
-        connection->received = 0;
-    }
+    parcel_error why;
+    int status = secure_receive(&connection->socket, &connection->unread, READ_SIZE, &why);
+    if (status == PARCEL_EAGAIN)
+        return false;
+    if (status == 0)
+        connection_flush(connection); /* what has waited for the handshake */
+    if (connection->state == CONNECTION_LINGERING)
+        connection_cut(connection);
+    else if (status == PARCEL_EPEER)
+        connection_break(connection, errno);
+    else if (status < 0)
+        connection_distrust(connection, &why);
+    while (status == 0 && hear_next_frame(connection))
+        continue;
+    return status == 0;
+}
+
+void connection_read(struct connection *connection, int most_reads)
+{
+    while (most_reads-- > 0 && connection->socket.descriptor >= 0 &&
+           connection->state != CONNECTION_BROKEN && read_once(connection))
+        continue;
 }
 
 /* ---- Accepting ---- */
@@ -115,8 +134,9 @@ static bool turn_away_next(struct liveness *liveness)
     close_if_open(liveness->spare);
     liveness->spare = -1;
     struct connection dialler = {.liveness = liveness,
-                                 .socket = accept_closed_on_fork(liveness->listener)};
-    bool was_there = dialler.socket >= 0;
+                                 .state = CONNECTION_STRANGER,
+                                 .socket.descriptor = accept_closed_on_fork(liveness->listener)};
+    bool was_there = dialler.socket.descriptor >= 0;
     int cause = errno;
     connection_send_text(&dialler, (struct frame){.kind = FRAME_BUSY}, why.text);
     connection_hang_up(&dialler);

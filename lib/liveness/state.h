@@ -5,6 +5,8 @@
 #include "base/net.h"
 #include "lane/lane.h"
 #include "liveness/frames.h"
+#include "liveness/liveness.h"
+#include "security/socket.h"
 
 #include <pthread.h>
 
@@ -12,6 +14,7 @@
 struct join_request {
     struct list node;
     union net_address address;
+    char host[NI_MAXHOST]; /* as the caller named it */
     atomic_bool is_over;
     atomic_bool is_abandoned; /* by its caller, so that the thread must free it */
     parcel_peer peer;
@@ -46,6 +49,7 @@ struct liveness {
     int spare;                 /* given up for a moment, to tell a dialler that there are no more */
     union net_address address; /* the listener's */
     struct rank_state *ranks;
+    struct liveness_keys keys;
     void (*_Atomic accept_others)(void *arg); /* see liveness_serve_listener */
     void *others_arg;
     bool takes_guests, can_wedge, is_leaving_early;
@@ -84,15 +88,16 @@ enum connection_state {
     CONNECTION_WELCOMED,   /* a guest has been sent WELCOME */
     CONNECTION_CONFIRMING, /* a request has sent READY */
     CONNECTION_HOLDING,
-    CONNECTION_BROKEN, /* a rank's connection has ended, for `cause` */
-    CONNECTION_CUT,    /* to be freed */
+    CONNECTION_LINGERING, /* cut, but for last words that must wait for the handshake */
+    CONNECTION_BROKEN,    /* a rank's connection has ended, for `cause` */
+    CONNECTION_CUT,       /* to be freed */
 };
 
 struct connection {
     struct list node;
     struct liveness *liveness;
     enum connection_state state;
-    int socket;
+    struct secure_socket socket;  /* its descriptor is -1 while there is none */
     struct peer *peer;            /* held */
     struct join_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
@@ -102,9 +107,8 @@ struct connection {
     bool is_temporary;
     bool may_be_unaccepted; /* dialled at a contact, and not heard from yet */
     uint64_t useful_at;     /* a tick, for a temporary one that we dialled; or else NEVER */
-    struct bytes unsent;
+    struct bytes unsent, unread;
     int cause;
-    struct frame frame; /* being received */
+    struct frame frame; /* being acted on */
     unsigned char *payload;
-    size_t received;
 };

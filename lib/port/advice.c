@@ -22,6 +22,10 @@ static void advise_on_fabric(const parcel_port *port, const struct counters *cou
                 "libfabric does not offer it; verbs needs an IP address on the device.\n",
                 devices.gl_pathv[0]);
     globfree(&devices);
+    if (counters->of[PACKETS_UNAUTHENTICATED] > 0)
+        fputs("  Packets have failed authentication, and were dropped. Something on the network "
+              "alters, forges or repeats them.\n",
+              out);
     if (counters->of[RAILS_LOST] > 0)
         fprintf(out,
                 "  One of the NICs %s, or one of a peer's, has stopped working. Check their links, "

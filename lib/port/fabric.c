@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "encrypted/encrypted.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -53,6 +54,22 @@ static size_t take_turns(void *job, const char *nics, size_t lanes)
     return job_take_turns(job, nics, lanes);
 }
 
+/* libfabric's shm never leaves the host, and so stays as it is. */
+static int open_encrypted(parcel_port *port, struct ofi_request request, struct link **links,
+                          struct ofi_description *description, parcel_error *error)
+{
+    request.packet_size += request.packet_size ? ENCRYPTED_OVERHEAD : 0;
+    int status = ofi_open(&request, links, port->asked.lanes, description, error);
+    if (status < 0 || strcmp(description->provider, "shm") == 0)
+        return status;
+    for (unsigned lane = 0; lane < description->links; lane++)
+        if (!encrypted_wrap(&links[lane], lane, port->keyring)) {
+            ofi_close_links(links, description->links);
+            return fail_plainly(error, PARCEL_ENOMEM);
+        }
+    return 0;
+}
+
 static int open_provider(parcel_port *port, const char *provider, const union net_address *own,
                          struct link **links, struct ofi_description *description,
                          parcel_error *error)
@@ -65,7 +82,8 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
     request.take_turns = take_turns;
     request.turns_arg = &port->job;
     files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
-    int status = ofi_open(&request, links, port->asked.lanes, description, error);
+    int status = port->keyring ? open_encrypted(port, request, links, description, error)
+                               : ofi_open(&request, links, port->asked.lanes, description, error);
     if (status == 0) {
         port->fabric = *description;
         if (description->links < port->asked.lanes) { /* only a named provider, so at the start */

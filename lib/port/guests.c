@@ -28,10 +28,15 @@ int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parce
                     "connecting needs an address, known flags, and a place for the peer");
     if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
+    if (port->keyring && !net_is_loopback(&where) &&
+        !credentials_are_secret(port->guest_credentials))
+        return fail(error, PARCEL_EINVAL,
+                    "with encrypt=on, connecting to %s needs an access_key or a certificate",
+                    net_print(&where).text);
     if ((status = port_reach_out(port, &where, error)) < 0 ||
         (status = port_start_watching(port, error)) < 0)
         return status;
-    struct join_request *request = liveness_begin_request(port->liveness, &where);
+    struct join_request *request = liveness_begin_request(port->liveness, &where, address);
     if (!request)
         return fail_plainly(error, PARCEL_ENOMEM);
     struct connecting connecting = {&port->context, request};

@@ -153,6 +153,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     topology_destroy(&port->topology);
     store_free(port->store);
     job_leave(&port->job, deadline);
+    port_close_keys(port);
     fork_hook_remove(&port->fork_hook);
     free(port);
     return status;

@@ -56,6 +56,8 @@ struct parcel_port {
     atomic_bool has_joined; /* its job, and so knows its rank */
     struct job job;
     uint64_t job_id;
+    struct credentials *guest_credentials;
+    struct keyring *keyring;       /* if it encrypts */
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     parcel_error fallback;         /* why tcp stands in for a faster one, if it does */
@@ -141,3 +143,7 @@ int port_settle_with_guests(parcel_port *port, parcel_peer guest, int timeout_ms
                             parcel_error *error);
 /* The drain and goodbye that come before a close. */
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error);
+
+/* keys.c. The first comes after the job has met, and before any link or listener. */
+int port_open_keys(parcel_port *port, parcel_error *error);
+void port_close_keys(parcel_port *port);

@@ -39,7 +39,7 @@ static int listen_for_guests(parcel_port *port, parcel_error *error)
         return fail(error, PARCEL_EINVAL,
                     "listen cannot be \"%s\": the fabric needs one interface, so give its address",
                     options->listen);
-    if (!net_is_loopback(&address) && options->access_key[0] == '\0')
+    if (!net_is_loopback(&address) && !credentials_are_secret(port->guest_credentials))
         return fail(error, PARCEL_EINVAL,
                     "listening at %s would let anyone there run handlers: set access_key",
                     options->listen);
@@ -99,7 +99,9 @@ static int prepare(parcel_port *port, parcel_error *error)
         return fail(error, PARCEL_EJOB,
                     "the job has %zu ranks (from %s), and min_ranks is %" PRIu64, job->info.ranks,
                     job->info.issuer, context->options.min_ranks);
-    int status = topology_load(&port->topology, (unsigned)context->options.pollers, error);
+    int status = port_open_keys(port, error);
+    if (status == 0)
+        status = topology_load(&port->topology, (unsigned)context->options.pollers, error);
     if (status == 0) {
         choose_lanes(&context->options, &port->topology);
         status = liveness_expect_ranks(port->liveness, job->info.ranks, error);
@@ -223,6 +225,10 @@ static int read_options(parcel_port *port, parcel_error *error)
     port->given_job.names_network = options->listen[0] || strcmp(options->interface, "auto") != 0;
     port->given_job.ports = options->port_range;
     port->given_job.lazy_ranks = options->lazy_ranks;
+    if (!port->has_joined) {
+        memcpy(port->given_job.key_file, options->key_file, sizeof options->key_file);
+        port->given_job.encrypts = options->encrypt;
+    }
     port->given_job.is_aborted = &port->is_start_aborted;
     lock_release(&port->lock);
     return status;

@@ -78,8 +78,11 @@ static bool is_path_in_doubt(const struct stream *stream, const struct route *ro
 
 static int resolve(struct stream *stream)
 {
-    struct wire_name name = peer_link_name(stream->peer, stream->channel % stream->peer->lanes);
-    struct link_peer far = {name.bytes, name.size, stream->peer->token, {0}};
+    const struct peer *peer = stream->peer;
+    unsigned lane = stream->channel % peer->lanes;
+    struct wire_name name = peer_link_name(peer, lane);
+    struct link_peer far = {name.bytes,         name.size,      peer->token, {0},
+                            (uint32_t)peer->id, peer->our_slot, lane};
     struct wire_header greeting = outbox_greeting(stream);
     static_assert(sizeof greeting == sizeof far.greeting, "a greeting is a bare header");
     memcpy(far.greeting, &greeting, sizeof greeting);

@@ -61,8 +61,11 @@ static void check_quiet_stream(struct stream *stream)
         stream->link->methods->fail_over(stream->link, stream->address);
     if (is_too_long(context, dog->fruitless_ticks))
         peer_fail(stream->peer,
-                  "it is polling, but nothing has got through on channel %" PRIu32 " for %s",
-                  stream->channel, text_of_duration(context->options.stall_timeout).text);
+                  "it is polling, but nothing has got through on channel %" PRIu32 " for %s%s",
+                  stream->channel, text_of_duration(context->options.stall_timeout).text,
+                  stream->link->counters->of[PACKETS_UNAUTHENTICATED] > 0
+                      ? "; packets have failed authentication, so something alters them"
+                      : "");
     /* Probes use no credit, so those to a peer that is not polling get ever rarer. */
     dog->silent_ticks++;
     if ((dog->silent_ticks & (dog->silent_ticks - 1)) == 0) {

@@ -20,7 +20,9 @@ int store_address_parse(const char *text, struct store_address *address, parcel_
         return fail(error, PARCEL_EINVAL, "\"%.60s...\" is too long for an address", text);
     const char *path = without_scheme(without_scheme(trimmed, "unix://"), "unix:");
     if (path == trimmed && path[0] != '@' && path[0] != '/' && path[0] != '.') {
-        int status = net_resolve(without_scheme(trimmed, "tcp://"), &address->ip, error);
+        int status =
+            net_resolve(without_scheme(without_scheme(trimmed, STORE_TLS_SCHEME), "tcp://"),
+                        &address->ip, error);
         address->size = net_size(&address->ip);
         return status;
     }

@@ -7,6 +7,8 @@
 
 enum { STORE_ADDRESS_SIZE = 400 }; /* as text, with all its alternatives */
 
+#define STORE_TLS_SCHEME "tls://"
+
 struct store_address {
     union {
         struct sockaddr any;

@@ -5,8 +5,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
-#include "base/text.h"
-#include "store/database.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -20,8 +18,6 @@
 int store_open(const struct connect_request *request, parcel_store **store, parcel_error *error)
 {
     *store = NULL;
-    if (database_check_access_key(request->access_key, error) < 0)
-        return PARCEL_EINVAL;
     parcel_store *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
@@ -34,16 +30,14 @@ int store_open(const struct connect_request *request, parcel_store **store, parc
     pthread_cond_init(&made->changed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     list_init(&made->calls);
-    text_trim(request->access_key, made->access_key, sizeof made->access_key);
-    struct connect_request tidied = *request;
-    tidied.access_key = made->access_key;
-    int result = store_connect(&tidied, &made->reached, error);
+    struct connect_request attempt = *request;
+    int result = store_connect(&attempt, &made->socket, &made->reached, error);
     if (result < 0) {
         free(made);
         return result;
     }
-    made->socket = result;
-    made->is_of_server = tidied.is_of_server;
+    made->credentials = credentials_hold(request->credentials);
+    made->is_of_server = attempt.is_of_server;
     store_address_print(&made->reached, made->address);
     *store = made;
     return 0;
@@ -58,7 +52,9 @@ void store_free(parcel_store *store)
 {
     if (!store || store_is_inherited(store))
         return;
-    hang_up(store->socket);
+    hang_up(store->socket.descriptor);
+    secure_end(&store->socket);
+    credentials_drop(store->credentials);
     bytes_clear(&store->input);
     bytes_clear(&store->output);
     bytes_clear(&store->changes);
@@ -73,7 +69,7 @@ static void end_connection(parcel_store *store, int code, const char *why)
 {
     if (store->failure.code == 0)
         fail(&store->failure, code, "the store at %s is lost: %.200s", store->address, why);
-    shutdown(store->socket, SHUT_RDWR);
+    shutdown(store->socket.descriptor, SHUT_RDWR);
     pthread_cond_broadcast(&store->changed);
 }
 
@@ -116,8 +112,14 @@ static bool take_frame(parcel_store *store, const struct store_frame *frame)
 
 static void take_input(parcel_store *store)
 {
-    if (!store_receive_some(store->socket, &store->input, MIB))
-        end_connection(store, PARCEL_ESTORE, "it has closed, or its process has ended");
+    parcel_error why;
+    int status = secure_receive(&store->socket, &store->input, MIB, &why);
+    if (status < 0 && status != PARCEL_EAGAIN) {
+        parcel_error reason;
+        fail(&reason, 0, "it %s",
+             status == PARCEL_EPEER ? "has closed, or its process has ended" : why.text);
+        end_connection(store, PARCEL_ESTORE, reason.text);
+    }
     while (store->failure.code == 0) {
         struct store_frame frame;
         enum store_parsing parsing = store_parse_frame(&store->input, STORE_MAX_PAYLOAD, &frame);
@@ -132,11 +134,16 @@ static void take_input(parcel_store *store)
     }
 }
 
+static bool has_unsent(const parcel_store *store)
+{
+    return secure_wants_room(&store->socket, &store->output);
+}
+
 /* Returns whether it read anything. */
 static bool read_for_all(parcel_store *store, uint64_t until)
 {
-    struct pollfd watched = {store->socket, (short)(POLLIN | (store->output.size ? POLLOUT : 0)),
-                             0};
+    struct pollfd watched = {store->socket.descriptor,
+                             (short)(POLLIN | (has_unsent(store) ? POLLOUT : 0)), 0};
     store->has_reader = true;
     pthread_mutex_unlock(&store->mutex);
     poll(&watched, 1, milliseconds_until(until));
@@ -160,8 +167,8 @@ static bool await(parcel_store *store, bool (*holds)(const void *arg), const voi
         if (store->failure.code != 0 || (!is_first && clock_now() >= deadline))
             return false;
         /* A failure to send shows in the reading too, after the store's last words. */
-        store_send_some(store->socket, &store->output);
-        bool is_sliced = store->hook.run || (store->has_reader && store->output.size > 0);
+        secure_send(&store->socket, &store->output);
+        bool is_sliced = store->hook.run || (store->has_reader && has_unsent(store));
         uint64_t until = min_u64(wait_next_check(limit), is_sliced ? clock_now() + SLICE : NEVER);
         struct timespec alarm = timespec_of(until);
         if (store->has_reader)

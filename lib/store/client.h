@@ -16,9 +16,10 @@ struct progress_hook {
 };
 
 struct parcel_store {
-    int socket;
+    struct secure_socket socket; /* under the mutex, but for its descriptor */
+    struct credentials *credentials;
     struct store_address reached;
-    char address[STORE_ADDRESS_SIZE], access_key[STORE_MAX_ACCESS_KEY + 1];
+    char address[STORE_ADDRESS_SIZE];
     bool is_of_server;
     struct store_server *server;   /* if this handle serves the store */
     struct progress_hook hook;     /* if it is a port's */

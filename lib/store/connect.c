@@ -30,6 +30,7 @@ struct candidate {
 
 struct search {
     struct connect_request *request;
+    struct secure_socket *socket;
     struct candidate candidates[MOST_ADDRESSES];
     size_t count;
     uint64_t next_look_up;
@@ -76,6 +77,14 @@ static void record_failure(struct search *search, const parcel_error *why, int c
     search->cause = cause;
 }
 
+static void record_refusal(struct search *search, const char *what_it_does)
+{
+    parcel_error why;
+    fail(&why, PARCEL_EREFUSED, "it %.300s (%s)", what_it_does,
+         strstr(what_it_does, "encrypt") ? "PARCEL_ENCRYPT" : "PARCEL_KEY");
+    record_failure(search, &why, 0);
+}
+
 static bool is_accepted(struct search *search, enum store_parsing parsing,
                         const struct store_frame *answer)
 {
@@ -85,7 +94,8 @@ static bool is_accepted(struct search *search, enum store_parsing parsing,
     if (is_refusal)
         fail(&why, is_full ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%.300s",
              (const char *)answer->value);
-    else if (parsing != STORE_WHOLE || answer->header.number != STORE_MAGIC)
+    else if (parsing != STORE_WHOLE || answer->header.number != STORE_MAGIC ||
+             !secure_is_trusted(search->socket))
         fail(&why, PARCEL_EAGAIN, "something listens there, but %s",
              parsing == STORE_PARTIAL ? "says nothing" : "speaks another protocol");
     else
@@ -98,25 +108,31 @@ static bool is_accepted(struct search *search, enum store_parsing parsing,
     return false;
 }
 
-static bool greet(struct search *search, int socket, struct wait_limit limit)
+static bool greet(struct search *search, struct wait_limit limit)
 {
-    const struct connect_request *request = search->request;
-    struct bytes bytes = {0};
-    struct store_frame frame = {{.op = STORE_HELLO,
-                                 .flags = request->is_of_server ? STORE_OF_SERVER : 0,
-                                 .tag = STORE_VERSION,
-                                 .number = STORE_MAGIC},
-                                .value = request->access_key,
-                                .size = strlen(request->access_key)};
-    bool goes_on = store_write_frame(&bytes, &frame);
+    struct secure_socket *socket = search->socket;
+    struct bytes hello = {0};
+    struct bytes answer = {0};
+    struct store_frame frame = {
+        .header = {.op = STORE_HELLO,
+                   .flags = search->request->is_of_server ? STORE_OF_SERVER : 0,
+                   .tag = STORE_VERSION,
+                   .number = STORE_MAGIC}};
     enum store_parsing parsing = STORE_PARTIAL;
-    store_send_some(socket, &bytes); /* if this fails, the store may still have said why */
-    bytes_clear(&bytes);
-    while (goes_on && (parsing = store_parse_frame(&bytes, KIB, &frame)) == STORE_PARTIAL)
-        goes_on =
-            await_descriptor(socket, POLLIN, limit) == 0 && store_receive_some(socket, &bytes, KIB);
-    bool is_in = is_accepted(search, parsing, &frame);
-    bytes_clear(&bytes);
+    parcel_error why;
+    int status = store_write_frame(&hello, &frame) ? 0 : PARCEL_ENOMEM;
+    while ((status == 0 || status == PARCEL_EAGAIN) &&
+           (parsing = store_parse_frame(&answer, KIB, &frame)) == STORE_PARTIAL) {
+        secure_send(socket, &hello); /* if this fails, the store may still have said why */
+        status = await_descriptor(socket->descriptor, POLLIN, limit) < 0
+                     ? PARCEL_ETIMEDOUT
+                     : secure_receive(socket, &answer, KIB, &why);
+    }
+    if (status == PARCEL_EREFUSED)
+        record_refusal(search, why.text);
+    bool is_in = status != PARCEL_EREFUSED && is_accepted(search, parsing, &frame);
+    bytes_clear(&hello);
+    bytes_clear(&answer);
     return is_in;
 }
 
@@ -153,8 +169,13 @@ static int attempt(struct search *search, const struct store_address *address,
     }
     net_keep_alive(connection);
     int cause = reach(connection, address, limit);
-    if (cause == 0 && greet(search, connection, limit))
+    struct handshake_setup setup =
+        store_handshake(search->request->credentials, address->any.sa_family, true);
+    if (!secure_begin(search->socket, connection, &setup))
+        cause = ENOMEM;
+    if (cause == 0 && greet(search, limit))
         return connection;
+    secure_end(search->socket);
     close_if_open(connection);
     if (cause != 0)
         record_unreached(search, address, cause);
@@ -238,10 +259,10 @@ static int judge(const struct search *search, parcel_error *error)
     return status;
 }
 
-int store_connect(struct connect_request *request, struct store_address *reached,
-                  parcel_error *error)
+int store_connect(struct connect_request *request, struct secure_socket *socket,
+                  struct store_address *reached, parcel_error *error)
 {
-    struct search search = {.request = request, .full_since = NEVER};
+    struct search search = {.request = request, .socket = socket, .full_since = NEVER};
     uint64_t pause = FIRST_PAUSE;
     int status = 0;
     for (uint64_t round = 1; status == 0; round++) {
@@ -251,7 +272,7 @@ int store_connect(struct connect_request *request, struct store_address *reached
             return status;
         int connection = attempt_each(&search, round * FIRST_TURN, reached);
         if (connection >= 0)
-            return connection;
+            return 0;
         if (search.why.code == PARCEL_EAGAIN)
             await_descriptor(-1, 0, wait_at_most_until(request->limit, clock_now() + pause));
         pause = min_u64(2 * pause, LONGEST_PAUSE);

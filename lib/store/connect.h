@@ -2,10 +2,12 @@
 #pragma once
 
 #include "base/await.h"
+#include "security/socket.h"
 #include "store/address.h"
 
 struct connect_request {
-    const char *addresses, *access_key;
+    const char *addresses;
+    struct credentials *credentials;
     struct wait_limit limit;
     bool is_of_server; /* this process serves the store */
     bool was_there;    /* so if nothing listens now, it has gone */
@@ -15,6 +17,6 @@ struct connect_request {
     void *arg;
 };
 
-/* Returns a socket, or fails as parcel_store_connect does. */
-int store_connect(struct connect_request *request, struct store_address *reached,
-                  parcel_error *error);
+/* Fails as parcel_store_connect does. */
+int store_connect(struct connect_request *request, struct secure_socket *socket,
+                  struct store_address *reached, parcel_error *error);

@@ -11,19 +11,11 @@
 #define MOST_UNREAD (256 * KIB)        /* before a client is no longer listened to */
 #define MOST_UNREAD_IN_ALL (256 * MIB) /* before such clients are dropped */
 
-int database_check_access_key(const char *access_key, parcel_error *error)
+void database_init(struct database *database, const struct credentials *credentials,
+                   size_t capacity)
 {
-    char trimmed[STORE_MAX_ACCESS_KEY + 1];
-    if (access_key && text_trim(access_key, trimmed, sizeof trimmed) && trimmed[0])
-        return 0;
-    return fail(error, PARCEL_EINVAL, "a store needs an access key of 1 to %d characters",
-                STORE_MAX_ACCESS_KEY);
-}
-
-void database_init(struct database *database, const char *access_key, size_t capacity)
-{
-    *database = (struct database){.capacity = capacity ? capacity : USUAL_CAPACITY};
-    text_trim(access_key, database->access_key, sizeof database->access_key);
+    *database = (struct database){.credentials = credentials,
+                                  .capacity = capacity ? capacity : USUAL_CAPACITY};
     list_init(&database->watches);
     list_init(&database->due);
 }
@@ -139,13 +131,16 @@ void session_answer(struct session *session, uint32_t tag, const parcel_error *f
 static void greet(struct session *session, const struct store_frame *hello)
 {
     parcel_error refusal;
+    bool shows_key = hello->header.tag == STORE_VERSION_WITH_PLAIN_KEY && session->is_on_host;
     if (hello->header.op != STORE_HELLO || hello->header.number != STORE_MAGIC) {
         disconnect(session, "this is a libparcel store");
-    } else if (hello->header.tag != STORE_VERSION) {
+    } else if (hello->header.tag != STORE_VERSION && !shows_key) {
         fail(&refusal, 0, "it speaks protocol version %d, and not version %u", STORE_VERSION,
              hello->header.tag);
         disconnect(session, refusal.text);
-    } else if (!text_is_secret(session->database->access_key, hello->value, hello->size)) {
+    } else if (shows_key ? !credentials_have_key(session->database->credentials, hello->value,
+                                                 hello->size)
+                         : !session->is_authenticated) {
         disconnect(session, "it has another access key (PARCEL_KEY)");
     } else {
         session->is_trusted = true;
@@ -188,8 +183,7 @@ void session_serve(struct session *session)
     while (session_wants_input(session)) {
         struct store_frame request;
         enum store_parsing parsing = store_parse_frame(
-            &session->input, session->is_trusted ? STORE_MAX_PAYLOAD : STORE_MAX_ACCESS_KEY,
-            &request);
+            &session->input, session->is_trusted ? STORE_MAX_PAYLOAD : MAX_ACCESS_KEY, &request);
         if (parsing == STORE_MALFORMED)
             disconnect(session, "this client sent a malformed frame");
         if (parsing != STORE_WHOLE)

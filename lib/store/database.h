@@ -7,7 +7,7 @@
 #include "store/table.h"
 
 struct database {
-    char access_key[STORE_MAX_ACCESS_KEY + 1];
+    const struct credentials *credentials;
     size_t capacity, size;
     size_t unread; /* output, of all the sessions */
     struct table keys, barriers;
@@ -22,13 +22,13 @@ struct session {
     size_t unread; /* as last counted */
     struct list waits, claims, watches;
     struct list in_due;
-    bool is_trusted, is_of_server;
-    bool is_finished; /* nothing more is read or queued */
+    bool is_authenticated, is_on_host; /* as its socket has found */
+    bool is_trusted, is_of_server;     /* once it has said HELLO */
+    bool is_finished;                  /* nothing more is read or queued */
 };
 
-/* An access key that is empty or too long fails with EINVAL. */
-int database_check_access_key(const char *access_key, parcel_error *error);
-void database_init(struct database *database, const char *access_key, size_t capacity);
+void database_init(struct database *database, const struct credentials *credentials,
+                   size_t capacity);
 /* The sessions must have ended. */
 void database_destroy(struct database *database);
 

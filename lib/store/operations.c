@@ -5,6 +5,7 @@
 #include "store/client.h"
 #include "store/server.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,25 +22,54 @@ static int check_arguments(const void *address, parcel_store **store, parcel_err
     return fail(error, PARCEL_EINVAL, "a store needs an address, and a place for its handle");
 }
 
-int parcel_store_connect(const char *address, const char *access_key, parcel_store **store,
-                         int timeout_ms, parcel_error *error)
+/* A store needs no port, so it has no options, and takes a few from their variables. */
+static const char *variable(const char *name)
 {
-    if (check_arguments(address, store, error) < 0)
-        return PARCEL_EINVAL;
-    return store_open(&(struct connect_request){.addresses = address,
-                                                .access_key = access_key,
-                                                .limit.deadline = deadline_after(timeout_ms)},
-                      store, error);
+    const char *text = getenv(name);
+    return text && !text_trim(text, (char[1]){0}, 1) ? text : NULL;
 }
 
-/* A store needs no port, so it has no options, and takes this one from its variable. */
 static int read_port_range(struct port_range *ports, parcel_error *error)
 {
-    const char *text = getenv("PARCEL_PORT_RANGE");
-    if (!text || text_trim(text, (char[1]){0}, 1) || net_parse_port_range(text, ports))
+    const char *text = variable("PARCEL_PORT_RANGE");
+    if (!text || net_parse_port_range(text, ports))
         return 0;
     return fail(error, PARCEL_EINVAL,
                 "PARCEL_PORT_RANGE cannot be \"%.80s\": it takes ports such as 20000-20099", text);
+}
+
+static int make_credentials(const char *address, const char *access_key,
+                            struct credentials **credentials, parcel_error *error)
+{
+    const char *encrypt = variable("PARCEL_ENCRYPT");
+    const char *file = access_key ? NULL : variable("PARCEL_KEY_FILE");
+    char path[PATH_MAX];
+    struct credentials_request request = {
+        .key = access_key ? access_key : "",
+        .key_file = file && text_trim(file, path, sizeof path) ? path : NULL};
+    if (encrypt && !text_parse_switch(encrypt, &request.encrypts))
+        return fail(error, PARCEL_EINVAL, "PARCEL_ENCRYPT cannot be \"%.80s\": it takes on or off",
+                    encrypt);
+    request.encrypts |= strcasestr(address, STORE_TLS_SCHEME) != NULL;
+    int status = credentials_create(&request, credentials, error);
+    return status == 0 && !credentials_are_secret(*credentials)
+               ? fail(error, PARCEL_EINVAL, "a store needs an access key of 1 to %d characters",
+                      MAX_ACCESS_KEY)
+               : status;
+}
+
+int parcel_store_connect(const char *address, const char *access_key, parcel_store **store,
+                         int timeout_ms, parcel_error *error)
+{
+    struct connect_request request = {.addresses = address,
+                                      .limit.deadline = deadline_after(timeout_ms)};
+    if (check_arguments(address, store, error) < 0)
+        return PARCEL_EINVAL;
+    int status = make_credentials(address, access_key, &request.credentials, error);
+    if (status == 0)
+        status = store_open(&request, store, error);
+    credentials_drop(request.credentials);
+    return status;
 }
 
 /* Only a job's start tells apart the ways in which an address can fail to be ours. */
@@ -58,15 +88,15 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
                        parcel_store **store, parcel_error *error)
 {
     struct store_server *server = NULL;
-    struct server_request request = {
-        .address = address, .access_key = access_key, .capacity = capacity};
+    struct server_request request = {.address = address, .capacity = capacity};
     int status = check_arguments(address, store, error);
     if (status == 0 && (status = read_port_range(&request.ports, error)) == 0 &&
+        (status = make_credentials(address, access_key, &request.credentials, error)) == 0 &&
         (status = open_server(&request, &server, error)) == 0 &&
         (status = store_server_start(server, error)) == 0)
         status = store_open(
             &(struct connect_request){.addresses = store_server_address(server),
-                                      .access_key = access_key,
+                                      .credentials = request.credentials,
                                       .is_of_server = true,
                                       .limit.deadline = clock_now() + TIME_TO_REACH_OWN_STORE,
                                       .was_there = true},
@@ -75,6 +105,7 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
         (*store)->server = server;
     else
         store_server_close(server, 0);
+    credentials_drop(request.credentials);
     return status;
 }
 
@@ -85,7 +116,7 @@ int parcel_store_duplicate(parcel_store *store, parcel_store **copy, int timeout
         return PARCEL_EINVAL;
     return store_open(
         &(struct connect_request){.addresses = store->address,
-                                  .access_key = store->access_key,
+                                  .credentials = store->credentials,
                                   .is_of_server = store->is_of_server && !store_is_inherited(store),
                                   .limit.deadline = deadline_after(timeout_ms),
                                   .was_there = true},

@@ -1,7 +1,6 @@
-/* Writes, parses and moves the store's frames. */
+/* Writes and parses the store's frames. */
 #include "store/protocol.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -36,26 +35,16 @@ enum store_parsing store_parse_frame(const struct bytes *in, size_t most, struct
     return is_terminated ? STORE_WHOLE : STORE_MALFORMED;
 }
 
-static bool is_passing(int cause)
+struct handshake_setup store_handshake(struct credentials *credentials, int family, bool is_client)
 {
-    return cause == EAGAIN || cause == EINTR;
-}
-
-bool store_receive_some(int socket, struct bytes *in, size_t most)
-{
-    /* The buffer grows with what has come, and never by what a header claims. */
-    size_t wanted = min_u64(max_u64(in->size, 4 * KIB), most);
-    unsigned char *end = bytes_reserve(in, wanted);
-    ssize_t got = end ? recv(socket, end, wanted, MSG_DONTWAIT) : 0;
-    if (got > 0)
-        in->size += (size_t)got;
-    return got > 0 || (got < 0 && is_passing(errno));
-}
-
-bool store_send_some(int socket, struct bytes *out)
-{
-    ssize_t sent = out->size ? send(socket, out->data, out->size, MSG_NOSIGNAL | MSG_DONTWAIT) : 0;
-    if (sent > 0)
-        bytes_consume(out, (size_t)sent);
-    return sent >= 0 || is_passing(errno);
+    static const struct {
+        struct store_header header;
+        char key[1], value[1];
+    } hello = {.header = {.op = STORE_HELLO, .tag = STORE_VERSION, .number = STORE_MAGIC}};
+    return (struct handshake_setup){.preamble = &hello,
+                                    .preamble_size = store_frame_size(&hello.header),
+                                    .credentials[KEY_OF_JOB] = credentials,
+                                    .is_client = is_client,
+                                    .kind = KEY_OF_JOB,
+                                    .is_on_host = family == AF_UNIX};
 }

@@ -1,17 +1,21 @@
-/* The store's protocol. Each frame is this header, then a key and a value, each with a NUL after
- * it. A request gets one ANSWER with its tag; those of waits and barriers come in any order. */
+/* The store's protocol. After the handshake (security/handshake.h), each frame is this header, then
+ * a key and a value, each with a NUL after it. A request gets one ANSWER with its tag; those of
+ * waits and barriers come in any order. */
 #pragma once
 
 #include "base/bytes.h"
 #include "base/util.h"
+#include "security/handshake.h"
 
 #include <parcel/store.h>
 
 #define STORE_MAGIC INT64_C(0x65726f7473637270) /* "prcstore" */
 
 enum {
-    STORE_VERSION = 1,
-    STORE_MAX_ACCESS_KEY = 256,
+    STORE_VERSION = 2,
+    /* Its HELLO holds the access key, so it is served on UNIX sockets alone. A program that is
+     * linked statically to release 0.1.0 speaks it to parcel-run. */
+    STORE_VERSION_WITH_PLAIN_KEY = 1,
     STORE_MAX_RANKS = 1 << 20,
     STORE_MAX_PAYLOAD = 2 * PARCEL_STORE_MAX_VALUE,
     STORE_MAX_LAG = 64 << 20, /* unread changes */
@@ -19,7 +23,7 @@ enum {
 
 enum store_op {
     /* Must come first, and keeps its layout in every version. The tag is the version, `number` is
-     * the magic, and the value is the access key. Its answer's `number` is the magic too. */
+     * the magic. Its answer's `number` is the magic too. It is also the handshake's preamble. */
     STORE_HELLO = 1,
     STORE_ANSWER,     /* `status` is 0, or a PARCEL_E* code with a sentence as the value */
     STORE_DISCONNECT, /* the value says why; a `status` of EAGAIN means that it is full */
@@ -73,6 +77,5 @@ static inline size_t store_frame_size(const struct store_header *header)
     return sizeof *header + header->key_size + 1 + header->value_size + 1;
 }
 
-/* These two move what they can without waiting, and are false once the connection has ended. */
-bool store_receive_some(int socket, struct bytes *in, size_t most);
-bool store_send_some(int socket, struct bytes *out);
+/* For either end of a connection whose address is of `family`. */
+struct handshake_setup store_handshake(struct credentials *credentials, int family, bool is_client);

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/thread.h"
+#include "security/socket.h"
 #include "store/address.h"
 #include "store/database.h"
 
@@ -27,7 +28,7 @@ enum { EVENTS_PER_ROUND = 64, PENDING_READ = 512 };
 struct client {
     struct session session;
     struct list in_server;
-    int socket;
+    struct secure_socket socket;
     uint32_t events; /* that epoll watches for */
     uint64_t accepted_at;
     bool is_pending;
@@ -35,11 +36,13 @@ struct client {
 
 struct store_server {
     struct database database;
+    struct credentials *credentials;
     int epoll, listener, timer, wakeup;
     int spare; /* given up for a moment, to tell a client that there are no more */
-    struct list pending, clients; /* before and after they show the key; the oldest first */
-    size_t others;                /* clients that are not of this process */
-    bool is_full;                 /* of descriptors, so the listener is not watched */
+    struct list pending,
+        clients;   /* before and after they prove to have the key; the oldest first */
+    size_t others; /* clients that are not of this process */
+    bool is_full;  /* of descriptors, so the listener is not watched */
     struct store_address address;
     char text[STORE_ADDRESS_SIZE];
     pthread_t thread;
@@ -73,17 +76,20 @@ static void drop_client(struct store_server *server, struct client *client)
     server->others -= !client->is_pending && !client->session.is_of_server;
     session_end(&client->session);
     list_remove(&client->in_server);
-    close_watched(server, client->socket);
+    close_watched(server, client->socket.descriptor);
+    secure_end(&client->socket);
     free(client);
 }
 
 static void receive_from(struct store_server *server, struct client *client)
 {
     struct session *session = &client->session;
-    if (session_wants_input(session) &&
-        !store_receive_some(client->socket, &session->input,
-                            client->is_pending ? PENDING_READ : 256 * KIB))
-        session->is_finished = true;
+    int status = session_wants_input(session)
+                     ? secure_receive(&client->socket, &session->input,
+                                      client->is_pending ? PENDING_READ : 256 * KIB, NULL)
+                     : 0;
+    session->is_finished |= status < 0 && status != PARCEL_EAGAIN;
+    session->is_authenticated = secure_is_trusted(&client->socket);
     session_serve(session);
     if (client->is_pending && session->is_trusted) {
         client->is_pending = false;
@@ -97,15 +103,15 @@ static void receive_from(struct store_server *server, struct client *client)
 static void answer(struct store_server *server, struct client *client)
 {
     struct session *session = &client->session;
-    if (!store_send_some(client->socket, &session->output) || session->is_finished) {
+    if (!secure_send(&client->socket, &session->output) || session->is_finished) {
         drop_client(server, client);
         return;
     }
     session_serve(session); /* what it had sent while it was not listened to */
-    uint32_t events =
-        (session_wants_input(session) ? EPOLLIN : 0U) | (session->output.size ? EPOLLOUT : 0U);
+    uint32_t events = (session_wants_input(session) ? EPOLLIN : 0U) |
+                      (secure_wants_room(&client->socket, &session->output) ? EPOLLOUT : 0U);
     if (events != client->events)
-        watch(server, EPOLL_CTL_MOD, client->socket, events, client);
+        watch(server, EPOLL_CTL_MOD, client->socket.descriptor, events, client);
     client->events = events;
 }
 
@@ -130,7 +136,7 @@ static void turn_away(int socket, int cause)
                       &(struct store_frame){{.op = STORE_DISCONNECT, .status = PARCEL_EAGAIN},
                                             .value = why.text,
                                             .size = strlen(why.text)});
-    store_send_some(socket, &bytes);
+    send(socket, bytes.data, bytes.size, MSG_NOSIGNAL | MSG_DONTWAIT);
     bytes_clear(&bytes);
     /* Closing with the greeting unread would reset the connection. */
     recv(socket, (char[PENDING_READ]){0}, PENDING_READ, MSG_DONTWAIT);
@@ -150,7 +156,7 @@ static int turn_away_next(struct store_server *server, int cause)
     return result;
 }
 
-/* Returns 0, or an errno. Clients that have yet to show the key may be about to be dropped, so
+/* Returns 0, or an errno. Clients that have yet to prove themselves may be about to be dropped, so
  * nobody is turned away while there are any. */
 static int accept_next(struct store_server *server)
 {
@@ -165,9 +171,12 @@ static int accept_next(struct store_server *server)
         free(client);
         return ENOMEM;
     }
-    *client = (struct client){
-        .socket = socket, .events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
+    *client = (struct client){.events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
+    struct handshake_setup setup =
+        store_handshake(server->credentials, server->address.any.sa_family, false);
+    secure_begin(&client->socket, socket, &setup); /* a server's cannot fail */
     session_begin(&client->session, &server->database);
+    client->session.is_on_host = setup.is_on_host;
     net_keep_alive(socket);
     list_append(&server->pending, &client->in_server);
     return 0;
@@ -323,20 +332,21 @@ int store_server_open(const struct server_request *request, struct store_server 
                       parcel_error *error)
 {
     struct store_address where;
-    int status = database_check_access_key(request->access_key, error);
+    int status = store_address_parse(request->address, &where, error);
     *server = NULL;
-    if (status < 0 || (status = store_address_parse(request->address, &where, error)) < 0)
+    if (status < 0)
         return status;
     struct store_server *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (struct store_server){.epoll = -1,
+    *made = (struct store_server){.credentials = credentials_hold(request->credentials),
+                                  .epoll = -1,
                                   .timer = -1,
                                   .wakeup = -1,
                                   .spare = -1,
                                   .address = where,
                                   .fork_generation = fork_generation()};
-    database_init(&made->database, request->access_key, request->capacity);
+    database_init(&made->database, request->credentials, request->capacity);
     list_init(&made->pending);
     list_init(&made->clients);
     status = open_descriptors(made, request->ports, error);
@@ -373,6 +383,7 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
     list_each (node, &server->clients)
         drop_client(server, client_at(node));
     database_destroy(&server->database);
+    credentials_drop(server->credentials);
     close_if_open(server->epoll);
     close_if_open(server->timer);
     close_if_open(server->wakeup);

@@ -3,13 +3,15 @@
 #pragma once
 
 #include "base/net.h"
+#include "security/credentials.h"
 
 struct store_server;
 
 struct server_request {
-    const char *address, *access_key;
-    size_t capacity;         /* 0 for the default */
-    struct port_range ports; /* for an address whose port is 0 */
+    const char *address;
+    struct credentials *credentials; /* the server holds them */
+    size_t capacity;                 /* 0 for the default */
+    struct port_range ports;         /* for an address whose port is 0 */
 };
 
 /* Fails as parcel_store_serve does; but with EAGAIN for a name that does not resolve, and with

@@ -127,6 +127,11 @@ int wire_parse_address(const unsigned char *bytes, size_t size, const struct wir
         return wire_refuse_version(record->version, error);
     if (record->magic == WIRE_ADDRESS_MAGIC && size >= sizeof *record && is_sound(record)) {
         bool is_near = wire_addresses_are_near(record, ours);
+        if ((record->features ^ ours->features) & WIRE_ENCRYPTS)
+            return fail(error, PARCEL_EJOB, "%s",
+                        ours->features & WIRE_ENCRYPTS
+                            ? "does not encrypt, and this port has encrypt=on"
+                            : "has encrypt=on, and this port does not encrypt");
         if (!is_near && !(record->fabric[0] && strcmp(record->fabric, ours->fabric) == 0))
             return refuse_provider(record, ours, error);
         if (has_names(bytes, size, is_near ? WIRE_FIELD_LOCAL_NAMES : WIRE_FIELD_FABRIC_NAMES,

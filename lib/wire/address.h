@@ -13,6 +13,8 @@
 #define WIRE_ADDRESS_MAGIC UINT32_C(0x6c637270) /* "prcl" */
 /* A bit for each addition to this wire version. Two ports use only those that both have. */
 #define WIRE_FEATURES UINT64_C(0)
+/* Among those bits, but two ports must agree on it. */
+#define WIRE_ENCRYPTS (UINT64_C(1) << 63)
 
 enum { WIRE_FABRIC_SIZE = 40, WIRE_MIN_PACKET = 256, WIRE_MIN_MAX_PARCEL = 1024 };
 

@@ -1,7 +1,8 @@
 /* A libFuzzer target: the liveness protocol, over sockets that say whatever the input says.
  *
- * Most frames get a true header, token, key and address record with a few bytes changed, so that
- * the search reaches the handshakes and not only the first check. */
+ * Most frames get a true header, token and address record with a few bytes changed, so that
+ * the search reaches the greetings and not only the first check. The handshake has a fuzzer of its
+ * own, so here it is taken as done, or as not begun. */
 #include "base/files.h"
 #include "liveness/connection.h"
 #include "liveness/protocol.h"
@@ -34,8 +35,6 @@ static void write_frame(struct bytes *bytes)
     struct frame frame = {
         FRAME_MAGIC, WIRE_VERSION, next_byte() % 16, 0, next_byte() % (RANKS + 1), next_byte() % 8};
     require(bytes_append(bytes, &frame, sizeof frame));
-    if (shape & 1)
-        require(bytes_append(bytes, (char[FRAME_KEY_SIZE]){0}, FRAME_KEY_SIZE));
     if (shape & 2)
         require(watched_rank_record(&own, 9, bytes));
     for (int raw = shape & 4 ? next_byte() : 0; raw > 0; raw--)
@@ -51,8 +50,12 @@ static int open_connection(struct connection **connection, bool is_request)
 {
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0 &&
-            (*connection = connection_create(own.liveness, CONNECTION_STRANGER)) != NULL);
-    connection_adopt(*connection, ends[0], 0);
+            (*connection = connection_create(own.liveness, CONNECTION_STRANGER)) != NULL &&
+            connection_adopt(*connection, ends[0], 0));
+    uint8_t choice = next_byte();
+    struct handshake *handshake = &(*connection)->socket.handshake;
+    handshake->state = choice % 4 ? HANDSHAKE_DONE : HANDSHAKE_AWAITS_OFFER;
+    handshake->setup.kind = choice & 4 ? KEY_OF_GUESTS : KEY_OF_JOB;
     if (is_request) {
         require(((*connection)->request = calloc(1, sizeof(struct join_request))) != NULL);
         (*connection)->request->is_abandoned = next_byte() % 2;
@@ -86,6 +89,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         connection_read(connections[index], 4);
         bytes_clear(&bytes);
     }
+    for (int i = 1; i < CONNECTIONS; i++)
+        require(!connections[i]->peer || secure_is_trusted(&connections[i]->socket));
     /* Nobody can make a port lose itself. */
     require(peers_check(own.context.peers, 0, NULL) == 0);
     if (!connections[0]->request)

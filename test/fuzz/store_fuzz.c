@@ -17,10 +17,11 @@ static void require(bool holds)
 
 static void greet(struct session *session)
 {
+    session->is_authenticated = true;
     store_write_frame(
         &session->input,
         &(struct store_frame){
-            {.op = STORE_HELLO, .tag = STORE_VERSION, .number = STORE_MAGIC}, "", "key", 3});
+            {.op = STORE_HELLO, .tag = STORE_VERSION, .number = STORE_MAGIC}, "", "", 0});
 }
 
 /* Keys are short and from few letters, so that requests meet. */
@@ -43,7 +44,7 @@ static void check_output(struct session *session)
     struct store_frame frame;
     while (session->output.size > 0) {
         require(store_parse_frame(&session->output, STORE_MAX_PAYLOAD, &frame) == STORE_WHOLE);
-        require(session->is_trusted || frame.header.op == STORE_DISCONNECT);
+        require(session->is_authenticated || frame.header.op == STORE_DISCONNECT);
         bytes_consume(&session->output, store_frame_size(&frame.header));
     }
 }
@@ -66,7 +67,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
 {
     struct database database;
     struct session sessions[SESSIONS];
-    database_init(&database, "key", CAPACITY);
+    database_init(&database, NULL, CAPACITY);
     for (int i = 0; i < SESSIONS; i++)
         session_begin(&sessions[i], &database);
     greet(&sessions[0]);

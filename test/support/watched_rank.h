@@ -9,6 +9,7 @@ struct watched_rank {
     struct context context;
     struct host host;
     struct liveness *liveness;
+    struct credentials *credentials;
 };
 
 static inline void watched_rank_wake(struct host *host)
@@ -67,6 +68,11 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
         is_open &&
         engine_open(context, &(struct engine_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
         liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
+    is_open = is_open && credentials_create(&(struct credentials_request){.key = "key"},
+                                            &own->credentials, NULL) == 0;
+    if (is_open)
+        liveness_set_keys(own->liveness,
+                          (struct liveness_keys){.of = {own->credentials, own->credentials}});
     context->address.fabric[0] = 'x';
     context->address.packet_size = WIRE_MIN_PACKET;
     struct bytes record = {0};
@@ -88,4 +94,5 @@ static inline void watched_rank_close(struct watched_rank *own)
     own->host.peers_changed = NULL;
     liveness_close(own->liveness, true);
     engine_destroy(&own->context);
+    credentials_drop(own->credentials);
 }

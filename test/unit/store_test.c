@@ -2,10 +2,12 @@
 #include "base/clock.h"
 #include "base/files.h"
 #include "pattern.h"
+#include "security/socket.h"
 #include "store/address.h"
 #include "store/protocol.h"
 
 #include <criterion/criterion.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -229,46 +231,96 @@ Test(store, barrier_names_who_is_missing)
           "numbered from 0");
 }
 
-static int connect_by_hand(void)
+static int connect_by_hand_to(const parcel_store *server)
 {
     struct store_address address;
-    OK(store_address_parse(parcel_store_address(host), &address, &error));
-    int caller = socket(AF_INET, SOCK_STREAM, 0);
+    OK(store_address_parse(parcel_store_address(server), &address, &error));
+    int caller = socket(address.any.sa_family, SOCK_STREAM, 0);
     net_keep_alive(caller);
     cr_assert_eq(connect(caller, &address.any, address.size), 0);
     return caller;
 }
 
-Test(store, takes_a_request_that_comes_a_byte_at_a_time)
+static int connect_by_hand(void)
 {
-    struct bytes bytes = {0};
-    int caller = connect_by_hand();
-    store_write_frame(
-        &bytes,
-        &(struct store_frame){
-            {.op = STORE_HELLO, .tag = STORE_VERSION, .number = STORE_MAGIC}, "", "secret", 6});
-    store_write_frame(&bytes, &(struct store_frame){{.op = STORE_SET}, "slow", "value", 5});
-    for (; bytes.size > 0; bytes_consume(&bytes, 1)) {
-        cr_assert_eq(write(caller, bytes.data, 1), 1);
+    return connect_by_hand_to(host);
+}
+
+static void send_bytewise(int caller, struct bytes *bytes)
+{
+    for (; bytes->size > 0; bytes_consume(bytes, 1)) {
+        cr_assert_eq(write(caller, bytes->data, 1), 1);
         put("meanwhile", "others are served");
     }
+}
+
+static void write_hello(struct bytes *bytes, uint32_t version, uint8_t flags, const char *key)
+{
+    store_write_frame(
+        bytes, &(struct store_frame){
+                   {.op = STORE_HELLO, .flags = flags, .tag = version, .number = STORE_MAGIC},
+                   "",
+                   key,
+                   strlen(key)});
+}
+
+Test(store, takes_a_request_that_comes_a_byte_at_a_time)
+{
+    struct credentials *credentials = NULL;
+    struct secure_socket caller;
+    struct bytes bytes = {0};
+    OK(credentials_create(&(struct credentials_request){.key = "secret"}, &credentials, &error));
+    struct handshake_setup setup = store_handshake(credentials, AF_INET, true);
+    cr_assert(secure_begin(&caller, connect_by_hand(), &setup));
+    send_bytewise(caller.descriptor, &caller.outgoing);
+    while (!secure_is_trusted(&caller)) {
+        cr_assert_eq(poll(&(struct pollfd){caller.descriptor, POLLIN, 0}, 1, LONG_MS), 1);
+        OK(secure_receive(&caller, &bytes, 1, &error));
+    }
+    write_hello(&bytes, STORE_VERSION, 0, "");
+    store_write_frame(&bytes, &(struct store_frame){{.op = STORE_SET}, "slow", "value", 5});
+    send_bytewise(caller.descriptor, &bytes);
     OK(parcel_store_wait(store, (const char *[]){"slow"}, 1, LONG_MS, &error));
     expect_value("slow", "value", 5);
+    close(caller.descriptor);
+    secure_end(&caller);
+    credentials_drop(credentials);
+}
+
+/* Greets with no handshake. `words` are those of the refusal, or NULL if there should be none. */
+static void greet_by_hand(int caller, uint32_t version, const char *key, const char *words)
+{
+    struct bytes bytes = {0};
+    char answer[200];
+    write_hello(&bytes, version, STORE_OF_SERVER, key);
+    cr_assert_eq(write(caller, bytes.data, bytes.size), (ssize_t)bytes.size);
+    ssize_t got = recv(caller, answer, sizeof answer, words ? MSG_WAITALL : 0);
+    cr_assert(got > 0 && answer[0] == (words ? STORE_DISCONNECT : STORE_ANSWER));
+    cr_assert(!words || memmem(answer, (size_t)got, words, strlen(words)), "no \"%s\"", words);
+    bytes_clear(&bytes);
     close(caller);
 }
 
 Test(store, refuses_another_version_by_name)
 {
-    struct bytes bytes = {0};
-    char answer[200];
-    int caller = connect_by_hand();
-    store_write_frame(&bytes,
-                      &(struct store_frame){
-                          {.op = STORE_HELLO, .tag = 7, .number = STORE_MAGIC}, "", "secret", 6});
-    cr_assert(store_send_some(caller, &bytes));
-    ssize_t got = recv(caller, answer, sizeof answer, MSG_WAITALL);
-    cr_assert(got > 0 && memmem(answer, (size_t)got, "version 1, and not version 7", 28));
-    close(caller);
+    greet_by_hand(connect_by_hand(), 7, "secret", "version 2, and not version 7");
+    greet_by_hand(connect_by_hand(), 1, "secret", "version 2, and not version 1");
+}
+
+Test(store, showing_the_key_is_no_proof)
+{
+    greet_by_hand(connect_by_hand(), STORE_VERSION, "secret", "another access key");
+}
+
+Test(store, serves_the_last_release_on_a_unix_socket)
+{
+    char address[64];
+    parcel_store *local = NULL;
+    snprintf(address, sizeof address, "@store-test-%d", (int)getpid());
+    OK(parcel_store_serve(address, "secret", 0, &local, &error));
+    greet_by_hand(connect_by_hand_to(local), 1, "secret", NULL);
+    greet_by_hand(connect_by_hand_to(local), 1, "secreT", "another access key");
+    parcel_store_close(local, 0, NULL);
 }
 
 Test(store, silent_strangers_cannot_use_up_its_descriptors)

@@ -1,0 +1,215 @@
+/* Opens an encrypting link, and lets through only what is authentic. */
+#include "encrypted/peers.h"
+#include "encrypted/reads.h"
+#include "wire/parse.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static_assert(sizeof(struct trailer) == ENCRYPTED_OVERHEAD, "a packet gains only its trailer");
+
+static int encrypted_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
+{
+    (void)to, (void)size;
+    *packet = encrypted_of(link)->injected;
+    return 0;
+}
+
+static int encrypted_commit(struct link *link, uint64_t to, size_t size)
+{
+    struct encrypted *self = encrypted_of(link);
+    return encrypted_post(self, &(struct send_request){encrypted_peer_at(to), .kind = FOR_ENGINE},
+                          &(struct iovec){self->injected, size}, 1);
+}
+
+static int encrypted_send(struct link *link, uint64_t to, const struct link_piece *pieces,
+                          size_t count, struct link_op *op)
+{
+    struct iovec plaintext[LINK_MAX_PIECES];
+    for (size_t i = 0; i < count; i++)
+        plaintext[i] = (struct iovec){pieces[i].data, pieces[i].size};
+    return encrypted_post(encrypted_of(link),
+                          &(struct send_request){encrypted_peer_at(to), FOR_ENGINE, .op = op},
+                          plaintext, count);
+}
+
+static void encrypted_recycle(struct link *link, struct link_packet *packet)
+{
+    struct encrypted *self = encrypted_of(link);
+    self->inner->methods->recycle(self->inner, packet);
+    encrypted_after(self, 0);
+}
+
+static void encrypted_abandon(struct link *link, uint64_t address)
+{
+    struct encrypted *self = encrypted_of(link);
+    struct encrypted_peer *peer = encrypted_peer_at(address);
+    peer->is_abandoned = true;
+    reads_abandon(self, peer);
+    if (self->inner->methods->abandon)
+        self->inner->methods->abandon(self->inner, peer->address);
+    encrypted_after(self, 0);
+}
+
+static void forget_with_reads(struct link *link, uint64_t address)
+{
+    if (encrypted_peer_at(address)->resolves == 1)
+        reads_abandon(encrypted_of(link), encrypted_peer_at(address));
+    encrypted_forget(link, address);
+}
+
+/* ---- Receiving ---- */
+
+static struct wire_header header_of(const struct link_packet *packet)
+{
+    struct wire_header header = {0};
+    memcpy(&header, packet->data, min_u64(packet->size, sizeof header));
+    return header;
+}
+
+/* A connection request is in the clear. All that it can do is have the engine resolve a peer. */
+static bool is_greeting(const struct link_packet *packet)
+{
+    if (likely(packet->size != LINK_GREETING_SIZE))
+        return false;
+    struct wire_header header = header_of(packet);
+    return wire_is_greeting(&header) && header.flags == 0 && header.record_count == 0 &&
+           header.control_count == 0;
+}
+
+/* Returns its sender, or NULL if it is not authentic. The engine goes by its own header, so that
+ * must name the same one. */
+static struct encrypted_peer *decrypt(struct encrypted *self, struct link_packet *packet,
+                                      struct trailer *trailer)
+{
+    if (packet->size < sizeof *trailer) {
+        self->link.counters->of[PACKETS_UNAUTHENTICATED]++;
+        return NULL;
+    }
+    packet->size -= sizeof *trailer;
+    memcpy(trailer, packet->data + packet->size, sizeof *trailer);
+    struct encrypted_peer *peer = encrypted_find_peer(self, trailer->source, trailer->nonce.lane);
+    if (peer &&
+        cipher_decrypt(&peer->receiving, &peer->window, trailer, packet->data, packet->size) &&
+        (trailer->nonce.kind != FOR_ENGINE || header_of(packet).source == peer->slot))
+        return peer;
+    /* With no peer, it may only be late, from a guest that has left. */
+    self->link.counters->of[peer ? PACKETS_UNAUTHENTICATED : PACKETS_DROPPED]++;
+    return NULL;
+}
+
+static struct link_event take_packet(struct encrypted *self, struct link_packet *packet)
+{
+    struct trailer trailer;
+    struct link_op *ended = NULL;
+    if (is_greeting(packet))
+        return (struct link_event){.packet = packet};
+    struct encrypted_peer *peer = decrypt(self, packet, &trailer);
+    if (likely(peer && trailer.nonce.kind == FOR_ENGINE))
+        return (struct link_event){.packet = packet};
+    if (peer)
+        ended = reads_take_packet(self, peer, trailer.nonce.kind, packet);
+    encrypted_recycle(&self->link, packet);
+    return (struct link_event){.op = ended};
+}
+
+static struct link_event take_ended_send(struct encrypted *self, struct link_event event)
+{
+    struct send_request request = encrypted_end_send(self, event.op);
+    if (event.status < 0)
+        reads_take_failed_send(self, &request);
+    encrypted_release_peer(self, request.peer);
+    return (struct link_event){.op = request.op, .status = request.op ? event.status : 0};
+}
+
+static int encrypted_poll(struct link *link, struct link_event *events, int most)
+{
+    struct encrypted *self = encrypted_of(link);
+    if (unlikely(!list_empty(&self->failed_reads))) {
+        *events = reads_take_failed(self);
+        return 1;
+    }
+    int count = self->inner->methods->poll(self->inner, events, most);
+    for (struct link_event *event = events; event < events + count; event++)
+        if (event->packet)
+            *event = take_packet(self, event->packet);
+        else if (event->op)
+            *event = take_ended_send(self, *event);
+    if (!list_empty(&self->replying))
+        reads_send_replies(self);
+    encrypted_after(self, count > 0 ? events[count - 1].status : 0);
+    return count;
+}
+
+static bool encrypted_arm(struct link *link)
+{
+    struct encrypted *self = encrypted_of(link);
+    bool is_hindered = !reads_send_replies(self);
+    bool may_sleep = list_empty(&self->failed_reads) && self->inner->methods->arm(self->inner);
+    link->is_disarmed = false;
+    link->needs_naps = self->inner->needs_naps || is_hindered;
+    return may_sleep;
+}
+
+/* ---- Opening and closing ---- */
+
+static void encrypted_close(struct link *link)
+{
+    struct encrypted *self = encrypted_of(link);
+    self->inner->methods->close(self->inner);
+    reads_close(self);
+    encrypted_free_buffers(self);
+    encrypted_free_peers(self);
+    free(self->injected);
+    free(self);
+}
+
+static const struct link_methods methods = {.resolve = encrypted_resolve,
+                                            .forget = forget_with_reads,
+                                            .abandon = encrypted_abandon,
+                                            .reserve = encrypted_reserve,
+                                            .commit = encrypted_commit,
+                                            .send = encrypted_send,
+                                            .read = encrypted_read,
+                                            .poll = encrypted_poll,
+                                            .recycle = encrypted_recycle,
+                                            .register_memory = encrypted_register,
+                                            .deregister_memory = encrypted_deregister,
+                                            .arm = encrypted_arm,
+                                            .close = encrypted_close};
+
+static struct link_traits traits_above(struct link_traits traits)
+{
+    traits.packet_size -= ENCRYPTED_OVERHEAD;
+    traits.inject_size -= min_u64(traits.inject_size, ENCRYPTED_OVERHEAD);
+    traits.batch_size = min_u64(traits.batch_size, traits.packet_size);
+    traits.read_segments = MOST_SEGMENTS;
+    traits.needs_local_mr = traits.mrs_lock_pages = false;
+    /* No byte is served after `abandon`, so a validity read need not wait for those before it. */
+    traits.reads_in_order = true;
+    return traits;
+}
+
+bool encrypted_wrap(struct link **link, unsigned lane, struct keyring *keyring)
+{
+    struct link *inner = *link;
+    struct encrypted *self = calloc(1, sizeof *self);
+    if (!self || (self->injected = malloc(inner->traits.inject_size + 1)) == NULL) {
+        free(self);
+        return false;
+    }
+    self->link = *inner; /* for its name and its descriptor */
+    self->link.methods = &methods;
+    self->link.traits = traits_above(inner->traits);
+    self->inner = inner;
+    self->keyring = keyring;
+    self->lane = lane;
+    list_init(&self->peers);
+    list_init(&self->busy_buffers);
+    for (size_t i = 0; i < BUFFER_CLASSES; i++)
+        list_init(&self->spare_buffers[i]);
+    list_init(&self->replying);
+    list_init(&self->failed_reads);
+    *link = &self->link;
+    return true;
+}

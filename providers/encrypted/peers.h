@@ -1,0 +1,14 @@
+/* Finds the keys for a packet, and ties them to an address on the link beneath. */
+#pragma once
+
+#include "encrypted/state.h"
+
+int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address);
+void encrypted_forget(struct link *link, uint64_t address);
+
+/* The peer that a packet claims to be from, which the engine may not have resolved yet. NULL if
+ * there is none. */
+struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot, unsigned lane);
+/* Frees a peer that is forgotten, once nothing is in flight to it. */
+void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer);
+void encrypted_free_peers(struct encrypted *self);

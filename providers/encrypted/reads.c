@@ -1,0 +1,326 @@
+/* Asks for reads, serves them, and puts their pieces in place. */
+#include "encrypted/reads.h"
+
+#include "base/error.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Enough to keep a NIC busy while the next piece is encrypted, and to stay in the cache. */
+#define REPLY_BYTES_IN_FLIGHT (512 * KIB)
+enum { MOST_REPLY_SENDS = 32, MOST_REQUESTS = 1 << 15 };
+
+struct region {
+    uint64_t key;
+    unsigned char *base;
+    size_t size;
+};
+
+/* On the wire, it ends after its last segment. */
+struct request {
+    uint64_t id;
+    uint32_t packet_size, count; /* the largest that the reader takes; and of segments */
+    struct {
+        uint64_t key, offset, size;
+    } segments[MOST_SEGMENTS];
+};
+
+/* A READ_REPLY's bytes follow it. The offset counts through all the segments. */
+struct reply_head {
+    uint64_t id, offset;
+};
+
+struct reply {
+    struct list in_peer;
+    struct request request;
+    uint64_t sent;
+    bool has_failed;
+};
+
+struct read {
+    struct list node;
+    struct link_op *op;
+    uint64_t id, missing;
+    const struct link_rma *segments;
+    size_t count;
+};
+
+static struct read *read_at(struct list *node)
+{
+    return container_of(node, struct read, node);
+}
+
+static size_t size_on_wire(const struct request *request)
+{
+    return offsetof(struct request, segments) + request->count * sizeof *request->segments;
+}
+
+/* ---- Regions ---- */
+
+static int by_key(const void *a, const void *b)
+{
+    uint64_t left = ((const struct region *)a)->key;
+    uint64_t right = ((const struct region *)b)->key;
+    return left < right ? -1 : left > right;
+}
+
+static const struct region *find_region(const struct encrypted *self, uint64_t key)
+{
+    struct region **found = tfind(&(struct region){.key = key}, &self->regions, by_key);
+    return found ? *found : NULL;
+}
+
+/* Keys are random, so that one guest cannot guess at what another has been sent. */
+int encrypted_register(struct link *link, void *base, size_t size, unsigned access,
+                       struct link_mr *mr)
+{
+    struct encrypted *self = encrypted_of(link);
+    struct region wanted = {.base = base, .size = access & LINK_SOURCE ? size : 0};
+    do {
+        if (random_take(&self->random, &wanted.key, &link->trouble) < 0)
+            return PARCEL_ESYSTEM;
+    } while (find_region(self, wanted.key));
+    struct region *region = malloc(sizeof *region);
+    if (!region || !tsearch(memcpy(region, &wanted, sizeof wanted), &self->regions, by_key)) {
+        free(region);
+        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    }
+    *mr = (struct link_mr){.handle = region, .key = region->key, .origin = (uintptr_t)base};
+    return 0;
+}
+
+void encrypted_deregister(struct link *link, struct link_mr *mr)
+{
+    tdelete(mr->handle, &encrypted_of(link)->regions, by_key);
+    free(mr->handle);
+}
+
+/* ---- The reader ---- */
+
+int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+                   struct link_op *op)
+{
+    struct encrypted *self = encrypted_of(link);
+    struct encrypted_peer *peer = encrypted_peer_at(from);
+    struct request request = {++self->last_read_id, (uint32_t)link->traits.packet_size,
+                              .count = (uint32_t)count};
+    for (size_t i = 0; i < count; i++) {
+        request.segments[i].key = segments[i].key;
+        request.segments[i].offset = segments[i].address;
+        request.segments[i].size = segments[i].local.size;
+    }
+    if (peer->is_abandoned) /* by one stream, a moment before the rest */
+        return PARCEL_EAGAIN;
+    struct read *read = malloc(sizeof *read);
+    if (!read)
+        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    int status = encrypted_post(self, &(struct send_request){peer, READ_REQUEST, NULL, request.id},
+                                &(struct iovec){&request, size_on_wire(&request)}, 1);
+    if (status < 0) {
+        free(read);
+        return status;
+    }
+    *read = (struct read){.op = op,
+                          .id = request.id,
+                          .missing = link_size_of_segments(segments, count),
+                          .segments = segments,
+                          .count = count};
+    list_append(&peer->reads, &read->node);
+    return 0;
+}
+
+/* NULL for one that has failed since. */
+static struct read *find_read(struct encrypted_peer *peer, uint64_t id)
+{
+    list_each (node, &peer->reads)
+        if (read_at(node)->id == id)
+            return read_at(node);
+    return NULL;
+}
+
+static void fail_read(struct encrypted *self, struct read *read)
+{
+    list_remove(&read->node);
+    list_append(&self->failed_reads, &read->node);
+    self->link.is_disarmed = true;
+}
+
+static struct link_op *end_read(struct read *read)
+{
+    struct link_op *op = read->op;
+    list_remove(&read->node);
+    free(read);
+    return op;
+}
+
+struct link_event reads_take_failed(struct encrypted *self)
+{
+    return (struct link_event){
+        .op = end_read(read_at(self->failed_reads.next)),
+        .status = fail(&self->link.trouble, PARCEL_EFABRIC, "the peer did not serve a read")};
+}
+
+/* No piece comes twice, so they need only be counted. */
+static void put_in_place(struct read *read, uint64_t offset, const unsigned char *bytes,
+                         size_t size)
+{
+    for (const struct link_rma *segment = read->segments; segment < read->segments + read->count;
+         segment++) {
+        size_t skipped = min_u64(offset, segment->local.size);
+        size_t taken = min_u64(size, segment->local.size - skipped);
+        memcpy((unsigned char *)segment->local.data + skipped, bytes, taken);
+        read->missing -= min_u64(taken, read->missing);
+        offset -= skipped;
+        bytes += taken;
+        size -= taken;
+    }
+}
+
+/* ---- The owner of the memory ---- */
+
+static void queue_reply(struct encrypted *self, struct encrypted_peer *peer, struct reply wanted)
+{
+    struct reply *reply = peer->reply_count < MOST_REQUESTS ? malloc(sizeof *reply) : NULL;
+    if (!reply) {
+        struct reply_head head = {wanted.request.id, 0};
+        encrypted_post(self, &(struct send_request){peer, .kind = READ_FAILURE},
+                       &(struct iovec){&head, sizeof head}, 1);
+        return;
+    }
+    *reply = wanted;
+    list_append(&peer->replies, &reply->in_peer);
+    peer->reply_count++;
+    list_append_once(&self->replying, &peer->in_replying);
+}
+
+static void drop_first_reply(struct encrypted_peer *peer)
+{
+    free(container_of(list_pop(&peer->replies), struct reply, in_peer));
+    if (--peer->reply_count == 0)
+        list_remove(&peer->in_replying);
+}
+
+static void take_request(struct encrypted *self, struct encrypted_peer *peer,
+                         const struct link_packet *packet)
+{
+    struct reply reply = {0};
+    memcpy(&reply.request, packet->data, min_u64(packet->size, sizeof reply.request));
+    if (reply.request.count <= MOST_SEGMENTS && packet->size == size_on_wire(&reply.request) &&
+        reply.request.packet_size > sizeof(struct reply_head))
+        queue_reply(self, peer, reply);
+}
+
+/* Adds the bytes of a reply's next packet to `pieces`, and returns how many are left after it. The
+ * regions are found anew each time, since any may have gone. */
+static uint64_t gather(const struct encrypted *self, struct reply *reply, struct iovec *pieces,
+                       size_t *count)
+{
+    const struct request *request = &reply->request;
+    size_t room =
+        min_u64(request->packet_size, self->link.traits.packet_size) - sizeof(struct reply_head);
+    uint64_t done = reply->sent;
+    uint64_t left = 0;
+    for (size_t i = 0; i < request->count && !reply->has_failed; i++) {
+        const struct region *region = find_region(self, request->segments[i].key);
+        uint64_t offset = request->segments[i].offset;
+        uint64_t size = request->segments[i].size;
+        uint64_t skipped = min_u64(done, size);
+        size_t taken = min_u64(room, size - skipped);
+        reply->has_failed = !region || offset > region->size || size > region->size - offset;
+        if (taken > 0 && !reply->has_failed)
+            pieces[(*count)++] = (struct iovec){region->base + offset + skipped, taken};
+        done -= skipped;
+        room -= taken;
+        left += size - skipped - taken;
+    }
+    return left;
+}
+
+static int send_next_piece(struct encrypted *self, struct encrypted_peer *peer)
+{
+    struct reply *reply = container_of(peer->replies.next, struct reply, in_peer);
+    struct reply_head head = {reply->request.id, reply->sent};
+    struct iovec pieces[1 + MOST_SEGMENTS] = {{&head, sizeof head}};
+    size_t count = 1;
+    uint64_t left = gather(self, reply, pieces, &count);
+    struct send_request request = {peer, reply->has_failed ? READ_FAILURE : READ_REPLY, NULL,
+                                   head.id};
+    int status = encrypted_post(self, &request, pieces, reply->has_failed ? 1 : count);
+    if (status < 0)
+        return status;
+    for (size_t i = 1; i < count; i++)
+        reply->sent += pieces[i].iov_len;
+    if (left == 0 || reply->has_failed)
+        drop_first_reply(peer);
+    return 0;
+}
+
+/* A peer that has stopped polling must leave the link's transmits to the others. */
+static unsigned most_reply_sends(const struct link_traits *traits)
+{
+    size_t most = min_u64(REPLY_BYTES_IN_FLIGHT / traits->packet_size, MOST_REPLY_SENDS);
+    return (unsigned)max_u64(traits->transmits ? min_u64(most, traits->transmits / 4) : most, 1);
+}
+
+bool reads_send_replies(struct encrypted *self)
+{
+    unsigned most = most_reply_sends(&self->link.traits);
+    bool is_unhindered = true;
+    list_each (node, &self->replying) {
+        struct encrypted_peer *peer = container_of(node, struct encrypted_peer, in_replying);
+        int status = 0;
+        while (status >= 0 && peer->reply_count > 0 && peer->reply_sends < most)
+            status = send_next_piece(self, peer);
+        is_unhindered &= status >= 0;
+    }
+    return is_unhindered;
+}
+
+/* ---- Both ---- */
+
+struct link_op *reads_take_packet(struct encrypted *self, struct encrypted_peer *peer,
+                                  enum packet_kind kind, const struct link_packet *packet)
+{
+    struct reply_head head;
+    if (peer->resolves == 0 || peer->is_abandoned || packet->size < sizeof head)
+        return NULL;
+    if (kind == READ_REQUEST) {
+        take_request(self, peer, packet);
+        return NULL;
+    }
+    memcpy(&head, packet->data, sizeof head);
+    struct read *read = find_read(peer, head.id);
+    if (read && kind != READ_REPLY)
+        fail_read(self, read);
+    else if (read)
+        put_in_place(read, head.offset, packet->data + sizeof head, packet->size - sizeof head);
+    return read && read->missing == 0 ? end_read(read) : NULL;
+}
+
+void reads_take_failed_send(struct encrypted *self, const struct send_request *request)
+{
+    struct encrypted_peer *peer = request->peer;
+    struct read *read = request->kind == READ_REQUEST ? find_read(peer, request->read_id) : NULL;
+    if (read)
+        fail_read(self, read);
+    if (request->kind == READ_REPLY && !peer->is_abandoned && peer->resolves > 0)
+        queue_reply(self, peer, (struct reply){.request.id = request->read_id, .has_failed = true});
+}
+
+void reads_abandon(struct encrypted *self, struct encrypted_peer *peer)
+{
+    list_each (node, &peer->reads)
+        fail_read(self, read_at(node));
+    while (peer->reply_count > 0)
+        drop_first_reply(peer);
+}
+
+void reads_close(struct encrypted *self)
+{
+    list_each (node, &self->peers)
+        reads_abandon(self, container_of(node, struct encrypted_peer, in_link));
+    list_each (node, &self->failed_reads)
+        free(read_at(node));
+    tdestroy(self->regions, free);
+}

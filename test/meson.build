@@ -49,11 +49,13 @@ endif
 unit = executable(
   'unit-tests',
   'unit/budget_test.c',
+  'unit/cipher_test.c',
   'unit/lock_test.c',
   'unit/nics_test.c',
   'unit/options_test.c',
   'unit/pool_test.c',
   'unit/ring_test.c',
+  'unit/security_test.c',
   'unit/store_test.c',
   'unit/topology_test.c',
   'unit/wire_test.c',
@@ -188,7 +190,7 @@ executable('instruction-paths', 'instructions/paths.c', dependencies: parcel_dep
 executable('lane-sharing', 'instructions/sharing.c', dependencies: [parcel_dep, threads])
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
-foreach target : ['layers', 'liveness', 'receive', 'store']
+foreach target : ['handshake', 'layers', 'liveness', 'receive', 'store']
   source = 'fuzz' / target + '_fuzz.c'
   if get_option('fuzzer')
     executable(target + '-fuzz', source, include_directories: test_includes, dependencies: internals_dep, link_args: '-fsanitize=fuzzer')

@@ -23,7 +23,7 @@
 #include <unistd.h>
 
 #define TICK (125 * MILLISECOND)
-#define TIME_TO_FINISH_HANDSHAKES SECOND /* at the close */
+#define TIME_TO_FINISH_HANDSHAKES SECOND /* at the start, and at the close */
 #define HANDSHAKE_TIME (30 * SECOND)     /* for a stranger to say who it is */
 enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
 enum { READS_PER_TURN = 2, MOST_LAST_READS = 256 }; /* so that no flood holds the thread */
@@ -238,6 +238,19 @@ static void take_event(struct liveness *liveness, void *source)
         connection_read(connection, READS_PER_TURN);
 }
 
+/* Returns whether the bell has rung. */
+static bool take_events(struct liveness *liveness, int timeout_ms)
+{
+    struct epoll_event events[EVENTS_PER_ROUND];
+    int count = epoll_wait(liveness->epoll, events, EVENTS_PER_ROUND, timeout_ms);
+    bool was_rung = false;
+    for (int i = 0; i < count; i++) {
+        was_rung |= events[i].data.ptr == &liveness->bell;
+        take_event(liveness, events[i].data.ptr);
+    }
+    return was_rung;
+}
+
 /* Last words can be said only after a handshake. A peer that is silent is not waited for. */
 static bool has_handshakes_to_finish(struct liveness *liveness)
 {
@@ -258,16 +271,9 @@ static void *serve(void *arg)
         handle_disconnects(liveness);
     for (uint64_t stop_at = NEVER;
          stop_at == NEVER || (clock_now() < stop_at && has_handshakes_to_finish(liveness));) {
-        struct epoll_event events[EVENTS_PER_ROUND];
         bool needs_ticks = !list_empty(&liveness->all) || liveness->lookups.pending_count > 0 ||
                            liveness->is_listener_paused || may_be_wedged(liveness);
-        int count = epoll_wait(liveness->epoll, events, EVENTS_PER_ROUND,
-                               needs_ticks ? milliseconds_until(next_tick) : -1);
-        bool was_rung = false;
-        for (int i = 0; i < count; i++) {
-            was_rung |= events[i].data.ptr == &liveness->bell;
-            take_event(liveness, events[i].data.ptr);
-        }
+        bool was_rung = take_events(liveness, needs_ticks ? milliseconds_until(next_tick) : -1);
         if (was_rung && !take_requests(liveness))
             stop_at = min_u64(stop_at, clock_now() + TIME_TO_FINISH_HANDSHAKES);
         bool is_tick = clock_now() >= next_tick;
@@ -373,6 +379,25 @@ int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error)
     if (status == 0)
         overlay_open(liveness);
     return status;
+}
+
+static bool has_unfinished_greetings(struct liveness *liveness)
+{
+    list_each (node, &liveness->all) {
+        const struct connection *connection = connection_at(node);
+        if (connection->state == CONNECTION_STRANGER ||
+            (connection->state < CONNECTION_BROKEN && secure_is_in_handshake(&connection->socket)))
+            return true;
+    }
+    return false;
+}
+
+void liveness_greet_neighbours(struct liveness *liveness, uint64_t deadline)
+{
+    deadline = min_u64(deadline, clock_now() + TIME_TO_FINISH_HANDSHAKES);
+    liveness_accept_strangers(liveness);
+    while (has_unfinished_greetings(liveness) && clock_now() < deadline)
+        take_events(liveness, milliseconds_until(deadline));
 }
 
 static int start_thread(struct liveness *liveness, parcel_error *error)

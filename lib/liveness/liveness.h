@@ -38,6 +38,9 @@ void liveness_watch_for_wedges(struct liveness *liveness);
 /* All ranks do this before any of them starts its thread. Each then holds its neighbours before the
  * program can die, or use up its descriptors. */
 int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error);
+/* Then each finishes those handshakes, so that it can hear last words even if it is stopped at
+ * once. Any that are slow are left to the thread. */
+void liveness_greet_neighbours(struct liveness *liveness, uint64_t deadline);
 /* Starts the thread, unless it runs already. */
 int liveness_start(struct liveness *liveness, parcel_error *error);
 /* Once the thread runs, it can also call `accept_all` for another listener, which must then accept

@@ -251,6 +251,14 @@ static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
     return status;
 }
 
+static int hold_neighbours(parcel_port *port, uint64_t deadline, parcel_error *error)
+{
+    int status = liveness_dial_neighbours(port->liveness, error);
+    if (status == 0 && (status = job_agree_to_run(&port->job, error)) == 0)
+        liveness_greet_neighbours(port->liveness, deadline);
+    return status;
+}
+
 static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
 {
     struct context *context = &port->context;
@@ -269,8 +277,7 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
         return status;
     }
     if ((status = exchange_addresses(port, error)) < 0 ||
-        (context->ranks > 1 && ((status = liveness_dial_neighbours(port->liveness, error)) < 0 ||
-                                (status = job_agree_to_run(job, error)) < 0)) ||
+        (context->ranks > 1 && (status = hold_neighbours(port, deadline, error)) < 0) ||
         (liveness_address(port->liveness) && (status = port_start_watching(port, error)) < 0))
         return status;
     sleepers_stock(&port->waiting.sleepers, 1 + context->options.pollers);

@@ -60,6 +60,11 @@ static const char *describe_mismatch(enum security_method ours, unsigned theirs)
                                          : "wants a certificate, and this end has none";
 }
 
+static const char *key_name(const struct handshake *handshake)
+{
+    return handshake->setup.kind == KEY_OF_GUESTS ? "access_key" : "access key (PARCEL_KEY)";
+}
+
 static int start_tls(struct handshake *handshake)
 {
     struct digest psk;
@@ -68,7 +73,7 @@ static int start_tls(struct handshake *handshake)
         tls_open(credentials_tls(credentials_of(handshake)),
                  &(struct tls_request){handshake->setup.is_client,
                                        method_of(handshake) == SECURITY_TLS_KEY ? &psk : NULL,
-                                       handshake->setup.host});
+                                       key_name(handshake), handshake->setup.host});
     explicit_bzero(&psk, sizeof psk);
     return handshake->tls ? 0 : PARCEL_ENOMEM;
 }
@@ -122,7 +127,7 @@ static int take_proof(struct handshake *handshake, struct bytes *incoming, struc
     bool is_true = digests_are_equal(&given, &expected);
     int status = handshake->setup.is_client ? 0 : send_proof(handshake, is_true, outgoing);
     if (!is_true)
-        return fail(why, PARCEL_EREFUSED, "has another access key");
+        return fail(why, PARCEL_EREFUSED, "has another %s", key_name(handshake));
     handshake->state = HANDSHAKE_DONE;
     return status;
 }

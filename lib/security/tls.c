@@ -14,6 +14,7 @@ enum { RECORDS_PER_KEY = 1 << 16 };
 struct tls {
     SSL *ssl;
     struct digest psk;
+    const char *key_name;
     bool has_psk, is_established;
     uint64_t records_sent;
 };
@@ -144,6 +145,7 @@ static bool prepare(struct tls *tls, const struct tls_request *request)
         openssl.SSL_set_verify(ssl, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
     if (request->psk)
         tls->psk = *request->psk;
+    tls->key_name = request->key_name;
     tls->has_psk = request->psk != NULL;
     return openssl.SSL_get_rbio(ssl) && openssl.SSL_get_wbio(ssl) &&
            openssl.SSL_set_ex_data(ssl, 0, tls) &&
@@ -199,8 +201,8 @@ static int explain(const struct tls *tls, int result, parcel_error *why)
                     openssl.X509_verify_cert_error_string(verdict));
     if (tls->has_psk && !tls->is_established)
         return fail(why, PARCEL_EREFUSED,
-                    "has another access key, or the handshake was altered on the way (TLS: %s)",
-                    reason);
+                    "has another %s, or the handshake was altered on the way (TLS: %s)",
+                    tls->key_name, reason);
     return fail(why, PARCEL_EREFUSED, "%s (TLS: %s)",
                 tls->has_psk ? "sent something that failed authentication"
                              : "refused this end's certificate, or sent something that failed "

@@ -25,6 +25,7 @@ void tls_context_free(struct tls_context *context);
 struct tls_request {
     bool is_client;
     const struct digest *psk; /* or NULL, with certificates */
+    const char *key_name;     /* what the user calls that key */
     const char *host;         /* the name or IP address that the server's certificate must have */
 };
 

@@ -80,8 +80,7 @@ static void record_failure(struct search *search, const parcel_error *why, int c
 static void record_refusal(struct search *search, const char *what_it_does)
 {
     parcel_error why;
-    fail(&why, PARCEL_EREFUSED, "it %.300s (%s)", what_it_does,
-         strstr(what_it_does, "encrypt") ? "PARCEL_ENCRYPT" : "PARCEL_KEY");
+    fail(&why, PARCEL_EREFUSED, "it %.300s", what_it_does);
     record_failure(search, &why, 0);
 }
 

@@ -26,6 +26,7 @@ scenarios = executable(
   'ranks/rails.c',
   'ranks/rank.c',
   'ranks/receiving.c',
+  'ranks/security.c',
   'ranks/sending.c',
   'ranks/service.c',
   'ranks/stalls.c',
@@ -188,6 +189,7 @@ test(
 executable('instruction-paths', 'instructions/paths.c', dependencies: parcel_dep)
 
 executable('lane-sharing', 'instructions/sharing.c', dependencies: [parcel_dep, threads])
+executable('security-tests', 'jobs/security_test.c', dependencies: runner_dep)
 executable('verbs-tests', 'jobs/verbs_test.c', dependencies: runner_dep)
 
 foreach target : ['handshake', 'layers', 'liveness', 'receive', 'store']

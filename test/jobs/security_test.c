@@ -1,0 +1,218 @@
+/* Keys and encryption, between whole programs. */
+#include "run.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define NETWORK "python3 $SOURCE/test/jobs/network.py "
+#define SCENARIOS "$BUILD/test/scenarios "
+#define ON(host) "nsenter --net=$TEST_HOSTS/" #host " "
+#define WITH_KEYS                                                                                  \
+    "cd $TEST_DIRECTORY; parcel-store key >job; printf '\\357\\273\\277 %s\\r\\n' "                \
+    "$(parcel-store key | tee guests.bare) >guests; "                                              \
+    "export PARCEL_KEY_FILE=job PARCEL_ACCESS_KEY_FILE=guests; "
+
+static bool says(const struct outcome *outcome, const char *words)
+{
+    return strstr(outcome->output, words) != NULL;
+}
+
+/* ---- An eavesdropper ---- */
+
+#define PAYLOADS                                                                                   \
+    "PLANTED-body PLANTED-eager PLANTED-rendezvous PLANTED-reply PLANTED-broadcast PLANTED-get "   \
+    "PLANTED-put PLANTED-store PLANTED-flow"
+
+static const char captured_job[] =
+    WITH_KEYS "export PARCEL_SIZE=2 PARCEL_STORE=10.88.0.1:7000; " NETWORK
+              "capture \"$(cat job guests.bare) " PAYLOADS "\" sh -c '"
+              "job() { PARCEL_RANK=$1 nsenter --net=$TEST_HOSTS/$1 " SCENARIOS
+              "every_feature_carries_a_planted_payload; }; job 0 & job 1 && wait $!'";
+
+Test(capture, holds_no_key_and_no_payload)
+{
+    expect(run_on_hosts("PARCEL_ENCRYPT=on", 2, captured_job), 0, "seen: []");
+}
+
+Test(capture, holds_every_payload_but_no_key_without_encryption)
+{
+    expect(run_on_hosts("PARCEL_ENCRYPT=off", 2, captured_job), 0, "seen: [" PAYLOADS "]");
+}
+
+/* ---- A relay ---- */
+
+enum { LIVENESS_PORT = 7000, FABRIC_PORT = 7001 };
+static const char *const faults[] = {"alter", "replay", "reorder", "truncate"};
+
+/* The second host's connections to one port of the first are sent to the relay. */
+static const struct outcome *relayed(const char *variables, int port, const char *fault,
+                                     const char *way, int nth, const char *command)
+{
+    char whole[1024];
+    setenv("TEST_RELAYED", command, 1);
+    snprintf(
+        whole, sizeof whole,
+        ON(1) "nft 'table ip relay { chain out { type nat hook output priority 0; tcp dport %d "
+              "dnat to 10.88.0.254; }; }' || { echo this needs nft with NAT; exit 77; }; "
+              "export PARCEL_KEY=key PARCEL_STORE=10.88.0.1:7000 PARCEL_STALL_TIMEOUT=1s "
+              "PARCEL_PEER_TIMEOUT=2s; " NETWORK "relay %d %s %s %d sh -c \"$TEST_RELAYED\"",
+        port, port, fault, way, nth);
+    const struct outcome *outcome = run_on_hosts(variables, 2, whole);
+    cr_assert(says(outcome, "relay: "), "the relay did nothing: %s", outcome->output);
+    return outcome;
+}
+
+static const char calls[] =
+    "unset PARCEL_KEY PARCEL_STORE; export PARCEL_ACCESS_KEY=key TEST_SERVER=10.88.0.1:7000; "
+    "PARCEL_LISTEN=$TEST_SERVER PARCEL_PORT_RANGE=7001-7001 " ON(0) SCENARIOS
+    "serve_checked_calls & " ON(1) SCENARIOS
+    "make_checked_calls; status=$?; touch $TEST_DIRECTORY/over; wait $! && exit $status";
+
+static void expect_recovery_or_a_name(const struct outcome *outcome)
+{
+    expect(outcome, 0, "");
+    cr_assert(says(outcome, "all were answered") || says(outcome, " is lost: ") ||
+                  says(outcome, "the port at 10.88.0.1:7000 "),
+              "%s", outcome->output);
+}
+
+static void meddle_with_calls(const char *variables, int port, int nth)
+{
+    for (size_t i = 0; i < 2 * count_of(faults); i++)
+        expect_recovery_or_a_name(
+            relayed(variables, port, faults[i / 2], i % 2 ? "up" : "down", nth, calls));
+}
+
+Test(relay, gets_no_wrong_byte_into_a_packet)
+{
+    meddle_with_calls("PARCEL_ENCRYPT=on", FABRIC_PORT, 9);
+}
+
+Test(relay, gets_no_wrong_byte_into_a_rendezvous)
+{
+    meddle_with_calls("PARCEL_ENCRYPT=on TEST_CHUNK=1048576", FABRIC_PORT, 25);
+}
+
+Test(relay, gets_no_wrong_byte_into_a_guests_greeting)
+{
+    meddle_with_calls("PARCEL_ENCRYPT=on", LIVENESS_PORT, 3);
+}
+
+Test(relay, is_named_when_it_alters_and_survived_when_it_repeats)
+{
+    expect(relayed("PARCEL_ENCRYPT=on", FABRIC_PORT, "alter", "down", 9, calls), 0, " is lost: ");
+    expect(relayed("PARCEL_ENCRYPT=on", FABRIC_PORT, "replay", "up", 9, calls), 0,
+           "all were answered");
+    expect(relayed("PARCEL_ENCRYPT=on", FABRIC_PORT, "reorder", "up", 9, calls), 0,
+           "all were answered");
+}
+
+Test(relay, gets_one_in_without_encryption)
+{
+    expect(relayed("PARCEL_ENCRYPT=off", FABRIC_PORT, "alter", "down", 9, calls), 1, "WRONG BYTES");
+}
+
+Test(relay, gets_no_wrong_byte_out_of_the_store)
+{
+    static const char get[] = "value=$(seq 100 | xargs); " ON(
+        0) "parcel-store serve >/dev/null & trap \"kill $!\" "
+           "EXIT; " ON(0) "parcel-store set key \"$value\"; "
+                          "got=$(" ON(1) "parcel-store --timeout 1s get "
+                                         "key) || exit 0; "
+                                         "[ \"$got\" = \"$value\" ] && "
+                                         "echo parcel-store: it gave the value";
+    for (size_t i = 0; i < 2 * count_of(faults); i++)
+        expect(relayed("PARCEL_ENCRYPT=on", LIVENESS_PORT, faults[i / 2], i % 2 ? "up" : "down", 4,
+                       get),
+               0, "parcel-store: ");
+}
+
+/* ---- Refusals ---- */
+
+static const struct outcome *connect_with(const char *servers, const char *clients)
+{
+    return run("cd $TEST_DIRECTORY; $SOURCE/test/certificates 2>/dev/null; "
+               "as() { echo PARCEL_ENCRYPT=on PARCEL_CERTIFICATE_FILE=$1.pem "
+               "PARCEL_PRIVATE_KEY_FILE=$1.key PARCEL_CA_FILE=ca.pem; }; "
+               "unshare --map-root-user --net sh -c \"ip link set lo up; "
+               "env PARCEL_PROVIDER=tcp PARCEL_LISTEN=127.0.0.1:7000 %s " SCENARIOS
+               "serve_checked_calls & "
+               "env PARCEL_PROVIDER=tcp TEST_SERVER=127.0.0.1:7000 %s " SCENARIOS
+               "make_checked_calls; "
+               "touch over listening; wait\"",
+               servers, clients);
+}
+
+Test(refusal, guest_names_what_differs)
+{
+    expect(connect_with("", "PARCEL_ENCRYPT=on"), 0,
+           "does not encrypt, and this end has encrypt=on");
+    expect(connect_with("PARCEL_ENCRYPT=on PARCEL_LOG=warn", ""), 0,
+           "refused a port that does not encrypt");
+    expect(connect_with("$(as server)", "PARCEL_ENCRYPT=on"), 0, "wants a certificate");
+}
+
+Test(certificates, need_the_authority_and_the_hosts_name)
+{
+    expect(connect_with("$(as server)", "$(as client)"), 0, "all were answered");
+    expect(connect_with("$(as server)", "$(as client) TEST_SERVER=localhost:7000"), 0,
+           "all were answered");
+    expect(connect_with("$(as client)", "$(as client)"), 0, "not accepted: IP address mismatch");
+    expect(connect_with("$(as client)", "$(as client) TEST_SERVER=localhost:7000"), 0,
+           "ostname mismatch");
+    expect(connect_with("$(as stranger)", "$(as client)"), 0,
+           "has a certificate that is not accepted");
+    expect(connect_with("$(as server)", "$(as stranger)"), 0, "refused this end's certificate");
+}
+
+Test(certificates, bad_options_are_named)
+{
+    expect(run("PARCEL_CA_FILE=x $BUILD/examples/hello"), 1, "certificates need encrypt=on,");
+    expect(run("PARCEL_ENCRYPT=on PARCEL_CA_FILE=x PARCEL_CERTIFICATE_FILE=y "
+               "PARCEL_PRIVATE_KEY_FILE=z "
+               "$BUILD/examples/hello"),
+           1, "certificate_file \"y\": No such file");
+    expect(run("PARCEL_ACCESS_KEY=x PARCEL_ACCESS_KEY_FILE=y $BUILD/examples/hello"), 1,
+           "only one of");
+    expect(run("PARCEL_ACCESS_KEY_FILE=/dev/null $BUILD/examples/hello"), 1,
+           "cannot read a key from");
+}
+
+Test(refusal, rank_and_store_that_do_not_encrypt)
+{
+    expect(run("parcel-run -n 2 sh -c 'PARCEL_ENCRYPT=$PARCEL_RANK exec $BUILD/examples/hello'"), 1,
+           "encrypt=on");
+    expect(run("cd $TEST_DIRECTORY; export PARCEL_KEY=key; mkfifo out; parcel-store serve "
+               "127.0.0.1:0 >out & "
+               "trap \"kill $!\" EXIT; read at <out; parcel-store --store $at set a b && "
+               "! parcel-store --store TLS://$at get a"),
+           0, "does not encrypt, and this end has encrypt=on");
+}
+
+Test(refusal, launcher_may_not_carry_the_key_between_hosts)
+{
+    static const char job[] = WITH_KEYS
+        "[ $TEST_FILE ] || unset PARCEL_KEY_FILE; "
+        "mpiexec.mpich -n 2 sh -c 'exec nsenter --net=$TEST_HOSTS/$PMI_RANK $BUILD/examples/hello'";
+    expect(run_on_hosts("PARCEL_ENCRYPT=on", 2, job), 1, "encrypt=on needs a key_file");
+    expect(run_on_hosts("PARCEL_ENCRYPT=on TEST_FILE=1", 2, job), 0, "");
+}
+
+/* ---- Where keys must not be ---- */
+
+static const char dumping_job[] = WITH_KEYS
+    "grep -qx core /proc/sys/kernel/core_pattern && ulimit -c unlimited || "
+    "{ echo core dumps do not go to the directory here; exit 77; }; "
+    "export PARCEL_SIZE=2 PARCEL_STORE=./store PARCEL_TRACE=trace; "
+    "for rank in 0 1; do PARCEL_RANK=$rank " SCENARIOS
+    "dump_core_after_showing_all >>output 2>&1 & done; wait; cat job guests.bare >keys; "
+    "grep -q 'encrypt = ' output && ! grep -l -F -f keys output trace* core* 2>&- | grep . && "
+    "echo cores: $(grep -ls PLANTED-core core* | wc -l)";
+
+Test(keys, from_files_are_in_no_report_log_trace_or_core)
+{
+    const struct outcome *outcome = run("%s", dumping_job);
+    skip_if_asked(outcome);
+    expect(outcome, 0, "cores: 1");
+    expect(run("export PARCEL_ENCRYPT=on; %s", dumping_job), 0, "cores: 0");
+}

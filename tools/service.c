@@ -22,19 +22,23 @@ const char *store_address_or_exit(const char *given)
     return address;
 }
 
+/* As for a rank, the file wins over PARCEL_KEY but for the store of parcel-run, whose key that is.
+ */
 const char *access_key_or_exit(const char *file)
 {
     static struct credentials *from_file;
     parcel_error error;
-    const char *key = getenv("PARCEL_KEY");
-    if (!file && key && key[0])
-        return key;
-    if (!file && (file = variable_unless_blank("PARCEL_KEY_FILE")) == NULL)
+    const char *key = variable_unless_blank("PARCEL_KEY");
+    const char *store = variable_unless_blank("PARCEL_STORE");
+    if (!file && !(key && store && store[0] == '@'))
+        file = variable_unless_blank("PARCEL_KEY_FILE");
+    if (!file && !key)
         tool_fail(STATUS_USAGE, "give the store's key in PARCEL_KEY or with --key-file; "
                                 "`parcel-store key` makes one");
-    if (credentials_create(&(struct credentials_request){.key_file = file}, &from_file, &error) < 0)
+    if (file &&
+        credentials_create(&(struct credentials_request){.key_file = file}, &from_file, &error) < 0)
         tool_fail(STATUS_USAGE, "%s", error.text);
-    return credentials_key(from_file);
+    return file ? credentials_key(from_file) : key;
 }
 
 sigset_t block_endings(void)

@@ -106,7 +106,8 @@ static int find_first_host(const struct convention *convention, struct environme
         return 0;
     if (!environment->key && environment->has_key_file)
         environment->key = "";
-    if (!environment->key && is_of_slurm)
+    environment->is_key_the_launchers = !environment->key && is_of_slurm;
+    if (environment->is_key_the_launchers)
         environment->key = variable("PMI_SHARED_SECRET");
     if (environment->key)
         environment->store = environment->first_host.store;

@@ -17,7 +17,7 @@ struct environment {
     parcel_peer rank;   /* these two are not known under PMIx or Cray's library */
     size_t ranks;
     const char *store, *key; /* the key is empty if a key file stands in for it */
-    bool has_key_file;
+    bool has_key_file, is_key_the_launchers;
     struct first_host first_host; /* which `store` may point into */
     int pmi_socket;
     bool may_be_alone; /* if Cray's library is missing */

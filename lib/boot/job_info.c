@@ -172,6 +172,19 @@ static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
     return status;
 }
 
+static int refuse_launchers_key(const struct given_job *given, parcel_error *error)
+{
+    return fail(error, PARCEL_EJOB,
+                "encrypt=on needs a key_file (PARCEL_KEY_FILE) that every host can read, since "
+                "%s would carry the job's key unencrypted; `parcel-store key` makes one",
+                given->ranks ? "the callback of parcel_set_job" : "the launcher");
+}
+
+static bool is_of_this_host(const char *store)
+{
+    return store[0] == '@' && !strchr(store, ',');
+}
+
 /* A launcher's messages may cross the network in the clear, and so may have been read or forged. */
 static int choose_key(struct job_info *info, parcel_error *error)
 {
@@ -180,11 +193,8 @@ static int choose_key(struct job_info *info, parcel_error *error)
         info->key[0] = '\0';
     else if (strcmp(info->key, KEY_IS_IN_FILE) == 0)
         return fail(error, PARCEL_EJOB, "rank 0 has a key_file, and this rank has none");
-    else if (given->encrypts && info->store[0] != '@' && info->ranks > 1)
-        return fail(error, PARCEL_EJOB,
-                    "encrypt=on needs a key_file (PARCEL_KEY_FILE) that every host can read, since "
-                    "%s would carry the job's key unencrypted; `parcel-store key` makes one",
-                    given->ranks ? "the callback of parcel_set_job" : "the launcher");
+    else if (given->encrypts && !is_of_this_host(info->store) && info->ranks > 1)
+        return refuse_launchers_key(given, error);
     return 0;
 }
 
@@ -281,6 +291,14 @@ static int copy_variables(const struct environment *environment, struct job_info
                sizeof environment->first_host.serve_at);
     else
         memcpy(info->serve_at, info->store, strcspn(info->store, ","));
+    if (strcasestr(info->store, STORE_TLS_SCHEME) && !info->given->encrypts)
+        return fail(error, PARCEL_EJOB,
+                    "PARCEL_STORE asks for TLS, which in a job needs encrypt=on");
+    /* parcel-run gives its own store a key of its own. */
+    if (info->given->key_file[0] && !(info->key[0] && is_of_this_host(info->store)))
+        info->key[0] = '\0';
+    if (info->key[0] && environment->is_key_the_launchers && info->given->encrypts)
+        return refuse_launchers_key(info->given, error);
     info->rank = environment->rank;
     info->ranks = environment->ranks;
     info->issuer = environment->marker;

@@ -24,7 +24,8 @@
 
 #define TICK (125 * MILLISECOND)
 #define TIME_TO_FINISH_HANDSHAKES SECOND /* at the start, and at the close */
-#define HANDSHAKE_TIME (30 * SECOND)     /* for a stranger to say who it is */
+#define LONGEST_DEBUGGING (3600 * SECOND)
+#define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
 enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
 enum { READS_PER_TURN = 2, MOST_LAST_READS = 256 }; /* so that no flood holds the thread */
 
@@ -53,7 +54,8 @@ static uint64_t patience_with(const struct connection *connection)
     bool may_be_rank = connection->state == CONNECTION_STRANGER &&
                        secure_is_in_handshake(&connection->socket) &&
                        connection->socket.handshake.setup.kind == KEY_OF_JOB;
-    return !may_be_rank ? HANDSHAKE_TIME : timeout == 0 ? NEVER : max_u64(timeout, HANDSHAKE_TIME);
+    return may_be_rank ? max_u64(timeout ? timeout : LONGEST_DEBUGGING, HANDSHAKE_TIME)
+                       : HANDSHAKE_TIME;
 }
 
 /* A stranger may be a rank in a debugger, which must dial again and not take us for dead. */
@@ -396,7 +398,7 @@ void liveness_greet_neighbours(struct liveness *liveness, uint64_t deadline)
 {
     deadline = min_u64(deadline, clock_now() + TIME_TO_FINISH_HANDSHAKES);
     liveness_accept_strangers(liveness);
-    while (has_unfinished_greetings(liveness) && clock_now() < deadline)
+    while (!liveness->has_broken && has_unfinished_greetings(liveness) && clock_now() < deadline)
         take_events(liveness, milliseconds_until(deadline));
 }
 

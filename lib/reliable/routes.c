@@ -140,7 +140,7 @@ static int create(struct lane *lane, struct peer *peer, uint32_t channel, enum s
     int status = state->lacks_address ? 0 : resolve(stream);
     if (status < 0) {
         free(state);
-        if (status == PARCEL_ENOMEM)
+        if (status == PARCEL_ENOMEM && peer_lives(peer))
             return fail_plainly(error, status);
         peer_fail(peer, "%s", link->trouble.text);
         return peer_explain_status(peer, error);

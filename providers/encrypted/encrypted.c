@@ -95,6 +95,8 @@ static struct encrypted_peer *decrypt(struct encrypted *self, struct link_packet
         return peer;
     /* With no peer, it may only be late, from a guest that has left. */
     self->link.counters->of[peer ? PACKETS_UNAUTHENTICATED : PACKETS_DROPPED]++;
+    if (peer)
+        encrypted_drop_if_unknown(self, peer);
     return NULL;
 }
 
@@ -105,6 +107,8 @@ static struct link_event take_packet(struct encrypted *self, struct link_packet 
     if (is_greeting(packet))
         return (struct link_event){.packet = packet};
     struct encrypted_peer *peer = decrypt(self, packet, &trailer);
+    if (peer && !list_empty(&peer->reads))
+        reads_probe_if_stuck(self, peer);
     if (likely(peer && trailer.nonce.kind == FOR_ENGINE))
         return (struct link_event){.packet = packet};
     if (peer)

@@ -22,7 +22,6 @@ static void take_out_of_table(struct encrypted *self, struct encrypted_peer *pee
     while (*link != peer)
         link = &(*link)->next;
     *link = peer->next;
-    self->first_number = max_u64(self->first_number, peer->sending.number + 1);
 }
 
 static void destroy(struct encrypted_peer *peer)
@@ -89,6 +88,14 @@ struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot
     return peer;
 }
 
+void encrypted_drop_if_unknown(struct encrypted *self, struct encrypted_peer *peer)
+{
+    if (peer->resolves > 0 || peer->receiving.number > 0)
+        return;
+    take_out_of_table(self, peer);
+    destroy(peer);
+}
+
 int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address)
 {
     struct encrypted *self = encrypted_of(link);
@@ -119,8 +126,10 @@ void encrypted_forget(struct link *link, uint64_t address)
     struct encrypted_peer *peer = encrypted_peer_at(address);
     if (--peer->resolves > 0)
         return;
-    take_out_of_table(encrypted_of(link), peer);
-    encrypted_release_peer(encrypted_of(link), peer);
+    struct encrypted *self = encrypted_of(link);
+    self->first_number = max_u64(self->first_number, peer->sending.number + 1);
+    take_out_of_table(self, peer);
+    encrypted_release_peer(self, peer);
 }
 
 void encrypted_free_peers(struct encrypted *self)

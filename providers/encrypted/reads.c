@@ -1,6 +1,7 @@
 /* Asks for reads, serves them, and puts their pieces in place. */
 #include "encrypted/reads.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 
 #include <search.h>
@@ -9,6 +10,8 @@
 
 /* Enough to keep a NIC busy while the next piece is encrypted, and to stay in the cache. */
 #define REPLY_BYTES_IN_FLIGHT (512 * KIB)
+#define TIME_TO_SUSPECT_A_LOSS SECOND
+#define IS_PROBE (UINT64_C(1) << 63) /* in an id, whose other bits are the last read's */
 enum { MOST_REPLY_SENDS = 32, MOST_REQUESTS = 1 << 15 };
 
 struct region {
@@ -126,6 +129,8 @@ int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segm
                           .missing = link_size_of_segments(segments, count),
                           .segments = segments,
                           .count = count};
+    if (list_empty(&peer->reads))
+        peer->reads_moved_at = clock_roughly_now();
     list_append(&peer->reads, &read->node);
     return 0;
 }
@@ -144,6 +149,24 @@ static void fail_read(struct encrypted *self, struct read *read)
     list_remove(&read->node);
     list_append(&self->failed_reads, &read->node);
     self->link.is_disarmed = true;
+}
+
+static void fail_reads_up_to(struct encrypted *self, struct encrypted_peer *peer, uint64_t id)
+{
+    list_each (node, &peer->reads)
+        if (read_at(node)->id <= id)
+            fail_read(self, read_at(node));
+}
+
+void reads_probe_if_stuck(struct encrypted *self, struct encrypted_peer *peer)
+{
+    uint64_t now = clock_roughly_now();
+    if (likely(now - peer->reads_moved_at < TIME_TO_SUSPECT_A_LOSS))
+        return;
+    struct request probe = {self->last_read_id | IS_PROBE, .packet_size = UINT32_MAX};
+    peer->reads_moved_at = now;
+    encrypted_post(self, &(struct send_request){peer, READ_REQUEST, NULL, probe.id},
+                   &(struct iovec){&probe, size_on_wire(&probe)}, 1);
 }
 
 static struct link_op *end_read(struct read *read)
@@ -291,7 +314,11 @@ struct link_op *reads_take_packet(struct encrypted *self, struct encrypted_peer 
     }
     memcpy(&head, packet->data, sizeof head);
     struct read *read = find_read(peer, head.id);
-    if (read && kind != READ_REPLY)
+    if (read && &read->node == peer->reads.next)
+        peer->reads_moved_at = clock_roughly_now();
+    if (head.id & IS_PROBE)
+        fail_reads_up_to(self, peer, head.id & ~IS_PROBE);
+    else if (read && kind != READ_REPLY)
         fail_read(self, read);
     else if (read)
         put_in_place(read, head.offset, packet->data + sizeof head, packet->size - sizeof head);
@@ -310,8 +337,7 @@ void reads_take_failed_send(struct encrypted *self, const struct send_request *r
 
 void reads_abandon(struct encrypted *self, struct encrypted_peer *peer)
 {
-    list_each (node, &peer->reads)
-        fail_read(self, read_at(node));
+    fail_reads_up_to(self, peer, UINT64_MAX);
     while (peer->reply_count > 0)
         drop_first_reply(peer);
 }

@@ -23,6 +23,9 @@ void reads_take_failed_send(struct encrypted *self, const struct send_request *r
 bool reads_send_replies(struct encrypted *self);
 /* There must be one. */
 struct link_event reads_take_failed(struct encrypted *self);
+/* A packet has come from a peer with reads. If the oldest has not moved for a while, a piece may be
+ * lost. Requests are served in order, so the reply to an empty one will tell. */
+void reads_probe_if_stuck(struct encrypted *self, struct encrypted_peer *peer);
 /* Fails the reads from a peer, and drops those that it has asked for. */
 void reads_abandon(struct encrypted *self, struct encrypted_peer *peer);
 void reads_close(struct encrypted *self);

@@ -23,6 +23,7 @@ struct encrypted_peer {
     bool is_abandoned;
     struct list reads, replies;
     size_t reply_count;
+    uint64_t reads_moved_at; /* when the oldest last did */
     struct cipher sending, receiving;
     struct replay_window window;
 };

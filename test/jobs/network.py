@@ -6,6 +6,7 @@ relay PORT FAULT WAY NTH COMMAND...
                                 runs it while it relays 10.88.0.254:PORT to 10.88.0.1:PORT, and does
                                 FAULT to the NTH piece that goes up (to the server) or down
 """
+import os
 import select
 import socket
 import struct
@@ -44,7 +45,8 @@ def carry(source: socket.socket, sink: socket.socket, fault: str, nth: int, leas
             piece, held = piece + held, b""
             if is_counted and count == nth:
                 print(f"relay: {fault}", flush=True)
-                at = len(piece) - min(40, len(piece))  # the provider's header is at the front
+                # The provider's header is at the front, and ends of large pieces may be other packets.
+                at = len(piece) // 2 if len(piece) > 4096 else max(len(piece) - 40, 0)
                 held = piece if fault == "reorder" else b""
                 piece = {
                     "alter": piece[:at] + bytes([piece[at] ^ 1]) + piece[at + 1 :],
@@ -60,7 +62,8 @@ def carry(source: socket.socket, sink: socket.socket, fault: str, nth: int, leas
 
 def relay(listener: socket.socket, fault: str, way: str, nth: int) -> None:
     port = listener.getsockname()[1]
-    least = 120 if port == FABRIC_PORT else 0  # probes and credit come when they like
+    # Probes and credit come when they like, so only pieces with a chunk in them are counted.
+    least = min(int(os.environ.get("TEST_CHUNK", 64)) + 56, 8192) if port == FABRIC_PORT else 0
     while True:
         client, _ = listener.accept()
         server = socket.socket()

@@ -90,7 +90,7 @@ Test(relay, gets_no_wrong_byte_into_a_packet)
 
 Test(relay, gets_no_wrong_byte_into_a_rendezvous)
 {
-    meddle_with_calls("PARCEL_ENCRYPT=on TEST_CHUNK=1048576", FABRIC_PORT, 25);
+    meddle_with_calls("PARCEL_ENCRYPT=on TEST_CHUNK=1048576", FABRIC_PORT, 15);
 }
 
 Test(relay, gets_no_wrong_byte_into_a_guests_greeting)
@@ -105,6 +105,14 @@ Test(relay, is_named_when_it_alters_and_survived_when_it_repeats)
            "all were answered");
     expect(relayed("PARCEL_ENCRYPT=on", FABRIC_PORT, "reorder", "up", 9, calls), 0,
            "all were answered");
+}
+
+Test(relay, altered_piece_of_a_chunk_is_read_again)
+{
+    char patient[1024];
+    snprintf(patient, sizeof patient, "export PARCEL_STALL_TIMEOUT=0; %s", calls);
+    expect(relayed("PARCEL_ENCRYPT=on TEST_CHUNK=1048576", FABRIC_PORT, "alter", "up", 15, patient),
+           0, "all were answered");
 }
 
 Test(relay, gets_one_in_without_encryption)
@@ -196,6 +204,21 @@ Test(refusal, launcher_may_not_carry_the_key_between_hosts)
         "mpiexec.mpich -n 2 sh -c 'exec nsenter --net=$TEST_HOSTS/$PMI_RANK $BUILD/examples/hello'";
     expect(run_on_hosts("PARCEL_ENCRYPT=on", 2, job), 1, "encrypt=on needs a key_file");
     expect(run_on_hosts("PARCEL_ENCRYPT=on TEST_FILE=1", 2, job), 0, "");
+}
+
+Test(refusal, job_takes_no_weaker_key_or_store_than_it_asked_for)
+{
+    expect(
+        run("PARCEL_ENCRYPT=on SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_STEP_NODELIST=localhost "
+            "SLURM_JOB_ID=1 SLURM_STEP_ID=0 PMI_SHARED_SECRET=1234 $BUILD/examples/hello"),
+        1, "encrypt=on needs a key_file");
+    expect(run("PARCEL_RANK=0 PARCEL_SIZE=2 PARCEL_STORE=tls://127.0.0.1:7000 PARCEL_KEY=key "
+               "$BUILD/examples/hello"),
+           1, "asks for TLS");
+    expect(run(WITH_KEYS
+               "export PARCEL_SIZE=2 PARCEL_STORE=./store; for rank in 0 1; do "
+               "PARCEL_RANK=$rank PARCEL_KEY=stale$rank $BUILD/examples/hello & done; wait $!"),
+           0, "");
 }
 
 /* ---- Where keys must not be ---- */

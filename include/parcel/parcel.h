@@ -11,8 +11,8 @@
  *  - A *blocking* function takes `timeout_ms` and keeps the port moving while it waits. Inside a
  *    callback it fails at once with PARCEL_ESTATE. Callbacks may call everything else, and may send
  *    with a time-out of 0.
- *  - Between start and close, a call needs at most 8 KiB of stack beside your callbacks' own, or 20
- * KiB if it enters libfabric. Tasks may move between threads whenever they are outside the library.
+ *  - Between start and close, a call needs at most 8 KiB of stack beside your callbacks' own, or
+ *    20 KiB if it enters libfabric. Tasks may move between threads while outside the library.
  *  - A negative result is a PARCEL_E* code. Where there is an `error` argument, a failure also
  *    fills it with a sentence. It may be NULL.
  *  - After parcel_abort, whatever needs a peer fails with PARCEL_EABORTED.

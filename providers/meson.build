@@ -1,7 +1,7 @@
 shm_files_source = files('ofi/shm_files.c')
 provider_sources = shm_files_source + files(
   'encrypted/cipher.c',
-  'encrypted/encrypted.c',
+  'encrypted/link.c',
   'encrypted/peers.c',
   'encrypted/reads.c',
   'encrypted/sends.c',
@@ -31,7 +31,7 @@ provider_sources = shm_files_source + files(
   'ofi/report.c',
   'ofi/variables.c',
   'rails/peers.c',
-  'rails/rails.c',
+  'rails/link.c',
   'rails/regions.c',
   'rails/stripes.c',
   'self/self.c',

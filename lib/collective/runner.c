@@ -281,8 +281,8 @@ static void come_back(parcel_team *team)
 {
     struct teams *teams = team->teams;
     team->must_retry = true;
-    if (parcel_send(teams->port, parcel_rank(teams->port), teams->action, NULL, 0) < 0)
-        return; /* there will be room, or the port will close */
+    int status = parcel_send(teams->port, parcel_rank(teams->port), teams->action, NULL, 0);
+    (void)status; /* after a refusal there will be room, or the port will close */
 }
 
 void runner_advance(parcel_team *team, bool is_in_callback)

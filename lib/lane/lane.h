@@ -7,7 +7,7 @@
 #include "base/timers.h"
 #include "lane/context.h"
 #include "lane/endpoint.h"
-#include "lane/trace.h"
+#include "lane/events.h"
 
 /* Work for the next pass, which any thread can ask for without the lane's lock. */
 enum deferred_work {

@@ -9,21 +9,14 @@
 #include "base/bytes.h"
 #include "base/net.h"
 #include "lane/context.h"
-#include "security/handshake.h"
-#include "security/keyring.h"
+#include "liveness/keys.h"
 
 struct liveness;
 struct join_request;
 
-/* They must outlast it. */
-struct liveness_keys {
-    struct credentials *of[KEY_KINDS]; /* a job of one has none of its own */
-    struct keyring *keyring;           /* where guests' secrets go; NULL unless the port encrypts */
-};
-
 /* NULL if memory is short. */
 struct liveness *liveness_create(struct context *context);
-/* Must come before any connection. */
+/* Must come before any connection. The keys must outlast it. */
 void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys);
 /* Each rank's address must then be set. */
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);

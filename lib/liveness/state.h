@@ -5,7 +5,7 @@
 #include "base/net.h"
 #include "lane/lane.h"
 #include "liveness/frames.h"
-#include "liveness/liveness.h"
+#include "liveness/keys.h"
 #include "security/socket.h"
 
 #include <pthread.h>

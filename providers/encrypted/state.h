@@ -1,4 +1,4 @@
-/* An encrypting link. encrypted.c polls it, peers.c holds each peer's keys, sends.c encrypts
+/* An encrypting link. link.c polls it, peers.c holds each peer's keys, sends.c encrypts
  * packets into buffers, and reads.c turns reads into packets. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* A link of several rails. rails.c opens it and carries packets, peers.c pairs its rails with a
+/* A link of several rails. link.c opens it and carries packets, peers.c pairs its rails with a
  * peer's, regions.c registers memory, and stripes.c spreads reads. */
 #pragma once
 

@@ -215,7 +215,7 @@ Test(refusal, job_takes_no_weaker_key_or_store_than_it_asked_for)
     expect(run("PARCEL_RANK=0 PARCEL_SIZE=2 PARCEL_STORE=tls://127.0.0.1:7000 PARCEL_KEY=key "
                "$BUILD/examples/hello"),
            1, "asks for TLS");
-    expect(run(WITH_KEYS
+    expect(run("%s", WITH_KEYS
                "export PARCEL_SIZE=2 PARCEL_STORE=./store; for rank in 0 1; do "
                "PARCEL_RANK=$rank PARCEL_KEY=stale$rank $BUILD/examples/hello & done; wait $!"),
            0, "");

@@ -52,8 +52,9 @@ Test(cray, pals_is_asked_through_its_library)
 Test(cray, pals_without_its_library_is_refused_by_name)
 {
     expect(run("LD_LIBRARY_PATH= PALS_RANKID=1" HELLO), 1, "load the cray-pmi module");
-    expect(run("PALS_RANKID=0 PALS_LOCAL_SIZE=2" HELLO), 1, "load the cray-pmi module");
-    expect(run("PALS_RANKID=0" HELLO), 0, "rank 0 says hello");
+    expect(run("LD_LIBRARY_PATH= PALS_RANKID=0 PALS_LOCAL_SIZE=2" HELLO), 1,
+           "load the cray-pmi module");
+    expect(run("LD_LIBRARY_PATH= PALS_RANKID=0" HELLO), 0, "rank 0 says hello");
 }
 
 Test(flux, without_pmi_takes_a_store)

@@ -161,7 +161,8 @@ static int load(struct ofi_library *library, parcel_error *error)
     restore_handlers(library);
     if (!handle || !find_functions(handle, library))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
-    uint32_t version = loaded_version = library->version();
+    uint32_t version = library->version();
+    loaded_version = version;
     if (FI_VERSION_LT(version, FI_VERSION(1, 17)))
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),

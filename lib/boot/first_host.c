@@ -65,9 +65,10 @@ bool first_host_of_slurm(struct first_host *found)
     char host[256];
     uint64_t step = hash_pair(number_in("SLURM_JOB_ID"), number_in("SLURM_STEP_ID"));
     uint64_t reserved = number_in("PMI_CONTROL_PORT");
-    if (!getenv("SLURM_STEP_NODELIST"))
+    const char *hosts = getenv("SLURM_STEP_NODELIST");
+    if (!hosts)
         return false;
-    first_of_host_list(getenv("SLURM_STEP_NODELIST"), host, sizeof host);
+    first_of_host_list(hosts, host, sizeof host);
     bool is_only_host = number_in("SLURM_STEP_NUM_NODES") == 1;
     describe(found, host,
              is_only_host ? step

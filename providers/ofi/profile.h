@@ -14,10 +14,10 @@ enum ofi_waiting {
 struct ofi_profile {
     const char *provider;      /* libfabric's name; NULL matches any */
     const char *public_name;   /* ours, if it differs */
-    uint32_t since;            /* the first release of libfabric that it describes */
     struct link_traits traits; /* ceilings, which the provider's own limits may lower */
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
+    uint32_t since;   /* the first release of libfabric that it describes */
     enum ofi_waiting waiting;
     bool is_hardware;  /* its NICs are ranked by speed, and the best are shared out */
     bool has_one_lane; /* psm3 deadlocks as two connect at once, and crashes as the second closes */

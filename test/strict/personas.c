@@ -106,7 +106,8 @@ const struct persona *persona;
 
 void strict_choose_persona(void)
 {
-    const char *name = getenv("STRICT_PERSONA") ? getenv("STRICT_PERSONA") : "strict";
+    const char *asked = getenv("STRICT_PERSONA");
+    const char *name = asked ? asked : "strict";
     for (persona = personas; strcmp(persona->name, name) != 0 || persona->since > fi_version();)
         strict_require(++persona < personas + count_of(personas), "there is no such persona");
 }

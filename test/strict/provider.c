@@ -60,7 +60,8 @@ static struct fi_info *describe(const char *nic, const struct fi_info *hints)
 
 static bool is_zero(const char *variable)
 {
-    return getenv(variable) && strcmp(getenv(variable), "0") == 0;
+    const char *value = getenv(variable);
+    return value && strcmp(value, "0") == 0;
 }
 
 static void check_request(uint32_t version, const struct fi_info *hints)

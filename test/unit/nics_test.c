@@ -31,8 +31,8 @@ static const char *chosen(const char *provider, const char *interface)
         struct fi_info info;
         struct fi_domain_attr domain;
         struct fid_nic nic;
-        struct fi_bus_attr bus;
         struct fi_link_attr link;
+        struct fi_bus_attr bus;
         union net_address address;
     } entries[count_of(cards)] = {0};
     struct fi_fabric_attr fabric = {.prov_name = without_const(provider)};

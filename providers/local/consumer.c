@@ -47,15 +47,20 @@ static void leave_ring(struct local *local, struct local_packet *packet)
         connections_drop_if_unused(local, inbound);
 }
 
-/* Returns whether the packet becomes a spare. */
-__attribute__((noinline)) static bool let_go_of_bytes(struct local *local,
-                                                      struct local_packet *packet)
+static inline void give_spare(struct local *local, struct local_packet *packet)
+{
+    packet->next_spare = local->spare;
+    local->spare = packet;
+}
+
+__attribute__((noinline)) static void recycle_with_bytes(struct local *local,
+                                                         struct local_packet *packet)
 {
     if (packet->where == PACKET_GREETING) {
         struct inbound *inbound = packet->inbound;
         packet->inbound = NULL;
         connections_drop_if_unused(local, inbound);
-        return false;
+        return;
     }
     if (packet->where == PACKET_IN_RING)
         leave_ring(local, packet);
@@ -63,17 +68,16 @@ __attribute__((noinline)) static bool let_go_of_bytes(struct local *local,
         free(packet->packet.data);
     packet->where = PACKET_IN_BYTES;
     packet->packet.data = packet->bytes;
-    return true;
+    give_spare(local, packet);
 }
 
 void local_recycle(struct link *link, struct link_packet *packet)
 {
-    struct local *local = local_of(link);
     struct local_packet *mine = container_of(packet, struct local_packet, packet);
-    if (mine->where != PACKET_IN_BYTES && !let_go_of_bytes(local, mine))
-        return;
-    mine->next_spare = local->spare;
-    local->spare = mine;
+    if (mine->where == PACKET_IN_BYTES)
+        give_spare(local_of(link), mine);
+    else
+        recycle_with_bytes(local_of(link), mine);
 }
 
 /* ---- Cells ---- */
@@ -267,20 +271,38 @@ __attribute__((noinline)) static int take_all(struct local *local, struct link_e
     return (int)(event - events);
 }
 
-int local_poll(struct link *link, struct link_event *events, int most)
+__attribute__((noinline)) static int linger_or_take_all(struct local *local,
+                                                        struct link_event *events, int most)
 {
-    struct local *local = local_of(link);
-    bool may_linger = link->may_linger;
-    link->may_linger = false;
-    /* The clock is for callers that poll seldom. */
-    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
-        unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
-        connections_look(local);
+    local->link.may_linger = false;
     *events = (struct link_event){0};
-    if (may_linger && local->hot_count > 0 && !has_more_than_packets(local) &&
+    if (local->hot_count > 0 && !has_more_than_packets(local) &&
         (events->packet = linger(local)) != NULL)
         return 1;
     return take_all(local, events, most);
+}
+
+static inline int take(struct local *local, struct link_event *events, int most)
+{
+    return local->link.may_linger ? linger_or_take_all(local, events, most)
+                                  : take_all(local, events, most);
+}
+
+/* The clock is for callers that poll seldom. */
+__attribute__((noinline)) static int look_and_take(struct local *local, struct link_event *events,
+                                                   int most)
+{
+    if (unlikely(local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
+        connections_look(local);
+    return take(local, events, most);
+}
+
+int local_poll(struct link *link, struct link_event *events, int most)
+{
+    struct local *local = local_of(link);
+    return --local->polls_until_look % POLLS_PER_CLOCK_READING == 0
+               ? look_and_take(local, events, most)
+               : take(local, events, most);
 }
 
 bool local_arm(struct link *link)

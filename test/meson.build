@@ -139,7 +139,7 @@ foreach provider : ['local', 'shm', 'tcp']
     args: '--jobs=1',
     env: {'PARCEL_PROVIDER': provider},
     depends: programs,
-    suite: 'providers',
+    suite: provider,
     timeout: 0,
     verbose: true,
   )

@@ -171,14 +171,16 @@ int ofi_choose(const struct ofi_library *library, const struct ofi_request *requ
 
 struct link_traits ofi_traits(const struct fi_info *info, const struct ofi_request *request)
 {
-    struct link_traits traits = ofi_profile_for(info->fabric_attr->prov_name)->traits;
+    const struct ofi_profile *profile = ofi_profile_for(info->fabric_attr->prov_name);
+    struct link_traits traits = profile->traits;
     size_t largest = info->ep_attr->max_msg_size;
-    size_t largest_packet = ofi_profile_for(info->fabric_attr->prov_name)->has_fixed_packets
-                                ? min_u64(traits.packet_size, largest)
-                                : largest;
+    size_t largest_packet =
+        profile->has_fixed_packets ? min_u64(traits.packet_size, largest) : largest;
+    size_t largest_read = profile->has_fixed_reads ? min_u64(traits.read_size, largest) : largest;
     traits.packet_size =
         min_u64(request->packet_size ? request->packet_size : traits.packet_size, largest_packet);
-    traits.read_size = min_u64(request->read_size ? request->read_size : traits.read_size, largest);
+    traits.read_size =
+        min_u64(request->read_size ? request->read_size : traits.read_size, largest_read);
     traits.first_read_size = min_u64(traits.first_read_size, traits.read_size);
     traits.read_window = max_u64(8 * MIB, 2 * traits.read_size);
     traits.read_ahead = 4 * MIB; /* more would leave the cache before it is used */

@@ -93,7 +93,8 @@ static const struct ofi_profile profiles[] = {
      .receive_buffers = 128,
      .waiting = OFI_CANNOT_WAIT,
      .cannot_forget_peers = true,
-     .has_fixed_packets = true},
+     .has_fixed_packets = true,
+     .has_fixed_reads = true},
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
      * lock held, so it is kept short. */
     {.provider = "shm",

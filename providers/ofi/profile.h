@@ -32,6 +32,7 @@ struct ofi_profile {
     bool asks_for_shared_receives; /* see library.c */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
     bool has_fixed_packets;   /* a longer send is a rendezvous, or fails once for each fragment */
+    bool has_fixed_reads;     /* a longer read would hold its caller up */
     bool uses_shared_memory_files;
     bool reads_fail_anonymously; /* with an error entry that has no context */
 };

@@ -10,6 +10,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static const char message[] = "what the client says, once it trusts the server";
 static const uint8_t *input, *input_end;
+static struct credentials *credentials[2][2]; /* by whether they encrypt, and by their key */
 
 struct end {
     struct handshake handshake;
@@ -27,14 +28,20 @@ static uint8_t next_byte(void)
     return input < input_end ? *input++ : 0;
 }
 
-static struct credentials *credentials_for(bool encrypts, bool is_other)
+/* LeakSanitizer does not look for pointers in their pages, so they are not left for it to find. */
+static void drop_credentials(void)
 {
-    static struct credentials *made[2][2];
-    if (!made[encrypts][is_other])
-        require(credentials_create(&(struct credentials_request){.key = is_other ? "other" : "key",
-                                                                 .encrypts = encrypts},
-                                   &made[encrypts][is_other], NULL) == 0);
-    return made[encrypts][is_other];
+    for (int i = 0; i < 4; i++)
+        credentials_drop(credentials[i / 2][i % 2]);
+}
+
+static void create_credentials(void)
+{
+    for (int i = 0; i < 4; i++)
+        require(credentials_create(&(struct credentials_request){.key = i % 2 ? "other" : "key",
+                                                                 .encrypts = i / 2},
+                                   &credentials[i / 2][i % 2], NULL) == 0);
+    require(atexit(drop_credentials) == 0);
 }
 
 static void carry(struct end *from, struct end *to, uint8_t fault)
@@ -53,20 +60,22 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     enum { CLIENT, SERVER };
     struct end ends[2] = {0};
+    if (!credentials[0][0])
+        create_credentials();
     input = data;
     input_end = data + size;
     uint8_t setup = next_byte();
     bool encrypts[] = {setup & 1, (setup & 1) ^ (setup % 16 >= 14)};
     bool keys_differ = setup >> 4 >= 14;
     for (int i = CLIENT; i <= SERVER; i++)
-        require(handshake_begin(
-            &ends[i].handshake,
-            &(struct handshake_setup){"fuzz",
-                                      4,
-                                      {credentials_for(encrypts[i], i && keys_differ)},
-                                      i == CLIENT,
-                                      .kind = KEY_OF_JOB},
-            &ends[i].outgoing));
+        require(
+            handshake_begin(&ends[i].handshake,
+                            &(struct handshake_setup){"fuzz",
+                                                      4,
+                                                      {credentials[encrypts[i]][i && keys_differ]},
+                                                      i == CLIENT,
+                                                      .kind = KEY_OF_JOB},
+                            &ends[i].outgoing));
     struct bytes unsent = {0};
     require(bytes_append(&unsent, message, sizeof message));
     for (int step = 0; step < 16; step++) {

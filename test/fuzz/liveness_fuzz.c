@@ -70,12 +70,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct connection *connections[CONNECTIONS];
     int far_ends[CONNECTIONS];
+    bool has_shown_key[CONNECTIONS]; /* a socket that is hung up forgets that */
     input = data;
     end = data + size;
     require(watched_rank_open(&own, 0, RANKS, true));
     own.liveness->takes_guests = true;
-    for (int i = 0; i < CONNECTIONS; i++)
+    for (int i = 0; i < CONNECTIONS; i++) {
         far_ends[i] = open_connection(&connections[i], i == 0);
+        has_shown_key[i] = secure_is_trusted(&connections[i]->socket);
+    }
     struct join_request *request =
         connections[0]->request->is_abandoned ? NULL : connections[0]->request;
     while (input < end) {
@@ -89,8 +92,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         connection_read(connections[index], 4);
         bytes_clear(&bytes);
     }
-    for (int i = 1; i < CONNECTIONS; i++)
-        require(!connections[i]->peer || secure_is_trusted(&connections[i]->socket));
+    for (int i = 0; i < CONNECTIONS; i++)
+        require(!connections[i]->peer || has_shown_key[i]);
     /* Nobody can make a port lose itself. */
     require(peers_check(own.context.peers, 0, NULL) == 0);
     if (!connections[0]->request)

@@ -3,6 +3,7 @@
 #include "base/attach.h"
 
 #include "base/files.h"
+#include "base/net.h"
 #include "base/thread.h"
 #include "port/port.h"
 
@@ -40,13 +41,6 @@ static void *answer(void *arg)
     return NULL;
 }
 
-static bool is_of_our_user(int socket)
-{
-    struct ucred caller;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &caller, &(socklen_t){sizeof caller}) == 0 &&
-           (caller.uid == geteuid() || caller.uid == 0);
-}
-
 static void join_answerer(struct attachment *attachment)
 {
     if (attachment->has_thread)
@@ -58,7 +52,7 @@ static void join_answerer(struct attachment *attachment)
 static const char *start_answering(parcel_port *port, int caller)
 {
     struct attachment *attachment = &port->attachment;
-    if (!is_of_our_user(caller))
+    if (!net_peer_is_our_user(caller))
         return "it belongs to another user\n";
     if (attachment->is_answering || attachment->is_closed)
         return "it is closing, or is still writing an earlier report\n";

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/interfaces.h"
+#include "base/text.h"
 #include "store/protocol.h"
 
 #include <errno.h>
@@ -37,6 +38,7 @@ struct search {
     uint64_t full_since; /* NEVER unless the store's last word was that it is full */
     parcel_error why;    /* its code is EAGAIN while it is worth trying again */
     int cause;           /* the errno behind that, or 0 */
+    bool has_met_old_store;
 };
 
 /* With nothing listening, the kernel may pick the very port that we connect to as our own. */
@@ -84,6 +86,19 @@ static void record_refusal(struct search *search, const char *what_it_does)
     record_failure(search, &why, 0);
 }
 
+static bool may_show_key(const struct search *search, int socket, int family)
+{
+    return family == AF_UNIX && net_peer_is_our_user(socket) &&
+           credentials_method(search->request->credentials) == SECURITY_PROOF;
+}
+
+/* Release 0.1.0 says so only in words. */
+static bool is_from_old_store(const struct store_frame *answer)
+{
+    return answer->header.op == STORE_DISCONNECT &&
+           text_after(answer->value, "it speaks protocol version 1,");
+}
+
 static bool is_accepted(struct search *search, enum store_parsing parsing,
                         const struct store_frame *answer)
 {
@@ -107,19 +122,33 @@ static bool is_accepted(struct search *search, enum store_parsing parsing,
     return false;
 }
 
-static bool greet(struct search *search, struct wait_limit limit)
+static bool begin_greeting(struct search *search, int connection, int family, struct bytes *hello)
+{
+    const struct connect_request *request = search->request;
+    struct store_frame frame = {.header = {.op = STORE_HELLO,
+                                           .flags = request->is_of_server ? STORE_OF_SERVER : 0,
+                                           .tag = STORE_VERSION,
+                                           .number = STORE_MAGIC}};
+    if (search->has_met_old_store && may_show_key(search, connection, family)) {
+        secure_begin_trusted(search->socket, connection);
+        frame.header.tag = STORE_VERSION_WITH_PLAIN_KEY;
+        frame.value = credentials_key(request->credentials);
+        frame.size = strlen(frame.value);
+        return store_write_frame(hello, &frame);
+    }
+    struct handshake_setup setup = store_handshake(request->credentials, family, true);
+    return secure_begin(search->socket, connection, &setup) && store_write_frame(hello, &frame);
+}
+
+static bool greet(struct search *search, int connection, int family, struct wait_limit limit)
 {
     struct secure_socket *socket = search->socket;
     struct bytes hello = {0};
     struct bytes answer = {0};
-    struct store_frame frame = {
-        .header = {.op = STORE_HELLO,
-                   .flags = search->request->is_of_server ? STORE_OF_SERVER : 0,
-                   .tag = STORE_VERSION,
-                   .number = STORE_MAGIC}};
+    struct store_frame frame = {0};
     enum store_parsing parsing = STORE_PARTIAL;
     parcel_error why;
-    int status = store_write_frame(&hello, &frame) ? 0 : PARCEL_ENOMEM;
+    int status = begin_greeting(search, connection, family, &hello) ? 0 : PARCEL_ENOMEM;
     while ((status == 0 || status == PARCEL_EAGAIN) &&
            (parsing = store_parse_frame(&answer, KIB, &frame)) == STORE_PARTIAL) {
         secure_send(socket, &hello); /* if this fails, the store may still have said why */
@@ -127,9 +156,20 @@ static bool greet(struct search *search, struct wait_limit limit)
                      ? PARCEL_ETIMEDOUT
                      : secure_receive(socket, &answer, KIB, &why);
     }
-    if (status == PARCEL_EREFUSED)
+    bool is_in = false;
+    if (status == PARCEL_EREFUSED) {
         record_refusal(search, why.text);
-    bool is_in = status != PARCEL_EREFUSED && is_accepted(search, parsing, &frame);
+    } else if (status == PARCEL_ENOMEM) {
+        fail_plainly(&why, status);
+        record_failure(search, &why, 0);
+    } else if (parsing == STORE_WHOLE && is_from_old_store(&frame) && !search->has_met_old_store &&
+               may_show_key(search, connection, family)) {
+        search->has_met_old_store = true;
+    } else {
+        is_in = is_accepted(search, parsing, &frame);
+    }
+    if (!is_in)
+        secure_end(socket);
     bytes_clear(&hello);
     bytes_clear(&answer);
     return is_in;
@@ -168,13 +208,8 @@ static int attempt(struct search *search, const struct store_address *address,
     }
     net_keep_alive(connection);
     int cause = reach(connection, address, limit);
-    struct handshake_setup setup =
-        store_handshake(search->request->credentials, address->any.sa_family, true);
-    if (!secure_begin(search->socket, connection, &setup))
-        cause = ENOMEM;
-    if (cause == 0 && greet(search, limit))
+    if (cause == 0 && greet(search, connection, address->any.sa_family, limit))
         return connection;
-    secure_end(search->socket);
     close_if_open(connection);
     if (cause != 0)
         record_unreached(search, address, cause);
@@ -217,7 +252,10 @@ static int attempt_each(struct search *search, uint64_t turn, struct store_addre
             continue;
         *reached = search->candidates[i].address;
         uint64_t turn_end = search->count == 1 ? NEVER : clock_now() + turn;
+        bool had_met_old_store = search->has_met_old_store;
         int connection = attempt(search, reached, wait_at_most_until(limit, turn_end));
+        if (search->has_met_old_store != had_met_old_store)
+            connection = attempt(search, reached, limit);
         if (connection >= 0)
             return connection;
     }

@@ -13,8 +13,8 @@
 
 enum {
     STORE_VERSION = 2,
-    /* Its HELLO holds the access key, so it is served on UNIX sockets alone. A program that is
-     * linked statically to release 0.1.0 speaks it to parcel-run. */
+    /* Release 0.1.0's. Its HELLO holds the access key, so it is spoken on UNIX sockets alone, where
+     * only one of a launcher and its ranks has been upgraded. */
     STORE_VERSION_WITH_PLAIN_KEY = 1,
     STORE_MAX_RANKS = 1 << 20,
     STORE_MAX_PAYLOAD = 2 * PARCEL_STORE_MAX_VALUE,

@@ -29,6 +29,7 @@ provider_sources = shm_files_source + files(
   'ofi/profile.c',
   'ofi/receives.c',
   'ofi/report.c',
+  'ofi/uverbs.c',
   'ofi/variables.c',
   'rails/peers.c',
   'rails/link.c',

@@ -3,6 +3,7 @@
 #include "ofi/choose.h"
 #include "ofi/endpoint.h"
 #include "ofi/profile.h"
+#include "ofi/uverbs.h"
 #include "rails/rails.h"
 
 enum { SMALLEST_PACKET = 256 };
@@ -20,6 +21,11 @@ static int check_limits(const struct fi_info *info, const struct ofi_request *re
         return fail(error, PARCEL_EFABRIC,
                     "provider %s carries %zu bytes at most, and packets need %d", provider,
                     info->ep_attr->max_msg_size, SMALLEST_PACKET);
+    if (ofi_profile_for(provider)->keeps_devices_open && uverbs_are_all_inherited())
+        return fail(error, PARCEL_EFABRIC,
+                    "provider %s cannot use RDMA devices that were opened before a fork or a "
+                    "change of user; fork before anything uses libfabric, or exec afterwards",
+                    provider);
     return 0;
 }
 

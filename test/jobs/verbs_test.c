@@ -57,6 +57,8 @@ Test(verbs, auto_falls_back_to_tcp_under_a_low_limit_on_locked_memory)
         0, "the limit on locked memory (ulimit -l) is 8 MiB");
 }
 
+SCENARIO_TEST(verbs, child_is_refused_its_parents_devices, 1)
+
 /* As it is once MPI has set libfabric up, with the cache that registers everything writable. */
 Test(verbs, read_only_chunks_are_sent_with_the_mr_cache_on)
 {

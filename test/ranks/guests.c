@@ -45,9 +45,14 @@ static parcel_peer become_client(const char *settings)
     return connect_to(board->addresses[0]);
 }
 
-static void stop_server(pid_t server)
+static void ask_server_to_quit(void)
 {
     ask_to_quit(board->addresses[0]);
+}
+
+static void stop_server(pid_t server)
+{
+    ask_server_to_quit();
     reap(server);
 }
 
@@ -75,10 +80,12 @@ static void visit_twice(void)
 /* The first server only finds a free address, and the client starts before the second. */
 SCENARIO(guests_come_and_go)
 {
-    stop_server(start_server());
+    pid_t server = start_server();
+    reap(spawn(ask_server_to_quit));
+    reap(server);
     pid_t client = spawn(visit_twice);
     compute_for(300);
-    pid_t server = spawn(serve);
+    server = spawn(serve);
     reap(client);
     stop_server(server);
 }
@@ -115,12 +122,11 @@ SCENARIO(refusals_name_their_cause)
     static const char http[] = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
     static const uint32_t first_release[6] = {0x72687474, 1 | 2 << 16};
     static const uint32_t huge[6] = {0x72687474, 2 | 2 << 16, UINT32_MAX};
-    const char *provider = getenv("PARCEL_PROVIDER");
     server_settings = "access_key=open sesame";
     pid_t server = start_server();
     try_to_connect("", PARCEL_EREFUSED, "another access_key");
-    try_to_connect(provider && strcmp(provider, "shm") == 0 ? "access_key=open sesame,provider=tcp"
-                                                            : "access_key=open sesame,provider=shm",
+    try_to_connect(is_provider("shm") ? "access_key=open sesame,provider=tcp"
+                                      : "access_key=open sesame,provider=shm",
                    PARCEL_EREFUSED, "uses provider");
     say_and_expect(first_release, sizeof first_release, "speaks wire version 1 (libparcel 0.1)");
     say_and_expect(http, sizeof http, NULL);

@@ -109,6 +109,28 @@ SCENARIO(child_cannot_disturb_its_parents_port)
     exchange(bytes, MIB);
 }
 
+static void start_on_inherited_devices(void)
+{
+    char provider[64];
+    create("provider=verbs");
+    FAILS(parcel_start(port, PATIENCE_MS, &error), PARCEL_EFABRIC, "opened before a fork");
+    finish();
+    create("provider=auto,interface=dummy0,listen=127.0.0.1:0");
+    start();
+    OK(parcel_get(port, "provider", provider, sizeof provider));
+    CHECK(strstr(provider, "tcp"));
+}
+
+SCENARIO(child_is_refused_its_parents_devices)
+{
+    for (int turn = 0; turn < 2; turn++) {
+        create("provider=verbs");
+        start();
+        finish();
+        reap(spawn(start_on_inherited_devices));
+    }
+}
+
 SCENARIO(core_dump_leaves_out_pools_and_rings)
 {
     char line[512];
@@ -220,6 +242,26 @@ SCENARIO(memory_that_cannot_be_pinned_is_sent)
     exchange(bytes, MIB);
     CHECK_AT_MOST(MIB, counter("bytes_read_relayed"));
     free(ordinary);
+}
+
+/* docs/providers.md tells how a small one stalls. Connections take theirs from the listener. */
+SCENARIO(sockets_provider_gets_large_buffers)
+{
+    char most[32];
+    int largest = 0;
+    FILE *limit = fopen("/proc/sys/net/core/rmem_max", "r");
+    CHECK(limit && fgets(most, sizeof most, limit) && fclose(limit) == 0);
+    create("provider=sockets");
+    int status = parcel_start(port, PATIENCE_MS, &error);
+    if (status < 0 && strstr(error.text, "no such provider"))
+        skip("this libfabric has no sockets provider");
+    OK(status);
+    for (int socket = 0; socket < USUAL_DESCRIPTORS; socket++) {
+        int size = 0;
+        getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof size});
+        largest = size > largest ? size : largest;
+    }
+    CHECK_EQUAL(largest, 2 * min_u64(4 * MIB, strtoull(most, NULL, 10)));
 }
 
 SCENARIO(listeners_keep_to_the_port_range)

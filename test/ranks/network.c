@@ -53,8 +53,7 @@ static void serve_far_away(void)
 /* This process becomes the client. Neither namespace has a route to anywhere else. */
 static pid_t start_both_ends(void)
 {
-    const char *provider = getenv("PARCEL_PROVIDER");
-    if (!provider || strcmp(provider, "tcp") != 0)
+    if (!is_provider("tcp"))
         skip("this is a test of tcp");
     if (unshare(CLONE_NEWNET) != 0 ||
         !shell("ip link set lo up && nft list ruleset && tc qdisc show >/dev/null"))

@@ -288,11 +288,10 @@ SCENARIO(transfers_take_few_registrations_and_round_trips)
     CHECK_AT_MOST(counter("registrations_on_demand") - before, 2);
     drain();
     CHECK(pattern_holds(target, 16 * MIB, 0));
-    const char *provider = getenv("PARCEL_PROVIDER");
-    if (rank == 1 && provider && (strcmp(provider, "verbs") == 0 || strcmp(provider, "tcp") == 0)) {
+    if (rank == 1 && (is_provider("verbs") || is_provider("tcp"))) {
         CHECK_AT_MOST(4, counter("reads_in_flight_peak"));
         /* A NIC may take the bytes of two reads in either order, so there the check must wait. */
-        CHECK_AT_MOST(counter("validity_round_trips"), strcmp(provider, "tcp") == 0 ? 0 : SENDS);
+        CHECK_AT_MOST(counter("validity_round_trips"), is_provider("tcp") ? 0 : SENDS);
     }
     free(target);
 }

@@ -199,7 +199,8 @@ void load_stop(struct load *load)
 pid_t spawn(void (*run)(void))
 {
     static bool has_loaded_libfabric;
-    if (!has_loaded_libfabric) { /* once here, and not in each of hundreds of children */
+    /* Once here, and not in each of hundreds of children; but they must open their own devices. */
+    if (!has_loaded_libfabric && !is_provider("verbs")) {
         create("listen=127.0.0.1:0");
         start();
         finish();
@@ -295,8 +296,7 @@ pid_t pid_of_rank(parcel_peer other)
 
 void skip_on_shm(void)
 {
-    const char *provider = getenv("PARCEL_PROVIDER");
-    if (provider && strcmp(provider, "shm") == 0)
+    if (is_provider("shm"))
         skip("libfabric's shm can wedge the survivors of a killed or stopped peer");
 }
 

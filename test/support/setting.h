@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { STATUS_SKIPPED = 77 };
 
@@ -16,6 +17,12 @@ static inline uint64_t setting(const char *name, uint64_t fallback)
 static inline uint64_t test_seed(void)
 {
     return setting("TEST_SEED", 1);
+}
+
+static inline bool is_provider(const char *name)
+{
+    const char *provider = getenv("PARCEL_PROVIDER");
+    return provider && strcmp(provider, name) == 0;
 }
 
 /* TEST_THOROUGH=1 gives the scenarios their full counts and times. */

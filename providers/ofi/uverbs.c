@@ -1,0 +1,38 @@
+/* Asks the kernel about each open descriptor of an RDMA device. */
+#include "ofi/uverbs.h"
+
+#include <errno.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool is_device(const char *link)
+{
+    static const char prefix[] = "/dev/infiniband/uverbs";
+    char target[sizeof prefix] = "";
+    return readlink(link, target, sizeof target - 1) > 0 && strcmp(target, prefix) == 0;
+}
+
+/* The kernel checks who opened the file before it finds the command too short. */
+static bool is_inherited(int descriptor)
+{
+    return write(descriptor, "", 0) < 0 && errno == EACCES;
+}
+
+/* If only some are, they are another library's, and libfabric has opened its own. */
+bool uverbs_are_all_inherited(void)
+{
+    glob_t links = {0};
+    size_t devices = 0;
+    size_t inherited = 0;
+    glob("/proc/self/fd/*", GLOB_NOSORT, NULL, &links);
+    for (size_t i = 0; i < links.gl_pathc; i++) {
+        if (!is_device(links.gl_pathv[i]))
+            continue;
+        devices++;
+        inherited += is_inherited((int)strtol(strrchr(links.gl_pathv[i], '/') + 1, NULL, 10));
+    }
+    globfree(&links);
+    return devices > 0 && inherited == devices;
+}

@@ -328,12 +328,22 @@ SCENARIO(departed_clients_are_forgotten)
 
 static size_t own_index;
 
+/* It cannot wait long, since the other may have gone for good. But a time-out ends the handshake,
+ * so it backs off until one fits, however slow the machine. */
+static bool try_to_reach(size_t index, parcel_peer *peer)
+{
+    static int time_outs[SERVERS];
+    int status =
+        parcel_connect(port, board->addresses[index], 0, peer, 50 << time_outs[index], NULL);
+    time_outs[index] = status == PARCEL_ETIMEDOUT ? time_outs[index] + 1 : 0;
+    return status == 0;
+}
+
 /* A peer id must always reach the process that it reached first. */
 static void call_the_other(size_t index, parcel_peer *peer, uint64_t *pid)
 {
     parcel *reply = NULL;
-    if (*peer == PARCEL_NO_PEER &&
-        parcel_connect(port, board->addresses[index], 0, peer, 50, NULL) < 0)
+    if (*peer == PARCEL_NO_PEER && !try_to_reach(index, peer))
         return;
     int status = parcel_call_wait(port, &(parcel_message){.to = *peer, .action = CENSUS}, &reply,
                                   PATIENCE_MS, &error);

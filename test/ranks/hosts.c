@@ -179,9 +179,12 @@ SCENARIO(lack_of_descriptors_loses_nobody)
     CHECK(handled == 1 && peers_lost == 0);
 }
 
-/* Rank 1 cannot accept the connection that rank 0 makes for its second lane. */
+/* Rank 1 cannot accept the connection that rank 0 makes for its second lane; except on verbs, where
+ * that takes no descriptor. */
 SCENARIO(receiver_without_descriptors_names_its_limit)
 {
+    static unsigned char bytes[64];
+    pattern_fill(bytes, sizeof bytes, 1);
     skip_on_shm();
     start_checking("lanes=2,stall_timeout=1s,peer_timeout=off");
     barrier();
@@ -192,9 +195,15 @@ SCENARIO(receiver_without_descriptors_names_its_limit)
         OK(parcel_send(port, 0, QUIT, NULL, 0));
     } else {
         FAILS(parcel_wait(port, NULL, NULL, PATIENCE_MS, &error), PARCEL_ESTOPPED, NULL);
-        post((parcel_message){1, CHECKED, 1, .flags = 0});
+        post((parcel_message){1, CHECKED, 1,
+                              .chunks = &(parcel_chunk){.data = bytes, .size = sizeof bytes},
+                              .chunk_count = 1});
     }
-    FAILS(parcel_drain(port, PATIENCE_MS, &error), PARCEL_EPEER, "the limit on open files is 128");
+    int status = parcel_drain(port, PATIENCE_MS, &error);
+    if (is_provider("verbs"))
+        CHECK(status == 0 && handled == rank);
+    else
+        FAILS(status, PARCEL_EPEER, "the limit on open files is 128");
     parcel_close(port, 0, NULL);
     for (int file = 100; file < 128; file++)
         close(file);
@@ -261,7 +270,7 @@ SCENARIO(sockets_provider_gets_large_buffers)
         getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof size});
         largest = size > largest ? size : largest;
     }
-    CHECK_EQUAL(largest, 2 * min_u64(4 * MIB, strtoull(most, NULL, 10)));
+    CHECK_EQUAL((uint64_t)largest, 2 * min_u64(4 * MIB, strtoull(most, NULL, 10)));
 }
 
 SCENARIO(listeners_keep_to_the_port_range)

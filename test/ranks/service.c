@@ -60,11 +60,24 @@ static void on_exchange(parcel *p, void *arg)
         cargo_destroy(cargo);
 }
 
+uint64_t descriptors_but_eventfds(void)
+{
+    enum { FEW = 8 };
+    uint64_t eventfds = 0;
+    for (int descriptor = 0; descriptor < USUAL_DESCRIPTORS; descriptor++) {
+        char path[32];
+        char target[64] = "";
+        snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+        eventfds += readlink(path, target, sizeof target - 1) > 0 && strstr(target, "eventfd");
+    }
+    return entries_in("/proc/self/fd", "") - min_u64(eventfds, FEW);
+}
+
 /* libfabric 1.17 can still keep the socket of a client that died before its first byte, as
  * docs/providers.md explains. silent_callers_are_hung_up_on covers what libparcel can help. */
 static uint64_t count_descriptors(void)
 {
-    uint64_t count = entries_in("/proc/self/fd", "");
+    uint64_t count = descriptors_but_eventfds();
     for (int descriptor = 0; descriptor < USUAL_DESCRIPTORS; descriptor++) {
         struct tcp_info tcp = {0};
         count -=

@@ -17,6 +17,9 @@ uint64_t timeout_ms(void);
 /* As create, with that time-out and the service's handlers. */
 void create_service(const char *settings);
 
+/* All but a few eventfds, which a port makes when it first needs them, and never for a peer. */
+uint64_t descriptors_but_eventfds(void);
+
 struct census {
     uint64_t pid, descriptors, guests, pool_used_bytes, held_bytes, backlog_bytes, resident_bytes;
 };

@@ -142,19 +142,6 @@ static void lend_and_stop(void)
     free(chunk.data);
 }
 
-/* A port makes a few eventfds when it first needs them, and none for a peer. */
-static uint64_t descriptors_but_eventfds(void)
-{
-    uint64_t count = 0;
-    for (int descriptor = 0; descriptor < USUAL_DESCRIPTORS; descriptor++) {
-        char path[32];
-        char target[64] = "";
-        snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
-        count += readlink(path, target, sizeof target - 1) > 0 && !strstr(target, "eventfd");
-    }
-    return count;
-}
-
 /* The guests stay stopped throughout, in the middle of transfers both ways. */
 SCENARIO(evicted_guests_hold_nothing)
 {

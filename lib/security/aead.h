@@ -16,6 +16,8 @@ void aead_free(struct aead *aead);
 /* It uses the first half. */
 bool aead_set_key(struct aead *aead, const struct digest *key);
 
+/* Setting a nonce is slow. This does it early, and a wrong guess costs only the time. */
+void aead_prepare(struct aead *aead, const void *nonce);
 /* Joins the pieces as it encrypts them. No nonce may come twice under one key. */
 bool aead_encrypt(struct aead *aead, const void *nonce, const struct iovec *pieces, size_t count,
                   unsigned char *ciphertext, unsigned char *tag);

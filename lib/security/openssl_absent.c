@@ -29,6 +29,7 @@ bool tls_send(struct tls *tls, struct bytes *plaintext, struct bytes *outgoing) 
 bool tls_export(struct tls *tls, const char *label, struct digest *secret) { abort(); }
 struct aead *aead_create(bool encrypts) { abort(); }
 bool aead_set_key(struct aead *aead, const struct digest *key) { abort(); }
+void aead_prepare(struct aead *aead, const void *nonce) { abort(); }
 bool aead_encrypt(struct aead *aead, const void *nonce, const struct iovec *pieces, size_t count,
                   unsigned char *ciphertext, unsigned char *tag) { abort(); }
 bool aead_decrypt(struct aead *aead, const void *nonce, unsigned char *bytes, size_t size,

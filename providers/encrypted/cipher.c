@@ -37,6 +37,20 @@ static bool use_key_for(struct cipher *cipher, uint64_t number)
     return cipher->epoch == epoch;
 }
 
+static struct nonce nonce_for(const struct cipher *cipher, uint8_t kind, uint16_t attempt)
+{
+    struct nonce nonce = {(uint8_t)cipher->from_lane, kind, attempt, {0}};
+    memcpy(nonce.number, &cipher->number, sizeof cipher->number);
+    return nonce;
+}
+
+void cipher_prepare(struct cipher *cipher, uint8_t kind)
+{
+    struct nonce next = nonce_for(cipher, kind, (uint16_t)(cipher->attempt + 1));
+    if (use_key_for(cipher, cipher->number))
+        aead_prepare(cipher->aead, &next);
+}
+
 bool cipher_encrypt(struct cipher *cipher, uint32_t source, uint8_t kind,
                     const struct iovec *pieces, size_t count, unsigned char *packet)
 {
@@ -45,9 +59,7 @@ bool cipher_encrypt(struct cipher *cipher, uint32_t source, uint8_t kind,
         size += pieces[i].iov_len;
     if (unlikely(++cipher->attempt == 0))
         cipher->number++;
-    struct trailer trailer = {
-        source, {(uint8_t)cipher->from_lane, kind, cipher->attempt, {0}}, {0}};
-    memcpy(trailer.nonce.number, &cipher->number, sizeof cipher->number);
+    struct trailer trailer = {source, nonce_for(cipher, kind, cipher->attempt), {0}};
     bool is_done = use_key_for(cipher, cipher->number) &&
                    aead_encrypt(cipher->aead, &trailer.nonce, pieces, count, packet, trailer.tag);
     memcpy(packet + size, &trailer, sizeof trailer);

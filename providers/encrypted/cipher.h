@@ -47,6 +47,8 @@ bool cipher_open(struct cipher *cipher, bool encrypts, const struct digest *secr
                  unsigned from_lane, unsigned to_lane);
 void cipher_close(struct cipher *cipher);
 
+/* Does early what can be done for the next packet, supposing that it is of this kind. */
+void cipher_prepare(struct cipher *cipher, uint8_t kind);
 /* Writes the packet, with the trailer's `source` and `kind` as given. Each call has a new nonce. */
 bool cipher_encrypt(struct cipher *cipher, uint32_t source, uint8_t kind,
                     const struct iovec *pieces, size_t count, unsigned char *packet);

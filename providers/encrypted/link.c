@@ -126,6 +126,14 @@ static struct link_event take_ended_send(struct encrypted *self, struct link_eve
     return (struct link_event){.op = request.op, .status = request.op ? event.status : 0};
 }
 
+/* Its answer, and ours to that, are the packets most likely to come next. */
+static void prepare_for_last_peer(struct encrypted *self)
+{
+    cipher_prepare(&self->unprepared->receiving, FOR_ENGINE);
+    cipher_prepare(&self->unprepared->sending, FOR_ENGINE);
+    self->unprepared = NULL;
+}
+
 static int encrypted_poll(struct link *link, struct link_event *events, int most)
 {
     struct encrypted *self = encrypted_of(link);
@@ -134,6 +142,8 @@ static int encrypted_poll(struct link *link, struct link_event *events, int most
         return 1;
     }
     int count = self->inner->methods->poll(self->inner, events, most);
+    if (count == 0 && self->unprepared)
+        prepare_for_last_peer(self);
     for (struct link_event *event = events; event < events + count; event++)
         if (event->packet)
             *event = take_packet(self, event->packet);

@@ -24,8 +24,9 @@ static void take_out_of_table(struct encrypted *self, struct encrypted_peer *pee
     *link = peer->next;
 }
 
-static void destroy(struct encrypted_peer *peer)
+static void destroy(struct encrypted *self, struct encrypted_peer *peer)
 {
+    self->unprepared = NULL;
     list_remove(&peer->in_link);
     cipher_close(&peer->sending);
     cipher_close(&peer->receiving);
@@ -55,7 +56,7 @@ static struct encrypted_peer *create(struct encrypted *self, uint32_t slot, unsi
     list_append(&self->peers, &peer->in_link);
     if (!cipher_open(&peer->sending, true, &secrets->sending, self->lane, lane) ||
         !cipher_open(&peer->receiving, false, &secrets->receiving, lane, self->lane)) {
-        destroy(peer);
+        destroy(self, peer);
         return NULL;
     }
     peer->sending.number = self->first_number;
@@ -79,7 +80,7 @@ struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot
         return NULL;
     if (peer && !digests_are_equal(&peer->receiving.secret, &secrets.receiving)) {
         take_out_of_table(self, peer);
-        destroy(peer);
+        destroy(self, peer);
         peer = NULL;
     }
     if (!peer)
@@ -93,7 +94,7 @@ void encrypted_drop_if_unknown(struct encrypted *self, struct encrypted_peer *pe
     if (peer->resolves > 0 || peer->receiving.number > 0)
         return;
     take_out_of_table(self, peer);
-    destroy(peer);
+    destroy(self, peer);
 }
 
 int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address)
@@ -118,7 +119,7 @@ void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer)
     if (self->inner->methods->forget)
         self->inner->methods->forget(self->inner, peer->address);
     encrypted_after(self, 0);
-    destroy(peer);
+    destroy(self, peer);
 }
 
 void encrypted_forget(struct link *link, uint64_t address)
@@ -135,6 +136,6 @@ void encrypted_forget(struct link *link, uint64_t address)
 void encrypted_free_peers(struct encrypted *self)
 {
     list_each (node, &self->peers)
-        destroy(container_of(node, struct encrypted_peer, in_link));
+        destroy(self, container_of(node, struct encrypted_peer, in_link));
     free(self->slots);
 }

@@ -128,6 +128,7 @@ int encrypted_post(struct encrypted *self, const struct send_request *request,
                      : send_in_buffer(self, request, pieces, count, size);
     if (status != PARCEL_EAGAIN)
         cipher_count_as_sent(&request->peer->sending);
+    self->unprepared = request->peer;
     return status;
 }
 

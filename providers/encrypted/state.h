@@ -36,6 +36,7 @@ struct encrypted {
     struct encrypted_peer **slots;
     size_t slot_count;
     struct list peers;
+    struct encrypted_peer *unprepared; /* the last to be sent a packet, until an idle moment */
     uint64_t first_number; /* beyond any that a forgotten peer was sent, in case it comes back */
     struct list busy_buffers, spare_buffers[BUFFER_CLASSES];
     size_t spare_bytes;

@@ -116,3 +116,21 @@ Test(cipher, each_pair_of_lanes_has_its_own_key)
         cr_assert_not(is_taken(next()));
     }
 }
+
+Test(cipher, preparing_changes_no_packet_whether_it_guessed_right_or_not)
+{
+    enum { PACKETS = 8 };
+    struct packet plain[PACKETS];
+    sender.number = PACKETS_PER_KEY - PACKETS / 2;
+    for (int i = 0; i < PACKETS; i++)
+        plain[i] = next();
+    sender.number -= PACKETS;
+    for (int i = 0; i < PACKETS; i++) {
+        cipher_prepare(&sender, i % 3 == 2);
+        struct packet prepared = next();
+        cr_assert_arr_eq(&prepared, &plain[i], sizeof prepared);
+        cipher_prepare(&receiver, i % 4 == 3);
+        prepared.text[0] ^= 1;
+        cr_assert((i % 2 == 0 || !is_taken(prepared)) && is_taken(plain[i]));
+    }
+}

@@ -75,9 +75,7 @@ static size_t count_paths(const char *pattern)
  * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
  * FI_MR_CACHE_MAX_COUNT: on verbs the cache lets peers write to every region, keeps keys alive
  * after they are closed, and cannot register read-only memory. Without it, cxi pins every packet.
- * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for.
- * FI_SOCKETS_MAX_BUF_SZ: the provider leaves part of a header in its socket until the rest comes.
- * The kernel charges it for the whole packet, which can close a small window for good. */
+ * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for. */
 static void suggest_for_first_call(const char *provider, size_t peers)
 {
     static char universe[48];
@@ -87,7 +85,6 @@ static void suggest_for_first_call(const char *provider, size_t peers)
     variables_suggest("HFI_NO_BACKTRACE=1");
     variables_suggest("FI_TCP_MAX_RX_SIZE=128");
     variables_suggest("FI_PSM3_NAME_SERVER=0");
-    variables_suggest("FI_SOCKETS_MAX_BUF_SZ=4194304");
     if (devices == 0)
         return;
     bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;

@@ -21,7 +21,8 @@ static int check_limits(const struct fi_info *info, const struct ofi_request *re
         return fail(error, PARCEL_EFABRIC,
                     "provider %s carries %zu bytes at most, and packets need %d", provider,
                     info->ep_attr->max_msg_size, SMALLEST_PACKET);
-    if (ofi_profile_for(provider)->keeps_devices_open && uverbs_are_all_inherited())
+    if (ofi_profile_for(provider)->keeps_devices_open &&
+        uverbs_is_doorbell_refused(info->domain_attr->name))
         return fail(error, PARCEL_EFABRIC,
                     "provider %s cannot use RDMA devices that were opened before a fork or a "
                     "change of user; fork before anything uses libfabric, or exec afterwards",

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <glob.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,8 +21,8 @@ static bool is_inherited(int descriptor)
     return write(descriptor, "", 0) < 0 && errno == EACCES;
 }
 
-/* If only some are, they are another library's, and libfabric has opened its own. */
-bool uverbs_are_all_inherited(void)
+/* Nothing tells which are libfabric's. */
+static bool are_all_inherited(void)
 {
     glob_t links = {0};
     size_t devices = 0;
@@ -35,4 +36,12 @@ bool uverbs_are_all_inherited(void)
     }
     globfree(&links);
     return devices > 0 && inherited == devices;
+}
+
+/* Only a software device has a parent interface. */
+bool uverbs_is_doorbell_refused(const char *device)
+{
+    char parent[256];
+    snprintf(parent, sizeof parent, "/sys/class/infiniband/%s/parent", device);
+    return access(parent, F_OK) == 0 && are_all_inherited();
 }

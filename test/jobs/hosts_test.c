@@ -4,7 +4,6 @@
 SCENARIO_TEST(hosts, core_dump_leaves_out_pools_and_rings, 2)
 SCENARIO_TEST(hosts, full_server_names_its_limit, 1)
 SCENARIO_TEST(hosts, memory_that_cannot_be_pinned_is_sent, 2)
-SCENARIO_TEST(hosts, sockets_provider_gets_large_buffers, 1)
 SCENARIO_TEST(hosts, listeners_keep_to_the_port_range, 2)
 SCENARIO_TEST(hosts, port_can_be_used_and_aborted_while_it_starts, 2)
 SCENARIO_TEST(hosts, signal_during_a_start_finds_the_programs_handler, 1)

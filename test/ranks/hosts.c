@@ -253,26 +253,6 @@ SCENARIO(memory_that_cannot_be_pinned_is_sent)
     free(ordinary);
 }
 
-/* docs/providers.md tells how a small one stalls. Connections take theirs from the listener. */
-SCENARIO(sockets_provider_gets_large_buffers)
-{
-    char most[32];
-    int largest = 0;
-    FILE *limit = fopen("/proc/sys/net/core/rmem_max", "r");
-    CHECK(limit && fgets(most, sizeof most, limit) && fclose(limit) == 0);
-    create("provider=sockets");
-    int status = parcel_start(port, PATIENCE_MS, &error);
-    if (status < 0 && strstr(error.text, "no such provider"))
-        skip("this libfabric has no sockets provider");
-    OK(status);
-    for (int socket = 0; socket < USUAL_DESCRIPTORS; socket++) {
-        int size = 0;
-        getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof size});
-        largest = size > largest ? size : largest;
-    }
-    CHECK_EQUAL((uint64_t)largest, 2 * min_u64(4 * MIB, strtoull(most, NULL, 10)));
-}
-
 SCENARIO(listeners_keep_to_the_port_range)
 {
     unsigned listeners = 0;

@@ -11,6 +11,8 @@
 #include <cstring>
 #include <hpx/hpx_user_main_config.hpp>
 
+#include <hpx/modules/async_local.hpp>
+#include <hpx/modules/executors.hpp>
 #include <hpx/modules/io_service.hpp>
 #include <hpx/modules/runtime_local.hpp>
 #include <hpx/parcelset/decode_parcels.hpp>
@@ -26,6 +28,11 @@ namespace libparcel_hpx
 
 namespace parcelset = hpx::parcelset;
 namespace serialization = hpx::serialization;
+
+constexpr size_t largest_batch = 8192;
+/* libfabric takes most of it, and HPX makes sure of only 16 KiB. */
+constexpr std::ptrdiff_t stack_for_a_send = 28 * 1024L;
+constexpr std::chrono::milliseconds push_interval{1};
 
 struct locality {
     std::int64_t rank = -1;
@@ -100,11 +107,39 @@ static void report(const std::string &why)
 
 struct sending final : outgoing {
     parcelset::parcelport *port;
-    parcelset::parcel sent;
-    parcelset::write_handler_type handler;
+    int archive_flags;
+    std::vector<parcelset::parcel> parcels;
+    std::vector<parcelset::write_handler_type> handlers;
+    size_t size = 0;
 #if defined(HPX_HAVE_PARCELPORT_COUNTERS)
     parcelset::data_point counted;
 #endif
+
+    sending(parcelset::parcelport *of, int flags) : port(of), archive_flags(flags)
+    {
+    }
+
+    void encode() override
+    {
+        parcelset::parcel_buffer<> buffer;
+        buffer.data_.reserve(size + parcels.back().num_chunks() * sizeof(table_entry) +
+                             sizeof(trailer));
+        parcelset::encode_parcels(*port, parcels.data(), parcels.size(), buffer, archive_flags,
+                                  UINT64_MAX);
+        for (const serialization::serialization_chunk &chunk : buffer.chunks_)
+            if (chunk.type_ == serialization::chunk_type::chunk_type_pointer)
+                chunks.push_back(parcel_chunk_of(chunk.data_.cpos_, chunk.size_));
+        const trailer end = {buffer.data_size_, buffer.transmission_chunks_.size()};
+        const auto *table = reinterpret_cast<const char *>(buffer.transmission_chunks_.data());
+        body = std::move(buffer.data_);
+        body.insert(body.end(), table, table + end.table_size * sizeof(table_entry));
+        body.insert(body.end(), reinterpret_cast<const char *>(&end),
+                    reinterpret_cast<const char *>(&end + 1));
+#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
+        counted = buffer.data_point_;
+        counted.time_ = now();
+#endif
+    }
 
     void finish(const char *failure) override
     {
@@ -115,9 +150,11 @@ struct sending final : outgoing {
         if (failure)
             report(failure);
         /* That is the code which HPX tolerates, if it tolerates any. */
-        handler(failure ? asio::error::make_error_code(asio::error::connection_reset)
-                        : std::error_code(),
-                sent);
+        const std::error_code code =
+            failure ? asio::error::make_error_code(asio::error::connection_reset)
+                    : std::error_code();
+        for (size_t i = 0; i < parcels.size(); i++)
+            handlers[i](code, parcels[i]);
     }
 };
 
@@ -133,7 +170,7 @@ struct receiving final : transfer {
         if (failure)
             return report(failure);
         if (!copies.empty())
-            decoded = parcelset::decode_parcel(*port, std::move(buffer), worker);
+            decoded = parcelset::decode_parcels(*port, std::move(buffer), worker);
         parcelset::handle_received_parcels(std::move(decoded), worker);
     }
 };
@@ -149,7 +186,7 @@ class parcelport final : public parcelset::parcelport, receiver
               hpx::util::get_entry_as<size_t>(settings,
                                               "hpx.parcel.zero_copy_serialization_threshold",
                                               HPX_ZERO_COPY_SERIALIZATION_THRESHOLD)),
-          network(std::move(joined)), early_pool(1, notifier, "parcel-pool-libparcel", "-libparcel")
+          network(std::move(joined)), io_pool(1, notifier, "parcel-pool-libparcel", "-libparcel")
     {
         using flags = serialization::archive_flags;
         if (!allow_array_optimizations())
@@ -199,17 +236,21 @@ class parcelport final : public parcelset::parcelport, receiver
     }
     hpx::util::io_service_pool *get_thread_pool(const char *name) override
     {
-        return std::strcmp(name, early_pool.get_name()) == 0 ? &early_pool : nullptr;
+        return std::strcmp(name, io_pool.get_name()) == 0 ? &io_pool : nullptr;
     }
 
-    /* The localities meet before there are workers to poll. */
+    /* The localities meet before there are workers to poll, and later a worker may compute for long
+     * after a send. */
     bool run(bool /*blocking*/) override
     {
-        early_pool.run(false);
-        asio::post(early_pool.get_io_service(), [this] {
+        io_pool.run(false);
+        asio::post(io_pool.get_io_service(), [this] {
             for (size_t idle = 0; hpx::is_starting() && !has_stopped;
                  idle = network->poll() ? 0 : idle + 1)
                 hpx::util::detail::yield_k(idle, "libparcel");
+            for (; !hpx::is_stopped_or_shutting_down() && !has_stopped;
+                 std::this_thread::sleep_for(push_interval))
+                network->push_for_busy_workers();
         });
         return true;
     }
@@ -220,35 +261,37 @@ class parcelport final : public parcelset::parcelport, receiver
         return network->poll();
     }
 
+    /* HPX calls this with its termination token in hand. A probe spins for 10 ms ahead of other
+     * tasks, which would starve if the next one began at once. */
     void flush_parcels() override
     {
-        hpx::util::yield_while([this] { return network->poll() || network->is_sending(); },
-                               "libparcel");
+        const hpx::execution::parallel_executor when_idle(hpx::threads::thread_priority::low);
+        hpx::async(when_idle, [] {}).get();
+        finish_sending();
     }
 
     void stop(bool blocking) override
     {
-        flush_parcels();
+        finish_sending();
         has_stopped = true;
-        early_pool.stop();
+        io_pool.stop();
         if (blocking) {
-            early_pool.join();
-            early_pool.clear();
+            io_pool.join();
+            io_pool.clear();
         }
     }
 
     void put_parcel(const parcelset::locality &to, parcelset::parcel p,
                     write_handler_type handler) override
     {
-        const auto rank = static_cast<parcel_peer>(to.get<locality>().rank);
-        parcelset::detail::parcel_await_apply(
-            std::move(p), std::move(handler), static_cast<std::uint32_t>(archive_flags),
-            [this, rank](parcelset::parcel &&ready, write_handler_type &&then) {
-                network->send(encode(rank, std::move(ready), std::move(then)));
-            });
+        /* If a task overwrites the mark at the end of its stack's first page, HPX gives the other
+         * pages back, and the next task faults them in. That takes longer than a send. */
+        char skips_the_mark[4096];
+        send_when_ready(static_cast<parcel_peer>(to.get<locality>().rank), std::move(p),
+                        std::move(handler));
+        asm volatile("" : : "r"(skips_the_mark));
     }
 
-    /* libparcel batches them by itself. */
     void put_parcels(const parcelset::locality &to, std::vector<parcelset::parcel> parcels,
                      std::vector<write_handler_type> handlers) override
     {
@@ -262,33 +305,38 @@ class parcelport final : public parcelset::parcelport, receiver
     }
 
   private:
-    std::unique_ptr<sending> encode(parcel_peer to, parcelset::parcel &&p,
-                                    write_handler_type &&handler)
+    void finish_sending()
     {
-        auto message = std::make_unique<sending>();
-        parcelset::parcel_buffer<> buffer;
-        buffer.data_.reserve(p.size() + p.num_chunks() * sizeof(table_entry) + sizeof(trailer));
-        parcelset::encode_parcels(*this, &p, static_cast<size_t>(-1), buffer, archive_flags,
-                                  UINT64_MAX);
-        for (const serialization::serialization_chunk &chunk : buffer.chunks_)
-            if (chunk.type_ == serialization::chunk_type::chunk_type_pointer)
-                message->chunks.push_back(parcel_chunk_of(chunk.data_.cpos_, chunk.size_));
-        const trailer end = {buffer.data_size_, buffer.transmission_chunks_.size()};
-        const auto *table = reinterpret_cast<const char *>(buffer.transmission_chunks_.data());
-        message->body = std::move(buffer.data_);
-        message->body.insert(message->body.end(), table,
-                             table + end.table_size * sizeof(table_entry));
-        message->body.insert(message->body.end(), reinterpret_cast<const char *>(&end),
-                             reinterpret_cast<const char *>(&end + 1));
-        message->to = to;
-        message->port = this;
-        message->sent = std::move(p);
-        message->handler = std::move(handler);
-#if defined(HPX_HAVE_PARCELPORT_COUNTERS)
-        message->counted = buffer.data_point_;
-        message->counted.time_ = now();
-#endif
-        return message;
+        hpx::util::yield_while([this] { return network->poll() || network->is_sending(); },
+                               "libparcel");
+    }
+
+    /* Each parcel awaits its own futures, since one may be waiting for another's effect. */
+    [[gnu::noinline]] void send_when_ready(parcel_peer to, parcelset::parcel &&p,
+                                           write_handler_type &&handler)
+    {
+        parcelset::detail::parcel_await_apply(
+            std::move(p), std::move(handler), static_cast<std::uint32_t>(archive_flags),
+            [this, to](parcelset::parcel &&ready, write_handler_type &&then) {
+                if (hpx::this_thread::get_available_stack_space() >= stack_for_a_send)
+                    return send(to, std::move(ready), std::move(then));
+                hpx::post(hpx::execution::parallel_executor(hpx::threads::thread_stacksize::medium),
+                          &parcelport::send, this, to, std::move(ready), std::move(then));
+            });
+    }
+
+    void send(parcel_peer to, parcelset::parcel &&p, write_handler_type &&handler)
+    {
+        std::unique_ptr<outgoing> message = network->take_batch(to);
+        if (!message)
+            message = std::make_unique<sending>(this, archive_flags);
+        auto &batch = static_cast<sending &>(*message);
+        batch.to = to;
+        batch.size += p.size();
+        const bool may_grow = batch.size < largest_batch && p.num_chunks() <= 1;
+        batch.parcels.push_back(std::move(p));
+        batch.handlers.push_back(std::move(handler));
+        network->send(std::move(message), may_grow);
     }
 
     static void describe(const parcel *p, parcelset::parcel_buffer<body_view> &buffer)
@@ -317,7 +365,7 @@ class parcelport final : public parcelset::parcelport, receiver
             parcelset::parcel_buffer<body_view> buffer;
             describe(p, buffer);
             parcelset::handle_received_parcels(
-                parcelset::decode_parcel(*this, std::move(buffer), worker), worker);
+                parcelset::decode_parcels(*this, std::move(buffer), worker), worker);
             return nullptr;
         }
         auto message = std::make_unique<receiving>();
@@ -331,7 +379,7 @@ class parcelport final : public parcelset::parcelport, receiver
         }
         /* The decoder builds the arguments, and says where their bytes belong. */
         if (is_in_place)
-            message->decoded = parcelset::decode_parcel_zero_copy(*this, message->buffer, worker);
+            message->decoded = parcelset::decode_parcels_zero_copy(*this, message->buffer, worker);
         for (const serialization::serialization_chunk &chunk : message->buffer.chunks_)
             if (chunk.type_ == serialization::chunk_type::chunk_type_pointer)
                 message->chunks.push_back(parcel_chunk_of(chunk.data_.pos_, chunk.size_));
@@ -344,7 +392,7 @@ class parcelport final : public parcelset::parcelport, receiver
     }
 
     std::unique_ptr<transport> network;
-    hpx::util::io_service_pool early_pool;
+    hpx::util::io_service_pool io_pool;
     int archive_flags = static_cast<int>(serialization::archive_flags::endian_little);
     std::atomic<bool> has_stopped{false};
 };

@@ -1,5 +1,5 @@
-/* Passes parcels between libparcel's callbacks and a runtime's tasks. No lock is held, and nothing
- * of the thread's is remembered, across a call into the runtime. */
+/* Passes parcels between libparcel's callbacks and a runtime's tasks. No lock is held across a call
+ * into the runtime, and any thread may use any queue, since the caller may then be on another. */
 #include "transport.hpp"
 
 #include <algorithm>
@@ -31,7 +31,21 @@ struct transport::task {
 struct alignas(64) transport::queue {
     std::mutex lock;
     std::deque<task_ptr> tasks;
-    std::atomic<size_t> size{0}, turn{0};
+    std::atomic<size_t> size{0}, polls{0};
+    size_t polls_seen = 0;                              /* by push_for_busy_workers */
+    std::atomic<parcel_peer> last_peer{PARCEL_NO_PEER}; /* since the last poll */
+    std::atomic<outgoing *> batch{nullptr};
+
+    ~queue()
+    {
+        delete batch;
+    }
+
+    std::unique_ptr<outgoing> take_batch()
+    {
+        return std::unique_ptr<outgoing>(
+            batch.load(std::memory_order_relaxed) ? batch.exchange(nullptr) : nullptr);
+    }
 
     task_ptr take()
     {
@@ -176,23 +190,63 @@ bool transport::try_to_lend(task_ptr &work)
     return status != PARCEL_EAGAIN;
 }
 
-void transport::send(std::unique_ptr<outgoing> message)
+void transport::count(outgoing &message)
+{
+    if (!std::exchange(message.is_counted, true))
+        unsent++;
+}
+
+void transport::encode_and_post(std::unique_ptr<outgoing> message)
 {
     parcel_error error;
     const parcel_peer to = message->to;
+    message->encode();
     if (message->chunks.empty() && message->body.size() <= largest_copied_body &&
         post(*message, {}, error) == 0) {
         message->finish(nullptr);
+        if (message->is_counted)
+            unsent--;
         return;
     }
+    count(*message);
     auto work = std::make_unique<task>(task::SENT, this);
     work->borrower = std::move(message);
-    unsent++;
     if (try_to_lend(work))
         return;
     const std::lock_guard<std::mutex> held(waiting_lock);
     waiting[to].push_back(std::move(work));
     has_waiting = true;
+}
+
+std::unique_ptr<outgoing> transport::take_batch(parcel_peer to)
+{
+    std::unique_ptr<outgoing> batch = queues[parcel_thread_channel(port)].take_batch();
+    if (!batch || batch->to == to)
+        return batch;
+    encode_and_post(std::move(batch));
+    return nullptr;
+}
+
+void transport::send(std::unique_ptr<outgoing> message, bool may_grow)
+{
+    queue &own = queues[parcel_thread_channel(port)];
+    if (may_grow && own.last_peer.load(std::memory_order_relaxed) == message->to) {
+        count(*message);
+        message.reset(own.batch.exchange(message.release())); /* another thread may share a lane */
+    } else {
+        own.last_peer.store(message->to, std::memory_order_relaxed);
+    }
+    if (message)
+        encode_and_post(std::move(message));
+}
+
+bool transport::push(queue &lane)
+{
+    std::unique_ptr<outgoing> batch = lane.take_batch();
+    if (!batch)
+        return false;
+    encode_and_post(std::move(batch));
+    return true;
 }
 
 bool transport::post_waiting()
@@ -248,20 +302,34 @@ void transport::run(task_ptr work)
  * at another's queue, whose own worker may be busy for long. */
 bool transport::poll()
 {
-    bool got_on = parcel_progress(port, 0) > 0;
+    queue &own = queues[parcel_thread_channel(port)];
+    const size_t turn = own.polls.load(std::memory_order_relaxed);
+    own.polls.store(turn + 1, std::memory_order_relaxed);
+    own.last_peer.store(PARCEL_NO_PEER, std::memory_order_relaxed);
+    bool got_on = push(own);
+    got_on |= parcel_progress(port, 0) > 0;
     if (has_waiting.load(std::memory_order_relaxed))
         got_on |= post_waiting();
-    queue &own = queues[parcel_thread_channel(port)];
-    for (size_t count = 0; count < tasks_per_poll; count++) {
+    queue &other = queues[turn % queues.size()];
+    for (size_t done = 0; done < tasks_per_poll; done++) {
         task_ptr work = own.take();
         if (!work && !got_on)
-            work = queues[own.turn.fetch_add(1, std::memory_order_relaxed) % queues.size()].take();
+            work = other.take();
         if (!work)
             break;
         run(std::move(work));
         got_on = true;
     }
-    return got_on;
+    return got_on || push(other);
+}
+
+void transport::push_for_busy_workers()
+{
+    for (queue &lane : queues) {
+        const size_t polls = lane.polls;
+        if (std::exchange(lane.polls_seen, polls) == polls)
+            push(lane);
+    }
 }
 
 } // namespace libparcel_hpx

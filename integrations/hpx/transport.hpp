@@ -24,12 +24,16 @@ struct transfer {
     virtual void finish(const char *failure) = 0;
 };
 
+/* One or more of the runtime's parcels, which travel as one of libparcel's. */
 struct outgoing : transfer {
     parcel_peer to = 0;
     std::vector<char> body;
+    bool is_counted = false; /* in transport::unsent */
+    /* Fills the body and the chunks. */
+    virtual void encode() = 0;
 };
 
-/* The runtime's side. Its functions, and transfer::finish, may suspend. */
+/* The runtime's side. Its functions, and those of a transfer, may suspend. */
 struct receiver {
     virtual ~receiver() = default;
     /* `p` has its body, which lasts for the call, and its chunks' sizes. If there are chunks, it
@@ -55,10 +59,16 @@ class transport
     }
 
     void start(size_t workers, receiver &to);
-    /* A parcel that finds no room waits in the transport, and not on its sender's stack. */
-    void send(std::unique_ptr<outgoing> message);
+    /* This thread's batch for `to`, to be added to and sent again; or NULL. */
+    std::unique_ptr<outgoing> take_batch(parcel_peer to);
+    /* If `may_grow`, a message that follows another to its peer stays as a batch until the next
+     * poll. One that finds no room waits in the transport, and not on its sender's stack. */
+    void send(std::unique_ptr<outgoing> message, bool may_grow);
     /* Returns whether it got anything done. */
     bool poll();
+    /* For one thread to call now and then. It sends the batches of the workers that have not
+     * polled since the last call. */
+    void push_for_busy_workers();
     bool is_sending() const
     {
         return unsent > 0;
@@ -77,6 +87,9 @@ class transport
     void enqueue(task_ptr work);
     void run(task_ptr work);
     void receive(task_ptr work);
+    void count(outgoing &message);
+    bool push(queue &lane);
+    void encode_and_post(std::unique_ptr<outgoing> message);
     int post(outgoing &message, const parcel_completion &completion, parcel_error &error);
     bool try_to_lend(task_ptr &work);
     bool post_waiting();
@@ -85,7 +98,7 @@ class transport
     receiver *runtime = nullptr;
     std::vector<queue> queues; /* one for each lane */
     bool is_closing = false;
-    std::atomic<size_t> unsent{0}; /* parcels that wait for room, or are lent */
+    std::atomic<size_t> unsent{0}; /* messages that are batches, wait for room, or are lent */
     std::mutex waiting_lock;
     std::unordered_map<parcel_peer, std::deque<task_ptr>> waiting;
     std::atomic<bool> has_waiting{false};

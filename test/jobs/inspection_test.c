@@ -151,22 +151,37 @@ Test(trace, file_that_cannot_be_written_fails_the_start)
            "cannot write the trace to /nonexistent/t.json");
 }
 
-Test(hpx, transport_serves_small_stacks_that_move_between_threads)
+static void run_transport(const char *scenario, const char *words)
 {
     static const char *const providers[] = {"local", "tcp"};
     for (size_t i = 0; i < count_of(providers); i++) {
-        const struct outcome *outcome =
-            run("PARCEL_PROVIDER=%s PARCEL_BACKLOG=64k parcel-run -n 3 $BUILD/test/hpx-transport",
-                providers[i]);
+        const struct outcome *outcome = run(
+            "PARCEL_PROVIDER=%s PARCEL_BACKLOG=64k parcel-run -n 3 $BUILD/test/hpx-transport %s",
+            providers[i], scenario);
         skip_if_asked(outcome);
-        expect(outcome, 0, "every byte came");
+        expect(outcome, 0, words);
     }
+}
+
+Test(hpx, transport_serves_small_stacks_that_move_between_threads)
+{
+    run_transport("exchange", "every byte came");
+}
+
+Test(hpx, batches_lose_no_parcel_as_tasks_move_between_threads)
+{
+    run_transport("exchange_batches", "every parcel came");
+}
+
+Test(hpx, batch_leaves_whether_or_not_its_worker_polls)
+{
+    run_transport("leave_batches_behind", "every batch went");
 }
 
 Test(hpx, lost_locality_is_reported_and_fails_sends)
 {
     const struct outcome *outcome =
-        run("parcel-run -n 2 --keep-going $BUILD/test/hpx-transport lose");
+        run("parcel-run -n 2 --keep-going $BUILD/test/hpx-transport lose_a_rank");
     skip_if_asked(outcome);
     expect(outcome, 128 + 9, "lost 1, and a send to it failed");
 }

@@ -192,8 +192,13 @@ void leave_batches_behind(fibers & /*runtime*/, transport &network)
     };
     if (network.rank() == 0) {
         leave_a_batch();
+        auto second = std::make_unique<test_batch>(); /* as from another thread on this lane */
+        second->to = 1;
+        second->parcels = 1;
+        network.send(std::move(second), true);
+        require(sent == 3, "a batch was not sent when another took its place");
         network.poll();
-        require(sent == 3, "its own worker's poll has left a batch");
+        require(sent == 4, "its own worker's poll has left a batch");
 
         leave_a_batch();
         network.push_for_busy_workers();

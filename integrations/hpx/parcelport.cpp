@@ -15,6 +15,7 @@
 #include <hpx/modules/executors.hpp>
 #include <hpx/modules/io_service.hpp>
 #include <hpx/modules/runtime_local.hpp>
+#include <hpx/modules/threadmanager.hpp>
 #include <hpx/parcelset/decode_parcels.hpp>
 #include <hpx/parcelset/detail/parcel_await.hpp>
 #include <hpx/parcelset/encode_parcels.hpp>
@@ -32,7 +33,7 @@ namespace serialization = hpx::serialization;
 constexpr size_t largest_batch = 8192;
 /* libfabric takes most of it, and HPX makes sure of only 16 KiB. */
 constexpr std::ptrdiff_t stack_for_a_send = 28 * 1024L;
-constexpr std::chrono::milliseconds push_interval{1};
+constexpr std::chrono::milliseconds progress_interval{1};
 
 struct locality {
     std::int64_t rank = -1;
@@ -103,6 +104,11 @@ static void report(const std::string &why)
 {
     if (!hpx::tolerate_node_faults() && !hpx::is_stopped_or_shutting_down())
         hpx::report_error(HPX_GET_EXCEPTION(hpx::error::network_error, "libparcel", why));
+}
+
+static void wake_workers()
+{
+    hpx::threads::get_thread_manager().default_pool().get_scheduler()->do_some_work(SIZE_MAX);
 }
 
 struct sending final : outgoing {
@@ -239,8 +245,8 @@ class parcelport final : public parcelset::parcelport, receiver
         return std::strcmp(name, io_pool.get_name()) == 0 ? &io_pool : nullptr;
     }
 
-    /* The localities meet before there are workers to poll, and later a worker may compute for long
-     * after a send. */
+    /* The localities meet before there are workers to poll. Later a worker may compute for long
+     * after a send, or be idle and sleep for up to a second. */
     bool run(bool /*blocking*/) override
     {
         io_pool.run(false);
@@ -249,8 +255,9 @@ class parcelport final : public parcelset::parcelport, receiver
                  idle = network->poll() ? 0 : idle + 1)
                 hpx::util::detail::yield_k(idle, "libparcel");
             for (; !hpx::is_stopped_or_shutting_down() && !has_stopped;
-                 std::this_thread::sleep_for(push_interval))
-                network->push_for_busy_workers();
+                 std::this_thread::sleep_for(progress_interval))
+                if (network->progress_for_absent_workers())
+                    wake_workers();
         });
         return true;
     }

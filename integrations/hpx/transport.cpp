@@ -32,7 +32,7 @@ struct alignas(64) transport::queue {
     std::mutex lock;
     std::deque<task_ptr> tasks;
     std::atomic<size_t> size{0}, polls{0};
-    size_t polls_seen = 0;                              /* by push_for_busy_workers */
+    size_t polls_seen = 0;                              /* by progress_for_absent_workers */
     std::atomic<parcel_peer> last_peer{PARCEL_NO_PEER}; /* since the last poll */
     std::atomic<outgoing *> batch{nullptr};
 
@@ -323,13 +323,21 @@ bool transport::poll()
     return got_on || push(other);
 }
 
-void transport::push_for_busy_workers()
+bool transport::progress_for_absent_workers()
 {
+    bool has_any_polled = false;
     for (queue &lane : queues) {
         const size_t polls = lane.polls;
         if (std::exchange(lane.polls_seen, polls) == polls)
             push(lane);
+        else
+            has_any_polled = true;
     }
+    if (has_any_polled)
+        return false;
+    const auto has_tasks = [](const queue &lane) { return lane.size > 0; };
+    return parcel_progress(port, 0) > 0 || is_sending() ||
+           std::any_of(queues.begin(), queues.end(), has_tasks);
 }
 
 } // namespace libparcel_hpx

@@ -67,8 +67,9 @@ class transport
     /* Returns whether it got anything done. */
     bool poll();
     /* For one thread to call now and then. It sends the batches of the workers that have not
-     * polled since the last call. */
-    void push_for_busy_workers();
+     * polled since the last call. If none has, it makes progress, and returns whether one should.
+     */
+    bool progress_for_absent_workers();
     bool is_sending() const
     {
         return unsent > 0;

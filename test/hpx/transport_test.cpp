@@ -201,9 +201,9 @@ void leave_batches_behind(fibers & /*runtime*/, transport &network)
         require(sent == 4, "its own worker's poll has left a batch");
 
         leave_a_batch();
-        network.push_for_busy_workers();
+        network.progress_for_absent_workers();
         require(sent == 1, "a worker that had just polled has lost its batch");
-        network.push_for_busy_workers();
+        network.progress_for_absent_workers();
         require(sent == 3, "a busy worker's batch was not pushed");
 
         leave_a_batch();
@@ -215,6 +215,26 @@ void leave_batches_behind(fibers & /*runtime*/, transport &network)
     }
     network.close();
     std::puts("every batch went");
+}
+
+/* Rank 1's workers poll only when they are told to, and every lane has a parcel for them. */
+void wake_workers(fibers &runtime, transport &network)
+{
+    for (size_t i = 0; network.rank() == 0 && i < workers; i++)
+        std::thread([&] { send_in_a_batch(network, 1, false); }).join();
+    while (network.rank() == 1 && received < workers) {
+        const size_t before = received;
+        while (!network.progress_for_absent_workers())
+            std::this_thread::yield();
+        require(received == before, "the runtime was called from outside its workers");
+        runtime.spawn([&] {
+            for (size_t i = 0; i < workers; i++)
+                network.poll();
+        });
+        runtime.run(1);
+    }
+    network.close();
+    std::puts("the workers woke");
 }
 
 void lose_a_rank(fibers &runtime, transport &network)
@@ -240,6 +260,7 @@ try {
         {"exchange", exchange},
         {"exchange_batches", exchange_batches},
         {"leave_batches_behind", leave_batches_behind},
+        {"wake_workers", wake_workers},
         {"lose_a_rank", lose_a_rank}};
     require(argc == 2, "name a scenario");
     fibers runtime;

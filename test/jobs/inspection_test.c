@@ -178,6 +178,11 @@ Test(hpx, batch_leaves_whether_or_not_its_worker_polls)
     run_transport("leave_batches_behind", "every batch went");
 }
 
+Test(hpx, parcel_wakes_sleeping_workers)
+{
+    run_transport("wake_workers", "the workers woke");
+}
+
 Test(hpx, lost_locality_is_reported_and_fails_sends)
 {
     const struct outcome *outcome =

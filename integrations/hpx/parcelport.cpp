@@ -106,11 +106,6 @@ static void report(const std::string &why)
         hpx::report_error(HPX_GET_EXCEPTION(hpx::error::network_error, "libparcel", why));
 }
 
-static void wake_workers()
-{
-    hpx::threads::get_thread_manager().default_pool().get_scheduler()->do_some_work(SIZE_MAX);
-}
-
 struct sending final : outgoing {
     parcelset::parcelport *port;
     int archive_flags;
@@ -128,8 +123,7 @@ struct sending final : outgoing {
     void encode() override
     {
         parcelset::parcel_buffer<> buffer;
-        buffer.data_.reserve(size + parcels.back().num_chunks() * sizeof(table_entry) +
-                             sizeof(trailer));
+        buffer.data_.reserve(size + sizeof(trailer));
         parcelset::encode_parcels(*port, parcels.data(), parcels.size(), buffer, archive_flags,
                                   UINT64_MAX);
         for (const serialization::serialization_chunk &chunk : buffer.chunks_)
@@ -208,7 +202,7 @@ class parcelport final : public parcelset::parcelport, receiver
     ~parcelport() override
     {
         try {
-            if (has_stopped)
+            if (is_terminating)
                 network->close();
         } catch (const std::exception &failure) {
             std::cerr << failure.what() << '\n';
@@ -250,14 +244,15 @@ class parcelport final : public parcelset::parcelport, receiver
     bool run(bool /*blocking*/) override
     {
         io_pool.run(false);
-        asio::post(io_pool.get_io_service(), [this] {
+        auto *scheduler = hpx::threads::get_thread_manager().default_pool().get_scheduler();
+        asio::post(io_pool.get_io_service(), [this, scheduler] {
             for (size_t idle = 0; hpx::is_starting() && !has_stopped;
                  idle = network->poll() ? 0 : idle + 1)
                 hpx::util::detail::yield_k(idle, "libparcel");
             for (; !hpx::is_stopped_or_shutting_down() && !has_stopped;
                  std::this_thread::sleep_for(progress_interval))
                 if (network->progress_for_absent_workers())
-                    wake_workers();
+                    scheduler->do_some_work(SIZE_MAX);
         });
         return true;
     }
@@ -273,13 +268,16 @@ class parcelport final : public parcelset::parcelport, receiver
     void flush_parcels() override
     {
         const hpx::execution::parallel_executor when_idle(hpx::threads::thread_priority::low);
+        hpx::threads::get_thread_manager().resume(); /* only the last worker runs such tasks */
         hpx::async(when_idle, [] {}).get();
-        finish_sending();
+        hpx::util::yield_while([this] { return network->poll() || network->is_sending(); },
+                               "libparcel");
+        is_terminating = true;
     }
 
+    /* It cannot poll, since the runtime has gone, or wait, since a failed send may call it. */
     void stop(bool blocking) override
     {
-        finish_sending();
         has_stopped = true;
         io_pool.stop();
         if (blocking) {
@@ -312,12 +310,6 @@ class parcelport final : public parcelset::parcelport, receiver
     }
 
   private:
-    void finish_sending()
-    {
-        hpx::util::yield_while([this] { return network->poll() || network->is_sending(); },
-                               "libparcel");
-    }
-
     /* Each parcel awaits its own futures, since one may be waiting for another's effect. */
     [[gnu::noinline]] void send_when_ready(parcel_peer to, parcelset::parcel &&p,
                                            write_handler_type &&handler)
@@ -334,13 +326,15 @@ class parcelport final : public parcelset::parcelport, receiver
 
     void send(parcel_peer to, parcelset::parcel &&p, write_handler_type &&handler)
     {
-        std::unique_ptr<outgoing> message = network->take_batch(to);
+        /* A filter would apply to the whole archive. */
+        const std::unique_ptr<serialization::binary_filter> filter(p.get_serialization_filter());
+        std::unique_ptr<outgoing> message = filter ? nullptr : network->take_batch(to);
         if (!message)
             message = std::make_unique<sending>(this, archive_flags);
         auto &batch = static_cast<sending &>(*message);
         batch.to = to;
         batch.size += p.size();
-        const bool may_grow = batch.size < largest_batch && p.num_chunks() <= 1;
+        const bool may_grow = batch.size < largest_batch && !filter && !is_terminating;
         batch.parcels.push_back(std::move(p));
         batch.handlers.push_back(std::move(handler));
         network->send(std::move(message), may_grow);
@@ -401,7 +395,7 @@ class parcelport final : public parcelset::parcelport, receiver
     std::unique_ptr<transport> network;
     hpx::util::io_service_pool io_pool;
     int archive_flags = static_cast<int>(serialization::archive_flags::endian_little);
-    std::atomic<bool> has_stopped{false};
+    std::atomic<bool> is_terminating{false}, has_stopped{false};
 };
 
 /* HPX adds its own parcelports only if it finds none here. */

@@ -100,10 +100,15 @@ static std::int64_t now()
     return static_cast<std::int64_t>(hpx::chrono::high_resolution_clock::now());
 }
 
+/* hpx::report_error would stop the workers, and then wait for ever for their tasks. */
 static void report(const std::string &why)
 {
-    if (!hpx::tolerate_node_faults() && !hpx::is_stopped_or_shutting_down())
-        hpx::report_error(HPX_GET_EXCEPTION(hpx::error::network_error, "libparcel", why));
+    if (hpx::tolerate_node_faults())
+        return;
+    const std::exception_ptr error = HPX_GET_EXCEPTION(hpx::error::network_error, "libparcel", why);
+    if (const auto on_error = hpx::get_thread_on_error_func())
+        on_error(hpx::get_worker_thread_num(), error);
+    hpx::detail::report_exception_and_terminate(error);
 }
 
 struct sending final : outgoing {

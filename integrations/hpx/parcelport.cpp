@@ -95,6 +95,23 @@ struct body_view {
     }
 };
 
+/* HPX's encoder resizes its container for every field, which this does without a call. */
+struct body_writer : std::vector<char> {
+    using vector::vector;
+    size_t length = 0;
+
+    size_t size() const
+    {
+        return length;
+    }
+    void resize(size_t wanted)
+    {
+        length = wanted;
+        if (length > vector::size())
+            vector::resize(std::max(length, std::min(length + 1024, capacity())));
+    }
+};
+
 static std::int64_t now()
 {
     return static_cast<std::int64_t>(hpx::chrono::high_resolution_clock::now());
@@ -127,7 +144,7 @@ struct sending final : outgoing {
 
     void encode() override
     {
-        parcelset::parcel_buffer<> buffer;
+        parcelset::parcel_buffer<body_writer> buffer;
         buffer.data_.reserve(size + sizeof(trailer));
         parcelset::encode_parcels(*port, parcels.data(), parcels.size(), buffer, archive_flags,
                                   UINT64_MAX);
@@ -137,6 +154,7 @@ struct sending final : outgoing {
         const trailer end = {buffer.data_size_, buffer.transmission_chunks_.size()};
         const auto *table = reinterpret_cast<const char *>(buffer.transmission_chunks_.data());
         body = std::move(buffer.data_);
+        body.resize(buffer.size_);
         body.insert(body.end(), table, table + end.table_size * sizeof(table_entry));
         body.insert(body.end(), reinterpret_cast<const char *>(&end),
                     reinterpret_cast<const char *>(&end + 1));

@@ -298,7 +298,7 @@ class parcelport final : public parcelset::parcelport, receiver
         is_terminating = true;
     }
 
-    /* It cannot poll, since the runtime has gone, or wait, since a failed send may call it. */
+    /* It cannot poll, since the runtime has gone, or wait, since a send's handler may call it. */
     void stop(bool blocking) override
     {
         has_stopped = true;

@@ -171,11 +171,3 @@ struct words text_of_duration(uint64_t nanoseconds)
 {
     return print_quantity(nanoseconds, duration_units);
 }
-
-bool text_is_secret(const char *secret, const void *offered, size_t size)
-{
-    unsigned differences = size != strlen(secret);
-    for (size_t i = 0; i < size && secret[i]; i++)
-        differences |= ((const unsigned char *)offered)[i] ^ (unsigned char)secret[i];
-    return differences == 0;
-}

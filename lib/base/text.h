@@ -35,6 +35,3 @@ bool text_parse_switch(const char *text, bool *on);
 /* Exact, in the largest unit that divides the value. */
 struct words text_of_size(uint64_t bytes);
 struct words text_of_duration(uint64_t nanoseconds);
-
-/* Takes the same time wherever the first difference is. */
-bool text_is_secret(const char *secret, const void *offered, size_t size);

@@ -7,8 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* This and the barrier keep the names that release 0.1.0 uses, so that it is refused by name. */
-#define RECORDS "parcel/cards/" /* and the rank: its address record */
+#define RECORDS "parcel/records/" /* and the rank: its address record */
 /* These are claims, under this start's own name, and so leave nothing behind. */
 #define LOOKUP "parcel/lookup/%016" PRIx64 "/"
 
@@ -98,7 +97,7 @@ int job_exchange(struct job *job, const struct job_record *record, job_receiver 
         parcel_store_set(job->store, key, record->bytes, record->size, job_time_left(job), error);
     if (status < 0 ||
         (job->plan.is_lazy && (status = offer_for_lookup(job, record, neighbours, error)) < 0) ||
-        (status = job_barrier(job, "parcel/cards", error)) < 0 ||
+        (status = job_barrier(job, "parcel/records", error)) < 0 ||
         (status = check_for_failure(job, error)) < 0 ||
         (job->plan.is_lazy && (status = check_all_are_alike(job, error)) < 0))
         return status;
@@ -139,5 +138,5 @@ void job_withdraw(struct job *job, const parcel_error *why)
         parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
                          job_time_left(job), NULL) == 0 &&
         job_agree_on_fallback(job, &(parcel_error){0}, NULL) == 0)
-        job_barrier(job, "parcel/cards", NULL);
+        job_barrier(job, "parcel/records", NULL);
 }

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_HOST "parcel/home" /* rank 0's host id, in every release */
+#define FIRST_HOST "parcel/home" /* rank 0's host id */
 #define NONCE "parcel/nonce"
 #define HOSTS "parcel/hosts/%016" PRIx64 "/" /* with the nonce; and then each host's id */
 
@@ -102,7 +102,7 @@ int host_search_join(struct host_search *search, bool *is_with_rank_zero, parcel
     uint64_t first = 0;
     int status = store_get_fixed(search->store, NONCE, &search->nonce, sizeof search->nonce,
                                  search->deadline, error);
-    if (status == 0 || status == PARCEL_ENOENT) /* release 0.1.0 sets none */
+    if (status == 0)
         status = store_get_fixed(search->store, FIRST_HOST, &first, sizeof first, search->deadline,
                                  error);
     if (status < 0)

@@ -12,8 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Every release uses these keys, and the barriers' names, so that one can refuse another by name.
- */
 #define SPANS_HOSTS "parcel/spread" /* where a rank on another host reached the store */
 #define PLAN "parcel/plan"          /* rank 0's struct job_plan */
 #define FIRST_USER "parcel/user"    /* rank 0's */
@@ -165,8 +163,7 @@ static int report_place(struct job *job, const union net_address *store, bool *i
     if (status == 0)
         status = store_get_fixed(job->store, PLAN, &job->plan, sizeof job->plan,
                                  job->limit.deadline, error);
-    if (status < 0 &&
-        status != PARCEL_ENOENT) /* release 0.1.0 sets none, and is refused by name later */
+    if (status < 0)
         return status;
     if (!*is_with_rank_zero)
         return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, job_time_left(job),
@@ -175,7 +172,7 @@ static int report_place(struct job *job, const union net_address *store, bool *i
                              job->limit.deadline, error);
     if (first_user != job->user)
         return parcel_store_set(job->store, MIXES_USERS, "y", 1, job_time_left(job), error);
-    return status == PARCEL_ENOENT ? 0 : status; /* release 0.1.0 sets none */
+    return status;
 }
 
 static int survey(struct job *job, parcel_error *error)

@@ -110,11 +110,6 @@ bool credentials_are_secret(const struct credentials *credentials)
     return credentials->key[0] || credentials->method == SECURITY_CERTIFICATES;
 }
 
-bool credentials_have_key(const struct credentials *credentials, const void *key, size_t size)
-{
-    return text_is_secret(credentials->key, key, size);
-}
-
 void credentials_sign(const struct credentials *credentials, const void *data, size_t size,
                       struct digest *mac)
 {

@@ -35,7 +35,6 @@ void credentials_drop(struct credentials *credentials);
 enum security_method credentials_method(const struct credentials *credentials);
 /* Whether they would keep anyone out. */
 bool credentials_are_secret(const struct credentials *credentials);
-bool credentials_have_key(const struct credentials *credentials, const void *key, size_t size);
 void credentials_sign(const struct credentials *credentials, const void *data, size_t size,
                       struct digest *mac);
 struct tls_context *credentials_tls(const struct credentials *credentials);

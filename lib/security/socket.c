@@ -39,11 +39,6 @@ bool secure_begin(struct secure_socket *socket, int descriptor, const struct han
     return handshake_begin(&socket->handshake, setup, &socket->outgoing);
 }
 
-void secure_begin_trusted(struct secure_socket *socket, int descriptor)
-{
-    *socket = (struct secure_socket){.descriptor = descriptor, .handshake.state = HANDSHAKE_DONE};
-}
-
 void secure_end(struct secure_socket *socket)
 {
     handshake_end(&socket->handshake);

@@ -13,8 +13,6 @@ struct secure_socket {
 /* Fails as handshake_begin does. secure_end must follow either way. */
 bool secure_begin(struct secure_socket *socket, int descriptor,
                   const struct handshake_setup *setup);
-/* With no handshake, for a peer that the kernel vouches for. */
-void secure_begin_trusted(struct secure_socket *socket, int descriptor);
 void secure_end(struct secure_socket *socket);
 
 /* Reads up to `most` bytes, and appends all that they yield, so that nothing is left where poll

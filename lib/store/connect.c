@@ -6,7 +6,6 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/interfaces.h"
-#include "base/text.h"
 #include "store/protocol.h"
 
 #include <errno.h>
@@ -38,7 +37,6 @@ struct search {
     uint64_t full_since; /* NEVER unless the store's last word was that it is full */
     parcel_error why;    /* its code is EAGAIN while it is worth trying again */
     int cause;           /* the errno behind that, or 0 */
-    bool has_met_old_store;
 };
 
 /* With nothing listening, the kernel may pick the very port that we connect to as our own. */
@@ -86,19 +84,6 @@ static void record_refusal(struct search *search, const char *what_it_does)
     record_failure(search, &why, 0);
 }
 
-static bool may_show_key(const struct search *search, int socket, int family)
-{
-    return family == AF_UNIX && net_peer_is_our_user(socket) &&
-           credentials_method(search->request->credentials) == SECURITY_PROOF;
-}
-
-/* Release 0.1.0 says so only in words. */
-static bool is_from_old_store(const struct store_frame *answer)
-{
-    return answer->header.op == STORE_DISCONNECT &&
-           text_after(answer->value, "it speaks protocol version 1,");
-}
-
 static bool is_accepted(struct search *search, enum store_parsing parsing,
                         const struct store_frame *answer)
 {
@@ -129,13 +114,6 @@ static bool begin_greeting(struct search *search, int connection, int family, st
                                            .flags = request->is_of_server ? STORE_OF_SERVER : 0,
                                            .tag = STORE_VERSION,
                                            .number = STORE_MAGIC}};
-    if (search->has_met_old_store && may_show_key(search, connection, family)) {
-        secure_begin_trusted(search->socket, connection);
-        frame.header.tag = STORE_VERSION_WITH_PLAIN_KEY;
-        frame.value = credentials_key(request->credentials);
-        frame.size = strlen(frame.value);
-        return store_write_frame(hello, &frame);
-    }
     struct handshake_setup setup = store_handshake(request->credentials, family, true);
     return secure_begin(search->socket, connection, &setup) && store_write_frame(hello, &frame);
 }
@@ -162,9 +140,6 @@ static bool greet(struct search *search, int connection, int family, struct wait
     } else if (status == PARCEL_ENOMEM) {
         fail_plainly(&why, status);
         record_failure(search, &why, 0);
-    } else if (parsing == STORE_WHOLE && is_from_old_store(&frame) && !search->has_met_old_store &&
-               may_show_key(search, connection, family)) {
-        search->has_met_old_store = true;
     } else {
         is_in = is_accepted(search, parsing, &frame);
     }
@@ -252,10 +227,7 @@ static int attempt_each(struct search *search, uint64_t turn, struct store_addre
             continue;
         *reached = search->candidates[i].address;
         uint64_t turn_end = search->count == 1 ? NEVER : clock_now() + turn;
-        bool had_met_old_store = search->has_met_old_store;
         int connection = attempt(search, reached, wait_at_most_until(limit, turn_end));
-        if (search->has_met_old_store != had_met_old_store)
-            connection = attempt(search, reached, limit);
         if (connection >= 0)
             return connection;
     }

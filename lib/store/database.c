@@ -11,11 +11,9 @@
 #define MOST_UNREAD (256 * KIB)        /* before a client is no longer listened to */
 #define MOST_UNREAD_IN_ALL (256 * MIB) /* before such clients are dropped */
 
-void database_init(struct database *database, const struct credentials *credentials,
-                   size_t capacity)
+void database_init(struct database *database, size_t capacity)
 {
-    *database = (struct database){.credentials = credentials,
-                                  .capacity = capacity ? capacity : USUAL_CAPACITY};
+    *database = (struct database){.capacity = capacity ? capacity : USUAL_CAPACITY};
     list_init(&database->watches);
     list_init(&database->due);
 }
@@ -131,16 +129,13 @@ void session_answer(struct session *session, uint32_t tag, const parcel_error *f
 static void greet(struct session *session, const struct store_frame *hello)
 {
     parcel_error refusal;
-    bool shows_key = hello->header.tag == STORE_VERSION_WITH_PLAIN_KEY && session->is_on_host;
     if (hello->header.op != STORE_HELLO || hello->header.number != STORE_MAGIC) {
         disconnect(session, "this is a libparcel store");
-    } else if (hello->header.tag != STORE_VERSION && !shows_key) {
+    } else if (hello->header.tag != STORE_VERSION) {
         fail(&refusal, 0, "it speaks protocol version %d, and not version %u", STORE_VERSION,
              hello->header.tag);
         disconnect(session, refusal.text);
-    } else if (shows_key ? !credentials_have_key(session->database->credentials, hello->value,
-                                                 hello->size)
-                         : !session->is_authenticated) {
+    } else if (!session->is_authenticated) {
         disconnect(session, "it has another access key (PARCEL_KEY)");
     } else {
         session->is_trusted = true;

@@ -7,7 +7,6 @@
 #include "store/table.h"
 
 struct database {
-    const struct credentials *credentials;
     size_t capacity, size;
     size_t unread; /* output, of all the sessions */
     struct table keys, barriers;
@@ -22,13 +21,12 @@ struct session {
     size_t unread; /* as last counted */
     struct list waits, claims, watches;
     struct list in_due;
-    bool is_authenticated, is_on_host; /* as its socket has found */
-    bool is_trusted, is_of_server;     /* once it has said HELLO */
-    bool is_finished;                  /* nothing more is read or queued */
+    bool is_authenticated;         /* as its socket has found */
+    bool is_trusted, is_of_server; /* once it has said HELLO */
+    bool is_finished;              /* nothing more is read or queued */
 };
 
-void database_init(struct database *database, const struct credentials *credentials,
-                   size_t capacity);
+void database_init(struct database *database, size_t capacity);
 /* The sessions must have ended. */
 void database_destroy(struct database *database);
 

@@ -12,10 +12,7 @@
 #define STORE_MAGIC INT64_C(0x65726f7473637270) /* "prcstore" */
 
 enum {
-    STORE_VERSION = 2,
-    /* Release 0.1.0's. Its HELLO holds the access key, so it is spoken on UNIX sockets alone, where
-     * only one of a launcher and its ranks has been upgraded. */
-    STORE_VERSION_WITH_PLAIN_KEY = 1,
+    STORE_VERSION = 3,
     STORE_MAX_RANKS = 1 << 20,
     STORE_MAX_PAYLOAD = 2 * PARCEL_STORE_MAX_VALUE,
     STORE_MAX_LAG = 64 << 20, /* unread changes */

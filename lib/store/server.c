@@ -176,7 +176,6 @@ static int accept_next(struct store_server *server)
         store_handshake(server->credentials, server->address.any.sa_family, false);
     secure_begin(&client->socket, socket, &setup); /* a server's cannot fail */
     session_begin(&client->session, &server->database);
-    client->session.is_on_host = setup.is_on_host;
     net_keep_alive(socket);
     list_append(&server->pending, &client->in_server);
     return 0;
@@ -346,7 +345,7 @@ int store_server_open(const struct server_request *request, struct store_server 
                                   .spare = -1,
                                   .address = where,
                                   .fork_generation = fork_generation()};
-    database_init(&made->database, request->credentials, request->capacity);
+    database_init(&made->database, request->capacity);
     list_init(&made->pending);
     list_init(&made->clients);
     status = open_descriptors(made, request->ports, error);

@@ -103,8 +103,8 @@ static bool is_sound(const struct wire_address *record)
 
 int wire_refuse_version(unsigned version, parcel_error *error)
 {
-    return fail(error, PARCEL_EJOB, "speaks wire version %u%s, but this port speaks version %d",
-                version, version == 1 ? " (libparcel 0.1)" : "", WIRE_VERSION);
+    return fail(error, PARCEL_EJOB, "speaks wire version %u, but this port speaks version %d",
+                version, WIRE_VERSION);
 }
 
 static int refuse_provider(const struct wire_address *record, const struct wire_address *ours,

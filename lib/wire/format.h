@@ -19,7 +19,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
               "the wire structs are copied as they lie in a 64-bit little-endian host");
 
 enum {
-    WIRE_VERSION = 2,
+    WIRE_VERSION = 3,
     WIRE_ALIGNMENT = 16,
     WIRE_MAX_CHUNKS = 1 << 28,
     WIRE_MAX_CONTROLS = 255,

@@ -67,7 +67,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
 {
     struct database database;
     struct session sessions[SESSIONS];
-    database_init(&database, NULL, CAPACITY);
+    database_init(&database, CAPACITY);
     for (int i = 0; i < SESSIONS; i++)
         session_begin(&sessions[i], &database);
     greet(&sessions[0]);

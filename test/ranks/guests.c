@@ -120,15 +120,15 @@ static void say_and_expect(const void *bytes, size_t size, const char *words)
 SCENARIO(refusals_name_their_cause)
 {
     static const char http[] = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    static const uint32_t first_release[6] = {0x72687474, 1 | 2 << 16};
-    static const uint32_t huge[6] = {0x72687474, 2 | 2 << 16, UINT32_MAX};
+    static const uint32_t older[6] = {0x72687474, 2 | 2 << 16};
+    static const uint32_t huge[6] = {0x72687474, 3 | 2 << 16, UINT32_MAX};
     server_settings = "access_key=open sesame";
     pid_t server = start_server();
     try_to_connect("", PARCEL_EREFUSED, "another access_key");
     try_to_connect(is_provider("shm") ? "access_key=open sesame,provider=tcp"
                                       : "access_key=open sesame,provider=shm",
                    PARCEL_EREFUSED, "uses provider");
-    say_and_expect(first_release, sizeof first_release, "speaks wire version 1 (libparcel 0.1)");
+    say_and_expect(older, sizeof older, "speaks wire version 2");
     say_and_expect(http, sizeof http, NULL);
     say_and_expect(huge, sizeof huge, NULL);
     create_service("listen=127.0.0.1:0");

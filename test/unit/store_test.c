@@ -287,114 +287,36 @@ Test(store, takes_a_request_that_comes_a_byte_at_a_time)
     credentials_drop(credentials);
 }
 
-/* Greets with no handshake. `words` are those of the refusal, or NULL if there should be none. */
+/* Greets with no handshake. `words` are those of the refusal. */
 static void greet_by_hand(int caller, uint32_t version, const char *key, const char *words)
 {
     struct bytes bytes = {0};
     char answer[200];
     write_hello(&bytes, version, STORE_OF_SERVER, key);
     cr_assert_eq(write(caller, bytes.data, bytes.size), (ssize_t)bytes.size);
-    ssize_t got = recv(caller, answer, sizeof answer, words ? MSG_WAITALL : 0);
-    cr_assert(got > 0 && answer[0] == (words ? STORE_DISCONNECT : STORE_ANSWER));
-    cr_assert(!words || memmem(answer, (size_t)got, words, strlen(words)), "no \"%s\"", words);
+    ssize_t got = recv(caller, answer, sizeof answer, MSG_WAITALL);
+    cr_assert(got > 0 && answer[0] == STORE_DISCONNECT);
+    cr_assert(memmem(answer, (size_t)got, words, strlen(words)), "no \"%s\"", words);
     bytes_clear(&bytes);
     close(caller);
 }
 
 Test(store, refuses_another_version_by_name)
 {
-    greet_by_hand(connect_by_hand(), 7, "secret", "version 2, and not version 7");
-    greet_by_hand(connect_by_hand(), 1, "secret", "version 2, and not version 1");
+    greet_by_hand(connect_by_hand(), 7, "secret", "version 3, and not version 7");
+    greet_by_hand(connect_by_hand(), 2, "", "version 3, and not version 2");
 }
 
 Test(store, showing_the_key_is_no_proof)
 {
-    greet_by_hand(connect_by_hand(), STORE_VERSION, "secret", "another access key");
-}
-
-static const char *unix_address(void)
-{
-    static char address[64];
-    snprintf(address, sizeof address, "@store-test-%d", (int)getpid());
-    return address;
-}
-
-Test(store, serves_the_last_release_on_a_unix_socket)
-{
+    char address[64];
     parcel_store *local = NULL;
-    OK(parcel_store_serve(unix_address(), "secret", 0, &local, &error));
-    greet_by_hand(connect_by_hand_to(local), 1, "secret", NULL);
-    greet_by_hand(connect_by_hand_to(local), 1, "secreT", "another access key");
+    greet_by_hand(connect_by_hand(), STORE_VERSION, "secret", "another access key");
+    snprintf(address, sizeof address, "@store-test-%d", (int)getpid());
+    OK(parcel_store_serve(address, "secret", 0, &local, &error));
+    greet_by_hand(connect_by_hand_to(local), STORE_VERSION, "secret", "another access key");
+    greet_by_hand(connect_by_hand_to(local), 1, "secret", "and not version 1");
     parcel_store_close(local, 0, NULL);
-}
-
-struct old_store {
-    int listener;
-    bool has_seen_key;
-};
-
-/* Answers greetings as release 0.1.0 does, until its listener is shut down. */
-static void *be_old_store(void *arg)
-{
-    static const char refusal[] = "it speaks protocol version 1, and not version 2";
-    struct old_store *old = arg;
-    for (int caller; (caller = accept(old->listener, NULL, NULL)) >= 0; close(caller)) {
-        char hello[200];
-        struct bytes answer = {0};
-        ssize_t got = recv(caller, hello, sizeof hello, 0);
-        old->has_seen_key |= got > 0 && memmem(hello, (size_t)got, "secret", 6);
-        struct store_frame welcome = {.header = {.op = STORE_ANSWER, .number = STORE_MAGIC}};
-        struct store_frame farewell = {{.op = STORE_DISCONNECT}, "", refusal, strlen(refusal)};
-        store_write_frame(&answer, old->has_seen_key ? &welcome : &farewell);
-        send(caller, answer.data, answer.size, MSG_NOSIGNAL);
-        bytes_clear(&answer);
-    }
-    return NULL;
-}
-
-static void expect_of_old_store(const char *where, uid_t its_user, bool is_used)
-{
-    char text[STORE_ADDRESS_SIZE];
-    struct store_address address;
-    parcel_store *client = NULL;
-    pthread_t thread;
-    uid_t our_user = geteuid();
-    OK(store_address_parse(where, &address, &error));
-    struct old_store old = {socket(address.any.sa_family, SOCK_STREAM, 0), false};
-    cr_assert(seteuid(its_user) == 0 && bind(old.listener, &address.any, address.size) == 0 &&
-              listen(old.listener, 1) == 0 && seteuid(our_user) == 0 &&
-              getsockname(old.listener, &address.any, &address.size) == 0 &&
-              pthread_create(&thread, NULL, be_old_store, &old) == 0);
-    store_address_print(&address, text);
-    int status = parcel_store_connect(text, "secret", &client, LONG_MS, &error);
-    parcel_store_close(client, 0, NULL);
-    shutdown(old.listener, SHUT_RDWR);
-    pthread_join(thread, NULL);
-    close(old.listener);
-    cr_assert_eq(old.has_seen_key, is_used);
-    if (is_used)
-        OK(status);
-    else
-        FAILS(status, PARCEL_EREFUSED, "version 1, and not version 2");
-}
-
-Test(store, shows_the_last_release_its_key_only_on_a_unix_socket)
-{
-    expect_of_old_store(unix_address(), geteuid(), true);
-    expect_of_old_store("127.0.0.1:0", geteuid(), false);
-}
-
-Test(store, shows_the_last_release_no_key_when_it_encrypts)
-{
-    setenv("PARCEL_ENCRYPT", "on", 1);
-    expect_of_old_store(unix_address(), geteuid(), false);
-}
-
-Test(store, shows_another_user_no_key)
-{
-    if (seteuid(1) != 0 || seteuid(0) != 0)
-        cr_skip_test("only root can listen as another user");
-    expect_of_old_store(unix_address(), 1, false);
 }
 
 Test(store, silent_strangers_cannot_use_up_its_descriptors)

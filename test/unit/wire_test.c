@@ -200,7 +200,7 @@ Test(wire, large_pieces_stay_behind_and_small_ones_ride)
 
 Test(wire, header_has_the_documented_bytes)
 {
-    static const unsigned char bytes[24 + 16] = {2, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
+    static const unsigned char bytes[24 + 16] = {3, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
                                                  0, 0,           0, 0, 8, 0, 0, 9, 0, 0, 1, 0};
     struct wire_packet packet;
     cr_assert_null(wire_parse_packet(bytes, sizeof bytes, &packet));
@@ -252,8 +252,8 @@ static void expect_refusal(struct wire_address theirs, const char *words)
 Test(wire, address_records_of_another_version_or_provider_are_refused_by_name)
 {
     struct wire_address theirs = ours;
-    theirs.version = 1;
-    expect_refusal(theirs, "speaks wire version 1 (libparcel 0.1), but this port speaks version 2");
+    theirs.version = 2;
+    expect_refusal(theirs, "speaks wire version 2, but this port speaks version 3");
     theirs = ours;
     theirs.fabric[0] = 'o';
     expect_refusal(theirs, "uses provider ohm, but this port uses shm");

@@ -6,6 +6,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -36,6 +38,15 @@ bool files_have_room(unsigned count)
     for (unsigned i = 0; i < opened; i++)
         close_if_open(files[i]);
     return opened == count;
+}
+
+void file_absolute_path(const char *path, char absolute[PATH_MAX])
+{
+    char here[PATH_MAX];
+    const char *rest = strncmp(path, "./", 2) == 0 ? path + 2 : path;
+    if (path[0] == '/' || path[0] == '\0' || !getcwd(here, sizeof here) ||
+        snprintf(absolute, PATH_MAX, "%s/%s", here[1] ? here : "", rest) >= PATH_MAX)
+        snprintf(absolute, PATH_MAX, "%s", path);
 }
 
 bool file_read_text(const char *path, char *text, size_t size)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <unistd.h>
@@ -19,6 +20,8 @@ void hang_up(int socket);
 void files_make_room(size_t count);
 /* Whether so many could be opened now. If not, errno says why. */
 bool files_have_room(unsigned count);
+/* A name for the same file that still holds after a chdir. Links in it are not followed. */
+void file_absolute_path(const char *path, char absolute[PATH_MAX]);
 /* The start of a small file, with a NUL after it. */
 bool file_read_text(const char *path, char *text, size_t size);
 

@@ -6,9 +6,11 @@
 #include "base/interfaces.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 enum { MOST_ADDRESSES = 16 };
+enum { UNMAPPED_USER = 65534 }; /* what a user namespace calls every user that it does not know */
 
 uint64_t host_kernel(void)
 {
@@ -36,19 +38,39 @@ uint64_t host_fingerprint(void)
     return id;
 }
 
-/* Each line of the map is a range: its first id inside, its first id outside, and its length. */
-uint64_t host_user(void)
+/* Each line of the map is a range: its first id inside, its first id outside, and its length. A
+ * kernel without user namespaces has no map. */
+static uint64_t map_user(uint64_t user, bool is_outward, uint64_t if_unmapped)
 {
     char map[1024];
-    uint64_t user = geteuid();
-    file_read_text("/proc/self/uid_map", map, sizeof map);
+    if (!file_read_text("/proc/self/uid_map", map, sizeof map))
+        return user;
     for (char *at = map;;) {
         uint64_t inside = strtoull(at, &at, 10);
         uint64_t outside = strtoull(at, &at, 10);
         uint64_t length = strtoull(at, &at, 10);
+        uint64_t offset = user - (is_outward ? inside : outside);
         if (length == 0)
-            return user;
-        if (user >= inside && user - inside < length)
-            return outside + (user - inside);
+            return if_unmapped;
+        if (offset < length)
+            return (is_outward ? outside : inside) + offset;
     }
+}
+
+uint64_t host_user(void)
+{
+    return map_user(geteuid(), true, geteuid());
+}
+
+uid_t host_user_inside(uint64_t outside)
+{
+    return (uid_t)map_user(outside, false, UNMAPPED_USER);
+}
+
+bool host_is_our_user(uid_t user)
+{
+    char map[64];
+    return user == geteuid() &&
+           (user != UNMAPPED_USER ||
+            (file_read_text("/proc/self/uid_map", map, sizeof map) && strstr(map, " 4294967295")));
 }

@@ -2,7 +2,9 @@
  * itself, and so may be wrong; boot/hosts.h tests them within a job. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 /* The same for all that share a kernel, and so its cores. It is not 0, and nor are the next two. */
 uint64_t host_kernel(void);
@@ -13,3 +15,7 @@ uint64_t host_id(void);
 uint64_t host_fingerprint(void);
 /* The effective user, as it is known outside this process's user namespace. */
 uint64_t host_user(void);
+/* The reverse: what the kernel calls such a user when it speaks to this process. */
+uid_t host_user_inside(uint64_t outside);
+/* Whether an id from the kernel can mean nobody but this process's user. */
+bool host_is_our_user(uid_t user);

@@ -16,6 +16,7 @@ support_sources += files(
   'log.c',
   'net.c',
   'options.c',
+  'socket_user.c',
   'text.c',
   'thread.c',
   'timers.c',

@@ -316,11 +316,3 @@ int net_find_socket(const union net_address *near, const union net_address *far)
     }
     return -1;
 }
-
-bool net_peer_is_our_user(int socket)
-{
-    enum { UNMAPPED = 65534 }; /* what a user namespace calls every user that it does not know */
-    struct ucred peer;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
-           peer.uid != UNMAPPED && (peer.uid == geteuid() || peer.uid == 0);
-}

@@ -57,5 +57,3 @@ int net_fail_to_listen(parcel_error *error, int code, const char *doing,
 int net_find_socket(const union net_address *near, const union net_address *far);
 /* Has the kernel notice within half a minute that the other host has gone. */
 void net_keep_alive(int socket);
-/* Whether the other end of a UNIX socket is of this process's user, or of root. */
-bool net_peer_is_our_user(int socket);

@@ -7,6 +7,8 @@
 #include "store/protocol.h"
 #include "store/server.h"
 
+#include <limits.h>
+
 struct given_job;
 
 struct job_info {
@@ -25,10 +27,10 @@ struct given_job {
     size_t ranks; /* 0 if none was given */
     parcel_gather *gather;
     void *arg;
-    struct port_range ports;         /* for the store's listener */
-    size_t lazy_ranks;               /* the smallest job that looks addresses up at first contact */
-    bool names_network;              /* the interface or listen option is set */
-    char key_file[OPTION_TEXT_SIZE]; /* or empty */
+    struct port_range ports; /* for the store's listener */
+    size_t lazy_ranks;       /* the smallest job that looks addresses up at first contact */
+    bool names_network;      /* the interface or listen option is set */
+    char key_file[PATH_MAX]; /* or empty */
     bool encrypts;
     const atomic_bool *is_aborted; /* or NULL; once set, the start fails with EABORTED */
 };

@@ -123,27 +123,27 @@ static uint64_t write_lane(const struct writer *writer, struct lane *lane)
     return count - kept;
 }
 
-static int refuse_file(const struct context *context, parcel_error *error)
+static int refuse_file(const char *path, parcel_error *error)
 {
-    char doing[OPTION_TEXT_SIZE + 32];
-    snprintf(doing, sizeof doing, "cannot write the trace to %s", context->options.trace);
+    char doing[400];
+    snprintf(doing, sizeof doing, "cannot write the trace to %s", path);
     return fail_errno(error, PARCEL_ESYSTEM, doing);
 }
 
-int timeline_create(const struct context *context, parcel_error *error)
+int timeline_create(const char *path, parcel_error *error)
 {
-    int file = open(context->options.trace, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     close_if_open(file);
-    return file < 0 ? refuse_file(context, error) : 0;
+    return file < 0 ? refuse_file(path, error) : 0;
 }
 
-int timeline_write(struct context *context, uint64_t origin, parcel_error *error)
+int timeline_write(struct context *context, const char *path, uint64_t origin, parcel_error *error)
 {
-    struct writer writer = {fopen(context->options.trace, "r+e"), context->rank + 1,
+    struct writer writer = {fopen(path, "r+e"), context->rank + 1,
                             clock_time_of_day() - clock_now()};
     uint64_t lost = 0;
     if (!writer.out)
-        return refuse_file(context, error);
+        return refuse_file(path, error);
     writer.offset -= origin;
     while (flock(fileno(writer.out), LOCK_EX) != 0 && errno == EINTR)
         continue;
@@ -161,5 +161,5 @@ int timeline_write(struct context *context, uint64_t origin, parcel_error *error
                 writer.process, lost);
     fputs(ENDING, writer.out);
     bool has_failed = ferror(writer.out);
-    return fclose(writer.out) != 0 || has_failed ? refuse_file(context, error) : 0;
+    return fclose(writer.out) != 0 || has_failed ? refuse_file(path, error) : 0;
 }

@@ -44,7 +44,8 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
                                               : NULL},
         .is_client = connection->state != CONNECTION_STRANGER,
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
-        .host = request ? request->host : NULL};
+        .host = request ? request->host : NULL,
+        .checks_user[KEY_OF_GUESTS] = true};
     connection->silent_ticks = 0;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     liveness_poll_socket(liveness, EPOLL_CTL_ADD, socket, events, connection);

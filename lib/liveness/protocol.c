@@ -11,6 +11,7 @@
 #include "liveness/lookup.h"
 #include "liveness/news.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -104,12 +105,20 @@ static void refuse(struct connection *connection, const char *why)
 void connection_distrust(struct connection *connection, const parcel_error *why)
 {
     parcel_error reason;
+    if (connection->state == CONNECTION_STRANGER && why->code == PARCEL_EREFUSED) {
+        refuse(connection, why->text);
+        return;
+    }
+    if (connection->state == CONNECTION_STRANGER && why->code == PARCEL_ESYSTEM) {
+        fail(&reason, 0, "it %.400s", why->text);
+        connection_send_text(connection, (struct frame){.kind = FRAME_BUSY}, reason.text);
+    }
+    if (connection->request && why->code == PARCEL_ESYSTEM)
+        connection->request->last_errno = errno;
     if (connection->request && why->code == PARCEL_EREFUSED) {
         fail(&reason, why->code, "the port at %s %s", net_print(&connection->request->address).text,
              why->text);
         connection_report_request(connection, &reason);
-    } else if (!connection->peer) {
-        log_line(&context_of(connection)->log, LOG_LEVEL_WARN, "refused a port that %s", why->text);
     }
     const struct tls *tls = connection->socket.handshake.tls;
     bool is_replaced = connection_rank(connection) && why->code == PARCEL_EREFUSED &&

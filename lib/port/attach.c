@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/net.h"
+#include "base/socket_user.h"
 #include "base/thread.h"
 #include "port/port.h"
 
@@ -52,7 +53,7 @@ static void join_answerer(struct attachment *attachment)
 static const char *start_answering(parcel_port *port, int caller)
 {
     struct attachment *attachment = &port->attachment;
-    if (!net_peer_is_our_user(caller))
+    if (!socket_peer_is_our_user(caller))
         return "it belongs to another user\n";
     if (attachment->is_answering || attachment->is_closed)
         return "it is closing, or is still writing an earlier report\n";

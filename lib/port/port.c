@@ -130,8 +130,8 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     liveness_close(port->liveness, leaves_cleanly);
     hang_up(port->attachment.listener);
     if (port_is_running(port) && port->context.options.trace[0]) {
-        int written =
-            timeline_write(&port->context, port->job.plan.origin, status == 0 ? error : NULL);
+        int written = timeline_write(&port->context, port->trace_path, port->job.plan.origin,
+                                     status == 0 ? error : NULL);
         status = status < 0 ? status : written;
     }
     if (port->state == PORT_NEW && port->has_joined)

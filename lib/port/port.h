@@ -61,6 +61,7 @@ struct parcel_port {
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     parcel_error fallback;         /* why tcp stands in for a faster one, if it does */
+    char trace_path[PATH_MAX];
     struct list regions;
     struct rma *rma; /* the layer above makes its part when it is first needed */
     void (*free_rma)(parcel_port *port);

@@ -1,6 +1,7 @@
 /* A port's start: it meets its job, opens its links and its listener, and swaps address records. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/hash.h"
 #include "inspect/inspect.h"
 #include "liveness/frames.h"
@@ -226,7 +227,7 @@ static int read_options(parcel_port *port, parcel_error *error)
     port->given_job.ports = options->port_range;
     port->given_job.lazy_ranks = options->lazy_ranks;
     if (!port->has_joined) {
-        memcpy(port->given_job.key_file, options->key_file, sizeof options->key_file);
+        file_absolute_path(options->key_file, port->given_job.key_file);
         port->given_job.encrypts = options->encrypt;
     }
     port->given_job.is_aborted = &port->is_start_aborted;
@@ -269,9 +270,10 @@ static int start(parcel_port *port, uint64_t deadline, parcel_error *error)
     context->log = (struct log){(enum log_level)context->options.log, job->info.rank};
     lock_acquire(&port->lock);
     status = prepare(port, error);
+    file_absolute_path(context->options.trace, port->trace_path);
     lock_release(&port->lock);
-    if (status == 0 && context->options.trace[0])
-        status = timeline_create(context, error);
+    if (status == 0 && port->trace_path[0])
+        status = timeline_create(port->trace_path, error);
     if (status < 0) {
         job_withdraw(job, error);
         return status;

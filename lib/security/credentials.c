@@ -1,4 +1,4 @@
-/* Reads keys, and keeps them out of core dumps. */
+/* Holds keys, and keeps them out of core dumps. */
 #include "security/credentials.h"
 
 #include "base/error.h"
@@ -16,9 +16,9 @@
 struct credentials {
     atomic_uint holds;
     enum security_method method;
+    uint64_t job;
     struct tls_context *tls;
     char key[MAX_ACCESS_KEY + 1];
-    char file[1024]; /* as it was read */
 };
 
 /* A core that is piped to a program ignores the limit, but not the filter. */
@@ -33,31 +33,15 @@ static void forbid_core_dumps(void)
     close_if_open(filter);
 }
 
-static int read_key(struct credentials *credentials, const char *path, parcel_error *error)
-{
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    parcel_error doing;
-    fail(&doing, 0, "cannot read a key from %s", path);
-    errno = ENODATA;
-    if (!file_read_text(path, credentials->file, sizeof credentials->file))
-        return fail_errno(error, PARCEL_EINVAL, doing.text);
-    const char *text = text_after(credentials->file, byte_order_mark);
-    if (!text_trim(text ? text : credentials->file, credentials->key, sizeof credentials->key) ||
-        credentials->key[0] == '\0')
-        return fail(error, PARCEL_EINVAL,
-                    "%s must hold a key of 1 to %d characters, as `parcel-store key` prints", path,
-                    MAX_ACCESS_KEY);
-    return 0;
-}
-
 static int fill(struct credentials *credentials, const struct credentials_request *request,
                 parcel_error *error)
 {
     credentials->holds = 1;
+    credentials->job = request->job;
     credentials->method = !request->encrypts      ? SECURITY_PROOF
                           : request->certificates ? SECURITY_CERTIFICATES
                                                   : SECURITY_TLS_KEY;
-    if (request->key_file && read_key(credentials, request->key_file, error) < 0)
+    if (request->key_file && key_file_read(request->key_file, credentials->key, error) < 0)
         return PARCEL_EINVAL;
     if (!request->key_file && !text_trim(request->key, credentials->key, sizeof credentials->key))
         return fail(error, PARCEL_EINVAL, "an access key may have %d characters", MAX_ACCESS_KEY);
@@ -103,6 +87,11 @@ void credentials_drop(struct credentials *credentials)
 enum security_method credentials_method(const struct credentials *credentials)
 {
     return credentials ? credentials->method : SECURITY_NONE;
+}
+
+uint64_t credentials_job(const struct credentials *credentials)
+{
+    return credentials ? credentials->job : 0;
 }
 
 bool credentials_are_secret(const struct credentials *credentials)

@@ -2,9 +2,8 @@
  * a page that core dumps leave out. Any thread may use them. */
 #pragma once
 
+#include "security/key_file.h"
 #include "security/tls.h"
-
-enum { MAX_ACCESS_KEY = 256 };
 
 /* These are on the wire. */
 enum security_method {
@@ -21,6 +20,7 @@ struct credentials_request {
     const char *key_file; /* if this is not NULL, it holds the key */
     bool encrypts;
     const struct certificate_files *certificates; /* if so, in place of a key; or NULL */
+    uint64_t job; /* for a store at an address that another job may have taken; or 0 */
 };
 
 /* If they encrypt, the process writes no core dump from then on, since OpenSSL keeps its keys on
@@ -31,8 +31,9 @@ int credentials_create(const struct credentials_request *request, struct credent
 struct credentials *credentials_hold(struct credentials *credentials);
 void credentials_drop(struct credentials *credentials);
 
-/* NULL has SECURITY_NONE. */
+/* NULL has SECURITY_NONE, and no job. */
 enum security_method credentials_method(const struct credentials *credentials);
+uint64_t credentials_job(const struct credentials *credentials);
 /* Whether they would keep anyone out. */
 bool credentials_are_secret(const struct credentials *credentials);
 void credentials_sign(const struct credentials *credentials, const void *data, size_t size,

@@ -2,7 +2,10 @@
 #include "security/handshake.h"
 
 #include "base/error.h"
+#include "base/host.h"
+#include "base/socket_user.h"
 
+#include <errno.h>
 #include <string.h>
 #include <sys/random.h>
 
@@ -33,7 +36,10 @@ static void sign(const struct handshake *handshake, enum purpose purpose, struct
 static bool send_offer(struct handshake *handshake, struct offer *offer, struct bytes *outgoing)
 {
     const struct handshake_setup *setup = &handshake->setup;
-    *offer = (struct offer){.method = (uint8_t)method_of(handshake), .kind = (uint8_t)setup->kind};
+    *offer = (struct offer){.method = (uint8_t)method_of(handshake),
+                            .kind = (uint8_t)setup->kind,
+                            .user = (uint32_t)host_user(),
+                            .job = credentials_job(credentials_of(handshake))};
     return getrandom(offer->nonce, sizeof offer->nonce, 0) == sizeof offer->nonce &&
            bytes_append(outgoing, setup->preamble, setup->preamble_size) &&
            bytes_append(outgoing, offer, sizeof *offer);
@@ -86,6 +92,30 @@ static int send_proof(const struct handshake *handshake, bool is_deserved, struc
     return bytes_append(outgoing, &proof, sizeof proof) ? 0 : PARCEL_ENOMEM;
 }
 
+static int check_user(const struct handshake *handshake, const struct offer *theirs,
+                      parcel_error *why)
+{
+    const struct credentials *credentials = credentials_of(handshake);
+    uid_t user = 0;
+    if (!handshake->setup.checks_user[handshake->setup.kind] ||
+        (credentials_are_secret(credentials) && method_of(handshake) != SECURITY_PROOF))
+        return 0;
+    errno = socket_peer_user(handshake->setup.socket, &user);
+    bool is_known = errno == 0;
+    if (!is_known && errno != EREMOTE && errno != ENOENT)
+        return fail_errno(why, PARCEL_ESYSTEM, "has no descriptor for another connection");
+    if (is_known ? host_is_our_user(user) : errno == EREMOTE && handshake->setup.is_client)
+        return 0;
+    if (!credentials_are_secret(credentials))
+        return fail(why, PARCEL_EREFUSED, "%s, so both ends need an access_key",
+                    is_known ? "is another user's" : "may be another user's");
+    if (!is_known || user == 0 || user == host_user_inside(theirs->user))
+        return 0;
+    return fail(why, PARCEL_EREFUSED,
+                "is relayed by a process of user %u, which is safe only with encrypt=on, over TCP",
+                user);
+}
+
 static int take_offer(struct handshake *handshake, struct bytes *incoming, struct bytes *outgoing,
                       parcel_error *why)
 {
@@ -100,13 +130,20 @@ static int take_offer(struct handshake *handshake, struct bytes *incoming, struc
     bytes_consume(incoming, setup->preamble_size + sizeof *theirs);
     if (theirs->kind >= KEY_KINDS || theirs->method > SECURITY_CERTIFICATES)
         return fail(why, PARCEL_EREFUSED, "sent a malformed handshake");
-    if (!setup->is_client) {
+    if (!setup->is_client)
         setup->kind = theirs->kind;
-        if (!send_offer(handshake, &handshake->server, outgoing))
-            return PARCEL_ENOMEM;
-    }
+    else if (handshake->client.job != 0 && theirs->job != handshake->client.job)
+        return fail(why, PARCEL_EJOB, "belongs to another job");
     enum security_method ours = method_of(handshake);
-    if (ours == SECURITY_NONE || ours != theirs->method)
+    bool are_alike = ours != SECURITY_NONE && ours == theirs->method;
+    int status = are_alike ? check_user(handshake, theirs, why) : 0;
+    if (status < 0 && !setup->is_client)
+        handshake->state = HANDSHAKE_FOREIGN;
+    if (status < 0)
+        return status;
+    if (!setup->is_client && !send_offer(handshake, &handshake->server, outgoing))
+        return PARCEL_ENOMEM;
+    if (!are_alike)
         return fail(why, PARCEL_EREFUSED, "%s", describe_mismatch(ours, theirs->method));
     handshake->state = HANDSHAKE_AWAITS_PROOF;
     if (ours != SECURITY_PROOF)
@@ -160,7 +197,7 @@ int handshake_receive(struct handshake *handshake, struct bytes *incoming, struc
     if (handshake->state == HANDSHAKE_FAILED)
         return fail(why, PARCEL_EREFUSED, "has been refused");
     int status = incoming->size > 0 ? advance(handshake, incoming, plaintext, outgoing, why) : 0;
-    if (status < 0)
+    if (status < 0 && handshake->state != HANDSHAKE_FOREIGN)
         handshake->state = HANDSHAKE_FAILED;
     return status == PARCEL_ENOMEM ? fail(why, status, "could not be served: out of memory")
                                    : status;

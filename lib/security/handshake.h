@@ -12,6 +12,10 @@
  * key, so none is of use on another connection. The client proves first, so that dialling a server
  * gives nothing to guess its key from.
  *
+ * Without TLS, whoever relays a handshake owns the connection afterwards. So an offer also names
+ * its sender's user, and within one host that must be the user who holds the socket. With no key,
+ * it must be our own.
+ *
  * The preamble is a frame of the protocol above, with its version. A peer that begins with anything
  * else is *foreign*: a release that needs refusing by name, or a server that is turning us away. */
 #pragma once
@@ -29,11 +33,15 @@ struct handshake_setup {
     enum key_kind kind; /* a client's choice, which a server learns */
     bool is_on_host;    /* it is a UNIX socket, and so is never encrypted */
     const char *host;   /* see tls_request */
+    bool checks_user[KEY_KINDS];
+    int socket; /* for that */
 };
 
 struct offer {
     uint8_t method, kind;
-    unsigned char nonce[30];
+    unsigned char nonce[18];
+    uint32_t user; /* host_user() */
+    uint64_t job;  /* credentials_job() */
 };
 
 enum handshake_state {
@@ -55,7 +63,9 @@ struct handshake {
 bool handshake_begin(struct handshake *handshake, const struct handshake_setup *setup,
                      struct bytes *outgoing);
 /* Takes what it can of `incoming`. Whatever follows the handshake goes to `plaintext`, and so does
- * all from a foreign peer. Fails as tls_receive does. */
+ * all from a foreign peer. Fails as tls_receive does; with EJOB at the server of another job; or
+ * with ESYSTEM, and errno, if a descriptor is lacking. A server that fails before it has answered
+ * finds its client foreign, and so can still tell it why. */
 int handshake_receive(struct handshake *handshake, struct bytes *incoming, struct bytes *plaintext,
                       struct bytes *outgoing, parcel_error *why);
 void handshake_end(struct handshake *handshake);

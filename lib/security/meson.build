@@ -2,6 +2,7 @@ support_sources += files(
   'credentials.c',
   'handshake.c',
   'hmac.c',
+  'key_file.c',
   'keyring.c',
   'socket.c',
 )

@@ -4,6 +4,7 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <openssl/x509v3.h>
 #include <parcel/parcel.h>
 
 // clang-format off
@@ -24,6 +25,7 @@
     X(SSL_key_update) X(SSL_new) X(SSL_read) X(SSL_session_reused) X(SSL_set0_rbio) \
     X(SSL_set0_wbio) X(SSL_set1_host) X(SSL_set_accept_state) X(SSL_set_connect_state) \
     X(SSL_set_ex_data) X(SSL_set_verify) X(SSL_write) X(TLS_method) \
+    X(SSL_CTX_get0_param) X(X509_VERIFY_PARAM_set_flags) X(X509_VERIFY_PARAM_set_hostflags) \
     X(X509_VERIFY_PARAM_set1_ip_asc) X(X509_verify_cert_error_string)
 // clang-format on
 

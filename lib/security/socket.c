@@ -35,8 +35,10 @@ static int receive_some(int descriptor, struct bytes *bytes, size_t so_far, size
 
 bool secure_begin(struct secure_socket *socket, int descriptor, const struct handshake_setup *setup)
 {
+    struct handshake_setup whole = *setup;
+    whole.socket = descriptor;
     *socket = (struct secure_socket){.descriptor = descriptor};
-    return handshake_begin(&socket->handshake, setup, &socket->outgoing);
+    return handshake_begin(&socket->handshake, &whole, &socket->outgoing);
 }
 
 void secure_end(struct secure_socket *socket)

@@ -17,7 +17,7 @@ void secure_end(struct secure_socket *socket);
 
 /* Reads up to `most` bytes, and appends all that they yield, so that nothing is left where poll
  * cannot see it. Returns 0, EAGAIN if there were none, or EPEER at the end, with errno 0 for a
- * hang-up; or else it fails as tls_receive does, and has appended nothing. */
+ * hang-up; or else it fails as handshake_receive does, and has appended nothing. */
 int secure_receive(struct secure_socket *socket, struct bytes *plaintext, size_t most,
                    parcel_error *why);
 /* Takes what it can. A server that has not yet answered may turn its client away with this, in the

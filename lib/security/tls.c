@@ -2,10 +2,15 @@
 #include "security/tls.h"
 
 #include "base/error.h"
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/lock.h"
+#include "security/key_file.h"
 #include "security/openssl.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* AES-GCM allows 2^24.5 for a key (RFC 8446, section 5.5), and OpenSSL does not count them. */
@@ -19,10 +24,15 @@ struct tls {
     uint64_t records_sent;
 };
 
-static SSL_CTX *as_context(struct tls_context *context)
-{
-    return (SSL_CTX *)context;
-}
+enum { CERTIFICATE, PRIVATE_KEY, AUTHORITIES, FILES };
+
+struct tls_context {
+    struct lock lock;
+    SSL_CTX *current;
+    bool has_files;
+    char paths[FILES][PATH_MAX];
+    uint64_t version; /* of the files that `current` was made from */
+};
 
 /* ---- Pre-shared keys ---- */
 
@@ -71,19 +81,25 @@ static int refuse_file(const char *option, const char *path, parcel_error *error
                                    : fail(error, PARCEL_EINVAL, "%s: %s", doing.text, reason);
 }
 
-static int load_certificates(SSL_CTX *context, const struct certificate_files *files,
-                             parcel_error *error)
+/* An authority in ca_file is trusted even if it is not a root. A name counts only where RFC 9525
+ * puts it, or a client's certificate could pose as the server that its common name spells. */
+static int load_certificates(SSL_CTX *made, const struct tls_context *context, parcel_error *error)
 {
     static char no_password[] = ""; /* or else OpenSSL would ask the terminal for one */
-    openssl.SSL_CTX_set_default_passwd_cb_userdata(context, no_password);
-    if (openssl.SSL_CTX_use_certificate_chain_file(context, files->certificate) != 1)
-        return refuse_file("certificate_file", files->certificate, error);
-    if (openssl.SSL_CTX_use_PrivateKey_file(context, files->private_key, SSL_FILETYPE_PEM) != 1 ||
-        openssl.SSL_CTX_check_private_key(context) != 1)
-        return refuse_file("private_key_file", files->private_key, error);
-    if (openssl.SSL_CTX_load_verify_locations(context, files->ca, NULL) != 1)
-        return refuse_file("ca_file", files->ca, error);
-    return 0;
+    const char(*paths)[PATH_MAX] = context->paths;
+    X509_VERIFY_PARAM *rules = openssl.SSL_CTX_get0_param(made);
+    openssl.X509_VERIFY_PARAM_set_flags(rules, X509_V_FLAG_PARTIAL_CHAIN);
+    openssl.X509_VERIFY_PARAM_set_hostflags(rules, X509_CHECK_FLAG_NEVER_CHECK_SUBJECT |
+                                                       X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
+    openssl.SSL_CTX_set_default_passwd_cb_userdata(made, no_password);
+    if (openssl.SSL_CTX_use_certificate_chain_file(made, paths[CERTIFICATE]) != 1)
+        return refuse_file("certificate_file", paths[CERTIFICATE], error);
+    if (openssl.SSL_CTX_use_PrivateKey_file(made, paths[PRIVATE_KEY], SSL_FILETYPE_PEM) != 1 ||
+        openssl.SSL_CTX_check_private_key(made) != 1)
+        return refuse_file("private_key_file", paths[PRIVATE_KEY], error);
+    if (openssl.SSL_CTX_load_verify_locations(made, paths[AUTHORITIES], NULL) != 1)
+        return refuse_file("ca_file", paths[AUTHORITIES], error);
+    return key_file_keep_private(paths[PRIVATE_KEY], error);
 }
 
 /* Whatever the system's own configuration says. */
@@ -96,33 +112,71 @@ static bool restrict_protocol(SSL_CTX *context)
            openssl.SSL_CTX_set_num_tickets(context, 0);
 }
 
+static uint64_t version_of_files(const struct tls_context *context)
+{
+    uint64_t version = 0;
+    for (int i = 0; context->has_files && i < FILES; i++) {
+        struct stat file = {0};
+        stat(context->paths[i], &file);
+        version = hash_pair(hash_pair(version, file.st_ino), (uint64_t)file.st_size);
+        version = hash_pair(version, hash_bytes(&file.st_ctim, sizeof file.st_ctim));
+    }
+    return version;
+}
+
+/* A failure changes nothing, so files that are halfway through a renewal are tried again. */
+static int load(struct tls_context *context, parcel_error *error)
+{
+    int status = 0;
+    uint64_t version = version_of_files(context);
+    if (context->current && version == context->version)
+        return 0;
+    openssl.ERR_clear_error();
+    SSL_CTX *made = openssl.SSL_CTX_new(openssl.TLS_method());
+    if (!made || !restrict_protocol(made)) {
+        status = fail(error, PARCEL_ESYSTEM, "cannot set up TLS 1.3: %s", openssl_take_error());
+    } else if (context->has_files) {
+        status = load_certificates(made, context, error);
+    } else {
+        openssl.SSL_CTX_set_psk_use_session_callback(made, offer_psk);
+        openssl.SSL_CTX_set_psk_find_session_callback(made, find_psk);
+    }
+    openssl.SSL_CTX_free(status < 0 ? made : context->current); /* connections hold their own */
+    if (status == 0) {
+        context->current = made;
+        context->version = version;
+    }
+    return status;
+}
+
 int tls_context_create(const struct certificate_files *files, struct tls_context **context,
                        parcel_error *error)
 {
     int status = openssl_load(error);
     if (status < 0)
         return status;
-    openssl.ERR_clear_error();
-    SSL_CTX *made = openssl.SSL_CTX_new(openssl.TLS_method());
-    if (!made || !restrict_protocol(made)) {
-        status = fail(error, PARCEL_ESYSTEM, "cannot set up TLS 1.3: %s", openssl_take_error());
-    } else if (files) {
-        status = load_certificates(made, files, error);
-    } else {
-        openssl.SSL_CTX_set_psk_use_session_callback(made, offer_psk);
-        openssl.SSL_CTX_set_psk_find_session_callback(made, find_psk);
+    struct tls_context *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    made->has_files = files != NULL;
+    if (files) {
+        file_absolute_path(files->certificate, made->paths[CERTIFICATE]);
+        file_absolute_path(files->private_key, made->paths[PRIVATE_KEY]);
+        file_absolute_path(files->ca, made->paths[AUTHORITIES]);
     }
+    status = load(made, error);
     if (status < 0)
-        openssl.SSL_CTX_free(made);
+        free(made);
     else
-        *context = (struct tls_context *)made;
+        *context = made;
     return status;
 }
 
 void tls_context_free(struct tls_context *context)
 {
     if (context)
-        openssl.SSL_CTX_free(as_context(context));
+        openssl.SSL_CTX_free(context->current);
+    free(context);
 }
 
 /* ---- Connections ---- */
@@ -155,7 +209,12 @@ static bool prepare(struct tls *tls, const struct tls_request *request)
 struct tls *tls_open(struct tls_context *context, const struct tls_request *request)
 {
     struct tls *tls = calloc(1, sizeof *tls);
-    if (tls && (tls->ssl = openssl.SSL_new(as_context(context))) != NULL && prepare(tls, request))
+    lock_acquire(&context->lock);
+    load(context, NULL);
+    if (tls)
+        tls->ssl = openssl.SSL_new(context->current);
+    lock_release(&context->lock);
+    if (tls && tls->ssl && prepare(tls, request))
         return tls;
     tls_close(tls);
     openssl.ERR_clear_error();

@@ -11,7 +11,8 @@ enum { TLS_RECORD_SIZE = 16384 };
 struct tls_context;
 struct tls;
 
-/* Paths of PEM files. Each end shows a certificate, and accepts only those that `ca` has signed. */
+/* Paths of PEM files. Each end shows a certificate, and accepts only those that `ca` has signed.
+ * Each new connection uses the files as they are then, or as they last made sense. */
 struct certificate_files {
     const char *certificate, *private_key, *ca;
 };

@@ -2,6 +2,7 @@
 #include "store/address.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/text.h"
 
 #include <string.h>
@@ -31,6 +32,12 @@ int store_address_parse(const char *text, struct store_address *address, parcel_
         return fail(error, PARCEL_EINVAL,
                     "\"%s\" is not an address: a UNIX socket's name takes 2 to %zu bytes", trimmed,
                     sizeof address->local.sun_path - 1);
+    char absolute[PATH_MAX];
+    file_absolute_path(path, absolute);
+    if (path[0] != '@' && strlen(absolute) < sizeof address->local.sun_path) {
+        path = absolute;
+        length = strlen(absolute);
+    }
     address->local.sun_family = AF_UNIX;
     memcpy(address->local.sun_path, path, length);
     if (path[0] == '@')

@@ -137,6 +137,12 @@ static bool greet(struct search *search, int connection, int family, struct wait
     bool is_in = false;
     if (status == PARCEL_EREFUSED) {
         record_refusal(search, why.text);
+    } else if (status == PARCEL_EJOB) {
+        fail(&why, PARCEL_EAGAIN, "another job's store is there");
+        record_failure(search, &why, 0);
+    } else if (status == PARCEL_ESYSTEM) {
+        fail_errno(&why, status, "cannot ask whose it is");
+        record_failure(search, &why, 0);
     } else if (status == PARCEL_ENOMEM) {
         fail_plainly(&why, status);
         record_failure(search, &why, 0);

@@ -46,5 +46,6 @@ struct handshake_setup store_handshake(struct credentials *credentials, int fami
                                     .credentials[KEY_OF_JOB] = credentials,
                                     .is_client = is_client,
                                     .kind = KEY_OF_JOB,
-                                    .is_on_host = family == AF_UNIX};
+                                    .is_on_host = family == AF_UNIX,
+                                    .checks_user[KEY_OF_JOB] = true};
 }

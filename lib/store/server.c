@@ -45,6 +45,7 @@ struct store_server {
     bool is_full;  /* of descriptors, so the listener is not watched */
     struct store_address address;
     char text[STORE_ADDRESS_SIZE];
+    char file[PATH_MAX]; /* of a UNIX socket, or empty */
     pthread_t thread;
     bool has_thread;
     unsigned fork_generation;
@@ -81,13 +82,36 @@ static void drop_client(struct store_server *server, struct client *client)
     free(client);
 }
 
+/* With EAGAIN, the client may come again. */
+static void write_refusal(struct bytes *output, const parcel_error *why)
+{
+    store_write_frame(output, &(struct store_frame){{.op = STORE_DISCONNECT, .status = why->code},
+                                                    .value = why->text,
+                                                    .size = strlen(why->text)});
+}
+
+static void explain_shortage(struct bytes *output)
+{
+    parcel_error why;
+    fail_errno(&why, PARCEL_EAGAIN, "its server has no descriptor or memory for another client");
+    write_refusal(output, &why);
+}
+
 static void receive_from(struct store_server *server, struct client *client)
 {
     struct session *session = &client->session;
+    parcel_error why;
+    parcel_error refusal;
     int status = session_wants_input(session)
                      ? secure_receive(&client->socket, &session->input,
-                                      client->is_pending ? PENDING_READ : 256 * KIB, NULL)
+                                      client->is_pending ? PENDING_READ : 256 * KIB, &why)
                      : 0;
+    if (status == PARCEL_ESYSTEM)
+        explain_shortage(&session->output);
+    if (status == PARCEL_EREFUSED) {
+        fail(&refusal, status, "it refuses a client that %.300s", why.text);
+        write_refusal(&session->output, &refusal);
+    }
     session->is_finished |= status < 0 && status != PARCEL_EAGAIN;
     session->is_authenticated = secure_is_trusted(&client->socket);
     session_serve(session);
@@ -128,14 +152,9 @@ static void take_spare(struct store_server *server)
 
 static void turn_away(int socket, int cause)
 {
-    parcel_error why;
     struct bytes bytes = {0};
     errno = cause;
-    fail_errno(&why, 0, "its server has no descriptor or memory for another client");
-    store_write_frame(&bytes,
-                      &(struct store_frame){{.op = STORE_DISCONNECT, .status = PARCEL_EAGAIN},
-                                            .value = why.text,
-                                            .size = strlen(why.text)});
+    explain_shortage(&bytes);
     send(socket, bytes.data, bytes.size, MSG_NOSIGNAL | MSG_DONTWAIT);
     bytes_clear(&bytes);
     /* Closing with the greeting unread would reset the connection. */
@@ -252,8 +271,8 @@ static void stop_listening(struct store_server *server)
 {
     if (server->listener < 0)
         return;
-    if (store_address_is_file(&server->address))
-        unlink(server->address.local.sun_path);
+    if (server->file[0])
+        unlink(server->file);
     close_watched(server, server->listener);
     server->listener = -1;
 }
@@ -305,6 +324,8 @@ static int open_descriptors(struct store_server *server, struct port_range ports
                             parcel_error *error)
 {
     remove_stale_file(&server->address);
+    if (store_address_is_file(&server->address))
+        file_absolute_path(server->address.local.sun_path, server->file);
     server->listener = net_listen_within(&server->address.any, server->address.size, ports);
     int cause = errno;
     store_address_print(&server->address, server->text);

@@ -19,7 +19,8 @@
 bool launch_has_happened(void)
 {
     struct environment environment;
-    return environment_read(&environment, false, NULL) < 0 || environment.marker;
+    return environment_read(&environment, false, (struct port_range){0}, NULL) < 0 ||
+           environment.marker;
 }
 
 static void block_signals(struct inheritance *inheritance)

@@ -23,7 +23,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define USUAL_GRACE (2 * SECOND) /* between SIGTERM and SIGKILL */
+#define USUAL_GRACE (2 * SECOND)               /* between SIGTERM and SIGKILL */
+#define TIME_BETWEEN_LOOKS (200 * MILLISECOND) /* at whether the launcher is stopped */
 
 static const struct signal_message terminate = {SIGTERM, false};
 
@@ -36,7 +37,7 @@ struct job {
     unsigned living;
     int status;
     struct bytes notices;
-    bool is_ending, is_over;
+    bool is_ending, is_over, is_suspended;
     uint64_t alarm; /* the time-out; or once it is ending, the end of the grace */
 };
 
@@ -193,6 +194,15 @@ static void take_events(struct job *job, int signal_pipe, int signals)
     }
 }
 
+/* No signal says that a parent has stopped, and SIGSTOP cannot be caught and passed on. */
+static void stop_and_continue_with_launcher(struct job *job)
+{
+    bool is_stopped = descendants_are_listed() && process_state(getppid()) == 'T';
+    if (is_stopped != job->is_suspended)
+        descendants_signal(is_stopped ? SIGSTOP : SIGCONT, job->inheritance->group);
+    job->is_suspended = is_stopped;
+}
+
 static void start_ranks(struct job *job)
 {
     pid_t supervisor = getpid();
@@ -260,10 +270,11 @@ int supervise(const struct launch *launch, const struct inheritance *inheritance
     while (!job.is_over) {
         watched[3].fd = job.notices.size > 0 ? STDERR_FILENO : -1;
         poll(watched, count_of(watched),
-             milliseconds_until(min_u64(job.alarm, clock_now() + 3600 * SECOND)));
+             milliseconds_until(min_u64(job.alarm, clock_now() + TIME_BETWEEN_LOOKS)));
         if (watched[3].revents)
             print_notices(&job);
         store_server_serve(store);
+        stop_and_continue_with_launcher(&job);
         take_events(&job, signal_pipe, signals);
     }
     descendants_kill();

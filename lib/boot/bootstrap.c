@@ -1,10 +1,14 @@
-/* Gathered bytes as the text that PMI carries. */
+/* What the launchers' methods share: gathered bytes as text, and calls with a time-out. */
 #include "boot/bootstrap.h"
 
 #include "base/error.h"
+#include "base/thread.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 void bootstrap_write_text(const struct gather_request *request, char text[BOOTSTRAP_TEXT_SIZE])
 {
@@ -21,4 +25,35 @@ int bootstrap_read_text(const struct gather_request *request, size_t rank, const
         ((unsigned char *)request->all)[rank * request->size + i] =
             (unsigned char)strtoul((char[]){text[2 * i], text[2 * i + 1], '\0'}, NULL, 16);
     return 0;
+}
+
+static void *run_step(void *arg)
+{
+    struct bootstrap *bootstrap = arg;
+    bootstrap->call.result = bootstrap->call.step(bootstrap);
+    eventfd_write(bootstrap->call.done, 1);
+    return NULL;
+}
+
+int bootstrap_call(struct bootstrap *bootstrap, bootstrap_step *step, const char *name,
+                   parcel_error *error)
+{
+    pthread_t thread;
+    bootstrap->call.step = step;
+    if ((bootstrap->call.done = eventfd(0, EFD_CLOEXEC)) < 0)
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher");
+    int status = thread_start(&thread, "parcel-launcher", run_step, bootstrap, error);
+    if (status == 0 &&
+        (status = await_descriptor(bootstrap->call.done, POLLIN, bootstrap->limit)) < 0) {
+        bootstrap->call.is_given_up = true;
+        pthread_detach(thread);
+        return status == PARCEL_EABORTED
+                   ? fail_aborted(error)
+                   : fail(error, PARCEL_ETIMEDOUT,
+                          "timed out in %s: have all ranks started a port?", name);
+    }
+    if (status == 0)
+        pthread_join(thread, NULL);
+    close(bootstrap->call.done);
+    return status;
 }

@@ -18,6 +18,9 @@ struct gather_request {
     size_t size, senders;
 };
 
+struct bootstrap;
+typedef int bootstrap_step(struct bootstrap *bootstrap);
+
 struct bootstrap {
     parcel_peer rank;
     size_t ranks;
@@ -26,7 +29,17 @@ struct bootstrap {
                   parcel_error *error);
     /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
     void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
+    struct {
+        bootstrap_step *step;
+        int result, done;
+        bool is_given_up;
+    } call;
 };
+
+/* A launcher's library has no time-outs, so a thread takes the step and leaves `call.result`. If
+ * that is given up, the thread keeps the bootstrap for good. */
+int bootstrap_call(struct bootstrap *bootstrap, bootstrap_step *step, const char *name,
+                   parcel_error *error);
 
 /* `mine` as text; and a rank's text, which may be NULL, into its place in `all`. */
 void bootstrap_write_text(const struct gather_request *request, char text[BOOTSTRAP_TEXT_SIZE]);

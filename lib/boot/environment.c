@@ -39,7 +39,6 @@ static const struct convention conventions[] = {
      {"PMIX_RANK", "PMIX_NAMESPACE"}},
     {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", NULL, LAUNCHER_VARIABLES, {"FLUX_JOB_SIZE"}},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL, LAUNCHER_VARIABLES, {"SLURM_STEP_NUM_TASKS"}},
-
 };
 
 /* Ranks from launchers that may set nothing above: PALS, ALPS, Flux, MVAPICH and jsrun. */
@@ -101,8 +100,9 @@ static int find_first_host(const struct convention *convention, struct environme
     bool is_of_slurm = is_row_of(convention, "SLURM_STEP_NUM_TASKS") ||
                        (is_row_of(convention, "PMI_SIZE") && cray_marker());
     if (environment->store ||
-        !(is_of_torch ? first_host_of_torchrun(&environment->first_host)
-                      : is_of_slurm && first_host_of_slurm(&environment->first_host)))
+        !(is_of_torch
+              ? first_host_of_torchrun(environment->ports, &environment->first_host)
+              : is_of_slurm && first_host_of_slurm(environment->ports, &environment->first_host)))
         return 0;
     if (!environment->key && environment->has_key_file)
         environment->key = "";
@@ -186,10 +186,13 @@ static bool has_later_launcher(const struct convention *convention)
 }
 
 /* A size of 1 that is passed on to every rank of another launcher would make each a job of one.
- * Container images set WORLD_SIZE=1 for PyTorch, and a script may run under `parcel-run -n 1`. */
+ * Container images set WORLD_SIZE=1 for PyTorch, and a script may run under `parcel-run -n 1`.
+ * A script may also export WORLD_SIZE of any size, and leave RANK to the program. */
 static bool is_leftover(const struct convention *convention, const struct environment *environment)
 {
     uint64_t ranks = 0;
+    if (is_row_of(convention, "WORLD_SIZE") && !variable(convention->rank))
+        return has_later_launcher(convention);
     bool may_be_outer = is_row_of(convention, "WORLD_SIZE")
                             ? !environment->store && !variable("TORCHELASTIC_RUN_ID")
                             : is_row_of(convention, "PARCEL_SIZE") && variable(OUTERMOST_VARIABLE);
@@ -241,13 +244,15 @@ static bool is_under_pals_alone(const struct environment *environment)
            !environment->store;
 }
 
-int environment_read(struct environment *environment, bool has_key_file, parcel_error *error)
+int environment_read(struct environment *environment, bool has_key_file, struct port_range ports,
+                     parcel_error *error)
 {
     int status = 0;
     *environment = (struct environment){.ranks = 1,
                                         .store = variable("PARCEL_STORE"),
                                         .key = variable("PARCEL_KEY"),
-                                        .has_key_file = has_key_file};
+                                        .has_key_file = has_key_file,
+                                        .ports = ports};
     if (is_leftover(conventions, environment))
         environment->store = environment->key = NULL; /* they are those of parcel-run's job */
     for (const struct convention *row = conventions;

@@ -19,6 +19,7 @@ struct environment {
     const char *store, *key; /* the key is empty if a key file stands in for it */
     bool has_key_file, is_key_the_launchers;
     struct first_host first_host; /* which `store` may point into */
+    struct port_range ports;      /* for that */
     int pmi_socket;
     bool may_be_alone; /* if Cray's library is missing */
 };
@@ -27,4 +28,5 @@ struct environment {
 #define OUTERMOST_VARIABLE "LIBPARCEL_RUN_IS_OUTERMOST"
 
 /* docs/launching.md gives the precedence. Fails with EJOB if only part of a set is there. */
-int environment_read(struct environment *environment, bool has_key_file, parcel_error *error);
+int environment_read(struct environment *environment, bool has_key_file, struct port_range ports,
+                     parcel_error *error);

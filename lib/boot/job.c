@@ -21,8 +21,13 @@
 
 /* ---- Reaching the store ---- */
 
+/* The job that serves at one of several addresses. A later one of this process must use its store,
+ * and not take the next address. */
+static struct job *_Atomic first_host_server;
+
 static void stop_serving(struct job *job, uint64_t deadline)
 {
+    atomic_compare_exchange_strong(&first_host_server, &(struct job *){job}, NULL);
     store_server_close(job->server, deadline);
     job->server = NULL;
 }
@@ -32,6 +37,21 @@ struct serving {
     parcel_error why_not;
 };
 
+static int open_at_first_free(struct job *job, parcel_error *error)
+{
+    char list[STORE_ADDRESS_SIZE];
+    char *rest = memcpy(list, job->info.serve_at, sizeof list);
+    if (strchr(list, ',') && first_host_server)
+        return fail(error, PARCEL_EEXIST, "has another port that serves it");
+    int status;
+    do
+        status = job_info_open_server(&job->info, strsep(&rest, ","), &job->server, error);
+    while (status == PARCEL_EEXIST && rest && rest[0]);
+    if (status == 0 && rest)
+        first_host_server = job;
+    return status;
+}
+
 /* If the address is in use, or is not this host's, the store is somebody else's to serve. That may
  * change, since names and interfaces can come late. */
 static int serve_if_ours(struct connect_request *request, parcel_error *error)
@@ -40,8 +60,7 @@ static int serve_if_ours(struct connect_request *request, parcel_error *error)
     struct job *job = serving->job;
     if (job->server)
         return 0;
-    int status =
-        job_info_open_server(&job->info, job->info.serve_at, &job->server, &serving->why_not);
+    int status = open_at_first_free(job, &serving->why_not);
     if (status == 0 && (status = store_server_start(job->server, &serving->why_not)) < 0)
         stop_serving(job, 0);
     if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)

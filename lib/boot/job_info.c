@@ -31,7 +31,8 @@ int job_info_credentials(const struct job_info *info, struct credentials **crede
     return credentials_create(
         &(struct credentials_request){.key = info->key,
                                       .key_file = info->key[0] ? NULL : info->given->key_file,
-                                      .encrypts = info->given->encrypts},
+                                      .encrypts = info->given->encrypts,
+                                      .job = info->job},
         credentials, error);
 }
 
@@ -299,6 +300,7 @@ static int copy_variables(const struct environment *environment, struct job_info
         info->key[0] = '\0';
     if (info->key[0] && environment->is_key_the_launchers && info->given->encrypts)
         return refuse_launchers_key(info->given, error);
+    info->job = environment->first_host.job;
     info->rank = environment->rank;
     info->ranks = environment->ranks;
     info->issuer = environment->marker;
@@ -314,13 +316,13 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
         .ranks = 1, .given = given, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
         struct callback_bootstrap caller = {
-            {given->rank, given->ranks, limit, gather_by_callback, close_callback}, given};
+            {given->rank, given->ranks, limit, gather_by_callback, .close = close_callback}, given};
         int status = send_for_info(&caller.bootstrap, info, server, error);
         return status < 0 ? status : choose_key(info, error);
     }
     if (given->ranks == 1)
         return 0;
-    int status = environment_read(&environment, given->key_file[0], error);
+    int status = environment_read(&environment, given->key_file[0], given->ports, error);
     if (status < 0 || environment.launcher == LAUNCHER_NONE)
         return status;
     return environment.launcher == LAUNCHER_VARIABLES

@@ -122,7 +122,7 @@ int bootstrap_open_pmi(const struct environment *environment, struct wait_limit 
     struct pmi *pmi = malloc(sizeof *pmi);
     if (!pmi)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmi = (struct pmi){{environment->rank, environment->ranks, limit, gather, close_pmi},
+    *pmi = (struct pmi){{environment->rank, environment->ranks, limit, gather, .close = close_pmi},
                         .socket = environment->pmi_socket};
     /* The launcher learns of a death from this socket, and allows one conversation on it. */
     struct stat file;

@@ -1,17 +1,13 @@
 /* The PMI-2 library, as HPE Cray's launchers have it. Their ranks find each other through that
- * library alone, by a protocol of its own. Its calls have no time-out, so a thread makes them. */
+ * library alone, by a protocol of its own. */
 #include "base/error.h"
-#include "base/files.h"
 #include "base/library.h"
-#include "base/thread.h"
 #include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 
 enum { NO_SOURCE = -1 }; /* PMI2_ID_NULL */
 
@@ -23,68 +19,51 @@ struct pmi2 {
     int (*get)(const char *job, int source, const char *key, char *value, int most, int *length);
     int (*finalize)(void);
 
-    /* The rest is the thread's while it runs. After a time-out it keeps all of this for good. */
-    int (*step)(struct pmi2 *pmi2);
-    int result, done;
-    bool is_given_up;
     int rank, size;
     char key[64], value[BOOTSTRAP_TEXT_SIZE];
 };
 
-static void *run_step(void *arg)
+static struct pmi2 *pmi2_of(struct bootstrap *bootstrap)
 {
-    struct pmi2 *pmi2 = arg;
-    pmi2->result = pmi2->step(pmi2);
-    eventfd_write(pmi2->done, 1);
-    return NULL;
+    return container_of(bootstrap, struct pmi2, bootstrap);
 }
 
-static int call(struct pmi2 *pmi2, int (*step)(struct pmi2 *), const char *name,
-                parcel_error *error)
+static int call(struct pmi2 *pmi2, bootstrap_step *step, const char *name, parcel_error *error)
 {
-    pthread_t thread;
-    pmi2->step = step;
-    int status = thread_start(&thread, "parcel-pmi2", run_step, pmi2, error);
-    if (status < 0)
+    int status = bootstrap_call(&pmi2->bootstrap, step, name, error);
+    if (status < 0 || pmi2->bootstrap.call.result == 0)
         return status;
-    if ((status = await_descriptor(pmi2->done, POLLIN, pmi2->bootstrap.limit)) < 0) {
-        pmi2->is_given_up = true;
-        pthread_detach(thread);
-        return status == PARCEL_EABORTED
-                   ? fail_aborted(error)
-                   : fail(error, PARCEL_ETIMEDOUT,
-                          "timed out in %s: have all ranks started a port?", name);
-    }
-    pthread_join(thread, NULL);
-    eventfd_read(pmi2->done, &(eventfd_t){0});
-    return pmi2->result == 0 ? 0 : fail(error, PARCEL_EJOB, "%s returned %d", name, pmi2->result);
+    return fail(error, PARCEL_EJOB, "%s returned %d", name, pmi2->bootstrap.call.result);
 }
 
-static int init(struct pmi2 *pmi2)
+static int init(struct bootstrap *bootstrap)
 {
+    struct pmi2 *pmi2 = pmi2_of(bootstrap);
     return pmi2->init(&(int){0}, &pmi2->size, &pmi2->rank, &(int){0});
 }
 
-static int put_and_fence(struct pmi2 *pmi2)
+static int put_and_fence(struct bootstrap *bootstrap)
 {
+    struct pmi2 *pmi2 = pmi2_of(bootstrap);
     int result = pmi2->value[0] ? pmi2->put(pmi2->key, pmi2->value) : 0;
     return result == 0 ? pmi2->fence() : result;
 }
 
-static int get(struct pmi2 *pmi2)
+static int get(struct bootstrap *bootstrap)
 {
+    struct pmi2 *pmi2 = pmi2_of(bootstrap);
     return pmi2->get(NULL, NO_SOURCE, pmi2->key, pmi2->value, sizeof pmi2->value, &(int){0});
 }
 
-static int finalize(struct pmi2 *pmi2)
+static int finalize(struct bootstrap *bootstrap)
 {
-    return pmi2->finalize();
+    return pmi2_of(bootstrap)->finalize();
 }
 
 static int gather(struct bootstrap *bootstrap, const struct gather_request *request,
                   parcel_error *error)
 {
-    struct pmi2 *pmi2 = container_of(bootstrap, struct pmi2, bootstrap);
+    struct pmi2 *pmi2 = pmi2_of(bootstrap);
     snprintf(pmi2->key, sizeof pmi2->key, "parcel-%s-%" PRIu64, request->topic, bootstrap->rank);
     pmi2->value[0] = '\0';
     if (bootstrap->rank < request->senders)
@@ -100,13 +79,11 @@ static int gather(struct bootstrap *bootstrap, const struct gather_request *requ
 
 static void close_pmi2(struct bootstrap *bootstrap, bool has_succeeded)
 {
-    struct pmi2 *pmi2 = container_of(bootstrap, struct pmi2, bootstrap);
+    struct pmi2 *pmi2 = pmi2_of(bootstrap);
     if (has_succeeded)
         call(pmi2, finalize, "PMI2_Finalize", NULL);
-    if (pmi2->is_given_up)
-        return;
-    close_if_open(pmi2->done);
-    free(pmi2);
+    if (!bootstrap->call.is_given_up)
+        free(pmi2);
 }
 
 static bool find_functions(struct pmi2 *pmi2)
@@ -141,8 +118,6 @@ static int open_library(struct pmi2 *pmi2, const char *marker, parcel_error *err
         return fail(error, PARCEL_EJOB,
                     "this program has MPI, which needs the launcher's PMI library: give "
                     "parcel_set_job a callback that calls MPI_Allgather");
-    if ((pmi2->done = eventfd(0, EFD_CLOEXEC)) < 0)
-        return fail_errno(error, PARCEL_ESYSTEM, "cannot make a descriptor");
     return call(pmi2, init, "PMI2_Init", error);
 }
 
@@ -152,7 +127,7 @@ int bootstrap_open_pmi2(const struct environment *environment, struct wait_limit
     struct pmi2 *pmi2 = malloc(sizeof *pmi2);
     if (!pmi2)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmi2 = (struct pmi2){{0, 0, limit, gather, close_pmi2}, .done = -1};
+    *pmi2 = (struct pmi2){.bootstrap = {.limit = limit, .gather = gather, .close = close_pmi2}};
     int status = open_library(pmi2, environment->marker, error);
     if (status < 0) {
         close_pmi2(&pmi2->bootstrap, false);

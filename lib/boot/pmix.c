@@ -1,30 +1,25 @@
 /* PMIx, as Open MPI's mpirun and `srun --mpi=pmix` serve it. libpmix is loaded only when one of
  * them has started us. Its macros are avoided, since some releases make them calls into it. */
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/library.h"
 #include "boot/bootstrap.h"
 
 #include <dlfcn.h>
 #include <pmix.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 struct pmix {
     struct bootstrap bootstrap;
     pmix_proc_t self;
-    pmix_info_t collects;
-    int fence_is_over; /* an eventfd */
-    _Atomic pmix_status_t fence_status;
-    bool is_in_fence; /* so libpmix may yet call back with this struct */
+    pmix_proc_t owner; /* of the next two */
+    pmix_key_t key;
+    pmix_value_t *value;
 
     __typeof__(PMIx_Init) *init;
     __typeof__(PMIx_Put) *put;
     __typeof__(PMIx_Commit) *commit;
-    __typeof__(PMIx_Fence_nb) *fence;
+    __typeof__(PMIx_Fence) *fence;
     __typeof__(PMIx_Get) *get;
     __typeof__(PMIx_Finalize) *finalize;
     __typeof__(PMIx_Error_string) *explain;
@@ -38,41 +33,58 @@ static int check(const struct pmix *pmix, const char *call, pmix_status_t status
                                          call, pmix->explain(status));
 }
 
-static void on_fence(pmix_status_t status, void *arg)
+static struct pmix *pmix_of(struct bootstrap *bootstrap)
 {
-    struct pmix *pmix = arg;
-    pmix->fence_status = status;
-    eventfd_write(pmix->fence_is_over, 1);
+    return container_of(bootstrap, struct pmix, bootstrap);
 }
 
-static int fence(struct pmix *pmix, parcel_error *error)
+static int call(struct pmix *pmix, bootstrap_step *step, const char *name, parcel_error *error)
 {
-    pmix_status_t status = pmix->fence(NULL, 0, &pmix->collects, 1, on_fence, pmix);
-    if (status != PMIX_SUCCESS)
-        return status == PMIX_OPERATION_SUCCEEDED ? 0 : check(pmix, "PMIx_Fence", status, error);
-    pmix->is_in_fence = await_descriptor(pmix->fence_is_over, POLLIN, pmix->bootstrap.limit) < 0 ||
-                        eventfd_read(pmix->fence_is_over, &(eventfd_t){0}) < 0;
-    if (pmix->is_in_fence && wait_is_aborted(pmix->bootstrap.limit))
-        return fail_aborted(error);
-    if (pmix->is_in_fence)
-        return fail(error, PARCEL_ETIMEDOUT,
-                    "timed out waiting for the launcher (PMIx): have all %zu ranks started a port?",
-                    pmix->bootstrap.ranks);
-    return check(pmix, "PMIx_Fence", pmix->fence_status, error);
+    int status = bootstrap_call(&pmix->bootstrap, step, name, error);
+    return status < 0 ? status : check(pmix, name, pmix->bootstrap.call.result, error);
+}
+
+static int init(struct bootstrap *bootstrap)
+{
+    return pmix_of(bootstrap)->init(&pmix_of(bootstrap)->self, NULL, 0);
+}
+
+static int commit(struct bootstrap *bootstrap)
+{
+    return pmix_of(bootstrap)->commit();
+}
+
+static int fence(struct bootstrap *bootstrap)
+{
+    pmix_info_t collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}};
+    return pmix_of(bootstrap)->fence(NULL, 0, &collects, 1);
+}
+
+static int get_value(struct bootstrap *bootstrap)
+{
+    struct pmix *pmix = pmix_of(bootstrap);
+    return pmix->get(&pmix->owner, pmix->key, NULL, 0, &pmix->value);
+}
+
+static int finalize(struct bootstrap *bootstrap)
+{
+    return pmix_of(bootstrap)->finalize(NULL, 0);
 }
 
 /* The caller frees *value. */
-static int get(const struct pmix *pmix, pmix_rank_t rank, const char *key, pmix_value_t **value,
+static int get(struct pmix *pmix, pmix_rank_t rank, const char *key, pmix_value_t **value,
                parcel_error *error)
 {
-    pmix_proc_t owner = pmix->self;
-    pmix_key_t padded = "";
-    owner.rank = rank;
-    snprintf(padded, sizeof padded, "%s", key);
-    return check(pmix, "PMIx_Get", pmix->get(&owner, padded, NULL, 0, value), error);
+    pmix->owner = pmix->self;
+    pmix->owner.rank = rank;
+    snprintf(pmix->key, sizeof pmix->key, "%s", key);
+    int status = call(pmix, get_value, "PMIx_Get", error);
+    if (status == 0)
+        *value = pmix->value;
+    return status;
 }
 
-static int get_contribution(const struct pmix *pmix, const struct gather_request *request,
+static int get_contribution(struct pmix *pmix, const struct gather_request *request,
                             const char *key, size_t rank, parcel_error *error)
 {
     pmix_value_t *value = NULL;
@@ -93,16 +105,16 @@ static int get_contribution(const struct pmix *pmix, const struct gather_request
 static int gather(struct bootstrap *bootstrap, const struct gather_request *request,
                   parcel_error *error)
 {
-    struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
+    struct pmix *pmix = pmix_of(bootstrap);
     pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(request->mine), request->size}}};
     pmix_key_t key = "";
     int status = 0;
     snprintf(key, sizeof key, "parcel.%s", request->topic);
     if (bootstrap->rank < request->senders &&
         (status = check(pmix, "PMIx_Put", pmix->put(PMIX_GLOBAL, key, &mine), error)) == 0)
-        status = check(pmix, "PMIx_Commit", pmix->commit(), error);
+        status = call(pmix, commit, "PMIx_Commit", error);
     if (status == 0)
-        status = fence(pmix, error);
+        status = call(pmix, fence, "PMIx_Fence", error);
     for (size_t rank = 0; status == 0 && request->all && rank < request->senders; rank++)
         status = get_contribution(pmix, request, key, rank, error);
     return status;
@@ -110,13 +122,11 @@ static int gather(struct bootstrap *bootstrap, const struct gather_request *requ
 
 static void close_pmix(struct bootstrap *bootstrap, bool has_succeeded)
 {
-    struct pmix *pmix = container_of(bootstrap, struct pmix, bootstrap);
+    struct pmix *pmix = pmix_of(bootstrap);
     if (has_succeeded)
-        pmix->finalize(NULL, 0);
-    if (pmix->is_in_fence)
-        return;
-    close(pmix->fence_is_over);
-    free(pmix);
+        call(pmix, finalize, "PMIx_Finalize", NULL);
+    if (!bootstrap->call.is_given_up)
+        free(pmix);
 }
 
 static int load(struct pmix *pmix, parcel_error *error)
@@ -127,7 +137,7 @@ static int load(struct pmix *pmix, parcel_error *error)
     } wanted[] = {{&pmix->init, "PMIx_Init"},
                   {&pmix->put, "PMIx_Put"},
                   {&pmix->commit, "PMIx_Commit"},
-                  {&pmix->fence, "PMIx_Fence_nb"},
+                  {&pmix->fence, "PMIx_Fence"},
                   {&pmix->get, "PMIx_Get"},
                   {&pmix->finalize, "PMIx_Finalize"},
                   {&pmix->explain, "PMIx_Error_string"}};
@@ -149,18 +159,9 @@ int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, p
     pmix_value_t *size = NULL;
     if (!pmix)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *pmix = (struct pmix){{.limit = limit, .gather = gather, .close = close_pmix},
-                          .collects = {PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}}};
-    pmix->fence_is_over = eventfd(0, EFD_CLOEXEC);
-    if (pmix->fence_is_over < 0) {
-        fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher");
-        free(pmix);
-        return PARCEL_ESYSTEM;
-    }
+    *pmix = (struct pmix){.bootstrap = {.limit = limit, .gather = gather, .close = close_pmix}};
     int status = load(pmix, error);
-
-    if (status < 0 ||
-        (status = check(pmix, "PMIx_Init", pmix->init(&pmix->self, NULL, 0), error)) < 0 ||
+    if (status < 0 || (status = call(pmix, init, "PMIx_Init", error)) < 0 ||
         (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, &size, error)) < 0) {
         close_pmix(&pmix->bootstrap, false);
         return status;

@@ -43,7 +43,7 @@ static bool waits_to_be_accepted(const struct connection *connection)
     int unacknowledged = 0;
     return connection->may_be_unaccepted && connection->state == CONNECTION_HOLDING &&
            ioctl(connection->socket.descriptor, SIOCOUTQ, &unacknowledged) == 0 &&
-           unacknowledged == 0;
+           unacknowledged == 0 && connection->peer->id != overlay_successor(connection->liveness);
 }
 
 /* A rank in a debugger may be halfway through the handshake, where it cannot be told to come back.

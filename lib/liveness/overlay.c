@@ -6,11 +6,13 @@
 #include "liveness/frames.h"
 #include "liveness/socket.h"
 
-enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8 };
+enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8, TICKS_TO_GREET = 4, MOST_AHEAD = 256 };
 
-static void dial(struct liveness *liveness, size_t rank, bool is_neighbour)
+enum role { NEIGHBOUR, NEXT_NEIGHBOUR, CONTACT };
+
+static void dial(struct liveness *liveness, size_t rank, enum role role)
 {
-    bool is_temporary = !is_neighbour && overlay_is_large(liveness);
+    bool is_temporary = role == CONTACT && overlay_is_large(liveness);
     struct rank_state *state = &liveness->ranks[rank];
     if (state->connections > 0 || (is_temporary && state->is_being_asked))
         return;
@@ -22,7 +24,7 @@ static void dial(struct liveness *liveness, size_t rank, bool is_neighbour)
         return;
     }
     connection_hold_rank(connection, peer, is_temporary);
-    connection->may_be_unaccepted = !is_neighbour;
+    connection->may_be_unaccepted = role != NEIGHBOUR;
     if (is_temporary) {
         connection->useful_at = 0;
         state->is_being_asked = true;
@@ -35,7 +37,7 @@ void overlay_open(struct liveness *liveness)
 {
     const struct context *context = liveness->context;
     for (size_t stride = 1; stride < context->ranks; stride *= LIVENESS_STRIDE_FACTOR)
-        dial(liveness, (context->rank + stride) % context->ranks, true);
+        dial(liveness, (context->rank + stride) % context->ranks, NEIGHBOUR);
 }
 
 static bool lives(struct liveness *liveness, size_t rank)
@@ -43,16 +45,61 @@ static bool lives(struct liveness *liveness, size_t rank)
     return peers_check(liveness->context->peers, rank, NULL) == 0;
 }
 
+/* Our own rank, if there is no other. */
+static size_t living_after(struct liveness *liveness, size_t rank)
+{
+    const struct context *context = liveness->context;
+    do
+        rank = (rank + 1) % context->ranks;
+    while (rank != context->rank && !lives(liveness, rank));
+    return rank;
+}
+
+size_t overlay_successor(struct liveness *liveness)
+{
+    return living_after(liveness, liveness->context->rank);
+}
+
 /* The survivors always form a ring, however many are lost. Until one is, a rank that has left
  * needs no repair, since all are leaving then. */
 static void repair_ring(struct liveness *liveness)
 {
-    const struct context *context = liveness->context;
-    size_t next = (context->rank + 1) % context->ranks;
-    while (next != context->rank && !lives(liveness, next))
-        next = (next + 1) % context->ranks;
-    if (next != context->rank)
-        dial(liveness, next, true);
+    size_t next = overlay_successor(liveness);
+    if (next != liveness->context->rank)
+        dial(liveness, next, NEIGHBOUR);
+}
+
+static void note_who_answers(struct liveness *liveness, uint64_t patience)
+{
+    liveness->ticks++;
+    list_each (node, &liveness->all) {
+        struct connection *connection = container_of(node, struct connection, node);
+        struct rank_state *rank = connection_rank(connection);
+        if (!rank || connection->is_temporary)
+            continue;
+        if (!connection->may_be_unaccepted && connection->silent_ticks < patience)
+            rank->answering_at = liveness->ticks;
+        if (connection->may_be_unaccepted && connection->silent_ticks < TICKS_TO_GREET)
+            rank->greeting_at = liveness->ticks;
+    }
+}
+
+/* Ranks often stop in runs, as when a host freezes, and then none of them watches the next. To wait
+ * peer_timeout for each in turn would take too long, so as many more are dialled as are silent. */
+static void look_past_the_silent(struct liveness *liveness)
+{
+    size_t silent = 0;
+    size_t fresh = 0;
+    for (size_t next = overlay_successor(liveness);
+         next != liveness->context->rank && silent + fresh < MOST_AHEAD;
+         next = living_after(liveness, next)) {
+        const struct rank_state *rank = &liveness->ranks[next];
+        bool is_silent = rank->connections > 0 && rank->greeting_at != liveness->ticks;
+        if (rank->answering_at == liveness->ticks || (!is_silent && fresh++ == silent))
+            return;
+        silent += is_silent;
+        dial(liveness, next, NEXT_NEIGHBOUR);
+    }
 }
 
 static void want_those_who_must_be_told(struct liveness *liveness)
@@ -93,11 +140,11 @@ void overlay_review(struct liveness *liveness)
             (size_t)(container_of(list_pop(&liveness->inherited), struct rank_state, in_inherited) -
                      liveness->ranks);
         if (!liveness->is_closing && lives(liveness, rank))
-            dial(liveness, rank, true);
+            dial(liveness, rank, NEIGHBOUR);
     }
     for (struct rank_state *rank; (rank = next_wanted(liveness)) != NULL;)
         if (!rank->knows_its_loss)
-            dial(liveness, (size_t)(rank - liveness->ranks), false);
+            dial(liveness, (size_t)(rank - liveness->ranks), CONTACT);
 }
 
 /* Its neighbours have told everyone that this rank is lost, and it would find that out only one
@@ -119,6 +166,10 @@ void overlay_tick(struct liveness *liveness, uint64_t tick)
     if (overlay_is_large(liveness) && timeout > 0 &&
         ++liveness->ticks_unheard == (timeout + SECOND) / tick)
         give_up_on_job(liveness);
+    if (timeout > 0 && !liveness->is_closing) {
+        note_who_answers(liveness, max_u64(timeout / tick / 2, 3));
+        look_past_the_silent(liveness);
+    }
     list_each (node, &liveness->all) {
         struct connection *connection = container_of(node, struct connection, node);
         if (connection->state == CONNECTION_HOLDING && connection->useful_at != NEVER &&

@@ -16,6 +16,8 @@ static inline bool overlay_is_large(const struct liveness *liveness)
 }
 
 void overlay_open(struct liveness *liveness);
+/* The next living rank of the ring. Nobody else may be watching it. */
+size_t overlay_successor(struct liveness *liveness);
 /* Dials the ranks that other threads have asked for, and those that a loss calls for. */
 void overlay_review(struct liveness *liveness);
 void overlay_tick(struct liveness *liveness, uint64_t tick);

@@ -29,6 +29,7 @@ struct rank_state {
     unsigned connections;  /* that are not temporary */
     bool is_being_asked;   /* over a temporary one */
     bool knows_its_loss, was_reported, was_handed_over;
+    uint64_t answering_at, greeting_at; /* the last ticks at which it was doing so */
     struct list in_inherited, in_lookups;
     uint32_t lookup_ticks; /* + 1, while its address is being asked for */
 };
@@ -71,7 +72,8 @@ struct liveness {
     struct lookups lookups;
     size_t temporary_count;
     unsigned endings_reviewed;
-    bool has_news;          /* of any rank */
+    bool has_news; /* of any rank */
+    uint64_t ticks;
     uint64_t ticks_unheard; /* since any rank said anything */
 
     uint64_t frames_sent;

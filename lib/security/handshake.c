@@ -25,10 +25,11 @@ static enum security_method method_of(const struct handshake *handshake)
 static void sign(const struct handshake *handshake, enum purpose purpose, struct digest *mac)
 {
     struct {
-        uint8_t purpose;
+        uint64_t purpose;
         unsigned char preamble[MAX_PREAMBLE];
         struct offer client, server;
-    } transcript = {(uint8_t)purpose, {0}, handshake->client, handshake->server};
+    } transcript = {purpose, {0}, handshake->client, handshake->server};
+    _Static_assert(sizeof transcript == 8 + MAX_PREAMBLE + 2 * 32, "padding would be signed too");
     memcpy(transcript.preamble, handshake->setup.preamble, handshake->setup.preamble_size);
     credentials_sign(credentials_of(handshake), &transcript, sizeof transcript, mac);
 }
@@ -38,7 +39,7 @@ static bool send_offer(struct handshake *handshake, struct offer *offer, struct 
     const struct handshake_setup *setup = &handshake->setup;
     *offer = (struct offer){.method = (uint8_t)method_of(handshake),
                             .kind = (uint8_t)setup->kind,
-                            .user = (uint32_t)host_user(),
+                            .user = setup->checks_user[setup->kind] ? (uint32_t)host_user() : 0,
                             .job = credentials_job(credentials_of(handshake))};
     return getrandom(offer->nonce, sizeof offer->nonce, 0) == sizeof offer->nonce &&
            bytes_append(outgoing, setup->preamble, setup->preamble_size) &&

@@ -109,6 +109,19 @@ static void stop_one(void)
                 "a rank that was lost still trusts rank %u", other);
 }
 
+/* As when a host or a container is frozen. The survivors go on making contacts. */
+static void stop_a_run(void)
+{
+    unsigned first = (unsigned)below(count);
+    for (uint64_t left = 1 + below(count - 1); left > 0; left--) {
+        process_stop_until((first + (unsigned)left) % count, NEVER);
+        is_gone[(first + left) % count] = true;
+    }
+    make_contacts();
+    world_sleep(2 * PEER_TIMEOUT + log2_ceil(count) * SECOND / 2);
+    expect_all_to_know_the_truth("after a run of ranks has stopped");
+}
+
 static void evict(struct peer *peer)
 {
     peer_fail(peer, "the simulator says so");
@@ -224,11 +237,11 @@ Test(liveness, addresses_are_found_round_a_stopped_or_dead_rank)
 
 Test(liveness, every_survivor_learns_the_truth_in_time)
 {
-    static void (*const troubles[])(void) = {kill_some,         kill_some,      stop_one,
-                                             evict_one,         evict_and_kill, kill_in_turn,
-                                             leave_after_a_loss};
+    static void (*const troubles[])(void) = {kill_some,          kill_some,      stop_one,
+                                             evict_one,          evict_and_kill, kill_in_turn,
+                                             leave_after_a_loss, stop_a_run};
     files_make_room(4096);
-    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(56, 3000)); i++) {
+    for (uint64_t i = 0; i < setting("TEST_SCHEDULES", quick_or_thorough(64, 3000)); i++) {
         open_job(test_seed() + i, 0, PEER_TIMEOUT, false);
         make_contacts();
         troubles[below(count_of(troubles))]();

@@ -131,7 +131,7 @@ SCENARIO(lanes_of_absent_threads_are_served)
 static void *send_and_end(void *arg)
 {
     (void)arg;
-    OK(parcel_progress_channel(port, 1, 0) < 0);
+    OK(parcel_progress_channel(port, 1, 0));
     for (int i = 0; i < 4; i++)
         post((parcel_message){1, FIRST, 1, .flags = 0});
     return NULL;

@@ -210,7 +210,9 @@ Test(start, oversubscription_is_noticed)
 {
     expect(run("PARCEL_LOG=info parcel-run -n $(($(nproc) + 1)) $BUILD/examples/hello"), 0,
            "oversubscribed");
-    cr_assert_null(strstr(run("PARCEL_LOG=info $BUILD/examples/hello")->output, "oversubscribed"));
+    const struct outcome *alone = run("PARCEL_LOG=info $BUILD/examples/hello");
+    expect(alone, 0, "started as one of 1 ranks");
+    cr_assert_null(strstr(alone->output, "oversubscribed"));
 }
 
 Test(parcel_info, reports_providers_topology_and_options)
@@ -286,6 +288,7 @@ SCENARIO_TEST(local, cross_copies_forbidden_later_are_relayed, 2)
 SCENARIO_TEST(local, sender_whose_first_thread_has_ended_is_still_read, 2)
 SCENARIO_TEST(local, cross_copies_can_be_switched_off, 2)
 SCENARIO_TEST(local, pool_chunks_are_read_from_a_mapping, 2)
+SCENARIO_TEST(local, rings_and_pools_have_no_name_in_dev_shm, 2)
 SCENARIO_TEST(local, quiet_peers_are_heard_by_a_busy_rank, 8)
 SCENARIO_TEST(local, stopped_helper_never_writes_to_a_returned_buffer, 2)
 SCENARIO_TEST(local, stopped_helper_with_a_pool_chunk_never_writes_either, 2)

@@ -37,19 +37,28 @@ static void filter_call(unsigned call, unsigned action)
     install(program, count_of(program));
 }
 
+static uint64_t seed_of(const parcel *p)
+{
+    return *(const uint64_t *)parcel_body(p);
+}
+
 static void check_chunk(parcel *p, void *arg)
 {
     (void)arg;
-    CHECK(pattern_holds(parcel_chunks(p)->data, parcel_chunks(p)->size, parcel_source(p)));
+    CHECK(pattern_holds(parcel_chunks(p)->data, parcel_chunks(p)->size, seed_of(p)));
     handled++;
 }
 
+/* Each has a seed of its own, or what the last one left in the reader's buffer would pass. */
 static void lend(parcel_action action, void *data, size_t size)
 {
     uint64_t wanted = completed + 1;
-    pattern_fill(data, size, rank);
+    uint64_t seed = 2 * wanted + rank;
+    pattern_fill(data, size, seed);
     post((parcel_message){.to = 1 - rank,
                           .action = action,
+                          .body = &seed,
+                          .body_size = sizeof seed,
                           .chunks = &(parcel_chunk){.data = data, .size = size},
                           .chunk_count = 1,
                           .completion = count_success(&completed)});
@@ -94,22 +103,63 @@ SCENARIO(forbidden_cross_copies_are_relayed)
     exchange_pool_chunks();
 }
 
+static void skip_unless_senders_can_help(void)
+{
+    skip_unless_ranks_may_cross();
+    if (sysconf(_SC_NPROCESSORS_ONLN) < 2)
+        skip("with one core, no sender copies beside its reader");
+}
+
+static atomic_ulong refusals;
+
+/* Answers as SECCOMP_RET_ERRNO would, but leaves a sign that the call was made. */
+static void refuse_call(int number, siginfo_t *info, void *context)
+{
+    (void)number, (void)info, (void)context;
+#if defined(__x86_64__)
+    ((ucontext_t *)context)->uc_mcontext.gregs[REG_RAX] = -EPERM;
+#elif defined(__aarch64__)
+    ((ucontext_t *)context)->uc_mcontext.regs[0] = (uint64_t)-EPERM;
+#else
+    skip("this is written for x86-64 and AArch64");
+#endif
+    refusals++;
+}
+
+/* A sender helps only if it sees the offer in time, so each lends until it has been refused. */
 SCENARIO(forbidden_help_leaves_the_reader_to_it)
 {
-    filter_call(SYS_process_vm_writev, SECCOMP_RET_ERRNO | EPERM);
-    exchange_every_size("");
+    static unsigned char bytes[MIB];
+    skip_unless_senders_can_help();
+    CHECK(sigaction(SIGSYS,
+                    &(struct sigaction){.sa_sigaction = refuse_call, .sa_flags = SA_SIGINFO},
+                    NULL) == 0);
+    filter_call(SYS_process_vm_writev, SECCOMP_RET_TRAP);
+    exchange_every_size("spin=1s");
+    barrier();
+    for (uint64_t end = deadline_after(PATIENCE_MS / 2); refusals == 0 && clock_now() < end;)
+        lend(CHECKED, bytes, sizeof bytes);
+    CHECK(refusals > 0);
+    lend(CHECKED, bytes, sizeof bytes);
+    drain();
     CHECK_EQUAL(counter("bytes_read_shared"), 0);
 }
 
+/* The pipeline relays by choice, so only the chunk that is too short for it must be refused. */
 SCENARIO(cross_copies_forbidden_later_are_relayed)
 {
     static unsigned char bytes[MIB];
+    skip_unless_ranks_may_cross();
     exchange_every_size("");
+    uint64_t relayed = counter("bytes_read_relayed");
+    CHECK(counter("bytes_read_crossed") > 0 && counter("cma_refusals") == 0);
     filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
     barrier();
-    lend(CHECKED, bytes, sizeof bytes);
+    lend(CHECKED, bytes, MIB);
+    lend(CHECKED, bytes, 128 * KIB);
     drain();
-    CHECK(counter("bytes_read_relayed") >= sizeof bytes);
+    CHECK_EQUAL(counter("bytes_read_relayed") - relayed, MIB + 128 * KIB);
+    CHECK_EQUAL(counter("cma_refusals"), 1);
 }
 
 static void *carry_on(void *arg)
@@ -143,7 +193,34 @@ SCENARIO(pool_chunks_are_read_from_a_mapping)
     start();
     exchange_pool_chunks();
     CHECK_EQUAL(counter("peers_local"), 1);
-    CHECK_EQUAL(entries_in("/dev/shm", "parcel-ring") + entries_in("/dev/shm", "parcel-pool"), 0);
+}
+
+static uint64_t shared_mappings_of(const char *path_start)
+{
+    char line[512];
+    uint64_t count = 0;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps);
+    while (fgets(line, sizeof line, maps)) {
+        char sharing = 0;
+        const char *path = strchr(line, '/');
+        count += path && sscanf(line, "%*s %*3c%c", &sharing) == 1 && sharing == 's' &&
+                 strncmp(path, path_start, strlen(path_start)) == 0;
+    }
+    fclose(maps);
+    return count;
+}
+
+/* A named file would outlast a killed job. Each rank maps its own ring and pool, and its peer's. */
+SCENARIO(rings_and_pools_have_no_name_in_dev_shm)
+{
+    create("");
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+    exchange_pool_chunks();
+    CHECK_EQUAL(shared_mappings_of("/dev/shm/"), 0);
+    CHECK_AT_MOST(2, shared_mappings_of("/memfd:parcel-ring"));
+    CHECK_AT_MOST(2, shared_mappings_of("/memfd:parcel-pool"));
 }
 
 /* With more peers than are always polled, the quiet ones must ring. */
@@ -169,6 +246,7 @@ SCENARIO(quiet_peers_are_heard_by_a_busy_rank)
 /* ---- A helper that stops with the offer in its hand ---- */
 
 static unsigned char target[MIB];
+static uint64_t target_seed;
 static pid_t helper;
 
 /* Stands for a stop just before the system call: on waking, it makes the call as it was meant. */
@@ -208,7 +286,7 @@ static void trap_own_help(void)
 static void check_and_mark(const parcel_error *failure, void *arg)
 {
     (void)arg;
-    CHECK(!failure && pattern_holds(target, sizeof target, 0));
+    CHECK(!failure && pattern_holds(target, sizeof target, target_seed));
     memset(target, MARKER, sizeof target);
     released++;
     if (!was_signalled("stopping"))
@@ -223,6 +301,7 @@ static void check_and_mark(const parcel_error *failure, void *arg)
 static void fetch_to_target(parcel *p, void *arg)
 {
     (void)arg;
+    target_seed = seed_of(p);
     OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target}, 1,
                     &(parcel_completion){.done = check_and_mark}, NULL));
 }
@@ -232,9 +311,7 @@ static void stop_a_helper(bool lends_from_pool)
 #if !defined(__x86_64__)
     skip("this is written for x86-64");
 #endif
-    skip_unless_ranks_may_cross();
-    if (sysconf(_SC_NPROCESSORS_ONLN) < 2)
-        skip("with one core, no sender copies beside its reader");
+    skip_unless_senders_can_help();
     helper = pid_of_rank(0);
     if (rank == 0)
         trap_own_help();

@@ -116,28 +116,86 @@ SCENARIO(sender_copies_part_of_a_large_chunk)
     CHECK(rank == 0 || counter("bytes_read_shared") >= MIB / 8);
 }
 
-/* The chunk has so many reads that the reader tries the pipeline, which needs the sender's help. */
+/* ---- A sender that stops in the middle of a pipeline ---- */
+
+/* It has so many reads that the reader tries the pipeline for some. */
+#define PIPED_SIZE (66 * MIB)
+
+static atomic_ulong come;
+
+static void check_piped(parcel *p, void *arg)
+{
+    (void)arg;
+    CHECK(pattern_holds(parcel_chunks(p)->data, PIPED_SIZE, come));
+    come++;
+}
+
+static void lend_piped(void *chunk)
+{
+    pattern_fill(chunk, PIPED_SIZE, come);
+    post((parcel_message){1, 0, 0, PARCEL_NOW,
+                          .chunks = &(parcel_chunk){.data = chunk, .size = PIPED_SIZE},
+                          .chunk_count = 1, .completion = count_success(&come)});
+}
+
+static const char *name_of_turn(parcel_peer whose, unsigned turn)
+{
+    static char name[32];
+    snprintf(name, sizeof name, "turn %u of %d", turn, (int)whose);
+    return name;
+}
+
+static void serve_in_turns(void)
+{
+    for (unsigned turn = 0;; turn++) {
+        signal_outside(name_of_turn(1, turn));
+        await_outside(name_of_turn(0, turn));
+        if (was_signalled("arrived"))
+            return;
+        OK(parcel_progress(port, 0));
+    }
+}
+
+/* Once some bytes have come through the pipeline, the sender gets no turn until all have come. */
+static void read_in_turns(void)
+{
+    for (unsigned turn = 0; come == 0; turn++) {
+        CHECK_AT_MOST(turn, 1000);
+        await_outside(name_of_turn(1, turn));
+        OK(parcel_progress(port, 0));
+        if (counter("bytes_read_relayed") > 0)
+            await_count(&come, 1);
+        if (come > 0)
+            signal_outside("arrived");
+        signal_outside(name_of_turn(0, turn));
+    }
+}
+
+/* The ranks make one pass each in turn, so no clock decides how far the pipeline gets. One pass
+ * fills it, and that is less than a read. */
 SCENARIO(pipeline_is_taken_back_from_a_sender_that_computes)
 {
-    static atomic_ulong come;
-    size_t large = 40 * MIB;
     skip_unless_ranks_may_cross();
-    unsigned char *chunk = memset(malloc(large), MARKER, large);
-    create("provider=local,read_size=256K,spin=1s");
-    OK(parcel_on(port, 0, count_parcel, &come));
+    void *chunk = malloc(PIPED_SIZE);
+    CHECK(chunk);
+    create("provider=local,read_size=1M");
+    OK(parcel_on(port, 0, check_piped, NULL));
     start();
-    for (uint64_t round = 1; round <= 2; round++) {
-        drain();
-        if (rank == 0)
-            post((parcel_message){1, 0, 0, PARCEL_NOW,
-                                  .chunks = &(parcel_chunk){.data = chunk, .size = large},
-                                  .chunk_count = 1, .completion = count_success(&come)});
-        if (rank == 0 && round == 2)
-            await_outside("arrived");
-        await_count(&come, round);
-    }
-    signal_outside("arrived");
-    CHECK_EQUAL(counter("bytes_read_crossed") + counter("bytes_read_relayed"), rank * 2 * large);
     drain();
+    if (rank == 0) {
+        await_outside("drained");
+        lend_piped(chunk);
+        serve_in_turns();
+        await_count(&come, 1);
+        lend_piped(chunk); /* the answers that came too late must not end up in this one */
+    } else {
+        signal_outside("drained");
+        read_in_turns();
+        uint64_t relayed = counter("bytes_read_relayed");
+        CHECK(relayed > 0 && relayed < MIB);
+        CHECK_EQUAL(counter("bytes_read_crossed"), PIPED_SIZE - relayed);
+    }
+    drain();
+    CHECK_EQUAL(come, 2);
     free(chunk);
 }

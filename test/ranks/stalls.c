@@ -55,8 +55,8 @@ SCENARIO(wait_that_is_over_at_once_still_pushes)
     expect_arrival_unaided(3);
 }
 
-/* The conversation teaches rank 1 to hold its acks for an answer, which in the end never comes. */
-SCENARIO(delayed_ack_leaves_while_its_sender_computes)
+/* Rank 1 answers every parcel but the last, whose ack must leave whether or not it was delayed. */
+SCENARIO(last_ack_leaves_while_its_sender_computes)
 {
     enum { TURNS = 20 };
     static char bytes[1000];
@@ -74,6 +74,61 @@ SCENARIO(delayed_ack_leaves_while_its_sender_computes)
         signal_outside("returned");
     }
     await_outside("returned");
+    drain();
+}
+
+static atomic_ulong packets_before_ack;
+
+static uint64_t packets(void)
+{
+    return counter("packets_injected") + counter("packets_sent") + counter("packets_gathered");
+}
+
+static void note_packets(parcel *p, void *count)
+{
+    packets_before_ack = packets();
+    count_parcel(p, count);
+}
+
+/* The conversation teaches rank 1 to hold its acks for an answer. It goes on until rank 1 finds
+ * that it holds one, and that answer never comes. */
+SCENARIO(delayed_ack_leaves_while_its_sender_computes)
+{
+    static char bytes[1000];
+    static atomic_ulong returned;
+    parcel_chunk chunk = parcel_chunk_of(bytes, sizeof bytes);
+    parcel_message message = {1 - rank, COUNT, .chunks = &chunk, .chunk_count = 1,
+                              .completion = count_success(&returned)};
+    uint64_t deadline = deadline_after(PATIENCE_MS);
+    uint64_t turn = 0;
+    create_service("");
+    OK(parcel_on(port, COUNT, note_packets, &handled));
+    start();
+    if (counter("peers_local") > 0) {
+        finish();
+        skip("the local link never delays an ack");
+    }
+    drain();
+    if (rank == 0) {
+        await_inside("drained");
+        while (!was_signalled("held")) {
+            if (handled == turn) {
+                post(message);
+                turn++;
+            }
+            CHECK(parcel_progress(port, 1) >= 0 && clock_now() < deadline);
+        }
+        await_count(&returned, turn);
+        signal_outside("returned");
+    } else {
+        signal_outside("drained");
+        for (await_count(&handled, ++turn); packets() > packets_before_ack;
+             await_count(&handled, ++turn))
+            post(message);
+        signal_outside("held");
+        await_outside("returned");
+        CHECK(packets() > packets_before_ack);
+    }
     drain();
 }
 
@@ -139,7 +194,6 @@ static void lend_and_stop(void)
     post((parcel_message){server, FETCH, .flags = PARCEL_NOW, .chunks = &chunk, .chunk_count = 1,
                           .completion = count_success(&handled)});
     raise(SIGSTOP);
-    free(chunk.data);
 }
 
 /* The guests stay stopped throughout, in the middle of transfers both ways. */

@@ -198,8 +198,8 @@ SCENARIO(lent_answer_carries_the_receipt)
         await_count(&handled, round);
     }
     await_count(&completed, ROUNDS);
-    /* A few more may return credit. The local link sends receipts apart, since that is faster. */
-    if (rank == 1 && counter("peers_local") == 0)
+    /* A few more may return credit. Receipts that went apart would double the count. */
+    if (rank == 1)
         CHECK_AT_MOST(packets() - before, ROUNDS * 3 / 2);
 }
 

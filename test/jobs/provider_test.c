@@ -41,6 +41,7 @@ SCENARIO_TEST(receiving, any_range_goes_into_any_pieces, 2)
 SCENARIO_TEST(sending, read_only_chunks_are_sent, 2)
 SCENARIO_TEST(sending, flush_can_wait_for_fetches_too, 2)
 SCENARIO_TEST(sending, withdrawn_buffers_come_back_from_a_healthy_peer, 2)
+SCENARIO_TEST(sending, sends_of_one_buffer_share_a_registration, 2)
 SCENARIO_TEST(sending, transfers_take_few_registrations_and_round_trips, 2)
 
 SCENARIO_TEST(sending, withdrawn_parcels_that_wait_for_credit_come_back, 2)

@@ -6,7 +6,7 @@
 
 #include <sys/mman.h>
 
-enum { KEEP, FETCH, COUNT, MOST_KEPT = 64 };
+enum { KEEP, FETCH, COUNT, MOST_KEPT = 1024 };
 
 static parcel *kept[MOST_KEPT];
 static atomic_ulong kept_count, done, cancelled;
@@ -196,20 +196,34 @@ SCENARIO(withdrawn_buffers_come_back_from_a_healthy_peer)
     free(target);
 }
 
-/* Rank 1 polls, but keeps all that comes, so the later parcels never leave rank 0. */
+static bool waits_for_credit(void)
+{
+    char text[4096] = "";
+    FILE *memory = fmemopen(text, sizeof text - 1, "w");
+    CHECK(memory);
+    OK(parcel_report(port, "state", memory));
+    fclose(memory);
+    return strstr(text, "[waits for credit]") != NULL;
+}
+
+/* Rank 1 polls, but keeps all that comes, so the later parcels never leave rank 0. Each fits a
+ * packet, since a chunk that is left to be read takes no credit. */
 SCENARIO(withdrawn_parcels_that_wait_for_credit_come_back)
 {
-    enum { SIZE = 12000, SENDS = MOST_KEPT - 1 };
-    target = filled(SIZE, 1);
     start_keeping("receive_budget=4M,channels=1");
+    size_t size = min_u64(12000, size_option("packet_size") * 3 / 4);
+    uint64_t sends = min_u64(750 * KIB / size, MOST_KEPT);
+    target = filled(size, 1);
     barrier();
-    for (int i = 0; i < SENDS && rank == 0; i++)
-        lend(KEEP, target, SIZE, (parcel_completion){.release = count_release, .arg = target});
+    for (uint64_t i = 0; i < sends && rank == 0; i++)
+        lend(KEEP, target, size, (parcel_completion){.release = count_release, .arg = target});
     if (rank == 0) {
         await_inside("kept");
+        for (uint64_t deadline = deadline_after(PATIENCE_MS / 2); !waits_for_credit();)
+            CHECK(parcel_progress(port, 1) >= 0 && clock_now() < deadline);
         CHECK(parcel_withdraw(port, 1, target, PATIENCE_MS) > 0);
-        await_count(&cancelled, SENDS);
-        memset(target, 0, SIZE);
+        await_count(&cancelled, sends);
+        memset(target, 0, size);
         signal_outside("returned");
     } else {
         await_count(&kept_count, 1);
@@ -275,10 +289,11 @@ SCENARIO(flush_of_fetches_reports_a_peer_that_was_lost_with_them)
     free(target);
 }
 
-/* One lent buffer for many sends, and one large transfer, as a fabric sees them. */
-SCENARIO(transfers_take_few_registrations_and_round_trips)
+enum { SENDS = 8 };
+
+/* One lent buffer for many sends, and one large transfer. */
+static void lend_one_buffer_many_times(void)
 {
-    enum { SENDS = 8 };
     target = filled(16 * MIB, rank);
     start_keeping("");
     barrier();
@@ -288,10 +303,22 @@ SCENARIO(transfers_take_few_registrations_and_round_trips)
     CHECK_AT_MOST(counter("registrations_on_demand") - before, 2);
     drain();
     CHECK(pattern_holds(target, 16 * MIB, 0));
-    if (rank == 1 && (is_provider("verbs") || is_provider("tcp"))) {
+    free(target);
+}
+
+SCENARIO(sends_of_one_buffer_share_a_registration)
+{
+    lend_one_buffer_many_times();
+}
+
+SCENARIO(transfers_take_few_registrations_and_round_trips)
+{
+    if (!is_provider("verbs") && !is_provider("tcp"))
+        skip("the number of round trips is known only for tcp and verbs");
+    lend_one_buffer_many_times();
+    if (rank == 1) {
         CHECK_AT_MOST(4, counter("reads_in_flight_peak"));
         /* A NIC may take the bytes of two reads in either order, so there the check must wait. */
         CHECK_AT_MOST(counter("validity_round_trips"), is_provider("tcp") ? 0 : SENDS);
     }
-    free(target);
 }

@@ -69,9 +69,30 @@ static uint64_t measure_window(void)
     uint64_t count = 0;
     while (parcel_wait(port, has_kept_more, &count, count ? 3 * BRIEF_MS : PATIENCE_MS, NULL) == 0)
         count = kept_count;
+    return count;
+}
+
+static void release_kept(void)
+{
     for (keeps = false; kept_count > 0;)
         parcel_release(kept[--kept_count]);
-    return count;
+}
+
+/* What this rank now allows `peer` on channel 0. */
+static uint64_t window_for(parcel_peer peer)
+{
+    char title[48];
+    char *state = NULL;
+    size_t size = 0;
+    FILE *report = open_memstream(&state, &size);
+    OK(parcel_report(port, "state", report));
+    CHECK(fclose(report) == 0);
+    snprintf(title, sizeof title, "peer %d, channel 0:", (int)peer);
+    const char *at = strstr(state, title);
+    CHECK(at && (at = strstr(at, " in: ")) && (at = strstr(at, " of ")));
+    uint64_t window = strtoull(at + strlen(" of "), NULL, 10);
+    free(state);
+    return window;
 }
 
 /* The budget is enough for two or three windows to grow in full. */
@@ -80,6 +101,7 @@ SCENARIO(idle_ranks_give_their_credit_back)
     static char body[SIZE];
     uint64_t first = 0;
     uint64_t last = 0;
+    uint64_t grown = 0;
     start_counting("provider=local,receive_budget=3M,channels=2,peer_timeout=off");
     OK(parcel_on(port, KEEP, keep, NULL));
     for (parcel_peer turn = 1; turn < ranks; turn++) {
@@ -90,6 +112,12 @@ SCENARIO(idle_ranks_give_their_credit_back)
                                 &error));
         last = rank == 0 ? measure_window() : 0;
         first = turn == 1 ? last : first;
+        if (rank == 0 && turn == 1)
+            grown = window_for(1);
+        /* Windows that never grew would be alike too. */
+        if (rank == 0 && turn == ranks - 1)
+            CHECK(window_for(1) < grown);
+        release_kept();
         drain();
     }
     CHECK_AT_MOST(first, 2 * last + last / 2);

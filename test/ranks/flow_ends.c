@@ -293,6 +293,16 @@ static void serve_one_client(parcel_output *output, unsigned number)
     OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
 }
 
+// NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*): the name is the sanitizers'
+__attribute__((weak)) size_t __sanitizer_get_current_allocated_bytes(void);
+
+/* A sanitizer has a heap of its own, which mallinfo2 does not see. */
+static size_t heap_in_use(void)
+{
+    return __sanitizer_get_current_allocated_bytes ? __sanitizer_get_current_allocated_bytes()
+                                                   : mallinfo2().uordblks;
+}
+
 SCENARIO(removed_queues_and_routes_leave_nothing_behind)
 {
     enum { CLIENTS = 500, LEAST_LEAK = 64 };
@@ -301,10 +311,11 @@ SCENARIO(removed_queues_and_routes_leave_nothing_behind)
     parcel_output *output = output_named("out", NULL);
     for (unsigned number = 0; number < CLIENTS; number++)
         serve_one_client(output, number);
-    size_t before = mallinfo2().uordblks;
+    size_t before = heap_in_use();
+    CHECK(before > 0);
     for (unsigned number = CLIENTS; number < 2 * CLIENTS; number++)
         serve_one_client(output, number);
-    CHECK_AT_MOST(mallinfo2().uordblks, before + CLIENTS * LEAST_LEAK);
+    CHECK_AT_MOST(heap_in_use(), before + CLIENTS * LEAST_LEAK);
     CHECK_EQUAL(flow_counter("route/n936/finished"), 1);
     FAILS(parcel_flow_counter(flow, "route/n935/finished", &value), PARCEL_EINVAL, NULL);
     close_flow();

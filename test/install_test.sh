@@ -29,7 +29,9 @@ parcel-info >/dev/null
 parcel-bench pingpong --sizes 8 --iters 10 --verify >/dev/null
 
 for library in "$libdir"/libparcel{,-flow}.{a,so}; do
-    if nm --defined-only --extern-only "$library" | awk 'NF == 3 && $3 !~ /^(parcel_|PARCEL_)|[.]c[.]/' | grep .; then
+    names=$(nm --defined-only --extern-only "$library")
+    [[ $names == *" parcel_"* ]]
+    if awk 'NF == 3 && $3 !~ /^(parcel_|PARCEL_)|[.]c[.]/' <<<"$names" | grep .; then
         echo "$library exports names that are not the API's" >&2
         exit 1
     fi

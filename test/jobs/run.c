@@ -21,8 +21,9 @@ const struct outcome *run(const char *format, ...)
     char command[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(command, sizeof command, format, arguments);
+    int length = vsnprintf(command, sizeof command, format, arguments);
     va_end(arguments);
+    cr_assert_lt((size_t)length, sizeof command, "the end of `%s` would not run", command);
     const char *build = getenv("TEST_BUILD");
     setenv("BUILD", build ? build : BUILD_DIRECTORY, 1);
     setenv("SOURCE", SOURCE_DIRECTORY, 1);
@@ -38,7 +39,10 @@ const struct outcome *run(const char *format, ...)
         if (size < sizeof outcome.output - 1)
             outcome.output[size++] = (char)byte;
     outcome.output[size] = '\0';
-    outcome.status = WEXITSTATUS(pclose(output));
+    int status = pclose(output);
+    /* WEXITSTATUS is 0 for a shell that was killed. */
+    cr_assert(WIFEXITED(status), "the shell that ran `%s` did not exit", command);
+    outcome.status = WEXITSTATUS(status);
     return &outcome;
 }
 

@@ -38,7 +38,8 @@ quietly meson install -C built
     done
     cc -Wall -Werror -O1 "$release"/examples/work_stealing/*.c -o nqueens "${flags[@]}"
     says "rank 1 says hello" parcel-run -n 2 ./hello
-    says "$(./heat 100 5)" parcel-run -n 2 ./heat 100 5
+    serial=$(./heat 100 5)
+    says "${serial:?}" parcel-run -n 2 ./heat 100 5
     says "9 queens: 352 solutions" parcel-run -n 2 ./nqueens 9
 
     quietly cmake -S "$release/test/packaging" -B cmake -G Ninja -DCMAKE_PREFIX_PATH="$PWD/prefix"

@@ -36,6 +36,8 @@ Test(topology, the_cpus_are_those_of_any_thread)
     pthread_t other;
     pthread_barrier_t barrier;
     cr_assert_eq(sched_getaffinity(0, sizeof given, &given), 0);
+    if (CPU_COUNT(&given) < 2)
+        cr_skip_test("with one cpu, every thread has the same");
     pthread_barrier_init(&barrier, NULL, 2);
     cr_assert_eq(pthread_create(&other, NULL, wait_at, &barrier), 0);
     CPU_ZERO(&one);

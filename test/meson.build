@@ -220,6 +220,7 @@ tools_tests = executable(
   dependencies: runner_dep,
 )
 test('tools', tools_tests, args: '--jobs=1', depends: [programs, strict], suite: 'tools', timeout: 0, verbose: true)
+test('scenario names', find_program('scenarios_test.sh'), suite: 'tools')
 
 if get_option('b_sanitize') == 'none' and not get_option('b_coverage') and not meson.is_subproject()
   test('docs', find_program('docs_test.sh'), args: [meson.project_source_root(), tools['parcel-info']], suite: 'tools')

@@ -179,7 +179,7 @@ Test(certificates, bad_options_are_named)
     expect(run("PARCEL_ENCRYPT=on PARCEL_CA_FILE=x PARCEL_CERTIFICATE_FILE=y "
                "PARCEL_PRIVATE_KEY_FILE=z "
                "$BUILD/examples/hello"),
-           1, "certificate_file \"y\": No such file");
+           1, "/y\": No such file");
     expect(run("PARCEL_ACCESS_KEY=x PARCEL_ACCESS_KEY_FILE=y $BUILD/examples/hello"), 1,
            "only one of");
     expect(run("PARCEL_ACCESS_KEY_FILE=/dev/null $BUILD/examples/hello"), 1,

@@ -1,4 +1,5 @@
 collective_sources = files(
+  'collective/arguments.c',
   'collective/combiners.c',
   'collective/operations.c',
   'collective/reducing.c',
@@ -83,8 +84,10 @@ library_sources = collective_sources + files(
   'rma/checks.c',
   'rma/mapping.c',
   'rma/origin.c',
+  'rma/refusals.c',
   'rma/remote.c',
   'rma/rma.c',
+  'rma/segments.c',
   'rma/target.c',
   'rma/window.c',
   'sync/barrier.c',

@@ -33,7 +33,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
         *["wire", "security", "inspect", "progress", "liveness", "boot", "store"],
         *["local", "ofi", "encrypted", *ENGINE],
     ],
-    "rma": ["port", "progress", "lane", "reliable", "transfer"],
+    "rma": ["port", "progress", "lane", "reliable", "transfer", "am"],
     "collective": [],
     "flow": [],
 }

@@ -440,7 +440,8 @@ typedef enum parcel_event_kind {
     PARCEL_EVENT_PEER_JOINED, /* a guest has connected, or been connected to */
     PARCEL_EVENT_PEER_LEFT,   /* a guest has disconnected or closed, or been disconnected */
     PARCEL_EVENT_CLOSED, /* the port's last callback: a library that shares it can free its state */
-    PARCEL_EVENT_FETCH_FAILED /* a fetch from the peer that had no `done` */
+    PARCEL_EVENT_FETCH_FAILED, /* a fetch from the peer that had no `done` */
+    PARCEL_EVENT_RANK_LEFT /* a rank has closed its port in good order, as it may after a loss */
 } parcel_event_kind;
 
 /* Only the library makes one, and later releases may add fields. */

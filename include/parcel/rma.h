@@ -8,8 +8,7 @@
  * put's notification comes. Until then it has no order with other operations or with parcels.
  * parcel_flush and parcel_barrier do not complete it; parcel_drain does, between ranks.
  *
- * The target must make progress, except where the library allocated the window and the origin
- * reaches it by the local link. Operations there are the origin's own loads and stores. */
+ * The target must make progress, except where the window has PARCEL_RMA_SHARED. */
 #ifndef PARCEL_RMA_H
 #define PARCEL_RMA_H
 
@@ -34,6 +33,9 @@ typedef struct parcel_rkey {
 #define PARCEL_RMA_READ (UINT64_C(1) << 0)
 #define PARCEL_RMA_WRITE (UINT64_C(1) << 1)
 #define PARCEL_RMA_ATOMIC (UINT64_C(1) << 2)
+/* For allocated memory: origins on the local link map it, and operate by their own loads and
+ * stores. An origin that is lost or evicted can then write until the window is revoked. */
+#define PARCEL_RMA_SHARED (UINT64_C(1) << 3)
 
 /* A callback, for a put with PARCEL_RMA_NOTIFY whose bytes are all in the window. */
 typedef void parcel_put_handler(parcel_window *window, parcel_peer origin, uint64_t tag, void *arg);
@@ -41,14 +43,14 @@ typedef void parcel_put_handler(parcel_window *window, parcel_peer origin, uint6
 typedef struct parcel_window_spec {
     void *memory; /* yours; or NULL, to have zeroed memory allocated */
     size_t size;
-    uint64_t access;             /* PARCEL_RMA_READ, _WRITE and _ATOMIC */
+    uint64_t access;             /* PARCEL_RMA_READ, _WRITE, _ATOMIC and _SHARED */
     parcel_put_handler *handler; /* may be NULL */
     void *arg;
     uint64_t reserved[2];
 } parcel_window_spec;
 
-/* Your memory must stay mapped until the window is revoked. Allocated memory holds a descriptor,
- * and must not be given to parcel_register. Fails with EINVAL, ESTATE or ENOMEM. */
+/* Your memory must stay mapped until the window is revoked. A window may be empty. Shared memory
+ * must not be given to parcel_register. Fails with EINVAL, ESTATE or ENOMEM. */
 PARCEL_MUST_CHECK int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec,
                                            parcel_window **window, parcel_error *error);
 
@@ -61,9 +63,9 @@ PARCEL_MUST_CHECK int parcel_window_wait(parcel_window *window, size_t offset, u
                                          parcel_peer origin, int timeout_ms, parcel_error *error);
 
 /* Blocking. Ends all access: once it returns 0, no peer's write lands, not even that of a stopped
- * peer which resumes. The memory keeps its contents. None of your threads may write to allocated
- * memory meanwhile. After ETIMEDOUT, `error` names a peer whose transfer is still under way: call
- * again, perhaps after parcel_evict. Also fails with ESTATE or ENOMEM. */
+ * peer which resumes. The memory keeps its contents. None of your threads may write to shared
+ * memory until then. After ETIMEDOUT, call again, perhaps after evicting any peer that `error`
+ * names, whose transfer is still under way. Also fails with ESTATE or ENOMEM. */
 PARCEL_MUST_CHECK int parcel_window_revoke(parcel_window *window, int timeout_ms,
                                            parcel_error *error);
 

@@ -2,6 +2,7 @@
 #include "am/actions.h"
 
 #include "base/hash.h"
+#include "reliable/types.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,13 @@
 parcel_action parcel_action_named(const char *name)
 {
     uint64_t hash = hash_bytes(name, strlen(name));
-    return (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
+    parcel_action action = (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
+    if (strcmp(name, "parcel/collective") == 0)
+        return WIRE_LAYER_ACTIONS;
+    if (strncmp(name, "parcel/", strlen("parcel/")) == 0)
+        return WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS +
+               action % ((UINT32_C(1) << WIRE_LAYER_ACTION_BITS) - WIRE_COLLECTIVE_ACTIONS);
+    return action_is_of_library(action) ? action ^ UINT32_C(1) << 30 : action;
 }
 
 static int add(struct action_entry *_Atomic *bucket, parcel_action id, struct action wanted)

@@ -4,6 +4,7 @@
 #include "am/calls.h"
 #include "am/handle.h"
 #include "am/state.h"
+#include "am/withdrawals.h"
 #include "reliable/events.h"
 #include "transfer/sender.h"
 
@@ -33,12 +34,12 @@ void am_close(struct context *context)
 
 bool am_open_lane(struct lane *lane)
 {
-
     struct am_lane *mine = lane->am = lane_allocate_part(sizeof *mine);
     if (!mine)
         return false;
     *mine = (struct am_lane){.receive_budget.pool = &lane->context->am->receive_budget};
     list_init(&mine->want_memory);
+    list_init(&mine->paused);
     list_init(&mine->kept);
     return true;
 }
@@ -57,24 +58,42 @@ bool am_open_stream(struct stream *stream)
     struct am_stream *mine = stream->am = malloc(sizeof *mine);
     if (!mine)
         return false;
-    *mine = (struct am_stream){.stream = stream, .actions = &stream->lane->context->am->actions};
+    const struct context *context = stream->lane->context;
+    *mine = (struct am_stream){
+        stream, &context->am->actions,
+        .max_parcel = options_max_parcel(&context->options, peer_is_guest(stream->peer))};
     struct list *lists[] = {&mine->queue, &mine->waiting, &mine->in_lane, &mine->calls};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
+    if (stream_is_of_teams(stream) && !context->am->takes_collectives) {
+        mine->state = DISPATCH_PAUSED;
+        list_append(&stream->lane->am->paused, &mine->in_lane);
+    }
     return true;
 }
 
 void am_close_stream(struct stream *stream)
 {
     if (stream->am)
-        free(stream->am->withdrawn);
+        withdrawals_close_stream(stream);
     free(stream->am);
 }
 
 int am_set_handler(struct context *context, parcel_action id, parcel_handler *handler, void *arg,
                    bool on_body)
 {
-    return actions_set(&context->am->actions, id, handler, arg, on_body);
+    struct actions *actions = &context->am->actions;
+    int status = actions_set(actions, id, handler, arg, on_body);
+    if (stream_kind_of(id) == STREAM_COLLECTIVES &&
+        actions_find(actions, id ^ 1, &(struct action){0}))
+        am_take_collectives(context);
+    return status;
+}
+
+void am_take_collectives(struct context *context)
+{
+    if (!atomic_exchange(&context->am->takes_collectives, true))
+        lanes_defer(context, DEFERRED_OFFER_MEMORY);
 }
 
 static bool take_unhandled(struct stream *stream, uint64_t send, parcel_action action,
@@ -139,8 +158,12 @@ size_t am_kept_count(const struct lane *lane)
 
 void am_describe_waits(const struct stream *stream, FILE *out)
 {
-    fprintf(out, "%s%s", list_linked(&stream->am->in_lane) ? " [waits for receive_budget]" : "",
-            stream->am->running ? " [in a handler]" : "");
+    const struct am_stream *am = stream->am;
+    fprintf(out, "%s%s",
+            am->state == DISPATCH_PAUSED ? " [waits for parcel_team_of_job]"
+            : list_linked(&am->in_lane)  ? " [waits for receive_budget]"
+                                         : "",
+            am->state == DISPATCH_RUNNING ? " [in a handler]" : "");
 }
 
 void am_describe(const struct stream *stream, FILE *out)

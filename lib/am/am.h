@@ -17,6 +17,8 @@ void am_set_budget(struct context *context);
 /* A NULL handler removes the action. It needs no lock. */
 int am_set_handler(struct context *context, parcel_action id, parcel_handler *handler, void *arg,
                    bool on_body);
+/* The messages of collectives wait for this, which follows once they have their handlers. */
+void am_take_collectives(struct context *context);
 /* For ACK, WITHDRAWN, NO_ACTION and NO_REPLY. False if the message answers nothing. */
 bool am_take_control(struct stream *stream, const struct wire_control *control);
 

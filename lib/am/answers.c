@@ -45,7 +45,7 @@ bool answers_find_action(const struct stream *stream, parcel_action id, uint64_t
 
 bool answers_reserve(parcel *p, struct wire_tags tags)
 {
-    bool is_call = tags.call && p->stream->kind == STREAM_PARCELS;
+    bool is_call = tags.call && p->stream->kind != STREAM_REPLIES;
     if (!controls_reserve(p->stream))
         return false;
     if (is_call && !controls_reserve(p->stream)) {

@@ -85,7 +85,8 @@ static int start(struct lane *lane, const parcel_message *request, const struct 
                  parcel_call_id *id, parcel_error *error)
 {
     struct stream *stream = NULL;
-    int status = stream_open(lane, request->to, request->channel, STREAM_PARCELS, &stream, error);
+    int status = stream_open(lane, request->to, request->channel, stream_kind_of(request->action),
+                             &stream, error);
     if (status < 0)
         return status;
     struct call *call = call_reserve(lane);
@@ -149,20 +150,30 @@ bool calls_expect(const struct stream *replies, uint64_t id, struct action *styl
     return call != NULL;
 }
 
+/* A program's calls fail only with the codes that it has been promised. */
+__attribute__((noinline)) static void deliver_error(const struct call *call, const parcel *reply)
+{
+    parcel_error error;
+    int32_t code = 0;
+    size_t start = min_u64(reply->body_size, sizeof code);
+    memcpy(&code, reply->body, start);
+    fail_peer(&error,
+              code < 0 && action_is_of_library(call->completion.action) ? code : PARCEL_EREMOTE,
+              reply->source, "peer %" PRIu64 " answered: %.*s", reply->source,
+              (int)min_u64(reply->body_size - start, sizeof error.text),
+              (const char *)reply->body + start);
+    call->handler(NULL, &error, call->arg);
+}
+
 void calls_deliver(struct stream *replies, uint64_t id, parcel *reply)
 {
     struct call *call = find_for(replies, id);
     withdraw(call);
     lane_leave_for_callback(replies->lane);
-    if (likely(reply->action == WIRE_REPLY)) {
+    if (likely(reply->action == WIRE_REPLY))
         call->handler(reply, NULL, call->arg);
-    } else {
-        parcel_error error;
-        fail_peer(&error, PARCEL_EREMOTE, replies->peer->id, "peer %" PRIu64 " answered: %.*s",
-                  replies->peer->id, (int)min_u64(reply->body_size, sizeof error.text),
-                  (const char *)reply->body);
-        call->handler(NULL, &error, call->arg);
-    }
+    else
+        deliver_error(call, reply);
     lane_return_from_callback(replies->lane);
     completion_end(&call->completion, 0);
 }

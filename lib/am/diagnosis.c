@@ -52,14 +52,17 @@ static void diagnose_kept(const struct stream *stream, bool is_draining, struct 
 void am_diagnose(struct stream *stream, bool is_draining, struct causes *causes)
 {
     struct am_stream *am = stream->am;
-    if (am->running && am->seen_running_at == am->handled + 1)
+    if (am->state == DISPATCH_RUNNING && am->seen_running_at == am->handled + 1)
         causes_add(
             causes, CAUSE_ROOT,
             "is in a handler that has not returned, for a parcel from %s on channel %" PRIu32,
             peer_title(stream->peer).text, stream->channel);
-    am->seen_running_at = am->running ? am->handled + 1 : 0;
+    am->seen_running_at = am->state == DISPATCH_RUNNING ? am->handled + 1 : 0;
     diagnose_kept(stream, is_draining, causes);
-    if (list_linked(&am->in_lane))
+    if (am->state == DISPATCH_PAUSED)
+        causes_add(causes, CAUSE_ABSENCE, "has not entered parcel_team_of_job, in which %s waits",
+                   peer_title(stream->peer).text);
+    else if (list_linked(&am->in_lane))
         causes_add(causes, CAUSE_SUSPECT, "has no room in receive_budget for a parcel from %s",
                    peer_title(stream->peer).text);
 }

@@ -142,7 +142,7 @@ static void handle_from_packet(parcel *p, const struct action *action, struct wi
 static bool handle_call(struct stream *stream)
 {
     struct wire_record record;
-    bool is_request = stream->kind == STREAM_PARCELS;
+    bool is_request = stream->kind != STREAM_REPLIES;
     struct action action;
     if (!wire_peek_call(&stream->am->records, &record) ||
         !answers_find_action(stream, record.action, record.tags.call, &action) ||
@@ -166,8 +166,8 @@ static bool handle_one_chunk(struct stream *stream)
     struct wire_one_chunk one;
     struct action action;
     if (!wire_peek_one_chunk(&stream->am->records, &record, &one) ||
-        stream->am->withdrawn_count > 0 ||
-        wire_iov_size(one.chunk) > stream->lane->context->options.max_parcel - one.body_size ||
+        stream->am->withdrawn.count > 0 ||
+        wire_iov_size(one.chunk) > stream->am->max_parcel - one.body_size ||
         !answers_find_action(stream, record.action, record.tags.call, &action))
         return false;
     bool is_eager = wire_iov_is_eager(one.chunk);
@@ -199,8 +199,8 @@ static bool handle_one_chunk(struct stream *stream)
 static inline bool handle_quickly(struct stream *stream)
 {
     const struct wire_cursor *records = &stream->am->records;
-    return (size_t)(records->end - records->at) <= stream->lane->context->options.max_parcel &&
-           ((stream->kind == STREAM_PARCELS && handle_plain_run(stream)) || handle_call(stream) ||
+    return (size_t)(records->end - records->at) <= stream->am->max_parcel &&
+           ((stream->kind != STREAM_REPLIES && handle_plain_run(stream)) || handle_call(stream) ||
             handle_one_chunk(stream));
 }
 
@@ -300,8 +300,7 @@ static bool take_record(struct stream *stream)
         return true;
     struct wire_cursor after = am->records;
     struct wire_record record;
-    const char *flaw =
-        wire_parse_record(&after, stream->lane->context->options.max_parcel, &record);
+    const char *flaw = wire_parse_record(&after, stream->am->max_parcel, &record);
     if (flaw) {
         stream_reject(stream, flaw);
         return false;
@@ -310,7 +309,7 @@ static bool take_record(struct stream *stream)
         return is_next && skip_record(stream, after);
     struct receive *receive = NULL;
     struct parcel p = parcel_from(stream);
-    bool in_place = is_next && !(record.flags & WIRE_IOV_LIST) && am->withdrawn_count == 0;
+    bool in_place = is_next && !(record.flags & WIRE_IOV_LIST) && am->withdrawn.count == 0;
     if (in_place ? !answers_reserve(&p, record.tags)
                  : receive_create(stream, &record, is_next, &receive) != RECEIVE_OK) {
         stream_lacks(stream, SHORT_OF_MEMORY);
@@ -380,15 +379,15 @@ static bool has_more(const struct stream *stream)
 
 bool dispatch_is_idle(const struct stream *stream)
 {
-    return !stream->am->running && !has_more(stream) && peer_lives(stream->peer);
+    return stream->am->state == DISPATCH_IDLE && !has_more(stream) && peer_lives(stream->peer);
 }
 
 void dispatch_run(struct stream *stream, struct link_packet *lone)
 {
     struct am_stream *am = stream->am;
-    if (am->running)
+    if (am->state != DISPATCH_IDLE)
         return;
-    am->running = true;
+    am->state = DISPATCH_RUNNING;
     if (lone) {
         begin_packet(am, lone);
         if (handle_quickly(stream) && am->records.at == am->records.end)
@@ -396,7 +395,7 @@ void dispatch_run(struct stream *stream, struct link_packet *lone)
     }
     if (has_more(stream))
         run_to_the_end(stream);
-    am->running = false;
+    am->state = DISPATCH_IDLE;
     if (unlikely(stream_is_torn_down(stream)))
         dispatch_abandon(stream);
 }
@@ -404,6 +403,11 @@ void dispatch_run(struct stream *stream, struct link_packet *lone)
 void dispatch_offer_memory(struct lane *lane)
 {
     receives_offer_memory(lane);
+    while (lane->context->am->takes_collectives && !list_empty(&lane->am->paused)) {
+        struct am_stream *am = container_of(list_pop(&lane->am->paused), struct am_stream, in_lane);
+        am->state = DISPATCH_IDLE;
+        stream_schedule_receive(am->stream);
+    }
 }
 
 void dispatch_return_packets(struct lane *lane)
@@ -415,7 +419,7 @@ void dispatch_abandon(struct stream *stream)
 {
     struct am_stream *am = stream->am;
     list_remove(&am->in_lane);
-    if (am->running)
+    if (am->state == DISPATCH_RUNNING)
         return; /* that thread will be back here */
     if (am->packet)
         finish_packet(stream);

@@ -199,9 +199,19 @@ __attribute__((flatten)) int parcel_reply(parcel *request, const parcel_message 
     return answer(request, reply, WIRE_REPLY, error);
 }
 
+int handle_reply_error(parcel *request, int32_t code, const char *text)
+{
+    struct {
+        int32_t code;
+        char text[sizeof((parcel_error *)NULL)->text];
+    } body = {.code = code};
+    size_t length = strnlen(text, sizeof body.text);
+    memcpy(body.text, text, length);
+    parcel_message reply = {.body = &body, .body_size = sizeof code + length};
+    return answer(request, &reply, WIRE_REPLY_ERROR, NULL);
+}
+
 int parcel_reply_error(parcel *request, const char *text)
 {
-    parcel_message reply = {.body = text,
-                            .body_size = strnlen(text, sizeof((parcel_error *)NULL)->text)};
-    return answer(request, &reply, WIRE_REPLY_ERROR, NULL);
+    return handle_reply_error(request, PARCEL_EREMOTE, text);
 }

@@ -1,8 +1,12 @@
 /* What the user can do with a received parcel. The functions are those of <parcel/parcel.h>. */
 #pragma once
 
+#include <parcel/parcel.h>
+
 struct lane;
 
 /* Cuts the lane's kept parcels loose from it, so that they can be released after the
  * port is gone. */
 void handles_orphan(struct lane *lane);
+/* As parcel_reply_error. The caller gets `code` if it is one of the library's layers. */
+int handle_reply_error(parcel *request, int32_t code, const char *text);

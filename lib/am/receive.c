@@ -16,6 +16,14 @@ struct receive_fetch {
 
 /* ---- The receive budget ---- */
 
+/* A caller has asked for its reply, and the library's layers have limits of their own, which a
+ * guest is not trusted to keep. */
+static bool needs_budget(const struct stream *stream)
+{
+    return stream->kind == STREAM_PARCELS ||
+           (stream->kind != STREAM_REPLIES && peer_is_guest(stream->peer));
+}
+
 static bool reserve_budget(struct stream *stream, size_t size, struct reservation *reservation)
 {
     struct am_stream *am = stream->am;
@@ -25,9 +33,8 @@ static bool reserve_budget(struct stream *stream, size_t size, struct reservatio
         return true;
     if (am->read_ahead >= stream->link->traits.read_ahead)
         return false; /* a delivery will bring us back */
-    if (stream->kind == STREAM_REPLIES) {
-        *reservation = (struct reservation){
-            .size = size}; /* the caller asked for it, so it waits for no budget */
+    if (!needs_budget(stream)) {
+        *reservation = (struct reservation){.size = size};
     } else if (budget_fits(budget, &am->quota, size, SIZE_MAX)) {
         *reservation = budget_reserve(budget, &am->quota, size);
     } else if (!budget_lease(budget, &am->quota, size, lane_now(lane), reservation)) {
@@ -57,7 +64,7 @@ static void release_budget(struct stream *stream, struct reservation *reservatio
     if (reservation->size == 0)
         return;
     lane_discount(lane, HELD_BYTES, reservation->size);
-    if (stream->kind == STREAM_REPLIES) {
+    if (!needs_budget(stream)) {
         reservation->size = 0;
         return;
     }
@@ -125,6 +132,7 @@ void receive_detach(struct receive *receive)
         return;
     answers_finish_with(stream, &receive->pieces);
     answers_end_call(&receive->parcel);
+    hash_table_remove(&stream->am->receives, &receive->in_receives);
     receive_stop_borrowing(receive);
     release_budget(stream, &receive->reservation);
     credit_let_go(stream, receive->credit_held);
@@ -262,6 +270,7 @@ struct receive *receive_adopt(struct parcel *p)
     if (p->pieces) {
         copy_one_chunk(receive, p);
         *p->pieces = (struct pieces){0};
+        hash_table_add(&p->stream->am->receives, &receive->in_receives, receive->pieces.send);
     }
     receive->state = RECEIVE_DELIVERED;
     receive->parcel.call = p->call;
@@ -333,8 +342,7 @@ static bool check_iov_list(struct receive *receive)
     struct stream *stream = receive->parcel.stream;
     struct wire_iov_list iov_list = receive->pieces.iovs;
     struct wire_remainder found;
-    const char *flaw =
-        wire_check_iov_list(&iov_list, stream->lane->context->options.max_parcel, &found);
+    const char *flaw = wire_check_iov_list(&iov_list, stream->am->max_parcel, &found);
     if (!flaw && receive->spill.size &&
         (found.body != receive->remainder.body || found.chunks != receive->remainder.chunks))
         flaw = "an iov list that contradicts its record";
@@ -421,6 +429,8 @@ enum receive_result receive_create(struct stream *stream, const struct wire_reco
         return result;
     }
     receive->pieces.owes_ack = true;
+    if (receive->pieces.send)
+        hash_table_add(&stream->am->receives, &receive->in_receives, receive->pieces.send);
     *created = receive;
     return RECEIVE_OK;
 }

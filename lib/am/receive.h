@@ -24,7 +24,8 @@ struct receive {
     struct parcel parcel;
     struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
     struct list in_waiting; /* while it wants something, or in its lane while it borrows */
-    struct lane *lane;      /* NULL once the port has closed */
+    struct hash_node in_receives;
+    struct lane *lane; /* NULL once the port has closed */
     struct pool *pool;
 
     struct pieces pieces; /* with no iov list, its `iovs` are the body */

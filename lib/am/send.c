@@ -45,9 +45,11 @@ static int check_pieces(const struct stream *stream, const parcel_message *messa
                         "PARCEL_GIVE needs the body and every chunk to come from parcel_alloc");
         if (bytes.size > allowed)
             return fail_peer(error, PARCEL_ETOOBIG, stream->peer->id,
-                             "the parcel is larger than peer %" PRIu64
-                             " accepts: its max_parcel is %s",
-                             stream->peer->id, text_of_size(stream->peer->max_parcel).text);
+                             "the parcel is larger than peer %" PRIu64 " accepts: its %s is %s",
+                             stream->peer->id,
+                             peer_is_guest(stream->peer) ? "max_guest_parcel or max_parcel"
+                                                         : "max_parcel",
+                             text_of_size(stream->peer->max_parcel).text);
         allowed -= bytes.size;
     }
     return 0;
@@ -148,7 +150,8 @@ static bool copy_plain_to_link(struct stream *stream, const parcel_message *mess
 static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
 {
     struct stream *stream = NULL;
-    int status = stream_open(lane, message->to, message->channel, STREAM_PARCELS, &stream, error);
+    int status = stream_open(lane, message->to, message->channel, stream_kind_of(message->action),
+                             &stream, error);
     if (status < 0)
         return status;
     /* Credit may be waiting in the link. Without it, a caller that only sends would fill the whole
@@ -227,7 +230,7 @@ int post_on_stream(struct stream *stream, const parcel_message *message, parcel_
     uint64_t began = lane_trace_time(lane);
     lane_mark_used(lane);
     int status =
-        check_flags(message, stream->kind == STREAM_PARCELS ? PARCEL_FETCH_REPLY : 0, error);
+        check_flags(message, stream->kind != STREAM_REPLIES ? PARCEL_FETCH_REPLY : 0, error);
     if (status == 0 && !post_tagged(stream, message, action, call) &&
         !one_chunk_post(stream, message, action, call))
         status = post_tagged_slowly(stream, message, action, call, error);
@@ -240,13 +243,16 @@ int post_on_stream(struct stream *stream, const parcel_message *message, parcel_
     return status;
 }
 
+static inline struct stream *stream_for(const struct lane *lane, const parcel_message *message)
+{
+    return stream_find(lane, message->to, message->channel, stream_kind_of(message->action));
+}
+
 static inline int post_uncounted(struct lane *lane, const parcel_message *message,
                                  parcel_error *error)
 {
-    return is_plain(message) &&
-                   post_plain(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
-                              message->action, message->body, message->body_size,
-                              urgency_of(message))
+    return is_plain(message) && post_plain(stream_for(lane, message), message->action,
+                                           message->body, message->body_size, urgency_of(message))
                ? 0
                : post_slowly(lane, message, error);
 }
@@ -259,8 +265,7 @@ __attribute__((noinline)) static int post_counted(struct lane *lane, const parce
     if (status == 0)
         lane_count_size(lane, size_of(message));
     if (status == 0 && unlikely(began))
-        trace_send(stream_find(lane, message->to, message->channel, STREAM_PARCELS),
-                   message->action, size_of(message), began);
+        trace_send(stream_for(lane, message), message->action, size_of(message), began);
     return status;
 }
 
@@ -296,9 +301,8 @@ __attribute__((flatten)) bool post_into_batch(struct context *context,
     struct lane *lane = lane_of_channel(context, message->channel);
     if (message->flags || message->reserved || !is_plain(message) || !lane_lock_if_biased(lane))
         return false;
-    bool is_posted =
-        append_few_words(lane, stream_find(lane, message->to, message->channel, STREAM_PARCELS),
-                         message->action, message->body, message->body_size);
+    bool is_posted = append_few_words(lane, stream_for(lane, message), message->action,
+                                      message->body, message->body_size);
     lane_unlock_biased(lane);
     return is_posted;
 }
@@ -332,14 +336,15 @@ __attribute__((noinline)) static int lock_and_send(struct lane *lane, parcel_pee
                                                    size_t size)
 {
     lane_lock(lane);
-    return send_and_unlock(lane, to, action, body, size, stream_find(lane, to, 0, STREAM_PARCELS));
+    return send_and_unlock(lane, to, action, body, size,
+                           stream_find(lane, to, 0, stream_kind_of(action)));
 }
 
 __attribute__((flatten)) int post_body(struct context *context, parcel_peer to,
                                        parcel_action action, const void *body, size_t size)
 {
     struct lane *lane = context->lanes;
-    if (unlikely(!lane_lock_if_biased(lane)))
+    if (unlikely(action_is_of_library(action) || !lane_lock_if_biased(lane)))
         return lock_and_send(lane, to, action, body, size);
     struct stream *stream = stream_find(lane, to, 0, STREAM_PARCELS);
     if (!append_few_words(lane, stream, action, body, size))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "am/actions.h"
+#include "base/hash_table.h"
 #include "base/ids.h"
 #include "memory/budget.h"
 #include "reliable/types.h"
@@ -35,25 +36,32 @@ struct parcel {
     bool is_receive;
 };
 
+enum dispatch_state {
+    DISPATCH_IDLE,
+    DISPATCH_RUNNING, /* a thread is in dispatch.c, perhaps with the lock left */
+    DISPATCH_PAUSED,  /* another rank has begun a collective before this one has a team */
+};
+
 struct am_stream {
     struct stream *stream;
     const struct actions *actions;
+    uint64_t max_parcel;
 
     /* The parcels that come in. */
     struct link_packet *packet; /* the one being read, if any */
     struct wire_cursor records;
-    uint64_t taken;      /* records read so far */
-    uint64_t *withdrawn; /* the ids of sends whose records have yet to be read */
-    size_t withdrawn_count;
-    uint64_t handled;         /* parcels finished with, in any way */
-    uint64_t returned;        /* of those, the ones sent back for want of a handler */
-    bool running;             /* a thread is in dispatch.c, perhaps with the lock left */
+    uint64_t taken;              /* records read so far */
+    struct hash_table withdrawn; /* the ids of sends whose records have yet to be read */
+    struct hash_table receives;  /* by the ids of their sends */
+    uint64_t handled;            /* parcels finished with, in any way */
+    uint64_t returned;           /* of those, the ones sent back for want of a handler */
+    enum dispatch_state state;
     uint64_t seen_running_at; /* `handled` + 1, if a report has found that */
     struct list queue;        /* receives, in order */
     struct list waiting;      /* those that want something, the most urgent first */
     struct quota quota;
     size_t read_ahead;   /* budget held by receives not yet delivered */
-    struct list in_lane; /* while it waits for budget */
+    struct list in_lane; /* while it waits for budget, or is paused */
 
     /* The parcels that went out. */
     struct list calls;  /* awaiting replies */
@@ -67,12 +75,14 @@ struct am_lane {
     size_t call_count;
     struct budget receive_budget;
     struct list want_memory; /* streams that are waiting for it */
-    struct list kept;        /* receives that the user has handles to */
+    struct list paused;
+    struct list kept; /* receives that the user has handles to */
 };
 
 struct am_context {
     struct budget_pool receive_budget;
     struct actions actions;
+    atomic_bool takes_collectives;
     _Atomic uint64_t lease_end;
     _Atomic uint64_t last_unhandled; /* its action + 1, or 0 */
 };

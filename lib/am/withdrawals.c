@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_REMEMBERED = 1 << 14 }; /* beyond that a request is ignored, and is repeated later */
+enum { MOST_OF_GUEST = 1 << 14 }; /* beyond that a request is ignored, and is repeated later */
 
 static void agree(struct stream *stream, uint64_t send)
 {
@@ -26,48 +26,42 @@ static void give_up(struct receive *receive)
     stream_schedule_receive(receive->parcel.stream);
 }
 
-/* Its index, or else the count. */
-static size_t find_remembered(const struct am_stream *am, uint64_t send)
-{
-    size_t index = 0;
-    while (index < am->withdrawn_count && am->withdrawn[index] != send)
-        index++;
-    return index;
-}
-
 static void remember(struct stream *stream, uint64_t send)
 {
-    struct am_stream *am = stream->am;
-    if (am->withdrawn_count == MOST_REMEMBERED || find_remembered(am, send) < am->withdrawn_count)
+    struct hash_table *withdrawn = &stream->am->withdrawn;
+    if ((withdrawn->count == MOST_OF_GUEST && peer_is_guest(stream->peer)) ||
+        hash_table_find(withdrawn, send))
         return;
-    uint64_t *withdrawn = realloc(am->withdrawn, (am->withdrawn_count + 1) * sizeof *withdrawn);
-    if (withdrawn)
-        am->withdrawn = withdrawn;
-    if (!withdrawn || !controls_reserve(stream))
+    struct hash_node *node = malloc(sizeof *node);
+    if (!node || !controls_reserve(stream)) {
+        free(node);
         return;
-    withdrawn[am->withdrawn_count++] = send;
+    }
+    hash_table_add(withdrawn, node, send);
     agree(stream, send);
 }
 
 void withdrawals_check(struct receive *receive)
 {
     struct am_stream *am = receive->parcel.stream->am;
-    size_t index = find_remembered(am, receive->pieces.send);
-    if (index == am->withdrawn_count)
+    struct hash_node *node = hash_table_find(&am->withdrawn, receive->pieces.send);
+    if (!node)
         return;
-    am->withdrawn[index] = am->withdrawn[--am->withdrawn_count];
+    hash_table_remove(&am->withdrawn, node);
+    free(node);
     controls_release(am->stream);
     give_up(receive);
 }
 
-static struct receive *find_in(struct list *receives, const struct stream *stream, uint64_t send)
+static void free_node(struct hash_node *node)
 {
-    list_each (node, receives) {
-        struct receive *receive = container_of(node, struct receive, in_order);
-        if (receive->parcel.stream == stream && receive->pieces.send == send)
-            return receive;
-    }
-    return NULL;
+    free(node);
+}
+
+void withdrawals_close_stream(struct stream *stream)
+{
+    hash_table_clear(&stream->am->withdrawn, free_node);
+    hash_table_clear(&stream->am->receives, NULL);
 }
 
 bool withdrawals_take_control(struct stream *stream, const struct wire_control *control)
@@ -78,9 +72,8 @@ bool withdrawals_take_control(struct stream *stream, const struct wire_control *
         remember(stream, control->a);
         return true;
     }
-    struct receive *receive = find_in(&stream->am->queue, stream, control->a);
-    if (!receive)
-        receive = find_in(&stream->lane->am->kept, stream, control->a);
+    struct hash_node *node = hash_table_find(&stream->am->receives, control->a);
+    struct receive *receive = node ? container_of(node, struct receive, in_receives) : NULL;
     if (receive && receive->pieces.owes_ack && receive->state != RECEIVE_READING) {
         agree(stream, control->a);
         give_up(receive);

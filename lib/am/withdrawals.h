@@ -9,3 +9,4 @@ struct receive;
 bool withdrawals_take_control(struct stream *stream, const struct wire_control *control);
 /* For a new receive, whose withdrawal may have overtaken it. */
 void withdrawals_check(struct receive *receive);
+void withdrawals_close_stream(struct stream *stream);

@@ -8,6 +8,7 @@ support_sources += files(
   'error.c',
   'files.c',
   'fork.c',
+  'hash_table.c',
   'host.c',
   'ids.c',
   'interfaces.c',

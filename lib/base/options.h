@@ -21,7 +21,8 @@ struct options {
     char ca_file[OPTION_TEXT_SIZE];
     struct port_range port_range;
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
-    uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel;
+    uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel, max_guest_parcel,
+        max_guests;
     uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;
     uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size, encrypt;
     uint64_t set_by_caller; /* a bit for each row of the table */
@@ -33,3 +34,10 @@ int options_get(const struct options *options, const char *name, char *value, si
 /* Applies every good PARCEL_* variable whose option the caller has not set; reports a bad one. */
 int options_read_environment(struct options *options, parcel_error *error);
 void options_report(const struct options *options, FILE *out);
+
+static inline uint64_t options_max_parcel(const struct options *options, bool is_of_guest)
+{
+    return is_of_guest && options->max_guest_parcel < options->max_parcel
+               ? options->max_guest_parcel
+               : options->max_parcel;
+}

@@ -75,6 +75,14 @@ static inline void cpu_fence_for_devices(void)
 #endif
 }
 
+/* Makes the atomic update before it a full fence, which on x86 it is already. */
+static inline void cpu_fence_after_atomic(void)
+{
+#if !defined(__x86_64__)
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
 static inline void cpu_relax(void)
 {
 #if defined(__x86_64__)

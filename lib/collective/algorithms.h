@@ -28,6 +28,11 @@ void plan_allgather(struct schedule *schedule, const struct layout *layout, cons
 void plan_alltoall(struct schedule *schedule, const struct layout *layout, const parcel_chunk *to,
                    const parcel_chunk *from);
 
+static inline bool chunks_are_in_place(parcel_chunk to, parcel_chunk from)
+{
+    return to.data == from.data && to.size == from.size;
+}
+
 /* Those with which this member exchanges messages in that first pattern. Returns how many. */
 enum { MOST_PARTNERS = 65 };
 size_t plan_partners(const struct layout *layout, size_t partners[MOST_PARTNERS]);

@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 
+#include <tgmath.h>
+
 /* `out` may be one of the inputs, but each element depends only on its own, so the loops vectorise.
  */
 #ifdef __clang__
@@ -40,10 +42,12 @@
     ORDERINGS(int##bits, int##bits##_t)                                                            \
     ORDERINGS(uint##bits, uint##bits##_t)
 
+/* As IEEE 754's minimum and maximum: a NaN always comes out, and -0 is below 0. */
 #define REALS(type)                                                                                \
     COMBINER(sum_##type, type, a + b)                                                              \
     COMBINER(product_##type, type, (a * b))                                                        \
-    ORDERINGS(type, type)
+    COMBINER(min_##type, type, isnan(b) | (b < a) | ((b <= a) & (copysign(1, b) < 0)) ? b : a)     \
+    COMBINER(max_##type, type, isnan(b) | (b > a) | ((b >= a) & (copysign(1, b) > 0)) ? b : a)
 
 INTEGERS(8)
 INTEGERS(16)

@@ -1,47 +1,13 @@
-/* The public functions for operations: they check the arguments, plan, start and wait. */
+/* The public functions for operations: they plan, start and wait. */
 #include "base/error.h"
+#include "collective/arguments.h"
 #include "collective/combiners.h"
 #include "collective/runner.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define LARGEST (UINT64_C(1) << 56)
-
 /* ---- Starting ---- */
-
-static int check_chunks(const struct layout *layout, const struct request *request,
-                        parcel_error *error)
-{
-    if (!request->to || !request->from ||
-        request->to[layout->own].size != request->from[layout->own].size)
-        return fail(
-            error, PARCEL_EINVAL,
-            "an all-to-all needs two arrays, which agree on what the member sends to itself");
-    for (size_t member = 0; member < layout->size; member++)
-        if ((!request->to[member].data && request->to[member].size > 0) ||
-            (!request->from[member].data && request->from[member].size > 0))
-            return fail(error, PARCEL_EINVAL, "a chunk for member %zu has a size but no data",
-                        member);
-    return 0;
-}
-
-static int check(const struct layout *layout, const struct request *request, size_t element_size,
-                 parcel_error *error)
-{
-    bool needs_out =
-        request->kind != REDUCE || request->root == EVERY_MEMBER || request->root == layout->own;
-    if (request->kind == ALLTOALL)
-        return check_chunks(layout, request, error);
-    if (request->root >= layout->size && request->root != EVERY_MEMBER)
-        return fail(error, PARCEL_EINVAL, "the root of a %s must be a member, from 0 to %zu",
-                    request->name, layout->size - 1);
-    if (request->count > LARGEST / element_size / (request->kind == ALLGATHER ? layout->size : 1) ||
-        (request->count > 0 && (!request->in || (needs_out && !request->out))))
-        return fail(error, PARCEL_EINVAL, "the %s lacks a buffer, or is larger than any memory",
-                    request->name);
-    return 0;
-}
 
 static int plan(const struct layout *layout, const struct request *request,
                 struct operation *operation, parcel_error *error)
@@ -54,7 +20,8 @@ static int plan(const struct layout *layout, const struct request *request,
     operation->given = request->reduction ? *request->reduction : (parcel_reduction){0};
     int status = combiner_resolve(request->kind == REDUCE ? request->reduction : &bytes,
                                   &operation->reduction, error);
-    if (status < 0 || (status = check(layout, request, reduction->element_size, error)) < 0)
+    if (status < 0 ||
+        (status = arguments_check(layout, request, reduction->element_size, error)) < 0)
         return status;
     if (request->kind == BARRIER)
         plan_barrier(schedule, layout);
@@ -96,16 +63,15 @@ static bool is_repeat(const struct operation *operation, const struct request *r
 static int add(parcel_team *team, const struct request *request,
                const parcel_completion *completion, parcel_error *error)
 {
-    struct operation *operation = team->spare ? team->spare : calloc(1, sizeof *operation);
-    if (!operation)
+    struct operation *operation = runner_take_spare(team);
+    if (!operation && (operation = calloc(1, sizeof *operation)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
     operation->next = operation->unwaited = operation->sends = operation->receives =
         operation->fetches = 0;
     operation->completion = completion ? *completion : (parcel_completion){0};
     int status = is_repeat(operation, request) ? 0 : plan(&team->layout, request, operation, error);
-    team->spare = status < 0 ? operation : NULL;
     if (status < 0)
-        schedule_clear(&operation->schedule);
+        runner_free_operation(operation);
     else
         list_append(&team->operations, &operation->in_team);
     return status;

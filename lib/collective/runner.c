@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define LARGEST_COPIED_FAR (64 * KIB)
+#define MOST_SPARE_BYTES (32 * MIB) /* of all the teams together */
 
 static struct operation *running(const parcel_team *team)
 {
@@ -32,22 +33,77 @@ void runner_free_operation(struct operation *operation)
     free(operation);
 }
 
+static size_t size_of_spare(const struct operation *spare)
+{
+    return sizeof *spare + spare->schedule.scratch_size +
+           spare->schedule.capacity * sizeof *spare->schedule.steps;
+}
+
+struct operation *runner_take_spare(parcel_team *team)
+{
+    struct operation *spare = team->spare;
+    team->teams->spare_bytes -= spare ? size_of_spare(spare) : 0;
+    team->spare = NULL;
+    list_remove(&team->in_spares);
+    return spare;
+}
+
+static void keep_as_spare(parcel_team *team, struct operation *operation)
+{
+    struct teams *teams = team->teams;
+    runner_free_operation(runner_take_spare(team));
+    schedule_trim(&operation->schedule);
+    team->spare = operation;
+    teams->spare_bytes += size_of_spare(operation);
+    list_append(&teams->spares, &team->in_spares);
+    while (teams->spare_bytes > MOST_SPARE_BYTES)
+        runner_free_operation(
+            runner_take_spare(container_of(teams->spares.next, parcel_team, in_spares)));
+}
+
 void runner_drop(parcel_team *team)
 {
     if (--team->holds > 0)
         return;
     list_remove(&team->in_teams);
+    list_remove(&team->in_retries);
+    hash_table_remove(&team->teams->by_id, &team->by_id);
     runner_drop_messages(&team->messages);
-    runner_free_operation(team->spare);
+    runner_free_operation(runner_take_spare(team));
     free(team);
 }
 
 /* ---- Failure ---- */
 
+/* Each member that hears of it tells its partners, so the news reaches all. One that has finished
+ * and freed the team passes nothing on, so those who may wait for our messages are told too. */
 void runner_break(parcel_team *team, const parcel_error *failure)
 {
-    if (team->failure.code == 0)
-        team->failure = *failure;
+    size_t partners[MOST_PARTNERS];
+    const struct operation *operation = running(team);
+    if (team->failure.code < 0)
+        return;
+    team->failure = *failure;
+    for (size_t count = plan_partners(&team->layout, partners); count > 0;)
+        team->needs_news[partners[--count]] = true;
+    for (size_t i = 0; operation && i < operation->schedule.count; i++)
+        if (operation->schedule.steps[i].kind == STEP_SEND)
+            team->needs_news[operation->schedule.steps[i].member] = true;
+}
+
+static void break_if_departed(parcel_team *team, const struct step *step)
+{
+    parcel_error error;
+    if (step->kind == STEP_RECEIVE && !step->is_matched &&
+        parcel_peer_state(team->teams->port, team->ranks[step->member], &error) < 0)
+        runner_break(team, &error);
+}
+
+void runner_give_up_on_departed(parcel_team *team)
+{
+    const struct operation *operation = running(team);
+    for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++)
+        break_if_departed(team, &operation->schedule.steps[i]);
 }
 
 static int post_copy(struct teams *teams, parcel_peer rank, struct message_header header,
@@ -58,7 +114,7 @@ static int post_copy(struct teams *teams, parcel_peer rank, struct message_heade
     if (size > 0)
         memcpy(body + sizeof header, bytes, size);
     return parcel_post(teams->port,
-                       &(parcel_message){rank, teams->action, 0, PARCEL_NOW, body,
+                       &(parcel_message){rank, teams->copied, 0, PARCEL_NOW, body,
                                          .body_size = sizeof header + size},
                        0, error);
 }
@@ -72,19 +128,16 @@ int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
     whole.peer = failure->peer;
     memcpy(whole.text, failure->text, strlen(failure->text));
     return post_copy(teams, rank, (struct message_header){id.family, id.serial, 0}, &whole,
-                     sizeof whole, NULL);
+                     offsetof(parcel_error, text) + strlen(whole.text), NULL);
 }
 
-/* Each member that hears of it does the same, so the news reaches all. */
-static void tell_partners(parcel_team *team)
+static void spread_failure(parcel_team *team)
 {
-    size_t partners[MOST_PARTNERS];
-    size_t count = plan_partners(&team->layout, partners);
-    for (; team->partners_told < count && !team->must_retry;
-         team->partners_told += !team->must_retry)
-        team->must_retry =
-            runner_tell(team->teams, team->id, team->ranks[partners[team->partners_told]],
-                        &team->failure) == PARCEL_EAGAIN;
+    for (; team->members_told < team->layout.size && !team->must_retry;
+         team->members_told += !team->must_retry)
+        team->must_retry = team->needs_news[team->members_told] &&
+                           runner_tell(team->teams, team->id, team->ranks[team->members_told],
+                                       &team->failure) == PARCEL_EAGAIN;
     team->holds += (unsigned)team->must_retry - team->is_telling;
     team->is_telling = team->must_retry;
 }
@@ -131,7 +184,7 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
     if (operation->sends == 0)
         operation->header = header;
     parcel_message message = {rank,
-                              teams->action,
+                              lends ? teams->lent : teams->copied,
                               0,
                               PARCEL_NOW,
                               &operation->header,
@@ -152,9 +205,12 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
 static void receive_step(parcel_team *team, struct operation *operation, struct step *step,
                          uint32_t signature, parcel *p)
 {
-    bool is_lent = parcel_chunk_count(p) == 1;
-    size_t size =
-        is_lent ? parcel_chunks(p)->size : parcel_body_size(p) - sizeof(struct message_header);
+    bool is_lent = runner_is_lent(p);
+    parcel_chunk bytes = parcel_chunk_count(p) == 1
+                             ? *parcel_chunks(p)
+                             : parcel_chunk_of((const struct message_header *)parcel_body(p) + 1,
+                                               parcel_body_size(p) - sizeof(struct message_header));
+    size_t size = bytes.size;
     parcel_error error = {0};
     step->is_matched = true;
     if (signature != operation->signature)
@@ -173,7 +229,7 @@ static void receive_step(parcel_team *team, struct operation *operation, struct 
             parcel_fetch(p, &(parcel_chunk){.data = step->to, .size = size}, 1,
                          &(parcel_completion){.done = end_fetch, .arg = team}, &error) == 0;
     else if (size > 0)
-        memcpy(step->to, (const struct message_header *)parcel_body(p) + 1, size);
+        memcpy(step->to, bytes.data, size);
     operation->receives -= !is_lent;
     if (error.code < 0)
         runner_break(team, &error);
@@ -208,6 +264,8 @@ static void begin_receive(parcel_team *team, struct operation *operation, struct
         free(message);
         return;
     }
+    if (unlikely(team->teams->has_departures))
+        break_if_departed(team, step);
 }
 
 /* ---- Steps ---- */
@@ -260,9 +318,7 @@ static void finish(parcel_team *team, struct operation *operation)
     parcel_completion completion = operation->completion;
     const parcel_error *failure = team->failure.code < 0 ? &team->failure : NULL;
     list_remove(&operation->in_team);
-    runner_free_operation(team->spare);
-    schedule_trim(&operation->schedule);
-    team->spare = operation;
+    keep_as_spare(team, operation);
     if (!failure)
         atomic_store_explicit(&team->succeeded, team->finished + 1, memory_order_relaxed);
     if (completion.done || completion.release) {
@@ -281,7 +337,7 @@ static void come_back(parcel_team *team)
 {
     struct teams *teams = team->teams;
     team->must_retry = true;
-    int status = parcel_send(teams->port, parcel_rank(teams->port), teams->action, NULL, 0);
+    int status = parcel_send(teams->port, parcel_rank(teams->port), teams->copied, NULL, 0);
     (void)status; /* after a refusal there will be room, or the port will close */
 }
 
@@ -304,9 +360,11 @@ void runner_advance(parcel_team *team, bool is_in_callback)
         bool was_due = team->must_retry;
         team->must_retry = false;
         runner_drop_messages(&team->messages);
-        tell_partners(team);
+        spread_failure(team);
         team->must_retry |= was_due;
     }
+    if (unlikely(team->must_retry))
+        list_append_once(&team->teams->retries, &team->in_retries);
     team->is_running = false;
     runner_drop(team);
 }

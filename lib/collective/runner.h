@@ -8,6 +8,8 @@
 void runner_advance(parcel_team *team, bool is_in_callback);
 /* The first failure is the one that counts. runner_advance must follow. */
 void runner_break(parcel_team *team, const parcel_error *failure);
+/* Breaks the team if it waits for a member that has left. runner_advance must follow. */
+void runner_give_up_on_departed(parcel_team *team);
 /* Gives a message of the team to its receive. False if it has none yet. */
 bool runner_take(parcel_team *team, const struct message_header *header, parcel *p);
 /* Tells a rank that a team has broken. Fails as parcel_post does. */
@@ -16,5 +18,13 @@ int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
 
 void runner_drop_messages(struct list *messages);
 void runner_free_operation(struct operation *operation);
+/* The team's last operation, whose schedule may serve again; or NULL. */
+struct operation *runner_take_spare(parcel_team *team);
 /* Ends one of the team's holds. The last frees it. */
 void runner_drop(parcel_team *team);
+
+/* Whether a message's bytes are still at its sender. */
+static inline bool runner_is_lent(const parcel *p)
+{
+    return parcel_chunk_count(p) == 1 && !parcel_chunks(p)->data;
+}

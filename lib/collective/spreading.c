@@ -5,6 +5,7 @@
 #include "base/util.h"
 
 #define WORTH_A_RING (32 * KIB) /* for each member: below it, the ring's many steps cost more */
+#define USUAL_SCRATCH (4 * MIB) /* for an all-to-all in place, unless one block is larger */
 enum { EXCHANGES_AT_ONCE = 16 };
 
 /* ---- The ring ---- */
@@ -141,19 +142,52 @@ void plan_allgather(struct schedule *schedule, const struct layout *layout, cons
 
 /* ---- All-to-all ---- */
 
-/* Pairwise, a few at a time, so that no member has all the others' bytes coming at once. */
+/* In each round the members pair off, and one of them may sit out. */
+static size_t partner_in(const struct layout *layout, size_t round)
+{
+    return layout->by_host[(round + layout->size - layout->place[layout->own]) % layout->size];
+}
+
+/* The room that a member's block needs while the answer to it arrives. */
+static size_t scratch_for(const struct layout *layout, const parcel_chunk *to,
+                          const parcel_chunk *from, size_t member)
+{
+    return member != layout->own && chunks_are_in_place(to[member], from[member]) ? to[member].size
+                                                                                  : 0;
+}
+
+/* Pairwise, a few at a time, so that no member has all the others' bytes coming at once. A block
+ * that is replaced in place is sent from a copy. */
 void plan_alltoall(struct schedule *schedule, const struct layout *layout, const parcel_chunk *to,
                    const parcel_chunk *from)
 {
+    size_t largest = 0;
+    size_t total = 0;
+    for (size_t member = 0; member < layout->size; member++) {
+        largest = max_u64(largest, scratch_for(layout, to, from, member));
+        total = min_u64(total + scratch_for(layout, to, from, member), USUAL_SCRATCH);
+    }
+    size_t room = max_u64(largest, total);
+    /* Before the barrier, which then needs no more of it. */
+    unsigned char *scratch = schedule_scratch(schedule, room);
     plan_barrier(schedule, layout);
     schedule_wait(schedule, STEP_WAIT_RECEIVES);
     schedule_copy(schedule, from[layout->own].data, to[layout->own].data, to[layout->own].size);
-    for (size_t places = 1; places < layout->size; places++) {
-        size_t ahead = member_ahead(layout, places);
-        size_t behind = member_ahead(layout, layout->size - places);
-        schedule_receive(schedule, behind, from[behind].data, from[behind].size);
-        schedule_send(schedule, ahead, to[ahead].data, to[ahead].size);
-        if (places % EXCHANGES_AT_ONCE == 0)
+    for (size_t round = 0, used = 0; scratch && round < layout->size; round++) {
+        size_t partner = partner_in(layout, round);
+        size_t copied = scratch_for(layout, to, from, partner);
+        if (copied > room - used) {
+            schedule_wait(schedule, STEP_WAIT_ALL);
+            used = 0;
+        }
+        if (partner != layout->own) {
+            schedule_copy(schedule, scratch + used, to[partner].data, copied);
+            schedule_receive(schedule, partner, from[partner].data, from[partner].size);
+            schedule_send(schedule, partner, copied ? scratch + used : to[partner].data,
+                          to[partner].size);
+        }
+        used += copied;
+        if ((round + 1) % EXCHANGES_AT_ONCE == 0)
             schedule_wait(schedule, STEP_WAIT_RECEIVES);
     }
 }

@@ -1,12 +1,16 @@
 /* This layer's state, which no other layer may include. */
 #pragma once
 
+#include "base/hash_table.h"
 #include "base/list.h"
 #include "base/lock.h"
 #include "collective/algorithms.h"
 
-/* Another version would take another name. */
-#define COLLECTIVE_ACTION_NAME "parcel/collective/1"
+/* The library keeps two actions under this name, on a stream that nothing else can hold up. */
+#define COLLECTIVE_ACTION_NAME "parcel/collective"
+
+/* A family that no team has. Its serial says whether a rank asks for a host, or tells its own. */
+enum { FAMILY_OF_HOSTS = 0, HOST_IS_ASKED = 0, HOST_IS_TOLD = 1 };
 
 /* Members agree on a team's id without talking: it is a hash of what it was made from, and how many
  * such teams came before it. */
@@ -26,20 +30,32 @@ struct message_header {
 /* A port's part. */
 struct teams {
     parcel_port *port;
-    parcel_action action;
+    parcel_action copied, lent;
     size_t rank_count;
     bool has_local_link;
-    uint64_t *hosts;  /* of each rank */
+    uint64_t own_host;
     struct lock lock; /* for the rest, and for all of its teams */
-    struct list live, families;
-    struct list early; /* messages for teams that have yet to be made */
+    uint64_t *hosts;  /* of each rank; 0 until known */
+    bool has_departures;
+    struct list live;
+    struct hash_table by_id, families;
+    struct hash_table unmade;
+    struct list retries, due; /* teams that wait for room; and that must be advanced now */
+    struct list spares;       /* teams with an idle operation, the least recently used first */
+    size_t spare_bytes;
 };
 
 struct family {
-    struct list in_teams;
-    uint64_t id;
+    struct hash_node in_teams;
     uint32_t made;
     parcel_error *failure; /* of the last that was freed while broken, or NULL */
+};
+
+/* A team that another member has begun to use, and this one has yet to make. */
+struct unmade_team {
+    struct hash_node in_teams;
+    struct list messages;
+    parcel_error *failure; /* or NULL */
 };
 
 /* One that has come before its receive. */
@@ -79,7 +95,8 @@ struct operation {
 
 struct parcel_team {
     struct teams *teams;
-    struct list in_teams;
+    struct list in_teams, in_retries, in_spares;
+    struct hash_node by_id;
     struct team_id id;
     struct family *family;
     uint64_t lineage; /* which the teams that are shrunk from it keep */
@@ -91,13 +108,18 @@ struct parcel_team {
     struct list messages;
     uint64_t started;
     _Atomic uint64_t finished, succeeded;
-    unsigned holds;  /* by its user, and by each thread that has left the lock to work for it */
-    bool is_running; /* a thread is carrying steps out */
-    bool must_retry; /* a send was refused, and waits for room */
-    bool is_due;     /* in this round of retries */
-    bool is_telling; /* it has news of its failure to send, and holds itself until then */
-    size_t partners_told;
+    unsigned holds;   /* by its user, and by each thread that has left the lock to work for it */
+    bool is_running;  /* a thread is carrying steps out */
+    bool must_retry;  /* a send was refused, and waits for room */
+    bool is_telling;  /* it has news of its failure to send, and holds itself until then */
+    bool *needs_news; /* for each member */
+    size_t members_told;
     parcel_team *survivors; /* that a shrink has timed out on */
     size_t count_refuted;   /* of the survivors, by a later loss; or 0 */
     parcel_error failure;   /* its code is 0 unless the team is broken */
 };
+
+static inline uint64_t team_key(struct team_id id)
+{
+    return id.family + id.serial;
+}

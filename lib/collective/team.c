@@ -2,7 +2,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/host.h"
 #include "collective/runner.h"
 #include "collective/teams.h"
 
@@ -24,7 +23,7 @@ static int add_job_team(struct teams *teams, parcel_team **team, parcel_error *e
     return status;
 }
 
-/* The barrier is passed once every rank has its handler. */
+/* A loss only breaks the team, since the survivors need it in order to shrink. */
 int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
@@ -34,19 +33,20 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (parcel_ranks(port) == 0)
         return fail(error, PARCEL_ESTATE, "the port has not been started");
     int status = teams_open(port, &teams, error);
-    if (status < 0 || (status = add_job_team(teams, &made, error)) < 0 ||
-        (status = parcel_barrier(port, timeout_ms, error)) < 0)
+    if (status < 0 || (status = add_job_team(teams, &made, error)) < 0)
         return status;
     /* The allgather reads the first half of the array, so it fills the second. */
     uint64_t *hosts = teams->hosts + teams->rank_count;
-
-    hosts[parcel_rank(port)] = host_id();
-    if ((status = parcel_allgather(made, &hosts[parcel_rank(port)], hosts, sizeof *hosts, NULL,
-                                   milliseconds_until(deadline), error)) < 0) {
+    status = parcel_allgather(made, &teams->own_host, hosts, sizeof *hosts, NULL,
+                              milliseconds_until(deadline), error);
+    if (status == 0)
+        memcpy(teams->hosts, hosts, teams->rank_count * sizeof *hosts);
+    else if (status == PARCEL_EPEER)
+        status = teams_ask_for_hosts(teams, deadline, error);
+    if (status < 0) {
         parcel_team_cancel(made);
         return status;
     }
-    memcpy(teams->hosts, hosts, teams->rank_count * sizeof *hosts);
     teams_arrange(made);
     *team = made;
     return 0;

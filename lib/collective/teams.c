@@ -1,8 +1,10 @@
 /* Makes teams, and routes messages and events to them. */
 #include "collective/teams.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/host.h"
 #include "collective/runner.h"
 
 #include <inttypes.h>
@@ -14,22 +16,83 @@ static parcel_team *team_at(struct list *node)
     return container_of(node, parcel_team, in_teams);
 }
 
-static bool is_for(const parcel_team *team, const struct message_header *header)
+static struct family *find_family(const struct teams *teams, uint64_t id)
 {
-    return team->id.family == header->family && team->id.serial == header->serial;
+    struct hash_node *node = hash_table_find(&teams->families, id);
+    return node ? container_of(node, struct family, in_teams) : NULL;
 }
 
-static struct family *find_family(struct teams *teams, uint64_t id)
+static struct unmade_team *find_unmade(const struct teams *teams, struct team_id id)
 {
-    list_each (node, &teams->families)
-        if (container_of(node, struct family, in_teams)->id == id)
-            return container_of(node, struct family, in_teams);
-    return NULL;
+    struct hash_node *node = hash_table_find(&teams->unmade, team_key(id));
+    return node ? container_of(node, struct unmade_team, in_teams) : NULL;
+}
+
+static void free_family(struct hash_node *node)
+{
+    struct family *family = container_of(node, struct family, in_teams);
+    free(family->failure);
+    free(family);
+}
+
+static void free_unmade(struct hash_node *node)
+{
+    struct unmade_team *unmade = container_of(node, struct unmade_team, in_teams);
+    runner_drop_messages(&unmade->messages);
+    free(unmade->failure);
+    free(unmade);
+}
+
+/* ---- Hosts ---- */
+
+static int send_host(struct teams *teams, parcel_peer rank, uint32_t serial)
+{
+    struct {
+        struct message_header header;
+        uint64_t host;
+    } body = {{FAMILY_OF_HOSTS, serial, 0}, teams->own_host};
+    return parcel_send(teams->port, rank, teams->copied, &body, sizeof body);
+}
+
+static void take_host(struct teams *teams, const struct message_header *header, const parcel *p)
+{
+    if (header->serial == HOST_IS_ASKED)
+        send_host(teams, parcel_source(p), HOST_IS_TOLD);
+    else if (parcel_body_size(p) == sizeof *header + sizeof *teams->hosts)
+        memcpy(&teams->hosts[parcel_source(p)], (const struct message_header *)parcel_body(p) + 1,
+               sizeof *teams->hosts);
+}
+
+struct inquiry {
+    struct teams *teams;
+    parcel_peer asked, answered; /* the ranks below these */
+};
+
+static bool all_have_answered(void *arg)
+{
+    struct inquiry *inquiry = arg;
+    struct teams *teams = inquiry->teams;
+    lock_acquire(&teams->lock);
+    while (inquiry->asked < teams->rank_count &&
+           send_host(teams, inquiry->asked, HOST_IS_ASKED) != PARCEL_EAGAIN)
+        inquiry->asked++;
+    while (inquiry->answered < teams->rank_count &&
+           (teams->hosts[inquiry->answered] ||
+            parcel_peer_state(teams->port, inquiry->answered, NULL) < 0))
+        inquiry->answered++;
+    lock_release(&teams->lock);
+    return inquiry->answered == teams->rank_count;
+}
+
+int teams_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error)
+{
+    return parcel_wait(teams->port, all_have_answered, &(struct inquiry){teams, 0, 0},
+                       milliseconds_until(deadline), error);
 }
 
 /* ---- Messages ---- */
 
-/* One that has all its bytes gives its credit back, so that it holds up no other parcel. */
+/* One that has all its bytes is detached, so that it holds up no drain. */
 static bool keep(struct list *messages, const struct message_header *header, parcel *p)
 {
     struct message *message = malloc(sizeof *message);
@@ -38,21 +101,27 @@ static bool keep(struct list *messages, const struct message_header *header, par
         free(message);
         return false;
     }
-    if (parcel_chunk_count(kept) == 0)
+    if (!runner_is_lent(kept))
         parcel_detach(kept);
     *message = (struct message){.header = *header, .kept = kept};
     list_append(messages, &message->node);
     return true;
 }
 
+static parcel_error read_failure(const parcel *p)
+{
+    parcel_error error = {0};
+    memcpy(&error, (const struct message_header *)parcel_body(p) + 1,
+           min_u64(parcel_body_size(p) - sizeof(struct message_header), sizeof error - 1));
+    error.code = error.code < 0 ? error.code : PARCEL_EINVAL;
+    return error;
+}
+
 static void deliver(parcel_team *team, const struct message_header *header, parcel *p)
 {
     parcel_error error;
     if (header->signature == 0) {
-        error = (parcel_error){0};
-        memcpy(&error, (const char *)parcel_body(p) + sizeof *header,
-               min_u64(parcel_body_size(p) - sizeof *header, sizeof error - 1));
-        error.code = error.code < 0 ? error.code : PARCEL_EINVAL;
+        error = read_failure(p);
         runner_break(team, &error);
     } else if (!runner_take(team, header, p) && !keep(&team->messages, header, p)) {
         fail_plainly(&error, PARCEL_ENOMEM);
@@ -60,51 +129,73 @@ static void deliver(parcel_team *team, const struct message_header *header, parc
     }
 }
 
-/* Its team has yet to be made here, or has been freed. */
-static void take_stray(struct teams *teams, const struct message_header *header, parcel *p)
+/* This rank may never make the team, so the news of its failure must hand back all that was lent.
+ * Returns why the message was not kept, or NULL. */
+static const parcel_error *take_early(struct teams *teams, struct team_id id,
+                                      const struct message_header *header, parcel *p)
 {
-    const struct family *family = find_family(teams, header->family);
-    bool was_freed = family && header->serial < family->made;
-    parcel_peer own = parcel_rank(teams->port);
-    parcel_error error;
-    if (!was_freed && keep(&teams->early, header, p))
-        return;
-    fail_peer(&error, was_freed ? PARCEL_EINVAL : PARCEL_ENOMEM, own, "rank %" PRIu64 " %s", own,
-              was_freed ? "has freed the team" : "is out of memory");
-    if (was_freed && family->failure)
-        error = *family->failure;
-    if (header->signature != 0)
-        runner_tell(teams, (struct team_id){header->family, header->serial}, parcel_source(p),
-                    &error);
+    static const parcel_error shortage = {PARCEL_ENOMEM, PARCEL_NO_PEER,
+                                          "a member is out of memory"};
+    struct unmade_team *unmade = find_unmade(teams, id);
+    if (!unmade) {
+        if ((unmade = calloc(1, sizeof *unmade)) == NULL)
+            return &shortage;
+        list_init(&unmade->messages);
+        hash_table_add(&teams->unmade, &unmade->in_teams, team_key(id));
+    }
+    if (unmade->failure || (header->signature != 0 && keep(&unmade->messages, header, p)))
+        return unmade->failure;
+    runner_drop_messages(&unmade->messages);
+    if ((unmade->failure = malloc(sizeof *unmade->failure)) != NULL)
+        *unmade->failure = header->signature == 0 ? read_failure(p) : shortage;
+    return unmade->failure ? unmade->failure : &shortage;
 }
 
-/* A team's callbacks may free any other, so each turn starts from the first again. */
+/* Its team has yet to be made here, or has been freed. */
+static void take_stray(struct teams *teams, struct team_id id, const struct message_header *header,
+                       parcel *p)
+{
+    const struct family *family = find_family(teams, id.family);
+    parcel_peer own = parcel_rank(teams->port);
+    parcel_error freed;
+    const parcel_error *failure =
+        family && id.serial < family->made ? &freed : take_early(teams, id, header, p);
+    if (!failure || header->signature == 0)
+        return;
+    fail_peer(&freed, PARCEL_EINVAL, own, "rank %" PRIu64 " has freed the team", own);
+    runner_tell(teams, id, parcel_source(p),
+                failure == &freed && family->failure ? family->failure : failure);
+}
+
+static void make_due(parcel_team *team)
+{
+    list_remove(&team->in_retries);
+    list_append(&team->teams->due, &team->in_retries);
+}
+
+/* A team's callbacks may free any other, which then leaves the list. */
 static void retry_all(struct teams *teams)
 {
-    list_each (node, &teams->live)
-        team_at(node)->is_due |= team_at(node)->must_retry;
-    for (struct list *node = teams->live.next; node != &teams->live;) {
-        parcel_team *team = team_at(node);
-        node = node->next;
-        if (!team->is_due)
-            continue;
-        team->is_due = false;
-        runner_advance(team, true);
-        node = teams->live.next;
-    }
+    while (!list_empty(&teams->retries))
+        make_due(container_of(teams->retries.next, parcel_team, in_retries));
+    while (!list_empty(&teams->due))
+        runner_advance(container_of(list_pop(&teams->due), parcel_team, in_retries), true);
 }
 
 static void route(struct teams *teams, parcel *p)
 {
     struct message_header header;
     memcpy(&header, parcel_body(p), sizeof header);
-    list_each (node, &teams->live)
-        if (is_for(team_at(node), &header)) {
-            deliver(team_at(node), &header, p);
-            runner_advance(team_at(node), true);
-            return;
-        }
-    take_stray(teams, &header, p);
+    struct team_id id = {header.family, header.serial};
+    struct hash_node *node = hash_table_find(&teams->by_id, team_key(id));
+    if (node) {
+        deliver(container_of(node, parcel_team, by_id), &header, p);
+        runner_advance(container_of(node, parcel_team, by_id), true);
+    } else if (id.family == FAMILY_OF_HOSTS) {
+        take_host(teams, &header, p);
+    } else {
+        take_stray(teams, id, &header, p);
+    }
 }
 
 static void on_parcel(parcel *p, void *arg)
@@ -134,13 +225,26 @@ static void destroy(struct teams *teams)
         team_at(node)->holds = 1;
         runner_drop(team_at(node));
     }
-    list_each (node, &teams->families) {
-        free(container_of(node, struct family, in_teams)->failure);
-        free(container_of(node, struct family, in_teams));
-    }
-    runner_drop_messages(&teams->early);
+    hash_table_clear(&teams->by_id, NULL);
+    hash_table_clear(&teams->families, free_family);
+    hash_table_clear(&teams->unmade, free_unmade);
     free(teams->hosts);
     free(teams);
+}
+
+/* With no `failure`, the rank has left in good order, and has sent all that it ever will. */
+static void tell_teams(struct teams *teams, parcel_peer rank, const parcel_error *failure)
+{
+    list_each (node, &teams->live) {
+        parcel_team *team = team_at(node);
+        if (rank != PARCEL_NO_PEER && !has_rank(team, rank))
+            continue;
+        if (failure)
+            runner_break(team, failure);
+        else
+            runner_give_up_on_departed(team);
+        make_due(team);
+    }
 }
 
 static void on_event(const parcel_event *event, void *arg)
@@ -152,16 +256,24 @@ static void on_event(const parcel_event *event, void *arg)
         parcel_peer_state(teams->port, parcel_rank(teams->port), &closed) != PARCEL_EABORTED)
         fail_plainly(&closed, PARCEL_ECLOSED);
     lock_acquire(&teams->lock);
-    list_each (node, &teams->live)
-        if (is_closed ||
-            (event->kind == PARCEL_EVENT_PEER_LOST && has_rank(team_at(node), event->peer))) {
-            runner_break(team_at(node), is_closed ? &closed : event->error);
-            team_at(node)->is_due = true;
-        }
+    teams->has_departures |= event->kind == PARCEL_EVENT_RANK_LEFT;
+    if (is_closed)
+        tell_teams(teams, PARCEL_NO_PEER, &closed);
+    else if (event->kind == PARCEL_EVENT_RANK_LEFT ||
+             (event->kind == PARCEL_EVENT_PEER_LOST && event->peer < teams->rank_count))
+        tell_teams(teams, event->peer, event->error);
     retry_all(teams);
     lock_release(&teams->lock);
     if (is_closed)
         destroy(teams);
+}
+
+static int set_handlers(struct teams *teams)
+{
+    int status = parcel_on(teams->port, teams->copied, on_parcel, teams);
+    if (status == 0 && (status = parcel_on_body(teams->port, teams->lent, on_parcel, teams)) < 0)
+        parcel_on(teams->port, teams->copied, NULL, NULL);
+    return status;
 }
 
 int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
@@ -169,17 +281,18 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
     struct teams *made = malloc(sizeof *made);
     if (!made)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *made = (struct teams){port, parcel_action_named(COLLECTIVE_ACTION_NAME),
-                           .rank_count = parcel_ranks(port)};
+    parcel_action first = parcel_action_named(COLLECTIVE_ACTION_NAME);
+    *made = (struct teams){port, first, first + 1, parcel_ranks(port), .own_host = host_id()};
     char provider[64] = "";
     parcel_get(port, "provider", provider, sizeof provider);
     made->has_local_link = strncmp(provider, "local", strlen("local")) == 0;
     list_init(&made->live);
-    list_init(&made->families);
-    list_init(&made->early);
+    list_init(&made->retries);
+    list_init(&made->due);
+    list_init(&made->spares);
     made->hosts = calloc(2 * made->rank_count, sizeof *made->hosts);
     int status = made->hosts ? parcel_watch(port, on_event, made) : PARCEL_ENOMEM;
-    if (status == 0 && (status = parcel_on_body(port, made->action, on_parcel, made)) < 0)
+    if (status == 0 && (status = set_handlers(made)) < 0)
         parcel_unwatch(port, on_event, made);
     if (status < 0)
         destroy(made);
@@ -248,14 +361,13 @@ static void catch_up(parcel_team *team)
     for (size_t member = 0; member < team->layout.size; member++)
         if (parcel_peer_state(team->teams->port, team->ranks[member], &error) < 0)
             runner_break(team, &error);
-    list_each (node, &team->teams->early) {
-        struct message *message = container_of(node, struct message, node);
-        if (!is_for(team, &message->header))
-            continue;
-        if (message->header.signature == 0)
-            deliver(team, &message->header, message->kept);
-        list_remove(node);
-        list_append(&team->messages, node);
+    struct unmade_team *unmade = find_unmade(team->teams, team->id);
+    if (unmade) {
+        if (unmade->failure)
+            runner_break(team, unmade->failure);
+        list_move(&team->messages, &unmade->messages);
+        hash_table_remove(&team->teams->unmade, &unmade->in_teams);
+        free_unmade(&unmade->in_teams);
     }
     runner_advance(team, false);
 }
@@ -266,12 +378,12 @@ static bool enlist(struct teams *teams, parcel_team *team)
     if (!family) {
         if ((family = calloc(1, sizeof *family)) == NULL)
             return false;
-        family->id = team->id.family;
-        list_append(&teams->families, &family->in_teams);
+        hash_table_add(&teams->families, &family->in_teams, team->id.family);
     }
     team->family = family;
     team->id.serial = family->made++;
     list_append(&teams->live, &team->in_teams);
+    hash_table_add(&teams->by_id, &team->by_id, team_key(team->id));
     catch_up(team);
     return true;
 }
@@ -282,7 +394,9 @@ int teams_add(struct teams *teams, const parcel_peer *ranks, size_t count, uint6
     size_t own = 0;
     int status = find_own(teams, ranks, count, &own, error);
     parcel_team *team =
-        status == 0 ? malloc(sizeof *team + count * (sizeof *ranks + 3 * sizeof(uint32_t))) : NULL;
+        status == 0 ? calloc(1, sizeof *team +
+                                    count * (sizeof *ranks + 3 * sizeof(uint32_t) + sizeof(bool)))
+                    : NULL;
     if (!team)
         return status < 0 ? status : fail_plainly(error, PARCEL_ENOMEM);
     parcel_peer *members = memcpy(team + 1, ranks, count * sizeof *ranks);
@@ -292,7 +406,10 @@ int teams_add(struct teams *teams, const parcel_peer *ranks, size_t count, uint6
                           .lineage = lineage,
                           .ranks = members,
                           .layout = {count, own, tables, tables + count, tables + 2 * count},
-                          .holds = 1};
+                          .holds = 1,
+                          .needs_news = (void *)(tables + 3 * count)};
+    list_init(&team->in_retries);
+    list_init(&team->in_spares);
     list_init(&team->operations);
     list_init(&team->messages);
     teams_arrange(team);

@@ -143,7 +143,9 @@ static int attach(parcel_flow *flow, parcel_error *error)
     int status = 0;
     int count = 0;
     for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
-        flow->actions[count] = parcel_action_named(flow_key(flow, "%d", count).text);
+        char name[sizeof "parcel/" + sizeof flow_key(flow, "%d", count).text];
+        snprintf(name, sizeof name, "parcel/%s", flow_key(flow, "%d", count).text);
+        flow->actions[count] = parcel_action_named(name);
         status = parcel_on(flow->port, flow->actions[count], handlers[count], flow);
     }
     if (status == 0 && (status = parcel_watch(flow->port, on_event, flow)) == 0)

@@ -14,8 +14,9 @@
 
 static void dump_stream(const struct stream *stream, FILE *out)
 {
+    static const char *const kinds[STREAM_KINDS] = {"", ", replies", ", layers", ", collectives"};
     fprintf(out, "    peer %" PRIu64 ", channel %" PRIu32 "%s:", stream->peer->id, stream->channel,
-            stream->kind == STREAM_REPLIES ? ", replies" : "");
+            kinds[stream->kind]);
     reliable_describe_waits(stream, out);
     am_describe_waits(stream, out);
     fputc('\n', out);

@@ -47,7 +47,7 @@ static uint64_t arrow_of(const struct trace_event *event)
     uint64_t theirs = (uint32_t)event->peer;
     uint64_t ours = event->our_slot;
     uint64_t pair = event->kind == TRACE_SEND ? ours << 32 | theirs : theirs << 32 | ours;
-    return hash_pair(pair, event->ordinal << 8 | event->stream);
+    return hash_pair(pair, event->ordinal << 16 | event->stream);
 }
 
 static void write_start(const struct writer *writer, const struct trace_event *event, char phase,

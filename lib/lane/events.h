@@ -21,7 +21,7 @@ enum trace_kind {
 
 struct trace_event {
     uint8_t kind;
-    uint8_t stream; /* its number on the wire */
+    uint16_t stream; /* its number on the wire */
     parcel_action action;
     uint64_t began; /* 0 for one that takes no time */
     uint64_t size;

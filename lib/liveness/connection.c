@@ -103,6 +103,7 @@ void connection_drop_peer(struct connection *connection)
         rank->is_being_asked = false;
         connection->liveness->temporary_count--;
     }
+    connection->liveness->guest_count -= !rank;
     if (!rank && connection->liveness->keys.keyring)
         keyring_remove_guest(connection->liveness->keys.keyring, (uint32_t)connection->peer->id);
     peer_drop(connection->peer);

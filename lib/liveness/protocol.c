@@ -12,6 +12,7 @@
 #include "liveness/news.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -146,10 +147,13 @@ static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
 static bool send_address(struct connection *connection, struct frame frame, uint64_t host_id)
 {
     struct bytes payload = {0};
+    uint64_t max_parcel = options_max_parcel(&context_of(connection)->options, true);
     bool is_written = engine_write_address(context_of(connection), &payload);
     if (is_written) {
         memset(payload.data + offsetof(struct wire_address, incarnation), 0, sizeof(uint64_t));
         memcpy(payload.data + offsetof(struct wire_address, host_id), &host_id, sizeof host_id);
+        memcpy(payload.data + offsetof(struct wire_address, max_parcel), &max_parcel,
+               sizeof max_parcel);
         frame.payload_size = (uint32_t)payload.size;
         connection_send(connection, frame, payload.data);
     }
@@ -207,6 +211,7 @@ static bool admit(struct connection *connection, uint64_t host_id, uint64_t toke
         refuse(connection, mismatch.text);
         return false;
     }
+    connection->liveness->guest_count++;
     if (keyring && !keyring_add_guest(keyring, (uint32_t)connection->peer->id, handshake->tls,
                                       handshake->setup.is_client)) {
         refuse(connection, "could not be recorded: out of memory");
@@ -223,15 +228,21 @@ static void welcome_guest(struct connection *connection)
     uint64_t token = 0;
     uint64_t host_id = host_id_for(connection->liveness,
                                    connection->frame.value || is_fabric_full(connection->liveness));
-    if (random_take(&(struct random){0}, &token, NULL) < 0)
+    uint64_t most = context_of(connection)->options.max_guests;
+    if (connection->liveness->guest_count >= most) {
+        parcel_error why;
+        fail(&why, 0, "would be a guest too many: max_guests is %" PRIu64, most);
+        refuse(connection, why.text);
+    } else if (random_take(&(struct random){0}, &token, NULL) < 0) {
         connection_cut(connection);
-    else if (admit(connection, host_id, token) &&
-             send_address(connection,
-                          (struct frame){.kind = FRAME_WELCOME,
-                                         .slot = (uint32_t)connection->peer->id,
-                                         .value = token},
-                          host_id))
+    } else if (admit(connection, host_id, token) &&
+               send_address(connection,
+                            (struct frame){.kind = FRAME_WELCOME,
+                                           .slot = (uint32_t)connection->peer->id,
+                                           .value = token},
+                            host_id)) {
         connection->state = CONNECTION_WELCOMED;
+    }
 }
 
 /* The connecting port is ready for packets before the listener's application can hear of it.

@@ -70,7 +70,7 @@ struct liveness {
     struct list all;
     struct list inherited; /* ranks to watch, since a neighbour has stopped */
     struct lookups lookups;
-    size_t temporary_count;
+    size_t temporary_count, guest_count;
     unsigned endings_reviewed;
     bool has_news; /* of any rank */
     uint64_t ticks;

@@ -136,7 +136,7 @@ bool peers_announce_one(struct peers *peers, struct watchers *watchers)
                                      ? PARCEL_EVENT_PEER_JOINED
                                      : (parcel_event_kind)log2_floor(entry->news);
         parcel_error error;
-        entry->news &= (uint8_t) ~(1U << kind);
+        entry->news &= (uint16_t) ~(1U << kind);
         entry->is_being_announced = true;
         lock_release(&peers->lock);
         bool is_loss =

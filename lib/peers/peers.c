@@ -199,7 +199,7 @@ static void add_news(struct entry *entry, parcel_event_kind kind)
         entry->holds++;
         list_append(&entry->peers->news, &entry->in_news);
     }
-    entry->news |= (uint8_t)(1U << kind);
+    entry->news |= (uint16_t)(1U << kind);
 }
 
 void peer_welcome(struct peer *guest, uint32_t our_slot)
@@ -366,8 +366,10 @@ static void end(struct peer *peer, const char *reason)
         atomic_store(&peer->status, PARCEL_EPEER);
         peers->ended_count++;
         peers->lost_count += reason && entry->was_announced;
-        if (entry->was_announced && (reason || peer_is_guest(peer)))
-            add_news(entry, reason ? PARCEL_EVENT_PEER_LOST : PARCEL_EVENT_PEER_LEFT);
+        if (entry->was_announced)
+            add_news(entry, reason                ? PARCEL_EVENT_PEER_LOST
+                            : peer_is_guest(peer) ? PARCEL_EVENT_PEER_LEFT
+                                                  : PARCEL_EVENT_RANK_LEFT);
         if (reason && !peer_is_guest(peer) && peers->first_lost_rank == PARCEL_NO_PEER)
             peers->first_lost_rank = peer->id;
         entry->holds -= peer_is_guest(peer); /* the directory's; our caller has another */

@@ -18,7 +18,7 @@ struct entry {
     atomic_uint holds;
     atomic_bool is_asked_about, was_contacted;
     bool has_left, was_announced, is_being_announced;
-    uint8_t news;                 /* a bit for each parcel_event_kind still to announce */
+    uint16_t news;                /* a bit for each parcel_event_kind still to announce */
     unsigned char *_Atomic names; /* from its address record, for our transport; NULL until known */
 };
 

@@ -62,7 +62,9 @@ __attribute__((noinline)) static bool admit_slowly(struct stream *stream, size_t
 
 bool backlog_admit(struct stream *stream, size_t size, struct reservation *reservation)
 {
-    enum account account = stream->kind == STREAM_REPLIES ? ACCOUNT_REPLIES : ACCOUNT_ORDINARY;
+    enum account account = stream->kind == STREAM_REPLIES || stream_is_of_teams(stream)
+                               ? ACCOUNT_UNLIMITED
+                               : ACCOUNT_ORDINARY;
     if (account == ACCOUNT_ORDINARY &&
         unlikely(!fits(stream, account, size, stream->lane->context->options.backlog)))
         return admit_slowly(stream, size, reservation);
@@ -74,7 +76,7 @@ struct reservation backlog_extend(struct stream *stream, const struct reservatio
                                   size_t size)
 {
     struct reservation reservation =
-        first->account == ACCOUNT_REPLIES
+        first->account == ACCOUNT_UNLIMITED
             ? (struct reservation){.size = size}
             : budget_reserve(&stream->lane->reliable->send_budgets[first->account],
                              &state_of(stream)->backlog.quotas[first->account], size);
@@ -88,7 +90,7 @@ void backlog_release(struct stream *stream, struct reservation *reservation)
     struct lane *lane = stream->lane;
     bool was_oversize = reservation->oversize;
     lane_discount(lane, BACKLOG_BYTES, reservation->size);
-    if (reservation->account == ACCOUNT_REPLIES) {
+    if (reservation->account == ACCOUNT_UNLIMITED) {
         *reservation = (struct reservation){0};
         return;
     }

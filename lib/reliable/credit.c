@@ -192,16 +192,20 @@ void credit_review(struct stream *stream)
         stream_signal(stream, 0);
 }
 
+static bool is_stalled_by_keeping(const struct stream *stream)
+{
+    return stream->kind != STREAM_REPLIES && !stream_is_of_teams(stream);
+}
+
 void credit_hold(struct stream *stream, size_t bytes)
 {
-    state_of(stream)->credit.held +=
-        stream->kind == STREAM_PARCELS ? bytes : 0; /* kept replies stall nothing */
+    state_of(stream)->credit.held += is_stalled_by_keeping(stream) ? bytes : 0;
     lane_count(stream->lane, HELD_BYTES, bytes);
 }
 
 void credit_let_go(struct stream *stream, size_t bytes)
 {
-    state_of(stream)->credit.held -= stream->kind == STREAM_PARCELS ? bytes : 0;
+    state_of(stream)->credit.held -= is_stalled_by_keeping(stream) ? bytes : 0;
     lane_discount(stream->lane, HELD_BYTES, bytes);
     credit_review(stream);
 }

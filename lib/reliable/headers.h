@@ -18,7 +18,7 @@ static inline struct wire_header header_for(const struct stream *stream, uint32_
     return (struct wire_header){
         .flags = (state_of(stream)->outbox.header_flags | (is_numbered ? WIRE_NUMBERED : 0U)) & 7U,
         .window_log2 = credit->told_window_log2 & 31U,
-        .control_count = (uint8_t)control_count,
+        .control_count = control_count & WIRE_MAX_CONTROLS,
         .sequence = (uint16_t)credit->sent,
         .received = (uint16_t)credit->received,
         .limit = credit->limit_due / WIRE_ALIGNMENT & WIRE_24_BITS,

@@ -17,7 +17,7 @@ enum { SMALLEST_BATCH = 512 };
 struct wire_header outbox_greeting(const struct stream *stream)
 {
     return (struct wire_header){.version = WIRE_VERSION,
-                                .channel = (uint8_t)stream_number(stream->channel, stream->kind),
+                                .channel = stream_number(stream->channel, stream->kind) & 511U,
                                 .token = stream->peer->token,
                                 .source = stream->peer->our_slot & WIRE_24_BITS};
 }
@@ -293,6 +293,16 @@ uint64_t outbox_parcels(const struct stream *stream)
 bool outbox_is_acknowledged(const struct stream *stream)
 {
     return state_of(stream)->credit.acknowledged == state_of(stream)->credit.sent;
+}
+
+uint32_t outbox_packets(const struct stream *stream)
+{
+    return state_of(stream)->credit.sent;
+}
+
+bool outbox_has_delivered(const struct stream *stream, uint32_t packets)
+{
+    return !comes_after(packets, state_of(stream)->credit.acknowledged);
 }
 
 void outbox_ask_for_ack(struct stream *stream)

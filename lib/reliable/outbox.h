@@ -64,3 +64,6 @@ uint64_t outbox_parcels(const struct stream *stream);
 /* Whether the peer has all that was posted. If not, it can be asked, once, to say so soon. */
 bool outbox_is_acknowledged(const struct stream *stream);
 void outbox_ask_for_ack(struct stream *stream);
+/* How many packets have been posted, which wraps around; and whether the peer has so many. */
+uint32_t outbox_packets(const struct stream *stream);
+bool outbox_has_delivered(const struct stream *stream, uint32_t packets);

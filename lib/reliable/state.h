@@ -76,8 +76,8 @@ struct inbox {
 };
 
 /* The send budget's halves. A callback cannot wait for room, so it alone may use the second.
- * Replies are never refused, and count against neither. */
-enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNTS, ACCOUNT_REPLIES = ACCOUNTS };
+ * Replies and collectives are never refused, and count against neither. */
+enum account { ACCOUNT_ORDINARY, ACCOUNT_OVERDRAFT, ACCOUNTS, ACCOUNT_UNLIMITED = ACCOUNTS };
 
 struct backlog {
     struct quota quotas[ACCOUNTS];

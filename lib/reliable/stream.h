@@ -49,7 +49,7 @@ void stream_lacks(struct stream *stream, enum shortage shortage);
 static inline void stream_trace(struct stream *stream, struct trace_event event)
 {
     if (unlikely(lane_is_traced(stream->lane))) {
-        event.stream = (uint8_t)(stream->channel * STREAM_KINDS + stream->kind);
+        event.stream = (uint16_t)(stream->channel * STREAM_KINDS + stream->kind);
         lane_trace(stream->lane, stream->peer, &event);
     }
 }

@@ -4,8 +4,27 @@
 
 #include "lane/lane.h"
 
-/* A channel has two streams, so that replies never wait for the credit of parcels and requests. */
-enum stream_kind { STREAM_PARCELS, STREAM_REPLIES, STREAM_KINDS };
+/* A channel has a stream for each kind of traffic, so that none waits for another's credit. */
+enum stream_kind {
+    STREAM_PARCELS,
+    STREAM_REPLIES,
+    STREAM_LAYERS,
+    STREAM_COLLECTIVES,
+    STREAM_KINDS
+};
+
+static inline bool action_is_of_library(parcel_action action)
+{
+    return action >> WIRE_LAYER_ACTION_BITS == WIRE_LAYER_ACTIONS >> WIRE_LAYER_ACTION_BITS;
+}
+
+static inline enum stream_kind stream_kind_of(parcel_action action)
+{
+    if (likely(!action_is_of_library(action)))
+        return STREAM_PARCELS;
+    return action < WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS ? STREAM_COLLECTIVES
+                                                                 : STREAM_LAYERS;
+}
 
 /* What other layers may read of a stream. None of it changes. */
 struct stream {
@@ -22,6 +41,13 @@ struct stream {
     struct am_stream *am;
     struct sync_stream *sync;
 };
+
+/* A team has only one operation under way, which bounds what it sends and keeps. Any limit that
+ * teams shared would let one that is ahead starve the others. */
+static inline bool stream_is_of_teams(const struct stream *stream)
+{
+    return stream->kind == STREAM_COLLECTIVES && !peer_is_guest(stream->peer);
+}
 
 /* The only calls that go up from here. The engine supplies them. */
 struct stream_callbacks {

@@ -1,140 +1,48 @@
-/* Makes, maps and withdraws the files of allocated windows, and operates on them. */
+/* Maps other ports' segments, and operates on the windows in them. */
 #include "rma/mapping.h"
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "reliable/backlog.h"
 #include "reliable/routes.h"
 #include "reliable/stream.h"
 #include "rma/checks.h"
+#include "rma/segments.h"
 #include "transfer/completion.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-static size_t header_size(void)
-{
-    return (size_t)sysconf(_SC_PAGESIZE);
-}
+#define COST_OF_OUTCOME KIB
 
-static size_t file_size(const struct rma_key *key)
-{
-    return header_size() + round_up(key->size, header_size());
-}
+struct mapping {
+    struct hash_node in_rma;
+    unsigned char *base;
+    size_t size, remotes;
+};
 
-static bool is_writable(const struct rma_key *key)
-{
-    return key->access & (PARCEL_RMA_WRITE | PARCEL_RMA_ATOMIC);
-}
-
-/* 0 for a port that has no local link. */
-static uint64_t own_mark(parcel_port *port)
-{
-    struct lane *lane = port->context.lanes;
-    lane_lock(lane);
-    const struct link *link = endpoint_link(lane_endpoint(lane, TRANSPORT_LOCAL));
-    uint64_t mark = link ? hash_bytes(link->name, link->name_size) : 0;
-    lane_unlock(lane);
-    return mark;
-}
-
-/* ---- The target ---- */
-
-int mapping_create(parcel_window *window, parcel_error *error)
-{
-    size_t size = file_size(&window->key);
-    window->header = shared_file_create(RMA_FILE_LABEL, size, &window->file);
-    if (window->header) {
-        window->key.pid = (uint64_t)getpid();
-        window->key.file = (uint64_t)window->file;
-        window->key.owner = own_mark(window->rma->port);
-        if (!is_writable(&window->key))
-            fcntl(window->file, F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
-    } else { /* as under a low limit on files, which then costs only speed */
-        void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (memory == MAP_FAILED)
-            return fail_errno(error, PARCEL_ENOMEM, "cannot allocate the window");
-        window->header = memory;
-    }
-    window->memory = (unsigned char *)window->header + header_size();
-    window->header->key = window->key;
-    window->header->is_open = true;
-    return 0;
-}
-
-/* The peers' mappings would otherwise keep its pages for as long as they liked. */
-static void close_file(parcel_window *window, bool frees_pages)
-{
-    if (window->file >= 0 && frees_pages)
-        fallocate(window->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)header_size(),
-                  (off_t)(file_size(&window->key) - header_size()));
-    close_if_open(window->file);
-    window->file = -1;
-}
-
-/* A large window may be mostly holes, which must stay so. */
-static void copy_what_was_touched(unsigned char *copy, const parcel_window *window, size_t size)
-{
-    off_t start = (off_t)header_size();
-    for (off_t from = start, to; (from = lseek(window->file, from, SEEK_DATA)) >= 0; from = to) {
-        to = lseek(window->file, from, SEEK_HOLE);
-        to = to > from ? to : start + (off_t)size;
-        memcpy(copy + (from - start), window->memory + (from - start), (size_t)(to - from));
-    }
-}
-
-/* The header already says that it is closed, so a store that this copy misses is reported as
- * failed. */
-int mapping_withdraw(parcel_window *window, parcel_error *error)
-{
-    size_t size = file_size(&window->key) - header_size();
-    if (window->file >= 0 && is_writable(&window->key)) {
-        void *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (copy == MAP_FAILED)
-            return fail_errno(error, PARCEL_ENOMEM,
-                              "cannot copy the window out of its peers' reach");
-        copy_what_was_touched(copy, window, size);
-        if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, window->memory) == MAP_FAILED) {
-            munmap(copy, size);
-            return fail_errno(error, PARCEL_ENOMEM,
-                              "cannot move the window out of its peers' reach");
-        }
-    }
-    close_file(window, is_writable(&window->key));
-    return 0;
-}
-
-void mapping_destroy(parcel_window *window)
-{
-    if (!window->header)
-        return;
-    window->header->is_open = false;
-    munmap(window->header, file_size(&window->key));
-    close_file(window, true);
-}
-
-/* ---- The origin ---- */
+/* ---- Mapping ---- */
 
 /* The rkey may be stale or false, so the name is checked before anything is opened. */
-static int open_file_of(const struct rma_key *key)
+static int open_file_of(const struct rma_key *key, size_t *size)
 {
     char path[64];
     char name[64] = "";
     struct stat facts;
-    snprintf(path, sizeof path, "/proc/%" PRIu64 "/fd/%" PRIu64, key->pid, key->file);
+    snprintf(path, sizeof path, "/proc/%" PRIu64 "/fd/%" PRIu32, key->pid, key->file);
     if (readlink(path, name, sizeof name - 1) < 0 ||
         strcmp(name, "/memfd:" RMA_FILE_LABEL " (deleted)") != 0)
         return -1;
-    int file =
-        open(path, (is_writable(key) ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    int file = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     int seals = fcntl(file, F_GET_SEALS);
-    if (seals >= 0 && seals & F_SEAL_SHRINK && fstat(file, &facts) == 0 &&
-        key->size < (uint64_t)facts.st_size && (uint64_t)facts.st_size == file_size(key))
+    if (seals >= 0 && seals & F_SEAL_SHRINK && fstat(file, &facts) == 0) {
+        *size = (size_t)facts.st_size;
         return file;
+    }
     close_if_open(file);
     return -1;
 }
@@ -145,34 +53,62 @@ static bool is_of_neighbour(const parcel_remote *remote)
         return false;
     struct wire_name name = peer_link_name(remote->peer, 0);
     return remote->key.owner ==
-           (name.size > 0 ? hash_bytes(name.bytes, name.size) : own_mark(remote->rma->port));
+           (name.size > 0 ? hash_bytes(name.bytes, name.size) : segments_owner(remote->rma->port));
+}
+
+static struct mapping *find_or_map(struct rma *rma, const struct rma_key *key)
+{
+    uint64_t name = hash_pair(key->owner, (uint64_t)key->serial << 32 | key->file);
+    struct hash_node *node = hash_table_find(&rma->mappings, name);
+    if (node)
+        return container_of(node, struct mapping, in_rma);
+    size_t size = 0;
+    struct mapping *mapping = malloc(sizeof *mapping);
+    int file = mapping ? open_file_of(key, &size) : -1;
+    void *base =
+        file < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close_if_open(file);
+    if (base == MAP_FAILED) {
+        free(mapping);
+        return NULL;
+    }
+    *mapping = (struct mapping){.base = mapping_keep_to_process(base, size), .size = size};
+    hash_table_add(&rma->mappings, &mapping->in_rma, name);
+    return mapping;
 }
 
 void mapping_open(parcel_remote *remote)
 {
     const struct rma_key *key = &remote->key;
-    int file = remote->rma->port->context.options.cross_memory && is_of_neighbour(remote)
-                   ? open_file_of(key)
-                   : -1;
-    if (file < 0)
+    struct mapping *mapping =
+        remote->rma->port->context.options.cross_memory && is_of_neighbour(remote)
+            ? find_or_map(remote->rma, key)
+            : NULL;
+    if (!mapping)
         return;
-    struct rma_header *header = mmap(
-        NULL, file_size(key), PROT_READ | (is_writable(key) ? PROT_WRITE : 0), MAP_SHARED, file, 0);
-    close_if_open(file);
-    if (header == MAP_FAILED)
-        return;
-    remote->header = mapping_keep_to_process(header, file_size(key));
-    remote->memory = (unsigned char *)header + header_size();
-    if (memcmp(&header->key, key, sizeof *key) != 0)
+    remote->mapping = mapping;
+    mapping->remotes++;
+    if (key->offset >= mapping->size || key->size > mapping->size - key->offset ||
+        memcmp(&rma_header_in(mapping->base, key->offset)->key, key, sizeof *key) != 0) {
         mapping_close(remote);
+        return;
+    }
+    remote->header = rma_header_in(mapping->base, key->offset);
+    remote->memory = mapping->base + key->offset;
 }
 
 void mapping_close(parcel_remote *remote)
 {
-    if (remote->header)
-        munmap(remote->header, file_size(&remote->key));
-    remote->header = NULL;
+    struct mapping *mapping = remote->mapping;
+    remote->mapping = NULL;
+    if (!mapping || --mapping->remotes > 0)
+        return;
+    hash_table_remove(&remote->rma->mappings, &mapping->in_rma);
+    munmap(mapping->base, mapping->size);
+    free(mapping);
 }
+
+/* ---- Operations ---- */
 
 /* A full backlog holds other parcels, which will wake the target as well. */
 static void wake_target(parcel_remote *remote)
@@ -183,12 +119,29 @@ static void wake_target(parcel_remote *remote)
                            PARCEL_NOW,
                            &(struct rma_request){.kind = RMA_WAKE},
                            .body_size = sizeof(struct rma_request)};
-    if (remote->header->waiters > 0 && parcel_post(remote->rma->port, &wake, 0, NULL) < 0)
+    if (parcel_post(remote->rma->port, &wake, 0, NULL) < 0)
         return;
 }
 
-/* Returns whether the window was still open afterwards, so that the target has seen all of it. */
-static bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
+static bool touches(uint64_t word, uint64_t offset, size_t size)
+{
+    return word == RMA_ANY_WORD || (word < offset + size && offset < word + sizeof word);
+}
+
+__attribute__((noinline)) static void wake_if_awaited(parcel_remote *remote,
+                                                      const struct rma_operation *operation)
+{
+    const struct rma_request *request = &operation->request;
+    uint64_t word = remote->header->awaited;
+    bool is_awaited =
+        request->flags & PARCEL_RMA_COUNT && touches(word, request->counter, sizeof word);
+    for (size_t i = 0; i < request->extent_count && !is_awaited; i++)
+        is_awaited = touches(word, operation->pages[i].offset, operation->pages[i].size);
+    if (is_awaited)
+        wake_target(remote);
+}
+
+static void store(parcel_remote *remote, const struct rma_operation *operation)
 {
     const struct rma_request *request = &operation->request;
     const parcel_page *page = operation->pages;
@@ -197,52 +150,41 @@ static bool load_and_store(parcel_remote *remote, const struct rma_operation *op
                                  request->expected);
         if (page->data)
             memcpy(page->data, &old, sizeof old);
-        wake_target(remote);
-        return remote->header->is_open;
+        return;
     }
-    /* A peer that sees a put may rely on what the caller did to its own window before it. */
-    if (request->kind == RMA_PUT)
-        atomic_thread_fence(memory_order_release);
     for (; page < operation->pages + request->extent_count; page++)
         if (page->size > 0)
-            memmove(request->kind == RMA_PUT ? remote->memory + page->offset : page->data,
-                    request->kind == RMA_PUT ? page->data : remote->memory + page->offset,
-                    page->size);
-    /* Either the target's copy sees our stores, or we see that it has closed. */
-    if (request->kind == RMA_PUT)
-        atomic_thread_fence(memory_order_seq_cst);
-    else
-        atomic_thread_fence(memory_order_acquire);
-    /* That comes first, so that the target never counts a put of which its copy has only part. */
-    if (request->flags & PARCEL_RMA_COUNT && remote->header->is_open) {
+            memmove(remote->memory + page->offset, page->data, page->size);
+    if (!(request->flags & PARCEL_RMA_COUNT))
+        return;
+    /* So that the target never counts a put of which its copy has only part. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (remote->header->is_open)
         rma_apply(remote->memory + request->counter, RMA_FETCH_ADD, 1, 0);
-        wake_target(remote);
-    }
-    return remote->header->is_open;
 }
 
-int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
-                          parcel_completion callbacks, parcel_error *error)
+/* Returns whether the window was still open afterwards, so that the target has seen all of it. */
+static bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
 {
-    struct lane *lane = lane_of_channel(&remote->rma->port->context, remote->channel);
-    struct stream *stream = NULL;
-    struct completion *completion = NULL;
-    lane_lock(lane);
-    lane_mark_used(lane);
-    int status =
-        stream_open(lane, remote->peer->id, remote->channel, STREAM_PARCELS, &stream, error);
-    if (status == 0 && (completion = stream_take_memory(stream, sizeof *completion)) != NULL) {
-        completion_begin(completion, stream, OPERATION_SEND, remote->rma->action);
-        completion->callbacks = callbacks;
+    struct rma_header *header = remote->header;
+    if (operation->request.kind == RMA_GET) {
+        for (size_t i = 0; i < operation->request.extent_count; i++)
+            if (operation->pages[i].size > 0)
+                memmove(operation->pages[i].data, remote->memory + operation->pages[i].offset,
+                        operation->pages[i].size);
+        atomic_thread_fence(memory_order_acquire);
+        return header->is_open;
     }
-    lane_unlock(lane);
-    if (!completion)
-        return status < 0 ? status : fail_plainly(error, PARCEL_ENOMEM);
-    bool has_landed = load_and_store(remote, operation);
-    lane_lock(lane);
-    completion_end(completion, has_landed ? 0 : PARCEL_ENOENT);
-    lane_unlock(lane);
-    return 0;
+    /* Either a revocation sees this writer, or the writer sees that the window has closed. */
+    header->writers++;
+    cpu_fence_after_atomic();
+    if (likely(header->is_open))
+        store(remote, operation);
+    header->writers--;
+    cpu_fence_after_atomic();
+    if (unlikely(header->waiters > 0))
+        wake_if_awaited(remote, operation);
+    return header->is_open;
 }
 
 int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
@@ -252,6 +194,78 @@ int mapping_perform(parcel_remote *remote, const struct rma_operation *operation
         return peer_explain_status(remote->peer, error);
     if (unlikely(!remote->header->is_open))
         return rma_refuse_stale(error);
-
     return load_and_store(remote, operation) ? 0 : rma_refuse_stale(error);
+}
+
+/* ---- Outcomes that wait for progress ---- */
+
+struct outcome {
+    struct completion completion;
+    struct reservation reservation;
+    parcel_completion callbacks;
+};
+
+struct admission {
+    struct attempt attempt;
+    struct outcome *outcome;
+};
+
+static void report(const parcel_error *error, void *arg)
+{
+    struct outcome *outcome = arg;
+    struct stream *stream = outcome->completion.stream;
+    lane_lock(stream->lane);
+    backlog_release(stream, &outcome->reservation);
+    lane_unlock(stream->lane);
+    outcome->callbacks.done(error, outcome->callbacks.arg);
+}
+
+static int begin_outcome(struct stream *stream, parcel_action action, struct outcome **outcome,
+                         parcel_error *error)
+{
+    struct reservation reservation;
+    if (!backlog_admit(stream, COST_OF_OUTCOME, &reservation))
+        return PARCEL_EAGAIN;
+    if ((*outcome = stream_take_memory(stream, sizeof **outcome)) == NULL) {
+        backlog_release(stream, &reservation);
+        return fail_plainly(error, PARCEL_ENOMEM);
+    }
+    completion_begin(&(*outcome)->completion, stream, OPERATION_SEND, action);
+    (*outcome)->completion.callbacks = (parcel_completion){.done = report, .arg = *outcome};
+    (*outcome)->reservation = reservation;
+    return 0;
+}
+
+static int admit(struct attempt *attempt)
+{
+    const parcel_message *message = attempt->message;
+    struct lane *lane = lane_of_channel(&attempt->port->context, message->channel);
+    struct stream *stream = NULL;
+    lane_lock(lane);
+    lane_mark_used(lane);
+    int status =
+        stream_open(lane, message->to, message->channel, STREAM_LAYERS, &stream, attempt->error);
+    if (status == 0)
+        status = begin_outcome(stream, message->action,
+                               &container_of(attempt, struct admission, attempt)->outcome,
+                               attempt->error);
+    lane_unlock(lane);
+    return status;
+}
+
+int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_completion callbacks, int timeout_ms, parcel_error *error)
+{
+    parcel_message message = {remote->peer->id, remote->rma->action, .channel = remote->channel};
+    struct admission admission = {{admit, remote->rma->port, &message, error, 0}, NULL};
+    int status = port_send_when_there_is_room(&admission.attempt, timeout_ms);
+    if (status < 0)
+        return status;
+    struct lane *lane = admission.outcome->completion.stream->lane;
+    admission.outcome->callbacks = callbacks;
+    bool has_landed = load_and_store(remote, operation);
+    lane_lock(lane);
+    completion_end(&admission.outcome->completion, has_landed ? 0 : PARCEL_ENOENT);
+    lane_unlock(lane);
+    return 0;
 }

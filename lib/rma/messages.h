@@ -3,12 +3,13 @@
  *   request   struct rma_request | an extent for each page | a small put's bytes
  *
  * A larger put's bytes are its chunks. All requests are calls, except small puts that have no
- * completion. A reply is empty, or has the bytes that were asked for. A refusal is an error reply
- * whose first letter is 'a' less its code. */
+ * completion. A reply is empty, or has the bytes that were asked for. A refusal is an error reply.
+ */
 #pragma once
 
 #include <parcel/rma.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 /* Another version would take another name, and so be refused as having no such window. */
 #define RMA_ACTION_NAME "parcel/rma/1"
@@ -19,9 +20,11 @@ enum { RMA_MOST_INLINE = 2048, RMA_MOST_PAGES = 1 << 24 };
 
 struct rma_key {
     uint64_t id, secret, size, access;
-    uint64_t pid, file; /* by which a neighbour can map it */
-    uint64_t owner;     /* a hash of the name of its port's local link */
-    uint64_t reserved;
+    /* The rest is for a neighbour that maps it. */
+    uint64_t pid;
+    uint32_t file, serial; /* its segment's descriptor, and which of the port's segments that is */
+    uint64_t owner;        /* a hash of the name of its port's local link */
+    uint64_t offset;       /* in the segment */
 };
 
 _Static_assert(sizeof(struct rma_key) == sizeof(parcel_rkey), "it is what an rkey holds");
@@ -55,10 +58,23 @@ struct rma_extent {
     uint64_t offset, size;
 };
 
-/* The first page of an allocated window's file. */
-// NOLINTNEXTLINE(*.Padding): `waiters` has a cache line to itself
+/* A segment begins with one of these for each of its pages. A window has that of its first. */
 struct rma_header {
     struct rma_key key;
-    atomic_bool is_open;
-    _Alignas(64) atomic_uint waiters;
+    _Alignas(64) atomic_bool is_open;
+    atomic_uint writers; /* origins that may have seen it open, and have yet to finish */
+    atomic_uint waiters;
+    _Atomic uint64_t awaited; /* the offset of their word, or RMA_ANY_WORD */
 };
+
+#define RMA_ANY_WORD UINT64_MAX
+
+static inline size_t rma_page_size(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static inline struct rma_header *rma_header_in(void *segment, uint64_t offset)
+{
+    return (struct rma_header *)segment + offset / rma_page_size();
+}

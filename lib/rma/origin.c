@@ -29,8 +29,8 @@ void origin_drop(parcel_remote *remote)
         return;
     lock_acquire(&remote->rma->lock);
     list_remove(&remote->in_rma);
-    lock_release(&remote->rma->lock);
     mapping_close(remote);
+    lock_release(&remote->rma->lock);
     peer_drop(remote->peer);
     free(remote);
 }
@@ -64,24 +64,15 @@ static void stop_awaiting(void *arg)
     free(pending);
 }
 
-/* The port puts its own words before a refusal's, and ends them with a colon. */
-static void translate(parcel_error *error)
-{
-    parcel_error given = *error;
-    const char *refusal = strstr(given.text, ": ");
-    if (given.code == PARCEL_ENOACTION)
-        rma_refuse_stale(error);
-    else if (given.code == PARCEL_EREMOTE && refusal && refusal[2] > 'a' && refusal[2] <= 'z')
-        fail(error, 'a' - refusal[2], "%s", refusal + 3);
-    error->peer = given.peer;
-}
-
 static void take_outcome(const parcel_error *error, void *arg)
 {
     struct pending *pending = arg;
     if (error) {
         pending->failure_storage = *error;
-        translate(pending->failure = &pending->failure_storage);
+        pending->failure = &pending->failure_storage;
+        if (error->code == PARCEL_ENOACTION) /* the target has never exposed a window */
+            rma_refuse_stale(pending->failure);
+        pending->failure->peer = error->peer;
     }
     if (error && pending->completion.release)
         report(pending);
@@ -138,17 +129,17 @@ static int keep_unless_refused(struct pending *pending, int status)
 }
 
 int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
-                          parcel_error *error)
+                          int timeout_ms, parcel_error *error)
 {
     if (!completion_is_wanted(&operation->completion) || !remote->header->is_open)
         return mapping_perform(remote, operation, error);
     struct pending *pending = pending_create(remote, operation, 0, 0);
-    return pending
-               ? keep_unless_refused(
-                     pending, mapping_perform_later(
-                                  remote, operation,
-                                  (parcel_completion){.done = take_outcome, .arg = pending}, error))
-               : fail_plainly(error, PARCEL_ENOMEM);
+    return pending ? keep_unless_refused(
+                         pending, mapping_perform_later(
+                                      remote, operation,
+                                      (parcel_completion){.done = take_outcome, .arg = pending},
+                                      timeout_ms, error))
+                   : fail_plainly(error, PARCEL_ENOMEM);
 }
 
 /* ---- Requests ---- */

@@ -8,6 +8,6 @@ int origin_send(parcel_remote *remote, const struct rma_operation *operation, in
                 parcel_error *error);
 /* The same for a window that is mapped here. */
 int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
-                          parcel_error *error);
+                          int timeout_ms, parcel_error *error);
 /* Ends one of the remote's holds. The last frees it. */
 void origin_drop(parcel_remote *remote);

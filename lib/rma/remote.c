@@ -30,8 +30,8 @@ int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
     }
     *made = (parcel_remote){rma, .peer = held, .channel = channel, .holds = 1};
     memcpy(&made->key, rkey, sizeof made->key);
-    mapping_open(made);
     lock_acquire(&rma->lock);
+    mapping_open(made);
     made->number = ++rma->remotes_opened;
     list_append(&rma->remotes, &made->in_rma);
     lock_release(&rma->lock);
@@ -85,7 +85,7 @@ static inline int start(parcel_remote *remote, struct rma_operation *operation, 
     if (status < 0)
         return status;
     if (remote->header && !(request->flags & PARCEL_RMA_NOTIFY))
-        return origin_perform_mapped(remote, operation, error);
+        return origin_perform_mapped(remote, operation, timeout_ms, error);
     request->remote = remote->number;
     request->id = remote->key.id;
     request->secret = remote->key.secret;

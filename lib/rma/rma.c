@@ -2,29 +2,24 @@
 #include "rma/rma.h"
 
 #include "base/error.h"
-#include "rma/mapping.h"
 #include "rma/origin.h"
+#include "rma/refusals.h"
+#include "rma/segments.h"
 #include "rma/target.h"
+#include "rma/window.h"
 
 #include <stdlib.h>
-
-void rma_destroy_window(parcel_window *window)
-{
-    lock_acquire(&window->rma->lock);
-    list_remove(&window->in_rma);
-    lock_release(&window->rma->lock);
-    mapping_destroy(window);
-    free(window);
-}
 
 /* Every completion has run by then, so only the user holds anything. */
 static void destroy(struct rma *rma)
 {
     list_each (node, &rma->windows)
-        rma_destroy_window(container_of(node, parcel_window, in_rma));
+        window_destroy(container_of(node, parcel_window, in_rma));
     list_each (node, &rma->remotes)
         origin_drop(container_of(node, parcel_remote, in_rma));
-    target_forget(rma, PARCEL_ALL_PEERS);
+    refusals_close(rma);
+    segments_close(rma);
+    hash_table_clear(&rma->mappings, NULL);
     ids_destroy(&rma->exposed);
     free(rma);
 }
@@ -32,7 +27,7 @@ static void destroy(struct rma *rma)
 static void on_event(const parcel_event *event, void *rma)
 {
     if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT)
-        target_forget(rma, event->peer);
+        refusals_forget(rma, event->peer);
 }
 
 static void on_close(parcel_port *port)
@@ -48,7 +43,6 @@ static int create(parcel_port *port)
     *rma = (struct rma){.port = port, .action = parcel_action_named(RMA_ACTION_NAME)};
     list_init(&rma->windows);
     list_init(&rma->remotes);
-    list_init(&rma->refusals);
     int status = parcel_watch(port, on_event, rma);
     if (status == 0 && (status = parcel_on_body(port, rma->action, target_serve, rma)) < 0)
         parcel_unwatch(port, on_event, rma);

@@ -5,5 +5,3 @@
 
 /* NULL on failure, with the code in *status. */
 struct rma *rma_of(parcel_port *port, int *status, parcel_error *error);
-/* For a window that nothing uses. */
-void rma_destroy_window(parcel_window *window);

@@ -1,6 +1,7 @@
 /* This layer's state, which no other layer may include. */
 #pragma once
 
+#include "base/hash_table.h"
 #include "base/ids.h"
 #include "port/port.h"
 #include "rma/messages.h"
@@ -13,7 +14,11 @@ struct rma {
     uint64_t remotes_opened;
     struct ids exposed;
     struct list windows, remotes;
-    struct list refusals; /* that no flush has fetched yet */
+    struct hash_table refused_origins; /* with refusals that no flush has fetched yet */
+    struct segment *newest_segment;
+    size_t segment_bytes; /* of them all */
+    uint32_t segments_made;
+    struct hash_table mappings; /* of other ports' segments */
 };
 
 struct parcel_window {
@@ -23,9 +28,13 @@ struct parcel_window {
     unsigned char *memory;
     parcel_put_handler *handler;
     void *arg;
-    struct rma_header *header; /* if it was allocated, or else NULL */
-    int file;                  /* until it is revoked, or else -1 */
-    struct list uses;          /* transfers and handlers under way; under the lock */
+    void *allocation; /* if the memory is the library's, and not shared */
+    /* If it is shared. The last two are for a move out of its peers' reach. */
+    struct segment *segment;
+    struct rma_header *header;
+    unsigned char *copy;
+    size_t moved;
+    struct list uses; /* transfers and handlers under way; under the lock */
 };
 
 struct use {
@@ -42,6 +51,7 @@ struct parcel_remote {
     uint32_t channel;
     atomic_uint flushes;
     struct rma_key key;
+    struct mapping *mapping;
     struct rma_header *header; /* if it is mapped, or else NULL */
     unsigned char *memory;
     atomic_size_t holds; /* by its user, and by each pending call */

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "rma/checks.h"
+#include "rma/refusals.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,81 +23,6 @@ struct transfer {
     parcel *kept;
     parcel_chunk pieces[];
 };
-
-struct refusal {
-    struct list in_rma;
-    parcel_peer origin;
-    uint64_t remote;
-    parcel_error error;
-};
-
-/* ---- Refusals ---- */
-
-static void reply_with(parcel *p, const parcel_error *error)
-{
-    char text[sizeof error->text + 1];
-    snprintf(text, sizeof text, "%c%s", 'a' - error->code, error->text);
-    parcel_reply_error(p, text);
-}
-
-static struct refusal *refusal_for(struct rma *rma, const parcel *p, uint64_t remote)
-{
-    list_each (node, &rma->refusals) {
-        struct refusal *refusal = container_of(node, struct refusal, in_rma);
-        if (refusal->origin == parcel_source(p) && refusal->remote == remote)
-            return refusal;
-    }
-    return NULL;
-}
-
-/* A put that is no call has its refusal kept for the flush. If that cannot be, its origin must go.
- */
-static void refuse(struct rma *rma, parcel *p, uint64_t remote, const parcel_error *error)
-{
-    enum { MOST_KEPT_FOR_ONE = 1024 };
-    if (parcel_wants_reply(p)) {
-        reply_with(p, error);
-        return;
-    }
-    size_t count = 0;
-    lock_acquire(&rma->lock);
-    struct refusal *refusal = refusal_for(rma, p, remote);
-    list_each (node, &rma->refusals)
-        count += container_of(node, struct refusal, in_rma)->origin == parcel_source(p);
-    if (!refusal && count < MOST_KEPT_FOR_ONE && (refusal = malloc(sizeof *refusal)) != NULL) {
-        *refusal = (struct refusal){.origin = parcel_source(p), remote, *error};
-        list_append(&rma->refusals, &refusal->in_rma);
-    }
-    lock_release(&rma->lock);
-    if (!refusal)
-        parcel_evict(rma->port, parcel_source(p), "it made too many bad puts with no flush", NULL);
-}
-
-static void answer_flush(struct rma *rma, parcel *p, uint64_t remote)
-{
-    lock_acquire(&rma->lock);
-    struct refusal *refusal = refusal_for(rma, p, remote);
-    if (refusal)
-        list_remove(&refusal->in_rma);
-    lock_release(&rma->lock);
-    if (refusal)
-        reply_with(p, &refusal->error);
-    else
-        parcel_reply(p, &(parcel_message){0}, NULL);
-    free(refusal);
-}
-
-void target_forget(struct rma *rma, parcel_peer origin)
-{
-    lock_acquire(&rma->lock);
-    list_each (node, &rma->refusals)
-        if (origin == PARCEL_ALL_PEERS ||
-            container_of(node, struct refusal, in_rma)->origin == origin) {
-            list_remove(node);
-            free(container_of(node, struct refusal, in_rma));
-        }
-    lock_release(&rma->lock);
-}
 
 /* ---- Checks ---- */
 
@@ -176,7 +102,7 @@ static void reply(parcel *p, const parcel_message *message)
 {
     parcel_error error;
     if (parcel_reply(p, message, &error) < 0 && error.code != PARCEL_ESTATE)
-        reply_with(p, &error);
+        refusals_reply(p, &error);
 }
 
 static void end_get(void *arg)
@@ -190,7 +116,7 @@ static void end_put(const parcel_error *error, void *arg)
 {
     struct transfer *transfer = arg;
     if (error) {
-        reply_with(transfer->kept, error);
+        refusals_reply(transfer->kept, error);
     } else {
         notify(&transfer->use, &transfer->request);
         reply(transfer->kept, &(parcel_message){0});
@@ -280,7 +206,7 @@ void target_serve(parcel *p, void *arg)
         return;
     memcpy(&order.request, parcel_body(p), sizeof order.request);
     if (order.request.kind == RMA_FLUSH)
-        answer_flush(rma, p, order.request.remote);
+        refusals_answer_flush(rma, p, order.request.remote);
     if (order.request.kind == RMA_FLUSH || order.request.kind == RMA_WAKE)
         return;
     lock_acquire(&rma->lock);
@@ -291,12 +217,11 @@ void target_serve(parcel *p, void *arg)
         use.window = order.window;
     if (use.window)
         list_append(&use.window->uses, &use.in_window);
-
     lock_release(&rma->lock);
     if (use.window) {
         status = carry_out(p, &order, &use, &error);
         end_use(&use);
     }
     if (status < 0)
-        refuse(rma, p, order.request.remote, &error);
+        refusals_add(rma, p, order.request.remote, &error);
 }

@@ -6,5 +6,3 @@
 
 /* The handler of rma->action. */
 void target_serve(parcel *p, void *arg);
-/* Forgets the refusals that were kept for a peer, or for PARCEL_ALL_PEERS. */
-void target_forget(struct rma *rma, parcel_peer origin);

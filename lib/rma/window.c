@@ -1,15 +1,50 @@
 /* The public functions for the target's windows. */
+#include "rma/window.h"
+
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "rma/checks.h"
-#include "rma/mapping.h"
 #include "rma/rma.h"
+#include "rma/segments.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define LARGEST_WINDOW (UINT64_C(1) << 56)
+#define SMALLEST_SPARSE (64 * MIB) /* which may be larger than the heap would allow */
+
+/* Zeroed, and untouched until it is used. */
+static int allocate(parcel_window *window, parcel_error *error)
+{
+    size_t size = window->key.size;
+    size_t alignment = size < rma_page_size() ? CACHE_LINE : rma_page_size();
+    unsigned char *block = size < SMALLEST_SPARSE
+                               ? calloc(1, size + alignment)
+                               : mmap(NULL, size, PROT_READ | PROT_WRITE,
+                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (!block || block == MAP_FAILED)
+        return fail_errno(error, PARCEL_ENOMEM, "cannot allocate the window");
+    window->allocation = block;
+    window->memory = block + -(uintptr_t)block % alignment;
+    return 0;
+}
+
+void window_destroy(parcel_window *window)
+{
+    lock_acquire(&window->rma->lock);
+    list_remove(&window->in_rma);
+    if (window->segment)
+        segments_remove(window);
+    lock_release(&window->rma->lock);
+    if (window->key.size < SMALLEST_SPARSE)
+        free(window->allocation);
+    else if (window->allocation)
+        munmap(window->allocation, window->key.size);
+    free(window);
+}
 
 static int add(struct rma *rma, parcel_window *window, parcel_error *error)
 {
@@ -17,7 +52,9 @@ static int add(struct rma *rma, parcel_window *window, parcel_error *error)
     lock_acquire(&rma->lock);
     if (status == 0 && (window->key.id = ids_add(&rma->exposed, window)) == 0)
         status = fail_plainly(error, PARCEL_ENOMEM);
-    if (status == 0 && !window->memory && (status = mapping_create(window, error)) < 0)
+    bool is_shared = window->key.access & PARCEL_RMA_SHARED && window->key.size > 0;
+    if (status == 0 && !window->memory && !(is_shared && segments_place(window)) &&
+        (status = allocate(window, error)) < 0)
         ids_remove(&rma->exposed, window->key.id);
     if (status == 0)
         list_append(&rma->windows, &window->in_rma);
@@ -30,20 +67,20 @@ int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec, parc
 {
     int status = 0;
     *window = NULL;
-    if (spec->size == 0 || spec->size > LARGEST_WINDOW || !spec->access ||
-        spec->access & ~RMA_ALL_ACCESS || spec->reserved[0] || spec->reserved[1])
-        return fail(error, PARCEL_EINVAL,
-                    "a window needs a size and some access, and its spec must be zeroed first");
+    if (spec->size > LARGEST_WINDOW || !(spec->access & RMA_ALL_ACCESS) ||
+        spec->access & ~(RMA_ALL_ACCESS | PARCEL_RMA_SHARED) || spec->reserved[0] ||
+        spec->reserved[1])
+        return fail(
+            error, PARCEL_EINVAL,
+            "a window needs a possible size and some access, and its spec must be zeroed first");
+    if (spec->memory && spec->access & PARCEL_RMA_SHARED)
+        return fail(error, PARCEL_EINVAL, "only memory that the library allocates can be shared");
     struct rma *rma = rma_of(port, &status, error);
     parcel_window *made = rma ? malloc(sizeof *made) : NULL;
     if (!made)
         return rma ? fail_plainly(error, PARCEL_ENOMEM) : status;
-    *made = (parcel_window){rma,
-                            .key = {.size = spec->size, .access = spec->access},
-                            .memory = spec->memory,
-                            .handler = spec->handler,
-                            .arg = spec->arg,
-                            .file = -1};
+    *made = (parcel_window){rma, .key = {.size = spec->size, .access = spec->access},
+                            .memory = spec->memory, .handler = spec->handler, .arg = spec->arg};
     list_init(&made->uses);
     if ((status = add(rma, made, error)) < 0)
         free(made);
@@ -75,6 +112,15 @@ static bool is_reached(void *arg)
     return *goal->counter >= goal->value;
 }
 
+static void ask_to_be_woken(parcel_window *window, size_t offset)
+{
+    struct rma_header *header = window->header;
+    lock_acquire(&window->rma->lock);
+    header->awaited = header->waiters == 0 || header->awaited == offset ? offset : RMA_ANY_WORD;
+    header->waiters++;
+    lock_release(&window->rma->lock);
+}
+
 int parcel_window_wait(parcel_window *window, size_t offset, uint64_t goal, parcel_peer origin,
                        int timeout_ms, parcel_error *error)
 {
@@ -84,7 +130,7 @@ int parcel_window_wait(parcel_window *window, size_t offset, uint64_t goal, parc
         return status;
     struct goal wanted = {(void *)(window->memory + offset), goal};
     if (window->header)
-        window->header->waiters++;
+        ask_to_be_woken(window, offset);
     status = parcel_wait_on(port, &origin, origin != PARCEL_NO_PEER, is_reached, &wanted,
                             timeout_ms, error);
     if (window->header)
@@ -124,7 +170,7 @@ static int close_to_peers(parcel_window *window, int timeout_ms, parcel_error *e
     lock_release(&rma->lock);
     if (window->header)
         window->header->is_open = false;
-    atomic_thread_fence(memory_order_seq_cst); /* see load_and_store */
+    atomic_thread_fence(memory_order_seq_cst); /* before any copy; see load_and_store */
     waiting_until(&rma->port->waiting, is_unused, window, timeout_ms);
     parcel_peer user = first_user(window);
     return user == PARCEL_NO_PEER ? 0
@@ -136,14 +182,15 @@ static int close_to_peers(parcel_window *window, int timeout_ms, parcel_error *e
 
 int parcel_window_revoke(parcel_window *window, int timeout_ms, parcel_error *error)
 {
+    uint64_t deadline = deadline_after(timeout_ms);
     int status = close_to_peers(window, timeout_ms, error);
-    return status < 0 ? status : mapping_withdraw(window, error);
+    return status < 0 || !window->segment ? status : segments_withdraw(window, deadline, error);
 }
 
 int parcel_window_free(parcel_window *window, int timeout_ms, parcel_error *error)
 {
     int status = window ? close_to_peers(window, timeout_ms, error) : 0;
     if (window && status == 0)
-        rma_destroy_window(window);
+        window_destroy(window);
     return status;
 }

@@ -86,9 +86,9 @@ static bool is_flushed(const struct stream *stream)
 
 void flush_abandon(struct stream *stream)
 {
-    if (stream->kind == STREAM_PARCELS && !is_flushed(stream))
+    if (stream->kind != STREAM_REPLIES && !is_flushed(stream))
         set_held(&stream->lane->sync->unflushed, stream->peer);
-    else if (stream->kind == STREAM_PARCELS && sender_awaits_any_of_first(stream, UINT64_MAX))
+    else if (stream->kind != STREAM_REPLIES && sender_awaits_any_of_first(stream, UINT64_MAX))
         set_held(&stream->lane->sync->unfetched, stream->peer);
 }
 
@@ -106,11 +106,29 @@ static bool is_being_fetched(const struct flush *flush, const struct stream *str
            (sender_awaits_any_of_first(stream, parcels) || stream_is_torn_down(stream));
 }
 
+/* A closing rank's goodbye goes another way, and must not overtake its acks: the sends that they
+ * answer would fail. Those that it comes to owe later are not waited for. */
+static bool owes_answers(const struct flush *flush, struct flush_goal *goal)
+{
+    if (flush->peer != FLUSH_ALL_RANKS)
+        return false;
+    if (!goal->has_sent_answers && controls_are_unsent(goal->stream))
+        return true;
+    if (!goal->has_sent_answers) {
+        goal->has_sent_answers = true;
+        goal->packets = outbox_packets(goal->stream);
+        outbox_ask_for_ack(goal->stream);
+    }
+    return !outbox_has_delivered(goal->stream, goal->packets);
+}
+
 static bool add_goal(struct flush *flush, struct stream *stream)
 {
     struct sync_stream *state = stream->sync;
     uint64_t parcels = outbox_parcels(stream);
-    if (is_flushed(stream) && !is_being_fetched(flush, stream, parcels))
+    struct flush_goal goal = {stream, .parcels = parcels};
+    if (!owes_answers(flush, &goal) && is_flushed(stream) &&
+        !is_being_fetched(flush, stream, parcels))
         return true;
     if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
         struct flush_goal *goals =
@@ -126,7 +144,7 @@ static bool add_goal(struct flush *flush, struct stream *stream)
         state->asked = parcels;
     }
     stream_hold(stream);
-    flush->goals[flush->goal_count++] = (struct flush_goal){stream, parcels};
+    flush->goals[flush->goal_count++] = goal;
     return true;
 }
 
@@ -183,14 +201,14 @@ void flush_begin(struct flush *flush, struct context *context, parcel_peer peer,
         peers_check(context->peers, peer, first_failure(flush));
 }
 
-static bool settle_goal(struct flush *flush, const struct flush_goal *goal)
+static bool settle_goal(struct flush *flush, struct flush_goal *goal)
 {
     struct stream *stream = goal->stream;
     bool is_reached =
         stream->sync->confirmed >= goal->parcels && !is_being_fetched(flush, stream, goal->parcels);
-    if (!is_reached && !stream_is_torn_down(stream))
+    if (!stream_is_torn_down(stream) && (!is_reached || owes_answers(flush, goal)))
         return false;
-    if (!is_reached && stream->kind == STREAM_PARCELS) { /* a caller that has gone wants no reply */
+    if (!is_reached && stream->kind != STREAM_REPLIES) { /* a caller that has gone wants no reply */
         peer_explain_status(stream->peer, first_failure(flush));
         if (stream->lane->sync->unflushed == stream->peer)
             set_held(&stream->lane->sync->unflushed, NULL);
@@ -246,7 +264,7 @@ parcel_peer flush_first_busy_guest(struct context *context, parcel_peer guest)
 int flush_end(struct flush *flush, parcel_error *error)
 {
     while (flush->goal_count > 0) {
-        const struct flush_goal *goal = &flush->goals[--flush->goal_count];
+        struct flush_goal *goal = &flush->goals[--flush->goal_count];
         struct stream *stream = goal->stream;
         struct lane *lane = stream->lane;
         lane_lock(lane);

@@ -9,6 +9,8 @@
 struct flush_goal {
     struct stream *stream;
     uint64_t parcels;
+    uint32_t packets; /* that held its answers, once it has sent them */
+    bool has_sent_answers;
 };
 
 /* One caller's flush. */

@@ -3,6 +3,7 @@
 
 #include "reliable/backlog.h"
 #include "reliable/stream.h"
+#include "transfer/withdrawal.h"
 
 static void release_resources(struct send *send)
 {
@@ -32,8 +33,8 @@ void send_stop_awaiting(struct send *send, unsigned what, int status)
         backlog_offer_mrs(send->completion.stream);
         release_resources(send);
         list_remove(&send->in_stream);
-        if (unlikely(send->evicts_at))
-            list_remove(&send->in_withdrawals);
+        if (unlikely(send->withdrawal))
+            withdrawal_forget(send->withdrawal);
         completion_end(&send->completion, status);
     } else if (!(send->awaits & AWAITS_ACK)) {
         completion_settle(&send->completion, status);
@@ -62,7 +63,8 @@ int send_create(struct stream *stream, parcel_action action, size_t extra, size_
     send->reservation = reservation;
     send->awaits = send->mr_count = 0;
     send->staging = NULL;
-    send->given_count = send->evicts_at = 0;
+    send->given_count = 0;
+    send->withdrawal = NULL;
     lane_count_transfer(stream->lane, true);
     /* The user's callbacks are added on acceptance, so that a refusal runs none. */
     completion_begin(&send->completion, stream, OPERATION_SEND, action);

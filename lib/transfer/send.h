@@ -26,9 +26,7 @@ struct send {
     unsigned char *staging; /* a spilled iov list, then copies of pieces that were not lent */
     void **given;           /* pool blocks to free at the end */
     size_t given_count;
-    struct list in_withdrawals;
-    uint64_t evicts_at; /* while it is in them */
-    bool is_overdue;
+    struct withdrawal *withdrawal; /* once parcel_withdraw has indexed it */
     struct mr *mrs[];
 };
 

@@ -1,14 +1,15 @@
 /* This layer's state, which no other layer may include. */
 #pragma once
 
+#include "base/hash_table.h"
 #include "base/ids.h"
 #include "reliable/types.h"
 
 enum { FETCH_PRIORITIES = 2 };
 
 struct sender {
-
     struct list sends;
+    struct hash_table by_arg; /* the older ones, if any has been withdrawn */
     /* Made for the first rendezvous, and cleared when the stream is torn down. */
     void *validity_word;
     struct mr *validity_mr;

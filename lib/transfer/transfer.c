@@ -53,6 +53,7 @@ void transfer_close_stream(struct stream *stream)
         return;
     endpoint_deregister(stream->endpoint, stream->transfer->sender.validity_mr);
     stream_give_memory(stream, stream->transfer->sender.validity_word);
+    hash_table_clear(&stream->transfer->sender.by_arg, NULL);
     free(stream->transfer);
 }
 

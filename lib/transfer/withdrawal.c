@@ -3,8 +3,46 @@
 
 #include "base/clock.h"
 #include "reliable/controls.h"
+#include "reliable/routes.h"
 #include "reliable/stream.h"
 #include "transfer/send.h"
+
+#include <stdlib.h>
+
+/* Sends get these only when one is withdrawn, so that other programs do not pay for the index. */
+struct withdrawal {
+    struct hash_node by_arg;
+    struct send *send;
+    struct list in_lane; /* once it has been asked for */
+    uint64_t evicts_at;
+    bool is_overdue;
+};
+
+void withdrawal_forget(struct withdrawal *withdrawal)
+{
+    hash_table_remove(&withdrawal->send->completion.stream->transfer->sender.by_arg,
+                      &withdrawal->by_arg);
+    list_remove(&withdrawal->in_lane);
+    free(withdrawal);
+}
+
+static bool index_new_sends(struct sender *sender)
+{
+    struct list *last = sender->sends.previous;
+    while (last != &sender->sends && !send_at(last)->withdrawal)
+        last = last->previous;
+    for (struct list *node = last->next; node != &sender->sends; node = node->next) {
+        struct send *send = send_at(node);
+        if ((send->withdrawal = malloc(sizeof *send->withdrawal)) == NULL)
+            return false;
+        *send->withdrawal = (struct withdrawal){.send = send, .evicts_at = NEVER};
+        list_init(&send->withdrawal->in_lane);
+        if (completion_is_wanted(&send->completion.callbacks))
+            hash_table_add(&sender->by_arg, &send->withdrawal->by_arg,
+                           (uintptr_t)send->completion.callbacks.arg);
+    }
+    return true;
+}
 
 /* The receiver ignores a request that comes while it is reading, so the tick repeats it. */
 static void ask(struct send *send)
@@ -17,40 +55,46 @@ static void ask(struct send *send)
     stream_watch(stream);
 }
 
-static int withdraw_from(struct stream *stream, const void *arg, uint64_t deadline)
+/* Adds to *count, or makes it ENOMEM. */
+static void withdraw_from(struct stream *stream, const void *arg, uint64_t deadline, int *count)
 {
-    int count = 0;
-    list_each (node, &stream->transfer->sender.sends) {
-        struct send *send = send_at(node);
-        if (send->completion.callbacks.arg != arg ||
-            !completion_is_wanted(&send->completion.callbacks))
-            continue;
-        if (!send->evicts_at) {
-            list_append(&stream->lane->transfer->withdrawals, &send->in_withdrawals);
-            send->evicts_at = NEVER;
-            send->is_overdue = false;
-            ask(send);
+    if (!stream || !peer_lives(stream->peer) || *count < 0)
+        return;
+    struct sender *sender = &stream->transfer->sender;
+    if (!index_new_sends(sender)) {
+        *count = PARCEL_ENOMEM;
+        return;
+    }
+    struct hash_node *node = hash_table_find(&sender->by_arg, (uintptr_t)arg);
+    if (!node)
+        return;
+    for (; node; node = hash_table_find_next(node), ++*count) {
+        struct withdrawal *withdrawal = container_of(node, struct withdrawal, by_arg);
+        if (!list_linked(&withdrawal->in_lane)) {
+            list_append(&stream->lane->transfer->withdrawals, &withdrawal->in_lane);
+            ask(withdrawal->send);
         }
-        send->evicts_at = min_u64(send->evicts_at, deadline);
-        count++;
+        withdrawal->evicts_at = min_u64(withdrawal->evicts_at, deadline);
     }
-    if (count > 0) {
-        outbox_pump(stream);
-        lane_want_clock(stream->lane);
-    }
-    return count;
+    outbox_pump(stream);
+    lane_want_clock(stream->lane);
 }
 
 int withdrawal_begin(struct context *context, parcel_peer peer, const void *arg, int grace_ms)
 {
     int count = 0;
+    uint32_t numbers = (uint32_t)context->options.channels * STREAM_KINDS;
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         uint64_t deadline =
             grace_ms < 0 ? NEVER : lane_now(lane) + (uint64_t)grace_ms * MILLISECOND + 1;
         lane_lock(lane);
-        for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;)
-            if ((peer == PARCEL_ALL_PEERS || peer == stream->peer->id) && peer_lives(stream->peer))
-                count += withdraw_from(stream, arg, deadline);
+        if (peer == PARCEL_ALL_PEERS)
+            for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;)
+                withdraw_from(stream, arg, deadline, &count);
+        else
+            for (uint32_t number = 0; number < numbers; number++)
+                withdraw_from(stream_find(lane, peer, number / STREAM_KINDS, number % STREAM_KINDS),
+                              arg, deadline, &count);
         lane_unlock(lane);
     }
     return count;
@@ -65,13 +109,14 @@ void withdrawal_keep_time(struct lane *lane, uint64_t now, bool is_tick)
         return;
 
     list_each (node, &lane->transfer->withdrawals) {
-        struct send *send = container_of(node, struct send, in_withdrawals);
+        struct withdrawal *withdrawal = container_of(node, struct withdrawal, in_lane);
+        struct send *send = withdrawal->send;
         struct stream *stream = send->completion.stream;
         if (!peer_lives(stream->peer))
             continue;
         /* It takes two ticks, since the first may end a pause in which the peer waited for us. */
-        bool was_overdue = send->is_overdue;
-        send->is_overdue = now >= send->evicts_at;
+        bool was_overdue = withdrawal->is_overdue;
+        withdrawal->is_overdue = now >= withdrawal->evicts_at;
         if (was_overdue && stream->peer->transport != TRANSPORT_SELF)
             peer_fail(stream->peer, "it was evicted, since it kept a buffer that was withdrawn");
         else if (outbox_is_acknowledged(stream))

@@ -22,7 +22,7 @@ enum {
     WIRE_VERSION = 3,
     WIRE_ALIGNMENT = 16,
     WIRE_MAX_CHUNKS = 1 << 28,
-    WIRE_MAX_CONTROLS = 255,
+    WIRE_MAX_CONTROLS = 127,
     WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
     WIRE_MIN_WINDOW_LOG2 = 11,
     WIRE_MAX_WINDOW_LOG2 = 22,
@@ -42,8 +42,8 @@ struct wire_header {
     uint64_t version : 8;
     uint64_t flags : 3;
     uint64_t window_log2 : 5; /* the window for the opposite direction */
-    uint64_t control_count : 8;
-    uint64_t channel : 8;
+    uint64_t control_count : 7;
+    uint64_t channel : 9;
     uint64_t sequence : 16;
     uint64_t received : 16; /* opposite direction: the next sequence number expected */
 
@@ -86,8 +86,14 @@ struct wire_tags {
     uint64_t call; /* the caller's id for this request, or for the call that this answers; or 0 */
 };
 
-/* Each channel is two on the wire: 2c for parcels and requests, and 2c + 1 for replies, so that
- * replies never wait behind the parcels' credit. A reply's action is one of these. */
+/* Each channel is four on the wire, so that none waits for another's credit: 4c for the program's
+ * parcels and requests, 4c + 1 for replies, 4c + 2 for the library's layers, and 4c + 3 for its
+ * collectives. The layers have the actions whose top four bits are these, and the collectives the
+ * first two of them. */
+#define WIRE_LAYER_ACTIONS UINT32_C(0xe0000000)
+enum { WIRE_LAYER_ACTION_BITS = 28, WIRE_COLLECTIVE_ACTIONS = 2 };
+
+/* A reply's action is one of these. An error's body is a 32-bit code, and then text. */
 enum wire_reply_action { WIRE_REPLY, WIRE_REPLY_ERROR };
 
 /* A word of the sender's that holds `value` for as long as its buffers may be believed. */

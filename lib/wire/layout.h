@@ -69,7 +69,7 @@ static inline struct wire_words wire_words_of(struct wire_header header)
     return (struct wire_words){
         (uint64_t)header.version | (uint64_t)header.flags << 8 |
             (uint64_t)header.window_log2 << 11 | (uint64_t)header.control_count << 16 |
-            (uint64_t)header.channel << 24 | (uint64_t)header.sequence << 32 |
+            (uint64_t)header.channel << 23 | (uint64_t)header.sequence << 32 |
             (uint64_t)header.received << 48,
         header.token,
         (uint64_t)header.source | (uint64_t)header.limit << 24 |

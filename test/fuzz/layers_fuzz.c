@@ -68,8 +68,11 @@ static void send_one(parcel_port *port, parcel_window *const windows[2], const p
     static const unsigned char zeroes[MOST_BODY];
     uint8_t shape = next_byte();
     size_t size = 0;
-    parcel_message message = {
-        0, parcel_action_named(shape & 1 ? RMA_ACTION_NAME : COLLECTIVE_ACTION_NAME), .body = body};
+    parcel_message message = {0,
+                              shape & 1
+                                  ? parcel_action_named(RMA_ACTION_NAME)
+                                  : parcel_action_named(COLLECTIVE_ACTION_NAME) + (shape >> 1 & 1),
+                              .body = body};
     message.body_size = shape & 1 ? write_request(body, windows[shape >> 1 & 1], &size)
                                   : write_message(body, team, &size);
     parcel_chunk chunk = parcel_chunk_of(zeroes, size);

@@ -49,6 +49,7 @@ static void run_schedule(uint64_t seed)
     successes = refusals = 0;
     parcel_window_spec spec = {below(2) ? memset(own, 0, SIZE) : NULL, SIZE,
                                .access = PARCEL_RMA_WRITE};
+    spec.access |= spec.memory ? 0 : PARCEL_RMA_SHARED;
     REQUIRE(parcel_set(port, "provider", "local", NULL) == 0 &&
                 parcel_set(port, "lanes", below(2) ? "1" : "2", NULL) == 0 &&
                 parcel_start(port, PARCEL_FOREVER, NULL) == 0 &&

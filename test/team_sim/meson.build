@@ -6,6 +6,7 @@ team_simulator = executable(
   '../support/replay.c',
   '../../lib/base/codes.c',
   '../../lib/base/error.c',
+  '../../lib/base/hash_table.c',
   '../../lib/base/lock.c',
   '../../lib/base/text.c',
   collective_sources,

@@ -15,8 +15,8 @@ struct world world;
 struct parcel {
     struct list in_all;
     parcel_peer from, to;
-    parcel_chunk chunk;
-    uint64_t hash; /* of a lent chunk, when it was sent */
+    parcel_chunk chunk, seen; /* a handler sees no data in one that is lent */
+    uint64_t hash;            /* of a lent chunk, when it was sent */
     void *into;
     parcel_completion sent, fetched;
     enum { FLYING, DELIVERED, FETCHING, LET_GO } state;
@@ -39,7 +39,7 @@ static struct parcel_port {
 static _Thread_local parcel_port *self;
 static void (*run)(parcel_port *port);
 static sem_t all_ended;
-static size_t idle_turns, in_barrier, ended;
+static size_t idle_turns, ended;
 
 bool world_has_died(parcel_peer rank)
 {
@@ -81,7 +81,8 @@ static bool advance(parcel *p, bool is_first_flying)
             memcpy(p->into, p->chunk.data, p->chunk.size);
         p->state = LET_GO;
         complete(&p->fetched, p->from, self->has_lost[p->from]);
-    } else if (p->to == own && p->state == FLYING && is_first_flying && !self->has_lost[p->from]) {
+    } else if (p->to == own && p->state == FLYING && is_first_flying && !self->has_lost[p->from] &&
+               self->handler) {
         p->state = DELIVERED;
         p->holds = 1;
         self->handler(p, self->arg);
@@ -149,8 +150,7 @@ int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int time
     if (port->is_in_callback)
         return fail_plainly(error, PARCEL_ESTATE);
     while (ended < world.ranks && !until(arg)) {
-        if (world.may_die && world.deaths_left > 0 && !port->has_ended &&
-            below(40 * world.ranks) == 0) {
+        if (world.deaths_left > 0 && !port->has_ended && below(40 * world.ranks) == 0) {
             world.deaths_left--;
             world.deaths++;
             idle_turns = 0;
@@ -167,13 +167,6 @@ int parcel_wait(parcel_port *port, bool (*until)(void *arg), void *arg, int time
 static bool has_reached_ranks(void *count)
 {
     return *(size_t *)count == world.ranks;
-}
-
-int parcel_barrier(parcel_port *port, int timeout_ms, parcel_error *error)
-{
-    in_barrier++;
-    idle_turns = 0;
-    return parcel_wait(port, has_reached_ranks, &in_barrier, timeout_ms, error);
 }
 
 static void *run_rank(void *port)
@@ -206,7 +199,7 @@ static void close_port(parcel_port *port)
 void world_run(void (*program)(parcel_port *port))
 {
     run = program;
-    idle_turns = in_barrier = ended = world.deaths = 0;
+    idle_turns = ended = world.deaths = 0;
     for (parcel_port *port = ports; port < ports + world.ranks; port++) {
         *port = (parcel_port){0};
         list_init(&port->parcels);
@@ -254,6 +247,7 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
         p->chunk = *message->chunks;
     if (copied > 0)
         p->chunk.data = memcpy(p->body + p->body_size, p->chunk.data, copied);
+    p->seen = parcel_chunk_of(copied ? p->chunk.data : NULL, p->chunk.size);
     p->hash = hash_bytes(p->chunk.data, min_u64(p->chunk.size, 256));
     if (p->body_size > 0)
         memcpy(p->body, message->body, p->body_size);
@@ -323,7 +317,7 @@ size_t parcel_chunk_count(const parcel *p)
 
 const parcel_chunk *parcel_chunks(const parcel *p)
 {
-    return &p->chunk;
+    return &p->seen;
 }
 
 /* ---- The port ---- */
@@ -332,7 +326,13 @@ int parcel_on_body(parcel_port *port, parcel_action action, parcel_handler *hand
 {
     (void)action, (void)arg;
     port->handler = handler;
+    idle_turns = 0;
     return 0;
+}
+
+int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)
+{
+    return parcel_on_body(port, action, handler, arg);
 }
 
 int parcel_watch(parcel_port *port, parcel_watcher *watcher, void *arg)
@@ -381,5 +381,5 @@ size_t parcel_ranks(const parcel_port *port)
 
 uint64_t host_id(void)
 {
-    return world.hosts[parcel_rank(self)];
+    return world.hosts[parcel_rank(self)] + 1;
 }

@@ -11,8 +11,7 @@ extern struct world {
     size_t ranks;
     uint64_t hosts[MOST_MEMBERS];
     unsigned refusal;     /* in thousandths */
-    unsigned deaths_left; /* of which some happen, once `may_die` */
-    bool may_die;
+    unsigned deaths_left; /* of which some happen */
     uint64_t bytes_between_hosts, refusals, deaths;
 } world;
 

@@ -12,14 +12,14 @@ enum { TURNS = 8 };
 
 /* They outlive the ports, which may have them until they close. */
 static struct trial trials[MOST_MEMBERS][TURNS];
-static size_t joined;
 static uint64_t shrinks, successes;
 
 static parcel_team *join(parcel_port *port)
 {
     parcel_team *team = NULL;
-    REQUIRE(parcel_team_of_job(port, &team, PARCEL_FOREVER, NULL) == 0, "the job made no team");
-    world.may_die = ++joined == world.ranks;
+    REQUIRE(parcel_team_of_job(port, &team, PARCEL_FOREVER, NULL) == 0 ||
+                world_has_died(parcel_rank(port)),
+            "the job made no team");
     return team;
 }
 
@@ -73,7 +73,7 @@ static void survive(parcel_port *port)
 {
     parcel_error error;
     parcel_team *team = join(port);
-    for (;;) {
+    while (team) {
         int status = run_round(port, team, &error);
         if (world_has_died(parcel_rank(port)))
             return;
@@ -95,7 +95,6 @@ static void survive(parcel_port *port)
 static void open_world(uint64_t seed, size_t ranks)
 {
     world = (struct world){seed, pattern_mix(seed, 1), .ranks = ranks};
-    joined = 0;
     for (size_t rank = 0, hosts = 1 + below(4); rank < ranks; rank++)
         world.hosts[rank] = below(hosts);
 }

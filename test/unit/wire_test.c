@@ -200,8 +200,8 @@ Test(wire, large_pieces_stay_behind_and_small_ones_ride)
 
 Test(wire, header_has_the_documented_bytes)
 {
-    static const unsigned char bytes[24 + 16] = {3, 1 | 12 << 3, 0, 4, 5, 0, 6, 0, 7, 0, 0, 0,
-                                                 0, 0,           0, 0, 8, 0, 0, 9, 0, 0, 1, 0};
+    static const unsigned char bytes[24 + 16] = {3, 1 | 12 << 3, 0, 4 >> 1, 5, 0, 6, 0, 7, 0, 0, 0,
+                                                 0, 0,           0, 0,      8, 0, 0, 9, 0, 0, 1, 0};
     struct wire_packet packet;
     cr_assert_null(wire_parse_packet(bytes, sizeof bytes, &packet));
     struct wire_header h = packet.header;

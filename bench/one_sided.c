@@ -93,17 +93,18 @@ static void verify_sums(size_t size)
             bench_fail(bench, "sum %zu is wrong", i);
 }
 
-/* The library allocates it, as MPI_Win_allocate does, unless the heap is asked for. */
+/* The library allocates and shares it, as MPI_Win_allocate does, unless the heap is asked for. */
 static void *open_window(size_t size)
 {
     void *memory =
         bench->settings.names_heap ? memset(bench_take_memory(bench, size), 0, size) : NULL;
     parcel_window *window = NULL;
-    check(parcel_window_expose(
-        bench->port,
-        &(parcel_window_spec){memory, size,
-                              .access = PARCEL_RMA_READ | PARCEL_RMA_WRITE | PARCEL_RMA_ATOMIC},
-        &window, &error));
+    check(parcel_window_expose(bench->port,
+                               &(parcel_window_spec){memory, size,
+                                                     .access = PARCEL_RMA_READ | PARCEL_RMA_WRITE |
+                                                               PARCEL_RMA_ATOMIC |
+                                                               (memory ? 0 : PARCEL_RMA_SHARED)},
+                               &window, &error));
     parcel_rkey rkey = parcel_window_rkey(window);
     memset(parcel_window_memory(window), 0, size);
     check(parcel_broadcast(team, &rkey, sizeof rkey, 1, NULL, PATIENCE_MS, &error));

@@ -36,9 +36,10 @@ static void open_halos(parcel_port *port)
 {
     size_t rank = parcel_rank(port);
     parcel_rkey *rkeys = calloc(parcel_ranks(port), sizeof *rkeys);
-    must(parcel_window_expose(
-        port, &(parcel_window_spec){.size = halo_offset(2), .access = PARCEL_RMA_WRITE}, &window,
-        &error));
+    must(parcel_window_expose(port,
+                              &(parcel_window_spec){.size = halo_offset(2),
+                                                    .access = PARCEL_RMA_WRITE | PARCEL_RMA_SHARED},
+                              &window, &error));
     rkeys[rank] = parcel_window_rkey(window);
     must(parcel_allgather(team, &rkeys[rank], rkeys, sizeof *rkeys, NULL, PATIENCE_MS, &error));
     if (rank > 0)

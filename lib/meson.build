@@ -93,6 +93,7 @@ library_sources = collective_sources + files(
   'sync/barrier.c',
   'sync/flush.c',
   'transfer/completion.c',
+  'transfer/fence.c',
   'transfer/one_chunk.c',
   'transfer/reader.c',
   'transfer/send.c',

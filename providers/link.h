@@ -39,11 +39,16 @@ struct link_traits {
     bool has_cheap_packets; /* `send` is only a copy, which is done within the call or refused */
     bool can_wedge;         /* a peer's death can leave a call into it spinning for ever */
     bool reads_in_order;    /* reads from one peer take their bytes in the order posted */
+    /* A peer's read that has begun outlasts its region. It has left once a later send has. */
+    bool finishes_begun_reads;
 };
 
 enum link_access {
-    LINK_SOURCE = 1 << 0, /* sent from, or read by peers */
-    LINK_TARGET = 1 << 1, /* read into */
+    LINK_SOURCE = 1 << 0,    /* sent from */
+    LINK_TARGET = 1 << 1,    /* read into */
+    LINK_FOR_RANKS = 1 << 2, /* a source that any rank may read */
+    LINK_FOR_GUEST = 1 << 3, /* or that one guest may, and whose key no other is told */
+    LINK_FOR_PEERS = LINK_FOR_RANKS | LINK_FOR_GUEST,
 };
 
 struct link_mr {
@@ -51,6 +56,7 @@ struct link_mr {
     void *descriptor;
     uint64_t key;
     uintptr_t origin; /* subtract it from a pointer to get the address that peers read */
+    uint64_t guest;   /* its address, which the caller sets for LINK_FOR_GUEST */
 };
 
 struct link_piece {
@@ -123,6 +129,7 @@ struct link_peer {
     unsigned char greeting[LINK_GREETING_SIZE];
     uint32_t slot, our_slot; /* its place in this port's directory, and this port's in its */
     unsigned lane;           /* of the far end */
+    bool is_guest;
 };
 
 struct link;

@@ -15,6 +15,7 @@
 #include "reliable/watchdog.h"
 #include "sync/flush.h"
 #include "transfer/completion.h"
+#include "transfer/fence.h"
 #include "transfer/reader.h"
 #include "transfer/withdrawal.h"
 
@@ -49,6 +50,8 @@ static void pump(struct stream *stream)
 {
     reader_pump(stream);
     outbox_pump(stream);
+    if (unlikely(peer_is_guest(stream->peer)))
+        fence_pump(stream);
 }
 
 __attribute__((noinline)) static void transmit(struct lane *lane)

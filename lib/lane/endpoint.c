@@ -3,12 +3,14 @@
 
 #include "base/error.h"
 
+#include <search.h>
 #include <stdlib.h>
-#include <string.h>
 
-void endpoint_init(struct endpoint *endpoint, struct cache *cache, const struct log *log)
+void endpoint_init(struct endpoint *endpoint, struct cache *cache, const struct log *log,
+                   bool may_reach_ranks)
 {
-    *endpoint = (struct endpoint){.cache = cache, .log = log};
+    *endpoint = (struct endpoint){
+        .cache = cache, .log = log, .lasting_access = may_reach_ranks ? LINK_FOR_RANKS : 0};
     list_init(&endpoint->posted);
 }
 
@@ -22,11 +24,35 @@ void endpoint_close(struct endpoint *endpoint)
                      PARCEL_ECLOSED);
 }
 
+/* Ranges that overlap are equal. */
+static int by_address(const void *a, const void *b)
+{
+    const struct mr *left = a;
+    const struct mr *right = b;
+    return left->base + left->size <= right->base ? -1 : right->base + right->size <= left->base;
+}
+
+static struct mr *overlapping_region(const struct endpoint *endpoint, const void *data, size_t size)
+{
+    struct mr **found = endpoint->regions
+                            ? tfind(&(struct mr){.base = (uintptr_t)data, .size = size},
+                                    &endpoint->regions, by_address)
+                            : NULL;
+    return found ? *found : NULL;
+}
+
+static void remove_region(struct endpoint *endpoint, struct mr *mr)
+{
+    tdelete(mr, &endpoint->regions, by_address);
+    endpoint_deregister(endpoint, mr);
+}
+
 void endpoint_destroy(struct endpoint *endpoint)
 {
-    for (size_t i = 0; i < endpoint->lasting_count; i++)
-        endpoint_deregister(endpoint, endpoint->lasting[i]);
-    free(endpoint->lasting);
+    for (size_t i = 0; i < POOL_MAX_ARENAS; i++)
+        endpoint_deregister(endpoint, endpoint->arenas[i]);
+    while (endpoint->regions)
+        remove_region(endpoint, *(struct mr **)endpoint->regions);
 }
 
 static bool has_mrs(const struct endpoint *endpoint)
@@ -36,14 +62,15 @@ static bool has_mrs(const struct endpoint *endpoint)
 
 /* Takes over the memory at `mr`, which may be NULL. */
 static int make_mr(struct endpoint *endpoint, struct mr *mr, const void *base, size_t size,
-                   unsigned access, struct mr **made)
+                   unsigned access, uint64_t guest, struct mr **made)
 {
     struct link *link = endpoint->link;
     if (!mr) {
         fail_plainly(&link->trouble, PARCEL_ENOMEM);
         return PARCEL_ENOMEM;
     }
-    *mr = (struct mr){.base = (uintptr_t)base, .size = size, .access = access, .users = 1};
+    *mr = (struct mr){
+        .link.guest = guest, .base = (uintptr_t)base, .size = size, .access = access, .users = 1};
     int status = link->methods->register_memory(link, without_const(base), size, access, &mr->link);
     if (status < 0) {
         cache_give(endpoint->cache, mr);
@@ -65,82 +92,88 @@ void endpoint_deregister(struct endpoint *endpoint, struct mr *mr)
     cache_give(endpoint->cache, mr);
 }
 
-/* The index of the first lasting registration that ends after `address`. */
-static size_t place_of(const struct endpoint *endpoint, const void *address)
+static size_t arena_of(const struct endpoint *endpoint, const void *block)
 {
-    size_t low = 0;
-    size_t high = endpoint->lasting_count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (endpoint->lasting[middle]->base + endpoint->lasting[middle]->size <= (uintptr_t)address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return log2_floor(pool_arena_bit(endpoint->cache->pool, block));
 }
 
 static struct mr *covering(const struct endpoint *endpoint, const void *data, size_t size,
                            unsigned access)
 {
-    size_t place = place_of(endpoint, data);
-    struct mr *mr = place < endpoint->lasting_count ? endpoint->lasting[place] : NULL;
-    bool covers =
-        mr && mr->base <= (uintptr_t)data && (uintptr_t)data + size <= mr->base + mr->size;
-    return covers && (mr->access & access) == access ? mr : NULL;
+    struct mr *mr = pool_contains(endpoint->cache->pool, data)
+                        ? endpoint->arenas[arena_of(endpoint, data)]
+                        : overlapping_region(endpoint, data, 1);
+    return mr && (uintptr_t)data + size <= mr->base + mr->size && (mr->access & access) == access
+               ? mr
+               : NULL;
+}
+
+/* From the heap, since one lasting block would keep a whole arena from merging. */
+static int make_lasting_mr(struct endpoint *endpoint, void *base, size_t size, unsigned access,
+                           struct mr **made)
+{
+    return make_mr(endpoint, malloc(sizeof **made), base, size, access | endpoint->lasting_access,
+                   0, made);
 }
 
 int endpoint_add_region(struct endpoint *endpoint, void *base, size_t size, unsigned access)
 {
-    if (!has_mrs(endpoint))
+    struct mr *mr = NULL;
+    if (!has_mrs(endpoint) || size == 0)
         return 0;
-    size_t place = place_of(endpoint, base);
-    if (place < endpoint->lasting_count && endpoint->lasting[place]->base < (uintptr_t)base + size)
+    if (overlapping_region(endpoint, base, size))
         return fail(&endpoint->link->trouble, PARCEL_EEXIST,
                     "the memory overlaps a registered region");
-    struct mr **lasting =
-        realloc(endpoint->lasting, (endpoint->lasting_count + 1) * sizeof(struct mr *));
-    if (!lasting)
-        return fail_plainly(&endpoint->link->trouble, PARCEL_ENOMEM);
-    endpoint->lasting = lasting;
-    struct mr *mr = NULL;
-    /* From the heap, since one lasting block would keep a whole arena from merging. */
-    int status = make_mr(endpoint, malloc(sizeof *mr), base, size, access, &mr);
-    if (status < 0)
+    int status = make_lasting_mr(endpoint, base, size, access, &mr);
+    if (status < 0 || tsearch(mr, &endpoint->regions, by_address))
         return status;
-    memmove(&lasting[place + 1], &lasting[place],
-            (endpoint->lasting_count++ - place) * sizeof(struct mr *));
-    lasting[place] = mr;
-    return 0;
+    endpoint_deregister(endpoint, mr);
+    return fail_plainly(&endpoint->link->trouble, PARCEL_ENOMEM);
 }
 
-void endpoint_remove_region(struct endpoint *endpoint, const void *base)
+void endpoint_remove_region(struct endpoint *endpoint, const void *base, size_t size)
 {
-    size_t place = place_of(endpoint, base);
-    if (place == endpoint->lasting_count || endpoint->lasting[place]->base != (uintptr_t)base)
-        return;
-    endpoint_deregister(endpoint, endpoint->lasting[place]);
-    memmove(&endpoint->lasting[place], &endpoint->lasting[place + 1],
-            (--endpoint->lasting_count - place) * sizeof(struct mr *));
+    struct mr *mr = size > 0 ? overlapping_region(endpoint, base, 1) : NULL;
+    if (mr && mr->base == (uintptr_t)base)
+        remove_region(endpoint, mr);
 }
 
 int endpoint_add_arena(struct endpoint *endpoint, const void *block)
 {
-    struct span arena = pool_arena_of(endpoint->cache->pool, block);
-    uint64_t bit = pool_arena_bit(endpoint->cache->pool, block);
-    if (covering(endpoint, block, 1, LINK_SOURCE))
+    size_t index = arena_of(endpoint, block);
+    if (!has_mrs(endpoint) || endpoint->arenas[index])
         return 0;
     /* A refusal is slow and likely to repeat, so such an arena is used like the heap
      * from then on. */
-    if (endpoint->refused_arenas & bit)
+    if (endpoint->refused_arenas >> index & 1)
         return PARCEL_ENOMEM;
-    int status = endpoint_add_region(endpoint, arena.base, arena.size, LINK_SOURCE | LINK_TARGET);
+    struct span arena = pool_arena_of(endpoint->cache->pool, block);
+    int status = make_lasting_mr(endpoint, arena.base, arena.size, LINK_SOURCE | LINK_TARGET,
+                                 &endpoint->arenas[index]);
     if (status < 0) {
-        endpoint->refused_arenas |= bit;
+        endpoint->refused_arenas |= UINT64_C(1) << index;
         log_line(endpoint->log, LOG_LEVEL_WARN, "part of the pool stays unregistered: %s",
                  endpoint->link->trouble.text);
     }
     return status;
+}
+
+static int register_on_demand(struct endpoint *endpoint, const void *data, size_t size,
+                              unsigned access, uint64_t guest, struct mr **mr)
+{
+    int status =
+        make_mr(endpoint, cache_take(endpoint->cache, sizeof **mr), data, size, access, guest, mr);
+    endpoint->link->counters->of[REGISTRATIONS_ON_DEMAND] += status == 0;
+    return status;
+}
+
+int endpoint_register_for_guest(struct endpoint *endpoint, const void *data, size_t size,
+                                uint64_t guest, struct mr **mr)
+{
+    *mr = NULL;
+    return has_mrs(endpoint)
+               ? register_on_demand(endpoint, data, size, LINK_SOURCE | LINK_FOR_GUEST, guest, mr)
+               : 0;
 }
 
 int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, unsigned access,
@@ -162,9 +195,7 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
         (*mr)->users++;
         return 0;
     }
-    int status =
-        make_mr(endpoint, cache_take(endpoint->cache, sizeof **mr), data, size, access, mr);
-    endpoint->link->counters->of[REGISTRATIONS_ON_DEMAND] += status == 0;
+    int status = register_on_demand(endpoint, data, size, access, 0, mr);
     endpoint->latest = *mr;
     return status;
 }

@@ -30,13 +30,15 @@ struct endpoint {
     const struct log *log;
     struct list posted;
     size_t posted_count;
-    struct mr **lasting; /* regions and pool arenas, sorted by address */
-    size_t lasting_count;
+    unsigned lasting_access; /* LINK_FOR_RANKS, if the link may reach any */
+    struct mr *arenas[POOL_MAX_ARENAS];
+    void *regions;           /* a tree of <search.h>, by address */
     struct mr *latest;       /* made on demand, and still in use; or NULL */
     uint64_t refused_arenas; /* a bit for each that the link would not register */
 };
 
-void endpoint_init(struct endpoint *endpoint, struct cache *cache, const struct log *log);
+void endpoint_init(struct endpoint *endpoint, struct cache *cache, const struct log *log,
+                   bool may_reach_ranks);
 /* Closes the link, and ends its operations with ECLOSED. */
 void endpoint_close(struct endpoint *endpoint);
 void endpoint_destroy(struct endpoint *endpoint);
@@ -46,7 +48,10 @@ void endpoint_destroy(struct endpoint *endpoint);
  * `trouble`. */
 int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, unsigned access,
                       struct mr **mr);
-/* The same for memory that no peer reads, which most links need not register. */
+/* For one guest to read. It is never a lasting one, whose key would open much else. */
+int endpoint_register_for_guest(struct endpoint *endpoint, const void *data, size_t size,
+                                uint64_t guest, struct mr **mr);
+/* As endpoint_register, for memory that no peer reads, which most links need not register. */
 int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,
                             unsigned access, struct mr **mr);
 /* Whether sending from there would take a call into the kernel, which costs more than a copy. */
@@ -57,7 +62,7 @@ void endpoint_deregister(struct endpoint *endpoint, struct mr *mr);
 /* Fails with EEXIST for an overlap. */
 int endpoint_add_region(struct endpoint *endpoint, void *base, size_t size, unsigned access);
 /* Harmless for one that the endpoint does not have. */
-void endpoint_remove_region(struct endpoint *endpoint, const void *base);
+void endpoint_remove_region(struct endpoint *endpoint, const void *base, size_t size);
 /* Registers the pool arena that holds `block`, if it is not registered yet. */
 int endpoint_add_arena(struct endpoint *endpoint, const void *block);
 

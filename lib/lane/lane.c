@@ -29,7 +29,8 @@ bool lane_open(struct lane *lane, struct context *context)
     biased_lock_allow(&lane->lock);
     cache_init(&lane->cache, context->pool, (unsigned)context->options.lanes);
     for (enum transport transport = 0; transport < TRANSPORTS; transport++)
-        endpoint_init(&lane->endpoints[transport], &lane->cache, &context->log);
+        endpoint_init(&lane->endpoints[transport], &lane->cache, &context->log,
+                      transport != TRANSPORT_FABRIC || context->ranks > 1);
     struct link *self = self_link_open();
     if (self)
         attach(lane, TRANSPORT_SELF, self);

@@ -77,7 +77,7 @@ static void remove_from_lanes(struct context *context, const parcel_region *regi
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
         for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
-            endpoint_remove_region(lane_endpoint(lane, transport), region->base);
+            endpoint_remove_region(lane_endpoint(lane, transport), region->base, region->size);
         lane_unlock(lane);
     }
 }
@@ -116,12 +116,13 @@ int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags
     int status = port_check_running(port, error);
     if (status < 0)
         return status;
-    if (!memory || size == 0 || size > UINTPTR_MAX - (uintptr_t)memory || !region ||
+    if ((!memory && size > 0) || size > UINTPTR_MAX - (uintptr_t)memory || !region ||
         flags & ~PARCEL_READ_ONLY)
         return fail(error, PARCEL_EINVAL,
-                    "a region needs memory, a size, a place for its handle, and known flags");
+                    "a region needs memory of its size, a place for its handle, and known flags");
     const struct pool *pool = port->context.pool;
-    if (pool_contains(pool, memory) || (uintptr_t)pool->base - (uintptr_t)memory < size)
+    if (size > 0 &&
+        (pool_contains(pool, memory) || (uintptr_t)pool->base - (uintptr_t)memory < size))
         return fail(error, PARCEL_EEXIST, "pool memory is registered already");
     parcel_region *made = malloc(sizeof *made);
     if (!made)

@@ -82,7 +82,7 @@ static int resolve(struct stream *stream)
     unsigned lane = stream->channel % peer->lanes;
     struct wire_name name = peer_link_name(peer, lane);
     struct link_peer far = {name.bytes,         name.size,      peer->token, {0},
-                            (uint32_t)peer->id, peer->our_slot, lane};
+                            (uint32_t)peer->id, peer->our_slot, lane,        peer_is_guest(peer)};
     struct wire_header greeting = outbox_greeting(stream);
     static_assert(sizeof greeting == sizeof far.greeting, "a greeting is a bare header");
     memcpy(far.greeting, &greeting, sizeof greeting);

@@ -86,10 +86,17 @@ void send_accept(struct send *send, const parcel_message *message, uint64_t ordi
     list_append(&stream->transfer->sender.sends, &send->in_stream);
 }
 
+/* A peer on the local link is of our own user, and shares the pool anyway. */
+int stream_expose(struct stream *stream, const void *data, size_t size, struct mr **mr)
+{
+    return unlikely(peer_is_guest(stream->peer)) && stream->peer->transport == TRANSPORT_FABRIC
+               ? endpoint_register_for_guest(stream->endpoint, data, size, stream->address, mr)
+               : endpoint_register(stream->endpoint, data, size, LINK_SOURCE | LINK_FOR_RANKS, mr);
+}
+
 int send_expose(struct send *send, const void *data, size_t size)
 {
-    int status = endpoint_register(send->completion.stream->endpoint, data, size, LINK_SOURCE,
-                                   &send->mrs[send->mr_count]);
+    int status = stream_expose(send->completion.stream, data, size, &send->mrs[send->mr_count]);
     send->mr_count += status == 0;
     return status;
 }

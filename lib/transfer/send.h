@@ -1,18 +1,19 @@
 /* A send that is being followed. Only this directory may include it.
  *
- * It waits for up to two things, which may come in either order:
+ * It waits for up to three things:
  *
  *   AWAITS_ACK    the receiver's word that it has the parcel, and has read what it wants
  *   AWAITS_TAIL   the link's completion, if the packet takes a piece from where it lies
+ *   AWAITS_FENCE  after a guest's ack, the end of any read that it has begun (fence.h)
  *
- * The outcome is known once the first is over, and the buffers are free once both are. */
+ * The outcome is known once the first is over, and the buffers are free once all are. */
 #pragma once
 
 #include "reliable/outbox.h"
 #include "transfer/completion.h"
 #include "transfer/state.h"
 
-enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1 };
+enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
 
 struct send {
     struct completion completion;
@@ -27,6 +28,7 @@ struct send {
     void **given;           /* pool blocks to free at the end */
     size_t given_count;
     struct withdrawal *withdrawal; /* once parcel_withdraw has indexed it */
+    struct send *next_at_fence;
     struct mr *mrs[];
 };
 
@@ -41,7 +43,8 @@ void send_refuse(struct send *send);
 /* Every wait ends here. `what` is 0 for a send that never had to wait. */
 void send_stop_awaiting(struct send *send, unsigned what, int status);
 
-/* Registers memory for the peer to read, in the next of `mrs`. */
+/* Registers memory for the peer to read; the second in the next of `mrs`. */
+int stream_expose(struct stream *stream, const void *data, size_t size, struct mr **mr);
 int send_expose(struct send *send, const void *data, size_t size);
 /* Has the link take a piece from where it lies. It comes back empty if it is better copied. */
 struct link_piece send_gather(struct send *send, parcel_chunk piece);

@@ -4,9 +4,9 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "reliable/backlog.h"
-
 #include "reliable/stream.h"
 #include "transfer/completion.h"
+#include "transfer/fence.h"
 #include "transfer/send.h"
 #include "transfer/state.h"
 #include "wire/layout.h"
@@ -29,6 +29,8 @@ bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_re
         return false;
     *is_reported = send->completion.callbacks.done != NULL;
     bool has_unwanted_tail = status == PARCEL_ECANCELED && send->awaits & AWAITS_TAIL;
+    if (unlikely(send->mr_count > 0 && peer_is_guest(stream->peer)))
+        fence_hold(send);
     send_stop_awaiting(send, AWAITS_ACK, status);
     if (has_unwanted_tail)
         outbox_return_tail(&send->tail);
@@ -50,6 +52,7 @@ void sender_abandon(struct stream *stream)
     cpu_fence_for_devices();
     list_each (node, &sender->sends)
         send_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
+    fence_abandon(stream);
 }
 
 /* ---- Arranging for the pieces that stay behind ---- */
@@ -62,8 +65,7 @@ static int make_validity_word(struct stream *stream)
     void *word = stream_take_memory(stream, sizeof sender->validity.value);
     if (!word)
         return fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
-    int status = endpoint_register(stream->endpoint, word, sizeof sender->validity.value,
-                                   LINK_SOURCE, &sender->validity_mr);
+    int status = stream_expose(stream, word, sizeof sender->validity.value, &sender->validity_mr);
     if (status < 0) {
         stream_give_memory(stream, word);
         return status;
@@ -137,6 +139,7 @@ static void fill_staging(const struct draft *draft)
         if (wire_piece_is_eager(plan, piece, bytes.size))
             continue;
         memcpy(at, bytes.data, bytes.size);
+        memset(at + bytes.size, 0, round_up(bytes.size, WIRE_ALIGNMENT) - bytes.size);
         *iov++ = iov_of(send->mrs[0], at, bytes.size);
         at += round_up(bytes.size, WIRE_ALIGNMENT);
     }

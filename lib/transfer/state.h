@@ -14,6 +14,8 @@ struct sender {
     void *validity_word;
     struct mr *validity_mr;
     struct wire_validity validity;
+    struct send *unfenced; /* a chain of those that wait for a fence to be posted */
+    unsigned fence_refusals;
     bool has_told_validity; /* in a record, so that later ones need not */
 };
 

@@ -201,6 +201,7 @@ static struct link_traits traits_above(struct link_traits traits)
     traits.needs_local_mr = traits.mrs_lock_pages = false;
     /* No byte is served after `abandon`, so a validity read need not wait for those before it. */
     traits.reads_in_order = true;
+    traits.finishes_begun_reads = false;
     return traits;
 }
 

@@ -108,6 +108,7 @@ int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *
         peer->resolves > 0 ? 0 : self->inner->methods->resolve(self->inner, far, &peer->address);
     peer->resolves += status == 0;
     peer->our_slot = far->our_slot;
+    peer->is_guest = far->is_guest;
     *address = (uintptr_t)peer;
     return encrypted_after(self, status);
 }

@@ -18,6 +18,7 @@ struct region {
     uint64_t key;
     unsigned char *base;
     size_t size;
+    const struct encrypted_peer *guest; /* who alone may read it; or NULL, for the ranks */
 };
 
 /* On the wire, it ends after its last segment. */
@@ -74,12 +75,13 @@ static const struct region *find_region(const struct encrypted *self, uint64_t k
     return found ? *found : NULL;
 }
 
-/* Keys are random, so that one guest cannot guess at what another has been sent. */
 int encrypted_register(struct link *link, void *base, size_t size, unsigned access,
                        struct link_mr *mr)
 {
     struct encrypted *self = encrypted_of(link);
-    struct region wanted = {.base = base, .size = access & LINK_SOURCE ? size : 0};
+    struct region wanted = {.base = base,
+                            .size = access & LINK_FOR_PEERS ? size : 0,
+                            .guest = access & LINK_FOR_GUEST ? encrypted_peer_at(mr->guest) : NULL};
     do {
         if (random_take(&self->random, &wanted.key, &link->trouble) < 0)
             return PARCEL_ESYSTEM;
@@ -236,8 +238,8 @@ static void take_request(struct encrypted *self, struct encrypted_peer *peer,
 
 /* Adds the bytes of a reply's next packet to `pieces`, and returns how many are left after it. The
  * regions are found anew each time, since any may have gone. */
-static uint64_t gather(const struct encrypted *self, struct reply *reply, struct iovec *pieces,
-                       size_t *count)
+static uint64_t gather(const struct encrypted *self, const struct encrypted_peer *peer,
+                       struct reply *reply, struct iovec *pieces, size_t *count)
 {
     const struct request *request = &reply->request;
     size_t room =
@@ -250,7 +252,8 @@ static uint64_t gather(const struct encrypted *self, struct reply *reply, struct
         uint64_t size = request->segments[i].size;
         uint64_t skipped = min_u64(done, size);
         size_t taken = min_u64(room, size - skipped);
-        reply->has_failed = !region || offset > region->size || size > region->size - offset;
+        reply->has_failed = !region || region->guest != (peer->is_guest ? peer : NULL) ||
+                            offset > region->size || size > region->size - offset;
         if (taken > 0 && !reply->has_failed)
             pieces[(*count)++] = (struct iovec){region->base + offset + skipped, taken};
         done -= skipped;
@@ -266,7 +269,7 @@ static int send_next_piece(struct encrypted *self, struct encrypted_peer *peer)
     struct reply_head head = {reply->request.id, reply->sent};
     struct iovec pieces[1 + MOST_SEGMENTS] = {{&head, sizeof head}};
     size_t count = 1;
-    uint64_t left = gather(self, reply, pieces, &count);
+    uint64_t left = gather(self, peer, reply, pieces, &count);
     struct send_request request = {peer, reply->has_failed ? READ_FAILURE : READ_REPLY, NULL,
                                    head.id};
     int status = encrypted_post(self, &request, pieces, reply->has_failed ? 1 : count);

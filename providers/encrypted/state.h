@@ -20,7 +20,7 @@ struct encrypted_peer {
     uint64_t address;            /* on the link beneath, from the first resolve */
     unsigned resolves;           /* 0 if only its packets have come so far, or it is forgotten */
     unsigned sends, reply_sends; /* in flight */
-    bool is_abandoned;
+    bool is_guest, is_abandoned;
     struct list reads, replies;
     size_t reply_count;
     uint64_t reads_moved_at; /* when the oldest last did */

@@ -68,14 +68,15 @@ int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_
     list_append(&ofi->regions, &region->in_endpoint);
     bool by_address = ofi->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
     *mr = (struct link_mr){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
-                           by_address ? 0 : (uintptr_t)base};
+                           by_address ? 0 : (uintptr_t)base, 0};
     return 0;
 }
 
 /* Peers are never given the right to write. */
 int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr)
 {
-    uint64_t fi_access = (access & LINK_SOURCE ? FI_SEND | FI_REMOTE_READ : 0) |
+    uint64_t fi_access = (access & LINK_SOURCE ? FI_SEND : 0) |
+                         (access & LINK_FOR_PEERS ? FI_REMOTE_READ : 0) |
                          (access & LINK_TARGET ? FI_READ : 0);
     return ofi_register_for(ofi_link_of(link), base, size, fi_access, mr);
 }

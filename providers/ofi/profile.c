@@ -10,7 +10,8 @@
 #define NATIVE_TCP_TRAITS                                                                          \
     .inject_size = 128, .packet_size = 128 * KIB, .batch_size = 128 * KIB,                         \
     .packet_cost = 16 * KIB, .gather_size = 8 * KIB, .small_chunk = 8 * KIB, .read_size = 2 * MIB, \
-    .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS
+    .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS,       \
+    .finishes_begun_reads = true
 
 /* One for each peer in mid-packet. Those that are never needed cost only address space. */
 enum { NATIVE_TCP_RECEIVES = 1024 };
@@ -61,7 +62,7 @@ static const struct ofi_profile profiles[] = {
      .cannot_close_in_mid_read = true,
      .waiting = OFI_WAITS_BY_WAITSET},
     {.provider = "tcp;ofi_rxm",
-     .traits = {RXM_TRAITS},
+     .traits = {RXM_TRAITS, .finishes_begun_reads = true},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true},
     {.provider = "verbs;ofi_rxm",

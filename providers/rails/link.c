@@ -170,8 +170,8 @@ static int prepare(struct rails *rails)
     struct link *link = &rails->link;
     int status = watch_rails(rails);
     if (status < 0 ||
-        (status = rails_register(link, rails->directory, sizeof rails->directory, LINK_SOURCE,
-                                 &rails->directory_mr)) < 0 ||
+        (status = rails_register(link, rails->directory, sizeof rails->directory,
+                                 LINK_SOURCE | LINK_FOR_RANKS, &rails->directory_mr)) < 0 ||
         (status = rails_register(link, rails->stripes, sizeof rails->stripes, LINK_TARGET,
                                  &rails->stripes_mr)) < 0)
         return status;

@@ -87,7 +87,9 @@ int rails_register(struct link *link, void *base, size_t size, unsigned access, 
         free(region);
         return status;
     }
-    if (access & LINK_SOURCE && size >= 2 * link->traits.read_size)
+    /* A send shows only that the home has finished with a guest's reads. */
+    bool stays_at_home = access & LINK_FOR_GUEST && link->traits.finishes_begun_reads;
+    if (access & LINK_FOR_PEERS && !stays_at_home && size >= 2 * link->traits.read_size)
         list_in_directory(rails, region);
     list_append(&rails->regions, &region->in_link);
     *mr = region->on[rails->home];

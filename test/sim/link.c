@@ -292,7 +292,7 @@ static int perform_read(struct sim_link *link, uint64_t peer, const struct link_
     check_piece(link, into, LINK_TARGET);
     const struct region *found = region_with(source, read->key);
     bool is_disowned = has_given_up_on(source, link);
-    bool is_valid = found && found->access & LINK_SOURCE && read->address <= found->size &&
+    bool is_valid = found && found->access & LINK_FOR_PEERS && read->address <= found->size &&
                     into->size <= found->size - read->address;
     REQUIRE(is_valid || is_disowned, "a read of memory that its owner does not expose");
     if (!is_valid) {

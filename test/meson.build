@@ -90,6 +90,7 @@ simulator = executable(
 test('simulation', simulator, suite: 'simulation', timeout: 0, verbose: true)
 
 subdir('flow_sim')
+subdir('mix')
 
 add_languages('cpp', native: false)
 hpx_transport = executable(
@@ -103,6 +104,7 @@ hpx_transport = executable(
 
 programs = [
   hpx_transport,
+  mix,
   scenarios,
   tools['parcel-flow'],
   tools['parcel-gateway'],
@@ -131,7 +133,7 @@ runner_dep = declare_dependency(
 )
 
 # Each job is several busy processes, so the tests of a suite run one at a time.
-provider_tests = executable('provider-tests', 'jobs/provider_test.c', dependencies: runner_dep)
+provider_tests = executable('provider-tests', 'jobs/mix_test.c', 'jobs/provider_test.c', dependencies: runner_dep)
 foreach provider : ['local', 'shm', 'tcp']
   test(
     provider,

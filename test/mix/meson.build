@@ -1,0 +1,20 @@
+# It cannot include the library's private headers, so it holds for any implementation of the API.
+mix = executable(
+  'mix',
+  'board.c',
+  'checks.c',
+  'collectives.c',
+  'dice.c',
+  'director.c',
+  'fetching.c',
+  'letters.c',
+  'loans.c',
+  'main.c',
+  'receiving.c',
+  'revoking.c',
+  'sending.c',
+  'transfers.c',
+  'windows.c',
+  include_directories: [include_directories('..'), bench_includes],
+  dependencies: [parcel_dep, threads],
+)

@@ -6,7 +6,9 @@ cargo_source = files('support/cargo.c')
 # A cross build has no Criterion. Its scenarios are started by a native build's tests.
 scenarios = executable(
   'scenarios',
+  'ranks/admission.c',
   'ranks/calls.c',
+  'ranks/costs.c',
   'ranks/delivery.c',
   'ranks/failure.c',
   'ranks/flow_ends.c',
@@ -31,6 +33,7 @@ scenarios = executable(
   'ranks/service.c',
   'ranks/stalls.c',
   'ranks/starting.c',
+  'ranks/team_troubles.c',
   'ranks/teams.c',
   'ranks/threads.c',
   'ranks/waiting.c',
@@ -51,14 +54,18 @@ unit = executable(
   'unit-tests',
   'unit/budget_test.c',
   'unit/cipher_test.c',
+  'unit/hash_table_test.c',
+  'unit/key_file_test.c',
   'unit/lock_test.c',
   'unit/nics_test.c',
   'unit/options_test.c',
   'unit/pool_test.c',
   'unit/ring_test.c',
   'unit/security_test.c',
+  'unit/snooping_test.c',
   'unit/store_test.c',
   'unit/topology_test.c',
+  'unit/users_test.c',
   'unit/wire_test.c',
   cargo_source,
   include_directories: test_includes,
@@ -208,8 +215,9 @@ subdir('port_sim')
 subdir('team_sim')
 
 subdir('cray')
+subdir('pmix')
 start_tests = executable('start-tests', 'jobs/launchers_test.c', 'jobs/start_test.c', dependencies: runner_dep)
-test('start', start_tests, args: '--jobs=1', depends: [programs, pmi2_library], suite: 'start', timeout: 0, verbose: true)
+test('start', start_tests, args: '--jobs=1', depends: [programs, pmi2_library, silent_pmix], suite: 'start', timeout: 0, verbose: true)
 
 tools_tests = executable(
   'tools-tests',

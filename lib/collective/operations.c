@@ -63,8 +63,8 @@ static bool is_repeat(const struct operation *operation, const struct request *r
 static int add(parcel_team *team, const struct request *request,
                const parcel_completion *completion, parcel_error *error)
 {
-    struct operation *operation = runner_take_spare(team);
-    if (!operation && (operation = calloc(1, sizeof *operation)) == NULL)
+    struct operation *operation = runner_new_operation(team);
+    if (!operation)
         return fail_plainly(error, PARCEL_ENOMEM);
     operation->next = operation->unwaited = operation->sends = operation->receives =
         operation->fetches = 0;

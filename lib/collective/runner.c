@@ -39,7 +39,7 @@ static size_t size_of_spare(const struct operation *spare)
            spare->schedule.capacity * sizeof *spare->schedule.steps;
 }
 
-struct operation *runner_take_spare(parcel_team *team)
+static struct operation *take_spare(parcel_team *team)
 {
     struct operation *spare = team->spare;
     team->teams->spare_bytes -= spare ? size_of_spare(spare) : 0;
@@ -48,17 +48,30 @@ struct operation *runner_take_spare(parcel_team *team)
     return spare;
 }
 
+/* Taking over another team's keeps the heap from filling with holes. */
+struct operation *runner_new_operation(parcel_team *team)
+{
+    struct teams *teams = team->teams;
+    if (likely(team->spare))
+        return take_spare(team);
+    if (teams->spare_bytes < MOST_SPARE_BYTES / 2)
+        return calloc(1, sizeof(struct operation));
+    struct operation *operation =
+        take_spare(container_of(teams->spares.next, parcel_team, in_spares));
+    schedule_clear(&operation->schedule);
+    return operation;
+}
+
 static void keep_as_spare(parcel_team *team, struct operation *operation)
 {
     struct teams *teams = team->teams;
-    runner_free_operation(runner_take_spare(team));
+    runner_free_operation(take_spare(team));
     schedule_trim(&operation->schedule);
     team->spare = operation;
     teams->spare_bytes += size_of_spare(operation);
     list_append(&teams->spares, &team->in_spares);
     while (teams->spare_bytes > MOST_SPARE_BYTES)
-        runner_free_operation(
-            runner_take_spare(container_of(teams->spares.next, parcel_team, in_spares)));
+        runner_free_operation(take_spare(container_of(teams->spares.next, parcel_team, in_spares)));
 }
 
 void runner_drop(parcel_team *team)
@@ -69,7 +82,7 @@ void runner_drop(parcel_team *team)
     list_remove(&team->in_retries);
     hash_table_remove(&team->teams->by_id, &team->by_id);
     runner_drop_messages(&team->messages);
-    runner_free_operation(runner_take_spare(team));
+    runner_free_operation(take_spare(team));
     free(team);
 }
 

@@ -18,8 +18,8 @@ int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
 
 void runner_drop_messages(struct list *messages);
 void runner_free_operation(struct operation *operation);
-/* The team's last operation, whose schedule may serve again; or NULL. */
-struct operation *runner_take_spare(parcel_team *team);
+/* It may be the team's last, whose schedule may then serve again. NULL if memory is short. */
+struct operation *runner_new_operation(parcel_team *team);
 /* Ends one of the team's holds. The last frees it. */
 void runner_drop(parcel_team *team);
 

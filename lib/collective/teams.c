@@ -65,7 +65,7 @@ static void take_host(struct teams *teams, const struct message_header *header, 
 
 struct inquiry {
     struct teams *teams;
-    parcel_peer asked, answered; /* the ranks below these */
+    parcel_peer answered; /* the ranks below this */
 };
 
 static bool all_have_answered(void *arg)
@@ -73,9 +73,6 @@ static bool all_have_answered(void *arg)
     struct inquiry *inquiry = arg;
     struct teams *teams = inquiry->teams;
     lock_acquire(&teams->lock);
-    while (inquiry->asked < teams->rank_count &&
-           send_host(teams, inquiry->asked, HOST_IS_ASKED) != PARCEL_EAGAIN)
-        inquiry->asked++;
     while (inquiry->answered < teams->rank_count &&
            (teams->hosts[inquiry->answered] ||
             parcel_peer_state(teams->port, inquiry->answered, NULL) < 0))
@@ -86,7 +83,10 @@ static bool all_have_answered(void *arg)
 
 int teams_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error)
 {
-    return parcel_wait(teams->port, all_have_answered, &(struct inquiry){teams, 0, 0},
+    for (parcel_peer rank = 0; rank < teams->rank_count; rank++)
+        if (send_host(teams, rank, HOST_IS_ASKED) == PARCEL_ENOMEM)
+            return fail_plainly(error, PARCEL_ENOMEM);
+    return parcel_wait(teams->port, all_have_answered, &(struct inquiry){teams, 0},
                        milliseconds_until(deadline), error);
 }
 

@@ -132,7 +132,7 @@ static int start_transfer(parcel *p, const struct order *order, struct use *use,
     struct transfer *transfer = calloc(1, sizeof *transfer + count * sizeof *transfer->pieces);
     if (!transfer)
         return fail_plainly(error, PARCEL_ENOMEM);
-    transfer->use = *use;
+    transfer->use = (struct use){.window = use->window, .origin = use->origin};
     transfer->request = order->request;
     for (size_t i = 0; i < count; i++)
         transfer->pieces[i] = parcel_chunk_of(order->window->memory + extent_at(order, i).offset,

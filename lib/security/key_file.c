@@ -80,9 +80,9 @@ int key_file_read(const char *path, char key[MAX_ACCESS_KEY + 1], parcel_error *
         status = fail_errno(error, PARCEL_EINVAL, doing.text);
     else if (size == MOST_BYTES || !take_key(text, size, key))
         status = fail(error, PARCEL_EINVAL,
-                      "%s must hold a key of 1 to %d characters with no zero byte, as "
+                      "%.300s: it must hold 1 to %d characters and no zero byte, as "
                       "`parcel-store key` prints",
-                      path, MAX_ACCESS_KEY);
+                      doing.text, MAX_ACCESS_KEY);
     fclose(file);
     explicit_bzero(text, sizeof text);
     return status < 0 ? status : key_file_keep_private(path, error);

@@ -1,6 +1,8 @@
 /* Launchers that are not installed, played by their variables. */
 #include "run.h"
 
+#include <string.h>
+
 /* `each N 'VARIABLES' PROGRAM` starts N ranks that see only those variables, in which $R is the
  * rank. Under test/hosts, they go to two hosts in turn. */
 #define EACH                                                                                       \
@@ -22,6 +24,53 @@ Test(torchrun, needs_only_a_key)
                              "MASTER_ADDR=nowhere LOCAL_WORLD_SIZE=4 PARCEL_KEY=k'" HELLO),
            0, "rank 3 says hello");
     expect(run(EACH "each 4 '" TORCHRUN "MASTER_ADDR=127.0.0.1'" HELLO), 1, "set PARCEL_KEY");
+}
+
+/* Within that range of ports, these two have the same first choice. */
+Test(torchrun, jobs_with_one_key_keep_apart)
+{
+    expect(
+        run_on_hosts(
+            "", 1,
+            "export WORLD_SIZE=2 MASTER_ADDR=10.88.0.1 PARCEL_KEY=k PARCEL_PORT_RANGE=7000-7063; "
+            "rank() { MASTER_PORT=$1 RANK=$2 nsenter --net=$TEST_HOSTS/0 $3; }; "
+            "ports() { nsenter --net=$TEST_HOSTS/0 ss -Hltn | wc -l; }; "
+            "rank 29500 0" HELLO " & until [ $(ports) = 1 ]; do sleep 0.02; done; "
+            "rank 29564 0" HELLO " & until [ $(ports) = 2 ]; do sleep 0.02; done; "
+            "rank 29564 1" HELLO " && wait $! && rank 29500 1" HELLO " && wait"),
+        0, "rank 1 says hello");
+}
+
+#define HOLD(port)                                                                                 \
+    "PARCEL_KEY=other nsenter --net=$TEST_HOSTS/0 parcel-store serve 0.0.0.0:" #port               \
+    " >$TEST_DIRECTORY/held & "                                                                    \
+    "trap \"kill $!\" EXIT; until [ -s $TEST_DIRECTORY/held ]; do sleep 0.02; done; "
+
+Test(launchers, keep_the_ports_that_are_theirs)
+{
+    expect(run_on_hosts("", 2,
+                        HOLD(29501) EACH "each 4 '" TORCHRUN
+                                         "MASTER_ADDR=10.88.0.1 PARCEL_KEY=k'" HELLO),
+           0, "rank 3 says hello");
+    expect(run_on_hosts("", 2,
+                        HOLD(7000) EACH
+                        "each 2 'PMI_RANK=$R PMI_SIZE=2 PMI_CONTROL_PORT=7000 PMI_SHARED_SECRET=1 "
+                        "SLURM_STEP_NODELIST=10.88.0.1'" HELLO),
+           0, "rank 1 says hello");
+}
+
+Test(pmix, that_never_answers_is_timed_out)
+{
+    const struct outcome *outcome = run("LD_LIBRARY_PATH=$BUILD/test/pmix PMIX_NAMESPACE=job "
+                                        "PMIX_RANK=0 $BUILD/test/scenarios start_without_some");
+    if (strstr(outcome->output, "built without"))
+        cr_skip_test("this build has no PMIx");
+    expect(outcome, 0, "timed out in PMIx_Init");
+}
+
+Test(inherited, world_size_without_a_rank_yields_to_the_launcher)
+{
+    expect(run("WORLD_SIZE=8 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2" HELLO), 1, "one of 2 ranks");
 }
 
 Test(cray, shasta_meets_on_the_steps_first_host)

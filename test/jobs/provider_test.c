@@ -54,6 +54,24 @@ SCENARIO_TEST(windows, pages_go_where_their_list_says, 2)
 SCENARIO_TEST(windows, notification_comes_after_the_last_byte, 2)
 SCENARIO_TEST(windows, atomics_exclude_each_other_on_every_link, 4)
 SCENARIO_TEST(windows, bad_offsets_rights_and_rkeys_harm_nobody, 2)
+SCENARIO_TEST(windows, the_target_checks_every_page, 2)
+SCENARIO_TEST(windows, windows_and_regions_may_be_empty, 2)
+SCENARIO_TEST(windows, a_plain_put_wakes_whoever_waits_for_its_word, 2)
+SCENARIO_TEST(windows, completions_of_puts_do_not_pile_up, 2)
+SCENARIO_TEST(windows, an_evicted_peer_cannot_write_to_an_allocated_window, 2)
+SCENARIO_TEST(costs, windows_and_remotes_take_no_descriptor_or_mapping_each, 2)
+SCENARIO_TEST(costs, freed_shared_windows_give_all_their_memory_back, 1)
+SCENARIO_TEST(costs, idle_teams_keep_no_scratch_memory_each, 2)
+SCENARIO_TEST(costs, any_number_of_sends_can_be_withdrawn_one_by_one, 2)
+SCENARIO_TEST(admission, another_user_needs_a_key, 1)
+SCENARIO_TEST(admission, another_user_gets_in_with_a_key, 1)
+SCENARIO_TEST(admission, guests_beyond_a_limit_are_refused_by_name, 1)
+SCENARIO_TEST(teams, a_nan_always_comes_out_of_an_extreme, 5)
+SCENARIO_TEST(teams, an_all_to_all_works_in_place, 5)
+SCENARIO_TEST(teams, other_overlaps_are_refused, 2)
+SCENARIO_TEST(teams, kept_parcels_starve_no_collective_and_no_window, 2)
+SCENARIO_TEST(teams, teams_that_are_ahead_starve_no_other, 2)
+SCENARIO_TEST(teams, a_team_that_was_never_made_holds_no_buffer, 2)
 SCENARIO_TEST(teams, collectives_match_a_serial_reference_on_teams_of_every_size, 17)
 SCENARIO_TEST(teams, built_in_reductions_are_right_and_reproducible, 3)
 SCENARIO_TEST(teams, collectives_run_side_by_side_without_blocking, 3)
@@ -212,6 +230,13 @@ Test(failure, child_does_not_hide_its_parents_death)
 Test(failure, survivors_form_a_team_and_go_on)
 {
     run_with_survivors("survivors_form_a_team_and_go_on", 6, 4, test_seed());
+}
+
+Test(failure, teams_go_on_from_the_first_moment_to_the_last)
+{
+    run_with_survivors("a_rank_may_die_before_the_first_team", 4, 3, test_seed());
+    run_with_survivors("survivors_may_leave_as_soon_as_they_have_finished", 5, 4, test_seed());
+    run_with_survivors("nobody_waits_for_a_member_that_has_left", 3, 2, test_seed());
 }
 
 Test(failure, rank_killed_when_idle)

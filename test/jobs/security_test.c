@@ -142,7 +142,9 @@ static const struct outcome *connect_with(const char *servers, const char *clien
     return run("cd $TEST_DIRECTORY; $SOURCE/test/certificates 2>/dev/null; "
                "as() { echo PARCEL_ENCRYPT=on PARCEL_CERTIFICATE_FILE=$1.pem "
                "PARCEL_PRIVATE_KEY_FILE=$1.key PARCEL_CA_FILE=ca.pem; }; "
-               "unshare --map-root-user --net sh -c \"ip link set lo up; "
+               "echo 127.0.0.1 localhost node.cluster.test >hosts; "
+               "unshare --map-root-user --net --mount sh -c \"ip link set lo up; mount --bind "
+               "hosts /etc/hosts; "
                "env PARCEL_PROVIDER=tcp PARCEL_LISTEN=127.0.0.1:7000 %s " SCENARIOS
                "serve_checked_calls & "
                "env PARCEL_PROVIDER=tcp TEST_SERVER=127.0.0.1:7000 %s " SCENARIOS
@@ -171,6 +173,31 @@ Test(certificates, need_the_authority_and_the_hosts_name)
     expect(connect_with("$(as stranger)", "$(as client)"), 0,
            "has a certificate that is not accepted");
     expect(connect_with("$(as server)", "$(as stranger)"), 0, "refused this end's certificate");
+}
+
+Test(certificates, name_a_server_only_in_full_and_in_the_proper_place)
+{
+    expect(connect_with("$(as localhost)", "$(as client) TEST_SERVER=localhost:7000"), 0,
+           "ostname mismatch");
+    expect(connect_with("$(as partial)", "$(as client) TEST_SERVER=node.cluster.test:7000"), 0,
+           "ostname mismatch");
+    expect(connect_with("$(as wildcard)", "$(as client) TEST_SERVER=node.cluster.test:7000"), 0,
+           "all were answered");
+}
+
+Test(certificates, may_come_from_an_intermediate_authority_alone)
+{
+    static const char leaf[] = "$(as leaf) PARCEL_CA_FILE=middle.pem";
+    expect(connect_with(leaf, leaf), 0, "all were answered");
+    expect(connect_with(leaf, "$(as client) PARCEL_CA_FILE=middle.pem"), 0,
+           "refused this end's certificate");
+}
+
+Test(certificates, are_read_again_when_they_change)
+{
+    expect(run("cd $TEST_DIRECTORY; $SOURCE/test/certificates 2>/dev/null; " SCENARIOS
+               "renew_a_certificate"),
+           0, "");
 }
 
 Test(certificates, bad_options_are_named)
@@ -219,6 +246,16 @@ Test(refusal, job_takes_no_weaker_key_or_store_than_it_asked_for)
                "export PARCEL_SIZE=2 PARCEL_STORE=./store; for rank in 0 1; do "
                "PARCEL_RANK=$rank PARCEL_KEY=stale$rank $BUILD/examples/hello & done; wait $!"),
            0, "");
+}
+
+Test(paths, still_hold_after_a_chdir)
+{
+    expect(run("%s", WITH_KEYS
+               "export PARCEL_SIZE=2 PARCEL_STORE=./store; PARCEL_RANK=1 " SCENARIOS
+               "change_directory_after_the_start & "
+               "PARCEL_RANK=0 " SCENARIOS
+               "change_directory_after_the_start && wait $! && ! [ -e store ] && cat trace.json"),
+           0, "\"rank 1\"");
 }
 
 /* ---- Where keys must not be ---- */

@@ -27,6 +27,18 @@ Test(parcel_run, kills_ranks_that_ignore_a_signal)
     expect(run("parcel-run -n 1 sh -c 'trap \"\" TERM; kill $PPID; exec sleep 500'"), 143, "");
 }
 
+Test(parcel_run, stops_and_continues_with_its_ranks)
+{
+    expect(run("cd $TEST_DIRECTORY; setsid -w sh -c 'echo $$ >launcher; exec parcel-run -n 2 sh -c "
+               "\"echo \\$\\$ >>pids; exec sleep 500\"' & "
+               "await() { until [ $(for pid in $(cat pids 2>&-); do cut -d' ' -f3 /proc/$pid/stat; "
+               "done | "
+               "grep -c $1) = 2 ]; do sleep 0.02; done; }; "
+               "await S; kill -STOP $(cat launcher); await T; kill -CONT $(cat launcher); await S; "
+               "kill $(cat launcher); wait $!"),
+           143, "");
+}
+
 /* Ranks behind shells, with children in sessions of their own. They note all those pids. */
 #define STUBBORN_JOB(flags, last_words)                                                            \
     "cd $TEST_DIRECTORY; parcel-run -n 4 --grace 200ms " flags                                     \

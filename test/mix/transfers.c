@@ -8,6 +8,9 @@ enum way { ONE_RANGE, PAGES, LENT_PAGES, WAYS };
 parcel_window *expose(void *memory, size_t size, parcel_put_handler *handler)
 {
     uint64_t access = PARCEL_RMA_READ | PARCEL_RMA_WRITE | PARCEL_RMA_ATOMIC;
+    static atomic_uint allocations;
+    if (!memory && (allocations++ + me) % 3 != 2)
+        access |= PARCEL_RMA_SHARED;
     parcel_window_spec spec = {
         .memory = memory, .size = size, .access = access, .handler = handler};
     parcel_window *window;

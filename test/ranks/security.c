@@ -8,6 +8,8 @@
 #include <parcel/rma.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { ECHO };
 #define LARGE MIB
@@ -193,4 +195,45 @@ SCENARIO(dump_core_after_showing_all)
         abort();
     parcel_close(port, PATIENCE_MS, NULL);
     port = NULL;
+}
+
+static parcel_port *port_with_certificate(const char *name, const char *listen)
+{
+    char settings[256];
+    snprintf(settings, sizeof settings,
+             "encrypt=on,certificate_file=%s.pem,private_key_file=%s.key,ca_file=ca.pem,listen=%s",
+             name, name, listen);
+    create(settings);
+    start();
+    return port;
+}
+
+/* The server begins with the stranger's. Its files are replaced one at a time, after a chdir. */
+SCENARIO(renew_a_certificate)
+{
+    char address[64];
+    parcel_peer peer;
+    parcel_port *server = port_with_certificate("stranger", "127.0.0.1:0");
+    OK(parcel_get(server, "address", address, sizeof address));
+    port_with_certificate("client", "none");
+    CHECK(mkdir("elsewhere", 0700) == 0 && chdir("elsewhere") == 0);
+    FAILS(parcel_connect(port, address, 0, &peer, PATIENCE_MS, &error), PARCEL_EREFUSED,
+          "not accepted");
+    CHECK(rename("../server.pem", "../stranger.pem") == 0);
+    FAILS(parcel_connect(port, address, 0, &peer, PATIENCE_MS, &error), PARCEL_EREFUSED,
+          "not accepted");
+    CHECK(rename("../server.key", "../stranger.key") == 0);
+    OK(parcel_connect(port, address, 0, &peer, PATIENCE_MS, &error));
+    OK(parcel_close(server, PATIENCE_MS, &error));
+}
+
+/* Every path is relative, and the store is asked for only after the chdir. */
+SCENARIO(change_directory_after_the_start)
+{
+    parcel_store *store = NULL;
+    create("trace=trace.json");
+    start();
+    CHECK(chdir("/") == 0);
+    OK(parcel_store_of(port, &store, PATIENCE_MS, &error));
+    barrier();
 }

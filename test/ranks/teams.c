@@ -1,8 +1,10 @@
 /* Collectives: their results, their teams, and their failures. */
 #include "service.h"
 
+#include "pattern.h"
 #include "support/collectives.h"
 
+#include <math.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -213,4 +215,73 @@ SCENARIO(survivors_form_a_team_and_go_on)
     FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);
     port = NULL;
     printf("survived\n");
+}
+
+SCENARIO(a_nan_always_comes_out_of_an_extreme)
+{
+    open_job("");
+    for (parcel_op op = PARCEL_MIN; op <= PARCEL_MAX; op++)
+        for (size_t odd = 0; odd < ranks; odd++) {
+            double zero = op == PARCEL_MIN ? -0.0 : 0.0;
+            double doubles[] = {rank == odd ? NAN : (double)rank, rank == odd ? zero : -zero};
+            float floats[] = {(float)doubles[0], (float)doubles[1]};
+            OK(parcel_allreduce(job, doubles, doubles, 2,
+                                &(parcel_reduction){PARCEL_DOUBLE, .op = op}, NULL, PATIENCE_MS,
+                                &error));
+            OK(parcel_allreduce(job, floats, floats, 2, &(parcel_reduction){PARCEL_FLOAT, .op = op},
+                                NULL, PATIENCE_MS, &error));
+            CHECK(isnan(doubles[0]) && !signbit(doubles[1]) == !signbit(zero));
+            CHECK(isnan(floats[0]) && !signbit(floats[1]) == !signbit(zero));
+        }
+}
+
+/* Rank 1 does not do it in place, and need not. */
+SCENARIO(an_all_to_all_works_in_place)
+{
+    static const size_t sizes[] = {64, 5000, 70000, 3 * MIB / 2, 5 * MIB};
+    parcel_chunk to[MOST_MEMBERS];
+    parcel_chunk from[MOST_MEMBERS];
+    open_job("peer_timeout=off");
+    for (const size_t *size = sizes; size < sizes + count_of(sizes); size++) {
+        unsigned char *blocks = malloc(2 * ranks * *size);
+        for (size_t i = 0; i < ranks; i++) {
+            to[i] = parcel_chunk_of(blocks + i * *size, *size);
+            from[i] = rank == 1 ? parcel_chunk_of(blocks + (ranks + i) * *size, *size) : to[i];
+            pattern_fill(to[i].data, *size, rank * ranks + i);
+        }
+        OK(parcel_alltoall(job, to, from, NULL, PATIENCE_MS, &error));
+        for (size_t i = 0; i < ranks; i++)
+            CHECK(pattern_holds(from[i].data, *size, i * ranks + rank));
+        free(blocks);
+    }
+}
+
+static int start_overlapping(parcel_team *team, int mistake, bool is_wrong)
+{
+    static int64_t words[64];
+    int64_t *out = is_wrong ? words + 1 : words + 32;
+    parcel_chunk to[2] = {parcel_chunk_of(words, 16), parcel_chunk_of(words + 2, 16)};
+    parcel_chunk from[2] = {parcel_chunk_of(words + 8, 16), parcel_chunk_of(words + 10, 16)};
+    if (mistake == 0)
+        return parcel_allreduce(team, words, out, 4, &sum, NULL, PATIENCE_MS, &error);
+    if (mistake == 1)
+        return parcel_reduce(team, out, words, 4, &sum, 0, NULL, PATIENCE_MS, &error);
+    if (mistake == 2) /* the place of another member */
+        return parcel_allgather(team, out, words, sizeof *words, NULL, PATIENCE_MS, &error);
+    if (is_wrong)
+        from[1].data = mistake == 3 ? words + 9 : mistake == 4 ? words + 3 : words;
+    return parcel_alltoall(team, to, from, NULL, PATIENCE_MS, &error);
+}
+
+SCENARIO(other_overlaps_are_refused)
+{
+    open_job("");
+    for (int mistake = 0; mistake < 6; mistake++) {
+        parcel_team *team = NULL;
+        OK(parcel_team_create(job, (parcel_peer[]){0, 1}, 2, 0, &team, &error));
+        OK(start_overlapping(team, mistake, false));
+        barrier();
+        FAILS(start_overlapping(team, mistake, rank == 0), PARCEL_EINVAL, "overlaps");
+        OK(parcel_team_free(team));
+    }
 }

@@ -1,4 +1,4 @@
-/* One-sided operations. Each scenario runs on memory of the program's, and on allocated memory. */
+/* One-sided operations. Most scenarios run on the program's memory, on allocated and on shared. */
 #include "service.h"
 
 #include "base/clock.h"
@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 
 enum { RKEY, MOST_RANKS = 4 };
+#define LARGE (64 * MIB)
 #define ALL_ACCESS (PARCEL_RMA_READ | PARCEL_RMA_WRITE | PARCEL_RMA_ATOMIC)
 
 static parcel_rkey rkeys[MOST_RANKS];
@@ -17,7 +18,7 @@ static atomic_ulong rkeys_come, done, notified;
 static parcel_window *window;
 static unsigned char *memory;
 static parcel_remote *remote;
-static bool allocates;
+static enum { OWN, ALLOCATED, SHARED } kind;
 static parcel_error last_failure;
 
 static void take_rkey(parcel *p, void *arg)
@@ -41,7 +42,8 @@ static void open_windows(size_t size, uint64_t access)
     uint64_t expected = rkeys_come + ranks;
     barrier();
     OK(parcel_window_expose(port,
-                            &(parcel_window_spec){allocates ? NULL : calloc(1, size), size, access,
+                            &(parcel_window_spec){kind == OWN ? calloc(1, size + 1) : NULL, size,
+                                                  access | (kind == SHARED ? PARCEL_RMA_SHARED : 0),
                                                   check_put, .arg = &notified},
                             &window, &error));
     memory = parcel_window_memory(window);
@@ -58,17 +60,16 @@ static void close_windows(void)
     parcel_remote_close(remote);
     drain();
     OK(parcel_window_free(window, PATIENCE_MS, &error));
-    if (!allocates)
+    if (kind == OWN)
         free(memory);
 }
 
-static void on_both_kinds(void (*run)(void))
+static void on_every_kind(void (*run)(void))
 {
     create_service("peer_timeout=off");
     OK(parcel_on(port, RKEY, take_rkey, NULL));
     start();
-    for (int kind = 0; kind < 2; kind++) {
-        allocates = kind;
+    for (kind = OWN; kind <= SHARED; kind++) {
         done = notified = 0;
         run();
         close_windows();
@@ -104,7 +105,7 @@ static void move_every_size(void)
 
 SCENARIO(puts_and_gets_of_every_size_land)
 {
-    on_both_kinds(move_every_size);
+    on_every_kind(move_every_size);
 }
 
 static void move_pages(void)
@@ -137,7 +138,7 @@ static void move_pages(void)
 
 SCENARIO(pages_go_where_their_list_says)
 {
-    on_both_kinds(move_pages);
+    on_every_kind(move_pages);
 }
 
 static void notify_in_both_ways(void)
@@ -169,7 +170,7 @@ static void notify_in_both_ways(void)
         }
         /* Not a barrier, whose message would wake the target too. */
         char name[32];
-        snprintf(name, sizeof name, "%d-%zu", allocates, i);
+        snprintf(name, sizeof name, "%d-%zu", (int)kind, i);
         (rank == 0 ? signal_outside : await_outside)(name);
         barrier();
     }
@@ -179,7 +180,7 @@ static void notify_in_both_ways(void)
 
 SCENARIO(notification_comes_after_the_last_byte)
 {
-    on_both_kinds(notify_in_both_ways);
+    on_every_kind(notify_in_both_ways);
 }
 
 static uint64_t apply(parcel_atomic_op op, size_t offset, uint64_t operand, uint64_t expected)
@@ -217,7 +218,7 @@ static void contend(void)
 
 SCENARIO(atomics_exclude_each_other_on_every_link)
 {
-    on_both_kinds(contend);
+    on_every_kind(contend);
 }
 
 static void note_failure(const parcel_error *failure, void *arg)
@@ -305,7 +306,122 @@ static void misuse(void)
 
 SCENARIO(bad_offsets_rights_and_rkeys_harm_nobody)
 {
-    on_both_kinds(misuse);
+    on_every_kind(misuse);
+}
+
+/* The origin believes its rkey about the size, so only the target can refuse these. */
+static void overrun_by_a_later_page(void)
+{
+    static unsigned char bytes[4 * KIB];
+    open_windows(8192, ALL_ACCESS);
+    parcel_rkey forged = rkeys[0];
+    for (size_t word = 0; word < count_of(forged.opaque); word++)
+        forged.opaque[word] = forged.opaque[word] == 8192 ? MIB : forged.opaque[word];
+    parcel_remote_close(remote);
+    OK(parcel_remote_open(port, 0, 0, &forged, &remote, &error));
+    memset(bytes, 1, sizeof bytes);
+    for (size_t size = 1; size <= sizeof bytes; size *= sizeof bytes) {
+        parcel_page pages[] = {{bytes, size, 0}, {bytes, size, 8193 - size}, {bytes, size, 0}};
+        for (size_t count = 2; count <= 3; count++) {
+            parcel_transfer transfer = {pages, .page_count = count};
+            OK(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error));
+            FAILS(flush(), PARCEL_EINVAL, "within the window");
+            OK(parcel_rma_get_pages(remote, &transfer, PATIENCE_MS, &error));
+            FAILS(flush(), PARCEL_EINVAL, "within the window");
+        }
+    }
+    barrier();
+    CHECK(!memchr(memory, 1, 8192) && bytes[0] == 1);
+}
+
+SCENARIO(the_target_checks_every_page)
+{
+    on_every_kind(overrun_by_a_later_page);
+}
+
+static void use_an_empty_window(void)
+{
+    open_windows(0, ALL_ACCESS);
+    OK(put_and_flush(0, 0));
+    OK(parcel_rma_get(remote, 0, NULL, 0, PATIENCE_MS, &error));
+    OK(flush());
+    FAILS(put_and_flush(0, 1), PARCEL_EINVAL, "within the window");
+}
+
+SCENARIO(windows_and_regions_may_be_empty)
+{
+    parcel_region *regions[2];
+    on_every_kind(use_an_empty_window);
+    OK(parcel_register(port, rkeys, sizeof rkeys, 0, &regions[0], &error));
+    OK(parcel_register(port, rkeys, 0, 0, &regions[1], &error));
+    parcel_deregister(port, regions[1]);
+    OK(parcel_register(port, NULL, 0, 0, &regions[1], &error));
+}
+
+static void put_a_flag(void)
+{
+    char name[32];
+    snprintf(name, sizeof name, "flag-%d", (int)kind);
+    open_windows(64, PARCEL_RMA_WRITE);
+    if (rank == 0) {
+        uint64_t too_late = deadline_after(PATIENCE_MS); /* its time-out would wake it too */
+        OK(parcel_window_wait(window, 16, 1, 1, PATIENCE_MS, &error));
+        CHECK(clock_now() < too_late);
+        signal_outside(name);
+    } else { /* once the target is asleep, with nothing unacknowledged to wake up for */
+        FAILS(parcel_wait(port, NULL, NULL, 10 * BRIEF_MS, &error), PARCEL_ETIMEDOUT, NULL);
+        OK(put_and_flush(14, 4));
+        await_outside(name);
+    }
+}
+
+SCENARIO(a_plain_put_wakes_whoever_waits_for_its_word)
+{
+    on_every_kind(put_a_flag);
+}
+
+static void put_without_polling(void)
+{
+    enum { PUTS = 40000 };
+    open_windows(8, PARCEL_RMA_WRITE);
+    parcel_transfer put = {&(parcel_page){rkeys, 8, 0}, 1, .completion = count_success(&done)};
+    for (uint64_t i = 0; i < PUTS && rank == 1; i++) {
+        OK(parcel_rma_put_pages(remote, &put, PATIENCE_MS, &error));
+        CHECK(kind != SHARED || !is_provider("local") || i - done < PUTS / 4);
+    }
+    await_count(&done, rank == 1 ? PUTS : 0);
+}
+
+SCENARIO(completions_of_puts_do_not_pile_up)
+{
+    on_every_kind(put_without_polling);
+}
+
+/* Each of rank 1's puts must pass rank 0's port, which can therefore refuse it. */
+SCENARIO(an_evicted_peer_cannot_write_to_an_allocated_window)
+{
+    kind = ALLOCATED;
+    create_service("");
+    OK(parcel_on(port, RKEY, take_rkey, NULL));
+    start();
+    open_windows(8192, ALL_ACCESS);
+    let_others_go_first(0);
+    if (rank == 1) {
+        signal_outside("putting");
+        while (put_and_flush(0, 4) == 0)
+            continue;
+        CHECK(error.code == PARCEL_EPEER);
+        signal_outside("refused");
+    } else {
+        await_outside("putting");
+        memset(memory, 0, 4);
+        compute_for(BRIEF_MS);
+        OK(parcel_evict(port, 1, "its lease is over", &error));
+        await_inside("refused");
+        CHECK(memory[0] == 0);
+    }
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);
+    port = NULL;
 }
 
 static unsigned char *trap;
@@ -324,11 +440,11 @@ static void stop_in_mid_copy(int signal)
  */
 SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
 {
-    allocates = true;
+    kind = SHARED;
     create_service("provider=local,peer_timeout=off");
     OK(parcel_on(port, RKEY, take_rkey, NULL));
     start();
-    open_windows(MIB, ALL_ACCESS);
+    open_windows(LARGE, ALL_ACCESS);
     unsigned char *bytes =
         mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (rank == 1) {
@@ -338,7 +454,12 @@ SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
         FAILS(parcel_rma_put(remote, 0, bytes, MIB, 0, &error), PARCEL_ENOENT, "revoked");
     } else {
         await_outside("stopped"); /* so its stores need no progress here */
+        memset(memory + MIB, 2, LARGE - MIB);
+        uint64_t resident = status_bytes("VmHWM:");
+        FAILS(parcel_window_revoke(window, 0, &error), PARCEL_ETIMEDOUT, "middle of a write");
         OK(parcel_window_revoke(window, PATIENCE_MS, &error));
+        CHECK(memory[LARGE - 1] == 2 &&
+              (is_slow_machine() || status_bytes("VmHWM:") < resident + LARGE / 2));
         CHECK(memchr(memcpy(bytes, memory, MIB), 1, MIB) && memory[MIB / 2] == 0);
         signal_outside("revoked");
     }

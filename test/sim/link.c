@@ -398,7 +398,7 @@ static int sim_register(struct link *base, void *data, size_t size, unsigned acc
     *region =
         (struct region){.base = data, .size = size, .access = access, .key = below(UINT64_MAX)};
     list_append(&sim_of(base)->regions, &region->node);
-    *mr = (struct link_mr){region, region, region->key, (uintptr_t)data};
+    *mr = (struct link_mr){region, region, region->key, (uintptr_t)data, 0};
     return 0;
 }
 

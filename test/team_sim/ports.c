@@ -231,7 +231,8 @@ int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms
     (void)timeout_ms;
     if (parcel_peer_state(port, message->to, error) < 0)
         return PARCEL_EPEER;
-    if (below(1000) < world.refusal) {
+    /* They are refused only for want of a registration, which the smallest never need. */
+    if ((message->body_size > 24 || message->chunk_count > 0) && below(1000) < world.refusal) {
         world.refusals++;
         port->was_refused = true;
         return fail_plainly(error, PARCEL_EAGAIN);

@@ -5,11 +5,11 @@
  *    one after another, and those of different teams run side by side.
  *  - With a `completion` an operation never blocks, ignores `timeout_ms`, and may be started by a
  *    callback. With NULL it is blocking. After ETIMEDOUT or ESTOPPED it goes on, and still has your
- * buffers: call parcel_team_wait, and not the operation again, before you use them.
- *  - If a member is lost, the operation fails with EPEER on every survivor that has not finished
- * it. If the members' arguments do not match, it fails with EINVAL. Either *breaks* the team: its
- *    later operations fail in the same way, on every member. parcel_team_shrink then makes a new
- * one.
+ *    buffers: call parcel_team_wait, and not the operation again, before you use them.
+ *  - Input and output may overlap only as each operation says. Otherwise it fails with EINVAL.
+ *  - If a member is lost, the operation fails with EPEER on every survivor that has not finished.
+ *    If the members' arguments do not match, it fails with EINVAL. Either *breaks* the team: its
+ *    later operations fail in the same way, on every member. parcel_team_shrink makes a new one.
  *  - An operation that is refused with EINVAL for its own arguments breaks the team too, so that
  *    the other members do not wait for it. Operations also fail with ENOMEM, ESTATE or ECLOSED.
  *    After parcel_abort, pending ones end in parcel_close, with EABORTED.
@@ -29,8 +29,9 @@ typedef struct parcel_team parcel_team;
 
 /* ---- Teams ---- */
 
-/* Blocking and collective, and once for a port; it passes a parcel_barrier. Makes the team of all
- * ranks, in order. Fails as that barrier does, or with EEXIST, and cannot be tried again. */
+/* Blocking and collective, and once for a port. Makes the team of all ranks, in order. If a rank has
+ * been lost the team is broken, and can be shrunk. Fails with ETIMEDOUT, ESTOPPED, EABORTED, ENOMEM,
+ * ESTATE or EEXIST, and cannot be tried again. */
 PARCEL_MUST_CHECK int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms,
                                          parcel_error *error);
 
@@ -78,7 +79,7 @@ typedef enum parcel_type {
     PARCEL_DOUBLE
 } parcel_type;
 
-/* Integers wrap around. The last three are for integers alone. */
+/* Integers wrap around, and a NaN always comes out. The last three are for integers alone. */
 typedef enum parcel_op {
     PARCEL_SUM = 1,
     PARCEL_PRODUCT,
@@ -131,8 +132,8 @@ PARCEL_MUST_CHECK int parcel_allgather(parcel_team *team, const void *mine, void
                                        parcel_error *error);
 
 /* Sends to[i] to member i, and receives from[i] from it, whose size must be what that member sends.
- * Each array has a chunk for every member, and is free on return. No two chunks may overlap, unless
- * both are sent. A wrong size fails at least the member that was to receive it. */
+ * Each array has a chunk for every member, and is free on return. Chunks that are sent may
+ * overlap, and from[i] may be the same chunk as to[i]. A wrong size fails at least the member that was to receive it. */
 PARCEL_MUST_CHECK int parcel_alltoall(parcel_team *team, const parcel_chunk *to,
                                       const parcel_chunk *from, const parcel_completion *completion,
                                       int timeout_ms, parcel_error *error);

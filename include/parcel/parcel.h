@@ -69,7 +69,7 @@ enum {
     PARCEL_EINVAL = -3,     /* a bad argument, option or environment variable */
     PARCEL_ESTATE = -4,     /* not allowed now: before start, after it, or inside a callback */
     PARCEL_ENOMEM = -5,     /* out of memory, or of memory that may be pinned */
-    PARCEL_ETOOBIG = -6,    /* larger than the receiver's max_parcel option, or a buffer */
+    PARCEL_ETOOBIG = -6,    /* larger than the receiver accepts, or than a buffer */
     PARCEL_EEXIST = -7,     /* the action or the memory is already registered */
     PARCEL_ENOACTION = -8,  /* the receiver has no handler for the action */
     PARCEL_EPEER = -9,      /* the peer is lost, or has left */
@@ -251,7 +251,7 @@ PARCEL_MUST_CHECK int parcel_post(parcel_port *port, const parcel_message *messa
  * has `arg`. Each then ends with ECANCELED, unless its receiver finishes first; it may or may not
  * have reached its handler. A peer that still holds one after `grace_ms` is evicted, within
  * the next half second of progress. Never blocks.
- * Returns how many there were, or fails with ESTATE. */
+ * Returns how many there were, or fails with ESTATE or ENOMEM. */
 int parcel_withdraw(parcel_port *port, parcel_peer peer, const void *arg, int grace_ms);
 
 /* A channel on a lane of the calling thread's own, as far as the lanes go round (see lanes=auto).
@@ -277,7 +277,7 @@ int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, 
 int parcel_on_body(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg);
 
 /* An action id for a library that shares a port: the same in every process, and never below 2^31.
- * Should two names collide, parcel_on says EEXIST. */
+ * Should two names collide, parcel_on says EEXIST. Those that begin with "parcel/" are taken. */
 parcel_action parcel_action_named(const char *name);
 
 parcel_peer parcel_source(const parcel *p);
@@ -363,7 +363,7 @@ void parcel_free(parcel_port *port, void *memory);
 /* The region is only ever sent from. */
 #define PARCEL_READ_ONLY (UINT64_C(1) << 12)
 
-/* Registers long-lived memory, so that transfers within it skip registration. It must stay mapped
+/* Registers long-lived memory, so that transfers within it skip registration, unless they are to a guest. It must stay mapped
  * until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap), ENOMEM or EFABRIC. */
 PARCEL_MUST_CHECK int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
                                       parcel_region **region, parcel_error *error);

@@ -2,6 +2,7 @@ collective_sources = files(
   'collective/arguments.c',
   'collective/combiners.c',
   'collective/operations.c',
+  'collective/ranks.c',
   'collective/reducing.c',
   'collective/runner.c',
   'collective/schedule.c',

@@ -29,9 +29,9 @@ typedef struct parcel_team parcel_team;
 
 /* ---- Teams ---- */
 
-/* Blocking and collective, and once for a port. Makes the team of all ranks, in order. If a rank has
- * been lost the team is broken, and can be shrunk. Fails with ETIMEDOUT, ESTOPPED, EABORTED, ENOMEM,
- * ESTATE or EEXIST, and cannot be tried again. */
+/* Blocking and collective, and once for a port. Makes the team of all ranks, in order. If a rank
+ * has been lost the team is broken, and can be shrunk. Fails with ETIMEDOUT, ESTOPPED, EABORTED,
+ * ENOMEM, ESTATE or EEXIST, and cannot be tried again. */
 PARCEL_MUST_CHECK int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms,
                                          parcel_error *error);
 
@@ -42,10 +42,10 @@ PARCEL_MUST_CHECK int parcel_team_create(parcel_team *sibling, const parcel_peer
                                          size_t count, uint64_t tag, parcel_team **team,
                                          parcel_error *error);
 
-/* Blocking, and collective over the members that are left. Makes a team of them, in the same order.
- * The old team must still be freed. A rank that was evicted counts as lost only once every member
- * has evicted it. After ETIMEDOUT, the next call goes on with the same shrink. Also fails as an
- * operation does. */
+/* Blocking, and collective over the members that are left. Makes a team of them, in the same order,
+ * without any that is in parcel_close. The old team must still be freed. A rank that was evicted
+ * counts as lost only once every member has evicted it. After ETIMEDOUT, the next call goes on with
+ * the same shrink. Also fails as an operation does. */
 PARCEL_MUST_CHECK int parcel_team_shrink(parcel_team *team, parcel_team **survivors, int timeout_ms,
                                          parcel_error *error);
 
@@ -133,7 +133,8 @@ PARCEL_MUST_CHECK int parcel_allgather(parcel_team *team, const void *mine, void
 
 /* Sends to[i] to member i, and receives from[i] from it, whose size must be what that member sends.
  * Each array has a chunk for every member, and is free on return. Chunks that are sent may
- * overlap, and from[i] may be the same chunk as to[i]. A wrong size fails at least the member that was to receive it. */
+ * overlap, and from[i] may be the same chunk as to[i]. A wrong size fails at least the member that
+ * was to receive it. */
 PARCEL_MUST_CHECK int parcel_alltoall(parcel_team *team, const parcel_chunk *to,
                                       const parcel_chunk *from, const parcel_completion *completion,
                                       int timeout_ms, parcel_error *error);

@@ -292,9 +292,10 @@ const parcel_chunk *parcel_chunks(const parcel *p);
 /* Brings the chunks of a parcel_on_body parcel into your memory: once, from its handler or later
  * from a kept handle. `into` has one entry for each chunk, at least as large as the chunk, or with
  * NULL `data` to decline it. The array and `completion` are free on return, and `p` may be released
- * at once; the memory is borrowed until `completion` hands it back. Runs no callback.
- * Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM, ECANCELED (withdrawn) or EPEER.
- * A later failure goes to `done`, or if there is none becomes a PARCEL_EVENT_FETCH_FAILED. */
+ * at once; the memory is borrowed until `completion` hands it back. No two places may overlap. Runs
+ * no callback. Fails with EINVAL, ESTATE (fetched before, or detached), ENOMEM, ECANCELED
+ * (withdrawn) or EPEER. A later failure goes to `done`, or if there is none becomes a
+ * PARCEL_EVENT_FETCH_FAILED. */
 PARCEL_MUST_CHECK int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
                                    const parcel_completion *completion, parcel_error *error);
 
@@ -363,8 +364,9 @@ void parcel_free(parcel_port *port, void *memory);
 /* The region is only ever sent from. */
 #define PARCEL_READ_ONLY (UINT64_C(1) << 12)
 
-/* Registers long-lived memory, so that transfers within it skip registration, unless they are to a guest. It must stay mapped
- * until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap), ENOMEM or EFABRIC. */
+/* Registers long-lived memory, so that transfers within it skip registration, unless they are to a
+ * guest. It must stay mapped until deregistered. Fails with EINVAL, ESTATE, EEXIST (an overlap),
+ * ENOMEM or EFABRIC. */
 PARCEL_MUST_CHECK int parcel_register(parcel_port *port, void *memory, size_t size, uint64_t flags,
                                       parcel_region **region, parcel_error *error);
 
@@ -441,6 +443,7 @@ typedef enum parcel_event_kind {
     PARCEL_EVENT_PEER_LEFT,   /* a guest has disconnected or closed, or been disconnected */
     PARCEL_EVENT_CLOSED, /* the port's last callback: a library that shares it can free its state */
     PARCEL_EVENT_FETCH_FAILED, /* a fetch from the peer that had no `done` */
+    PARCEL_EVENT_CLOSING, /* parcel_close has begun, and will go on running callbacks for a while */
     PARCEL_EVENT_RANK_LEFT /* a rank has closed its port in good order, as it may after a loss */
 } parcel_event_kind;
 

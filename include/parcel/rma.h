@@ -92,9 +92,10 @@ PARCEL_MUST_CHECK int parcel_remote_flush(parcel_remote *remote, int timeout_ms,
 void parcel_remote_close(parcel_remote *remote);
 
 /* The operations below wait only for room in the backlog, as parcel_post does, and fail as it does.
- * They also fail with EINVAL for bytes outside the window, with EREFUSED for a lack of access, and
- * with ENOENT for a window that has been revoked or never was. Any of those three may instead come
- * later, as the operation's outcome. A put that fails later may have written some of its bytes. */
+ * They also fail with EINVAL for bytes outside the window or places that overlap, with EREFUSED for
+ * a lack of access, and with ENOENT for a window that has been revoked or never was. Any of those
+ * three may instead come later, as the operation's outcome. A put that fails later may have written
+ * some of its bytes. */
 
 /* Copies `data`, which is free on return. Small puts share packets, as parcels do. */
 PARCEL_MUST_CHECK int parcel_rma_put(parcel_remote *remote, size_t offset, const void *data,

@@ -2,6 +2,7 @@
 #include "am/answers.h"
 #include "am/receive.h"
 #include "base/error.h"
+#include "base/overlap.h"
 #include "reliable/stream.h"
 #include "transfer/completion.h"
 #include "transfer/reader.h"
@@ -33,6 +34,68 @@ static int refuse_second_fetch(parcel_error *error)
 {
     return fail(error, PARCEL_ESTATE, "the parcel was fetched before, or is detached");
 }
+
+/* ---- Overlaps ---- */
+
+/* A place in a parcel's chunks, taken as one run of bytes. */
+struct position {
+    size_t chunk, offset;
+};
+
+/* Returns how many of `wanted` bytes follow it in one chunk. */
+static size_t settle_in_chunk(const parcel *p, struct position *at, size_t wanted)
+{
+    for (; at->offset >= p->chunks[at->chunk].size; at->chunk++)
+        at->offset -= p->chunks[at->chunk].size;
+    return min_u64(wanted, p->chunks[at->chunk].size - at->offset);
+}
+
+static bool is_from_this_port(const parcel *p)
+{
+    return p->stream && p->stream->peer->transport == TRANSPORT_SELF;
+}
+
+/* What a port has lent to itself is in the same memory as the places. */
+static void add_sources(struct extents *extents, const parcel *p, struct position *at,
+                        parcel_chunk place)
+{
+    for (size_t done = 0, some = 0; done < place.size; done += some, at->offset += some) {
+        some = settle_in_chunk(p, at, place.size - done);
+        struct wire_iov chunk = wire_iov_at(&p->pieces->iovs, at->chunk + 1);
+        uintptr_t source = chunk.address + at->offset;
+        if (place.data && !wire_iov_is_eager(chunk) && source != (uintptr_t)place.data + done)
+            extents_add(extents, source, some, false);
+    }
+}
+
+/* Each place is filled as far as `sizes` says. */
+__attribute__((noinline)) static int check_apart(const parcel *p, size_t offset,
+                                                 const parcel_chunk *into,
+                                                 const parcel_chunk *sizes, size_t count,
+                                                 parcel_error *error)
+{
+    struct extents extents;
+    struct position at = {0, offset};
+    if (!extents_begin(&extents, is_from_this_port(p) ? 2 * count + p->chunk_count : count))
+        return fail_plainly(error, PARCEL_ENOMEM);
+    for (size_t i = 0; i < count; i++) {
+        parcel_chunk place = parcel_chunk_of(into[i].data, sizes[i].size);
+        extents_add(&extents, (uintptr_t)place.data, place.data ? place.size : 0, true);
+        if (is_from_this_port(p))
+            add_sources(&extents, p, &at, place);
+    }
+    if (!extents_end_in_overlap(&extents))
+        return 0;
+    return fail(error, PARCEL_EINVAL,
+                "one place of the fetch overlaps another, or a chunk that this port has lent");
+}
+
+static inline bool may_overlap(const parcel *p, size_t count)
+{
+    return unlikely(count > 1 || is_from_this_port(p));
+}
+
+/* ---- Any fetch ---- */
 
 /* NULL on failure, with the reason in *status. */
 static inline struct user_fetch *begin(parcel *p, size_t most_ranges,
@@ -109,8 +172,11 @@ static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
 static int fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_completion *completion,
                         parcel_error *error)
 {
-    int status = 0;
-    struct user_fetch *mine = begin(p, p->chunk_count, completion, &status, error);
+    int status = may_overlap(p, p->chunk_count)
+                     ? check_apart(p, 0, into, p->chunks, p->chunk_count, error)
+                     : 0;
+    struct user_fetch *mine =
+        status == 0 ? begin(p, p->chunk_count, completion, &status, error) : NULL;
     if (!mine)
         return status;
     struct pieces *pieces = p->pieces;
@@ -182,20 +248,20 @@ static bool share_ack(struct stream *stream, struct pieces *pieces)
 static int fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_t count,
                        const parcel_completion *completion, parcel_error *error)
 {
-    int status = 0;
+    int status = may_overlap(p, count) ? check_apart(p, offset, into, into, count, error) : 0;
+    if (status < 0)
+        return status;
     if (!share_ack(p->stream, p->pieces))
         return fail_plainly(error, PARCEL_ENOMEM);
     struct user_fetch *mine = begin(p, p->chunk_count + count, completion, &status, error);
     if (!mine)
         return status;
-    size_t chunk = 0;
+    struct position at = {0, offset};
     for (const parcel_chunk *piece = into; piece < into + count; piece++)
-        for (size_t done = 0, some = 0; done < piece->size; done += some, offset += some) {
-            for (; offset >= p->chunks[chunk].size; chunk++)
-                offset -= p->chunks[chunk].size;
-            some = min_u64(piece->size - done, p->chunks[chunk].size - offset);
+        for (size_t done = 0, some = 0; done < piece->size; done += some, at.offset += some) {
+            some = settle_in_chunk(p, &at, piece->size - done);
             if (piece->data)
-                take(mine, p->pieces, wire_iov_at(&p->pieces->iovs, chunk + 1), offset, some,
+                take(mine, p->pieces, wire_iov_at(&p->pieces->iovs, at.chunk + 1), at.offset, some,
                      (unsigned char *)piece->data + done);
         }
     if (p->pieces && (mine->owed.shared_ack = p->pieces->shared_ack) != NULL)

@@ -47,6 +47,11 @@ const parcel_chunk *parcel_chunks(const parcel *p)
     return p->chunks;
 }
 
+bool handle_source_lives(const parcel *p)
+{
+    return peer_lives(p->stream->peer);
+}
+
 /* ---- Keeping ---- */
 
 static struct receive *hold_for_user(parcel *p)

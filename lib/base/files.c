@@ -2,6 +2,7 @@
 #include "base/files.h"
 
 #include "base/fork.h"
+#include "base/hash.h"
 #include "base/util.h"
 
 #include <errno.h>
@@ -12,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 void close_if_open(int file)
 {
@@ -47,6 +49,12 @@ void file_absolute_path(const char *path, char absolute[PATH_MAX])
     if (path[0] == '/' || path[0] == '\0' || !getcwd(here, sizeof here) ||
         snprintf(absolute, PATH_MAX, "%s/%s", here[1] ? here : "", rest) >= PATH_MAX)
         snprintf(absolute, PATH_MAX, "%s", path);
+}
+
+uint64_t file_identity(const char *path)
+{
+    struct stat file;
+    return stat(path, &file) == 0 ? hash_pair(file.st_dev, file.st_ino) : 0;
 }
 
 bool file_read_text(const char *path, char *text, size_t size)

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <unistd.h>
 
 #ifndef F_SEAL_FUTURE_WRITE /* before glibc 2.30; a kernel before 5.1 refuses it */
@@ -22,6 +23,8 @@ void files_make_room(size_t count);
 bool files_have_room(unsigned count);
 /* A name for the same file that still holds after a chdir. Links in it are not followed. */
 void file_absolute_path(const char *path, char absolute[PATH_MAX]);
+/* Differs between two files, and is 0 if there is none. */
+uint64_t file_identity(const char *path);
 /* The start of a small file, with a NUL after it. */
 bool file_read_text(const char *path, char *text, size_t size);
 

@@ -17,6 +17,7 @@ support_sources += files(
   'log.c',
   'net.c',
   'options.c',
+  'overlap.c',
   'socket_user.c',
   'text.c',
   'thread.c',

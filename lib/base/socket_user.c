@@ -2,6 +2,7 @@
 #include "base/socket_user.h"
 
 #include "base/files.h"
+#include "base/hash.h"
 #include "base/host.h"
 #include "base/net.h"
 
@@ -141,4 +142,18 @@ bool socket_peer_is_our_user(int socket)
 {
     uid_t user = 0;
     return socket_peer_user(socket, &user) == 0 && (user == 0 || host_is_our_user(user));
+}
+
+uint64_t socket_end_id(int socket, bool is_far)
+{
+    union net_address end = {.v6 = {0}};
+    uint32_t host[4] = {0};
+    socklen_t size = sizeof end;
+    if ((is_far ? getpeername(socket, &end.any, &size) : getsockname(socket, &end.any, &size)) !=
+            0 ||
+        end.any.sa_family == AF_UNIX)
+        return 0;
+    unmap(&end);
+    copy_host(host, &end);
+    return hash_pair(hash_bytes(host, sizeof host), end.v4.sin_port);
 }

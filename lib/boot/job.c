@@ -80,6 +80,11 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
     struct serving serving = {.job = job};
     if (info->store[0] == '\0' && job_info_invent(info, error) < 0)
         return PARCEL_ESYSTEM;
+    if (info->store[0] == '.' && info->directory != file_identity("."))
+        return fail(error, PARCEL_EINVAL,
+                    "the store at %.200s is relative to a directory that this process has left, "
+                    "and whose own path cannot be part of an address",
+                    info->store);
     int status = job->credentials ? 0 : job_info_credentials(info, &job->credentials, error);
     if (status < 0)
         return status;

@@ -3,6 +3,7 @@
 #include "boot/job_info.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/fork.h"
 #include "base/host.h"
 #include "base/interfaces.h"
@@ -280,6 +281,16 @@ static int ask_launcher_once(const struct environment *environment, struct wait_
                              : fail(error, failure.code, "%s", failure.text);
 }
 
+/* A job of one may first use its store much later. */
+static void make_store_path_absolute(struct job_info *info)
+{
+    struct store_address address;
+    if (!strchr(info->store, ',') && (info->store[0] == '.' || text_after(info->store, "unix:")) &&
+        store_address_parse(info->store, &address, NULL) == 0)
+        store_address_print(&address, info->store);
+    info->directory = file_identity(".");
+}
+
 static int copy_variables(const struct environment *environment, struct job_info *info,
                           parcel_error *error)
 {
@@ -287,6 +298,7 @@ static int copy_variables(const struct environment *environment, struct job_info
         !text_trim(environment->key, info->key, sizeof info->key))
         return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
                     STORE_ADDRESS_SIZE - 1, MAX_ACCESS_KEY);
+    make_store_path_absolute(info);
     if (environment->first_host.serve_at[0])
         memcpy(info->serve_at, environment->first_host.serve_at,
                sizeof environment->first_host.serve_at);

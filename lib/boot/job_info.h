@@ -17,7 +17,8 @@ struct job_info {
     char store[STORE_ADDRESS_SIZE];    /* empty for a job of one that has none yet */
     char serve_at[STORE_ADDRESS_SIZE]; /* rank 0 serves it at the first free one of these */
     char key[MAX_ACCESS_KEY + 1];      /* empty if it is in the key file */
-    uint64_t job;                      /* see struct first_host */
+    uint64_t directory; /* file_identity() of that in which a relative `store` was given */
+    uint64_t job;       /* see struct first_host */
     const struct given_job *given;
     const char *issuer; /* for the log */
 };

@@ -154,6 +154,7 @@ int parcel_team_wait(parcel_team *team, int timeout_ms, parcel_error *error)
 {
     lock_acquire(&team->teams->lock);
     uint64_t count = team->started;
+    team->is_contended = true;
     lock_release(&team->teams->lock);
     int status = wait_for((struct goal){team, .count = count}, timeout_ms, error);
     lock_acquire(&team->teams->lock);

@@ -140,7 +140,8 @@ int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
     whole.code = failure->code;
     whole.peer = failure->peer;
     memcpy(whole.text, failure->text, strlen(failure->text));
-    return post_copy(teams, rank, (struct message_header){id.family, id.serial, 0}, &whole,
+    return post_copy(teams, rank,
+                     (struct message_header){id.family, id.serial, SIGNATURE_OF_FAILURE}, &whole,
                      offsetof(parcel_error, text) + strlen(whole.text), NULL);
 }
 
@@ -171,9 +172,10 @@ static void end_transfer(parcel_team *team, const parcel_error *error, bool is_f
     lock_release(&teams->lock);
 }
 
-static void end_send(const parcel_error *error, void *team)
+/* Its `arg` is not the team itself, which the program could give to parcel_withdraw. */
+static void end_send(const parcel_error *error, void *layout)
 {
-    end_transfer(team, error, false);
+    end_transfer(container_of(layout, parcel_team, layout), error, false);
 }
 
 static void end_fetch(const parcel_error *error, void *team)
@@ -196,15 +198,16 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
     bool lends = step->size > (is_near ? LARGEST_COPIED : LARGEST_COPIED_FAR);
     if (operation->sends == 0)
         operation->header = header;
-    parcel_message message = {rank,
-                              lends ? teams->lent : teams->copied,
-                              0,
-                              PARCEL_NOW,
-                              &operation->header,
-                              sizeof header,
-                              &chunk,
-                              1,
-                              .completion = {.done = lends ? end_send : NULL, .arg = team}};
+    parcel_message message = {
+        rank,
+        lends ? teams->lent : teams->copied,
+        0,
+        PARCEL_NOW,
+        &operation->header,
+        sizeof header,
+        &chunk,
+        1,
+        .completion = {.done = lends ? end_send : NULL, .arg = &team->layout}};
     int status = step->size <= LARGEST_COPIED
                      ? post_copy(teams, rank, header, step->from, step->size, &error)
                      : parcel_post(teams->port, &message, 0, &error);
@@ -356,6 +359,7 @@ static void come_back(parcel_team *team)
 
 void runner_advance(parcel_team *team, bool is_in_callback)
 {
+    team->is_contended = team->is_running;
     if (team->is_running)
         return;
     team->is_running = true;
@@ -378,6 +382,8 @@ void runner_advance(parcel_team *team, bool is_in_callback)
     }
     if (unlikely(team->must_retry))
         list_append_once(&team->teams->retries, &team->in_retries);
+    if (unlikely(team->is_contended && !is_in_callback))
+        parcel_wake(team->teams->port);
     team->is_running = false;
     runner_drop(team);
 }

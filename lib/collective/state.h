@@ -9,8 +9,15 @@
 /* The library keeps two actions under this name, on a stream that nothing else can hold up. */
 #define COLLECTIVE_ACTION_NAME "parcel/collective"
 
-/* A family that no team has. Its serial says whether a rank asks for a host, or tells its own. */
-enum { FAMILY_OF_HOSTS = 0, HOST_IS_ASKED = 0, HOST_IS_TOLD = 1 };
+/* A family that no team has, for what ranks tell each other (ranks.h). */
+enum { FAMILY_OF_RANKS = 0 };
+
+/* An operation's signature is odd. These are of other messages about a team. */
+enum {
+    SIGNATURE_OF_FAILURE = 0, /* a parcel_error follows */
+    SIGNATURE_OF_SHRINK = 2,  /* the sender waits in a shrink for the receiver to make the team */
+    SIGNATURE_OF_DOUBT = 4,   /* a member has gone, so unless it has made it, it never should */
+};
 
 /* Members agree on a team's id without talking: it is a hash of what it was made from, and how many
  * such teams came before it. */
@@ -24,7 +31,7 @@ struct team_id {
 struct message_header {
     uint64_t family;
     uint32_t serial;
-    uint32_t signature; /* a hash of the operation's arguments; or 0, and a parcel_error follows */
+    uint32_t signature; /* a hash of the operation's arguments */
 };
 
 /* A port's part. */
@@ -34,9 +41,11 @@ struct teams {
     size_t rank_count;
     bool has_local_link;
     uint64_t own_host;
-    struct lock lock; /* for the rest, and for all of its teams */
-    uint64_t *hosts;  /* of each rank; 0 until known */
-    bool has_departures;
+    struct lock lock;        /* for the rest, and for all of its teams */
+    uint64_t *hosts;         /* of each rank; 0 until known */
+    atomic_bool *is_closing; /* for each rank, as far as it has said so */
+    bool has_departures, has_begun_closing;
+    size_t awaited_shrinks; /* unmade teams that are of survivors */
     struct list live;
     struct hash_table by_id, families;
     struct hash_table unmade;
@@ -56,6 +65,7 @@ struct unmade_team {
     struct hash_node in_teams;
     struct list messages;
     parcel_error *failure; /* or NULL */
+    bool is_of_survivors;
 };
 
 /* One that has come before its receive. */
@@ -108,11 +118,13 @@ struct parcel_team {
     struct list messages;
     uint64_t started;
     _Atomic uint64_t finished, succeeded;
-    unsigned holds;   /* by its user, and by each thread that has left the lock to work for it */
-    bool is_running;  /* a thread is carrying steps out */
-    bool must_retry;  /* a send was refused, and waits for room */
-    bool is_telling;  /* it has news of its failure to send, and holds itself until then */
-    bool *needs_news; /* for each member */
+    unsigned holds;    /* by its user, and by each thread that has left the lock to work for it */
+    bool is_running;   /* a thread is carrying steps out */
+    bool must_retry;   /* a send was refused, and waits for room */
+    bool is_contended; /* another thread may be waiting for that one */
+    bool is_proposed;  /* by a shrink that has yet to end */
+    bool is_telling;   /* it has news of its failure to send, and holds itself until then */
+    bool *needs_news;  /* for each member */
     size_t members_told;
     parcel_team *survivors; /* that a shrink has timed out on */
     size_t count_refuted;   /* of the survivors, by a later loss; or 0 */

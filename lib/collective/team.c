@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "collective/ranks.h"
 #include "collective/runner.h"
 #include "collective/teams.h"
 
@@ -42,7 +43,7 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (status == 0)
         memcpy(teams->hosts, hosts, teams->rank_count * sizeof *hosts);
     else if (status == PARCEL_EPEER)
-        status = teams_ask_for_hosts(teams, deadline, error);
+        status = ranks_ask_for_hosts(teams, deadline, error);
     if (status < 0) {
         parcel_team_cancel(made);
         return status;
@@ -135,10 +136,27 @@ static bool has_changed(void *arg)
 {
     struct census *census = arg;
     census->count = 0;
-    for (size_t member = 0; member < census->team->layout.size; member++)
-        if (parcel_peer_state(census->team->teams->port, census->team->ranks[member], NULL) == 0)
-            census->living[census->count++] = census->team->ranks[member];
+    for (size_t member = 0; member < census->team->layout.size; member++) {
+        const struct teams *teams = census->team->teams;
+        parcel_peer rank = census->team->ranks[member];
+        if (parcel_peer_state(teams->port, rank, NULL) == 0 && !teams->is_closing[rank])
+            census->living[census->count++] = rank;
+    }
     return census->count != census->team->count_refuted;
+}
+
+/* A member may have said that it is closing since it was counted. */
+static void propose(parcel_team *survivors)
+{
+    struct teams *teams = survivors->teams;
+    lock_acquire(&teams->lock);
+    survivors->is_proposed = true;
+    ranks_announce_shrink(survivors);
+    for (size_t member = 0; member < survivors->layout.size; member++)
+        if (teams->is_closing[survivors->ranks[member]])
+            runner_break(survivors, &(parcel_error){PARCEL_EPEER, survivors->ranks[member],
+                                                    "a member is closing its port"});
+    lock_release(&teams->lock);
 }
 
 /* Makes a team of those that seem to be left, unless an earlier call has, and passes its barrier.
@@ -153,9 +171,10 @@ static int try_survivors(parcel_team *team, struct census *census, uint64_t dead
     if (status == 0)
         status = teams_add(team->teams, census->living, census->count, team->lineage,
                            &team->survivors, error);
-    return status < 0
-               ? status
-               : parcel_team_barrier(team->survivors, NULL, milliseconds_until(deadline), error);
+    if (status < 0)
+        return status;
+    propose(team->survivors);
+    return parcel_team_barrier(team->survivors, NULL, milliseconds_until(deadline), error);
 }
 
 /* A team's id depends on its members, so its barrier is passed only if all of them count the same
@@ -177,8 +196,12 @@ int parcel_team_shrink(parcel_team *team, parcel_team **survivors, int timeout_m
     }
     free(census.living);
     *survivors = status == 0 ? team->survivors : NULL;
-    if (status == 0)
+    if (status == 0) {
+        lock_acquire(&team->teams->lock);
+        team->survivors->is_proposed = false;
+        lock_release(&team->teams->lock);
         team->survivors = NULL;
+    }
     return status == PARCEL_ETIMEDOUT
                ? fail(error, status,
                       "timed out waiting for the team's survivors to agree on who is left")

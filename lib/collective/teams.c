@@ -1,10 +1,10 @@
 /* Makes teams, and routes messages and events to them. */
 #include "collective/teams.h"
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/host.h"
+#include "collective/ranks.h"
 #include "collective/runner.h"
 
 #include <inttypes.h>
@@ -43,53 +43,6 @@ static void free_unmade(struct hash_node *node)
     free(unmade);
 }
 
-/* ---- Hosts ---- */
-
-static int send_host(struct teams *teams, parcel_peer rank, uint32_t serial)
-{
-    struct {
-        struct message_header header;
-        uint64_t host;
-    } body = {{FAMILY_OF_HOSTS, serial, 0}, teams->own_host};
-    return parcel_send(teams->port, rank, teams->copied, &body, sizeof body);
-}
-
-static void take_host(struct teams *teams, const struct message_header *header, const parcel *p)
-{
-    if (header->serial == HOST_IS_ASKED)
-        send_host(teams, parcel_source(p), HOST_IS_TOLD);
-    else if (parcel_body_size(p) == sizeof *header + sizeof *teams->hosts)
-        memcpy(&teams->hosts[parcel_source(p)], (const struct message_header *)parcel_body(p) + 1,
-               sizeof *teams->hosts);
-}
-
-struct inquiry {
-    struct teams *teams;
-    parcel_peer answered; /* the ranks below this */
-};
-
-static bool all_have_answered(void *arg)
-{
-    struct inquiry *inquiry = arg;
-    struct teams *teams = inquiry->teams;
-    lock_acquire(&teams->lock);
-    while (inquiry->answered < teams->rank_count &&
-           (teams->hosts[inquiry->answered] ||
-            parcel_peer_state(teams->port, inquiry->answered, NULL) < 0))
-        inquiry->answered++;
-    lock_release(&teams->lock);
-    return inquiry->answered == teams->rank_count;
-}
-
-int teams_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error)
-{
-    for (parcel_peer rank = 0; rank < teams->rank_count; rank++)
-        if (send_host(teams, rank, HOST_IS_ASKED) == PARCEL_ENOMEM)
-            return fail_plainly(error, PARCEL_ENOMEM);
-    return parcel_wait(teams->port, all_have_answered, &(struct inquiry){teams, 0},
-                       milliseconds_until(deadline), error);
-}
-
 /* ---- Messages ---- */
 
 /* One that has all its bytes is detached, so that it holds up no drain. */
@@ -117,10 +70,17 @@ static parcel_error read_failure(const parcel *p)
     return error;
 }
 
+static bool is_about_shrink(const struct message_header *header)
+{
+    return header->signature == SIGNATURE_OF_SHRINK || header->signature == SIGNATURE_OF_DOUBT;
+}
+
 static void deliver(parcel_team *team, const struct message_header *header, parcel *p)
 {
     parcel_error error;
-    if (header->signature == 0) {
+    if (is_about_shrink(header))
+        return;
+    if (header->signature == SIGNATURE_OF_FAILURE) {
         error = read_failure(p);
         runner_break(team, &error);
     } else if (!runner_take(team, header, p) && !keep(&team->messages, header, p)) {
@@ -136,6 +96,7 @@ static const parcel_error *take_early(struct teams *teams, struct team_id id,
 {
     static const parcel_error shortage = {PARCEL_ENOMEM, PARCEL_NO_PEER,
                                           "a member is out of memory"};
+    static const parcel_error departure = {PARCEL_EPEER, PARCEL_NO_PEER, "a member has left"};
     struct unmade_team *unmade = find_unmade(teams, id);
     if (!unmade) {
         if ((unmade = calloc(1, sizeof *unmade)) == NULL)
@@ -143,12 +104,24 @@ static const parcel_error *take_early(struct teams *teams, struct team_id id,
         list_init(&unmade->messages);
         hash_table_add(&teams->unmade, &unmade->in_teams, team_key(id));
     }
-    if (unmade->failure || (header->signature != 0 && keep(&unmade->messages, header, p)))
+    if (header->signature == SIGNATURE_OF_SHRINK) {
+        teams->awaited_shrinks += !unmade->is_of_survivors;
+        unmade->is_of_survivors = true;
+        ranks_say_if_closing(teams);
+        return NULL;
+    }
+    if (unmade->failure || (header->signature % 2 == 1 && keep(&unmade->messages, header, p)))
         return unmade->failure;
-    runner_drop_messages(&unmade->messages);
     if ((unmade->failure = malloc(sizeof *unmade->failure)) != NULL)
-        *unmade->failure = header->signature == 0 ? read_failure(p) : shortage;
-    return unmade->failure ? unmade->failure : &shortage;
+        *unmade->failure = header->signature == SIGNATURE_OF_FAILURE ? read_failure(p)
+                           : header->signature == SIGNATURE_OF_DOUBT ? departure
+                                                                     : shortage;
+    const parcel_error *failure = unmade->failure ? unmade->failure : &shortage;
+    list_each (node, &unmade->messages)
+        runner_tell(teams, id, parcel_source(container_of(node, struct message, node)->kept),
+                    failure);
+    runner_drop_messages(&unmade->messages);
+    return failure;
 }
 
 /* Its team has yet to be made here, or has been freed. */
@@ -160,7 +133,8 @@ static void take_stray(struct teams *teams, struct team_id id, const struct mess
     parcel_error freed;
     const parcel_error *failure =
         family && id.serial < family->made ? &freed : take_early(teams, id, header, p);
-    if (!failure || header->signature == 0)
+    if (!failure || header->signature == SIGNATURE_OF_FAILURE ||
+        (failure == &freed && is_about_shrink(header) && !family->failure))
         return;
     fail_peer(&freed, PARCEL_EINVAL, own, "rank %" PRIu64 " has freed the team", own);
     runner_tell(teams, id, parcel_source(p),
@@ -191,8 +165,8 @@ static void route(struct teams *teams, parcel *p)
     if (node) {
         deliver(container_of(node, parcel_team, by_id), &header, p);
         runner_advance(container_of(node, parcel_team, by_id), true);
-    } else if (id.family == FAMILY_OF_HOSTS) {
-        take_host(teams, &header, p);
+    } else if (id.family == FAMILY_OF_RANKS) {
+        ranks_take_message(teams, &header, p);
     } else {
         take_stray(teams, id, &header, p);
     }
@@ -228,12 +202,12 @@ static void destroy(struct teams *teams)
     hash_table_clear(&teams->by_id, NULL);
     hash_table_clear(&teams->families, free_family);
     hash_table_clear(&teams->unmade, free_unmade);
+    free(teams->is_closing);
     free(teams->hosts);
     free(teams);
 }
 
-/* With no `failure`, the rank has left in good order, and has sent all that it ever will. */
-static void tell_teams(struct teams *teams, parcel_peer rank, const parcel_error *failure)
+void teams_lose_rank(struct teams *teams, parcel_peer rank, const parcel_error *failure)
 {
     list_each (node, &teams->live) {
         parcel_team *team = team_at(node);
@@ -243,8 +217,11 @@ static void tell_teams(struct teams *teams, parcel_peer rank, const parcel_error
             runner_break(team, failure);
         else
             runner_give_up_on_departed(team);
+        if (team->is_proposed && team->failure.code == 0)
+            ranks_doubt_shrink(team);
         make_due(team);
     }
+    retry_all(teams);
 }
 
 static void on_event(const parcel_event *event, void *arg)
@@ -257,12 +234,15 @@ static void on_event(const parcel_event *event, void *arg)
         fail_plainly(&closed, PARCEL_ECLOSED);
     lock_acquire(&teams->lock);
     teams->has_departures |= event->kind == PARCEL_EVENT_RANK_LEFT;
+    teams->has_begun_closing |= event->kind == PARCEL_EVENT_CLOSING;
+    ranks_say_if_closing(teams);
     if (is_closed)
-        tell_teams(teams, PARCEL_NO_PEER, &closed);
+        teams_lose_rank(teams, PARCEL_NO_PEER, &closed);
     else if (event->kind == PARCEL_EVENT_RANK_LEFT ||
              (event->kind == PARCEL_EVENT_PEER_LOST && event->peer < teams->rank_count))
-        tell_teams(teams, event->peer, event->error);
-    retry_all(teams);
+        teams_lose_rank(teams, event->peer, event->error);
+    else
+        retry_all(teams);
     lock_release(&teams->lock);
     if (is_closed)
         destroy(teams);
@@ -291,7 +271,9 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
     list_init(&made->due);
     list_init(&made->spares);
     made->hosts = calloc(2 * made->rank_count, sizeof *made->hosts);
-    int status = made->hosts ? parcel_watch(port, on_event, made) : PARCEL_ENOMEM;
+    made->is_closing = calloc(made->rank_count, sizeof *made->is_closing);
+    int status =
+        made->hosts && made->is_closing ? parcel_watch(port, on_event, made) : PARCEL_ENOMEM;
     if (status == 0 && (status = set_handlers(made)) < 0)
         parcel_unwatch(port, on_event, made);
     if (status < 0)
@@ -365,6 +347,7 @@ static void catch_up(parcel_team *team)
     if (unmade) {
         if (unmade->failure)
             runner_break(team, unmade->failure);
+        team->teams->awaited_shrinks -= unmade->is_of_survivors;
         list_move(&team->messages, &unmade->messages);
         hash_table_remove(&team->teams->unmade, &unmade->in_teams);
         free_unmade(&unmade->in_teams);

@@ -15,4 +15,5 @@ void inspect_write_json(struct context *context, const char *provider, FILE *out
 /* timeline.c. Every rank empties the trace option's file before any writes to it. A write adds the
  * events since the last. `origin` is the time of day that stands for 0, in nanoseconds. */
 int timeline_create(const char *path, parcel_error *error);
-int timeline_write(struct context *context, const char *path, uint64_t origin, parcel_error *error);
+int timeline_write(struct context *context, const char *path, uint64_t origin, uint64_t deadline,
+                   parcel_error *error);

@@ -130,14 +130,30 @@ static int refuse_file(const char *path, parcel_error *error)
     return fail_errno(error, PARCEL_ESYSTEM, doing);
 }
 
+/* Anyone who can open it can lock it. */
 int timeline_create(const char *path, parcel_error *error)
 {
-    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0660);
     close_if_open(file);
     return file < 0 ? refuse_file(path, error) : 0;
 }
 
-int timeline_write(struct context *context, const char *path, uint64_t origin, parcel_error *error)
+/* Ranks take turns. Whoever has the lock is waited for beyond the deadline only while it writes. */
+static bool lock_file(int file, uint64_t deadline)
+{
+    for (off_t seen = -1; flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;) {
+        off_t size = lseek(file, 0, SEEK_END);
+        deadline = size == seen ? deadline : max_u64(deadline, clock_now() + SECOND);
+        seen = size;
+        if (clock_now() >= deadline)
+            return false;
+        nanosleep(&(struct timespec){.tv_nsec = 2 * MILLISECOND}, NULL);
+    }
+    return true;
+}
+
+int timeline_write(struct context *context, const char *path, uint64_t origin, uint64_t deadline,
+                   parcel_error *error)
 {
     struct writer writer = {fopen(path, "r+e"), context->rank + 1,
                             clock_time_of_day() - clock_now()};
@@ -145,8 +161,11 @@ int timeline_write(struct context *context, const char *path, uint64_t origin, p
     if (!writer.out)
         return refuse_file(path, error);
     writer.offset -= origin;
-    while (flock(fileno(writer.out), LOCK_EX) != 0 && errno == EINTR)
-        continue;
+    if (!lock_file(fileno(writer.out), deadline)) {
+        fclose(writer.out);
+        return fail(error, PARCEL_ETIMEDOUT,
+                    "timed out waiting for another process to unlock %.300s", path);
+    }
     bool is_first = fseek(writer.out, -(long)strlen(ENDING), SEEK_END) != 0;
     fprintf(writer.out,
             "%s\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%" PRIu64

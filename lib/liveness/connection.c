@@ -27,7 +27,35 @@ struct connection *connection_create(struct liveness *liveness, enum connection_
             .liveness = liveness, .state = state, .socket.descriptor = -1, .useful_at = NEVER};
         list_append(&liveness->all, &connection->node);
     }
+    if (connection && state == CONNECTION_STRANGER) {
+        list_append(&liveness->strangers, &connection->in_strangers);
+        liveness->stranger_count++;
+    }
     return connection;
+}
+
+void connection_leave_strangers(struct connection *connection)
+{
+    if (connection->state != CONNECTION_STRANGER)
+        return;
+    list_remove(&connection->in_strangers);
+    connection->liveness->stranger_count--;
+}
+
+bool connection_may_be_of_rank(const struct connection *connection)
+{
+    const struct handshake *handshake = &connection->socket.handshake;
+    return handshake->setup.kind == KEY_OF_JOB &&
+           (handshake->state == HANDSHAKE_AWAITS_PROOF || handshake->state == HANDSHAKE_DONE);
+}
+
+/* Certificates may have been renewed since the last connection. */
+static void refresh_guest_credentials(struct liveness *liveness)
+{
+    parcel_error why;
+    if (credentials_refresh(liveness->keys.of[KEY_OF_GUESTS], &why) < 0)
+        log_line(&liveness->context->log, LOG_LEVEL_WARN, "keeps its old certificates, since %s",
+                 why.text);
 }
 
 bool connection_adopt(struct connection *connection, int socket, uint32_t events)
@@ -46,6 +74,7 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
         .host = request ? request->host : NULL,
         .checks_user[KEY_OF_GUESTS] = true};
+    refresh_guest_credentials(liveness);
     connection->silent_ticks = 0;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     liveness_poll_socket(liveness, EPOLL_CTL_ADD, socket, events, connection);
@@ -130,6 +159,7 @@ void connection_cut(struct connection *connection)
 {
     bool lingers = secure_is_in_handshake(&connection->socket) && connection->unsent.size > 0 &&
                    connection->state >= CONNECTION_HOLDING && connection->state < CONNECTION_BROKEN;
+    connection_leave_strangers(connection);
     if (!lingers)
         connection_hang_up(connection);
     if (connection->peer) {

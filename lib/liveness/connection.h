@@ -8,6 +8,11 @@ void liveness_poll_socket(const struct liveness *liveness, int operation, int so
                           uint32_t events, void *what);
 /* NULL if memory is short. */
 struct connection *connection_create(struct liveness *liveness, enum connection_state state);
+/* Comes before its state changes. */
+void connection_leave_strangers(struct connection *connection);
+/* A stranger that has got so far cannot be told to come back, and would take a hang-up for our
+ * death. */
+bool connection_may_be_of_rank(const struct connection *connection);
 /* One that is a STRANGER is the handshake's server. False if memory is short. */
 bool connection_adopt(struct connection *connection, int socket, uint32_t events);
 /* What the socket will not take waits for a flush. A peer that has read nothing for megabytes gets

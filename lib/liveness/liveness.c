@@ -51,9 +51,8 @@ static bool waits_to_be_accepted(const struct connection *connection)
 static uint64_t patience_with(const struct connection *connection)
 {
     uint64_t timeout = connection->liveness->context->options.peer_timeout;
-    bool may_be_rank = connection->state == CONNECTION_STRANGER &&
-                       secure_is_in_handshake(&connection->socket) &&
-                       connection->socket.handshake.setup.kind == KEY_OF_JOB;
+    bool may_be_rank =
+        connection->state == CONNECTION_STRANGER && connection_may_be_of_rank(connection);
     return may_be_rank ? max_u64(timeout ? timeout : LONGEST_DEBUGGING, HANDSHAKE_TIME)
                        : HANDSHAKE_TIME;
 }
@@ -306,6 +305,7 @@ struct liveness *liveness_create(struct context *context)
     list_init(&liveness->inherited);
     list_init(&liveness->new_requests);
     list_init(&liveness->all);
+    list_init(&liveness->strangers);
     return liveness;
 }
 

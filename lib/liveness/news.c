@@ -24,6 +24,7 @@ static bool spread(const struct connection *source, uint32_t rank, const char *r
     if (liveness->ranks[rank].was_reported)
         return false;
     liveness->ranks[rank].was_reported = liveness->has_news = true;
+    liveness->has_departures |= !reason;
     tell_neighbours(source, (struct frame){.kind = FRAME_LOST, .slot = rank, .value = !reason},
                     reason ? reason : "");
     return true;

@@ -130,8 +130,7 @@ void overlay_review(struct liveness *liveness)
     unsigned endings = peers_ended_count(liveness->context->peers);
     if (endings != liveness->endings_reviewed &&
         peers_first_lost_rank(liveness->context->peers) != PARCEL_NO_PEER) {
-        if (!liveness->is_closing)
-            repair_ring(liveness);
+        repair_ring(liveness);
         want_those_who_must_be_told(liveness);
     }
     liveness->endings_reviewed = endings;
@@ -139,7 +138,7 @@ void overlay_review(struct liveness *liveness)
         size_t rank =
             (size_t)(container_of(list_pop(&liveness->inherited), struct rank_state, in_inherited) -
                      liveness->ranks);
-        if (!liveness->is_closing && lives(liveness, rank))
+        if (lives(liveness, rank))
             dial(liveness, rank, NEIGHBOUR);
     }
     for (struct rank_state *rank; (rank = next_wanted(liveness)) != NULL;)
@@ -166,7 +165,7 @@ void overlay_tick(struct liveness *liveness, uint64_t tick)
     if (overlay_is_large(liveness) && timeout > 0 &&
         ++liveness->ticks_unheard == (timeout + SECOND) / tick)
         give_up_on_job(liveness);
-    if (timeout > 0 && !liveness->is_closing) {
+    if (timeout > 0) {
         note_who_answers(liveness, max_u64(timeout / tick / 2, 3));
         look_past_the_silent(liveness);
     }

@@ -18,6 +18,7 @@
 #include <string.h>
 
 enum { DESCRIPTORS_TO_ACCEPT = 4 }; /* a socket, and the three files of a same-host peer */
+enum { TICKS_FOR_NEWS = 2 };
 
 static struct context *context_of(const struct connection *connection)
 {
@@ -45,6 +46,15 @@ void connection_lost(struct connection *connection, const char *reason)
     connection_cut(connection);
 }
 
+/* A rank that refuses a new connection while others are leaving has probably left too. */
+static bool may_have_left(const struct connection *connection)
+{
+    const struct liveness *liveness = connection->liveness;
+    return connection_rank(connection) && peer_lives(connection->peer) &&
+           !connection->is_temporary && !secure_is_trusted(&connection->socket) &&
+           (liveness->is_closing || liveness->has_departures);
+}
+
 void connection_give_up(struct connection *connection, int cause)
 {
     parcel_error reason;
@@ -53,6 +63,11 @@ void connection_give_up(struct connection *connection, int cause)
         peer_lives(connection->peer)) {
         connection_drop_peer(connection);
         connection_cut(connection);
+        return;
+    }
+    if (may_have_left(connection) && connection->refusals++ < TICKS_FOR_NEWS) {
+        connection_hang_up(connection);
+        connection->state = CONNECTION_RESTING;
         return;
     }
     connection_explain_failure(connection, cause, &reason);
@@ -195,6 +210,7 @@ static void greet_rank(struct connection *connection)
         return;
     }
     connection_hold_rank(connection, peer, connection->frame.kind == FRAME_ASKING);
+    connection_leave_strangers(connection);
     connection->state = CONNECTION_HOLDING;
     news_repeat(connection);
     connection_review(connection);
@@ -241,6 +257,7 @@ static void welcome_guest(struct connection *connection)
                                            .slot = (uint32_t)connection->peer->id,
                                            .value = token},
                             host_id)) {
+        connection_leave_strangers(connection);
         connection->state = CONNECTION_WELCOMED;
     }
 }

@@ -13,7 +13,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-enum { READ_SIZE = 4096 };
+enum { READ_SIZE = 4096, FEW_STRANGERS = 32 };
 
 void connection_dial(struct connection *connection)
 {
@@ -145,8 +145,25 @@ static bool turn_away_next(struct liveness *liveness)
     return was_there;
 }
 
+/* Anyone can be a stranger, so they may not take the program's descriptors. An honest one returns.
+ */
+static void turn_away_oldest(struct liveness *liveness, size_t most)
+{
+    list_each (node, &liveness->strangers) {
+        struct connection *stranger = container_of(node, struct connection, in_strangers);
+        if (liveness->stranger_count <= most)
+            return;
+        if (connection_may_be_of_rank(stranger))
+            continue;
+        connection_send_text(stranger, (struct frame){.kind = FRAME_BUSY},
+                             "too many are connecting at once");
+        connection_cut(stranger);
+    }
+}
+
 void liveness_accept_strangers(struct liveness *liveness)
 {
+    size_t most = max_u64((size_t)sysconf(_SC_OPEN_MAX) / 4, FEW_STRANGERS);
     liveness_take_spare(liveness);
     for (int count = 0; count < SOMAXCONN; count++) {
         int stranger = accept_closed_on_fork(liveness->listener);
@@ -154,6 +171,7 @@ void liveness_accept_strangers(struct liveness *liveness)
             stranger >= 0 ? connection_create(liveness, CONNECTION_STRANGER) : NULL;
         if (connection) {
             connection_adopt(connection, stranger, EPOLLIN);
+            turn_away_oldest(liveness, most);
         } else if (stranger >= 0 || (errno != EMFILE && errno != ENFILE) ||
                    !turn_away_next(liveness)) {
             liveness->is_listener_paused |=

@@ -68,11 +68,13 @@ struct liveness {
 
     pthread_t thread;
     struct list all;
+    struct list strangers; /* the oldest first */
+    size_t stranger_count;
     struct list inherited; /* ranks to watch, since a neighbour has stopped */
     struct lookups lookups;
     size_t temporary_count, guest_count;
     unsigned endings_reviewed;
-    bool has_news; /* of any rank */
+    bool has_news, has_departures; /* of any rank */
     uint64_t ticks;
     uint64_t ticks_unheard; /* since any rank said anything */
 
@@ -96,7 +98,7 @@ enum connection_state {
 };
 
 struct connection {
-    struct list node;
+    struct list node, in_strangers;
     struct liveness *liveness;
     enum connection_state state;
     struct secure_socket socket;  /* its descriptor is -1 while there is none */
@@ -111,6 +113,7 @@ struct connection {
     uint64_t useful_at;     /* a tick, for a temporary one that we dialled; or else NEVER */
     struct bytes unsent, unread;
     int cause;
+    unsigned refusals;
     struct frame frame; /* being acted on */
     unsigned char *payload;
 };

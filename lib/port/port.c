@@ -105,6 +105,13 @@ static void print_counters(parcel_port *port)
                 counter_names[counter].name, counters.of[counter]);
 }
 
+static void announce(parcel_port *port, parcel_event_kind kind)
+{
+    inside_callback = true;
+    watchers_tell(&port->context.watchers, &(parcel_event){kind, PARCEL_NO_PEER, 0, NULL});
+    inside_callback = false;
+}
+
 int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     if (!port)
@@ -112,6 +119,8 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (inside_callback || port->state == PORT_INHERITED)
         return port_check_may_block(port, error);
     uint64_t deadline = deadline_after(timeout_ms);
+    if (port_is_running(port))
+        announce(port, PARCEL_EVENT_CLOSING);
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
     bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
@@ -131,7 +140,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     hang_up(port->attachment.listener);
     if (port_is_running(port) && port->context.options.trace[0]) {
         int written = timeline_write(&port->context, port->trace_path, port->job.plan.origin,
-                                     status == 0 ? error : NULL);
+                                     deadline, status == 0 ? error : NULL);
         status = status < 0 ? status : written;
     }
     if (port->state == PORT_NEW && port->has_joined)
@@ -141,10 +150,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);
     engine_shut(&port->context);
-    inside_callback = true;
-    watchers_tell(&port->context.watchers,
-                  &(parcel_event){PARCEL_EVENT_CLOSED, PARCEL_NO_PEER, 0, NULL});
-    inside_callback = false;
+    announce(port, PARCEL_EVENT_CLOSED);
     if (port->rma)
         port->free_rma(port);
     engine_destroy(&port->context);

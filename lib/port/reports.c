@@ -63,7 +63,8 @@ static void report_trace(parcel_port *port, FILE *out)
     parcel_error error;
     if (port->context.options.trace[0] == '\0')
         fputs("  the trace option is not set\n", out);
-    else if (timeline_write(&port->context, port->trace_path, port->job.plan.origin, &error) < 0)
+    else if (timeline_write(&port->context, port->trace_path, port->job.plan.origin, clock_now(),
+                            &error) < 0)
         fprintf(out, "  %s\n", error.text);
     else
         fprintf(out, "  the events so far are in %s\n", port->trace_path);

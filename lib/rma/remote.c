@@ -1,10 +1,12 @@
 /* The public functions for the origin: they check an operation, and choose its way. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/overlap.h"
 #include "rma/checks.h"
 #include "rma/mapping.h"
 #include "rma/origin.h"
 #include "rma/rma.h"
+#include "transfer/completion.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,6 +34,9 @@ int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
     memcpy(&made->key, rkey, sizeof made->key);
     lock_acquire(&rma->lock);
     mapping_open(made);
+    const parcel_window *own =
+        peer == port->context.rank ? ids_find(&rma->exposed, made->key.id) : NULL;
+    made->own_memory = own ? (uintptr_t)own->memory : 0;
     made->number = ++rma->remotes_opened;
     list_append(&rma->remotes, &made->in_rma);
     lock_release(&rma->lock);
@@ -62,6 +67,41 @@ static inline int check_pages(const parcel_remote *remote, struct rma_operation 
     return status;
 }
 
+/* Returns 1, 0 or ENOMEM. Sources can be in the way only in a window of this port's own. */
+static int overlaps(const parcel_remote *remote, const struct rma_operation *operation,
+                    bool counts_sources)
+{
+    struct extents extents;
+    bool is_put = operation->request.kind == RMA_PUT;
+    if (!extents_begin(&extents, (size_t)operation->request.extent_count << counts_sources))
+        return PARCEL_ENOMEM;
+    for (size_t i = 0; i < operation->request.extent_count; i++) {
+        const parcel_page *page = &operation->pages[i];
+        uintptr_t here = (uintptr_t)page->data;
+        uintptr_t there = remote->own_memory + page->offset;
+        extents_add(&extents, is_put ? there : here, page->size, true);
+        if (counts_sources && here != there)
+            extents_add(&extents, is_put ? here : there, page->size, false);
+    }
+    return extents_end_in_overlap(&extents);
+}
+
+/* A put whose pages are free on return may overwrite them, as long as it is sent from a copy. */
+__attribute__((noinline)) static int check_apart(const parcel_remote *remote,
+                                                 const struct rma_operation *operation,
+                                                 bool *needs_copy, parcel_error *error)
+{
+    int result = overlaps(remote, operation, remote->own_memory != 0);
+    *needs_copy = result == 1 && operation->request.kind == RMA_PUT &&
+                  !completion_is_wanted(&operation->completion);
+    if (*needs_copy)
+        result = overlaps(remote, operation, false);
+    if (result <= 0)
+        return result == 0 ? 0 : fail_plainly(error, result);
+    return fail(error, PARCEL_EINVAL,
+                "the place that one page goes to overlaps another, or memory that is being read");
+}
+
 /* Only the target knows how its own memory is aligned, unless the window is mapped here. */
 static int check_word(const parcel_remote *remote, uint64_t offset, parcel_error *error)
 {
@@ -82,9 +122,13 @@ static inline int start(parcel_remote *remote, struct rma_operation *operation, 
     if (status == 0 && (request->kind < RMA_PUT || request->flags & PARCEL_RMA_COUNT))
         status = check_word(
             remote, request->kind < RMA_PUT ? operation->pages->offset : request->counter, error);
+    bool needs_copy = false;
+    if (status == 0 && request->kind >= RMA_PUT &&
+        unlikely(request->extent_count > 1 || remote->own_memory))
+        status = check_apart(remote, operation, &needs_copy, error);
     if (status < 0)
         return status;
-    if (remote->header && !(request->flags & PARCEL_RMA_NOTIFY))
+    if (remote->header && !needs_copy && !(request->flags & PARCEL_RMA_NOTIFY))
         return origin_perform_mapped(remote, operation, timeout_ms, error);
     request->remote = remote->number;
     request->id = remote->key.id;

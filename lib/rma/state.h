@@ -54,7 +54,8 @@ struct parcel_remote {
     struct mapping *mapping;
     struct rma_header *header; /* if it is mapped, or else NULL */
     unsigned char *memory;
-    atomic_size_t holds; /* by its user, and by each pending call */
+    uintptr_t own_memory; /* where the window is, if it is this port's own; or 0 */
+    atomic_size_t holds;  /* by its user, and by each pending call */
     atomic_bool has_unflushed_puts, has_failed;
     atomic_bool was_flushed; /* and has had no put since */
     parcel_error failure;    /* for the next flush; under the lock */

@@ -1,6 +1,7 @@
 /* Checks each request against its window, and carries it out. */
 #include "rma/target.h"
 
+#include "am/handle.h"
 #include "base/error.h"
 #include "rma/checks.h"
 #include "rma/refusals.h"
@@ -202,7 +203,7 @@ void target_serve(parcel *p, void *arg)
     struct order order = {0};
     struct use use = {.origin = parcel_source(p)};
     parcel_error error;
-    if (parcel_body_size(p) < sizeof order.request)
+    if (parcel_body_size(p) < sizeof order.request || !handle_source_lives(p))
         return;
     memcpy(&order.request, parcel_body(p), sizeof order.request);
     if (order.request.kind == RMA_FLUSH)

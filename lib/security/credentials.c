@@ -84,6 +84,13 @@ void credentials_drop(struct credentials *credentials)
     munmap(credentials, sizeof *credentials);
 }
 
+int credentials_refresh(struct credentials *credentials, parcel_error *error)
+{
+    return credentials_method(credentials) == SECURITY_CERTIFICATES
+               ? tls_context_refresh(credentials->tls, error)
+               : 0;
+}
+
 enum security_method credentials_method(const struct credentials *credentials)
 {
     return credentials ? credentials->method : SECURITY_NONE;

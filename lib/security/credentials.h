@@ -31,6 +31,9 @@ int credentials_create(const struct credentials_request *request, struct credent
 struct credentials *credentials_hold(struct credentials *credentials);
 void credentials_drop(struct credentials *credentials);
 
+/* As tls_context_refresh, if they are certificates. */
+int credentials_refresh(struct credentials *credentials, parcel_error *error);
+
 /* NULL has SECURITY_NONE, and no job. */
 enum security_method credentials_method(const struct credentials *credentials);
 uint64_t credentials_job(const struct credentials *credentials);

@@ -29,7 +29,7 @@ static void sign(const struct handshake *handshake, enum purpose purpose, struct
         unsigned char preamble[MAX_PREAMBLE];
         struct offer client, server;
     } transcript = {purpose, {0}, handshake->client, handshake->server};
-    _Static_assert(sizeof transcript == 8 + MAX_PREAMBLE + 2 * 32, "padding would be signed too");
+    _Static_assert(sizeof transcript == 8 + MAX_PREAMBLE + 2 * 40, "padding would be signed too");
     memcpy(transcript.preamble, handshake->setup.preamble, handshake->setup.preamble_size);
     credentials_sign(credentials_of(handshake), &transcript, sizeof transcript, mac);
 }
@@ -41,6 +41,8 @@ static bool send_offer(struct handshake *handshake, struct offer *offer, struct 
                             .kind = (uint8_t)setup->kind,
                             .user = setup->checks_user[setup->kind] ? (uint32_t)host_user() : 0,
                             .job = credentials_job(credentials_of(handshake))};
+    if (offer->job != 0 && setup->is_client)
+        offer->dialled_from = socket_end_id(setup->socket, false);
     return getrandom(offer->nonce, sizeof offer->nonce, 0) == sizeof offer->nonce &&
            bytes_append(outgoing, setup->preamble, setup->preamble_size) &&
            bytes_append(outgoing, offer, sizeof *offer);
@@ -101,6 +103,11 @@ static int check_user(const struct handshake *handshake, const struct offer *the
     if (!handshake->setup.checks_user[handshake->setup.kind] ||
         (credentials_are_secret(credentials) && method_of(handshake) != SECURITY_PROOF))
         return 0;
+    if (!handshake->setup.is_client && theirs->job != 0 &&
+        theirs->dialled_from != socket_end_id(handshake->setup.socket, true))
+        return fail(
+            why, PARCEL_EREFUSED,
+            "comes through a relay or NAT: set encrypt=on, or name the store in PARCEL_STORE");
     errno = socket_peer_user(handshake->setup.socket, &user);
     bool is_known = errno == 0;
     if (!is_known && errno != EREMOTE && errno != ENOENT)

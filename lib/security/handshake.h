@@ -14,7 +14,8 @@
  *
  * Without TLS, whoever relays a handshake owns the connection afterwards. So an offer also names
  * its sender's user, and within one host that must be the user who holds the socket. With no key,
- * it must be our own.
+ * it must be our own. A store whose port any user could have taken first also checks where its
+ * client has dialled from, against a relay by way of another host.
  *
  * The preamble is a frame of the protocol above, with its version. A peer that begins with anything
  * else is *foreign*: a release that needs refusing by name, or a server that is turning us away. */
@@ -40,8 +41,9 @@ struct handshake_setup {
 struct offer {
     uint8_t method, kind;
     unsigned char nonce[18];
-    uint32_t user; /* host_user() */
-    uint64_t job;  /* credentials_job() */
+    uint32_t user;         /* host_user() */
+    uint64_t job;          /* credentials_job() */
+    uint64_t dialled_from; /* with that, a client's socket_end_id() */
 };
 
 enum handshake_state {

@@ -19,6 +19,7 @@ int tls_context_create(const struct certificate_files *files, struct tls_context
 
 // clang-format off
 void tls_context_free(struct tls_context *context) {}
+int tls_context_refresh(struct tls_context *context, parcel_error *error) { abort(); }
 void tls_close(struct tls *tls) {}
 void aead_free(struct aead *aead) {}
 struct tls *tls_open(struct tls_context *context, const struct tls_request *request) { abort(); }

@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "base/lock.h"
 #include "security/key_file.h"
 #include "security/openssl.h"
 
@@ -27,7 +26,6 @@ struct tls {
 enum { CERTIFICATE, PRIVATE_KEY, AUTHORITIES, FILES };
 
 struct tls_context {
-    struct lock lock;
     SSL_CTX *current;
     bool has_files;
     char paths[FILES][PATH_MAX];
@@ -124,8 +122,8 @@ static uint64_t version_of_files(const struct tls_context *context)
     return version;
 }
 
-/* A failure changes nothing, so files that are halfway through a renewal are tried again. */
-static int load(struct tls_context *context, parcel_error *error)
+/* A failure keeps the old ones, since the files may be halfway through a renewal. */
+int tls_context_refresh(struct tls_context *context, parcel_error *error)
 {
     int status = 0;
     uint64_t version = version_of_files(context);
@@ -164,7 +162,7 @@ int tls_context_create(const struct certificate_files *files, struct tls_context
         file_absolute_path(files->private_key, made->paths[PRIVATE_KEY]);
         file_absolute_path(files->ca, made->paths[AUTHORITIES]);
     }
-    status = load(made, error);
+    status = tls_context_refresh(made, error);
     if (status < 0)
         free(made);
     else
@@ -209,12 +207,7 @@ static bool prepare(struct tls *tls, const struct tls_request *request)
 struct tls *tls_open(struct tls_context *context, const struct tls_request *request)
 {
     struct tls *tls = calloc(1, sizeof *tls);
-    lock_acquire(&context->lock);
-    load(context, NULL);
-    if (tls)
-        tls->ssl = openssl.SSL_new(context->current);
-    lock_release(&context->lock);
-    if (tls && tls->ssl && prepare(tls, request))
+    if (tls && (tls->ssl = openssl.SSL_new(context->current)) != NULL && prepare(tls, request))
         return tls;
     tls_close(tls);
     openssl.ERR_clear_error();

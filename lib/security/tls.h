@@ -11,8 +11,7 @@ enum { TLS_RECORD_SIZE = 16384 };
 struct tls_context;
 struct tls;
 
-/* Paths of PEM files. Each end shows a certificate, and accepts only those that `ca` has signed.
- * Each new connection uses the files as they are then, or as they last made sense. */
+/* Paths of PEM files. Each end shows a certificate, and accepts only those that `ca` has signed. */
 struct certificate_files {
     const char *certificate, *private_key, *ca;
 };
@@ -20,6 +19,9 @@ struct certificate_files {
 /* With no `files`, it is for pre-shared keys. Fails with EINVAL, ESYSTEM or ENOMEM. */
 int tls_context_create(const struct certificate_files *files, struct tls_context **context,
                        parcel_error *error);
+/* Reads the files again if they have changed, and fails likewise. One thread must do this and open
+ * all of their connections. */
+int tls_context_refresh(struct tls_context *context, parcel_error *error);
 /* NULL is ignored. */
 void tls_context_free(struct tls_context *context);
 

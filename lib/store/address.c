@@ -32,9 +32,10 @@ int store_address_parse(const char *text, struct store_address *address, parcel_
         return fail(error, PARCEL_EINVAL,
                     "\"%s\" is not an address: a UNIX socket's name takes 2 to %zu bytes", trimmed,
                     sizeof address->local.sun_path - 1);
-    char absolute[PATH_MAX];
+    char absolute[PATH_MAX]; /* of use only if it fits, and a list of addresses could hold it */
     file_absolute_path(path, absolute);
-    if (path[0] != '@' && strlen(absolute) < sizeof address->local.sun_path) {
+    if (path[0] != '@' && !strchr(absolute, ',') &&
+        strlen(absolute) < sizeof address->local.sun_path) {
         path = absolute;
         length = strlen(absolute);
     }

@@ -86,9 +86,11 @@ static bool is_flushed(const struct stream *stream)
 
 void flush_abandon(struct stream *stream)
 {
-    if (stream->kind != STREAM_REPLIES && !is_flushed(stream))
+    if (stream->kind == STREAM_REPLIES || stream->kind == STREAM_COLLECTIVES)
+        return;
+    if (!is_flushed(stream))
         set_held(&stream->lane->sync->unflushed, stream->peer);
-    else if (stream->kind != STREAM_REPLIES && sender_awaits_any_of_first(stream, UINT64_MAX))
+    else if (sender_awaits_any_of_first(stream, UINT64_MAX))
         set_held(&stream->lane->sync->unfetched, stream->peer);
 }
 
@@ -158,7 +160,9 @@ static bool is_meant(parcel_peer which, const struct stream *stream)
 
 static void add_stream(struct flush *flush, struct stream *stream)
 {
+    /* Collectives are no parcels of the program's, and may wait for a rank to make its team. */
     if (stream && !stream_is_torn_down(stream) && is_meant(flush->peer, stream) &&
+        (stream->kind != STREAM_COLLECTIVES || flush->peer == FLUSH_ALL_RANKS) &&
         !add_goal(flush, stream))
         fail_plainly(first_failure(flush), PARCEL_ENOMEM);
 }

@@ -145,6 +145,13 @@ Test(trace, keeps_the_latest_events_within_its_size)
            0, "as expected");
 }
 
+Test(trace, file_that_is_locked_holds_up_no_close)
+{
+    expect(run("cd $TEST_DIRECTORY; PARCEL_TRACE=t flock t $BUILD/test/scenarios "
+               "close_with_a_locked_trace"),
+           0, "");
+}
+
 Test(trace, file_that_cannot_be_written_fails_the_start)
 {
     expect(run("PARCEL_TRACE=/nonexistent/t.json parcel-run -n 2 $BUILD/examples/hello"), 1,

@@ -72,6 +72,12 @@ SCENARIO_TEST(teams, other_overlaps_are_refused, 2)
 SCENARIO_TEST(teams, kept_parcels_starve_no_collective_and_no_window, 2)
 SCENARIO_TEST(teams, teams_that_are_ahead_starve_no_other, 2)
 SCENARIO_TEST(teams, a_team_that_was_never_made_holds_no_buffer, 2)
+SCENARIO_TEST(teams, a_cancellation_passes_through_members_that_never_made_the_team, 4)
+SCENARIO_TEST(teams, a_rank_without_teams_holds_up_no_flush, 2)
+SCENARIO_TEST(windows, pages_that_overlap_are_copied_or_refused, 1)
+SCENARIO_TEST(windows, an_eviction_stops_a_batch_of_puts, 2)
+SCENARIO_TEST(receiving, places_of_a_fetch_may_not_overlap, 2)
+SCENARIO_TEST(admission, silent_strangers_take_few_descriptors, 1)
 SCENARIO_TEST(teams, collectives_match_a_serial_reference_on_teams_of_every_size, 17)
 SCENARIO_TEST(teams, built_in_reductions_are_right_and_reproducible, 3)
 SCENARIO_TEST(teams, collectives_run_side_by_side_without_blocking, 3)
@@ -237,6 +243,9 @@ Test(failure, teams_go_on_from_the_first_moment_to_the_last)
     run_with_survivors("a_rank_may_die_before_the_first_team", 4, 3, test_seed());
     run_with_survivors("survivors_may_leave_as_soon_as_they_have_finished", 5, 4, test_seed());
     run_with_survivors("nobody_waits_for_a_member_that_has_left", 3, 2, test_seed());
+    run_with_survivors("a_shrink_outlasts_a_rank_that_leaves_meanwhile", 6, 5, test_seed());
+    run_with_survivors("a_shrink_leaves_out_ranks_that_are_closing", 8, 7, test_seed());
+    run_with_survivors("the_first_team_leaves_out_ranks_that_are_closing", 8, 7, test_seed());
 }
 
 Test(failure, rank_killed_when_idle)

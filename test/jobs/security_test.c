@@ -256,6 +256,13 @@ Test(paths, still_hold_after_a_chdir)
                "PARCEL_RANK=0 " SCENARIOS
                "change_directory_after_the_start && wait $! && ! [ -e store ] && cat trace.json"),
            0, "\"rank 1\"");
+    static const char alone[] =
+        "export PARCEL_SIZE=1 PARCEL_RANK=0 PARCEL_STORE=./store PARCEL_KEY=k; mkfifo out; "
+        "parcel-store serve >out & trap \"kill $!\" EXIT; read at <out; " SCENARIOS
+        "change_directory_after_the_start";
+    expect(run("cd $TEST_DIRECTORY; %s", alone), 0, "");
+    expect(run("cd $TEST_DIRECTORY; mkdir a,b; cd a,b; %s", alone), 1,
+           "a directory that this process has left");
 }
 
 /* ---- Where keys must not be ---- */

@@ -109,7 +109,7 @@ static void stop_one(void)
                 "a rank that was lost still trusts rank %u", other);
 }
 
-/* As when a host or a container is frozen. The survivors go on making contacts. */
+/* As when a host or a container is frozen. The survivors go on making contacts, or close. */
 static void stop_a_run(void)
 {
     unsigned first = (unsigned)below(count);
@@ -118,6 +118,8 @@ static void stop_a_run(void)
         is_gone[(first + left) % count] = true;
     }
     make_contacts();
+    for (unsigned rank = 0, closes = (unsigned)below(2); rank < count && closes; rank++)
+        liveness_begin_closing(ranks[rank].liveness);
     world_sleep(2 * PEER_TIMEOUT + log2_ceil(count) * SECOND / 2);
     expect_all_to_know_the_truth("after a run of ranks has stopped");
 }

@@ -1,6 +1,8 @@
 /* Which guests a port lets in, how many, and with how large a parcel. */
 #include "service.h"
 
+#include <netinet/in.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { NOBODY = 65534 };
@@ -92,5 +94,34 @@ SCENARIO(guests_beyond_a_limit_are_refused_by_name)
         CHECK(turn < 1000 * PATIENCE_MS);
     OK(parcel_send(port, connect_to(address), QUIT, NULL, 0));
     await_count(&peers_left, 3);
+    reap(server);
+}
+
+static void serve_with_few_descriptors(void)
+{
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){USUAL_DESCRIPTORS, USUAL_DESCRIPTORS}) == 0);
+    serve();
+}
+
+SCENARIO(silent_strangers_take_few_descriptors)
+{
+    address = strcpy(shared_memory(64), "127.0.0.1:0");
+    settings = "";
+    pid_t server = spawn(serve_with_few_descriptors);
+    await_outside("listening");
+    struct sockaddr_in place = {AF_INET,
+                                htons((uint16_t)strtol(strchr(address, ':') + 1, NULL, 10)),
+                                {htonl(INADDR_LOOPBACK)},
+                                {0}};
+    for (int i = 0; i < USUAL_DESCRIPTORS; i++)
+        CHECK(connect(socket(AF_INET, SOCK_STREAM, 0), (struct sockaddr *)&place, sizeof place) ==
+              0);
+    create_service("");
+    start();
+    parcel_peer peer = PARCEL_NO_PEER;
+    OK(parcel_connect(port, address, 0, &peer, (int)min_u64((uint64_t)PATIENCE_MS, 20000), &error));
+    CHECK_AT_MOST(census_of(peer).descriptors, USUAL_DESCRIPTORS / 2);
+    OK(parcel_send(port, peer, QUIT, NULL, 0));
+    await_count(&peers_left, 1);
     reap(server);
 }

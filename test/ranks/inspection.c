@@ -134,3 +134,11 @@ SCENARIO(calls_keep_to_their_stack)
     CHECK_AT_MOST(max_u64(max_u64(first, later), waiting),
                   (counter("peers_fabric") ? 20 : 8) * KIB);
 }
+
+SCENARIO(close_with_a_locked_trace)
+{
+    create("");
+    start();
+    FAILS(parcel_close(port, BRIEF_MS, &error), PARCEL_ETIMEDOUT, "to unlock");
+    port = NULL;
+}

@@ -216,3 +216,36 @@ SCENARIO(callbacks_cannot_block_and_sends_run_none)
     drain();
     CHECK(kept_count == 1 && completed == 1 && handled == 1);
 }
+
+static atomic_ulong overlaps_refused;
+
+/* Its two chunks are the halves of `arg`, if this port has lent them. */
+static void fetch_amiss(parcel *p, void *arg)
+{
+    static unsigned char places[2 * MIB];
+    parcel_completion completion = count_success(&overlaps_refused);
+    parcel_chunk into[] = {parcel_chunk_of(places + MIB - 1, MIB), parcel_chunk_of(places, MIB)};
+    FAILS(parcel_fetch(p, into, 2, &completion, &error), PARCEL_EINVAL, "overlaps");
+    FAILS(parcel_fetch_range(p, 0, into, 2, &completion, &error), PARCEL_EINVAL, "overlaps");
+    into[0].data = (unsigned char *)arg + 64;
+    if (parcel_source(p) == rank)
+        FAILS(parcel_fetch_range(p, 0, into, 1, &completion, &error), PARCEL_EINVAL, "has lent");
+    into[0].data = parcel_source(p) == rank ? arg : places + MIB;
+    OK(parcel_fetch(p, into, 2, &completion, &error));
+}
+
+SCENARIO(places_of_a_fetch_may_not_overlap)
+{
+    static unsigned char lent[2 * MIB];
+    static atomic_ulong sent;
+    parcel_chunk chunks[] = {parcel_chunk_of(lent, MIB), parcel_chunk_of(lent + MIB, MIB)};
+    create("");
+    OK(parcel_on_body(port, 0, fetch_amiss, lent));
+    start();
+    for (parcel_peer to = 0; to < ranks && rank == 0; to++) {
+        post((parcel_message){to, .chunks = chunks, .chunk_count = 2,
+                              .completion = count_success(&sent)});
+        await_count(&sent, to + 1);
+    }
+    await_count(&overlaps_refused, 1);
+}

@@ -3,6 +3,7 @@
 
 #include "pattern.h"
 
+#include <errno.h>
 #include <parcel/collective.h>
 #include <parcel/flow.h>
 #include <parcel/rma.h>
@@ -233,7 +234,8 @@ SCENARIO(change_directory_after_the_start)
     parcel_store *store = NULL;
     create("trace=trace.json");
     start();
-    CHECK(chdir("/") == 0);
+    CHECK((mkdir("elsewhere", 0700) == 0 || errno == EEXIST) && chdir("elsewhere") == 0);
     OK(parcel_store_of(port, &store, PATIENCE_MS, &error));
+    CHECK(access("store", F_OK) != 0);
     barrier();
 }

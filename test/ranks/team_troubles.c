@@ -118,6 +118,35 @@ SCENARIO(a_team_that_was_never_made_holds_no_buffer)
     signal_outside("cancelled");
 }
 
+/* Ranks 0 and 3 are no partners, so the news must pass through one that has not made the team. */
+SCENARIO(a_cancellation_passes_through_members_that_never_made_the_team)
+{
+    parcel_team *team = NULL;
+    parcel_completion completion = {.release = free};
+    open_job("");
+    if (rank % 3 == 0) {
+        OK(parcel_team_create(job, (parcel_peer[]){0, 1, 2, 3}, 4, 0, &team, &error));
+        OK(parcel_team_barrier(team, &completion, 0, &error));
+    }
+    drain();
+    if (rank == 0)
+        parcel_team_cancel(team);
+    if (rank % 3 == 0)
+        FAILS(parcel_team_wait(team, PATIENCE_MS, &error), PARCEL_ECANCELED, "rank 0");
+    barrier();
+}
+
+SCENARIO(a_rank_without_teams_holds_up_no_flush)
+{
+    create_service("");
+    start();
+    if (rank == 0) {
+        FAILS(parcel_team_of_job(port, &job, BRIEF_MS, &error), PARCEL_ETIMEDOUT, "rank 1");
+        OK(parcel_flush(port, PARCEL_ALL_PEERS, PATIENCE_MS, &error));
+    }
+    barrier();
+}
+
 /* ---- Losses ---- */
 
 static void shrink(void)
@@ -177,10 +206,68 @@ SCENARIO(nobody_waits_for_a_member_that_has_left)
     lose_rank_zero();
     if (rank == 1) {
         OK(parcel_team_barrier(job, &completion, 0, &error));
-        OK(parcel_flush(port, 2, PATIENCE_MS, &error));
+        census_of(2);
         signal_outside("waiting");
         FAILS(parcel_team_wait(job, PATIENCE_MS, &error), PARCEL_EPEER, "peer 2 has left");
     }
     await_inside("waiting");
+    close_after_a_loss();
+}
+
+/* The last rank dies. Those of even number have finished, and wait in their close for the others.
+ */
+static void shrink_beside_closing_ranks(bool have_teams)
+{
+    skip_on_shm();
+    create_service("peer_timeout=off");
+    start();
+    if (have_teams)
+        OK(parcel_team_of_job(port, &job, PATIENCE_MS, &error));
+    let_others_go_first(ranks - 1);
+    if (rank == ranks - 1)
+        raise(SIGKILL);
+    await_count(&peers_lost, 1);
+    if (rank % 2 == 1) {
+        if (!have_teams)
+            OK(parcel_team_of_job(port, &job, PATIENCE_MS, &error));
+        OK(parcel_team_shrink(job, &job, PATIENCE_MS, &error));
+        CHECK_EQUAL(parcel_team_size(job), (ranks - 1) / 2);
+        sum_ones(job, 8);
+    }
+    close_after_a_loss();
+}
+
+SCENARIO(a_shrink_leaves_out_ranks_that_are_closing)
+{
+    shrink_beside_closing_ranks(true);
+}
+
+SCENARIO(the_first_team_leaves_out_ranks_that_are_closing)
+{
+    shrink_beside_closing_ranks(false);
+}
+
+/* Rank 5 counts rank 2 among the survivors, and the members that it waits for do not. */
+SCENARIO(a_shrink_outlasts_a_rank_that_leaves_meanwhile)
+{
+    parcel_team *survivors = NULL;
+    skip_on_shm();
+    open_job("peer_timeout=off");
+    let_others_go_first(0);
+    if (rank == 0)
+        raise(SIGKILL);
+    await_count(&peers_lost, 1);
+    if (rank == 5) {
+        FAILS(parcel_team_shrink(job, &survivors, 1, &error), PARCEL_ETIMEDOUT, NULL);
+        signal_outside("counted");
+    }
+    await_inside("counted");
+    if (rank != 2) {
+        FAILS(parcel_wait_on(port, &(parcel_peer){2}, 1, NULL, NULL, PATIENCE_MS, &error),
+              PARCEL_EPEER, "has left");
+        OK(parcel_team_shrink(job, &survivors, PATIENCE_MS, &error));
+        CHECK_EQUAL(parcel_team_size(survivors), 4);
+        sum_ones(survivors, 8);
+    }
     close_after_a_loss();
 }

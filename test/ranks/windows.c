@@ -312,7 +312,7 @@ SCENARIO(bad_offsets_rights_and_rkeys_harm_nobody)
 /* The origin believes its rkey about the size, so only the target can refuse these. */
 static void overrun_by_a_later_page(void)
 {
-    static unsigned char bytes[4 * KIB];
+    static unsigned char bytes[8 * KIB];
     open_windows(8192, ALL_ACCESS);
     parcel_rkey forged = rkeys[0];
     for (size_t word = 0; word < count_of(forged.opaque); word++)
@@ -320,8 +320,8 @@ static void overrun_by_a_later_page(void)
     parcel_remote_close(remote);
     OK(parcel_remote_open(port, 0, 0, &forged, &remote, &error));
     memset(bytes, 1, sizeof bytes);
-    for (size_t size = 1; size <= sizeof bytes; size *= sizeof bytes) {
-        parcel_page pages[] = {{bytes, size, 0}, {bytes, size, 8193 - size}, {bytes, size, 0}};
+    for (size_t size = 1; size <= 4 * KIB; size *= 4 * KIB) {
+        parcel_page pages[] = {{bytes, size, 0}, {bytes + size, size, 8193 - size}, {bytes, 0, 0}};
         for (size_t count = 2; count <= 3; count++) {
             parcel_transfer transfer = {pages, .page_count = count};
             OK(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error));
@@ -337,6 +337,74 @@ static void overrun_by_a_later_page(void)
 SCENARIO(the_target_checks_every_page)
 {
     on_every_kind(overrun_by_a_later_page);
+}
+
+static void overlap_pages(void)
+{
+    static unsigned char bytes[64];
+    parcel_page pages[20];
+    parcel_transfer transfer = {pages, .page_count = count_of(pages)};
+    open_windows(16 * MIB, ALL_ACCESS);
+    for (size_t i = 0; i < count_of(pages); i++)
+        pages[i] = (parcel_page){bytes, 2, 2 * (i * 7 % count_of(pages))};
+    OK(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error));
+    FAILS(parcel_rma_get_pages(remote, &transfer, PATIENCE_MS, &error), PARCEL_EINVAL, "overlaps");
+    pages[0].offset = 21;
+    FAILS(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error), PARCEL_EINVAL, "overlaps");
+    OK(flush());
+    for (size_t size = 4 * KIB; size < 16 * MIB; size *= 48) { /* the window is this port's own */
+        transfer = (parcel_transfer){pages, 1, .completion = count_success(&done)};
+        pages[0] = (parcel_page){memory, size, 64};
+        pattern_fill(memory, size, size);
+        FAILS(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error), PARCEL_EINVAL,
+              "overlaps");
+        FAILS(parcel_rma_get(remote, 64, memory, size, PATIENCE_MS, &error), PARCEL_EINVAL,
+              "overlaps");
+        OK(parcel_rma_put(remote, 64, memory, size, PATIENCE_MS, &error));
+        OK(flush());
+        pages[0].data = memory + 64;
+        OK(parcel_rma_put_pages(remote, &transfer, PATIENCE_MS, &error));
+        OK(flush());
+        CHECK(pattern_holds(memory + 64, size, size));
+    }
+}
+
+SCENARIO(pages_that_overlap_are_copied_or_refused)
+{
+    on_every_kind(overlap_pages);
+}
+
+static void evict_and_clear(parcel_window *where, parcel_peer origin, uint64_t tag, void *arg)
+{
+    (void)tag, (void)arg;
+    OK(parcel_evict(port, origin, "its lease is over", &error));
+    memset(parcel_window_memory(where), 0, 8);
+}
+
+/* The puts behind the one that leads to the eviction are in the same packet. */
+SCENARIO(an_eviction_stops_a_batch_of_puts)
+{
+    create_service("peer_timeout=off");
+    OK(parcel_on(port, RKEY, take_rkey, NULL));
+    start();
+    OK(parcel_window_expose(port,
+                            &(parcel_window_spec){NULL, 8, ALL_ACCESS, .handler = evict_and_clear},
+                            &window, &error));
+    parcel_rkey rkey = parcel_window_rkey(window);
+    post((parcel_message){!rank, RKEY, .body = &rkey, .body_size = sizeof rkey});
+    await_count(&rkeys_come, 1);
+    OK(parcel_remote_open(port, !rank, 0, &rkeys[!rank], &remote, &error));
+    OK(put_and_flush(0, 4));
+    let_others_go_first(0);
+    for (int i = 0; i < 8 && rank == 1; i++)
+        OK(parcel_rma_put_pages(remote,
+                                &(parcel_transfer){&(parcel_page){&rkey, 8, 0}, 1,
+                                                   .flags = i == 3 ? PARCEL_RMA_NOTIFY : 0},
+                                0, &error));
+    await_count(&peers_lost, 1);
+    CHECK(rank == 1 || *(uint64_t *)parcel_window_memory(window) == 0);
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);
+    port = NULL;
 }
 
 static void use_an_empty_window(void)

@@ -8,6 +8,7 @@ team_simulator = executable(
   '../../lib/base/error.c',
   '../../lib/base/hash_table.c',
   '../../lib/base/lock.c',
+  '../../lib/base/overlap.c',
   '../../lib/base/text.c',
   collective_sources,
   include_directories: test_includes,

@@ -14,7 +14,7 @@ enum { CLIENT, SERVER, NEITHER, RELAYING_USER = 1 };
 
 static void hold_as(bool is_relay)
 {
-    cr_assert_eq(seteuid(is_relay ? RELAYING_USER : 0), 0);
+    cr_assert_eq(seteuid(is_relay ? RELAYING_USER : getuid()), 0);
 }
 
 /* A socket that is bound to a device is hidden from the kernel's quick look-up. */
@@ -103,6 +103,32 @@ Test(users, cannot_relay_a_handshake_over_tcp)
 {
     expect_relays_to_be_refused("127.0.0.1:0", false);
     expect_relays_to_be_refused("127.0.0.1:0", true);
+}
+
+/* The test itself carries the client's offer from one connection to another. */
+Test(users, cannot_relay_a_handshake_to_the_store_of_a_launcher)
+{
+    int legs[2][2];
+    struct secure_socket ends[2];
+    struct credentials *credentials = NULL;
+    struct bytes nothing = {0};
+    parcel_error why;
+    cr_assert_eq(credentials_create(&(struct credentials_request){.key = "key", .job = 1},
+                                    &credentials, NULL),
+                 0);
+    for (int end = CLIENT; end <= SERVER; end++) {
+        struct handshake_setup setup = store_handshake(
+            credentials, connect_pair("127.0.0.1:0", NEITHER, false, legs[end]), end == CLIENT);
+        cr_assert(secure_begin(&ends[end], legs[end][end], &setup));
+    }
+    cr_assert(write(legs[SERVER][CLIENT], ends[CLIENT].outgoing.data, ends[CLIENT].outgoing.size) >
+              0);
+    cr_assert_eq(poll(&(struct pollfd){legs[SERVER][SERVER], POLLIN, 0}, 1, 60000), 1);
+    cr_assert(secure_receive(&ends[SERVER], &nothing, KIB, &why) == PARCEL_EREFUSED &&
+              strstr(why.text, "through a relay"));
+    secure_end(&ends[CLIENT]);
+    secure_end(&ends[SERVER]);
+    credentials_drop(credentials);
 }
 
 Test(users, cannot_relay_a_handshake_between_ipv4_and_ipv6)

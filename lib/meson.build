@@ -84,6 +84,7 @@ library_sources = collective_sources + files(
   'reliable/watchdog.c',
   'rma/checks.c',
   'rma/mapping.c',
+  'rma/memory.c',
   'rma/origin.c',
   'rma/refusals.c',
   'rma/remote.c',

@@ -15,7 +15,7 @@ parcel_action parcel_action_named(const char *name)
         return WIRE_LAYER_ACTIONS;
     if (strncmp(name, "parcel/", strlen("parcel/")) == 0)
         return WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS +
-               action % ((UINT32_C(1) << WIRE_LAYER_ACTION_BITS) - WIRE_COLLECTIVE_ACTIONS);
+               action % (UINT32_MAX - WIRE_LAYER_ACTIONS - WIRE_COLLECTIVE_ACTIONS);
     return action_is_of_library(action) ? action ^ UINT32_C(1) << 30 : action;
 }
 

@@ -185,7 +185,9 @@ static int fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_comple
             take(mine, pieces, wire_iov_at(&pieces->iovs, i + 1), 0, p->chunks[i].size,
                  into[i].data);
     if (p->chunk_count > 0) {
-        mine->owed = *pieces;
+        mine->owed.send = pieces->send;
+        mine->owed.owes_ack = pieces->owes_ack;
+        mine->owed.shared_ack = pieces->shared_ack;
         pieces->owes_ack = false;
         pieces->shared_ack = NULL;
         pieces->is_fetched = true;

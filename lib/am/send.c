@@ -147,7 +147,8 @@ static bool copy_plain_to_link(struct stream *stream, const parcel_message *mess
         (struct link_piece){without_const(message->body), message->body_size, NULL}, false);
 }
 
-static int post_slowly(struct lane *lane, const parcel_message *message, parcel_error *error)
+__attribute__((always_inline)) static inline int
+post_any(struct lane *lane, const parcel_message *message, parcel_error *error)
 {
     struct stream *stream = NULL;
     int status = stream_open(lane, message->to, message->channel, stream_kind_of(message->action),
@@ -167,6 +168,12 @@ static int post_slowly(struct lane *lane, const parcel_message *message, parcel_
                    copy_plain_to_link(stream, message)
                ? 0
                : post_on(stream, message, 0, error);
+}
+
+__attribute__((noinline)) static int post_slowly(struct lane *lane, const parcel_message *message,
+                                                 parcel_error *error)
+{
+    return post_any(lane, message, error);
 }
 
 static inline int check_flags(const parcel_message *message, uint64_t allowed, parcel_error *error)
@@ -261,7 +268,8 @@ __attribute__((noinline)) static int post_counted(struct lane *lane, const parce
                                                   parcel_error *error)
 {
     uint64_t began = lane_trace_time(lane);
-    int status = post_uncounted(lane, message, error);
+    int status =
+        is_plain(message) ? post_uncounted(lane, message, error) : post_any(lane, message, error);
     if (status == 0)
         lane_count_size(lane, size_of(message));
     if (status == 0 && unlikely(began))
@@ -346,7 +354,7 @@ __attribute__((flatten)) int post_body(struct context *context, parcel_peer to,
     struct lane *lane = context->lanes;
     if (unlikely(action_is_of_library(action) || !lane_lock_if_biased(lane)))
         return lock_and_send(lane, to, action, body, size);
-    struct stream *stream = stream_find(lane, to, 0, STREAM_PARCELS);
+    struct stream *stream = stream_find_first(lane, to);
     if (!append_few_words(lane, stream, action, body, size))
         return send_and_unlock(lane, to, action, body, size, stream);
     lane_unlock_biased(lane);

@@ -10,8 +10,8 @@
 /* Fails as parcel_wait does, or with ENOMEM. */
 int ranks_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error);
 
-/* The rest need the lock. */
-void ranks_take_message(struct teams *teams, const struct message_header *header, const parcel *p);
+/* The rest need the lock. This returns whether it is news that the sender is closing. */
+bool ranks_take_message(struct teams *teams, const struct message_header *header, const parcel *p);
 /* For a new team of survivors: makes sure that the next member hears of it, whatever its barrier.
  */
 void ranks_announce_shrink(parcel_team *team);

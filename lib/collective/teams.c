@@ -156,6 +156,32 @@ static void retry_all(struct teams *teams)
         runner_advance(container_of(list_pop(&teams->due), parcel_team, in_retries), true);
 }
 
+static bool has_rank(const parcel_team *team, parcel_peer rank)
+{
+    for (size_t member = 0; member < team->layout.size; member++)
+        if (team->ranks[member] == rank)
+            return true;
+    return false;
+}
+
+/* With no `failure`, it has left in good order, or is closing. PARCEL_NO_PEER is every rank. */
+static void lose_rank(struct teams *teams, parcel_peer rank, const parcel_error *failure)
+{
+    list_each (node, &teams->live) {
+        parcel_team *team = team_at(node);
+        if (rank != PARCEL_NO_PEER && !has_rank(team, rank))
+            continue;
+        if (failure)
+            runner_break(team, failure);
+        else
+            runner_give_up_on_departed(team);
+        if (team->is_proposed && team->failure.code == 0)
+            ranks_doubt_shrink(team);
+        make_due(team);
+    }
+    retry_all(teams);
+}
+
 static void route(struct teams *teams, parcel *p)
 {
     struct message_header header;
@@ -166,7 +192,8 @@ static void route(struct teams *teams, parcel *p)
         deliver(container_of(node, parcel_team, by_id), &header, p);
         runner_advance(container_of(node, parcel_team, by_id), true);
     } else if (id.family == FAMILY_OF_RANKS) {
-        ranks_take_message(teams, &header, p);
+        if (ranks_take_message(teams, &header, p))
+            lose_rank(teams, parcel_source(p), NULL);
     } else {
         take_stray(teams, id, &header, p);
     }
@@ -185,14 +212,6 @@ static void on_parcel(parcel *p, void *arg)
 
 /* ---- Events ---- */
 
-static bool has_rank(const parcel_team *team, parcel_peer rank)
-{
-    for (size_t member = 0; member < team->layout.size; member++)
-        if (team->ranks[member] == rank)
-            return true;
-    return false;
-}
-
 static void destroy(struct teams *teams)
 {
     list_each (node, &teams->live) {
@@ -205,23 +224,6 @@ static void destroy(struct teams *teams)
     free(teams->is_closing);
     free(teams->hosts);
     free(teams);
-}
-
-void teams_lose_rank(struct teams *teams, parcel_peer rank, const parcel_error *failure)
-{
-    list_each (node, &teams->live) {
-        parcel_team *team = team_at(node);
-        if (rank != PARCEL_NO_PEER && !has_rank(team, rank))
-            continue;
-        if (failure)
-            runner_break(team, failure);
-        else
-            runner_give_up_on_departed(team);
-        if (team->is_proposed && team->failure.code == 0)
-            ranks_doubt_shrink(team);
-        make_due(team);
-    }
-    retry_all(teams);
 }
 
 static void on_event(const parcel_event *event, void *arg)
@@ -237,10 +239,10 @@ static void on_event(const parcel_event *event, void *arg)
     teams->has_begun_closing |= event->kind == PARCEL_EVENT_CLOSING;
     ranks_say_if_closing(teams);
     if (is_closed)
-        teams_lose_rank(teams, PARCEL_NO_PEER, &closed);
+        lose_rank(teams, PARCEL_NO_PEER, &closed);
     else if (event->kind == PARCEL_EVENT_RANK_LEFT ||
              (event->kind == PARCEL_EVENT_PEER_LOST && event->peer < teams->rank_count))
-        teams_lose_rank(teams, event->peer, event->error);
+        lose_rank(teams, event->peer, event->error);
     else
         retry_all(teams);
     lock_release(&teams->lock);

@@ -8,8 +8,5 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error);
 /* Makes a team. It takes the lock. Fails with EINVAL or ENOMEM. */
 int teams_add(struct teams *teams, const parcel_peer *ranks, size_t count, uint64_t lineage,
               parcel_team **made, parcel_error *error);
-/* With the lock held, which it may leave. The rank is lost; or with no `failure` it has left in
- * good order, or is closing. PARCEL_NO_PEER stands for every rank. */
-void teams_lose_rank(struct teams *teams, parcel_peer rank, const parcel_error *failure);
 /* Puts its members in order of their hosts. */
 void teams_arrange(parcel_team *team);

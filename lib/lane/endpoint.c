@@ -94,7 +94,7 @@ void endpoint_deregister(struct endpoint *endpoint, struct mr *mr)
 
 static size_t arena_of(const struct endpoint *endpoint, const void *block)
 {
-    return log2_floor(pool_arena_bit(endpoint->cache->pool, block));
+    return pool_arena_index(endpoint->cache->pool, block);
 }
 
 static struct mr *covering(const struct endpoint *endpoint, const void *data, size_t size,

@@ -35,7 +35,7 @@ static struct span arena_span(const struct pool *pool, unsigned index)
     return (struct span){pool->base + (index > 0 ? size : 0), size};
 }
 
-static unsigned arena_index(const struct pool *pool, const void *address)
+unsigned pool_arena_index(const struct pool *pool, const void *address)
 {
     size_t units = (size_t)((const unsigned char *)address - pool->base) >> pool->first_order;
     return units == 0 ? 0 : log2_floor(units) + 1;
@@ -43,12 +43,7 @@ static unsigned arena_index(const struct pool *pool, const void *address)
 
 struct span pool_arena_of(const struct pool *pool, const void *address)
 {
-    return arena_span(pool, arena_index(pool, address));
-}
-
-uint64_t pool_arena_bit(const struct pool *pool, const void *address)
-{
-    return UINT64_C(1) << arena_index(pool, address);
+    return arena_span(pool, pool_arena_index(pool, address));
 }
 
 static void destroy(struct pool *pool)
@@ -196,7 +191,7 @@ void pool_give(struct pool *pool, void *block)
     }
     lock_acquire(&pool->lock);
     assert(pool_is_block(pool, block));
-    struct arena *arena = pool->arenas[arena_index(pool, block)];
+    struct arena *arena = pool->arenas[pool_arena_index(pool, block)];
     size_t offset = (size_t)((unsigned char *)block - pool->base);
     unsigned order = pool_order_of(pool, block);
     poison(block, (size_t)1 << order);

@@ -43,8 +43,7 @@ void *pool_take(struct pool *pool, size_t size);
 void pool_give(struct pool *pool, void *block);
 
 struct span pool_arena_of(const struct pool *pool, const void *address);
-/* A different bit for each arena. */
-uint64_t pool_arena_bit(const struct pool *pool, const void *address);
+unsigned pool_arena_index(const struct pool *pool, const void *address);
 void pool_usage(struct pool *pool, uint64_t *open_bytes, uint64_t *used_bytes);
 
 static inline bool pool_contains(const struct pool *pool, const void *address)

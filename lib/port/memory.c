@@ -52,7 +52,7 @@ void *parcel_alloc(parcel_port *port, size_t size)
     }
     if (!block)
         return NULL;
-    uint64_t arena = pool_arena_bit(context->pool, block);
+    uint64_t arena = UINT64_C(1) << pool_arena_index(context->pool, block);
     if (!(atomic_load(&port->registered_arenas) & arena)) {
         register_arena_everywhere(context, block);
         atomic_fetch_or(&port->registered_arenas, arena);

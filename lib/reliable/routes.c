@@ -10,15 +10,26 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+static inline const struct route *find_route(const struct lane *lane, parcel_peer id)
+{
+    uint32_t slot = (uint32_t)id;
+    const struct reliable_lane *mine = lane->reliable;
+    const struct route *route = likely(slot < mine->route_count) ? mine->routes[slot] : NULL;
+    return likely(route && route->id == id) ? route : NULL;
+}
+
 struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel,
                            enum stream_kind kind)
 {
-    uint32_t slot = (uint32_t)id;
+    const struct route *route = find_route(lane, id);
     size_t number = stream_number(channel, kind);
-    const struct reliable_lane *mine = lane->reliable;
-    const struct route *route = likely(slot < mine->route_count) ? mine->routes[slot] : NULL;
-    return likely(route && route->id == id && number < route->stream_count) ? route->streams[number]
-                                                                            : NULL;
+    return likely(route && number < route->stream_count) ? route->streams[number] : NULL;
+}
+
+struct stream *stream_find_first(const struct lane *lane, parcel_peer id)
+{
+    const struct route *route = find_route(lane, id);
+    return likely(route) ? route->streams[STREAM_PARCELS] : NULL;
 }
 
 /* A slot is not reused while any route holds its peer, so a route that is there is this peer's. */

@@ -6,6 +6,8 @@
 /* NULL if there is none yet. */
 struct stream *stream_find(const struct lane *lane, parcel_peer id, uint32_t channel,
                            enum stream_kind kind);
+/* The same for the parcels of channel 0, which every peer has. */
+struct stream *stream_find_first(const struct lane *lane, parcel_peer id);
 /* Makes the stream if it is new. Fails with EINVAL, ENOMEM, EFABRIC, or the peer's status. */
 int stream_open(struct lane *lane, parcel_peer id, uint32_t channel, enum stream_kind kind,
                 struct stream **stream, parcel_error *error);

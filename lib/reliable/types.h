@@ -15,7 +15,7 @@ enum stream_kind {
 
 static inline bool action_is_of_library(parcel_action action)
 {
-    return action >> WIRE_LAYER_ACTION_BITS == WIRE_LAYER_ACTIONS >> WIRE_LAYER_ACTION_BITS;
+    return action >= WIRE_LAYER_ACTIONS;
 }
 
 static inline enum stream_kind stream_kind_of(parcel_action action)

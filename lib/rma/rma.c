@@ -2,19 +2,28 @@
 #include "rma/rma.h"
 
 #include "base/error.h"
+#include "rma/memory.h"
 #include "rma/origin.h"
 #include "rma/refusals.h"
 #include "rma/segments.h"
 #include "rma/target.h"
-#include "rma/window.h"
 
 #include <stdlib.h>
+
+void rma_destroy_window(parcel_window *window)
+{
+    lock_acquire(&window->rma->lock);
+    list_remove(&window->in_rma);
+    window_free_memory(window);
+    lock_release(&window->rma->lock);
+    free(window);
+}
 
 /* Every completion has run by then, so only the user holds anything. */
 static void destroy(struct rma *rma)
 {
     list_each (node, &rma->windows)
-        window_destroy(container_of(node, parcel_window, in_rma));
+        rma_destroy_window(container_of(node, parcel_window, in_rma));
     list_each (node, &rma->remotes)
         origin_drop(container_of(node, parcel_remote, in_rma));
     refusals_close(rma);

@@ -5,3 +5,5 @@
 
 /* NULL on failure, with the code in *status. */
 struct rma *rma_of(parcel_port *port, int *status, parcel_error *error);
+/* Nothing may be using it. */
+void rma_destroy_window(parcel_window *window);

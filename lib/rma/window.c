@@ -1,50 +1,17 @@
 /* The public functions for the target's windows. */
-#include "rma/window.h"
-
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "rma/checks.h"
+#include "rma/memory.h"
 #include "rma/rma.h"
 #include "rma/segments.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #define LARGEST_WINDOW (UINT64_C(1) << 56)
-#define SMALLEST_SPARSE (64 * MIB) /* which may be larger than the heap would allow */
-
-/* Zeroed, and untouched until it is used. */
-static int allocate(parcel_window *window, parcel_error *error)
-{
-    size_t size = window->key.size;
-    size_t alignment = size < rma_page_size() ? CACHE_LINE : rma_page_size();
-    unsigned char *block = size < SMALLEST_SPARSE
-                               ? calloc(1, size + alignment)
-                               : mmap(NULL, size, PROT_READ | PROT_WRITE,
-                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (!block || block == MAP_FAILED)
-        return fail_errno(error, PARCEL_ENOMEM, "cannot allocate the window");
-    window->allocation = block;
-    window->memory = block + -(uintptr_t)block % alignment;
-    return 0;
-}
-
-void window_destroy(parcel_window *window)
-{
-    lock_acquire(&window->rma->lock);
-    list_remove(&window->in_rma);
-    if (window->segment)
-        segments_remove(window);
-    lock_release(&window->rma->lock);
-    if (window->key.size < SMALLEST_SPARSE)
-        free(window->allocation);
-    else if (window->allocation)
-        munmap(window->allocation, window->key.size);
-    free(window);
-}
 
 static int add(struct rma *rma, parcel_window *window, parcel_error *error)
 {
@@ -52,9 +19,7 @@ static int add(struct rma *rma, parcel_window *window, parcel_error *error)
     lock_acquire(&rma->lock);
     if (status == 0 && (window->key.id = ids_add(&rma->exposed, window)) == 0)
         status = fail_plainly(error, PARCEL_ENOMEM);
-    bool is_shared = window->key.access & PARCEL_RMA_SHARED && window->key.size > 0;
-    if (status == 0 && !window->memory && !(is_shared && segments_place(window)) &&
-        (status = allocate(window, error)) < 0)
+    if (status == 0 && !window->memory && (status = window_allocate_memory(window, error)) < 0)
         ids_remove(&rma->exposed, window->key.id);
     if (status == 0)
         list_append(&rma->windows, &window->in_rma);
@@ -191,6 +156,6 @@ int parcel_window_free(parcel_window *window, int timeout_ms, parcel_error *erro
 {
     int status = window ? close_to_peers(window, timeout_ms, error) : 0;
     if (window && status == 0)
-        window_destroy(window);
+        rma_destroy_window(window);
     return status;
 }

@@ -28,12 +28,14 @@ bool sender_take_ack(struct stream *stream, uint64_t id, int status, bool *is_re
     if (!send || send->completion.stream != stream || !(send->awaits & AWAITS_ACK))
         return false;
     *is_reported = send->completion.callbacks.done != NULL;
-    bool has_unwanted_tail = status == PARCEL_ECANCELED && send->awaits & AWAITS_TAIL;
-    if (unlikely(send->mr_count > 0 && peer_is_guest(stream->peer)))
+    if (unlikely(peer_is_guest(stream->peer)) && send->mr_count > 0)
         fence_hold(send);
-    send_stop_awaiting(send, AWAITS_ACK, status);
-    if (has_unwanted_tail)
+    if (unlikely(status == PARCEL_ECANCELED) && send->awaits & AWAITS_TAIL) {
+        send_stop_awaiting(send, AWAITS_ACK, status);
         outbox_return_tail(&send->tail);
+    } else {
+        send_stop_awaiting(send, AWAITS_ACK, status);
+    }
     return true;
 }
 

@@ -88,10 +88,9 @@ struct wire_tags {
 
 /* Each channel is four on the wire, so that none waits for another's credit: 4c for the program's
  * parcels and requests, 4c + 1 for replies, 4c + 2 for the library's layers, and 4c + 3 for its
- * collectives. The layers have the actions whose top four bits are these, and the collectives the
- * first two of them. */
-#define WIRE_LAYER_ACTIONS UINT32_C(0xe0000000)
-enum { WIRE_LAYER_ACTION_BITS = 28, WIRE_COLLECTIVE_ACTIONS = 2 };
+ * collectives. The layers have the actions from here up, and the collectives the first two. */
+#define WIRE_LAYER_ACTIONS UINT32_C(0xf0000000)
+enum { WIRE_COLLECTIVE_ACTIONS = 2 };
 
 /* A reply's action is one of these. An error's body is a 32-bit code, and then text. */
 enum wire_reply_action { WIRE_REPLY, WIRE_REPLY_ERROR };

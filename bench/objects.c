@@ -271,7 +271,7 @@ static void measure(const struct kind *kind)
 
 static void *take_touched(size_t size)
 {
-    void *block = malloc(size);
+    void *block = malloc(size + 1);
     check(block ? 0 : PARCEL_ENOMEM);
     return memset(block, 1, size);
 }

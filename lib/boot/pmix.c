@@ -71,26 +71,22 @@ static int finalize(struct bootstrap *bootstrap)
     return pmix_of(bootstrap)->finalize(NULL, 0);
 }
 
-/* The caller frees *value. */
-static int get(struct pmix *pmix, pmix_rank_t rank, const char *key, pmix_value_t **value,
-               parcel_error *error)
+/* The caller frees pmix->value. */
+static int get(struct pmix *pmix, pmix_rank_t rank, const char *key, parcel_error *error)
 {
     pmix->owner = pmix->self;
     pmix->owner.rank = rank;
     snprintf(pmix->key, sizeof pmix->key, "%s", key);
-    int status = call(pmix, get_value, "PMIx_Get", error);
-    if (status == 0)
-        *value = pmix->value;
-    return status;
+    return call(pmix, get_value, "PMIx_Get", error);
 }
 
 static int get_contribution(struct pmix *pmix, const struct gather_request *request,
                             const char *key, size_t rank, parcel_error *error)
 {
-    pmix_value_t *value = NULL;
-    int status = get(pmix, (pmix_rank_t)rank, key, &value, error);
+    int status = get(pmix, (pmix_rank_t)rank, key, error);
     if (status < 0)
         return status;
+    pmix_value_t *value = pmix->value;
     if (value->type == PMIX_BYTE_OBJECT && value->data.bo.size == request->size)
         memcpy((char *)request->all + rank * request->size, value->data.bo.bytes, request->size);
     else
@@ -156,19 +152,18 @@ static int load(struct pmix *pmix, parcel_error *error)
 int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error)
 {
     struct pmix *pmix = malloc(sizeof *pmix);
-    pmix_value_t *size = NULL;
     if (!pmix)
         return fail_plainly(error, PARCEL_ENOMEM);
     *pmix = (struct pmix){.bootstrap = {.limit = limit, .gather = gather, .close = close_pmix}};
     int status = load(pmix, error);
     if (status < 0 || (status = call(pmix, init, "PMIx_Init", error)) < 0 ||
-        (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, &size, error)) < 0) {
+        (status = get(pmix, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, error)) < 0) {
         close_pmix(&pmix->bootstrap, false);
         return status;
     }
     pmix->bootstrap.rank = pmix->self.rank;
-    pmix->bootstrap.ranks = size->data.uint32;
-    free(size);
+    pmix->bootstrap.ranks = pmix->value->data.uint32;
+    free(pmix->value);
     *bootstrap = &pmix->bootstrap;
     return 0;
 }

@@ -171,7 +171,7 @@ static int try_survivors(parcel_team *team, struct census *census, uint64_t dead
     if (status == 0)
         status = teams_add(team->teams, census->living, census->count, team->lineage,
                            &team->survivors, error);
-    if (status < 0)
+    if (!team->survivors)
         return status;
     propose(team->survivors);
     return parcel_team_barrier(team->survivors, NULL, milliseconds_until(deadline), error);
@@ -196,7 +196,7 @@ int parcel_team_shrink(parcel_team *team, parcel_team **survivors, int timeout_m
     }
     free(census.living);
     *survivors = status == 0 ? team->survivors : NULL;
-    if (status == 0) {
+    if (*survivors) {
         lock_acquire(&team->teams->lock);
         team->survivors->is_proposed = false;
         lock_release(&team->teams->lock);

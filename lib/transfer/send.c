@@ -3,7 +3,8 @@
 
 #include "reliable/backlog.h"
 #include "reliable/stream.h"
-#include "transfer/withdrawal.h"
+
+#include <stdlib.h>
 
 static void release_resources(struct send *send)
 {
@@ -26,6 +27,14 @@ void send_refuse(struct send *send)
     completion_end(&send->completion, 0);
 }
 
+static void forget_withdrawal(struct withdrawal *withdrawal)
+{
+    hash_table_remove(&withdrawal->send->completion.stream->transfer->sender.by_arg,
+                      &withdrawal->by_arg);
+    list_remove(&withdrawal->in_lane);
+    free(withdrawal);
+}
+
 void send_stop_awaiting(struct send *send, unsigned what, int status)
 {
     send->awaits &= ~what;
@@ -34,7 +43,7 @@ void send_stop_awaiting(struct send *send, unsigned what, int status)
         release_resources(send);
         list_remove(&send->in_stream);
         if (unlikely(send->withdrawal))
-            withdrawal_forget(send->withdrawal);
+            forget_withdrawal(send->withdrawal);
         completion_end(&send->completion, status);
     } else if (!(send->awaits & AWAITS_ACK)) {
         completion_settle(&send->completion, status);

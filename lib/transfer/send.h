@@ -15,6 +15,15 @@
 
 enum { AWAITS_ACK = 1 << 0, AWAITS_TAIL = 1 << 1, AWAITS_FENCE = 1 << 2 };
 
+/* Sends get these only when one is withdrawn, so that other programs do not pay for the index. */
+struct withdrawal {
+    struct hash_node by_arg;
+    struct send *send;
+    struct list in_lane; /* once it has been asked for */
+    uint64_t evicts_at;
+    bool is_overdue;
+};
+
 struct send {
     struct completion completion;
     struct list in_stream;

@@ -9,23 +9,6 @@
 
 #include <stdlib.h>
 
-/* Sends get these only when one is withdrawn, so that other programs do not pay for the index. */
-struct withdrawal {
-    struct hash_node by_arg;
-    struct send *send;
-    struct list in_lane; /* once it has been asked for */
-    uint64_t evicts_at;
-    bool is_overdue;
-};
-
-void withdrawal_forget(struct withdrawal *withdrawal)
-{
-    hash_table_remove(&withdrawal->send->completion.stream->transfer->sender.by_arg,
-                      &withdrawal->by_arg);
-    list_remove(&withdrawal->in_lane);
-    free(withdrawal);
-}
-
 static bool index_new_sends(struct sender *sender)
 {
     struct list *last = sender->sends.previous;

@@ -8,6 +8,3 @@
 int withdrawal_begin(struct context *context, parcel_peer peer, const void *arg, int grace_ms);
 /* Asks again, and evicts the peers whose time is up. */
 void withdrawal_keep_time(struct lane *lane, uint64_t now, bool is_tick);
-/* Its send has ended. */
-struct withdrawal;
-void withdrawal_forget(struct withdrawal *withdrawal);

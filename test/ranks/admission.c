@@ -15,11 +15,12 @@ static void serve(void)
     serve_at(address, settings);
 }
 
-static pid_t start_server(const char *server_settings)
+static pid_t start_server(void (*run)(void), const char *server_settings)
 {
-    address = strcpy(shared_memory(64), "127.0.0.1:0");
+    address = shared_memory(64);
+    snprintf(address, 64, "127.0.0.1:0");
     settings = server_settings;
-    pid_t server = spawn(serve);
+    pid_t server = spawn(run);
     await_outside("listening");
     return server;
 }
@@ -57,7 +58,7 @@ static void skip_unless_root(void)
 SCENARIO(another_user_needs_a_key)
 {
     skip_unless_root();
-    pid_t server = start_server("");
+    pid_t server = start_server(serve, "");
     reap(spawn(be_refused_as_nobody));
     ask_to_quit(address);
     reap(server);
@@ -69,7 +70,7 @@ SCENARIO(another_user_gets_in_with_a_key)
     if (!is_provider("tcp"))
         skip("only a network joins two users");
     setenv("PARCEL_ACCESS_KEY", "key", 1);
-    pid_t server = start_server("");
+    pid_t server = start_server(serve, "");
     reap(spawn(call_as_nobody));
     ask_to_quit(address);
     reap(server);
@@ -78,7 +79,7 @@ SCENARIO(another_user_gets_in_with_a_key)
 SCENARIO(guests_beyond_a_limit_are_refused_by_name)
 {
     static char body[64 * KIB + 1];
-    pid_t server = start_server("max_guests=2,max_guest_parcel=64k");
+    pid_t server = start_server(serve, "max_guests=2,max_guest_parcel=64k");
     create_service("");
     start();
     parcel_peer first = connect_to(address);
@@ -105,10 +106,7 @@ static void serve_with_few_descriptors(void)
 
 SCENARIO(silent_strangers_take_few_descriptors)
 {
-    address = strcpy(shared_memory(64), "127.0.0.1:0");
-    settings = "";
-    pid_t server = spawn(serve_with_few_descriptors);
-    await_outside("listening");
+    pid_t server = start_server(serve_with_few_descriptors, "");
     struct sockaddr_in place = {AF_INET,
                                 htons((uint16_t)strtol(strchr(address, ':') + 1, NULL, 10)),
                                 {htonl(INADDR_LOOPBACK)},

@@ -243,7 +243,7 @@ SCENARIO(an_all_to_all_works_in_place)
     parcel_chunk from[MOST_MEMBERS];
     open_job("peer_timeout=off");
     for (const size_t *size = sizes; size < sizes + count_of(sizes); size++) {
-        unsigned char *blocks = malloc(2 * ranks * *size);
+        unsigned char *blocks = malloc(2 * ranks * *size + 1);
         for (size_t i = 0; i < ranks; i++) {
             to[i] = parcel_chunk_of(blocks + i * *size, *size);
             from[i] = rank == 1 ? parcel_chunk_of(blocks + (ranks + i) * *size, *size) : to[i];

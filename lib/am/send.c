@@ -348,15 +348,30 @@ __attribute__((noinline)) static int lock_and_send(struct lane *lane, parcel_pee
                            stream_find(lane, to, 0, stream_kind_of(action)));
 }
 
-__attribute__((flatten)) int post_body(struct context *context, parcel_peer to,
-                                       parcel_action action, const void *body, size_t size)
+static inline int post_body_for(struct lane *lane, parcel_peer to, parcel_action action,
+                                const void *body, size_t size, bool is_of_library)
 {
-    struct lane *lane = context->lanes;
-    if (unlikely(action_is_of_library(action) || !lane_lock_if_biased(lane)))
+    if (unlikely(!lane_lock_if_biased(lane)))
         return lock_and_send(lane, to, action, body, size);
-    struct stream *stream = stream_find_first(lane, to);
+    struct stream *stream = is_of_library ? stream_find(lane, to, 0, stream_kind_of(action))
+                                          : stream_find_first(lane, to);
     if (!append_few_words(lane, stream, action, body, size))
         return send_and_unlock(lane, to, action, body, size, stream);
     lane_unlock_biased(lane);
     return 0;
+}
+
+__attribute__((noinline, flatten)) static int post_layers_body(struct context *context,
+                                                               parcel_peer to, parcel_action action,
+                                                               const void *body, size_t size)
+{
+    return post_body_for(context->lanes, to, action, body, size, true);
+}
+
+__attribute__((flatten)) int post_body(struct context *context, parcel_peer to,
+                                       parcel_action action, const void *body, size_t size)
+{
+    return unlikely(action_is_of_library(action))
+               ? post_layers_body(context, to, action, body, size)
+               : post_body_for(context->lanes, to, action, body, size, false);
 }

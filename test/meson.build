@@ -217,7 +217,8 @@ subdir('team_sim')
 subdir('cray')
 subdir('pmix')
 start_tests = executable('start-tests', 'jobs/launchers_test.c', 'jobs/start_test.c', dependencies: runner_dep)
-test('start', start_tests, args: '--jobs=1', depends: [programs, pmi2_library, silent_pmix], suite: 'start', timeout: 0, verbose: true)
+# The stand-in for PMIx is not in `depends`, which would put it before the real one in every test.
+test('start', start_tests, args: '--jobs=1', depends: [programs, pmi2_library], suite: 'start', timeout: 0, verbose: true)
 
 tools_tests = executable(
   'tools-tests',

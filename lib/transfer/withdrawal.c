@@ -9,8 +9,16 @@
 
 #include <stdlib.h>
 
-static bool index_new_sends(struct sender *sender)
+struct search {
+    const void *arg;
+    int grace_ms;
+    int count; /* of the sends that it has found */
+};
+
+static bool index_new_sends(struct stream *stream, struct search *search)
 {
+    (void)search;
+    struct sender *sender = &stream->transfer->sender;
     struct list *last = sender->sends.previous;
     while (last != &sender->sends && !send_at(last)->withdrawal)
         last = last->previous;
@@ -38,20 +46,16 @@ static void ask(struct send *send)
     stream_watch(stream);
 }
 
-/* Adds to *count, or makes it ENOMEM. */
-static void withdraw_from(struct stream *stream, const void *arg, uint64_t deadline, int *count)
+static bool withdraw_from(struct stream *stream, struct search *search)
 {
-    if (!stream || !peer_lives(stream->peer) || *count < 0)
-        return;
-    struct sender *sender = &stream->transfer->sender;
-    if (!index_new_sends(sender)) {
-        *count = PARCEL_ENOMEM;
-        return;
-    }
-    struct hash_node *node = hash_table_find(&sender->by_arg, (uintptr_t)arg);
+    struct hash_node *node =
+        hash_table_find(&stream->transfer->sender.by_arg, (uintptr_t)search->arg);
     if (!node)
-        return;
-    for (; node; node = hash_table_find_next(node), ++*count) {
+        return true;
+    uint64_t deadline = search->grace_ms < 0
+                            ? NEVER
+                            : lane_now(stream->lane) + (uint64_t)search->grace_ms * MILLISECOND + 1;
+    for (; node; node = hash_table_find_next(node), search->count++) {
         struct withdrawal *withdrawal = container_of(node, struct withdrawal, by_arg);
         if (!list_linked(&withdrawal->in_lane)) {
             list_append(&stream->lane->transfer->withdrawals, &withdrawal->in_lane);
@@ -61,26 +65,39 @@ static void withdraw_from(struct stream *stream, const void *arg, uint64_t deadl
     }
     outbox_pump(stream);
     lane_want_clock(stream->lane);
+    return true;
+}
+
+/* Says whether every visit succeeded. */
+static bool visit_streams(struct context *context, parcel_peer peer,
+                          bool (*visit)(struct stream *, struct search *), struct search *search)
+{
+    bool is_ok = true;
+    uint32_t numbers = (uint32_t)context->options.channels * STREAM_KINDS;
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
+        lane_lock(lane);
+        struct stream *stream = NULL;
+        if (peer == PARCEL_ALL_PEERS)
+            while ((stream = streams_after(lane, stream)) != NULL)
+                is_ok &= !peer_lives(stream->peer) || visit(stream, search);
+        else
+            for (uint32_t number = 0; number < numbers; number++) {
+                stream = stream_find(lane, peer, number / STREAM_KINDS, number % STREAM_KINDS);
+                is_ok &= !stream || !peer_lives(stream->peer) || visit(stream, search);
+            }
+        lane_unlock(lane);
+    }
+    return is_ok;
 }
 
 int withdrawal_begin(struct context *context, parcel_peer peer, const void *arg, int grace_ms)
 {
-    int count = 0;
-    uint32_t numbers = (uint32_t)context->options.channels * STREAM_KINDS;
-    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
-        uint64_t deadline =
-            grace_ms < 0 ? NEVER : lane_now(lane) + (uint64_t)grace_ms * MILLISECOND + 1;
-        lane_lock(lane);
-        if (peer == PARCEL_ALL_PEERS)
-            for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;)
-                withdraw_from(stream, arg, deadline, &count);
-        else
-            for (uint32_t number = 0; number < numbers; number++)
-                withdraw_from(stream_find(lane, peer, number / STREAM_KINDS, number % STREAM_KINDS),
-                              arg, deadline, &count);
-        lane_unlock(lane);
-    }
-    return count;
+    struct search search = {arg, grace_ms, 0};
+    /* All that can fail comes first, so that a call that fails has withdrawn nothing. */
+    if (!visit_streams(context, peer, index_new_sends, &search))
+        return PARCEL_ENOMEM;
+    visit_streams(context, peer, withdraw_from, &search);
+    return search.count;
 }
 
 void withdrawal_keep_time(struct lane *lane, uint64_t now, bool is_tick)

@@ -1,1 +1,1 @@
-silent_pmix = shared_library('pmix', 'silent_library.c', soversion: 2)
+shared_library('pmix', 'silent_library.c', soversion: 2)

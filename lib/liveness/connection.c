@@ -26,6 +26,7 @@ struct connection *connection_create(struct liveness *liveness, enum connection_
         *connection = (struct connection){
             .liveness = liveness, .state = state, .socket.descriptor = -1, .useful_at = NEVER};
         list_append(&liveness->all, &connection->node);
+        list_init(&connection->in_strangers);
     }
     if (connection && state == CONNECTION_STRANGER) {
         list_append(&liveness->strangers, &connection->in_strangers);
@@ -36,7 +37,7 @@ struct connection *connection_create(struct liveness *liveness, enum connection_
 
 void connection_leave_strangers(struct connection *connection)
 {
-    if (connection->state != CONNECTION_STRANGER)
+    if (!list_linked(&connection->in_strangers))
         return;
     list_remove(&connection->in_strangers);
     connection->liveness->stranger_count--;
@@ -168,6 +169,7 @@ void connection_cut(struct connection *connection)
     }
     free(connection->payload);
     *connection = (struct connection){.node = connection->node,
+                                      .in_strangers = connection->in_strangers,
                                       .liveness = connection->liveness,
                                       .socket = connection->socket,
                                       .unsent = connection->unsent,

@@ -8,7 +8,7 @@ void liveness_poll_socket(const struct liveness *liveness, int operation, int so
                           uint32_t events, void *what);
 /* NULL if memory is short. */
 struct connection *connection_create(struct liveness *liveness, enum connection_state state);
-/* Comes before its state changes. */
+/* Harmless for one that is not among them. */
 void connection_leave_strangers(struct connection *connection);
 /* A stranger that has got so far cannot be told to come back, and would take a hang-up for our
  * death. */

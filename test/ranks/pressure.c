@@ -125,7 +125,7 @@ SCENARIO(hoarded_large_parcels_stay_within_budget)
 static void count_room(const parcel_event *event, void *arg)
 {
     (void)arg;
-    if (event->kind == PARCEL_EVENT_CLOSING || event->kind == PARCEL_EVENT_CLOSED)
+    if (is_news_of_closing(event))
         return;
     CHECK(event->kind == PARCEL_EVENT_ROOM && event->peer == 0 && !event->error);
     rooms += event->channel == 0;

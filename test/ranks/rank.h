@@ -58,6 +58,12 @@ void finish(void);
 void barrier(void);
 void drain(void);
 
+static inline bool is_news_of_closing(const parcel_event *event)
+{
+    return event->kind == PARCEL_EVENT_CLOSING || event->kind == PARCEL_EVENT_RANK_LEFT ||
+           event->kind == PARCEL_EVENT_CLOSED;
+}
+
 uint64_t counter(const char *name);
 uint64_t size_option(const char *name);
 /* Makes progress until the count is reached. */

@@ -304,7 +304,7 @@ static void on_bounced(const parcel_error *failure, void *arg)
 
 static void on_no_action(const parcel_event *event, void *count)
 {
-    if (event->kind == PARCEL_EVENT_CLOSING || event->kind == PARCEL_EVENT_CLOSED)
+    if (is_news_of_closing(event))
         return;
     CHECK(event->kind == PARCEL_EVENT_NO_ACTION && event->peer == 1 &&
           event->error->code == PARCEL_ENOACTION);

@@ -242,6 +242,7 @@ Test(failure, teams_go_on_from_the_first_moment_to_the_last)
 {
     run_with_survivors("a_rank_may_die_before_the_first_team", 4, 3, test_seed());
     run_with_survivors("survivors_may_leave_as_soon_as_they_have_finished", 5, 4, test_seed());
+    run_with_survivors("a_rank_that_leaves_is_heard_out", 3, 2, test_seed());
     run_with_survivors("nobody_waits_for_a_member_that_has_left", 3, 2, test_seed());
     run_with_survivors("a_shrink_outlasts_a_rank_that_leaves_meanwhile", 6, 5, test_seed());
     run_with_survivors("a_shrink_leaves_out_ranks_that_are_closing", 8, 7, test_seed());

@@ -200,6 +200,31 @@ SCENARIO(survivors_may_leave_as_soon_as_they_have_finished)
     close_after_a_loss();
 }
 
+/* Rank 2 has sent nothing but the answer to a chunk, and its goodbye goes a quicker way. */
+SCENARIO(a_rank_that_leaves_is_heard_out)
+{
+    static unsigned char bytes[MIB];
+    parcel_chunk chunk = parcel_chunk_of(bytes, MIB);
+    skip_on_shm();
+    create_service("peer_timeout=off");
+    OK(parcel_on(port, 1, count_parcel, &done));
+    start();
+    let_others_go_first(0);
+    if (rank == 0)
+        raise(SIGKILL);
+    await_count(&peers_lost, 1);
+    if (rank == 1)
+        post((parcel_message){2, 1, .flags = PARCEL_NOW, .chunks = &chunk, .chunk_count = 1,
+                              .completion = count_success(&done)});
+    for (int task = 0; rank == 1 && done == 0; task++) {
+        CHECK(task < PATIENCE_MS / BRIEF_MS);
+        compute_for(BRIEF_MS);
+        CHECK(parcel_progress(port, 0) >= 0);
+    }
+    await_count(&done, 1);
+    close_after_a_loss();
+}
+
 SCENARIO(nobody_waits_for_a_member_that_has_left)
 {
     parcel_completion completion = {.release = free};

@@ -391,16 +391,19 @@ SCENARIO(an_eviction_stops_a_batch_of_puts)
                             &(parcel_window_spec){NULL, 8, ALL_ACCESS, .handler = evict_and_clear},
                             &window, &error));
     parcel_rkey rkey = parcel_window_rkey(window);
-    post((parcel_message){!rank, RKEY, .body = &rkey, .body_size = sizeof rkey});
-    await_count(&rkeys_come, 1);
-    OK(parcel_remote_open(port, !rank, 0, &rkeys[!rank], &remote, &error));
-    OK(put_and_flush(0, 4));
-    let_others_go_first(0);
-    for (int i = 0; i < 8 && rank == 1; i++)
-        OK(parcel_rma_put_pages(remote,
-                                &(parcel_transfer){&(parcel_page){&rkey, 8, 0}, 1,
-                                                   .flags = i == 3 ? PARCEL_RMA_NOTIFY : 0},
-                                0, &error));
+    if (rank == 0) {
+        post((parcel_message){1, RKEY, .body = &rkey, .body_size = sizeof rkey});
+    } else {
+        await_count(&rkeys_come, 1);
+        OK(parcel_remote_open(port, 0, 0, &rkeys[0], &remote, &error));
+        OK(put_and_flush(0, 4));
+    }
+    for (int i = 0; i < 8 && rank == 1; i++) {
+        parcel_transfer put = {&(parcel_page){&rkey, 8, 0}, 1,
+                               .flags = i == 3 ? PARCEL_RMA_NOTIFY : 0};
+        int status = parcel_rma_put_pages(remote, &put, 0, &error);
+        CHECK(status == 0 || (status == PARCEL_EPEER && i > 3));
+    }
     await_count(&peers_lost, 1);
     CHECK(rank == 1 || *(uint64_t *)parcel_window_memory(window) == 0);
     FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, NULL);

@@ -50,9 +50,11 @@ static size_t settle_in_chunk(const parcel *p, struct position *at, size_t wante
     return min_u64(wanted, p->chunks[at->chunk].size - at->offset);
 }
 
-static bool is_from_this_port(const parcel *p)
+/* Memory that the sender has got back may be anything by now, the places included. */
+static bool is_lent_by_this_port(const parcel *p)
 {
-    return p->stream && p->stream->peer->transport == TRANSPORT_SELF;
+    return p->stream && p->stream->peer->transport == TRANSPORT_SELF && p->pieces &&
+           !p->pieces->is_fetched && !p->pieces->is_withdrawn && peer_lives(p->stream->peer);
 }
 
 /* What a port has lent to itself is in the same memory as the places. */
@@ -76,12 +78,12 @@ __attribute__((noinline)) static int check_apart(const parcel *p, size_t offset,
 {
     struct extents extents;
     struct position at = {0, offset};
-    if (!extents_begin(&extents, is_from_this_port(p) ? 2 * count + p->chunk_count : count))
+    if (!extents_begin(&extents, is_lent_by_this_port(p) ? 2 * count + p->chunk_count : count))
         return fail_plainly(error, PARCEL_ENOMEM);
     for (size_t i = 0; i < count; i++) {
         parcel_chunk place = parcel_chunk_of(into[i].data, sizes[i].size);
         extents_add(&extents, (uintptr_t)place.data, place.data ? place.size : 0, true);
-        if (is_from_this_port(p))
+        if (is_lent_by_this_port(p))
             add_sources(&extents, p, &at, place);
     }
     if (!extents_end_in_overlap(&extents))
@@ -92,7 +94,7 @@ __attribute__((noinline)) static int check_apart(const parcel *p, size_t offset,
 
 static inline bool may_overlap(const parcel *p, size_t count)
 {
-    return unlikely(count > 1 || is_from_this_port(p));
+    return unlikely(count > 1 || is_lent_by_this_port(p));
 }
 
 /* ---- Any fetch ---- */

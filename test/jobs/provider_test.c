@@ -76,6 +76,7 @@ SCENARIO_TEST(teams, a_cancellation_passes_through_members_that_never_made_the_t
 SCENARIO_TEST(teams, a_rank_without_teams_holds_up_no_flush, 2)
 SCENARIO_TEST(windows, pages_that_overlap_are_copied_or_refused, 1)
 SCENARIO_TEST(windows, an_eviction_stops_a_batch_of_puts, 2)
+SCENARIO_TEST(receiving, a_withdrawn_chunk_overlaps_nothing, 1)
 SCENARIO_TEST(receiving, places_of_a_fetch_may_not_overlap, 2)
 SCENARIO_TEST(admission, silent_strangers_take_few_descriptors, 1)
 SCENARIO_TEST(teams, collectives_match_a_serial_reference_on_teams_of_every_size, 17)

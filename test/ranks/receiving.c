@@ -234,6 +234,38 @@ static void fetch_amiss(parcel *p, void *arg)
     OK(parcel_fetch(p, into, 2, &completion, &error));
 }
 
+static void keep_one(parcel *p, void *where)
+{
+    *(parcel **)where = parcel_keep(p);
+    kept_count++;
+}
+
+static void count_cancelled(const parcel_error *failure, void *count)
+{
+    CHECK(failure && failure->code == PARCEL_ECANCELED);
+    ++*(atomic_ulong *)count;
+}
+
+SCENARIO(a_withdrawn_chunk_overlaps_nothing)
+{
+    static unsigned char lent[2 * MIB];
+    static atomic_ulong ended;
+    parcel *p = NULL;
+    parcel_chunk chunk = parcel_chunk_of(lent, MIB);
+    parcel_chunk place = parcel_chunk_of(lent + 64, MIB);
+    parcel_completion completion = {.done = count_cancelled, .arg = &ended};
+    create("");
+    OK(parcel_on_body(port, 0, keep_one, &p));
+    start();
+    post((parcel_message){rank, .chunks = &chunk, .chunk_count = 1, .completion = completion});
+    await_count(&kept_count, 1);
+    CHECK(parcel_withdraw(port, rank, &ended, PARCEL_FOREVER) == 1);
+    await_count(&ended, 1);
+    FAILS(parcel_fetch(p, &place, 1, &completion, &error), PARCEL_ECANCELED, "withdrawn");
+    FAILS(parcel_fetch_range(p, 0, &place, 1, &completion, &error), PARCEL_ECANCELED, "withdrawn");
+    parcel_release(p);
+}
+
 SCENARIO(places_of_a_fetch_may_not_overlap)
 {
     static unsigned char lent[2 * MIB];

@@ -15,6 +15,30 @@ static void check_chunk(parcel *p, void *count)
         CHECK(system(getenv("TEST_MIDWAY")) == 0); // NOLINT(cert-env33-c): the test's own command
 }
 
+static bool has_striped(void)
+{
+    return counter("bytes_read_striped") > CHUNK_SIZE;
+}
+
+static void say_if_striped(parcel *p, void *arg)
+{
+    (void)arg;
+    OK(parcel_reply(p, &(parcel_message){.body = "y", .body_size = has_striped()}, &error));
+}
+
+/* A rail that is still connecting is passed over, so cutting it then would show nothing. */
+static void bring_rails_into_use(parcel_chunk chunk)
+{
+    parcel_message question = {1, 2, .chunks = &chunk, .chunk_count = 1};
+    for (size_t is_striped = 0, count = 0; !is_striped; count++) {
+        parcel *reply = NULL;
+        CHECK(count < 10000);
+        OK(parcel_call_wait(port, &question, &reply, PATIENCE_MS, &error));
+        is_striped = parcel_body_size(reply);
+        parcel_release(reply);
+    }
+}
+
 /* Rank 1 runs $TEST_MIDWAY in mid-stream, and at the end says how the bytes came. */
 SCENARIO(stream_is_striped)
 {
@@ -22,7 +46,10 @@ SCENARIO(stream_is_striped)
     static unsigned char bytes[CHUNKS][CHUNK_SIZE];
     create("");
     OK(parcel_on(port, 1, check_chunk, &count));
+    OK(parcel_on(port, 2, say_if_striped, NULL));
     start();
+    if (rank == 0 && getenv("TEST_MIDWAY"))
+        bring_rails_into_use(parcel_chunk_of(bytes[0], CHUNK_SIZE));
     for (size_t i = 0; rank == 0 && i < CHUNKS; i++) {
         parcel_chunk chunk = parcel_chunk_of(bytes[i], CHUNK_SIZE);
         pattern_fill(bytes[i], CHUNK_SIZE, i);
@@ -32,8 +59,7 @@ SCENARIO(stream_is_striped)
     drain();
     CHECK_EQUAL(count, CHUNKS);
     if (rank == 1)
-        printf("%s, %u rails lost\n",
-               counter("bytes_read_striped") > CHUNK_SIZE ? "striped" : "on one rail",
+        printf("%s, %u rails lost\n", has_striped() ? "striped" : "on one rail",
                (unsigned)counter("rails_lost"));
 }
 

@@ -244,13 +244,14 @@ SCENARIO(an_all_to_all_works_in_place)
     open_job("peer_timeout=off");
     for (const size_t *size = sizes; size < sizes + count_of(sizes); size++) {
         unsigned char *blocks = malloc(2 * ranks * *size + 1);
-        for (size_t i = 0; i < ranks; i++) {
+        size_t count = ranks;
+        for (size_t i = 0; i < count; i++) {
             to[i] = parcel_chunk_of(blocks + i * *size, *size);
             from[i] = rank == 1 ? parcel_chunk_of(blocks + (ranks + i) * *size, *size) : to[i];
             pattern_fill(to[i].data, *size, rank * ranks + i);
         }
         OK(parcel_alltoall(job, to, from, NULL, PATIENCE_MS, &error));
-        for (size_t i = 0; i < ranks; i++)
+        for (size_t i = 0; i < count; i++)
             CHECK(pattern_holds(from[i].data, *size, i * ranks + rank));
         free(blocks);
     }

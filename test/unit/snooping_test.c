@@ -297,7 +297,8 @@ static void try_everything(const char *encrypt)
     close_service();
 }
 
-TestSuite(snooping, .timeout = 600);
+/* Criterion leaks if suites with different time-outs run at once. */
+TestSuite(snooping, .timeout = 120);
 
 Test(snooping, a_guest_reads_only_what_is_lent_and_only_for_that_long)
 {

@@ -133,6 +133,11 @@ void await_count(atomic_ulong *count, uint64_t wanted)
         fail_at(__FILE__, __LINE__, "a count stopped at %lu of %" PRIu64, *count, wanted);
 }
 
+uint64_t packets(void)
+{
+    return counter("packets_injected") + counter("packets_sent") + counter("packets_gathered");
+}
+
 void count_parcel(parcel *p, void *count)
 {
     (void)p;

@@ -65,6 +65,8 @@ static inline bool is_news_of_closing(const parcel_event *event)
 }
 
 uint64_t counter(const char *name);
+/* How many this port has sent, in any way. */
+uint64_t packets(void);
 uint64_t size_option(const char *name);
 /* Makes progress until the count is reached. */
 void await_count(atomic_ulong *count, uint64_t wanted);

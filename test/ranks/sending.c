@@ -168,11 +168,6 @@ SCENARIO(given_buffers_go_back_to_the_pool)
     CHECK_AT_MOST(counter("pool_used_bytes"), 2000);
 }
 
-static uint64_t packets(void)
-{
-    return counter("packets_injected") + counter("packets_sent") + counter("packets_gathered");
-}
-
 static void lend_to_rank_zero(parcel *p, void *chunk)
 {
     (void)p;

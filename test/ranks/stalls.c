@@ -79,11 +79,6 @@ SCENARIO(last_ack_leaves_while_its_sender_computes)
 
 static atomic_ulong packets_before_ack;
 
-static uint64_t packets(void)
-{
-    return counter("packets_injected") + counter("packets_sent") + counter("packets_gathered");
-}
-
 static void note_packets(parcel *p, void *count)
 {
     packets_before_ack = packets();

@@ -6,8 +6,8 @@
 #include "base/clock.h"
 #include "base/net.h"
 #include "placement.h"
-#include "security/aead.h"
-#include "security/tls.h"
+#include "job/security/aead.h"
+#include "job/security/tls.h"
 
 #include <netinet/tcp.h>
 #include <stdlib.h>

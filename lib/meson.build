@@ -1,19 +1,6 @@
-collective_sources = files(
-  'collective/arguments.c',
-  'collective/combiners.c',
-  'collective/operations.c',
-  'collective/ranks.c',
-  'collective/reducing.c',
-  'collective/runner.c',
-  'collective/schedule.c',
-  'collective/spreading.c',
-  'collective/team.c',
-  'collective/teams.c',
-)
-
 # The first are those that the launcher and the benchmarks need too.
 support_sources = []
-library_sources = collective_sources + files(
+library_sources = files(
   'am/actions.c',
   'am/am.c',
   'am/answers.c',
@@ -28,49 +15,10 @@ library_sources = collective_sources + files(
   'engine/engine.c',
   'engine/pass.c',
   'engine/streams.c',
-  'inspect/counters.c',
-  'inspect/state.c',
-  'inspect/timeline.c',
   'lane/endpoint.c',
   'lane/lane.c',
   'lane/polling.c',
   'lane/trace.c',
-  'liveness/connection.c',
-  'liveness/liveness.c',
-  'liveness/lookup.c',
-  'liveness/news.c',
-  'liveness/overlay.c',
-  'liveness/protocol.c',
-  'liveness/socket.c',
-  'memory/budget.c',
-  'memory/cache.c',
-  'memory/pool.c',
-  'peers/news.c',
-  'peers/peers.c',
-  'peers/watchers.c',
-  'port/advice.c',
-  'port/attach.c',
-  'port/calling.c',
-  'port/fabric.c',
-  'port/guests.c',
-  'port/inquiry.c',
-  'port/keys.c',
-  'port/links.c',
-  'port/memory.c',
-  'port/port.c',
-  'port/reports.c',
-  'port/sending.c',
-  'port/start.c',
-  'port/store.c',
-  'port/sync.c',
-  'port/waiting.c',
-  'progress/descriptor.c',
-  'progress/homes.c',
-  'progress/pollers.c',
-  'progress/pusher.c',
-  'progress/sleepers.c',
-  'progress/topology.c',
-  'progress/wait.c',
   'reliable/backlog.c',
   'reliable/controls.c',
   'reliable/credit.c',
@@ -82,16 +30,6 @@ library_sources = collective_sources + files(
   'reliable/routes.c',
   'reliable/stream.c',
   'reliable/watchdog.c',
-  'rma/checks.c',
-  'rma/mapping.c',
-  'rma/memory.c',
-  'rma/origin.c',
-  'rma/refusals.c',
-  'rma/remote.c',
-  'rma/rma.c',
-  'rma/segments.c',
-  'rma/target.c',
-  'rma/window.c',
   'sync/barrier.c',
   'sync/flush.c',
   'transfer/completion.c',
@@ -102,14 +40,18 @@ library_sources = collective_sources + files(
   'transfer/sender.c',
   'transfer/transfer.c',
   'transfer/withdrawal.c',
-  'wire/address.c',
   'wire/layout.c',
   'wire/parse.c',
 )
 subdir('base')
-subdir('boot')
-subdir('security')
-subdir('store')
+subdir('job/boot')
+subdir('job/liveness')
+subdir('job/peers')
+subdir('job/security')
+subdir('job/store')
+subdir('layers/collective')
+subdir('layers/rma')
+subdir('port')
 
 # libfabric, OpenSSL and libpmix are loaded at run time, so only their headers are used here.
 support_dependencies = [openssl.partial_dependency(compile_args: true), threads, dl]
@@ -175,7 +117,7 @@ meson.override_dependency('parcel', parcel_dep)
 
 # ---- libparcel-flow, which has its own copies of the few helpers that it needs ----
 
-subdir('flow')
+subdir('layers/flow')
 flow_sources += files(
   'base/biased_lock.c',
   'base/error.c',
@@ -197,9 +139,9 @@ shared_flow = shared_library(
   dependencies: [parcel_dep, threads],
   link_args: [
     link_time_arguments,
-    '-Wl,--version-script=' + meson.current_source_dir() / 'flow/flow.map',
+    '-Wl,--version-script=' + meson.current_source_dir() / 'layers/flow/flow.map',
   ],
-  link_depends: 'flow/flow.map',
+  link_depends: 'layers/flow/flow.map',
   version: meson.project_version(),
   install: true,
   install_rpath: '$ORIGIN',

@@ -4,7 +4,7 @@
 
 #include "base/files.h"
 #include "base/thread.h"
-#include "boot/environment.h"
+#include "job/boot/environment.h"
 #include "descendants.h"
 #include "ofi/shm_files.h"
 #include "supervisor.h"

@@ -1,6 +1,6 @@
 /* parcel-flow: shows and changes a running flow's wiring. */
 #include "base/clock.h"
-#include "boot/job_info.h"
+#include "job/boot/job_info.h"
 #include "command_line.h"
 #include "service.h"
 

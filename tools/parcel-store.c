@@ -1,7 +1,7 @@
 /* parcel-store: serves a store, and lets scripts use one. */
 #include "base/clock.h"
 #include "base/text.h"
-#include "boot/job_info.h"
+#include "job/boot/job_info.h"
 #include "command_line.h"
 #include "service.h"
 

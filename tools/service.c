@@ -2,7 +2,7 @@
 #include "service.h"
 
 #include "command_line.h"
-#include "security/credentials.h"
+#include "job/security/credentials.h"
 
 #include <stdio.h>
 #include <stdlib.h>

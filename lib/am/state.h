@@ -4,7 +4,7 @@
 #include "am/actions.h"
 #include "base/hash_table.h"
 #include "base/ids.h"
-#include "memory/budget.h"
+#include "base/budget.h"
 #include "reliable/types.h"
 #include "wire/parse.h"
 

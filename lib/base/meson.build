@@ -23,3 +23,8 @@ support_sources += files(
   'thread.c',
   'timers.c',
 )
+library_sources += files(
+  'budget.c',
+  'cache.c',
+  'pool.c',
+)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/options.h"
-#include "peers/peers.h"
+#include "job/peers/peers.h"
 
 /* What the engine needs from whoever runs it: a port, or the simulator. These may be called under
  * a lane's lock. */

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "link.h"
-#include "memory/cache.h"
+#include "base/cache.h"
 
 /* A registration, shared by the transfers that lie within it. */
 struct mr {

@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "inspect/inspect.h"
+#include "port/inspect.h"
 #include "sync/flush.h"
 
 #include <inttypes.h>

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "base/fork.h"
-#include "boot/job.h"
+#include "job/boot/job.h"
 #include "engine/engine.h"
-#include "liveness/liveness.h"
+#include "job/liveness/liveness.h"
 #include "ofi/ofi.h"
 
-#include "progress/descriptor.h"
-#include "progress/pollers.h"
-#include "progress/pusher.h"
+#include "port/descriptor.h"
+#include "port/pollers.h"
+#include "port/pusher.h"
 
 enum port_state {
     PORT_NEW,

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "inspect/inspect.h"
-#include "liveness/frames.h"
+#include "port/inspect.h"
+#include "job/liveness/frames.h"
 #include "port/port.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "liveness/liveness.h"
+#include "job/liveness/liveness.h"
 #include "port/port.h"
 #include "sync/barrier.h"
 #include "sync/flush.h"

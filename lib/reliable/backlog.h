@@ -1,7 +1,7 @@
 /* Bounds the memory of unsent parcels: who gets "try again", and when they hear of room. */
 #pragma once
 
-#include "memory/budget.h"
+#include "base/budget.h"
 #include "reliable/types.h"
 
 /* False means "try again", and a PARCEL_EVENT_ROOM will follow. */

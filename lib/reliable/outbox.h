@@ -7,7 +7,7 @@
  * A packet gets its header, its number and any waiting control messages only as it is posted. */
 #pragma once
 
-#include "memory/budget.h"
+#include "base/budget.h"
 #include "reliable/types.h"
 
 enum outbox_urgency { OUTBOX_BATCH, OUTBOX_NOW };

@@ -2,7 +2,7 @@
  * of its name. */
 #pragma once
 
-#include "memory/budget.h"
+#include "base/budget.h"
 #include "reliable/types.h"
 #include "wire/layout.h"
 

@@ -5,7 +5,7 @@
  * All of the trailer is authenticated: `source` picks the key, and the rest is the nonce. */
 #pragma once
 
-#include "security/aead.h"
+#include "job/security/aead.h"
 
 #include <stdint.h>
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "link.h"
-#include "security/keyring.h"
+#include "job/security/keyring.h"
 
 enum { ENCRYPTED_OVERHEAD = 32 }; /* bytes in each packet */
 

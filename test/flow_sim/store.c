@@ -3,7 +3,7 @@
 #include "world.h"
 
 #include "base/error.h"
-#include "flow/table.h"
+#include "layers/flow/table.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* A simulated world for the flow library. The real lib/flow runs on stand-ins for the public parcel
+/* A simulated world for the flow library. The real lib/layers/flow runs on stand-ins for the public parcel
  * and store functions. Its threads are real, but only one runs at a time, and a
  * seed picks which. */
 #pragma once

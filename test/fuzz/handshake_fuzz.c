@@ -1,7 +1,7 @@
 /* libFuzzer on the handshake, with and without TLS. Two true ends talk, and the input says how
  * their bytes are cut, altered, dropped, repeated and added to on the way. */
 #include "base/util.h"
-#include "security/handshake.h"
+#include "job/security/handshake.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* A libFuzzer target: one-sided requests and collectives' messages that say whatever the input
  * says. A real port sends them to itself. Most begin with a true rkey or team, with a few bytes
  * changed. */
-#include "collective/state.h"
-#include "rma/messages.h"
+#include "layers/collective/state.h"
+#include "layers/rma/messages.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* libFuzzer on the store's parser and requests. The input is a script for three sessions: raw
  * bytes, well-formed frames with any contents, hang-ups, and the store's closing. */
-#include "store/database.h"
+#include "job/store/database.h"
 
 #include <stdlib.h>
 #include <string.h>

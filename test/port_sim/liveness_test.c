@@ -2,7 +2,7 @@
 #include "world.h"
 
 #include "base/files.h"
-#include "liveness/state.h"
+#include "job/liveness/state.h"
 #include "support/setting.h"
 #include "support/watched_rank.h"
 

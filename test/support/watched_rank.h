@@ -2,8 +2,8 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "liveness/frames.h"
-#include "liveness/liveness.h"
+#include "job/liveness/frames.h"
+#include "job/liveness/liveness.h"
 
 struct watched_rank {
     struct context context;

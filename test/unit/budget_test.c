@@ -1,6 +1,6 @@
 /* How a budget is shared. */
 #include "base/clock.h"
-#include "memory/budget.h"
+#include "base/budget.h"
 
 #include <criterion/criterion.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* The fabric's packets: their keys, their nonces, and replays. */
 #include "encrypted/cipher.h"
-#include "security/credentials.h"
+#include "job/security/credentials.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* The handshake between two ends in memory, and the keyed hash under it. */
-#include "security/handshake.h"
-#include "security/keyring.h"
+#include "job/security/handshake.h"
+#include "job/security/keyring.h"
 
 #include <criterion/criterion.h>
 #include <stdio.h>

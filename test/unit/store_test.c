@@ -2,9 +2,9 @@
 #include "base/clock.h"
 #include "base/files.h"
 #include "pattern.h"
-#include "security/socket.h"
-#include "store/address.h"
-#include "store/protocol.h"
+#include "job/security/socket.h"
+#include "job/store/address.h"
+#include "job/store/protocol.h"
 
 #include <criterion/criterion.h>
 #include <poll.h>

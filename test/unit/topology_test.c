@@ -1,5 +1,5 @@
 /* Placement, on a described machine with two packages and a NIC beside each. */
-#include "progress/topology.h"
+#include "port/topology.h"
 
 #include <criterion/criterion.h>
 #include <hwloc.h>

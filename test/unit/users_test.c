@@ -1,9 +1,9 @@
 /* Handshakes over sockets of which one end is held by another user than its offer names, as when
  * that user relays it. */
 #include "base/net.h"
-#include "security/socket.h"
-#include "store/address.h"
-#include "store/protocol.h"
+#include "job/security/socket.h"
+#include "job/store/address.h"
+#include "job/store/protocol.h"
 
 #include <criterion/criterion.h>
 #include <poll.h>

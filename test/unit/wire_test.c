@@ -2,7 +2,7 @@
 #include "pattern.h"
 #include "support/cargo.h"
 #include "support/setting.h"
-#include "wire/address.h"
+#include "job/peers/address.h"
 #include "wire/layout.h"
 #include "wire/parse.h"
 

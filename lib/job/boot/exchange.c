@@ -1,0 +1,142 @@
+/* Exchanges the ranks' address records: all of them, or in a large job only the nearest. */
+#include "base/error.h"
+#include "job/boot/job.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define RECORDS "parcel/records/" /* and the rank: its address record */
+/* These are claims, under this start's own name, and so leave nothing behind. */
+#define LOOKUP "parcel/lookup/%016" PRIx64 "/"
+
+enum { KEY_SIZE = 96 };
+
+struct collection {
+    const struct job *job;
+    const char *prefix;
+    job_receiver *receive;
+    void *arg;
+    parcel_error *error;
+    size_t count;
+    int status;
+};
+
+static void collect(const char *key, const void *value, size_t size, void *arg)
+{
+    struct collection *collection = arg;
+    char canonical[KEY_SIZE];
+    uint64_t rank = strtoull(key + strlen(collection->prefix), NULL, 10);
+    snprintf(canonical, sizeof canonical, "%s%" PRIu64, collection->prefix, rank);
+    /* A larger job may have used this store before. */
+    if (collection->status < 0 || rank >= collection->job->info.ranks ||
+        strcmp(key, canonical) != 0)
+        return;
+    collection->status = collection->receive(collection->arg, rank, value, size, collection->error);
+    collection->count++;
+}
+
+static int check_for_failure(struct job *job, parcel_error *error)
+{
+    void *failure = NULL;
+    int status =
+        parcel_store_get(job->store, JOB_FAILURE, &failure, NULL, job_time_left(job), error);
+    if (status == 0)
+        status = fail(error, PARCEL_EJOB, "%s", (const char *)failure);
+    free(failure);
+    return status == PARCEL_ENOENT ? 0 : status;
+}
+
+static int claim(struct job *job, const char *key, const void *value, size_t size,
+                 parcel_error *error)
+{
+    return parcel_store_claim(job->store, key, value, size, job_time_left(job), error);
+}
+
+/* Until a rank is looked up, it is taken to be like ourselves. So each says if it is not. */
+static int offer_for_lookup(struct job *job, const struct job_record *record,
+                            const char *neighbours, parcel_error *error)
+{
+    char key[KEY_SIZE];
+    uint64_t first_shape = record->shape;
+    snprintf(key, sizeof key, "%.70s%" PRIu64, neighbours, job->info.rank);
+    int status = claim(job, key, record->bytes, record->size, error);
+    if (status < 0)
+        return status;
+    snprintf(key, sizeof key, LOOKUP "shape", job->hosts.nonce);
+    if ((status = claim(job, key, &record->shape, sizeof record->shape, error)) == PARCEL_EEXIST)
+        status = store_get_fixed(job->store, key, &first_shape, sizeof first_shape,
+                                 job->limit.deadline, error);
+    if (status < 0 || first_shape == record->shape)
+        return status;
+    return parcel_store_set(job->store, JOB_MIXES_SHAPES, "y", 1, job_time_left(job), error);
+}
+
+static int check_all_are_alike(struct job *job, parcel_error *error)
+{
+    int status =
+        store_get_fixed(job->store, JOB_MIXES_SHAPES, &(char){0}, 1, job->limit.deadline, error);
+    job->plan.is_lazy = status == PARCEL_ENOENT;
+    return status == PARCEL_ENOENT ? 0 : status;
+}
+
+int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
+                 parcel_error *error)
+{
+    char key[KEY_SIZE];
+    char neighbours[KEY_SIZE];
+    if (wait_is_aborted(job->limit))
+        return fail_aborted(error);
+    if (job->info.ranks == 1)
+        return receive(arg, 0, record->bytes, record->size, error);
+    snprintf(key, sizeof key, RECORDS "%" PRIu64, job->info.rank);
+    snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->hosts.nonce,
+             job->host_id);
+    int status =
+        parcel_store_set(job->store, key, record->bytes, record->size, job_time_left(job), error);
+    if (status < 0 ||
+        (job->plan.is_lazy && (status = offer_for_lookup(job, record, neighbours, error)) < 0) ||
+        (status = job_barrier(job, "parcel/records", error)) < 0 ||
+        (status = check_for_failure(job, error)) < 0 ||
+        (job->plan.is_lazy && (status = check_all_are_alike(job, error)) < 0))
+        return status;
+    struct collection collection = {
+        job, job->plan.is_lazy ? neighbours : RECORDS, receive, arg, error, 0, 0};
+    if ((status = parcel_store_list(job->store, collection.prefix, collect, &collection,
+                                    job_time_left(job), error)) < 0)
+        return status;
+    if (collection.status == 0 && collection.count < (job->plan.is_lazy ? 1 : job->info.ranks))
+        return fail(error, PARCEL_EJOB, "something has deleted the job's keys from its store");
+    return collection.status;
+}
+
+int job_look_up(struct job *job, parcel_peer rank, job_receiver *receive, void *arg,
+                parcel_error *error)
+{
+    char key[KEY_SIZE];
+    void *value = NULL;
+    size_t size = 0;
+    snprintf(key, sizeof key, RECORDS "%" PRIu64, rank);
+    int status = parcel_store_get(job->store, key, &value, &size, job_time_left(job), error);
+    if (status == 0)
+        status = receive(arg, rank, value, size, error);
+    free(value);
+    return status;
+}
+
+int job_agree_to_run(struct job *job, parcel_error *error)
+{
+    return job_barrier(job, "parcel/ready", error);
+}
+
+void job_withdraw(struct job *job, const parcel_error *why)
+{
+    parcel_error failure;
+    fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
+    if (job->store &&
+        parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
+                         job_time_left(job), NULL) == 0 &&
+        job_agree_on_fallback(job, &(parcel_error){0}, NULL) == 0)
+        job_barrier(job, "parcel/records", NULL);
+}

@@ -1,0 +1,93 @@
+/* A port's job: the ranks meet in a store, learn whether they span hosts, and exchange address
+ * records. */
+#pragma once
+
+#include "base/clock.h"
+#include "job/boot/hosts.h"
+#include "job/boot/job_info.h"
+#include "job/store/client.h"
+
+/* What rank 0 decides for all. */
+struct job_plan {
+    uint64_t id;
+    uint64_t secret;  /* that the ranks' incarnations are made from */
+    uint64_t origin;  /* the time of day that traces count from */
+    uint64_t is_lazy; /* ranks on other hosts are looked up at first contact */
+};
+
+struct job_record {
+    const void *bytes;
+    size_t size;
+    uint64_t shape; /* a hash of all in it that is not an address */
+};
+
+struct job {
+    struct job_plan plan;
+    struct job_info info;
+    struct credentials *credentials; /* NULL while a job of one has no store */
+    struct digest fabric_secret;     /* if it encrypts; see keyring.h */
+    struct store_server *server;     /* if this port serves the store */
+    parcel_store *store;             /* during the start */
+    struct wait_limit limit;         /* of the start */
+    struct host_search hosts;
+    uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
+    uint64_t user;    /* host_user() */
+    bool mixes_users; /* on its one host, so the local link cannot join all its ranks */
+    bool has_met, spans_hosts, has_agreed_on_fallback;
+    union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
+};
+
+/* A rank's value has arrived. A negative result ends the exchange. */
+typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
+                         parcel_error *error);
+
+/* Returns once every rank has come. job_end_start must follow, even after a failure. A process's
+ * nth start meets the nth of each other rank. */
+int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
+             parcel_error *error);
+/* Every rank calls this before the exchange. `why` has a text if this rank is on tcp for want of
+ * anything better, and gets one if any rank is. */
+int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *error);
+/* Counts `lanes` among this host's users of some NICs, and returns how many came before them. */
+size_t job_take_turns(struct job *job, const char *nics, size_t lanes);
+/* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
+ * lazy afterwards, that was only those of this host, and job_look_up may fetch others. */
+int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
+                 parcel_error *error);
+int job_look_up(struct job *job, parcel_peer rank, job_receiver *receive, void *arg,
+                parcel_error *error);
+/* The last barrier. A rank's claims end with its start, so it must wait until all have been read.
+ */
+int job_agree_to_run(struct job *job, parcel_error *error);
+/* Instead of an exchange: tells the others why this rank cannot start. */
+void job_withdraw(struct job *job, const parcel_error *why);
+void job_end_start(struct job *job, bool has_succeeded);
+
+/* A new connection to the job's store. A job of one gets its store now. */
+int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error);
+/* If this port serves the store, it waits for the other processes' clients to leave. */
+void job_leave(struct job *job, uint64_t deadline);
+
+/* ---- For the steps of a start ---- */
+
+#define JOB_MIXES_SHAPES                                                                           \
+    "parcel/shapes"                    /* set by a rank whose options differ from the first one's */
+#define JOB_FALLBACK "parcel/fallback" /* why some rank is on tcp */
+#define JOB_FAILURE "parcel/excuse"    /* why a rank could not start */
+
+/* For a start that goes on some time after the meeting. */
+static inline void job_set_deadline(struct job *job, uint64_t deadline)
+{
+    job->limit.deadline = job->hosts.deadline = deadline;
+}
+
+static inline int job_time_left(const struct job *job)
+{
+    return milliseconds_until(job->limit.deadline);
+}
+
+static inline int job_barrier(struct job *job, const char *name, parcel_error *error)
+{
+    return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_SERVER,
+                         job->limit.deadline, error);
+}

@@ -1,0 +1,70 @@
+/* Liveness and handshakes. libfabric says nothing when a peer dies, so each guest, and some of the
+ * ranks (overlay.h), are also held by a socket. The kernel closes it with its process, and pings
+ * find a silent one.
+ *
+ * One thread serves them. It never enters libfabric or takes a lane's lock, so it answers while the
+ * application computes, and goes on working if a link wedges. */
+#pragma once
+
+#include "base/bytes.h"
+#include "base/net.h"
+#include "lane/context.h"
+#include "job/liveness/keys.h"
+
+struct liveness;
+struct join_request;
+
+/* NULL if memory is short. */
+struct liveness *liveness_create(struct context *context);
+/* Must come before any connection. The keys must outlast it. */
+void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys);
+/* Each rank's address must then be set. */
+int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);
+void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
+                       const union net_address *address);
+int liveness_listen(struct liveness *liveness, const union net_address *address, bool takes_guests,
+                    parcel_error *error);
+/* Where it listens; or NULL if it does not. */
+const union net_address *liveness_address(const struct liveness *liveness);
+/* A link may spin for ever on a peer's death, and so the thread must announce losses itself. */
+void liveness_watch_for_wedges(struct liveness *liveness);
+/* All ranks do this before any of them starts its thread. Each then holds its neighbours before the
+ * program can die, or use up its descriptors. */
+int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error);
+/* Then each finishes those handshakes, so that it can hear last words even if it is stopped at
+ * once. Any that are slow are left to the thread. */
+void liveness_greet_neighbours(struct liveness *liveness, uint64_t deadline);
+/* Starts the thread, unless it runs already. */
+int liveness_start(struct liveness *liveness, parcel_error *error);
+/* Once the thread runs, it can also call `accept_all` for another listener, which must then accept
+ * until there are none. The listener must stay open until liveness_close. */
+void liveness_serve_listener(struct liveness *liveness, int listener, void (*accept_all)(void *arg),
+                             void *arg);
+/* The fabric can take only so many more addresses in all. Later guests get the local link, which
+ * has `host_id`. */
+void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);
+/* Before the thread starts: the addresses of ranks that were only presumed are to be looked up
+ * (lookup.h). It takes over `record`, which is this port's own. */
+typedef int liveness_introducer(void *arg, parcel_peer rank, const unsigned char *record,
+                                size_t size, parcel_error *error);
+void liveness_allow_lookups(struct liveness *liveness, struct bytes record,
+                            liveness_introducer *introduce, void *arg);
+/* The last drain has begun, so a rank that does not answer may simply have finished it. */
+void liveness_begin_closing(struct liveness *liveness);
+/* The last drain has failed, so other ranks may go on, and all must hear that this one has left. */
+void liveness_leave_early(struct liveness *liveness);
+/* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
+void liveness_close(struct liveness *liveness, bool leaves_cleanly);
+
+/* The engine's hooks. */
+void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, bool is_doubted);
+void liveness_review(struct liveness *liveness);
+
+/* `text` is the address as it was given. NULL if memory is short. When the request is over, the
+ * engine's host is woken. */
+struct join_request *liveness_begin_request(struct liveness *liveness,
+                                            const union net_address *address, const char *text);
+bool liveness_request_is_over(const struct join_request *request);
+/* Frees it, and returns its result: a time-out, if it is not over. */
+int liveness_collect_request(struct liveness *liveness, struct join_request *request,
+                             parcel_peer *peer, parcel_error *error);

@@ -1,0 +1,9 @@
+library_sources += files(
+  'connection.c',
+  'liveness.c',
+  'lookup.c',
+  'news.c',
+  'overlay.c',
+  'protocol.c',
+  'socket.c',
+)

@@ -1,0 +1,6 @@
+library_sources += files(
+  'address.c',
+  'news.c',
+  'peers.c',
+  'watchers.c',
+)

@@ -1,0 +1,179 @@
+/* Says how the peers are: in answers, reports, events and errors. */
+#include "base/error.h"
+#include "job/peers/peers.h"
+#include "job/peers/state.h"
+
+#include <inttypes.h>
+
+/* ---- Questions ---- */
+
+const char *peer_loss_reason(const struct peer *peer)
+{
+    if (peer->status != PARCEL_EPEER || entry_of(peer)->has_left)
+        return NULL;
+    return entry_of(peer)->reason ? entry_of(peer)->reason : "out of memory";
+}
+
+bool peers_are_aborted(const struct peers *peers)
+{
+    return peers->ending == PARCEL_EABORTED;
+}
+
+const char *peers_abort_reason(const struct peers *peers)
+{
+    return peers_are_aborted(peers) ? peers->abort_reason.text : NULL;
+}
+
+parcel_peer peers_first_lost_rank(const struct peers *peers)
+{
+    return peers->first_lost_rank;
+}
+
+bool peers_need_fabric(const struct peers *peers)
+{
+    return atomic_load_explicit(&peers->need_fabric, memory_order_relaxed);
+}
+
+unsigned peers_lost_count(const struct peers *peers)
+{
+    return peers->lost_count;
+}
+
+unsigned peers_ended_count(const struct peers *peers)
+{
+    return peers->ended_count;
+}
+
+unsigned peers_common_channels(const struct peers *peers)
+{
+    return peers->fewest_channels;
+}
+
+bool peers_have_guests(const struct peers *peers)
+{
+    return peers->guest_count > 0;
+}
+
+void peers_count(struct peers *peers, struct counters *counters)
+{
+    lock_acquire(&peers->lock);
+    for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
+        const struct entry *entry = entry_in(peers, slot);
+        if (entry && peer_lives(&entry->peer) && entry->peer.transport != TRANSPORT_SELF)
+            counters->of[entry->peer.transport == TRANSPORT_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
+    }
+    lock_release(&peers->lock);
+    counters->of[GUESTS] = peers->guest_count;
+    counters->of[PEERS_LOST] = peers->lost_count;
+}
+
+void peers_describe(struct peers *peers, const char *provider, FILE *out)
+{
+    const char *links[] = {
+        [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
+    lock_acquire(&peers->lock);
+    for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
+        const struct entry *entry = entry_in(peers, slot);
+        if (!entry)
+            continue;
+        const struct peer *peer = &entry->peer;
+        parcel_error state;
+        if (!peer_lives(peer))
+            peer_explain_status(peer, &state);
+        else if (peer->transport == TRANSPORT_SELF)
+            fail(&state, 0, "this port");
+        else
+            fail(&state, 0, entry->was_contacted ? "alive" : "never contacted");
+        fprintf(out, "  %s: link %s, %s\n", peer_title(peer).text, links[peer->transport],
+                state.text);
+    }
+    lock_release(&peers->lock);
+}
+
+struct words peer_title(const struct peer *peer)
+{
+    struct words title;
+    snprintf(title.text, sizeof title.text, "%s %" PRIu64, peer_is_guest(peer) ? "guest" : "rank",
+             peer->id);
+    return title;
+}
+
+void peers_diagnose(struct peers *peers, struct causes *causes)
+{
+    lock_acquire(&peers->lock);
+    for (uint32_t slot = 0; slot < min_u64(peers->ranks, peers->slot_count); slot++) {
+        const struct entry *entry = entry_in(peers, slot);
+        if (entry && !peer_lives(&entry->peer) && peer_loss_reason(&entry->peer))
+            causes_add(causes, CAUSE_ROOT,
+                       "has lost rank %" PRIu32
+                       ", since %s; only parcel_wait_on ends a wait for a lost peer",
+                       slot, peer_loss_reason(&entry->peer));
+    }
+    lock_release(&peers->lock);
+}
+
+/* ---- News ---- */
+
+bool peers_have_news(struct peers *peers)
+{
+    lock_acquire(&peers->lock);
+    bool have_news = !list_empty(&peers->news);
+    lock_release(&peers->lock);
+    return have_news;
+}
+
+/* A peer stays in the list while it is being announced, so that no other thread can tell of its
+ * departure before its arrival has been told. */
+bool peers_announce_one(struct peers *peers, struct watchers *watchers)
+{
+    struct entry *entry = NULL;
+    lock_acquire(&peers->lock);
+    list_each (node, &peers->news)
+        if (!entry && !container_of(node, struct entry, in_news)->is_being_announced)
+            entry = container_of(node, struct entry, in_news);
+    while (entry && entry->news) {
+        parcel_event_kind kind = entry->news & 1U << PARCEL_EVENT_PEER_JOINED
+                                     ? PARCEL_EVENT_PEER_JOINED
+                                     : (parcel_event_kind)log2_floor(entry->news);
+        parcel_error error;
+        entry->news &= (uint16_t) ~(1U << kind);
+        entry->is_being_announced = true;
+        lock_release(&peers->lock);
+        bool is_loss =
+            kind == PARCEL_EVENT_PEER_LOST && peer_explain_status(&entry->peer, &error) < 0;
+        watchers_tell(watchers, &(parcel_event){kind, entry->peer.id, 0, is_loss ? &error : NULL});
+        lock_acquire(&peers->lock);
+        entry->is_being_announced = false;
+    }
+    if (entry)
+        list_remove(&entry->in_news);
+    lock_release(&peers->lock);
+    if (entry)
+        peer_drop(&entry->peer);
+    return entry != NULL;
+}
+
+int peers_explain_abort(const struct peers *peers, parcel_error *error)
+{
+    return fail(error, PARCEL_EABORTED, "the port was aborted: %s", peers->abort_reason.text);
+}
+
+int peer_explain_status(const struct peer *peer, parcel_error *error)
+{
+    int status = atomic_load(&peer->status);
+    if (status == PARCEL_EABORTED)
+        return peers_explain_abort(entry_of(peer)->peers, error);
+    if (status == PARCEL_ECLOSED)
+        return fail_peer(error, status, peer->id,
+                         "the port closed with work pending for peer %" PRIu64, peer->id);
+    if (!peer_loss_reason(peer))
+        return fail_peer(error, status, peer->id, "peer %" PRIu64 " has left", peer->id);
+    return fail_peer(error, status, peer->id, "peer %" PRIu64 " is lost: %s", peer->id,
+                     peer_loss_reason(peer));
+}
+
+int peer_explain_no_action(parcel_peer peer, parcel_action action, parcel_error *error)
+{
+    return fail_peer(error, PARCEL_ENOACTION, peer,
+                     "peer %" PRIu64 " has no handler for action %" PRIu32, peer, action);
+}

@@ -1,0 +1,271 @@
+/* A member's life: open, the port's callbacks, abort and close.
+ *
+ * The port may run a callback at any time until it closes. So a closed flow stays, to turn late
+ * producers away, and is freed with the port. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "layers/flow/eof.h"
+#include "layers/flow/outputs.h"
+#include "layers/flow/queues.h"
+#include "layers/flow/receivers.h"
+#include "layers/flow/requests.h"
+#include "layers/flow/room.h"
+#include "layers/flow/routing.h"
+#include "layers/flow/senders.h"
+#include "layers/flow/shutdown.h"
+#include "layers/flow/watcher.h"
+
+#include <inttypes.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- The port's callbacks ---- */
+
+static void on_item(parcel *p, void *arg)
+{
+    parcel_flow *flow = arg;
+    flow_lock(flow);
+    struct received *received = receivers_take_item(flow, p);
+    if (received) {
+        parcel_queue *queue = received->receiver->queue;
+        queue_enter_callback(queue);
+        queue->spec.handler(&received->item, queue->spec.arg);
+        queue_leave_callback(queue);
+    }
+    flow_unlock(flow);
+}
+
+static void on_answer(parcel *p, void *flow)
+{
+    flow_lock(flow);
+    outputs_take_answer(flow, p);
+    flow_unlock(flow);
+}
+
+static void on_control(parcel *p, void *flow)
+{
+    struct control control = {0};
+    memcpy(&control, parcel_body(p), min_u64(parcel_body_size(p), sizeof control - 1));
+    flow_lock(flow);
+    if (control.kind == CONTROL_OPEN || control.kind == CONTROL_CLOSE)
+        receivers_take_control(flow, parcel_source(p), &control);
+    else if (control.kind == CONTROL_ACK || control.kind == CONTROL_RESET)
+        senders_take_control(flow, parcel_source(p), &control);
+    requests_report(flow);
+    flow_unlock(flow);
+}
+
+static void do_deferred_work(parcel_flow *flow, bool reviews)
+{
+    flow_retry_backlog(flow);
+    receivers_flush_acks(flow);
+    if (reviews || flow->has_lost_a_connection)
+        senders_review(flow);
+    requests_report(flow);
+    room_report(flow);
+    eof_review(flow);
+}
+
+static void on_scheduled(parcel *p, void *arg)
+{
+    parcel_flow *flow = arg;
+    (void)p;
+    flow_lock(flow);
+    flow->is_scheduled = false;
+    do_deferred_work(flow, false);
+    flow_unlock(flow);
+}
+
+/* What a closed flow can do without. */
+static void free_caches(parcel_flow *flow)
+{
+    table_destroy(&flow->table);
+    table_destroy(&flow->lost.serials);
+    flow_empty_free_list(flow);
+}
+
+static void destroy(parcel_flow *flow)
+{
+    routing_destroy(flow);
+    queues_destroy(flow);
+    list_each (node, &flow->backlog)
+        free(node); /* it is first in its block */
+    free_caches(flow);
+    free(flow);
+}
+
+static void shut(parcel_flow *flow)
+{
+    flow_lock(flow);
+    flow->is_closed = true;
+    flow_fail(flow, PARCEL_ECLOSED, "the flow has closed");
+    requests_report(flow);
+    while (flow->callbacks > 0) { /* on other threads, whose arguments the caller will free next */
+        flow_unlock(flow);
+        sched_yield();
+        flow_lock(flow);
+    }
+    flow_unlock(flow);
+    watcher_stop(flow);
+    flow_lock(flow);
+    free_caches(flow);
+    senders_collect(flow);
+    flow_unlock(flow);
+    parcel_store_close(flow->store, 0, NULL);
+    flow->store = NULL;
+}
+
+static void on_event(const parcel_event *event, void *arg)
+{
+    parcel_flow *flow = arg;
+    if (event->kind == PARCEL_EVENT_CLOSED) {
+        shut(flow);
+        destroy(flow);
+        return;
+    }
+    flow_lock(flow);
+    if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT) {
+        senders_lose_peer(flow, event->peer, event->error);
+        receivers_lose_peer(flow, event->peer);
+    }
+    do_deferred_work(flow, true);
+    flow_unlock(flow);
+}
+
+/* ---- Opening ---- */
+
+/* Once this has succeeded, only the port may free the flow. */
+static int attach(parcel_flow *flow, parcel_error *error)
+{
+    static parcel_handler *const handlers[FLOW_ACTIONS] = {on_item, on_answer, on_control,
+                                                           on_scheduled};
+    int status = 0;
+    int count = 0;
+    for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
+        char name[sizeof "parcel/" + sizeof flow_key(flow, "%d", count).text];
+        snprintf(name, sizeof name, "parcel/%s", flow_key(flow, "%d", count).text);
+        flow->actions[count] = parcel_action_named(name);
+        status = parcel_on(flow->port, flow->actions[count], handlers[count], flow);
+    }
+    if (status == 0 && (status = parcel_watch(flow->port, on_event, flow)) == 0)
+        return 0;
+    while (count > 0)
+        parcel_on(flow->port, flow->actions[--count], NULL, NULL);
+    return status == PARCEL_EEXIST
+               ? fail(error, status, "this port has joined flow \"%s\" before", flow->name)
+               : fail_plainly(error, status);
+}
+
+static int claim_name(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    static const char *const kinds[] = {"members", "seen", "marks"};
+    char address[128] = "-";
+    char value[256];
+    int64_t serial = 0;
+    parcel_get(flow->port, "address", address, sizeof address);
+    int status = parcel_store_add(flow->store, flow_key(flow, "serial").text, 1, &serial,
+                                  milliseconds_until(deadline), error);
+    flow->serial = (uint64_t)serial;
+    snprintf(value, sizeof value, "%d %s %" PRIu64 " %s %" PRId64, FLOW_VERSION, flow->job,
+             parcel_rank(flow->port), address, serial);
+    for (size_t i = 0; status == 0 && i < count_of(kinds); i++)
+        status = parcel_store_claim(
+            flow->store, flow_key(flow, "%s/%s", kinds[i], flow->member).text, i == 0 ? value : "0",
+            i == 0 ? strlen(value) : 1, milliseconds_until(deadline), error);
+    return status == PARCEL_EEXIST ? fail(error, status, "flow \"%s\" has a member \"%s\" already",
+                                          flow->name, flow->member)
+                                   : status;
+}
+
+static parcel_flow *create(parcel_port *port)
+{
+    parcel_flow *flow = calloc(1, sizeof *flow);
+    if (!flow)
+        return NULL;
+    struct list *lists[] = {&flow->sets,    &flow->backlog,  &flow->outputs,   &flow->connections,
+                            &flow->senders, &flow->requests, &flow->completed, &flow->queues,
+                            &flow->unacked, &flow->attempts, &flow->ended,     &flow->writable};
+    for (size_t i = 0; i < count_of(lists); i++)
+        list_init(lists[i]);
+    for (size_t i = 0; i < RECEIVER_BUCKETS; i++)
+        list_init(&flow->receivers[i]);
+    biased_lock_allow(&flow->lock);
+    flow->port = port;
+    parcel_get(port, "job", flow->job, sizeof flow->job);
+    return flow;
+}
+
+int parcel_flow_open(parcel_port *port, parcel_store *store, const char *name, const char *member,
+                     parcel_flow **flow, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    parcel_flow *made = create(port);
+    *flow = NULL;
+    if (!made)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    int status = flow_check_may_block(made, error);
+    if (status < 0 || (status = flow_parse_name("a flow", name, made->name, error)) < 0 ||
+        (status = flow_parse_name("a member", member, made->member, error)) < 0 ||
+        (status = parcel_store_duplicate(store, &made->store, timeout_ms, error)) < 0 ||
+        (status = claim_name(made, deadline, error)) < 0 || (status = attach(made, error)) < 0) {
+        parcel_store_close(made->store, 0, NULL);
+        destroy(made);
+        return status;
+    }
+    if ((status = watcher_start(made, deadline, error)) < 0 ||
+        (status = flow_check_may_block(made, error)) < 0)
+        shut(made);
+    else
+        *flow = made;
+    return status;
+}
+
+/* ---- Ending ---- */
+
+int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error)
+{
+    char text[TEXT_SIZE];
+    size_t size = (size_t)snprintf(text, sizeof text, "%.300s (from \"%s\")",
+                                   reason ? reason : "no reason was given", flow->member);
+    flow_lock(flow);
+    flow_fail(flow, PARCEL_EABORTED, text);
+    flow_unlock(flow);
+    int status = parcel_store_compare_set(flow->store, flow_key(flow, "abort").text, NULL, 0, text,
+                                          size, CLEANUP_TIMEOUT_MS, error);
+    if (status == 0 || status == PARCEL_EDIFFERS)
+        return 0;
+    /* Its producers would otherwise wait for news that the store cannot bring. */
+    flow_lock(flow);
+    list_each (node, &flow->queues)
+        receivers_reset(container_of(node, parcel_queue, in_flow), flow->error.text);
+    flow_unlock(flow);
+    parcel_push(flow->port);
+    return status;
+}
+
+static int has_no_backlog(void *flow, parcel_error *error)
+{
+    return list_empty(&((parcel_flow *)flow)->backlog)
+               ? 0
+               : fail(error, PARCEL_EAGAIN, "outcomes are waiting for room");
+}
+
+int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    if (!flow)
+        return 0;
+    int status = flow_check_may_block(flow, error);
+    if (status == PARCEL_ESTATE)
+        return status;
+    if (status == 0)
+        status = queues_retire_all(flow, deadline, error);
+    if (status == 0)
+        status = flow_await(flow, has_no_backlog, flow, flow_time_left(deadline), error);
+    if (status == 0)
+        status = parcel_flow_flush(flow, milliseconds_until(deadline), error);
+    shut(flow);
+    parcel_push(flow->port);
+    return status;
+}

@@ -1,0 +1,255 @@
+/* What every part of a flow uses. */
+#include "layers/flow/member.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Memory ---- */
+
+void *flow_alloc(parcel_flow *flow, size_t size)
+{
+    void *block = flow->free_blocks;
+    if (size > BLOCK_SIZE || !block)
+        return malloc(max_u64(size, BLOCK_SIZE));
+    flow->free_blocks = *(void **)block;
+    return block;
+}
+
+void flow_free(parcel_flow *flow, void *block, size_t size)
+{
+    if (size > BLOCK_SIZE) {
+        free(block);
+        return;
+    }
+    *(void **)block = flow->free_blocks;
+    flow->free_blocks = block;
+}
+
+void flow_empty_free_list(parcel_flow *flow)
+{
+    while (flow->free_blocks)
+        free(flow_alloc(flow, BLOCK_SIZE));
+}
+
+struct set *set_acquire(parcel_flow *flow, const char *name)
+{
+    list_each (node, &flow->sets) {
+        struct set *set = container_of(node, struct set, in_flow);
+        if (strcmp(set->name, name) == 0) {
+            set->references++;
+            return set;
+        }
+    }
+    struct set *set = calloc(1, sizeof *set);
+    if (set) {
+        snprintf(set->name, sizeof set->name, "%s", name);
+        set->references = 1;
+        set->epoch = (uint16_t)table_number(&flow->table, "epochs/", name);
+        list_append(&flow->sets, &set->in_flow);
+    }
+    return set;
+}
+
+void set_release(struct set *set)
+{
+    if (set && --set->references == 0) {
+        list_remove(&set->in_flow);
+        free(set);
+    }
+}
+
+/* ---- Posting ---- */
+
+/* If the port has no room for it, its event for room will do as well. */
+void flow_schedule(parcel_flow *flow)
+{
+    if (!flow->is_scheduled)
+        flow->is_scheduled = parcel_send(flow->port, parcel_rank(flow->port),
+                                         flow->actions[ACTION_SCHEDULED], NULL, 0) == 0;
+}
+
+/* A control message that is waiting for room. */
+struct pending_control {
+    struct list in_flow;
+    parcel_peer to;
+    struct control control;
+};
+
+/* False if it must be tried again. To a peer that has gone, nothing more need be said. */
+static bool post(parcel_flow *flow, parcel_peer to, const struct control *control, uint64_t flags)
+{
+    parcel_message message = {.to = to,
+                              .action = flow->actions[ACTION_CONTROL],
+                              .flags = flags,
+                              .body = control,
+                              .body_size = control->text[0] ? sizeof *control
+                                                            : offsetof(struct control, text)};
+    int status = parcel_post(flow->port, &message, 0, NULL);
+    if (status == PARCEL_ENOMEM)
+        parcel_abort(flow->port, "a flow ran out of memory");
+    return status != PARCEL_EAGAIN;
+}
+
+static bool is_backlogged_before(const parcel_flow *flow, const struct list *place, parcel_peer to)
+{
+    for (struct list *node = flow->backlog.next; node != place; node = node->next)
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
+        if (container_of(node, struct pending_control, in_flow)->to == to)
+            return true;
+    return false;
+}
+
+void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
+                       uint64_t flags)
+{
+    if (!is_backlogged_before(flow, &flow->backlog, to) && post(flow, to, control, flags))
+        return;
+    struct pending_control *pending = malloc(sizeof *pending);
+    if (!pending) {
+        /* The peer would otherwise wait for it for ever. */
+        parcel_abort(flow->port, "a flow ran out of memory");
+        return;
+    }
+    *pending = (struct pending_control){.to = to, .control = *control};
+    list_append(&flow->backlog, &pending->in_flow);
+}
+
+void flow_retry_backlog(parcel_flow *flow)
+{
+    list_each (node, &flow->backlog) {
+        struct pending_control *pending = container_of(node, struct pending_control, in_flow);
+        if (!is_backlogged_before(flow, node, pending->to) &&
+            post(flow, pending->to, &pending->control, 0)) {
+            list_remove(node);
+            free(pending);
+        }
+    }
+}
+
+/* ---- Waiting ---- */
+
+int flow_check_error(const parcel_flow *flow, parcel_error *error)
+{
+    return flow->error.code == 0 ? 0 : fail(error, flow->error.code, "%s", flow->error.text);
+}
+
+static bool is_true(void *arg)
+{
+    (void)arg;
+    return true;
+}
+
+int flow_check_may_block(parcel_flow *flow, parcel_error *error)
+{
+    if (parcel_wait(flow->port, is_true, NULL, 0, NULL) == PARCEL_ESTATE)
+        return fail(
+            error, PARCEL_ESTATE,
+            "a blocking function needs a running port, and cannot be called from a callback");
+    flow_lock(flow);
+    int status = flow_check_error(flow, error);
+    flow_unlock(flow);
+    return status;
+}
+
+struct awaited {
+    parcel_flow *flow;
+    flow_attempt *attempt;
+    void *arg;
+    parcel_error *error;
+    int status;
+};
+
+static bool is_decided(void *arg)
+{
+    struct awaited *awaited = arg;
+    parcel_flow *flow = awaited->flow;
+    flow_lock(flow);
+    awaited->status = likely(flow->error.code == 0) ? awaited->attempt(awaited->arg, awaited->error)
+                                                    : flow_check_error(flow, awaited->error);
+    flow_unlock(flow);
+    return awaited->status != PARCEL_EAGAIN && awaited->status != PARCEL_ENOENT;
+}
+
+int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_ms,
+               parcel_error *error)
+{
+    struct awaited awaited = {flow, attempt, arg, NULL, 0};
+    int waited = 0;
+    if (!is_decided(&awaited) && timeout_ms != 0)
+        waited = parcel_wait(flow->port, is_decided, &awaited, timeout_ms, error);
+    if (likely(awaited.status == 0))
+        return 0;
+    if (waited < 0 && waited != PARCEL_ETIMEDOUT)
+        return waited;
+    awaited.error = error;
+    is_decided(&awaited);
+    if (awaited.status != PARCEL_EAGAIN || timeout_ms == 0)
+        return awaited.status;
+    if (error) {
+        parcel_error reason = *error;
+        fail(error, PARCEL_ETIMEDOUT, "timed out: %s", reason.text);
+    }
+    return PARCEL_ETIMEDOUT;
+}
+
+struct mark {
+    parcel_flow *flow;
+    int64_t value;
+};
+
+static int is_synced(void *arg, parcel_error *error)
+{
+    const struct mark *mark = arg;
+    const parcel_flow *flow = mark->flow;
+    if (table_number(&flow->table, "marks/", flow->member) >= (uint64_t)mark->value)
+        return 0;
+    if (flow->store_error.code != 0)
+        return fail(error, PARCEL_ESTORE, "%s", flow->store_error.text);
+    return fail(error, PARCEL_EAGAIN, "the change has not come back from the store");
+}
+
+int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    struct mark mark = {flow, 0};
+    int status = parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 1,
+                                  &mark.value, milliseconds_until(deadline), error);
+    return status < 0 ? status
+                      : flow_await(flow, is_synced, &mark, flow_time_left(deadline), error);
+}
+
+/* ---- Names ---- */
+
+int flow_parse_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error)
+{
+    bool is_name = given && text_trim(given, name, NAME_SIZE) && name[0];
+    for (const char *at = name; is_name && *at; at++)
+        is_name = (unsigned char)*at > ' ' && !strchr(",/\x7f", *at);
+    return is_name ? 0
+                   : fail(error, PARCEL_EINVAL,
+                          "\"%.80s\" cannot name %s: a name is 1 to %d bytes, with no space, comma "
+                          "or slash",
+                          given ? given : "", what, NAME_SIZE - 1);
+}
+
+int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error)
+{
+    if (flow_is_zeroed(reserved))
+        return 0;
+    return fail(error, PARCEL_EINVAL, "the struct was not zeroed first");
+}
+
+struct store_key flow_key(const parcel_flow *flow, const char *format, ...)
+{
+    struct store_key key;
+    size_t used = (size_t)snprintf(key.text, sizeof key.text, "flow/%s/", flow->name);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(key.text + used, sizeof key.text - used, format, arguments);
+    va_end(arguments);
+    return key;
+}

@@ -1,0 +1,164 @@
+/* A member of a flow: its lock, its copy of the wiring, and the waiting and posting that producers
+ * and consumers share. Unless it says otherwise, every function in lib/layers/flow needs the lock.
+ *
+ * An item goes   outputs.c -> senders.c -> the port -> receivers.c -> queues.c -> its consumer.
+ * Its producer keeps it in requests.c or ring.c meanwhile. routing.c turns the wiring into senders,
+ * and watcher.c is the thread that follows the store. */
+#pragma once
+
+#include "base/biased_lock.h"
+#include "base/clock.h"
+#include "base/list.h"
+#include "layers/flow/messages.h"
+#include "layers/flow/table.h"
+
+#include <parcel/flow.h>
+#include <pthread.h>
+
+enum { RECEIVER_BUCKETS = 256, BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
+
+/* Producers that are still in the store, though the port has lost them. One may have ended an
+ * output first, so they count as lost only once the table has caught up with the store since. */
+struct lost_producers {
+    struct table serials;         /* by name */
+    uint64_t count, synced_count; /* of losses: in all, and before the watcher raised `mark` */
+    uint64_t mark;
+};
+
+struct parcel_flow {
+    struct biased_lock lock;
+    parcel_port *port;
+    parcel_action actions[FLOW_ACTIONS];
+    bool is_scheduled;
+    unsigned callbacks; /* that are running */
+    parcel_error error; /* its code is 0 until the flow is aborted or closed */
+    void *free_blocks;  /* blocks of BLOCK_SIZE */
+
+    struct table table;
+    struct list sets, backlog;
+
+    struct list outputs, connections, senders;
+    uint32_t last_stream;
+    struct list requests;  /* unreported, the oldest first */
+    struct list completed; /* requests with a callback to run */
+    struct list writable;  /* outputs whose room handler is due */
+    uint64_t last_request;
+    parcel_error unreported; /* the first failure for the next flush */
+
+    struct list queues;
+    struct list receivers[RECEIVER_BUCKETS];
+    struct receiver *last_receiver; /* to be found there, or NULL */
+    struct list unacked;            /* receivers with ACKs to send */
+    struct lost_producers lost;
+    struct list ended; /* queues whose end handler is due */
+    bool expects_ends, must_review_ends;
+
+    parcel_store *store;
+    uint64_t serial; /* of this member */
+    parcel_error store_error;
+    pthread_t watcher;
+    struct list attempts; /* to connect; only the watcher uses the list */
+    bool has_watcher, has_lost_a_connection, is_closed;
+    char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
+};
+
+/* A set of routes. It lasts while a route, a sender or a receiver refers to it. */
+struct set {
+    struct list in_flow;
+    size_t references;
+    _Atomic uint16_t epoch; /* readable with no lock */
+    char name[NAME_SIZE];
+};
+
+static inline void flow_lock(parcel_flow *flow)
+{
+    biased_lock_acquire(&flow->lock);
+}
+
+static inline void flow_unlock(parcel_flow *flow)
+{
+    biased_lock_release(&flow->lock);
+}
+
+/* These leave the lock for the application's code, and take it again. */
+static inline void flow_enter_callback(parcel_flow *flow)
+{
+    flow->callbacks++;
+    flow_unlock(flow);
+}
+
+static inline void flow_leave_callback(parcel_flow *flow)
+{
+    flow_lock(flow);
+    flow->callbacks--;
+}
+
+/* A block of BLOCK_SIZE comes from a free list. These are NULL if memory is short. */
+void *flow_alloc(parcel_flow *flow, size_t size);
+void flow_free(parcel_flow *flow, void *block, size_t size);
+struct set *set_acquire(parcel_flow *flow, const char *name);
+/* NULL is ignored. */
+void set_release(struct set *set);
+void flow_empty_free_list(parcel_flow *flow);
+
+static inline bool has_completion(const parcel_completion *completion)
+{
+    return completion->done || completion->release;
+}
+
+static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
+{
+    return (int16_t)(uint16_t)(atomic_load_explicit(&set->epoch, memory_order_relaxed) - epoch) > 0;
+}
+
+/* Has the next progress do what cannot be done here: run callbacks, and send batched ACKs. */
+void flow_schedule(parcel_flow *flow);
+
+static inline void flow_review_ends_soon(parcel_flow *flow)
+{
+    flow->must_review_ends = true;
+    flow_schedule(flow);
+}
+
+/* Sends a control message now or, if there is no room, as soon as there is. */
+void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
+                       uint64_t flags);
+void flow_retry_backlog(parcel_flow *flow);
+
+/* The rest take the lock themselves, or need none. */
+
+/* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error`
+ * may be NULL. */
+typedef int flow_attempt(void *arg, parcel_error *error);
+/* Tries under the lock until the time-out, and then once more for the reason. That is EAGAIN, which
+ * becomes ETIMEDOUT unless the time-out was 0; or ENOENT, which is waited on too. */
+int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_ms,
+               parcel_error *error);
+/* As a time-out that is never 0, which would mean not blocking. */
+static inline int flow_time_left(uint64_t deadline)
+{
+    int left = milliseconds_until(deadline);
+    return left != 0 ? left : 1;
+}
+
+/* Fails with ESTATE inside a callback, or with the flow's error. */
+int flow_check_may_block(parcel_flow *flow, parcel_error *error);
+int flow_check_error(const parcel_flow *flow, parcel_error *error);
+
+/* Copies a name without its outer space. Fails with EINVAL. */
+int flow_parse_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);
+
+static inline bool flow_is_zeroed(const uint64_t reserved[4])
+{
+    return !(reserved[0] | reserved[1] | reserved[2] | reserved[3]);
+}
+
+/* Fails with EINVAL if a struct's reserved words are not zero. */
+int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error);
+
+struct store_key {
+    char text[256];
+};
+struct store_key flow_key(const parcel_flow *flow, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Waits until this member's copy has all that the store has now. */
+int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error);

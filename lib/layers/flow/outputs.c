@@ -1,0 +1,303 @@
+/* The public functions for outputs and the items sent from them. */
+#include "layers/flow/outputs.h"
+
+#include "base/error.h"
+#include "layers/flow/balancer.h"
+#include "layers/flow/receivers.h"
+#include "layers/flow/requests.h"
+#include "layers/flow/ring.h"
+#include "layers/flow/room.h"
+#include "layers/flow/routing.h"
+#include "layers/flow/senders.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { USUAL_MAX_HOPS = 16 };
+
+enum { MOST_CHUNKS = 1 << 28 };
+#define MOST_BYTES ((size_t)1 << 48)
+
+/* ---- Opening ---- */
+
+static int add_output(parcel_flow *flow, const parcel_output *made, parcel_output **output,
+                      parcel_error *error)
+{
+    list_each (node, &flow->outputs) {
+        parcel_output *known = container_of(node, parcel_output, in_flow);
+        if (strcmp(known->name, made->name) != 0)
+            continue;
+        if (!known->is_abandoned)
+            return fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already",
+                        made->name);
+        known->is_abandoned = false;
+        known->spec = made->spec;
+        *output = known;
+        return 0;
+    }
+    *output = malloc(sizeof *made);
+    if (!*output)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    **output = *made;
+    list_init(&(*output)->routes);
+    list_init(&(*output)->in_writable);
+    list_append(&flow->outputs, &(*output)->in_flow);
+    routing_update(flow);
+    return 0;
+}
+
+/* The change also wakes the watcher, which has the members of its queues to connect to. */
+static int publish(const parcel_output *output, uint64_t deadline, parcel_error *error)
+{
+    parcel_flow *flow = output->flow;
+    char serial[24];
+    size_t size = (size_t)snprintf(serial, sizeof serial, "%" PRIu64, flow->serial);
+    int status = parcel_store_claim(flow->store, output_key(output, "outputs").text, serial, size,
+                                    milliseconds_until(deadline), error);
+    if (status == 0 || status == PARCEL_EEXIST) /* left by a call that timed out */
+        status = flow_sync(flow, deadline, error);
+    if (status < 0)
+        parcel_store_delete(flow->store, output_key(output, "outputs").text, CLEANUP_TIMEOUT_MS,
+                            NULL);
+    return status;
+}
+
+int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel_output **output,
+                       int timeout_ms, parcel_error *error)
+{
+    parcel_output made = {.flow = flow, .spec = *spec};
+    *output = NULL;
+    if (flow_check_zeroed(spec->reserved, error) < 0 ||
+        flow_parse_name("an output", spec->name, made.name, error) < 0)
+        return PARCEL_EINVAL;
+    if (spec->max_hops > UINT8_MAX)
+        return fail(error, PARCEL_EINVAL, "max_hops can be %d at most", UINT8_MAX);
+    made.spec.max_hops = spec->max_hops ? spec->max_hops : USUAL_MAX_HOPS;
+    int status = flow_check_may_block(flow, error);
+    if (status < 0)
+        return status;
+    flow_lock(flow);
+    status = add_output(flow, &made, output, error);
+    flow_unlock(flow);
+    if (*output && (status = publish(*output, deadline_after(timeout_ms), error)) < 0) {
+        flow_lock(flow);
+        (*output)->is_abandoned = true;
+        flow_unlock(flow);
+        *output = NULL;
+    }
+    return status;
+}
+
+/* ---- Sending ---- */
+
+static int explain_no_room(const struct route *route, parcel_error *error)
+{
+    const struct sender *sender = route->chosen;
+    if (route->is_paused)
+        return fail(error, PARCEL_EAGAIN, "route \"%s\" is paused", route->name);
+    if (!sender->is_open)
+        return fail(error, PARCEL_EAGAIN, "member \"%s\" has not been reached: %s",
+                    sender->connection->name, sender->connection->error.text);
+    return fail(error, PARCEL_EAGAIN, "queue \"%s\" is full", sender->queue);
+}
+
+/* `full` is set to the route that has no room, if that is the reason for a failure. */
+static int choose_senders(const struct send_args *args, struct route **full, parcel_error *error)
+{
+    parcel_output *output = args->output;
+    if (unlikely(output->state != OUTPUT_OPEN))
+        return fail(error, PARCEL_ESTATE, "output \"%s\" has been ended", output->name);
+    if (unlikely(output->bound_count == 0))
+        return fail(error, PARCEL_ENOENT, "output \"%s\" is not bound to any route", output->name);
+    list_each (node, &output->routes) {
+        struct route *route = container_of(node, struct route, in_output);
+        if (!route->is_bound)
+            continue;
+        int status = balancer_choose(route, args->item, &route->chosen, error);
+        if (unlikely(status < 0))
+            return status;
+        if (unlikely(route->is_paused || !sender_has_room(route->chosen))) {
+            *full = route;
+            return explain_no_room(route, error);
+        }
+    }
+    return 0;
+}
+
+/* A forwarded item keeps its age within a set: the two flows of a gateway see a clear apart. */
+static uint16_t epoch_for(const struct route *route, const parcel_item *origin)
+{
+    const struct receiver *from = origin ? received_of(origin)->receiver : NULL;
+    if (from && strcmp(from->set->name, route->set->name) == 0 &&
+        strcmp(from->queue->flow->name, route->output->flow->name) == 0)
+        return received_of(origin)->epoch;
+    return atomic_load_explicit(&route->set->epoch, memory_order_relaxed);
+}
+
+static int admit(void *arg, parcel_error *error)
+{
+    const struct send_args *args = arg;
+    if (args->origin && received_was_cleared(args->origin))
+        return fail(error, PARCEL_ECANCELED, "the item's route was cleared");
+    struct route *full = NULL;
+    int status = choose_senders(args, &full, error);
+    if (unlikely(status == PARCEL_EAGAIN || status == PARCEL_ENOENT) && !args->waits)
+        room_note_refusal(args->output, full);
+    if (status < 0)
+        return status;
+    struct route *only_route = args->output->only_route;
+    if (only_route && !args->origin && ring_fits(args->item) &&
+        ring_send(only_route->chosen, args->item))
+        return 0;
+    struct request *request = request_create(args, args->output->bound_count);
+    if (!request)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    struct delivery *delivery = request->deliveries;
+    list_each (node, &args->output->routes) {
+        struct route *route = container_of(node, struct route, in_output);
+        if (!route->is_bound)
+            continue;
+        *delivery = (struct delivery){.request = request,
+                                      .epoch = epoch_for(route, args->origin),
+                                      .is_redelivered = args->item->flags & PARCEL_REDELIVERED};
+        route->counters.sent++;
+        sender_add(route->chosen, delivery++);
+        sender_push(route->chosen);
+    }
+    return 0;
+}
+
+static int measure(const parcel_item *item, size_t *chunk_bytes, parcel_error *error)
+{
+    bool is_sound = (item->body || item->body_size == 0) &&
+                    (item->chunks || item->chunk_count == 0) && item->body_size < MOST_BYTES &&
+                    item->chunk_count <= MOST_CHUNKS &&
+                    !(item->flags & ~(PARCEL_NOW | PARCEL_REDELIVERED));
+    for (size_t i = 0; is_sound && i < item->chunk_count; i++) {
+        const parcel_chunk *chunk = &item->chunks[i];
+        is_sound = (chunk->data || chunk->size == 0) && chunk->size < MOST_BYTES &&
+                   *chunk_bytes < MOST_BYTES && !(chunk->reserved[0] | chunk->reserved[1]);
+        *chunk_bytes += round_up(chunk->size, PARCEL_ALIGNMENT);
+    }
+    return is_sound
+               ? flow_check_zeroed(item->reserved, error)
+               : fail(error, PARCEL_EINVAL,
+                      "the item has a size with no data, an impossible size, or unknown flags");
+}
+
+/* The fast path, for an output that leads to one queue with room. */
+static bool send_fast(parcel_output *output, const parcel_item *item)
+{
+    parcel_flow *flow = output->flow;
+    flow_lock(flow);
+    struct sender *sender = flow->error.code == 0 ? output->only_sender : NULL;
+    bool is_sent = sender && sender_has_room(sender) && ring_send(sender, item);
+    flow_unlock(flow);
+    return is_sent;
+}
+
+__attribute__((noinline)) static int send_slowly(parcel_output *output, const parcel_item *item,
+                                                 int timeout_ms, parcel_error *error)
+{
+    size_t chunk_bytes = 0;
+    if (measure(item, &chunk_bytes, error) < 0)
+        return PARCEL_EINVAL;
+    struct send_args args = {output, item, NULL,
+                             has_completion(&item->completion) ? 0 : chunk_bytes, timeout_ms != 0};
+    return flow_await(output->flow, admit, &args, timeout_ms, error);
+}
+
+__attribute__((flatten)) int parcel_flow_send(parcel_output *output, const parcel_item *item,
+                                              int timeout_ms, parcel_error *error)
+{
+    bool is_usual = ring_fits(item) && item->body && !(item->flags & ~PARCEL_REDELIVERED) &&
+                    flow_is_zeroed(item->reserved);
+    return likely(is_usual && send_fast(output, item))
+               ? 0
+               : send_slowly(output, item, timeout_ms, error);
+}
+
+int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms,
+                        parcel_error *error)
+{
+    if (item->hops >= output->spec.max_hops)
+        return fail(error, PARCEL_ELOOP,
+                    "the item has been forwarded %" PRIu64
+                    " times, the limit of output \"%s\": do the routes form a loop?",
+                    item->hops, output->name);
+    return flow_await(output->flow, admit,
+                      &(struct send_args){output, item, item, 0, timeout_ms != 0}, timeout_ms,
+                      error);
+}
+
+/* ---- Answers ---- */
+
+void outputs_take_answer(parcel_flow *flow, parcel *p)
+{
+    struct trailer trailer;
+    parcel_item answer;
+    struct delivery *delivery = item_parse(p, &answer, &trailer)
+                                    ? senders_find_answered(flow, parcel_source(p), &trailer)
+                                    : NULL;
+    if (!delivery)
+        return;
+    struct request *request = delivery->request;
+    const parcel_output_spec *spec = &request->output->spec;
+    parcel_item item = request_item(request);
+    parcel_error error;
+    answer.key = item.key;
+    answer.hops = 0;
+    answer.flags |= delivery->is_redelivered ? PARCEL_REDELIVERED : 0;
+    request->pending++; /* so that its outcome cannot overtake the answer */
+    flow_enter_callback(flow);
+    bool is_lost = request->origin && parcel_flow_answer(request->origin, &answer, 0, &error) < 0;
+    if (!request->origin && spec->listener)
+        spec->listener(&item, &answer, NULL, spec->arg);
+    flow_leave_callback(flow);
+    request_note_outcome(request, is_lost ? &error : NULL);
+}
+
+/* ---- Flushing ---- */
+
+struct flush {
+    parcel_flow *flow;
+    uint64_t last_request;
+};
+
+static int is_flushed(void *arg, parcel_error *error)
+{
+    const struct flush *flush = arg;
+    parcel_flow *flow = flush->flow;
+    if (list_empty(&flow->requests) ||
+        container_of(flow->requests.next, struct request, in_flow)->serial > flush->last_request)
+        return 0;
+    fail(error, PARCEL_EAGAIN, "items are unfinished");
+    list_each (node, &flow->senders) {
+        const struct sender *sender = container_of(node, struct sender, in_flow);
+        if (sender->load > 0)
+            error_append(error, ", %zu in queue \"%s\"", sender->load, sender->queue);
+    }
+    return PARCEL_EAGAIN;
+}
+
+int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
+{
+    int status = flow_check_may_block(flow, error);
+    if (status < 0)
+        return status;
+    flow_lock(flow);
+    list_each (node, &flow->senders)
+        ring_unpack(container_of(node, struct sender, in_flow));
+    struct flush flush = {flow, flow->last_request};
+    flow_unlock(flow);
+    if ((status = flow_await(flow, is_flushed, &flush, timeout_ms ? timeout_ms : 1, error)) < 0)
+        return status;
+    flow_lock(flow);
+    status = flow->unreported.code;
+    if (status < 0 && error)
+        *error = flow->unreported;
+    flow->unreported.code = 0;
+    flow_unlock(flow);
+    return status;
+}

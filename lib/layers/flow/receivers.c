@@ -1,0 +1,409 @@
+/* Takes producers' items in, shares each queue's depth among them, and acknowledges the items. */
+#include "layers/flow/receivers.h"
+
+#include "base/copy.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { ACKS_PER_WINDOW = 8 };
+
+static struct list *bucket_for(parcel_flow *flow, parcel_peer peer, uint32_t stream)
+{
+    return &flow->receivers[(peer * 31 + stream) % RECEIVER_BUCKETS];
+}
+
+static struct receiver *find(parcel_flow *flow, parcel_peer peer, uint32_t stream)
+{
+    struct receiver *last = flow->last_receiver;
+    if (likely(last && last->peer == peer && last->stream == stream))
+        return last;
+    list_each (node, bucket_for(flow, peer, stream)) {
+        struct receiver *receiver = container_of(node, struct receiver, in_bucket);
+        if (receiver->peer == peer && receiver->stream == stream)
+            return flow->last_receiver = receiver;
+    }
+    return NULL;
+}
+
+/* ---- Acknowledgements ---- */
+
+/* Its even share, or what the others have left if that is less. */
+static size_t window_for(const struct receiver *receiver)
+{
+    const parcel_queue *queue = receiver->queue;
+    size_t others = queue->counters.held - receiver->held;
+    size_t left = queue->spec.depth - min_u64(others, queue->spec.depth);
+    return max_u64(min_u64(queue->spec.depth / queue->receiver_count, left), 1);
+}
+
+static void send_ack(struct receiver *receiver, uint64_t first, uint64_t count, int status,
+                     const char *text)
+{
+    if (!list_linked(&receiver->in_bucket))
+        return;
+    struct control ack;
+    memset(&ack, 0, text ? sizeof ack : offsetof(struct control, text) + 1);
+    receiver->window = window_for(receiver);
+    ack.kind = CONTROL_ACK;
+    ack.stream = receiver->stream;
+    ack.first = first;
+    ack.count = count;
+    ack.window = (uint32_t)receiver->window;
+    ack.status = status;
+    if (text)
+        snprintf(ack.text, sizeof ack.text, "%s", text);
+    flow_send_control(receiver->queue->flow, receiver->peer, &ack, PARCEL_NOW);
+}
+
+__attribute__((noinline)) static void flush_acks(struct receiver *receiver)
+{
+    if (receiver->unacked_count > 0)
+        send_ack(receiver, receiver->unacked_first, receiver->unacked_count, 0, NULL);
+    receiver->unacked_count = 0;
+    list_remove(&receiver->in_unacked);
+}
+
+void receivers_flush_acks(parcel_flow *flow)
+{
+    while (!list_empty(&flow->unacked))
+        flush_acks(container_of(flow->unacked.next, struct receiver, in_unacked));
+}
+
+/* A handler's ACKs wait for the next progress. A thread that pops may make none for long. */
+static void ack_later(struct receiver *receiver, uint64_t number)
+{
+    parcel_queue *queue = receiver->queue;
+    if (receiver->unacked_count > 0 && receiver->unacked_first + receiver->unacked_count != number)
+        flush_acks(receiver);
+    if (receiver->unacked_count++ == 0)
+        receiver->unacked_first = number;
+    if (receiver->unacked_count * ACKS_PER_WINDOW >= receiver->window ||
+        (!queue->spec.handler && receiver->held == 0)) {
+        flush_acks(receiver);
+    } else if (!list_linked(&receiver->in_unacked)) {
+        list_append(&queue->flow->unacked, &receiver->in_unacked);
+        flow_schedule(queue->flow);
+    }
+}
+
+static void update_windows(parcel_queue *queue)
+{
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
+    list_each (node, &queue->receivers) {
+        struct receiver *receiver = container_of(node, struct receiver, in_queue);
+        if (list_linked(&receiver->in_bucket) && window_for(receiver) != receiver->window)
+            send_ack(receiver, 0, 0, 0, NULL);
+    }
+}
+
+/* ---- A receiver's life ---- */
+
+static void review_end_soon(const parcel_queue *queue)
+{
+    if (queue_awaits_end(queue))
+        flow_review_ends_soon(queue->flow);
+}
+
+void receiver_destroy(struct receiver *receiver)
+{
+    list_remove(&receiver->in_queue);
+    list_remove(&receiver->in_unacked);
+    set_release(receiver->set);
+    free(receiver);
+}
+
+static void free_if_unused(struct receiver *receiver)
+{
+    if (receiver->held == 0 && !list_linked(&receiver->in_bucket))
+        receiver_destroy(receiver);
+}
+
+/* Its items stay in the queue. */
+static void shut(struct receiver *receiver)
+{
+    list_remove(&receiver->in_bucket);
+    receiver->queue->flow->last_receiver = NULL;
+    receiver->queue->receiver_count--;
+    free_if_unused(receiver);
+}
+
+static void send_reset(parcel_flow *flow, parcel_peer peer, uint32_t stream, int status,
+                       const char *why)
+{
+    struct control end = {.kind = CONTROL_RESET, .stream = stream, .status = status};
+    snprintf(end.text, sizeof end.text, "%s", why);
+    flow_send_control(flow, peer, &end, PARCEL_NOW);
+}
+
+static parcel_queue *queue_with(parcel_flow *flow, uint64_t serial)
+{
+    list_each (node, &flow->queues)
+        if (container_of(node, parcel_queue, in_flow)->serial == serial)
+            return container_of(node, parcel_queue, in_flow);
+    return NULL;
+}
+
+static bool may_write(const parcel_queue *queue, const char *producer)
+{
+    char listed[NAME_SIZE + 2];
+    snprintf(listed, sizeof listed, ",%s,", producer);
+    return queue->writers[0] == '\0' || strstr(queue->writers, listed);
+}
+
+static void open_receiver(parcel_flow *flow, parcel_peer from, const struct control *open)
+{
+    char set[NAME_SIZE];
+    struct receiver made = {.queue = queue_with(flow, open->first),
+                            .peer = from,
+                            .stream = open->stream,
+                            .window = 1,
+                            .producer_serial = open->count};
+    snprintf(made.output, sizeof made.output, "%.63s", open->output);
+    snprintf(made.producer, sizeof made.producer, "%.63s", open->producer);
+    snprintf(set, sizeof set, "%.63s", open->set);
+    if (!made.queue || made.queue->is_retired) {
+        send_reset(flow, from, open->stream, PARCEL_EAGAIN, "has been retired");
+        return;
+    }
+    if (made.queue->input == INPUT_ENDED) {
+        send_reset(flow, from, open->stream, PARCEL_ECLOSED, "has reached the end of its input");
+        return;
+    }
+    if (!may_write(made.queue, made.producer)) {
+        send_reset(flow, from, open->stream, PARCEL_EREFUSED,
+                   "does not let this member write to it");
+        return;
+    }
+    struct receiver *receiver =
+        (made.set = set_acquire(flow, set)) != NULL ? malloc(sizeof made) : NULL;
+    if (!receiver) {
+        set_release(made.set);
+        send_reset(flow, from, open->stream, PARCEL_EAGAIN, "is out of memory");
+        return;
+    }
+    *receiver = made;
+    list_init(&receiver->in_unacked);
+    list_append(bucket_for(flow, from, open->stream), &receiver->in_bucket);
+    list_append(&receiver->queue->receivers, &receiver->in_queue);
+    receiver->queue->receiver_count++;
+    table_put(&flow->lost.serials, receiver->producer, NULL);
+    update_windows(receiver->queue);
+}
+
+void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control)
+{
+    struct receiver *receiver = find(flow, from, control->stream);
+    if (control->kind == CONTROL_OPEN && !receiver) {
+        open_receiver(flow, from, control);
+    } else if (control->kind == CONTROL_CLOSE && receiver) {
+        parcel_queue *queue = receiver->queue;
+        shut(receiver);
+        update_windows(queue);
+        review_end_soon(queue);
+    }
+}
+
+/* A frozen producer stays in the store, and would hold up the end of input for ever. */
+static void note_lost_producer(parcel_flow *flow, const struct receiver *receiver)
+{
+    char serial[24];
+    snprintf(serial, sizeof serial, "%" PRIu64, receiver->producer_serial);
+    flow->lost.count++;
+    if (table_get(&flow->table, "members/", receiver->producer) &&
+        !table_put(&flow->lost.serials, receiver->producer, serial))
+        parcel_abort(flow->port, "a flow ran out of memory");
+}
+
+void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
+{
+    list_each (node, &flow->queues) {
+        parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+        list_each (inner, &queue->receivers) {
+            struct receiver *receiver = container_of(inner, struct receiver, in_queue);
+            if (receiver->peer == peer && list_linked(&receiver->in_bucket)) {
+                note_lost_producer(flow, receiver);
+                shut(receiver);
+            }
+        }
+        update_windows(queue);
+        review_end_soon(queue);
+    }
+}
+
+static void reset(struct receiver *receiver, int status, const char *why)
+{
+    if (!list_linked(&receiver->in_bucket))
+        return;
+    flush_acks(receiver);
+    send_reset(receiver->queue->flow, receiver->peer, receiver->stream, status, why);
+    shut(receiver);
+}
+
+void receivers_reset(parcel_queue *queue, const char *why)
+{
+    list_each (node, &queue->receivers) {
+        struct receiver *receiver = container_of(node, struct receiver, in_queue);
+        reset(receiver, receiver->held > 0 ? PARCEL_EPEER : PARCEL_EAGAIN, why);
+    }
+}
+
+void receivers_reset_idle(parcel_queue *queue, int status, const char *why)
+{
+    list_each (node, &queue->receivers)
+        if (container_of(node, struct receiver, in_queue)->held == 0)
+            reset(container_of(node, struct receiver, in_queue), status, why);
+}
+
+/* ---- An item's life ---- */
+
+bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer)
+{
+    const unsigned char *body = parcel_body(p);
+    size_t size = parcel_body_size(p);
+    size_t chunk_count = parcel_chunk_count(p);
+    if (size < sizeof *trailer)
+        return false;
+    memcpy(trailer, body + size - sizeof *trailer, sizeof *trailer);
+    *item = (parcel_item){.key = trailer->key,
+                          .flags = trailer->is_redelivered ? PARCEL_REDELIVERED : 0,
+                          .body = body,
+                          .body_size = size - sizeof *trailer,
+                          .chunks = chunk_count > 0 ? parcel_chunks(p) : NULL,
+                          .chunk_count = chunk_count,
+                          .hops = trailer->hops};
+    return true;
+}
+
+static void release(struct received *received)
+{
+    struct receiver *receiver = received->receiver;
+    if (received->kept)
+        parcel_release(received->kept);
+    flow_free(received->flow, received, BLOCK_SIZE);
+    receiver->held--;
+    if (--receiver->queue->counters.held == 0 && unlikely(receiver->queue->input == INPUT_DRAINING))
+        flow_review_ends_soon(receiver->queue->flow);
+}
+
+/* The parcel is detached: the depth bounds it, and the channel's credit is for other queues too. */
+static bool keep(struct received *received, parcel *p)
+{
+    parcel_item *item = &received->item;
+    struct trailer trailer;
+    received->kept = NULL;
+    if (likely(item->chunk_count == 0 && item->body_size <= BLOCK_SIZE - sizeof *received)) {
+        copy_small(received->body, item->body, item->body_size);
+        item->body = received->body;
+        return true;
+    }
+    if ((received->kept = parcel_keep(p)) == NULL)
+        return false;
+    parcel_detach(received->kept);
+    return item_parse(received->kept, item, &trailer);
+}
+
+/* False if the item goes no further. */
+static bool accept_item(parcel_flow *flow, struct received *received, parcel *p)
+{
+    struct trailer trailer;
+    struct receiver *receiver = item_parse(p, &received->item, &trailer)
+                                    ? find(flow, parcel_source(p), trailer.stream)
+                                    : NULL;
+    if (unlikely(!receiver || receiver->queue->is_retired))
+        return false; /* its RESET says what has become of it */
+    parcel_queue *queue = receiver->queue;
+    uint64_t number = receiver->next_number++;
+    queue->counters.received++;
+    if (unlikely(set_has_cleared(receiver->set, trailer.epoch))) {
+        queue->counters.cleared++;
+        send_ack(receiver, number, 1, PARCEL_ECANCELED, NULL);
+        return false;
+    }
+    /* No window is more than the depth, so only a broken producer has more than that here. */
+    if (unlikely(receiver->held >= queue->spec.depth || !keep(received, p))) {
+        send_ack(receiver, number, 1, PARCEL_EREMOTE, "there was no room for it");
+        return false;
+    }
+    received->item.producer = receiver->producer;
+    received->flow = flow;
+    received->receiver = receiver;
+    received->number = number;
+    received->epoch = trailer.epoch;
+    receiver->held++;
+    queue->counters.held++;
+    return true;
+}
+
+struct received *receivers_take_item(parcel_flow *flow, parcel *p)
+{
+    struct received *received = flow_alloc(flow, BLOCK_SIZE);
+    if (unlikely(!received)) {
+        parcel_abort(flow->port, "a flow ran out of memory");
+        return NULL;
+    }
+    if (unlikely(!accept_item(flow, received, p))) {
+        flow_free(flow, received, BLOCK_SIZE);
+        return NULL;
+    }
+    parcel_queue *queue = received->receiver->queue;
+    if (!queue->spec.handler) {
+        list_append(&queue->waiting, &received->in_queue);
+        return NULL;
+    }
+    queue->taken++;
+    return received;
+}
+
+void receivers_drop_waiting(parcel_queue *queue)
+{
+    list_each (node, &queue->waiting) {
+        struct received *received = container_of(node, struct received, in_queue);
+        struct receiver *receiver = received->receiver;
+        uint64_t number = received->number;
+        bool was_cleared = received_was_cleared(&received->item);
+        if (!was_cleared && !queue->is_retired)
+            continue;
+        list_remove(node);
+        release(received);
+        queue->counters.cleared += was_cleared;
+        if (was_cleared)
+            send_ack(receiver, number, 1, PARCEL_ECANCELED, NULL);
+        free_if_unused(receiver);
+    }
+}
+
+__attribute__((noinline)) static void release_as_failed(struct received *received, int status,
+                                                        const char *failure)
+{
+    struct receiver *receiver = received->receiver;
+    uint64_t number = received->number;
+    bool was_cleared = status == PARCEL_ECANCELED || received_was_cleared(&received->item);
+    char text[TEXT_SIZE];
+    snprintf(text, sizeof text, "%s", failure); /* it may be in the item */
+    release(received);
+    send_ack(receiver, number, 1, was_cleared ? PARCEL_ECANCELED : PARCEL_EREMOTE, text);
+}
+
+void received_finish(const parcel_item *item, int status, const char *failure)
+{
+    struct received *received = received_of(item);
+    struct receiver *receiver = received->receiver;
+    parcel_queue *queue = receiver->queue;
+    parcel_flow *flow = received->flow;
+    uint64_t number = received->number;
+    flow_lock(flow);
+    queue->taken--;
+    queue->counters.finished++;
+    if (likely(status == 0)) {
+        release(received);
+        ack_later(receiver, number);
+    } else {
+        release_as_failed(received, status, failure);
+    }
+    free_if_unused(receiver);
+    if (unlikely(queue->is_retired))
+        parcel_wake(flow->port);
+    flow_unlock(flow);
+}

@@ -1,0 +1,141 @@
+/* Counters, and the wiring for people. */
+#include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef void counter_visitor(const char *name, uint64_t value, void *arg);
+
+static void visit(const char *kind, const char *subject, const char *counter, uint64_t value,
+                  counter_visitor *visitor, void *arg)
+{
+    char name[2 * NAME_SIZE];
+    snprintf(name, sizeof name, "%s/%s/%s", kind, subject, counter);
+    visitor(name, value, arg);
+}
+
+static void visit_counters(parcel_flow *flow, counter_visitor *visitor, void *arg)
+{
+    list_each (node, &flow->queues) {
+        const parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+        visit("queue", queue->name, "received", queue->counters.received, visitor, arg);
+        visit("queue", queue->name, "finished", queue->counters.finished, visitor, arg);
+        visit("queue", queue->name, "cleared", queue->counters.cleared, visitor, arg);
+        visit("queue", queue->name, "held", queue->counters.held, visitor, arg);
+    }
+    list_each (node, &flow->outputs)
+        list_each (inner, &container_of(node, parcel_output, in_flow)->routes) {
+            const struct route *route = container_of(inner, struct route, in_output);
+            const struct route_counters *counts = &route->counters;
+            visit("route", route->name, "sent", counts->sent, visitor, arg);
+            visit("route", route->name, "finished", counts->finished, visitor, arg);
+            visit("route", route->name, "failed", counts->failed, visitor, arg);
+            visit("route", route->name, "redelivered", counts->redelivered, visitor, arg);
+            visit("route", route->name, "pending", route_pending(route), visitor, arg);
+        }
+}
+
+struct search {
+    const char *name;
+    uint64_t sum; /* over the queues or outputs that have had the name */
+    bool is_found;
+};
+
+static void add_if_wanted(const char *name, uint64_t value, void *arg)
+{
+    struct search *search = arg;
+    if (strcmp(name, search->name) == 0)
+        *search = (struct search){search->name, search->sum + value, true};
+}
+
+int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value)
+{
+    struct search search = {name, 0, false};
+    if (!name || !value)
+        return PARCEL_EINVAL;
+    flow_lock(flow);
+    visit_counters(flow, add_if_wanted, &search);
+    flow_unlock(flow);
+    *value = search.sum;
+    return search.is_found ? 0 : PARCEL_EINVAL;
+}
+
+static void print_counter(const char *name, uint64_t value, void *out)
+{
+    fprintf(out, "%s %" PRIu64 "\n", name, value);
+}
+
+static void print_queue(const struct table *table, const char *name, FILE *out)
+{
+    struct queue_record queue;
+    if (parse_queue(table_get(table, "names/", name), &queue))
+        fprintf(out, "    queue %s: depth %" PRIu64 ", of member %s\n", name, queue.depth,
+                queue.member);
+    else
+        fprintf(out, "    %s is not declared\n", name);
+}
+
+static void print_target(const struct table *table, const char *name, FILE *out)
+{
+    char joins[2 * NAME_SIZE];
+    int policy = parse_group(table_get(table, "names/", name));
+    if (policy == 0) {
+        print_queue(table, name, out);
+        return;
+    }
+    snprintf(joins, sizeof joins, "joins/%s/", name);
+    fprintf(out, "    %s%s\n", format_group(policy),
+            table_next(table, joins, NULL) ? ":" : ", with no members");
+    for (const struct record *join = NULL; (join = table_next(table, joins, join)) != NULL;)
+        print_queue(table, join->key + strlen(joins), out);
+}
+
+static void print_routes(const struct table *table, FILE *out)
+{
+    if (!table_next(table, "routes/", NULL))
+        fputs("no routes are bound\n", out);
+    for (const struct record *record = NULL;
+         (record = table_next(table, "routes/", record)) != NULL;) {
+        struct route_record route;
+        if (!parse_route(record->value, &route))
+            continue;
+        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", record->key + strlen("routes/"),
+                route.output, route.target, route.redelivers ? "redeliver" : "fail",
+                route.set[0] ? "; in set " : "", route.set,
+                table_get(table, "paused/", route.set) ? ", paused" : "");
+        print_target(table, route.target, out);
+    }
+}
+
+/* Ignores case by ASCII's rules, and not by the locale's. `topic` is in lower case. */
+static bool is_topic(const char *given, const char *topic)
+{
+    for (; *topic; given++, topic++)
+        if (*given != *topic && *given != *topic - 'a' + 'A')
+            return false;
+    return *given == '\0';
+}
+
+int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
+{
+    char *text = NULL;
+    size_t size = 0;
+    bool is_routes = topic && is_topic(topic, "routes");
+    if (!out || !topic || (!is_routes && !is_topic(topic, "counters")))
+        return PARCEL_EINVAL;
+    FILE *memory = open_memstream(&text, &size); /* a slow `out` must not hold the lock */
+    if (!memory)
+        return PARCEL_ENOMEM;
+    flow_lock(flow);
+    if (is_routes)
+        print_routes(&flow->table, memory);
+    else
+        visit_counters(flow, print_counter, memory);
+    flow_unlock(flow);
+    fclose(memory);
+    fwrite(text, 1, size, out);
+    free(text);
+    return 0;
+}

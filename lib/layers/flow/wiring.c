@@ -1,0 +1,184 @@
+/* The public functions that change the wiring. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "layers/flow/consumer.h"
+
+#include <string.h>
+
+/* What each starts with. */
+static int begin(parcel_flow *flow, const char *what, const char *given, char name[NAME_SIZE],
+                 parcel_error *error)
+{
+    int status = flow_check_may_block(flow, error);
+    return status < 0 ? status : flow_parse_name(what, given, name, error);
+}
+
+int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_ms,
+                     parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    char name[NAME_SIZE];
+    char value[256];
+    struct route_record record = {.set = ""};
+    int status = begin(flow, "a route", route->name, name, error);
+    if (status < 0)
+        return status;
+    if (flow_check_zeroed(route->reserved, error) < 0 ||
+        flow_parse_name("an output", route->output, record.output, error) < 0 ||
+        flow_parse_name("a queue or a group", route->target, record.target, error) < 0 ||
+        (route->set && flow_parse_name("a set", route->set, record.set, error) < 0))
+        return PARCEL_EINVAL;
+    if (route->flags & ~PARCEL_REDELIVER)
+        return fail(error, PARCEL_EINVAL, "route \"%s\" has unknown flags", name);
+    size_t size =
+        (size_t)snprintf(value, sizeof value, "%s %s %s %s", record.output, record.target,
+                         route->flags & PARCEL_REDELIVER ? "redeliver" : "fail", record.set);
+    status = parcel_store_set(flow->store, flow_key(flow, "routes/%s", name).text, value, size,
+                              timeout_ms, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
+}
+
+int parcel_flow_unbind(parcel_flow *flow, const char *route, int timeout_ms, parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    char name[NAME_SIZE];
+    int status = begin(flow, "a route", route, name, error);
+    if (status == 0)
+        status = parcel_store_delete(flow->store, flow_key(flow, "routes/%s", name).text,
+                                     timeout_ms, error);
+    if (status == PARCEL_ENOENT)
+        return fail(error, status, "flow \"%s\" has no route \"%s\"", flow->name, name);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
+}
+
+int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy, int timeout_ms,
+                      parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    char group[NAME_SIZE];
+    const char *value = format_group((int)policy);
+    int status = begin(flow, "a group", name, group, error);
+    if (status < 0 || !value)
+        return status < 0 ? status : fail(error, PARCEL_EINVAL, "%d is not a policy", (int)policy);
+    struct store_key key = flow_key(flow, "names/%s", group);
+    size_t size = strlen(value);
+    status =
+        parcel_store_compare_set(flow->store, key.text, NULL, 0, value, size, timeout_ms, error);
+    if (status == PARCEL_EDIFFERS)
+        status = parcel_store_compare_set(flow->store, key.text, value, size, value, size,
+                                          milliseconds_until(deadline), error);
+    if (status == PARCEL_EDIFFERS)
+        return fail(error, PARCEL_EEXIST,
+                    "flow \"%s\" has a queue, or a group with another policy, named \"%s\"",
+                    flow->name, group);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
+}
+
+static int change_group(parcel_queue *queue, const char *group, bool joins, int timeout_ms,
+                        parcel_error *error)
+{
+    parcel_flow *flow = queue->flow;
+    uint64_t deadline = deadline_after(timeout_ms);
+    char name[NAME_SIZE];
+    int status = begin(flow, "a group", group, name, error);
+    if (status < 0)
+        return status;
+    flow_lock(flow);
+    bool is_retired = queue->is_retired;
+    flow_unlock(flow);
+    if (is_retired)
+        return fail(error, PARCEL_ESTATE, "queue \"%s\" has been retired", queue->name);
+    struct store_key key = flow_key(flow, "joins/%s/%s", name, queue->name);
+    status = joins ? parcel_store_claim(flow->store, key.text, "", 0, timeout_ms, error)
+                   : parcel_store_delete(flow->store, key.text, timeout_ms, error);
+    if (status == PARCEL_EEXIST || status == PARCEL_ENOENT)
+        return fail(error, status, "queue \"%s\" is %s group \"%s\"", queue->name,
+                    joins ? "already in" : "not in", name);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
+}
+
+int parcel_flow_join(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error)
+{
+    return change_group(queue, group, true, timeout_ms, error);
+}
+
+int parcel_flow_leave(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error)
+{
+    return change_group(queue, group, false, timeout_ms, error);
+}
+
+/* ---- Settling ---- */
+
+struct settling {
+    parcel_flow *flow;
+    int64_t revision;
+};
+
+/* This member is among them, so its copy has every member that came before the revision. */
+static int is_settled(void *arg, parcel_error *error)
+{
+    const struct settling *settling = arg;
+    const parcel_flow *flow = settling->flow;
+    int status = 0;
+    for (const struct record *member = NULL;
+         (member = table_next(&flow->table, "members/", member)) != NULL;) {
+        const char *name = member->key + strlen("members/");
+        if (table_number(&flow->table, "seen/", name) >= (uint64_t)settling->revision)
+            continue;
+        if (status == 0)
+            status =
+                fail(error, PARCEL_EAGAIN, "these members have not seen the changes: %s", name);
+        else
+            error_append(error, ", %s", name);
+    }
+    return status < 0 && flow->store_error.code != 0
+               ? fail(error, PARCEL_ESTORE, "%s", flow->store_error.text)
+               : status;
+}
+
+static int settle(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    struct settling settling = {flow, 0};
+    int status = parcel_store_add(flow->store, flow_key(flow, "revision").text, 1,
+                                  &settling.revision, milliseconds_until(deadline), error);
+    return status < 0 ? status
+                      : flow_await(flow, is_settled, &settling, flow_time_left(deadline), error);
+}
+
+int parcel_flow_settle(parcel_flow *flow, int timeout_ms, parcel_error *error)
+{
+    int status = flow_check_may_block(flow, error);
+    return status < 0 ? status : settle(flow, deadline_after(timeout_ms), error);
+}
+
+enum step { STEP_PAUSE, STEP_CLEAR, STEP_RESUME };
+
+static int take_step(parcel_flow *flow, const char *set, enum step step, int timeout_ms,
+                     parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    char name[NAME_SIZE];
+    int status = begin(flow, "a set", set, name, error);
+    if (status < 0)
+        return status;
+    struct store_key key = flow_key(flow, "%s/%s", step == STEP_CLEAR ? "epochs" : "paused", name);
+    status = step == STEP_RESUME
+                 ? parcel_store_delete(flow->store, key.text, timeout_ms, error)
+                 : parcel_store_add(flow->store, key.text, 1, NULL, timeout_ms, error);
+    return status < 0 && status != PARCEL_ENOENT ? status : settle(flow, deadline, error);
+}
+
+int parcel_flow_pause(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error)
+{
+    return take_step(flow, set, STEP_PAUSE, timeout_ms, error);
+}
+
+int parcel_flow_clear(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error)
+{
+    return take_step(flow, set, STEP_CLEAR, timeout_ms, error);
+}
+
+int parcel_flow_resume(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error)
+{
+    return take_step(flow, set, STEP_RESUME, timeout_ms, error);
+}

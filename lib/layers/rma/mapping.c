@@ -1,0 +1,271 @@
+/* Maps other ports' segments, and operates on the windows in them. */
+#include "layers/rma/mapping.h"
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/hash.h"
+#include "reliable/backlog.h"
+#include "reliable/routes.h"
+#include "reliable/stream.h"
+#include "layers/rma/checks.h"
+#include "layers/rma/segments.h"
+#include "transfer/completion.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#define COST_OF_OUTCOME KIB
+
+struct mapping {
+    struct hash_node in_rma;
+    unsigned char *base;
+    size_t size, remotes;
+};
+
+/* ---- Mapping ---- */
+
+/* The rkey may be stale or false, so the name is checked before anything is opened. */
+static int open_file_of(const struct rma_key *key, size_t *size)
+{
+    char path[64];
+    char name[64] = "";
+    struct stat facts;
+    snprintf(path, sizeof path, "/proc/%" PRIu64 "/fd/%" PRIu32, key->pid, key->file);
+    if (readlink(path, name, sizeof name - 1) < 0 ||
+        strcmp(name, "/memfd:" RMA_FILE_LABEL " (deleted)") != 0)
+        return -1;
+    int file = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    int seals = fcntl(file, F_GET_SEALS);
+    if (seals >= 0 && seals & F_SEAL_SHRINK && fstat(file, &facts) == 0) {
+        *size = (size_t)facts.st_size;
+        return file;
+    }
+    close_if_open(file);
+    return -1;
+}
+
+static bool is_of_neighbour(const parcel_remote *remote)
+{
+    if (remote->peer->transport == TRANSPORT_FABRIC || !remote->key.owner)
+        return false;
+    struct wire_name name = peer_link_name(remote->peer, 0);
+    return remote->key.owner ==
+           (name.size > 0 ? hash_bytes(name.bytes, name.size) : segments_owner(remote->rma->port));
+}
+
+static struct mapping *find_or_map(struct rma *rma, const struct rma_key *key)
+{
+    uint64_t name = hash_pair(key->owner, (uint64_t)key->serial << 32 | key->file);
+    struct hash_node *node = hash_table_find(&rma->mappings, name);
+    if (node)
+        return container_of(node, struct mapping, in_rma);
+    size_t size = 0;
+    struct mapping *mapping = malloc(sizeof *mapping);
+    int file = mapping ? open_file_of(key, &size) : -1;
+    void *base =
+        file < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close_if_open(file);
+    if (base == MAP_FAILED) {
+        free(mapping);
+        return NULL;
+    }
+    *mapping = (struct mapping){.base = mapping_keep_to_process(base, size), .size = size};
+    hash_table_add(&rma->mappings, &mapping->in_rma, name);
+    return mapping;
+}
+
+void mapping_open(parcel_remote *remote)
+{
+    const struct rma_key *key = &remote->key;
+    struct mapping *mapping =
+        remote->rma->port->context.options.cross_memory && is_of_neighbour(remote)
+            ? find_or_map(remote->rma, key)
+            : NULL;
+    if (!mapping)
+        return;
+    remote->mapping = mapping;
+    mapping->remotes++;
+    if (key->offset >= mapping->size || key->size > mapping->size - key->offset ||
+        memcmp(&rma_header_in(mapping->base, key->offset)->key, key, sizeof *key) != 0) {
+        mapping_close(remote);
+        return;
+    }
+    remote->header = rma_header_in(mapping->base, key->offset);
+    remote->memory = mapping->base + key->offset;
+}
+
+void mapping_close(parcel_remote *remote)
+{
+    struct mapping *mapping = remote->mapping;
+    remote->mapping = NULL;
+    if (!mapping || --mapping->remotes > 0)
+        return;
+    hash_table_remove(&remote->rma->mappings, &mapping->in_rma);
+    munmap(mapping->base, mapping->size);
+    free(mapping);
+}
+
+/* ---- Operations ---- */
+
+/* A full backlog holds other parcels, which will wake the target as well. */
+static void wake_target(parcel_remote *remote)
+{
+    parcel_message wake = {remote->peer->id,
+                           remote->rma->action,
+                           remote->channel,
+                           PARCEL_NOW,
+                           &(struct rma_request){.kind = RMA_WAKE},
+                           .body_size = sizeof(struct rma_request)};
+    if (parcel_post(remote->rma->port, &wake, 0, NULL) < 0)
+        return;
+}
+
+static bool touches(uint64_t word, uint64_t offset, size_t size)
+{
+    return word == RMA_ANY_WORD || (word < offset + size && offset < word + sizeof word);
+}
+
+__attribute__((noinline)) static void wake_if_awaited(parcel_remote *remote,
+                                                      const struct rma_operation *operation)
+{
+    const struct rma_request *request = &operation->request;
+    uint64_t word = remote->header->awaited;
+    bool is_awaited =
+        request->flags & PARCEL_RMA_COUNT && touches(word, request->counter, sizeof word);
+    for (size_t i = 0; i < request->extent_count && !is_awaited; i++)
+        is_awaited = touches(word, operation->pages[i].offset, operation->pages[i].size);
+    if (is_awaited)
+        wake_target(remote);
+}
+
+static void store(parcel_remote *remote, const struct rma_operation *operation)
+{
+    const struct rma_request *request = &operation->request;
+    const parcel_page *page = operation->pages;
+    if (request->kind < RMA_PUT) {
+        uint64_t old = rma_apply(remote->memory + page->offset, request->kind, request->operand,
+                                 request->expected);
+        if (page->data)
+            memcpy(page->data, &old, sizeof old);
+        return;
+    }
+    for (; page < operation->pages + request->extent_count; page++)
+        if (page->size > 0)
+            memmove(remote->memory + page->offset, page->data, page->size);
+    if (!(request->flags & PARCEL_RMA_COUNT))
+        return;
+    /* So that the target never counts a put of which its copy has only part. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (remote->header->is_open)
+        rma_apply(remote->memory + request->counter, RMA_FETCH_ADD, 1, 0);
+}
+
+/* Returns whether the window was still open afterwards, so that the target has seen all of it. */
+static bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
+{
+    struct rma_header *header = remote->header;
+    if (operation->request.kind == RMA_GET) {
+        for (size_t i = 0; i < operation->request.extent_count; i++)
+            if (operation->pages[i].size > 0)
+                memmove(operation->pages[i].data, remote->memory + operation->pages[i].offset,
+                        operation->pages[i].size);
+        atomic_thread_fence(memory_order_acquire);
+        return header->is_open;
+    }
+    /* Either a revocation sees this writer, or the writer sees that the window has closed. */
+    header->writers++;
+    cpu_fence_after_atomic();
+    if (likely(header->is_open))
+        store(remote, operation);
+    header->writers--;
+    cpu_fence_after_atomic();
+    if (unlikely(header->waiters > 0))
+        wake_if_awaited(remote, operation);
+    return header->is_open;
+}
+
+int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
+                    parcel_error *error)
+{
+    if (unlikely(!peer_lives(remote->peer)))
+        return peer_explain_status(remote->peer, error);
+    if (unlikely(!remote->header->is_open))
+        return rma_refuse_stale(error);
+    return load_and_store(remote, operation) ? 0 : rma_refuse_stale(error);
+}
+
+/* ---- Outcomes that wait for progress ---- */
+
+struct outcome {
+    struct completion completion;
+    struct reservation reservation;
+    parcel_completion callbacks;
+};
+
+struct admission {
+    struct attempt attempt;
+    struct outcome *outcome;
+};
+
+static void report(const parcel_error *error, void *arg)
+{
+    struct outcome *outcome = arg;
+    struct stream *stream = outcome->completion.stream;
+    lane_lock(stream->lane);
+    backlog_release(stream, &outcome->reservation);
+    lane_unlock(stream->lane);
+    outcome->callbacks.done(error, outcome->callbacks.arg);
+}
+
+static int begin_outcome(struct stream *stream, parcel_action action, struct outcome **outcome,
+                         parcel_error *error)
+{
+    struct reservation reservation;
+    if (!backlog_admit(stream, COST_OF_OUTCOME, &reservation))
+        return PARCEL_EAGAIN;
+    if ((*outcome = stream_take_memory(stream, sizeof **outcome)) == NULL) {
+        backlog_release(stream, &reservation);
+        return fail_plainly(error, PARCEL_ENOMEM);
+    }
+    completion_begin(&(*outcome)->completion, stream, OPERATION_SEND, action);
+    (*outcome)->completion.callbacks = (parcel_completion){.done = report, .arg = *outcome};
+    (*outcome)->reservation = reservation;
+    return 0;
+}
+
+static int admit(struct attempt *attempt)
+{
+    const parcel_message *message = attempt->message;
+    struct lane *lane = lane_of_channel(&attempt->port->context, message->channel);
+    struct stream *stream = NULL;
+    lane_lock(lane);
+    lane_mark_used(lane);
+    int status =
+        stream_open(lane, message->to, message->channel, STREAM_LAYERS, &stream, attempt->error);
+    if (status == 0)
+        status = begin_outcome(stream, message->action,
+                               &container_of(attempt, struct admission, attempt)->outcome,
+                               attempt->error);
+    lane_unlock(lane);
+    return status;
+}
+
+int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_completion callbacks, int timeout_ms, parcel_error *error)
+{
+    parcel_message message = {remote->peer->id, remote->rma->action, .channel = remote->channel};
+    struct admission admission = {{admit, remote->rma->port, &message, error, 0}, NULL};
+    int status = port_send_when_there_is_room(&admission.attempt, timeout_ms);
+    if (status < 0)
+        return status;
+    struct lane *lane = admission.outcome->completion.stream->lane;
+    admission.outcome->callbacks = callbacks;
+    bool has_landed = load_and_store(remote, operation);
+    lane_lock(lane);
+    completion_end(&admission.outcome->completion, has_landed ? 0 : PARCEL_ENOENT);
+    lane_unlock(lane);
+    return 0;
+}

@@ -1,0 +1,12 @@
+library_sources += files(
+  'checks.c',
+  'mapping.c',
+  'memory.c',
+  'origin.c',
+  'refusals.c',
+  'remote.c',
+  'rma.c',
+  'segments.c',
+  'target.c',
+  'window.c',
+)

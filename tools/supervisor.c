@@ -5,9 +5,9 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "descendants.h"
 #include "job/boot/environment.h"
 #include "job/boot/job_info.h"
-#include "descendants.h"
 #include "ofi/shm_files.h"
 #include "placement.h"
 
@@ -114,7 +114,11 @@ static void signal_ranks(const struct job *job, int signal, pid_t spared)
 
 static void end_job(struct job *job, int status, struct signal_message message)
 {
+    /* The cause stands above whatever the ranks say of their end, unless stderr is full. */
+    while (job->notices.size > 0 && poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 1)
+        print_notices(job);
     pid_t spared = message.is_from_terminal ? job->inheritance->group : 0;
+
     if (descendants_are_listed())
         descendants_signal(message.signal, spared);
     else

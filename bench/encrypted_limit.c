@@ -5,9 +5,9 @@
 
 #include "base/clock.h"
 #include "base/net.h"
-#include "placement.h"
 #include "job/security/aead.h"
 #include "job/security/tls.h"
+#include "placement.h"
 
 #include <netinet/tcp.h>
 #include <stdlib.h>

@@ -17,6 +17,8 @@
 static const char usage[] = "usage: parcel-bench-limits pingpong|stream [--sizes LIST] [--iters N] "
                             "[--seconds S] [--json]\n";
 
+enum { SLICES = 15 };
+
 struct copy {
     void *from, *to;
     size_t size;
@@ -54,11 +56,16 @@ static void measure_line(const struct settings *settings, struct result result)
     if (other == 0)
         return_the_ball(line);
     placement_bind(0, 2, 1);
-    uint64_t iterations = settings_warm_up(settings, bounce, line);
-    result.nanoseconds = bounce(line, iterations);
-    results_count(&result, 2 * iterations, sizeof(uint64_t));
-    result.samples_ns = &(uint32_t){(uint32_t)(result.nanoseconds / iterations)};
-    result.sample_count = 1;
+    uint64_t iterations = max_u64(settings_warm_up(settings, bounce, line) / SLICES, 1);
+    uint32_t samples[SLICES]; /* their median is not spoilt by losing the core for a while */
+    for (size_t slice = 0; slice < SLICES; slice++) {
+        uint64_t took = bounce(line, iterations);
+        samples[slice] = (uint32_t)(took / iterations);
+        result.nanoseconds += took;
+    }
+    results_count(&result, 2 * iterations * SLICES, sizeof(uint64_t));
+    result.samples_ns = samples;
+    result.sample_count = SLICES;
     results_print(settings, &result, true);
     kill(other, SIGKILL);
     waitpid(other, NULL, 0);

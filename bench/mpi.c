@@ -69,13 +69,18 @@ static void pingpong(int size, uint64_t iterations)
         requests[i] = MPI_REQUEST_NULL;
     uint64_t last = clock_now();
     for (uint64_t step = 0; step < 2 * iterations; step++) {
-        if ((int)(step % 2) == rank)
+        bool sends = (int)(step % 2) == rank;
+        if (sends && settings.verify)
+            pattern_fill(buffers[0][0], (size_t)size, step);
+        if (sends)
             MPI_Send(buffers[0][0], size, MPI_BYTE, 1 - rank, PAYLOAD, MPI_COMM_WORLD);
         else if (load)
             receive_under_load(size, requests);
         else
             MPI_Recv(buffers[1][0], size, MPI_BYTE, 1 - rank, PAYLOAD, MPI_COMM_WORLD,
                      MPI_STATUS_IGNORE);
+        if (!sends)
+            check(buffers[1][0], size, step);
         if (samples && step % 2)
             samples[step / 2] = results_lap(&last);
     }
@@ -203,8 +208,7 @@ int main(int argc, char **argv)
         (settings.test >= TEST_PUT ? one_sided_run : many_run)(&settings);
         return MPI_Finalize();
     }
-    if (ranks != 2 || settings.test > TEST_STREAM ||
-        (settings.verify && settings.test == TEST_PINGPONG))
+    if (ranks != 2 || settings.test > TEST_STREAM)
         usage_exit(usage, false);
     load = settings.load ? touched_memory(settings.load) : NULL;
     for (size_t index = 0; index < settings.size_count; index++)

@@ -1,49 +1,8 @@
 # The first are those that the launcher and the benchmarks need too.
 support_sources = []
-library_sources = files(
-  'am/actions.c',
-  'am/am.c',
-  'am/answers.c',
-  'am/calls.c',
-  'am/diagnosis.c',
-  'am/dispatch.c',
-  'am/fetch.c',
-  'am/handle.c',
-  'am/receive.c',
-  'am/send.c',
-  'am/withdrawals.c',
-  'engine/engine.c',
-  'engine/pass.c',
-  'engine/streams.c',
-  'lane/endpoint.c',
-  'lane/lane.c',
-  'lane/polling.c',
-  'lane/trace.c',
-  'reliable/backlog.c',
-  'reliable/controls.c',
-  'reliable/credit.c',
-  'reliable/events.c',
-  'reliable/inbox.c',
-  'reliable/outbox.c',
-  'reliable/packet.c',
-  'reliable/reliable.c',
-  'reliable/routes.c',
-  'reliable/stream.c',
-  'reliable/watchdog.c',
-  'sync/barrier.c',
-  'sync/flush.c',
-  'transfer/completion.c',
-  'transfer/fence.c',
-  'transfer/one_chunk.c',
-  'transfer/reader.c',
-  'transfer/send.c',
-  'transfer/sender.c',
-  'transfer/transfer.c',
-  'transfer/withdrawal.c',
-  'wire/layout.c',
-  'wire/parse.c',
-)
+library_sources = []
 subdir('base')
+subdir('core')
 subdir('job/boot')
 subdir('job/liveness')
 subdir('job/peers')

@@ -1,9 +1,12 @@
-/* A link: a way to move packets and read remote memory. It is all the engine knows of a provider.
+/* A link: a way to move packets and read remote memory.
  *
- * Each lane has links of its own, and calls them only under its lock. A link may reorder packets
- * and completions. Calls return 0, PARCEL_EAGAIN (nothing was done: poll, then try again), or
- * another code with the reason in `trouble`: ESYSTEM or ENOMEM for a shortage in this process. A
- * call that takes a link_op may also return LINK_DONE. */
+ * The core needs each connection's packets once and in order. A link that may lose, repeat or
+ * reorder them has the same methods, and goes under providers/packets, which mends that.
+ *
+ * Each lane has links of its own, and calls them only under its lock. Calls return 0, PARCEL_EAGAIN
+ * (nothing was done: poll, then try again), or another code with the reason in `trouble`: ESYSTEM
+ * or ENOMEM for a shortage in this process. A call that takes a link_op may also return LINK_DONE.
+ */
 #pragma once
 
 #include "base/counters.h"
@@ -13,14 +16,16 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
-enum { LINK_MAX_NAME = 448, LINK_MAX_PIECES = 3, LINK_MAX_SEGMENTS = 64, LINK_GREETING_SIZE = 24 };
+enum { LINK_MAX_NAME = 448, LINK_MAX_PIECES = 3, LINK_MAX_SEGMENTS = 64 };
+/* The bytes that a link may overwrite in front of a packet that the core gives to `send`. */
+enum { LINK_HEADROOM = 16 };
 /* The operation succeeded within the call, and no event will follow. */
 enum { LINK_DONE = 1 };
 
 /* What a link can do, and the thresholds that suit it. */
 struct link_traits {
     size_t inject_size; /* the largest packet that can be written in place */
-    size_t packet_size; /* the largest packet, either way */
+    size_t packet_size; /* the largest packet, either way, with its headroom */
     size_t batch_size;  /* how full a packet of many parcels should get */
     size_t packet_cost; /* provider memory that a packet in flight can hold, whatever its size */
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
@@ -36,9 +41,9 @@ struct link_traits {
 
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
-    bool has_cheap_packets; /* `send` is only a copy, which is done within the call or refused */
-    bool can_wedge;         /* a peer's death can leave a call into it spinning for ever */
-    bool reads_in_order;    /* reads from one peer take their bytes in the order posted */
+    bool has_costly_packets; /* so that one with only an ack is worth avoiding */
+    bool can_wedge;          /* a peer's death can leave a call into it spinning for ever */
+    bool reads_in_order;     /* reads from one peer take their bytes in the order posted */
     /* A peer's read that has begun outlasts its region. It has left once a later send has. */
     bool finishes_begun_reads;
 };
@@ -87,6 +92,17 @@ static inline size_t link_size_of_segments(const struct link_rma *segments, size
     return size;
 }
 
+/* What the core and its link both know of one lane of a peer. The counts wrap around. */
+struct link_connection {
+    uint64_t address;         /* from `resolve` */
+    uint32_t sent, delivered; /* packets. The link need learn the second only from a probe */
+    uint32_t answers;         /* to probes */
+    size_t send_window, receive_window; /* the most credit that the core could have, and give */
+    /* For the core's use. */
+    struct route *route; /* NULL until it is wanted */
+    bool is_resolved;    /* until then the peer is being looked up, and nothing leaves */
+};
+
 /* A send or read in flight. It is the link's from a successful post to its event. */
 struct link_op {
     void *provider_context[8];
@@ -97,18 +113,25 @@ struct link_op {
             void *descriptors[LINK_MAX_PIECES];
         };
     };
+    struct link_resend { /* for providers/packets */
+        struct link_piece pieces[LINK_MAX_PIECES];
+        struct packets_peer *peer; /* NULL for a read */
+        uint32_t sequence;
+        uint8_t piece_count, attempts;
+    } resend;
 };
 
-/* A received packet, aligned to 16. It is the engine's from its event until recycled. */
+/* A received packet, aligned to 16. It is the caller's from its event until recycled. */
 struct link_packet {
     unsigned char *data;
     size_t size;
+    struct link_connection *from;
     unsigned rail; /* for a link that has several */
-    /* The rest is for the engine's use. */
-    struct list in_engine;
-    void *owner;
-    uint32_t sequence, charge, record_count, records_end;
-    unsigned borrowers;
+    /* The rest is for whoever has it. */
+    struct list node;
+    struct link *lender; /* NULL for a copy */
+    uint32_t sequence, charge, record_count, holds;
+    bool is_copy_of_early;
 };
 
 /* A packet, the end of an operation, or with neither only a sign that the link is at work.
@@ -117,19 +140,21 @@ struct link_event {
     struct link_packet *packet;
     struct link_op *op;
     int status;
+    bool is_alone; /* another poll now would most likely find nothing */
 };
 
 /* The far end of a link. */
 struct link_peer {
     const void *name;
     size_t name_size;
-    uint64_t token; /* the same at both ends, and new for a guest that comes back */
-    /* A link that has connections hands this to the far engine, as a packet, when it dials. The
-     * connection stands only if that engine resolves the dialler before it recycles the packet. */
-    unsigned char greeting[LINK_GREETING_SIZE];
+    uint64_t token;          /* the same at both ends, and new for a guest that comes back */
     uint32_t slot, our_slot; /* its place in this port's directory, and this port's in its */
-    unsigned lane;           /* of the far end */
+    unsigned lane, our_lane;
     bool is_guest;
+    struct link_connection *connection;
+    /* From providers/packets. A link that dials has the far link pass this up as a packet, and the
+     * call stands only if the dialler is resolved before that packet is recycled. */
+    unsigned char greeting[LINK_HEADROOM];
 };
 
 struct link;
@@ -137,7 +162,7 @@ struct link;
 struct link_methods {
     /* Makes an address for a peer. It dials nobody. */
     int (*resolve)(struct link *link, const struct link_peer *peer, uint64_t *address);
-    /* Undoes one resolve, once nothing is in flight to the address. May be NULL. */
+    /* Undoes the resolve, once nothing is in flight to the address. May be NULL. */
     void (*forget)(struct link *link, uint64_t address);
     /* The peer there has ended. The link stops serving its reads, and fails the operations that it
      * can take back. May be NULL, where the NIC ends those by itself. */
@@ -145,22 +170,26 @@ struct link_methods {
     /* The peer there is polling, and yet reads from it do not end. The link gives up any path to it
      * that it can do without. May be NULL. */
     void (*fail_over)(struct link *link, uint64_t address);
-    /* Room for a packet of up to inject_size, aligned to 8, to be written in place. `commit` must
-     * be the next call. It sends the packet, and there is no event even if that is lost. */
+    /* Room for a packet of up to inject_size, aligned to 8, to be written in place. Only `fill` may
+     * come before `commit`, which sends the packet. There is no event even if that is lost. */
     int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);
+    /* Copies a large piece to `at`, and lets the far end begin on it meanwhile. May be NULL. */
+    void (*fill)(struct link *link, uint64_t to, unsigned char *at, const void *from, size_t size);
     int (*commit)(struct link *link, uint64_t to, size_t size);
+    /* An empty packet is not delivered: it only leaves behind all that went before. */
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                 struct link_op *op);
+    /* Has the connection's `delivered` and `answers` move on, once the peer polls. */
+    void (*probe)(struct link *link, uint64_t to);
+    /* Sends the packets of its own that it `owes`. May be NULL, for a link that never does. */
+    void (*push)(struct link *link);
     /* The segments stay as they are for as long as the link has `op`. */
     int (*read)(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                 struct link_op *op);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
-    /* The same for a short segment of payload. May be NULL. */
-    bool (*read_now)(struct link *link, uint64_t from, const struct link_rma *segment);
-    /* Whether a piece that would fit a packet is better left for the peer to read. May be NULL. */
-    bool (*prefers_read)(struct link *link, uint64_t to, const void *data, size_t size);
-    /* Returns the number of events, which is never negative. */
+    /* Returns the number of events, which is never negative. The core takes one at a time, since
+     * another thread may poll while it runs a handler. */
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);
     /* A registration stays where it is until deregistered. Both are NULL for a link that reads by
@@ -177,13 +206,17 @@ struct link_methods {
 struct link {
     const struct link_methods *methods;
     struct link_traits traits;
-    int descriptor;   /* readable when an armed link has work, or -1 */
-    bool needs_naps;  /* nothing tells a sleeper of a packet, so it must wake up and look */
-    bool has_nothing; /* a link may set this to be skipped by idle polls */
-    bool may_linger;  /* the next poll may wait a moment for a packet, as its caller would spin */
+    int descriptor;  /* readable when an armed link has work, or -1 */
+    bool needs_naps; /* nothing tells a sleeper of a packet, so it must wake up and look */
+    bool owes;
     atomic_bool has_woken_a_peer; /* and had no packet since; readable with no lock */
-    bool is_disarmed;          /* since `arm`, it has got work that its descriptor will not show */
-    struct counters *counters; /* its lane's */
+    bool is_disarmed; /* since `arm`, it has got work that its descriptor will not show */
+    /* Has the core resolve a lane of a peer that has made contact. Fails with EAGAIN if it should
+     * be asked again later, and with EINVAL for a stranger. */
+    int (*greet)(struct link *link, uint32_t slot, unsigned lane, uint64_t token);
+    struct lane *lane;
+    struct counters *counters; /* these two are that lane's */
+    struct cache *cache;
     unsigned char name[LINK_MAX_NAME];
     size_t name_size;
     parcel_error trouble;

@@ -177,7 +177,7 @@ strict = shared_module(
 test(
   'strict',
   provider_tests,
-  # Its tiny packets make it slow, so it leaves out the suites that only test the engine.
+  # Its tiny packets make it slow, so it leaves out the suites that only test the core.
   args: ['--jobs=1', '--filter', '@(calls|delivery|lifetime|network|programs|receiving|sending|teams|windows)/*'],
   env: {
     'FI_PROVIDER_PATH': meson.current_build_dir(),

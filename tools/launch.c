@@ -4,8 +4,8 @@
 
 #include "base/files.h"
 #include "base/thread.h"
-#include "job/boot/environment.h"
 #include "descendants.h"
+#include "job/boot/environment.h"
 #include "ofi/shm_files.h"
 #include "supervisor.h"
 

@@ -1,7 +1,7 @@
 /* parcel-flow: shows and changes a running flow's wiring. */
 #include "base/clock.h"
-#include "job/boot/job_info.h"
 #include "command_line.h"
+#include "job/boot/job_info.h"
 #include "service.h"
 
 #include <getopt.h>

@@ -1,8 +1,8 @@
 /* parcel-store: serves a store, and lets scripts use one. */
 #include "base/clock.h"
 #include "base/text.h"
-#include "job/boot/job_info.h"
 #include "command_line.h"
+#include "job/boot/job_info.h"
 #include "service.h"
 
 #include <errno.h>

@@ -307,11 +307,11 @@ PARCEL_MUST_CHECK int parcel_fetch_range(parcel *p, size_t offset, const parcel_
                                          parcel_error *error);
 
 /* Returns a handle that lasts until parcel_release; read the body and chunks through it, since they
- * may have moved. A kept parcel holds its sender's credit, and holds up a drain.
+ * may have moved. A kept parcel counts against receive_budget, and holds up a drain.
  * NULL if memory is short. */
 PARCEL_MUST_CHECK parcel *parcel_keep(parcel *p);
 
-/* Gives back a kept parcel's credit, declines its unfetched chunks, and fails its caller if it is
+/* Gives back a kept parcel's budget, declines its unfetched chunks, and fails its caller if it is
  * an unanswered call. Its memory stays yours until parcel_release, even after the
  * port has closed. */
 void parcel_detach(parcel *kept);

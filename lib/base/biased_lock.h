@@ -57,7 +57,7 @@ static inline bool biased_lock_enter_as_owner(struct biased_lock *lock)
     return false;
 }
 
-static inline void biased_lock_acquire(struct biased_lock *lock)
+static IN_LINE void biased_lock_acquire(struct biased_lock *lock)
 {
     if (likely(biased_lock_enter_as_owner(lock)))
         return;

@@ -5,7 +5,8 @@
  * memory goes where the traffic is, and a busy lane seldom touches what they share.
  *
  * A request that can never fit takes the port's one oversize lease instead, and counts against
- * nobody. The lease runs out, so that a slow peer cannot keep it from the others. */
+ * nobody. The lease runs out, so that a slow peer cannot keep it from the others, and peers that
+ * are known to be responsive go first, so that the waits for slow ones do not add up. */
 #pragma once
 
 #include "base/util.h"
@@ -13,11 +14,16 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+struct lease {
+    _Atomic uint64_t end;
+    _Atomic uint64_t wanted_until; /* by a responsive peer, which must keep asking */
+};
+
 /* What the port has not lent to its lanes. */
 struct budget_pool {
     _Alignas(CACHE_LINE) atomic_size_t spare;
     size_t step;
-    _Atomic uint64_t *lease_end; /* several pools may share one lease */
+    struct lease *lease; /* several pools may share one */
 };
 
 /* One lane's part. All zeroes but for `pool` is an empty one. */
@@ -30,6 +36,7 @@ struct budget {
 struct quota {
     size_t held;
     uint64_t lease_end; /* while it has an oversize reservation, or else 0 */
+    bool is_responsive; /* its peer is */
 };
 
 struct reservation {
@@ -38,8 +45,7 @@ struct reservation {
     uint8_t account; /* for a lender with several budgets */
 };
 
-void budget_pool_init(struct budget_pool *pool, size_t size, size_t lanes,
-                      _Atomic uint64_t *lease_end);
+void budget_pool_init(struct budget_pool *pool, size_t size, size_t lanes, struct lease *lease);
 void budget_borrow(struct budget *budget);
 void budget_repay(struct budget *budget);
 
@@ -75,7 +81,7 @@ static inline struct reservation budget_reserve(struct budget *budget, struct qu
 }
 
 static inline void budget_release(struct budget *budget, struct quota *quota,
-                                  struct reservation *reservation)
+                                  const struct reservation *reservation)
 {
     if (unlikely(reservation->oversize)) {
         budget_end_lease(budget, quota);
@@ -85,5 +91,4 @@ static inline void budget_release(struct budget *budget, struct quota *quota,
         if (unlikely(budget->capacity > budget->used + 2 * budget->pool->step))
             budget_repay(budget);
     }
-    *reservation = (struct reservation){0};
 }

@@ -1,4 +1,4 @@
-/* Copying for the paths that move a few bytes at a time. */
+/* Copying of parcels' bytes. */
 #pragma once
 
 #include <stdbool.h>
@@ -25,4 +25,10 @@ static inline void copy_small(unsigned char *to, const unsigned char *from, size
     } else if (size > 0) {
         memcpy(to, from, size);
     }
+}
+
+/* Every chunk that the library copies goes through this. */
+static inline void copy_chunk(void *to, const void *from, size_t size)
+{
+    memcpy(to, from, size);
 }

@@ -19,7 +19,9 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [BYTES_READ_MAPPED] = {"bytes_read_mapped",
                            "bytes that the local link read from the sender's pool"},
     [BYTES_READ_CROSSED] = {"bytes_read_crossed", "bytes that it had the kernel copy across"},
-    [BYTES_READ_SHARED] = {"bytes_read_shared", "of both, the ones that their sender copied"},
+    [BYTES_READ_SHARED] =
+        {"bytes_read_shared",
+         "of those relayed, the ones that it asked for to overlap the two copies"},
     [BYTES_READ_RELAYED] = {"bytes_read_relayed",
                             "bytes that it copied twice, through shared memory"},
     [BYTES_RECEIVED] = {"bytes_received", "bytes received in packets"},

@@ -61,8 +61,8 @@ static const struct option table[] = {
      "how long an idle thread polls before it sleeps; 16 times that during a transfer, or while a "
      "peer wakes"},
     {FIELD(batching), SWITCH, "on", 0, 1, "let parcels share packets"},
-    {FIELD(auto_push), SWITCH, "off", 0, 1,
-     "have a thread send batched parcels if no progress follows; always so with several lanes"},
+    {FIELD(auto_push), SWITCH, "on", 0, 1,
+     "have a thread send accepted parcels if no progress follows; always so with several lanes"},
     {FIELD(cross_memory), SWITCH, "on", 0, 1,
      "let the local link copy straight between processes, where the kernel allows"},
     {FIELD(allow_ptrace), SWITCH, "off", 0, 1,

@@ -6,6 +6,11 @@
 
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
+/* For what a hot function seldom calls. Inlined, it would make every call save more registers. */
+#define OUT_OF_LINE __attribute__((noinline))
+/* For a small function on a hot path that GCC takes for a cold one. */
+#define IN_LINE inline __attribute__((always_inline))
+
 /* libfabric's headers define these two as well, if they come first. */
 #undef container_of
 #undef count_of

@@ -71,7 +71,7 @@ static void advise_on_copies(FILE *out)
 void port_report_advice(parcel_port *port, FILE *out)
 {
     struct counters counters;
-    engine_read_counters(&port->context, &counters);
+    core_read_counters(&port->context, &counters);
     advise_on_fabric(port, &counters, out);
     advise_on_limits(port, out);
     if (counters.of[CMA_REFUSALS] > 0)

@@ -1,7 +1,7 @@
 /* The public functions for calls, and waiting for one on top of them. */
-#include "am/calls.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "core/core.h"
 #include "port/port.h"
 
 struct call_attempt {
@@ -13,8 +13,8 @@ struct call_attempt {
 static int start_call(struct attempt *attempt)
 {
     const struct call_attempt *call = container_of(attempt, struct call_attempt, attempt);
-    return calls_start(&attempt->port->context, attempt->message, &call->terms, call->id,
-                       attempt->error);
+    return call_start(&attempt->port->context, attempt->message, &call->terms, call->id,
+                      attempt->error);
 }
 
 int parcel_call(parcel_port *port, const parcel_message *request, int reply_timeout_ms,
@@ -29,9 +29,8 @@ int parcel_call(parcel_port *port, const parcel_message *request, int reply_time
 
 int parcel_cancel(parcel_port *port, parcel_call_id id)
 {
-    return port_has_started(port) && port->state != PORT_INHERITED
-               ? calls_cancel(&port->context, id)
-               : PARCEL_ESTATE;
+    return port_has_started(port) && port->state != PORT_INHERITED ? call_cancel(&port->context, id)
+                                                                   : PARCEL_ESTATE;
 }
 
 struct awaited_call {
@@ -56,9 +55,9 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
 static int start_awaited_call(struct attempt *attempt)
 {
     struct awaited_call *call = container_of(attempt, struct awaited_call, attempt);
-    return calls_start(&attempt->port->context, attempt->message,
-                       &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
-                       NULL, attempt->error);
+    return call_start(&attempt->port->context, attempt->message,
+                      &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
+                      NULL, attempt->error);
 }
 
 int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,

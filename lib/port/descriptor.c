@@ -30,7 +30,7 @@ static bool watch_links(const struct descriptor *descriptor, const struct contex
     bool watches = true;
     for (unsigned index = 0; index < context->lane_count; index++)
         for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++) {
-            int file = lane_descriptor(&context->lanes[index], transport);
+            int file = context->lanes[index].descriptors[transport];
             watches &= file < 0 || watch(descriptor->epoll, file) || errno == EEXIST;
         }
     return watches;

@@ -3,6 +3,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "encrypted/encrypted.h"
+#include "packets/packets.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -54,16 +55,18 @@ static size_t take_turns(void *job, const char *nics, size_t lanes)
     return job_take_turns(job, nics, lanes);
 }
 
-/* libfabric's shm never leaves the host, and so stays as it is. */
-static int open_encrypted(parcel_port *port, struct ofi_request request, struct link **links,
-                          struct ofi_description *description, parcel_error *error)
+/* libfabric's shm never leaves the host, and so is not encrypted. */
+static int open_links(parcel_port *port, struct ofi_request request, struct link **links,
+                      struct ofi_description *description, parcel_error *error)
 {
-    request.packet_size += request.packet_size ? ENCRYPTED_OVERHEAD : 0;
+    request.packet_size += port->keyring && request.packet_size ? ENCRYPTED_OVERHEAD : 0;
     int status = ofi_open(&request, links, port->asked.lanes, description, error);
-    if (status < 0 || strcmp(description->provider, "shm") == 0)
+    if (status < 0)
         return status;
+    bool encrypts = port->keyring && strcmp(description->provider, "shm") != 0;
     for (unsigned lane = 0; lane < description->links; lane++)
-        if (!encrypted_wrap(&links[lane], lane, port->keyring)) {
+        if ((encrypts && !encrypted_wrap(&links[lane], lane, port->keyring)) ||
+            !packets_wrap(&links[lane])) {
             ofi_close_links(links, description->links);
             return fail_plainly(error, PARCEL_ENOMEM);
         }
@@ -82,8 +85,7 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
     request.take_turns = take_turns;
     request.turns_arg = &port->job;
     files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
-    int status = port->keyring ? open_encrypted(port, request, links, description, error)
-                               : ofi_open(&request, links, port->asked.lanes, description, error);
+    int status = open_links(port, request, links, description, error);
     if (status == 0) {
         port->fabric = *description;
         if (description->links < port->asked.lanes) { /* only a named provider, so at the start */

@@ -1,8 +1,8 @@
 /* The public functions for peers from outside the job. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "core/core.h"
 #include "port/port.h"
-#include "sync/flush.h"
 
 #include <inttypes.h>
 

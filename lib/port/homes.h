@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "lane/lane.h"
+#include "core/core.h"
 
 /* All zeroes is a set of lanes with no homes. */
 struct homes {

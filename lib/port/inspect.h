@@ -1,8 +1,8 @@
-/* What a running engine can say of itself. These take the lanes' locks, and leave out a lane whose
+/* What a running core can say of itself. These take the lanes' locks, and leave out a lane whose
  * thread is stuck with its lock held. */
 #pragma once
 
-#include "lane/lane.h"
+#include "core/core.h"
 
 /* state.c. False, with the lock not taken, if the lane is stuck. */
 bool inspect_lock(struct lane *lane);

@@ -1,12 +1,7 @@
 /* The counters as JSON, with each peer's traffic and the parcels' sizes. */
-#include "am/am.h"
 #include "base/bytes.h"
-#include "engine/engine.h"
+#include "core/core.h"
 #include "port/inspect.h"
-#include "reliable/outbox.h"
-#include "reliable/reliable.h"
-#include "reliable/stream.h"
-#include "transfer/transfer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -30,16 +25,17 @@ static int by_peer(const void *a, const void *b)
 static bool collect(struct lane *lane, struct bytes *rows, uint64_t sizes[LANE_SIZE_CLASSES])
 {
     bool has_all = true;
-    for (struct stream *stream = NULL; (stream = streams_after(lane, stream)) != NULL;) {
-        struct traffic traffic = reliable_traffic_of(stream);
+    list_each (node, &lane->streams) {
+        struct stream *stream = stream_at(node, in_lane);
+
         struct row row = {stream->peer->id,
                           stream->peer->transport,
-                          {outbox_parcels(stream), am_totals_of(stream).handled, traffic.sent,
-                           traffic.received, transfer_bytes_read(stream)}};
+                          {stream->outbox.parcels, stream->inbox.handled, stream->bytes_sent,
+                           stream->bytes_received, stream->reader.total}};
         has_all &= bytes_append(rows, &row, sizeof row);
     }
     for (unsigned i = 0; i < LANE_SIZE_CLASSES; i++)
-        sizes[i] += lane_parcels_of_class(lane, i);
+        sizes[i] += lane->sizes[i];
     return has_all;
 }
 
@@ -99,7 +95,7 @@ void inspect_write_json(struct context *context, const char *provider, FILE *out
         has_all &= collect(&context->lanes[index], &rows, sizes);
         lane_unlock(&context->lanes[index]);
     }
-    engine_read_counters(context, &counters); /* afterwards, so that its total covers the sizes */
+    core_read_counters(context, &counters); /* afterwards, so that its total covers the sizes */
     fprintf(out, "{\"rank\": %" PRIu64 ", \"counters\": {", context->rank);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         fprintf(out, "%s\"%s\": %" PRIu64, counter ? ", " : "", counter_names[counter].name,

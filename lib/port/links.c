@@ -53,7 +53,7 @@ static int add_local(parcel_port *port, uint64_t host_id, parcel_error *error)
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     if (!port->job.spans_hosts && host_id)
         show_sizes(&context->options, links[0]);
-    return engine_add_local(context, links, host_id, error);
+    return core_add_local(context, links, host_id, error);
 }
 
 static uint64_t host_id_of(const parcel_port *port)
@@ -78,8 +78,7 @@ static int prepare_for_guests(parcel_port *port, parcel_error *error)
 
 static int watch_new_links(parcel_port *port, parcel_error *error)
 {
-    lanes_defer(&port->context,
-                DEFERRED_LOOK_AGAIN); /* sleepers must watch their descriptors too */
+    lanes_defer(&port->context, WORK_LOOK_AGAIN); /* sleepers must watch their descriptors too */
     return descriptor_add_links(&port->descriptor, &port->waiting) < 0
                ? fail_errno(error, PARCEL_ESYSTEM, "cannot watch the new link's descriptors")
                : 0;
@@ -90,9 +89,9 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     struct context *context = &port->context;
     struct options *options = &context->options;
     struct link *fabric[MAX_LANES] = {NULL};
-    struct engine_setup setup = {.rank = port->job.info.rank,
-                                 .ranks = port->job.info.ranks,
-                                 .shares_pool = port_wants_local(options)};
+    struct core_setup setup = {.rank = port->job.info.rank,
+                               .ranks = port->job.info.ranks,
+                               .shares_pool = port_wants_local(options)};
     port->asked = *options;
     setup.incarnation = hash_pair(port->job.plan.secret, setup.rank);
     bool needs_fabric =
@@ -109,11 +108,11 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
             port_fit_pool_to_locked_memory(port);
     }
-    status = engine_open(context, &setup, error);
+    status = core_open(context, &setup, error);
     if (status < 0 && fabric[0])
         ofi_close_links(fabric, options->lanes);
     if (status == 0 && fabric[0])
-        status = engine_add_fabric(context, fabric, port->fabric.protocol, error);
+        status = core_add_fabric(context, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
         status = add_local(port, host_id_of(port), error);
     if (status == 0 && options->listen[0])
@@ -130,7 +129,7 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
     if (status < 0)
         return status;
     show_links(port);
-    status = engine_add_fabric(&port->context, links, port->fabric.protocol, error);
+    status = core_add_fabric(&port->context, links, port->fabric.protocol, error);
     if (status == 0)
         status = watch_new_links(port, error);
     return status < 0 ? status : port_register_regions(port, error);

@@ -23,7 +23,7 @@ static void register_arena_everywhere(struct context *context, const void *block
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
         for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
-            endpoint_add_arena(lane_endpoint(lane, transport), block);
+            endpoint_add_arena(&lane->endpoints[transport], block);
         lane_unlock(lane);
     }
 }
@@ -32,7 +32,7 @@ static void empty_caches(struct context *context)
 {
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
-        cache_empty(lane_cache(lane));
+        cache_empty(&lane->cache);
         lane_unlock(lane);
     }
 }
@@ -44,7 +44,7 @@ void *parcel_alloc(parcel_port *port, size_t size)
         return NULL;
     struct lane *lane = nearby_lane(port);
     lane_lock(lane);
-    void *block = cache_pop(lane_cache(lane), size);
+    void *block = cache_pop(&lane->cache, size);
     lane_unlock(lane);
     if (!block && (block = pool_take(context->pool, size)) == NULL) {
         empty_caches(context);
@@ -68,7 +68,7 @@ void parcel_free(parcel_port *port, void *memory)
            "it must come from this port's parcel_alloc");
     struct lane *lane = nearby_lane(port);
     lane_lock(lane);
-    cache_give(lane_cache(lane), memory);
+    cache_give(&lane->cache, memory);
     lane_unlock(lane);
 }
 
@@ -77,7 +77,7 @@ static void remove_from_lanes(struct context *context, const parcel_region *regi
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
         for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
-            endpoint_remove_region(lane_endpoint(lane, transport), region->base, region->size);
+            endpoint_remove_region(&lane->endpoints[transport], region->base, region->size);
         lane_unlock(lane);
     }
 }
@@ -89,10 +89,10 @@ static int add_to_lanes(struct context *context, enum transport transport,
     for (unsigned index = 0; status == 0 && index < context->lane_count; index++) {
         struct lane *lane = &context->lanes[index];
         lane_lock(lane);
-        status = endpoint_add_region(lane_endpoint(lane, transport), region->base, region->size,
+        status = endpoint_add_region(&lane->endpoints[transport], region->base, region->size,
                                      region->access);
         if (status < 0)
-            fail(error, status, "%s", endpoint_link(lane_endpoint(lane, transport))->trouble.text);
+            fail(error, status, "%s", lane->endpoints[transport].link->trouble.text);
         lane_unlock(lane);
     }
     return status;

@@ -1,12 +1,11 @@
 /* A port's life, apart from its start. */
 #include "port/port.h"
 
-#include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "core/core.h"
 #include "port/inspect.h"
-#include "sync/flush.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -63,9 +62,9 @@ parcel_port *parcel_create(void)
                                    host_contacted, host_peers_changed},
                           .attachment.listener = -1,
                           .fork_hook.in_child = disown};
-    if (!engine_init(&port->context, &port->host) ||
+    if (!core_init(&port->context, &port->host) ||
         (port->liveness = liveness_create(&port->context)) == NULL) {
-        engine_destroy(&port->context);
+        core_destroy(&port->context);
         free(port);
         return NULL;
     }
@@ -99,7 +98,7 @@ int port_check_may_block(const parcel_port *port, parcel_error *error)
 static void print_counters(parcel_port *port)
 {
     struct counters counters;
-    engine_read_counters(&port->context, &counters);
+    core_read_counters(&port->context, &counters);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         fprintf(stderr, "parcel: rank %" PRIu64 ": %s %" PRIu64 "\n", port->context.rank,
                 counter_names[counter].name, counters.of[counter]);
@@ -149,11 +148,11 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);
-    engine_shut(&port->context);
+    core_shut(&port->context);
     announce(port, PARCEL_EVENT_CLOSED);
     if (port->rma)
         port->free_rma(port);
-    engine_destroy(&port->context);
+    core_destroy(&port->context);
     port_free_regions(port);
     waiting_destroy(&port->waiting);
     topology_destroy(&port->topology);
@@ -181,12 +180,12 @@ size_t parcel_ranks(const parcel_port *port)
 
 int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)
 {
-    return am_set_handler(&port->context, action, handler, arg, false);
+    return actions_set(&port->context, action, handler, arg, false);
 }
 
 int parcel_on_body(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)
 {
-    return am_set_handler(&port->context, action, handler, arg, true);
+    return actions_set(&port->context, action, handler, arg, true);
 }
 
 int parcel_watch(parcel_port *port, parcel_watcher *watcher, void *arg)

@@ -1,9 +1,9 @@
-/* A port: an engine, and the threads and descriptors that drive it. */
+/* A port: a core, and the threads and descriptors that drive it. */
 #pragma once
 
 #include "base/fork.h"
+#include "core/core.h"
 #include "job/boot/job.h"
-#include "engine/engine.h"
 #include "job/liveness/liveness.h"
 #include "ofi/ofi.h"
 
@@ -99,7 +99,7 @@ void port_fit_pool_to_locked_memory(parcel_port *port);
 /* links.c */
 bool port_wants_local(const struct options *options);
 bool port_may_use_fabric(const struct options *options);
-/* Opens the engine and its links. `own` is our address on the way to our peers, or NULL. */
+/* Opens the core and its links. `own` is our address on the way to our peers, or NULL. */
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);

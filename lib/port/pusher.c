@@ -5,14 +5,14 @@
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/thread.h"
-#include "engine/pass.h"
-#include "lane/lane.h"
+#include "core/core.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
 
-/* It looks less often the longer it has been needed, so that it takes little from a busy core. */
-#define FIRST_PAUSE (250 * MICROSECOND)
+/* It pushes a lane that has had no pass in one whole pause, so a parcel waits for two at most.
+ * While only stalled peers keep it busy, it looks ever less often. */
+#define SHORTEST_PAUSE (500 * MICROSECOND)
 #define LONGEST_PAUSE (16 * MILLISECOND)
 
 void pusher_init(struct pusher *pusher, struct context *context)
@@ -20,37 +20,50 @@ void pusher_init(struct pusher *pusher, struct context *context)
     *pusher = (struct pusher){.context = context, .bell = -1};
 }
 
-/* `passes` holds each lane's count at the last look. Returns whether any still needs us. */
-static bool push_unserved(struct context *context, uint64_t *passes)
+struct sighting {
+    uint64_t pass;
+    bool is_stalled; /* parcels were left at the last push */
+};
+
+enum need { NEEDED_NEVER, NEEDED_LATER, NEEDED_SOON };
+
+static enum need push_unserved(struct lane *lane, struct sighting *last)
 {
-    bool is_needed = false;
-    for (unsigned index = 0; index < context->lane_count; index++) {
-        struct lane *lane = &context->lanes[index];
-        if (lane_needs_pusher(lane) && lane_pass(lane) == passes[index]) {
-            lane_lock_politely(lane);
-            pass_push_alone(lane);
-            lane_unlock(lane);
-        }
-        passes[index] = lane_pass(lane);
-        is_needed |= lane_needs_pusher(lane);
+    bool has_moved = false;
+    if ((lane->needs_pusher || last->is_stalled) && lane_pass(lane) == last->pass) {
+        biased_lock_acquire_politely(&lane->lock);
+        uint64_t before = lane_progress(lane);
+        last->is_stalled = pass_push_alone(lane);
+        has_moved = last->is_stalled && lane_progress(lane) != before;
+        lane_unlock(lane);
     }
-    return is_needed;
+    last->pass = lane_pass(lane);
+    if (lane->needs_pusher || has_moved)
+        return NEEDED_SOON;
+    return last->is_stalled ? NEEDED_LATER : NEEDED_NEVER;
 }
 
 static void *run(void *arg)
 {
     struct pusher *pusher = arg;
-    uint64_t passes[MAX_LANES] = {0};
-    for (uint64_t pause = FIRST_PAUSE; !pusher->must_stop;) {
-        eventfd_t rings;
-        eventfd_read(pusher->bell, &rings);
-        bool is_needed = push_unserved(pusher->context, passes);
-        if (!is_needed && atomic_exchange(&pusher->is_awake, false))
+    struct context *context = pusher->context;
+    struct sighting sightings[MAX_LANES] = {0};
+    for (uint64_t pause = SHORTEST_PAUSE; !pusher->must_stop;) {
+        enum need need = NEEDED_NEVER;
+        for (unsigned index = 0; index < context->lane_count; index++)
+            need =
+                (enum need)max_u64(need, push_unserved(&context->lanes[index], &sightings[index]));
+        if (need != NEEDED_SOON && atomic_exchange(&pusher->is_awake, false))
             continue; /* a lane that asked just before that has not rung */
+        pause = need == NEEDED_SOON ? SHORTEST_PAUSE : min_u64(2 * pause, LONGEST_PAUSE);
         struct timespec timeout = timespec_of(pause);
-        pause = is_needed ? min_u64(2 * pause, LONGEST_PAUSE) : FIRST_PAUSE;
-        if (!pusher->must_stop)
-            ppoll(&(struct pollfd){pusher->bell, POLLIN, 0}, 1, is_needed ? &timeout : NULL, NULL);
+        eventfd_t rings;
+        if (!pusher->must_stop && ppoll(&(struct pollfd){pusher->bell, POLLIN, 0}, 1,
+                                        need == NEEDED_NEVER ? NULL : &timeout, NULL) > 0) {
+            eventfd_read(pusher->bell, &rings);
+            for (unsigned index = 0; index < context->lane_count; index++)
+                sightings[index].pass = 0; /* its thread may be about to send more */
+        }
     }
     return NULL;
 }

@@ -1,9 +1,7 @@
 /* The public sending functions, and waiting for room on top of them. */
-#include "am/send.h"
 #include "base/error.h"
-#include "engine/pass.h"
+#include "core/core.h"
 #include "port/port.h"
-#include "transfer/withdrawal.h"
 
 #include <inttypes.h>
 
@@ -12,7 +10,7 @@ int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const v
 {
     if (unlikely(!port_is_running(port)))
         return PARCEL_ESTATE;
-    return post_body(&port->context, to, action, body, size);
+    return send_body(&port->context, to, action, body, size);
 }
 
 static bool is_answered(void *arg)
@@ -41,24 +39,18 @@ int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
 
 static int post(struct attempt *attempt)
 {
-    return post_message(&attempt->port->context, attempt->message, attempt->error);
-}
-
-__attribute__((noinline)) static int post_patiently(parcel_port *port,
-                                                    const parcel_message *message, int timeout_ms,
-                                                    parcel_error *error)
-{
-    return port_send_when_there_is_room(&(struct attempt){post, port, message, error, 0},
-                                        timeout_ms);
+    return send_message(&attempt->port->context, attempt->message, attempt->error);
 }
 
 int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
                 parcel_error *error)
 {
     bool may_post = port_is_running(port) && (timeout_ms == 0 || !inside_callback);
-    return may_post && post_into_batch(&port->context, message)
-               ? 0
-               : post_patiently(port, message, timeout_ms, error);
+    int status = likely(may_post) ? send_message(&port->context, message, error) : PARCEL_EAGAIN;
+    if (likely(status != PARCEL_EAGAIN))
+        return status;
+    return port_send_when_there_is_room(&(struct attempt){post, port, message, error, 0},
+                                        timeout_ms);
 }
 
 int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
@@ -82,7 +74,7 @@ void parcel_push(parcel_port *port)
 
 int parcel_withdraw(parcel_port *port, parcel_peer peer, const void *arg, int grace_ms)
 {
-    return port_is_running(port) ? withdrawal_begin(&port->context, peer, arg, grace_ms)
+    return port_is_running(port) ? withdraw_sends(&port->context, peer, arg, grace_ms)
                                  : PARCEL_ESTATE;
 }
 

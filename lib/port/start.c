@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "port/inspect.h"
 #include "job/liveness/frames.h"
+#include "port/inspect.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -201,7 +201,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
         ours.liveness = *liveness_address(port->liveness);
     port->job_id = port->job.plan.id;
     shape.incarnation = shape.host_id = 0;
-    int status = engine_write_address(&port->context, &value) &&
+    int status = core_write_address(&port->context, &value) &&
                          wire_append_field(&value, WIRE_FIELD_RANK, &ours, sizeof ours)
                      ? job_exchange(&port->job,
                                     &(struct job_record){value.data, value.size,

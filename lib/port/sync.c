@@ -1,11 +1,9 @@
 /* The public functions for flush, barrier and drain. */
-#include "am/am.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "core/core.h"
 #include "job/liveness/liveness.h"
 #include "port/port.h"
-#include "sync/barrier.h"
-#include "sync/flush.h"
 
 /* How long a closing rank waits to hear that its goodbye arrived. Its parent may have gone. */
 enum { COURTESY_MS = 200 };
@@ -94,7 +92,7 @@ static bool has_left(void *context)
 int port_leave_job(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
-    am_take_collectives(&port->context); /* to refuse them, if this rank never made a team */
+    actions_take_collectives(&port->context); /* to refuse them, if this rank never made a team */
     /* A lost rank cuts the drain short, and the survivors must still get our parcels. */
     port_flush(port, FLUSH_ALL_RANKS, timeout_ms, NULL);
     liveness_begin_closing(port->liveness);

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "core/core.h"
 #include "port/inspect.h"
-#include "reliable/types.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -106,7 +106,7 @@ static void write_event(const struct writer *writer, const struct trace_event *e
 /* The events are copied first, so that a slow disk holds no lane up. Returns how many were lost. */
 static uint64_t write_lane(const struct writer *writer, struct lane *lane)
 {
-    struct trace *trace = lane_events(lane);
+    struct trace *trace = lane->trace;
     struct trace_event *events = malloc(trace->capacity * sizeof *events);
     if (!events || !inspect_lock(lane)) {
         free(events);

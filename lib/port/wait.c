@@ -2,8 +2,7 @@
 #include "port/wait.h"
 
 #include "base/clock.h"
-#include "engine/pass.h"
-#include "lane/polling.h"
+#include "core/core.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -32,50 +31,40 @@ void waiting_destroy(struct waiting *waiting)
     sleepers_destroy(&waiting->sleepers);
 }
 
-static inline bool pass_over(struct waiting *waiting, struct lane *lane, bool insists, bool lingers)
+static inline bool pass_over(struct waiting *waiting, struct lane *lane, bool insists)
 {
     if (insists)
-        lane_lock_politely(lane);
-    else if (!lane_try_lock(lane))
+        biased_lock_acquire_politely(&lane->lock);
+    else if (!biased_lock_try_politely(&lane->lock))
         return false;
-    if (unlikely(lane_is_armed(lane)) && atomic_load(&waiting->sleepers.count) == 0)
-        lane_disarm(lane);
-    if (lingers)
-        lane_allow_lingering(lane);
-    bool got_on = pass_run(lane);
-    if (!got_on)
-        lane_note_idle_pass(lane);
-    lane_unlock(lane);
-    if (got_on)
-        sleepers_ring(&waiting->sleepers, RING_FOR_CALLBACKS);
-    return got_on;
+    return waiting_pass_and_unlock(waiting, lane);
 }
 
-__attribute__((noinline)) static bool pass_over_several(struct waiting *waiting,
-                                                        struct lane_set lanes, bool insists)
+OUT_OF_LINE static bool pass_over_several(struct waiting *waiting, struct lane_set lanes,
+                                          bool insists)
 {
     struct context *context = waiting->context;
     uint64_t chosen = lanes.prefers_own ? homes_choose(&waiting->homes, context) : UINT64_MAX;
     bool got_on = false;
     for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step)
         if (chosen >> index & 1)
-            got_on |= pass_over(waiting, &context->lanes[index], insists, false);
+            got_on |= pass_over(waiting, &context->lanes[index], insists);
     if (lanes.prefers_own && !got_on)
         homes_note_idle(&waiting->homes, context);
     return got_on;
 }
 
 /* Unless it `insists`, it skips the lanes that other threads are using. */
-static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists, bool lingers)
+static inline bool pass(struct waiting *waiting, struct lane_set lanes, bool insists)
 {
     if (lanes.first + lanes.step < waiting->context->lane_count)
         return pass_over_several(waiting, lanes, insists);
-    return pass_over(waiting, &waiting->context->lanes[lanes.first], insists, lingers);
+    return pass_over(waiting, &waiting->context->lanes[lanes.first], insists);
 }
 
 bool waiting_pass(struct waiting *waiting, struct lane_set lanes)
 {
-    return pass(waiting, lanes, true, false);
+    return pass(waiting, lanes, true);
 }
 
 void waiting_push(struct waiting *waiting)
@@ -84,7 +73,7 @@ void waiting_push(struct waiting *waiting)
     uint64_t chosen = context->lane_count == 1 ? 1 : homes_choose(&waiting->homes, context);
     for (unsigned index = 0; index < context->lane_count; index++)
         if (chosen >> index & 1) {
-            lane_lock_politely(&context->lanes[index]);
+            biased_lock_acquire_politely(&context->lanes[index].lock);
             pass_push(&context->lanes[index]);
             lane_unlock(&context->lanes[index]);
         }
@@ -94,7 +83,7 @@ uint64_t waiting_mark(const struct waiting *waiting, struct lane_set lanes)
 {
     uint64_t mark = 0;
     for (unsigned index = lanes.first; index < waiting->context->lane_count; index += lanes.step)
-        mark += lane_progress_mark(&waiting->context->lanes[index]);
+        mark += lane_progress(&waiting->context->lanes[index]);
     return mark;
 }
 
@@ -134,8 +123,8 @@ static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int b
     nfds_t count = 1;
     for (unsigned index = lanes.first; index < waiting->context->lane_count; index += lanes.step)
         for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
-            watched[count++] = (struct pollfd){
-                lane_descriptor(&waiting->context->lanes[index], transport), POLLIN, 0};
+            watched[count++] =
+                (struct pollfd){waiting->context->lanes[index].descriptors[transport], POLLIN, 0};
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
     ppoll(watched, follows ? 1 : count, &timeout, NULL);
 }
@@ -184,8 +173,7 @@ bool waiting_run(struct waiting *waiting, const struct wait *wait)
     unsigned spins_left = 0;
     for (unsigned passes = 1;; passes++) {
         /* Insisting now and then keeps other threads from shutting a lane's progress out. */
-        bool got_on = pass(waiting, lanes, spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0,
-                           spins_left > 0);
+        bool got_on = pass(waiting, lanes, spins_left == 0 || passes % PASSES_PER_INSISTENCE == 0);
         lanes = wait->lanes;
         if (wait->until(wait->arg))
             return true;

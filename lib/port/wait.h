@@ -1,7 +1,7 @@
 /* The one loop behind every blocking call and polling thread: poll, spin, yield, then sleep. */
 #pragma once
 
-#include "lane/lane.h"
+#include "core/core.h"
 #include "port/homes.h"
 #include "port/sleepers.h"
 
@@ -12,7 +12,7 @@ struct idleness {
     _Atomic uint64_t since;
 };
 
-/* The lanes `first`, `first + step`, ... of an engine. */
+/* The lanes `first`, `first + step`, ... of a core. */
 struct lane_set {
     unsigned first, step;
     struct idleness *idleness;
@@ -52,6 +52,19 @@ static inline struct lane_set waiting_own_lanes(struct waiting *waiting)
 static inline struct lane_set waiting_one_lane(struct waiting *waiting, unsigned lane)
 {
     return (struct lane_set){lane, MAX_LANES, &waiting->lane_idleness[lane], false};
+}
+
+static inline bool waiting_pass_and_unlock(struct waiting *waiting, struct lane *lane)
+{
+    if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
+        lane->armed = false;
+    bool got_on = pass_run(lane);
+    if (!got_on)
+        biased_lock_discount(&lane->lock);
+    lane_unlock(lane);
+    if (got_on)
+        sleepers_ring(&waiting->sleepers, RING_FOR_CALLBACKS);
+    return got_on;
 }
 
 /* One pass over the lanes. */

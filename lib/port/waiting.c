@@ -1,8 +1,12 @@
 /* The public functions that make progress or wait. */
-#include "am/am.h"
+#include "core/core.h"
+
 #include "base/clock.h"
 #include "base/error.h"
+
 #include "port/port.h"
+
+#include <inttypes.h>
 
 /* ---- Progress ---- */
 
@@ -31,8 +35,7 @@ static bool has_news(void *arg)
            atomic_load(&port->wakes) != news->wakes || atomic_load(&port->is_stopped);
 }
 
-__attribute__((noinline)) static bool wait_for_news(parcel_port *port, struct lane_set lanes,
-                                                    int timeout_ms)
+OUT_OF_LINE static bool wait_for_news(parcel_port *port, struct lane_set lanes, int timeout_ms)
 {
     struct news news = {port, lanes, waiting_mark(&port->waiting, lanes),
                         atomic_load(&port->wakes)};
@@ -49,10 +52,20 @@ static inline int progress(parcel_port *port, struct lane_set lanes, int timeout
     return atomic_load(&port->is_stopped) ? why_stopped(port) : got_on;
 }
 
-int parcel_progress(parcel_port *port, int timeout_ms)
+OUT_OF_LINE static int progress_on_own_lanes(parcel_port *port, int timeout_ms)
 {
     int status = port_check_may_block(port, NULL);
     return status < 0 ? status : progress(port, waiting_own_lanes(&port->waiting), timeout_ms);
+}
+
+int parcel_progress(parcel_port *port, int timeout_ms)
+{
+    if (timeout_ms != 0 || unlikely(inside_callback || !port_is_running(port)) ||
+        port->context.lane_count > 1)
+        return progress_on_own_lanes(port, timeout_ms);
+    biased_lock_acquire_politely(&port->context.lanes->lock);
+    bool got_on = waiting_pass_and_unlock(&port->waiting, port->context.lanes) || take_wake(port);
+    return unlikely(atomic_load(&port->is_stopped)) ? why_stopped(port) : got_on;
 }
 
 int parcel_progress_channel(parcel_port *port, uint32_t channel, int timeout_ms)
@@ -71,7 +84,11 @@ int port_add_hints(const parcel_port *port, int status, parcel_error *error)
 {
     if (status != PARCEL_ETIMEDOUT)
         return status;
-    am_mention_unhandled(&port->context, error);
+    uint64_t unhandled = port->context.last_unhandled;
+    if (unhandled > 0)
+        error_append(
+            error, "; this port has been sent parcels for action %" PRIu64 ", which had no handler",
+            unhandled - 1);
     if (port->context.ranks == 1 && !port->guest_address[0] &&
         !peers_have_guests(port->context.peers))
         error_append(error,

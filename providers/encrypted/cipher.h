@@ -12,8 +12,8 @@
 enum {
     /* A packet has 1 MiB at most, so this is within the 360 GiB of RFC 8446, section 5.5. */
     PACKETS_PER_KEY = 1 << 18,
-    /* How late a packet may come. It is under half the range of the engine's sequence numbers, so
-     * that no old packet can pass for a new one there. */
+    /* How late a packet may come. It is only half the range of the sequence numbers in packets.h,
+     * so that no old packet can pass for a new one there. */
     REPLAY_WINDOW = 1 << 14,
 };
 

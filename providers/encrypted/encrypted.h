@@ -5,8 +5,8 @@
  * peer, which answers in packets, so one piece is encrypted while the last is on its way. */
 #pragma once
 
-#include "link.h"
 #include "job/security/keyring.h"
+#include "link.h"
 
 enum { ENCRYPTED_OVERHEAD = 32 }; /* bytes in each packet */
 

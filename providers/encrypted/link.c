@@ -1,7 +1,7 @@
 /* Opens an encrypting link, and lets through only what is authentic. */
 #include "encrypted/peers.h"
 #include "encrypted/reads.h"
-#include "wire/parse.h"
+#include "packets/packets.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +18,7 @@ static int encrypted_reserve(struct link *link, uint64_t to, size_t size, unsign
 static int encrypted_commit(struct link *link, uint64_t to, size_t size)
 {
     struct encrypted *self = encrypted_of(link);
-    return encrypted_post(self, &(struct send_request){encrypted_peer_at(to), .kind = FOR_ENGINE},
+    return encrypted_post(self, &(struct send_request){encrypted_peer_at(to), .kind = FOR_CORE},
                           &(struct iovec){self->injected, size}, 1);
 }
 
@@ -29,7 +29,7 @@ static int encrypted_send(struct link *link, uint64_t to, const struct link_piec
     for (size_t i = 0; i < count; i++)
         plaintext[i] = (struct iovec){pieces[i].data, pieces[i].size};
     return encrypted_post(encrypted_of(link),
-                          &(struct send_request){encrypted_peer_at(to), FOR_ENGINE, .op = op},
+                          &(struct send_request){encrypted_peer_at(to), FOR_CORE, .op = op},
                           plaintext, count);
 }
 
@@ -60,24 +60,21 @@ static void forget_with_reads(struct link *link, uint64_t address)
 
 /* ---- Receiving ---- */
 
-static struct wire_header header_of(const struct link_packet *packet)
+static struct packet_header header_of(const struct link_packet *packet)
 {
-    struct wire_header header = {0};
+    struct packet_header header = {0};
     memcpy(&header, packet->data, min_u64(packet->size, sizeof header));
     return header;
 }
 
-/* A connection request is in the clear. All that it can do is have the engine resolve a peer. */
+/* A connection request is in the clear. All that it can do is have the core resolve a peer. */
 static bool is_greeting(const struct link_packet *packet)
 {
-    if (likely(packet->size != LINK_GREETING_SIZE))
-        return false;
-    struct wire_header header = header_of(packet);
-    return wire_is_greeting(&header) && header.flags == 0 && header.record_count == 0 &&
-           header.control_count == 0;
+    return unlikely(packet->size == LINK_HEADROOM) &&
+           (unsigned)header_of(packet).flags == PACKET_GREETING;
 }
 
-/* Returns its sender, or NULL if it is not authentic. The engine goes by its own header, so that
+/* Returns its sender, or NULL if it is not authentic. The core goes by its own header, so that
  * must name the same one. */
 static struct encrypted_peer *decrypt(struct encrypted *self, struct link_packet *packet,
                                       struct trailer *trailer)
@@ -91,7 +88,7 @@ static struct encrypted_peer *decrypt(struct encrypted *self, struct link_packet
     struct encrypted_peer *peer = encrypted_find_peer(self, trailer->source, trailer->nonce.lane);
     if (peer &&
         cipher_decrypt(&peer->receiving, &peer->window, trailer, packet->data, packet->size) &&
-        (trailer->nonce.kind != FOR_ENGINE || header_of(packet).source == peer->slot))
+        (trailer->nonce.kind != FOR_CORE || header_of(packet).source == peer->slot))
         return peer;
     /* With no peer, it may only be late, from a guest that has left. */
     self->link.counters->of[peer ? PACKETS_UNAUTHENTICATED : PACKETS_DROPPED]++;
@@ -109,7 +106,7 @@ static struct link_event take_packet(struct encrypted *self, struct link_packet 
     struct encrypted_peer *peer = decrypt(self, packet, &trailer);
     if (peer && !list_empty(&peer->reads))
         reads_probe_if_stuck(self, peer);
-    if (likely(peer && trailer.nonce.kind == FOR_ENGINE))
+    if (likely(peer && trailer.nonce.kind == FOR_CORE))
         return (struct link_event){.packet = packet};
     if (peer)
         ended = reads_take_packet(self, peer, trailer.nonce.kind, packet);
@@ -129,8 +126,8 @@ static struct link_event take_ended_send(struct encrypted *self, struct link_eve
 /* Its answer, and ours to that, are the packets most likely to come next. */
 static void prepare_for_last_peer(struct encrypted *self)
 {
-    cipher_prepare(&self->unprepared->receiving, FOR_ENGINE);
-    cipher_prepare(&self->unprepared->sending, FOR_ENGINE);
+    cipher_prepare(&self->unprepared->receiving, FOR_CORE);
+    cipher_prepare(&self->unprepared->sending, FOR_CORE);
     self->unprepared = NULL;
 }
 

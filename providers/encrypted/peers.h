@@ -6,7 +6,7 @@
 int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address);
 void encrypted_forget(struct link *link, uint64_t address);
 
-/* The peer that a packet claims to be from, which the engine may not have resolved yet. NULL if
+/* The peer that a packet claims to be from, which the core may not have resolved yet. NULL if
  * there is none. */
 struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot, unsigned lane);
 /* Frees one that was made only for a packet which has turned out to be false. */

@@ -1,4 +1,4 @@
-/* Reads, as a request and its replies. A peer may ask only for what the engine has registered, and
+/* Reads, as a request and its replies. A peer may ask only for what the core has registered, and
  * gets nothing once it has been abandoned. */
 #pragma once
 
@@ -12,11 +12,11 @@ void encrypted_deregister(struct link *link, struct link_mr *mr);
 int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                    struct link_op *op);
 
-/* Acts on an authentic packet of any kind but FOR_ENGINE. Returns the read that it completes, or
+/* Acts on an authentic packet of any kind but FOR_CORE. Returns the read that it completes, or
  * NULL. */
 struct link_op *reads_take_packet(struct encrypted *self, struct encrypted_peer *peer,
                                   enum packet_kind kind, const struct link_packet *packet);
-/* A request or a reply may not have arrived, so its read is to fail, and the engine will repeat it.
+/* A request or a reply may not have arrived, so its read is to fail, and the core will repeat it.
  */
 void reads_take_failed_send(struct encrypted *self, const struct send_request *request);
 /* Sends what replies it can. False if some must wait for something that makes no event. */

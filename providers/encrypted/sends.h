@@ -7,7 +7,7 @@
 struct send_request {
     struct encrypted_peer *peer;
     enum packet_kind kind;
-    struct link_op *op; /* the engine's, if it waits for an event */
+    struct link_op *op; /* the core's, if it waits for an event */
     uint64_t read_id;   /* for the other kinds */
 };
 

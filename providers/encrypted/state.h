@@ -7,7 +7,7 @@
 #include "encrypted/encrypted.h"
 
 /* What a packet's plaintext is. */
-enum packet_kind { FOR_ENGINE, READ_REQUEST, READ_REPLY, READ_FAILURE };
+enum packet_kind { FOR_CORE, READ_REQUEST, READ_REPLY, READ_FAILURE };
 
 enum { BUFFER_CLASSES = 22 }; /* by the logarithm of the size */
 
@@ -45,7 +45,7 @@ struct encrypted {
     struct random random;
     uint64_t last_read_id;
     struct list replying;     /* peers whose requests are not all answered */
-    struct list failed_reads; /* that the engine has yet to hear of */
+    struct list failed_reads; /* that the core has yet to hear of */
 };
 
 static inline struct encrypted *encrypted_of(struct link *link)

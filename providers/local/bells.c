@@ -1,9 +1,10 @@
-/* Rings doorbells, and decides which inbounds are polled. */
-#include "local/bells.h"
+/* Doorbells. A link polls only its busy inbounds, and none while it sleeps. The producers of the
+ * others ring its one bell, a datagram socket, and it then looks to see who has. */
 
 #include "base/clock.h"
 #include "base/files.h"
 #include "base/fork.h"
+#include "local/state.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -76,18 +77,13 @@ void bells_heat(struct local *local, struct inbound *inbound)
     inbound->cells_at_last_look = inbound->cells_taken - 1;
 }
 
-static bool has_work(const struct inbound *inbound)
-{
-    return next_mark(inbound) || serving_is_wanted(inbound);
-}
-
 void bells_answer(struct local *local)
 {
     for (int count = 0; count < RINGS_PER_ANSWER && recv(local->bell, &(char){0}, 1, 0) >= 0;)
         count++;
     local->bell_page->answers++;
     list_each (node, &local->cold)
-        if (!atomic_load(&inbound_at(node)->segment->wants_bell) || has_work(inbound_at(node)))
+        if (!atomic_load(&inbound_at(node)->segment->wants_bell) || ring_has_work(inbound_at(node)))
             bells_heat(local, inbound_at(node));
 }
 
@@ -109,7 +105,7 @@ void bells_cool_the_quiet(struct local *local)
     list_each (node, &local->hot) {
         struct inbound *inbound = inbound_at(node);
         if (local->hot_count > ALWAYS_HOT && inbound->cells_taken == inbound->cells_at_last_look &&
-            ask_for_bell(inbound, local->looked_at) && !has_work(inbound)) {
+            ask_for_bell(inbound, local->looked_at) && !ring_has_work(inbound)) {
             bells_forget(local, inbound);
             list_append(&local->cold, node);
         }
@@ -121,7 +117,7 @@ bool bells_arm(struct local *local)
 {
     uint64_t now = clock_now();
     list_each (node, &local->hot) {
-        if (has_work(inbound_at(node)))
+        if (ring_has_work(inbound_at(node)))
             return false;
         local->link.needs_naps |= !ask_for_bell(inbound_at(node), now);
     }

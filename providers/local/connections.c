@@ -1,12 +1,12 @@
-/* Passes segments to peers, takes theirs, and pairs the two. */
-#include "local/connections.h"
-
+/* First contact. The producer connects, passes its files with a hello, and hangs up, so that a peer
+ * costs no descriptor. The segments then last until the core has finished with the peer. */
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/net.h"
 #include "base/random.h"
-#include "local/bells.h"
+#include "local/state.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -72,58 +72,41 @@ int connections_listen(struct local *local, parcel_error *error)
 
 /* ---- Pairs ---- */
 
-static struct outbound *outbound_to(struct local *local, struct local_name name, uint64_t token)
+/* False if the core has not resolved the peer. */
+static bool pair_up(struct local *local, struct inbound *inbound)
 {
     list_each (node, &local->outbounds) {
         struct outbound *outbound = container_of(node, struct outbound, in_link);
-        if (outbound->token == token && memcmp(&outbound->name, &name, sizeof name) == 0)
-            return outbound;
+        if (outbound->token != inbound->hello.token || outbound->inbound ||
+            outbound->is_abandoned ||
+            memcmp(&outbound->name, &inbound->hello.from, sizeof outbound->name) != 0)
+            continue;
+        outbound->inbound = inbound;
+        inbound->connection = outbound->connection;
+        list_remove(&inbound->in_link);
+        bells_heat(local, inbound);
+        local->link.is_disarmed = true;
+        return true;
     }
-    return NULL;
-}
-
-/* False if the engine has not resolved the peer. */
-static bool pair_up(struct local *local, struct inbound *inbound)
-{
-    struct outbound *outbound = outbound_to(local, inbound->name, inbound->token);
-    if (!outbound || outbound->inbound)
-        return false;
-    outbound->inbound = inbound;
-    inbound->outbound = outbound;
-    list_remove(&inbound->in_link);
-    bells_heat(local, inbound);
-    local->link.is_disarmed = true;
-    return true;
-}
-
-static struct outbound *outbound_create(struct local *local, struct local_name name,
-                                        const struct link_peer *peer)
-{
-    struct outbound *outbound = malloc(sizeof *outbound);
-    if (!outbound)
-        return NULL;
-    *outbound = (struct outbound){.name = name, .token = peer->token, .local = local};
-    memcpy(outbound->greeting, peer->greeting, sizeof peer->greeting);
-    list_init(&outbound->in_reading);
-    list_init(&outbound->bounced);
-    list_append(&local->outbounds, &outbound->in_link);
-    local->outbound_count++;
-    list_each (node, &local->callers) {
-        struct inbound *caller = container_of(node, struct inbound, in_link);
-        if (caller->segment && caller->token == peer->token)
-            pair_up(local, caller);
-    }
-    return outbound;
+    return false;
 }
 
 int local_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
-    struct local_name name = {0};
-    memcpy(&name, peer->name, min_u64(peer->name_size, sizeof name));
-    struct outbound *outbound = outbound_to(local_of(link), name, peer->token);
-    if (!outbound && (outbound = outbound_create(local_of(link), name, peer)) == NULL)
+    struct local *local = local_of(link);
+    struct outbound *outbound = malloc(sizeof *outbound);
+    if (!outbound)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    outbound->users++;
+    *outbound = (struct outbound){.connection = peer->connection,
+                                  .local = local,
+                                  .token = peer->token,
+                                  .our_slot = peer->our_slot,
+                                  .our_lane = peer->our_lane};
+    memcpy(&outbound->name, peer->name, min_u64(peer->name_size, sizeof outbound->name));
+    list_init(&outbound->in_waiting);
+    list_init(&outbound->bounced);
+    list_append(&local->outbounds, &outbound->in_link);
+    local->outbound_count++;
     *address = (uintptr_t)outbound;
     return 0;
 }
@@ -136,10 +119,9 @@ static void end_socket(struct local *local, struct inbound *inbound)
     inbound->socket = -1;
 }
 
-void connections_drop_if_unused(struct local *local, struct inbound *inbound)
+static void destroy_inbound(struct local *local, struct inbound *inbound)
 {
-    if (inbound->outbound || inbound->greeting.inbound || !list_empty(&inbound->in_ring))
-        return;
+    bells_forget(local, inbound);
     list_remove(&inbound->in_link);
     if (inbound->segment)
         munmap(inbound->segment, sizeof *inbound->segment);
@@ -151,19 +133,16 @@ void connections_drop_if_unused(struct local *local, struct inbound *inbound)
     free(inbound);
 }
 
-void connections_destroy_outbound(struct outbound *outbound)
+void local_forget(struct link *link, uint64_t address)
 {
-    struct local *local = outbound->local;
-    local->last_told = NULL;
-    local->outbound_count--;
-    if (outbound->inbound) {
-        outbound->inbound->outbound = NULL;
-        bells_forget(local, outbound->inbound);
-        connections_drop_if_unused(local, outbound->inbound);
-    }
+    struct outbound *outbound = outbound_at(address);
+    local_of(link)->outbound_count--;
+    ring_end(outbound);
+    if (outbound->inbound)
+        destroy_inbound(local_of(link), outbound->inbound);
     if (outbound->segment)
         munmap(outbound->segment, sizeof *outbound->segment);
-    list_remove(&outbound->in_reading);
+    list_remove(&outbound->in_waiting);
     list_remove(&outbound->in_link);
     free(outbound);
 }
@@ -174,17 +153,13 @@ static bool say_hello(const struct outbound *outbound, int socket, int file)
 {
     const struct local *local = outbound->local;
     const struct local_request *request = &local->request;
-    struct hello hello = {local->name,
-                          outbound->name.secret,
-                          outbound->token,
-                          (uintptr_t)request->pool_base,
-                          request->pool_size,
-                          local->pid,
-                          {0}};
+    struct hello hello = {
+        local->name,        outbound->name.secret, outbound->token,   (uintptr_t)request->pool_base,
+        request->pool_size, outbound->our_slot,    outbound->our_lane};
     int files[] = {file, local->bell_file, request->pool_file};
     size_t files_size = (request->pool_file < 0 ? HELLO_POOL : HELLO_FILES) * sizeof(int);
     union files_message control;
-    memcpy(hello.greeting, outbound->greeting, sizeof hello.greeting);
+
     memset(&control, 0, sizeof control);
     control.header = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(files_size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -248,14 +223,14 @@ static void *map_safely(int file, size_t file_size, size_t size, int protection)
     return memory == MAP_FAILED ? NULL : mapping_keep_to_process(memory, size);
 }
 
-static void greet_engine(struct local *local, struct inbound *inbound, const struct hello *hello)
+static void introduce(struct local *local, struct inbound *inbound)
 {
-    struct local_packet *greeting = &inbound->greeting;
-    *greeting = (struct local_packet){.packet = {greeting->bytes, .size = sizeof hello->greeting},
-                                      .where = PACKET_GREETING,
-                                      .inbound = inbound};
-    memcpy(greeting->bytes, hello->greeting, sizeof hello->greeting);
-    list_append(&local->greetings, &greeting->node);
+    const struct hello *hello = &inbound->hello;
+    int status = local->link.greet(&local->link, hello->slot, hello->lane, hello->token);
+    if (status == PARCEL_EAGAIN)
+        local->has_early_call = local->link.is_disarmed = true;
+    else if (status < 0 || !pair_up(local, inbound))
+        destroy_inbound(local, inbound);
 }
 
 static bool take_hello(struct local *local, struct inbound *inbound, const struct hello *hello,
@@ -266,20 +241,16 @@ static bool take_hello(struct local *local, struct inbound *inbound, const struc
         (inbound->segment = map_safely(files[HELLO_SEGMENT], size, size, PROT_READ | PROT_WRITE)) ==
             NULL)
         return false;
-    inbound->name = hello->from;
-    inbound->token = hello->token;
-    inbound->shares_pids = inbound->pid == hello->pid;
+    inbound->hello = *hello;
     inbound->pid = local->request.may_use_cma ? inbound->pid : 0;
     inbound->pool_mapped = min_u64(hello->pool_size, FIRST_POOL_MAPPING);
     inbound->bell_page = map_safely(files[HELLO_BELL_PAGE], sizeof(struct bell_page),
                                     sizeof(struct bell_page), PROT_READ | PROT_WRITE);
     inbound->pool =
         map_safely(files[HELLO_POOL], hello->pool_size, inbound->pool_mapped, PROT_READ);
-    inbound->pool_address = hello->pool_address;
-    inbound->pool_size = inbound->pool ? hello->pool_size : 0;
+
     end_socket(local, inbound);
-    if (!pair_up(local, inbound))
-        greet_engine(local, inbound, hello);
+    introduce(local, inbound);
     return true;
 }
 
@@ -315,7 +286,7 @@ static void hear(struct local *local, struct inbound *inbound)
 {
     if (hear_hello(local, inbound))
         return;
-    connections_drop_if_unused(local, inbound);
+    destroy_inbound(local, inbound);
     bells_answer(local); /* it may have been meant as one */
 }
 
@@ -333,12 +304,12 @@ static void accept_connections(struct local *local)
                      (socket = accept_closed_on_fork(local->listener)) >= 0;) {
         *inbound = (struct inbound){.socket = socket, .pid = pid_behind(socket)};
         list_init(&inbound->in_polled);
-        list_init(&inbound->in_ring);
+
         list_append(&local->callers, &inbound->in_link);
         if (inbound->pid >= 0)
             watch_and_hear(local, inbound);
         else
-            connections_drop_if_unused(local, inbound);
+            destroy_inbound(local, inbound);
     }
     local->is_short |= errno != EAGAIN;
     free(inbound);
@@ -355,6 +326,14 @@ static void try_sockets_again(struct local *local)
     local->link.is_disarmed = true;
 }
 
+static void introduce_early_callers(struct local *local)
+{
+    local->has_early_call = false;
+    list_each (node, &local->callers)
+        if (container_of(node, struct inbound, in_link)->segment)
+            introduce(local, container_of(node, struct inbound, in_link));
+}
+
 void connections_look(struct local *local)
 {
     struct epoll_event events[EVENTS_PER_LOOK];
@@ -369,27 +348,24 @@ void connections_look(struct local *local)
     }
     /* A thread that is asleep was meant to get those. */
     local->link.is_disarmed |= count > 0;
+    if (local->has_early_call)
+        introduce_early_callers(local);
     uint64_t now = clock_roughly_now();
     if (local->is_short && now != local->looked_at)
         try_sockets_again(local);
     local->looked_at = now;
     bells_cool_the_quiet(local);
-    local->polls_until_look = count == EVENTS_PER_LOOK   ? 1
-                              : list_empty(&local->cold) ? POLLS_PER_LOOK
+    local->polls_until_look = count == EVENTS_PER_LOOK || local->has_early_call ? 1
+                              : list_empty(&local->cold)                        ? POLLS_PER_LOOK
                                                          : POLLS_PER_LOOK_WITH_COLD;
 }
 
 void connections_close(struct local *local)
 {
-    while (!list_empty(&local->greetings)) {
-        struct local_packet *greeting =
-            container_of(list_pop(&local->greetings), struct local_packet, node);
-        greeting->inbound = NULL;
-    }
     list_each (node, &local->callers)
-        connections_drop_if_unused(local, container_of(node, struct inbound, in_link));
+        destroy_inbound(local, container_of(node, struct inbound, in_link));
     list_each (node, &local->outbounds)
-        connections_destroy_outbound(container_of(node, struct outbound, in_link));
+        local_forget(&local->link, (uintptr_t)container_of(node, struct outbound, in_link));
     hang_up(local->listener);
     close_if_open(local->bell);
     close_if_open(local->bell_file);

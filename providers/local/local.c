@@ -1,60 +1,52 @@
 /* Opens and closes local links. */
 #include "local/local.h"
+#include "local/state.h"
 
 #include "base/error.h"
-#include "local/bounces.h"
-#include "local/connections.h"
-#include "local/consumer.h"
-#include "local/producer.h"
-#include "local/reads.h"
-#include "local/serving.h"
-#include "local/shared_copy.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* A read is a copy that nothing overlaps, so reading far ahead only empties the cache. */
 static struct link_traits traits_for(const struct local_request *request)
 {
     size_t packet_size =
         request->packet_size ? min_u64(request->packet_size, LOCAL_MAX_PACKET) : LOCAL_MAX_PACKET;
-    return (struct link_traits){.inject_size = min_u64(2 * KIB + 256, packet_size),
+    return (struct link_traits){.inject_size = packet_size,
                                 .packet_size = packet_size,
-                                .batch_size = min_u64(8 * KIB, packet_size),
-                                .packet_cost = 2 * KIB,
+                                .batch_size = min_u64(16 * KIB, packet_size),
                                 .gather_size = 512,
                                 .small_chunk = 2 * KIB,
                                 .read_size = request->read_size ? request->read_size : MIB,
-                                .read_window = MIB,
+                                .read_window = 2 * MIB,
                                 .read_segments = LINK_MAX_SEGMENTS,
-                                .read_ahead = 256 * KIB,
-                                .has_cheap_packets = true};
+                                .read_ahead = 256 * KIB};
 }
 
 static void local_abandon(struct link *link, uint64_t address)
 {
-    (void)link;
-    outbound_at(address)->is_abandoned = true;
-    bounces_abandon(outbound_at(address));
+    struct outbound *outbound = outbound_at(address);
+    outbound->is_abandoned = true;
+    local_abandon_reads(outbound);
+    if (outbound->inbound)
+        bells_forget(local_of(link), outbound->inbound);
 }
 
-/* A living peer passes its segment only once, so that is kept even while no stream uses it. */
-static void local_forget(struct link *link, uint64_t address)
+static bool local_arm(struct link *link)
 {
-    struct outbound *outbound = outbound_at(address);
-    (void)link;
-    if (--outbound->users > 0 || !outbound->is_abandoned)
-        return;
-    producer_end(outbound);
-    connections_destroy_outbound(outbound);
+    struct local *local = local_of(link);
+    link->is_disarmed = false;
+    link->has_woken_a_peer = false;
+    link->needs_naps = local->is_short || local->has_early_call || !list_empty(&local->waiting);
+    local->polls_until_look = 1;
+    local->idle_polls = 0;
+    return list_empty(&local->finished) && bells_arm(local);
 }
 
 static void local_close(struct link *link)
 {
     struct local *local = local_of(link);
-    list_each (node, &local->outbounds)
-        shared_copy_revoke(container_of(node, struct outbound, in_link));
+
     connections_close(local);
     while (local->spare) {
         struct local_packet *spare = local->spare;
@@ -72,12 +64,13 @@ static int open_one(const struct local_request *request, struct link **link, par
         .forget = local_forget,
         .abandon = local_abandon,
         .reserve = local_reserve,
+        .fill = local_fill,
         .commit = local_commit,
         .send = local_send,
+        .probe = local_probe,
         .read = local_read,
         .peek = local_peek,
-        .read_now = local_read_now,
-        .prefers_read = local_prefers_read,
+
         .poll = local_poll,
         .recycle = local_recycle,
         .register_memory = local_register,
@@ -88,17 +81,19 @@ static int open_one(const struct local_request *request, struct link **link, par
     struct local *local = malloc(sizeof *local);
     if (!local)
         return fail_plainly(error, PARCEL_ENOMEM);
-    *local = (struct local){.link = {.methods = &methods,
-                                     .traits = traits_for(request),
-                                     .descriptor = -1,
-                                     .name_size = sizeof local->name},
-                            .polls_until_look = 1,
-                            .pid = getpid(),
-                            .listener = -1,
-                            .bell = -1,
-                            .bell_file = -1,
-                            .request = *request};
-    struct list *lists[] = {&local->hot,  &local->finished, &local->reading,  &local->greetings,
+    *local =
+        (struct local){.link = {.methods = &methods,
+                                .traits = traits_for(request),
+                                .descriptor = -1,
+                                .name_size = sizeof local->name},
+                       .polls_until_look = 1,
+                       .bypasses_cache_from = copying_should_bypass_cache() ? 32 * KIB : SIZE_MAX,
+
+                       .listener = -1,
+                       .bell = -1,
+                       .bell_file = -1,
+                       .request = *request};
+    struct list *lists[] = {&local->hot,  &local->finished, &local->waiting,
                             &local->cold, &local->callers,  &local->outbounds};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);

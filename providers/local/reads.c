@@ -1,107 +1,288 @@
-/* Reads a peer's memory in the first of three ways that is open: from our mapping of its pool, by
- * the kernel's copy (both in sources.h), or through a bounce buffer (bounces.h). */
-#include "local/reads.h"
-
+/* Reads a peer's memory. The fastest way for a large read is to have the peer copy it into the
+ * segment's bounce buffers while we copy it out. That needs the peer's progress. So if the peer
+ * does not answer, we read its pool through our mapping, and other memory by the kernel's
+ * cross-memory attach (CMA). */
 #include "base/clock.h"
-#include "local/bounces.h"
-#include "local/pipeline.h"
-#include "local/shared_copy.h"
-#include "local/sources.h"
+#include "base/error.h"
+#include "local/state.h"
 
-#include <string.h>
+#include <errno.h>
+#include <sys/mman.h>
 
-#define WORTH_SHARING_CMA (24 * KIB)
-#define WORTH_SHARING_MAPPED (256 * KIB)
+#define WORTH_BOUNCING (32 * KIB)
+#define LONGEST_STALL (50 * MICROSECOND)
 
-bool reads_advance(struct local *local)
+enum { MOST_PEERS_TO_BOUNCE = 8 }; /* since each touches its buffers */
+
+static struct local_op *local_op_of(struct link_op *op)
 {
-    bool got_on = false;
-    list_each (node, &local->reading) {
-        struct outbound *outbound = container_of(node, struct outbound, in_reading);
-        got_on |= outbound->shared_copy.op && shared_copy_advance(outbound);
-        bool has_moved = bounces_advance(outbound);
-        got_on |=
-            (!list_empty(&outbound->bounced) && pipeline_watch(outbound, has_moved)) || has_moved;
-        if (!outbound->shared_copy.op && list_empty(&outbound->bounced))
-            list_remove(node);
-    }
-    return got_on;
+    _Static_assert(sizeof(struct local_op) <= sizeof op->provider_context, "it must fit");
+    return (struct local_op *)(void *)op->provider_context;
 }
 
-static int read_unshared(struct outbound *outbound, struct read_part whole, struct link_op *op)
+static struct link_op *op_at(struct list *node)
 {
-    struct inbound *inbound = outbound->inbound;
-    int cause = sources_copy(inbound, whole);
+    return container_of(node, struct link_op, in_link);
+}
+
+/* Up to `most` bytes of one segment, from `offset` into the read. */
+static struct link_rma segment_from(const struct local_op *read, size_t offset, size_t most)
+{
+    const struct link_rma *segment = read->segments;
+    for (; offset >= segment->local.size; segment++)
+        offset -= segment->local.size;
+    return (struct link_rma){{(unsigned char *)segment->local.data + offset,
+                              min_u64(segment->local.size - offset, most), NULL},
+                             segment->address + offset,
+                             segment->key};
+}
+
+static void finish(struct local *local, struct link_op *op, int cause)
+{
+    errno = cause;
+    local_op_of(op)->status =
+        cause ? fail_errno(&local->link.trouble, PARCEL_EFABRIC, "its memory could not be read")
+              : 0;
+    list_remove(&op->in_link);
+    list_append(&local->finished, &op->in_link);
+    local->has_reads = local->link.is_disarmed = true;
+}
+
+/* ---- With no help from the peer ---- */
+
+/* NULL unless it is all in the peer's pool. A later call may move the mapping. */
+static const unsigned char *mapping_of(struct inbound *inbound, uint64_t address, size_t size)
+{
+    uint64_t offset = address - inbound->hello.pool_address;
+    uint64_t pool_size = inbound->hello.pool_size;
+    if (!inbound->pool || offset >= pool_size || size > pool_size - offset)
+        return NULL;
+    if (offset + size > inbound->pool_mapped) {
+        uint64_t wanted = min_u64(UINT64_C(1) << log2_ceil(offset + size), pool_size);
+        void *moved = mremap(inbound->pool, inbound->pool_mapped, wanted, MREMAP_MAYMOVE);
+        if (moved == MAP_FAILED)
+            return NULL;
+        inbound->pool = moved;
+        inbound->pool_mapped = wanted;
+    }
+    return inbound->pool + offset;
+}
+
+static bool copy_across(struct local *local, struct inbound *inbound, const struct iovec *targets,
+                        const struct iovec *sources, size_t count, size_t size)
+{
+    ssize_t got = process_vm_readv(inbound->pid, targets, count, sources, count, 0);
     /* ESRCH is also the answer for a living process whose first thread has ended. */
-    if (cause == EPERM || cause == ENOSYS || cause == EACCES || cause == ESRCH)
+    if (got < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES || errno == ESRCH))
         inbound->pid = 0;
-    if (cause == EPERM)
-        local_count(outbound->local, CMA_REFUSALS, 1);
-    /* The kernel cannot pin some memory, such as a device's, that its owner can copy. */
-    return cause == 0 ? LINK_DONE : bounces_read(outbound, whole, op);
+    local->link.counters->of[CMA_REFUSALS] += got < 0 && errno == EPERM;
+    return got == (ssize_t)size;
 }
 
-int local_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
-               struct link_op *op)
+/* Copies all that has not been taken. The kernel cannot pin some memory, such as a device's, that
+ * its owner can copy. */
+static bool copy_rest(struct outbound *outbound, const struct local_op *read)
 {
-    struct outbound *outbound = outbound_at(from);
     struct inbound *inbound = outbound->inbound;
-    struct read_part whole = {segments, count, 0, link_size_of_segments(segments, count)};
-    if (!inbound)
-        return PARCEL_EAGAIN;
-    /* A validity word must be read after what it vouches for. */
-    atomic_thread_fence(memory_order_acquire);
-    bool is_mapped = sources_are_mapped(inbound, segments, count);
-    if (!is_mapped && !inbound->pid)
-        return bounces_read(outbound, whole, op);
-    bool has_choice = !is_mapped && inbound->cma_works && whole.to >= WORTH_A_PIPELINE;
-    if (has_choice && pipeline_is_next(outbound)) {
-        int status = bounces_read(outbound, whole, op);
-        local_op_of(op)->segments = segments;
-        local_op_of(op)->segment_count = count;
-        return status;
+    struct iovec targets[LINK_MAX_SEGMENTS];
+    struct iovec sources[LINK_MAX_SEGMENTS];
+    size_t count = 0;
+    size_t crossing = 0;
+    for (size_t offset = read->taken; offset < read->size;) {
+        struct link_rma next = segment_from(read, offset, SIZE_MAX);
+        const unsigned char *mapping = mapping_of(inbound, next.address, next.local.size);
+        offset += next.local.size;
+        if (mapping) {
+            copy_chunk(next.local.data, mapping, next.local.size);
+            continue;
+        }
+        if (!inbound->pid)
+            return false;
+        targets[count] = (struct iovec){next.local.data, next.local.size};
+        // NOLINTNEXTLINE(*-int-to-ptr): it is another process's
+        sources[count++] = (struct iovec){(void *)(uintptr_t)next.address, next.local.size};
+        crossing += next.local.size;
     }
-    bool is_worth_sharing = is_mapped ? whole.to >= WORTH_SHARING_MAPPED
-                                      : whole.to >= WORTH_SHARING_CMA && inbound->cma_works;
-    if (is_worth_sharing && shared_copy_is_possible(outbound, whole.to)) {
-        uint64_t began = has_choice ? clock_now() : 0;
-        shared_copy_read(outbound, whole, is_mapped, op);
-        if (has_choice)
-            pipeline_time(outbound, false, whole.to, clock_now() - began);
-        local_count(local_of(link), is_mapped ? BYTES_READ_MAPPED : BYTES_READ_CROSSED, whole.to);
-        return 0;
-    }
-    int status = read_unshared(outbound, whole, op);
-    if (status == LINK_DONE) {
-        inbound->cma_works |= !is_mapped;
-        local_count(local_of(link), is_mapped ? BYTES_READ_MAPPED : BYTES_READ_CROSSED, whole.to);
-    }
-    return status;
-}
-
-bool local_read_now(struct link *link, uint64_t from, const struct link_rma *segment)
-{
-    struct inbound *inbound = outbound_at(from)->inbound;
-    size_t size = segment->local.size;
-    if (!inbound || size >= WORTH_SHARING_MAPPED || size > link->traits.read_size)
+    if (count > 0 && !copy_across(outbound->local, inbound, targets, sources, count, crossing))
         return false;
-    const unsigned char *mapping = sources_mapping(inbound, segment->address, size);
-    if (mapping)
-        memcpy(segment->local.data, mapping, size);
-    else if (size >= WORTH_SHARING_CMA || !inbound->pid ||
-             sources_copy(inbound, (struct read_part){segment, 1, 0, size}) != 0)
-        return false;
-    local_count(local_of(link), mapping ? BYTES_READ_MAPPED : BYTES_READ_CROSSED, size);
+    outbound->local->link.counters->of[BYTES_READ_CROSSED] += crossing;
+    outbound->local->link.counters->of[BYTES_READ_MAPPED] += read->size - read->taken - crossing;
     return true;
 }
 
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)
 {
     struct inbound *inbound = outbound_at(from)->inbound;
-    const unsigned char *mapping = inbound ? sources_mapping(inbound, address, sizeof *word) : NULL;
+    const unsigned char *mapping = inbound ? mapping_of(inbound, address, sizeof *word) : NULL;
     (void)link, (void)key;
-    atomic_thread_fence(memory_order_acquire); /* as for a read */
+    atomic_thread_fence(memory_order_acquire); /* it must be read after what it vouches for */
     if (mapping)
         memcpy(word, mapping, sizeof *word);
     return mapping != NULL;
+}
+
+/* ---- Bouncing ---- */
+
+static void ask(struct outbound *outbound)
+{
+    struct segment *segment = outbound->segment;
+    uint32_t before = outbound->bounces_asked;
+    list_each (node, &outbound->bounced) {
+        struct local_op *read = local_op_of(op_at(node));
+        while (read->asked < read->size &&
+               outbound->bounces_asked - outbound->bounces_taken < BOUNCES) {
+            uint32_t slot = outbound->bounces_asked++ % BOUNCES;
+            /* The first is short, since nothing overlaps it. */
+            struct link_rma next = segment_from(
+                read, read->asked, read->asked < BOUNCE_SIZE ? BOUNCE_SIZE / 2 : BOUNCE_SIZE);
+            read->asked += next.local.size;
+            outbound->bounces[slot] =
+                (struct bounce){op_at(node), next.local.data, next.local.size};
+            segment->bounce_requests[slot] =
+                (struct copy_request){next.address, next.key, next.local.size};
+        }
+        if (read->asked < read->size)
+            break;
+    }
+    if (outbound->bounces_asked == before)
+        return;
+    atomic_store_explicit(&segment->bounces_asked, outbound->bounces_asked, memory_order_release);
+    bells_ring_if_wanted(outbound);
+}
+
+/* The peer must not look at the bytes later, when it may have handed them back to their owner. */
+static void give_up_bounces(struct outbound *outbound, const struct link_op *op)
+{
+    for (uint32_t number = outbound->bounces_taken; number != outbound->bounces_asked; number++) {
+        uint32_t slot = number % BOUNCES;
+        volatile struct copy_request *request = &outbound->segment->bounce_requests[slot];
+        if (outbound->bounces[slot].op != op)
+            continue;
+        outbound->bounces[slot].op = NULL;
+        request->size = 0;
+    }
+}
+
+static void take_bounce(struct outbound *outbound)
+{
+    uint32_t slot = outbound->bounces_taken++ % BOUNCES;
+    struct bounce bounce = outbound->bounces[slot];
+    if (!bounce.op)
+        return;
+    struct local_op *read = local_op_of(bounce.op);
+    bool has_failed = !outbound->segment->bounce_succeeded[slot];
+    if (!has_failed)
+        copy_chunk(bounce.into, outbound->segment->bounces[slot], bounce.size);
+    outbound->local->link.counters->of[BYTES_READ_RELAYED] += bounce.size;
+    outbound->local->link.counters->of[BYTES_READ_SHARED] += read->is_shared ? bounce.size : 0;
+    read->taken += bounce.size;
+    if (!has_failed && read->taken < read->size)
+        return;
+    give_up_bounces(outbound, bounce.op);
+    finish(outbound->local, bounce.op, has_failed ? EFAULT : 0);
+}
+
+/* Returns whether any was answered. */
+static bool take_bounces(struct outbound *outbound)
+{
+    int taken = 0;
+    for (; taken < BOUNCES && outbound->bounces_taken != outbound->bounces_asked &&
+           outbound->bounces_taken !=
+               atomic_load_explicit(&outbound->segment->bounces_answered, memory_order_acquire);
+         taken++) {
+        take_bounce(outbound);
+        ask(outbound);
+    }
+    return taken > 0;
+}
+
+static bool advance_bounces(struct outbound *outbound)
+{
+    bool has_moved = take_bounces(outbound);
+    uint64_t now = clock_now();
+    if (!has_moved && now - outbound->bounced_at < LONGEST_STALL)
+        return false;
+    if (!has_moved)
+        list_each (node, &outbound->bounced)
+            if (copy_rest(outbound, local_op_of(op_at(node)))) {
+                give_up_bounces(outbound, op_at(node));
+                finish(outbound->local, op_at(node), 0);
+            }
+    outbound->bounced_at = now;
+    return has_moved;
+}
+
+/* One that sleeps, or has yet to answer what was taken back from it, is not. */
+static bool is_likely_to_answer(struct outbound *outbound)
+{
+    if (!outbound->segment || outbound->local->outbound_count > MOST_PEERS_TO_BOUNCE ||
+        atomic_load_explicit(&outbound->segment->wants_bell, memory_order_relaxed))
+        return false;
+    if (!list_empty(&outbound->bounced))
+        return true;
+    take_bounces(outbound);
+    return outbound->bounces_taken == outbound->bounces_asked;
+}
+
+int local_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+               struct link_op *op)
+{
+    struct outbound *outbound = outbound_at(from);
+    struct local_op *read = local_op_of(op);
+    if (!outbound->inbound)
+        return PARCEL_EAGAIN;
+    *read = (struct local_op){.segments = segments, .size = link_size_of_segments(segments, count)};
+    atomic_thread_fence(memory_order_acquire); /* a validity word follows what it vouches for */
+    read->is_shared = read->size >= WORTH_BOUNCING && is_likely_to_answer(outbound);
+    if (!read->is_shared && copy_rest(outbound, read))
+        return LINK_DONE;
+    int status = outbound->segment ? 0 : connections_dial(local_of(link), outbound);
+    if (status < 0)
+        return status;
+    if (list_empty(&outbound->bounced))
+        outbound->bounced_at = clock_now();
+    list_append(&outbound->bounced, &op->in_link);
+    ask(outbound);
+    local_await_peer(outbound);
+    return 0;
+}
+
+/* ---- Waiting for the peer ---- */
+
+static bool advance_probe(struct outbound *outbound)
+{
+    struct link_connection *connection = outbound->connection;
+    uint32_t taken = atomic_load_explicit(&outbound->segment->cells_taken, memory_order_acquire);
+    bool has_moved = taken != connection->delivered;
+    connection->delivered = taken;
+    outbound->is_probing = (int32_t)(outbound->probed - taken) > 0;
+    connection->answers += !outbound->is_probing;
+    return has_moved || !outbound->is_probing;
+}
+
+bool local_advance_reads(struct local *local, struct link_event *event)
+{
+    bool has_moved = false;
+    list_each (node, &local->waiting) {
+        struct outbound *outbound = container_of(node, struct outbound, in_waiting);
+        has_moved |= outbound->is_probing && advance_probe(outbound);
+        has_moved |= !list_empty(&outbound->bounced) && advance_bounces(outbound);
+        if (!outbound->is_probing && list_empty(&outbound->bounced))
+            list_remove(node);
+    }
+    struct link_op *op = list_empty(&local->finished) ? NULL : op_at(list_pop(&local->finished));
+    *event = (struct link_event){.op = op,
+                                 .status = op ? local_op_of(op)->status : 0,
+                                 .is_alone = op && list_empty(&local->finished)};
+    local->has_reads = !list_empty(&local->waiting) || !list_empty(&local->finished);
+    return op || has_moved;
+}
+
+void local_abandon_reads(struct outbound *outbound)
+{
+    list_each (node, &outbound->bounced) {
+        give_up_bounces(outbound, op_at(node));
+        finish(outbound->local, op_at(node), ECANCELED);
+    }
+    outbound->is_probing = false;
 }

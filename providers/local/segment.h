@@ -1,27 +1,22 @@
 /* What two links share for one direction: a file in memory, which the producer makes on first
  * contact and passes over a UNIX socket.
  *
- * A small packet is in its cell, so that it costs one cache miss. Any other is in `bytes`, where
- * the engine reads it in place. It is written in parts with a cell each, so that the consumer can
- * bring one part into its cache while the next is written. Each line here has one usual writer. */
+ * Each packet has a cell. A small one is in its cell, so that it costs one cache miss. Any other is
+ * in `bytes`, where the core writes and reads it in place. Its cell is published after the first
+ * part, so that the consumer can bring one part into its cache while the next is written. Each line
+ * here has one usual writer. */
 #pragma once
 
 #include "base/util.h"
 #include "link.h"
 
-#include <stdatomic.h>
-#include <sys/uio.h>
-
 #define LOCAL_MAX_PACKET (64 * KIB + 512)
-#define PART_SIZE (4 * KIB + 256)
-/* Bytes cross two to four times as fast once they have left both cores' own caches before their
- * place is used again. That takes memory, so most producers use only the start. */
-#define SEGMENT_BYTES (2 * MIB)
-#define BOUNCE_SIZE (64 * KIB)
+#define SEGMENT_BYTES (2 * MIB) /* of which most producers use only the start */
+#define BOUNCE_SIZE (32 * KIB)
 /* The place of a packet that is in `overflow`. */
 #define OVERFLOW_PLACE 1U
 
-enum { SEGMENT_CELLS = 128, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 8 };
+enum { SEGMENT_CELLS = 128, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 16 };
 
 struct local_name {
     uint64_t socket; /* anyone on the host can list this, */
@@ -41,23 +36,21 @@ struct hello {
     struct local_name from;
     uint64_t your_secret, token;
     uint64_t pool_address, pool_size;
-    int64_t pid; /* as it sees itself */
-    unsigned char greeting[LINK_GREETING_SIZE];
+    uint32_t slot, lane; /* the producer's place in the consumer's directory */
 };
 
-/* A pair of lines, which processors fetch together. */
+/* A pair of lines, which processors fetch together. One of size 0 is a probe. */
 struct cell {
     /* Written last: the packet's size << 32 | the cells sent so far. */
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t mark;
     union {
         unsigned char bytes[CELL_BYTES];
-        struct part {
-            uint32_t place;   /* of the packet in `bytes`, as a running total */
-            uint32_t written; /* of the packet, so far */
-        } part;
+        struct {
+            _Atomic uint32_t place;   /* of the packet in `bytes`, as a running total */
+            _Atomic uint32_t written; /* of the packet, so far */
+        };
     };
 };
-
 _Static_assert(sizeof(struct cell) == 2 * CACHE_LINE, "a small packet must cost one miss");
 
 /* A range of the consumer's memory, which the producer wants. */
@@ -65,32 +58,15 @@ struct copy_request {
     uint64_t address, key, size;
 };
 
-/* A shared copy's state is the helping thread's id << 32 | a serial number << 3 | one of these. */
-enum shared_copy_phase {
-    SHARED_COPY_NONE,
-    SHARED_COPY_OPEN,
-    SHARED_COPY_TAKEN,
-    SHARED_COPY_DONE,
-    SHARED_COPY_FAILED,
-    SHARED_COPY_FORBIDDEN
-};
-enum { SHARED_COPY_PHASE_MASK = 7 };
-
 struct segment {
     /* Set by a consumer that has stopped looking; cleared by the producer as it rings. */
     _Alignas(2 * CACHE_LINE) atomic_uint wants_bell;
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t cells_taken;
     _Atomic uint32_t bytes_taken;
 
-    /* The producer's reads of the consumer's memory, where they need the consumer's help. */
+    /* The producer's reads of the consumer's memory, which the consumer copies into `bounces`. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
-    uint32_t shared_copy_count;
-    _Atomic uint64_t shared_copy_state; /* to write part of a read straight to its target */
-    uint64_t shared_copy_at;            /* roughly */
-    _Alignas(2 * CACHE_LINE) struct copy_request shared_copy_sources[LINK_MAX_SEGMENTS];
-    /* The kernel reads them from here, so emptying them revokes the shared copy. */
-    struct iovec shared_copy_targets[LINK_MAX_SEGMENTS];
-    _Alignas(2 * CACHE_LINE) struct copy_request bounce_requests[BOUNCES];
+    struct copy_request bounce_requests[BOUNCES];
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_answered;
     uint8_t bounce_succeeded[BOUNCES];
 

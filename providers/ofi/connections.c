@@ -17,7 +17,7 @@
 enum { EVENTS_PER_READ = 64, LISTEN_ATTEMPTS = 16, MOST_DOUBLINGS = 10 };
 #define FIRST_REDIAL (100 * MICROSECOND)
 
-/* A connection request whose greeting is with the engine. */
+/* A connection request whose greeting is with the core. */
 struct caller {
     struct link_packet packet;
     struct list in_link;
@@ -160,8 +160,7 @@ static struct link_packet *hear_caller(struct ofi_link *ofi, const struct fi_eq_
         return NULL;
     }
     caller->info = entry->info;
-    caller->packet =
-        (struct link_packet){.data = caller->request.greeting, .size = LINK_GREETING_SIZE};
+    caller->packet = (struct link_packet){.data = caller->request.greeting, .size = LINK_HEADROOM};
     list_append(&ofi->callers, &caller->in_link);
     return &caller->packet;
 }

@@ -8,7 +8,7 @@
 
 /* What a dialler sends with its request. */
 struct connection_request {
-    unsigned char greeting[LINK_GREETING_SIZE];
+    unsigned char greeting[LINK_HEADROOM];
     uint64_t token;
     union net_address name;
 };

@@ -6,7 +6,7 @@
 
 #include <sys/mman.h>
 
-/* Spares are posted once the engine holds more than this many of the receives wanted. */
+/* Spares are posted once the core holds more than this many of the receives wanted. */
 enum { RECEIVES_OF_SLACK = 2 };
 
 /* The extra line keeps the buffers' headers out of one set of the processor's cache. */
@@ -27,7 +27,7 @@ static void *map(size_t size)
 
 static struct receive_buffer *receive_at(struct list *node)
 {
-    return container_of(node, struct receive_buffer, packet.in_engine);
+    return container_of(node, struct receive_buffer, packet.node);
 }
 
 void receives_post_again(struct ofi_link *ofi, struct receive_buffer *receive)
@@ -35,7 +35,7 @@ void receives_post_again(struct ofi_link *ofi, struct receive_buffer *receive)
     long result = fi_recv(ofi->ep, receive->packet.data, ofi->link.traits.packet_size,
                           ofi->buffers_mr.descriptor, FI_ADDR_UNSPEC, &receive->context);
     if (unlikely(result == -FI_EAGAIN || result == -FI_ENOMEM))
-        list_append(&ofi->unposted, &receive->packet.in_engine);
+        list_append(&ofi->unposted, &receive->packet.node);
     else if (unlikely(result < 0))
         ofi_break(ofi, "fi_recv", result);
 }
@@ -48,7 +48,7 @@ void receives_post_those_put_off(struct ofi_link *ofi)
         receives_post_again(ofi, receive_at(list_pop(&waiting)));
 }
 
-/* NULL if the engine has them all. */
+/* NULL if the core has them all. */
 static struct receive_buffer *take_spare(struct ofi_link *ofi)
 {
     if (!list_empty(&ofi->spares))
@@ -78,7 +78,7 @@ void receives_count_filled(struct ofi_link *ofi, size_t count)
 void receives_recycle(struct ofi_link *ofi, struct receive_buffer *receive)
 {
     if (ofi->receives_posted >= ofi->receives_wanted) {
-        list_prepend(&ofi->spares, &receive->packet.in_engine);
+        list_prepend(&ofi->spares, &receive->packet.node);
         return;
     }
     ofi->receives_posted++;

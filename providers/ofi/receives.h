@@ -9,7 +9,7 @@ void receives_close(struct ofi_link *ofi);
 /* Keeps enough posted for that many peers to be in mid-packet at once. */
 void ofi_expect_peers(struct ofi_link *ofi, size_t count);
 
-/* The provider has filled so many, which the engine now has. */
+/* The provider has filled so many, which the core now has. */
 void receives_count_filled(struct ofi_link *ofi, size_t count);
 void receives_recycle(struct ofi_link *ofi, struct receive_buffer *receive);
 /* For one that failed, and for those that the provider has put off. */

@@ -41,11 +41,11 @@ struct rails_peer {
 /* A read that was given a rail by its load. */
 struct stripe {
     struct link_op op;
-    struct link_op *engines_op;
+    struct link_op *core_op;
     struct list in_link; /* while it is free, or waits to be posted */
     struct rails_peer *peer;
     struct path *path;
-    struct link_rma segment; /* as the engine gave it */
+    struct link_rma segment; /* as the core gave it */
     uint64_t key;            /* for `path` */
     bool is_looking_up;      /* its key */
     struct bucket bucket;

@@ -30,7 +30,7 @@ static struct link_event retire(struct rails *rails, struct stripe *stripe, int 
 {
     assign(stripe, NULL);
     list_prepend(&rails->free_stripes, &stripe->in_link);
-    return (struct link_event){.op = stripe->engines_op, .status = status};
+    return (struct link_event){.op = stripe->core_op, .status = status};
 }
 
 /* A rail that is still connecting refuses it, and so does one that never will. */
@@ -74,7 +74,7 @@ int rails_read(struct link *link, uint64_t from, const struct link_rma *segments
     if (segments->local.size < link->traits.read_size || list_empty(&rails->free_stripes))
         return read_on(rails, peer->home, *segments, op);
     struct stripe *stripe = container_of(list_pop(&rails->free_stripes), struct stripe, in_link);
-    stripe->engines_op = op;
+    stripe->core_op = op;
     stripe->peer = peer;
     stripe->segment = *segments;
     assign(stripe, least_loaded(peer));

@@ -16,6 +16,7 @@ struct self {
     struct link link;
     struct list spare, arrived;
     struct buffer *reserved;
+    struct link_connection *connection;   /* a lane has only one, to itself */
     struct buffer *buffers[BUFFER_COUNT]; /* made on first use, since most lanes need none */
     size_t buffer_count;
 };
@@ -37,7 +38,7 @@ static struct buffer *take_buffer(struct self *self)
 
 static int self_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
-    (void)link, (void)peer;
+    self_of(link)->connection = peer->connection;
     *address = 0;
     return 0;
 }
@@ -57,9 +58,10 @@ static int self_commit(struct link *link, uint64_t to, size_t size)
 {
     struct buffer *buffer = self_of(link)->reserved;
     (void)to;
-    buffer->packet = (struct link_packet){.data = buffer->bytes, .size = size};
+    buffer->packet = (struct link_packet){
+        .data = buffer->bytes, .size = size, .from = self_of(link)->connection};
     list_append(&self_of(link)->arrived, &buffer->node);
-    link->has_nothing = false;
+    self_of(link)->connection->sent++;
     return 0;
 }
 
@@ -87,15 +89,29 @@ static int self_read(struct link *link, uint64_t from, const struct link_rma *rm
     return LINK_DONE;
 }
 
-static int self_poll(struct link *link, struct link_event *events, int most)
+static int self_poll(struct link *link, struct link_event *event, int most)
 {
     struct self *self = self_of(link);
-    int count = 0;
-    while (count < most && !list_empty(&self->arrived))
-        events[count++] = (struct link_event){
-            .packet = &container_of(list_pop(&self->arrived), struct buffer, node)->packet};
-    link->has_nothing = list_empty(&self->arrived);
-    return count;
+    (void)most;
+    if (list_empty(&self->arrived))
+        return 0;
+    self->connection->delivered++;
+    *event = (struct link_event){
+        .packet = &container_of(list_pop(&self->arrived), struct buffer, node)->packet};
+    return 1;
+}
+
+static void self_probe(struct link *link, uint64_t to)
+{
+    (void)to;
+    self_of(link)->connection->answers++;
+}
+
+static void self_forget(struct link *link, uint64_t address)
+{
+    (void)address;
+    while (!list_empty(&self_of(link)->arrived))
+        list_append(&self_of(link)->spare, list_pop(&self_of(link)->arrived));
 }
 
 static void self_recycle(struct link *link, struct link_packet *packet)
@@ -105,7 +121,7 @@ static void self_recycle(struct link *link, struct link_packet *packet)
 
 static bool self_arm(struct link *link)
 {
-    return link->has_nothing;
+    return list_empty(&self_of(link)->arrived);
 }
 
 static void self_close(struct link *link)
@@ -120,9 +136,11 @@ struct link *self_link_open(void)
 {
     static const struct link_methods methods = {
         .resolve = self_resolve,
+        .forget = self_forget,
         .reserve = self_reserve,
         .commit = self_commit,
         .send = self_send,
+        .probe = self_probe,
         .read = self_read,
         .poll = self_poll,
         .recycle = self_recycle,
@@ -137,17 +155,17 @@ struct link *self_link_open(void)
         .inject_size = PACKET_SIZE,
         .packet_size = PACKET_SIZE,
         .batch_size = PACKET_SIZE,
-        .packet_cost = PACKET_SIZE,
+
         .gather_size = KIB,
         .small_chunk = 256,
         .read_size = MIB,
         .read_window = MIB,
         .read_ahead = 256 * KIB,
-        .has_cheap_packets = true,
+
         .reads_in_order = true,
     };
     self->link.descriptor = -1;
-    self->link.has_nothing = true;
+
     list_init(&self->spare);
     list_init(&self->arrived);
 

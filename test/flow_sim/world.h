@@ -1,6 +1,6 @@
-/* A simulated world for the flow library. The real lib/layers/flow runs on stand-ins for the public parcel
- * and store functions. Its threads are real, but only one runs at a time, and a
- * seed picks which. */
+/* A simulated world for the flow library. The real lib/layers/flow runs on stand-ins for the public
+ * parcel and store functions. Its threads are real, but only one runs at a time, and a seed picks
+ * which. */
 #pragma once
 
 #include "base/list.h"

@@ -1,17 +1,9 @@
-/* A libFuzzer target: one real engine, whose peer and link say whatever the input says.
+/* A libFuzzer target: one real core, whose peer and link say whatever the input says.
  *
  * The input is a list of steps. Most packets get a true header, and many a true record with a few
  * bytes changed, so that the search reaches the state machines and not only the first check. */
-#include "am/am.h"
-#include "am/calls.h"
-#include "am/send.h"
-#include "engine/engine.h"
-#include "engine/pass.h"
-#include "reliable/routes.h"
-#include "reliable/state.h"
-#include "sync/barrier.h"
-#include "wire/layout.h"
-#include "wire/parse.h"
+#include "core/core.h"
+#include "packets/packets.h"
 
 #include <stdlib.h>
 
@@ -24,8 +16,8 @@ struct pending {
 };
 
 static struct fuzz {
-    const uint8_t *input, *end;
     struct context context;
+    const uint8_t *input, *end;
     struct host host;
     struct link link;
     unsigned char *reserved;
@@ -35,7 +27,7 @@ static struct fuzz {
     struct pending pending[MOST_HELD];
     size_t pending_count;
     parcel *kept[MOST_KEPT];
-    uint16_t sequence[CHANNELS];
+    uint16_t sequence;
     unsigned char iov_list[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
     int open_operations;
     size_t replies_asked; /* each may be as large as a parcel, beyond the budget */
@@ -77,9 +69,8 @@ static int link_reserve(struct link *link, uint64_t to, size_t size, unsigned ch
 
 static int link_commit(struct link *link, uint64_t to, size_t size)
 {
-    struct wire_packet ours;
     (void)link, (void)to;
-    require(wire_parse_packet(fuzz.reserved, size, &ours) == NULL);
+    require(size == LINK_HEADROOM || size >= LINK_HEADROOM + sizeof(struct wire_header));
     free(fuzz.reserved);
     return 0;
 }
@@ -100,8 +91,7 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
     return hold((struct pending){.op = op});
 }
 
-/* Reads see zeroes, which is also the validity word that true records carry; or else the iov list.
- */
+/* Reads see zeroes; or under the keys of true records, the iov list or a validity word. */
 static int link_read(struct link *link, uint64_t from, const struct link_rma *rma, size_t count,
                      struct link_op *op)
 {
@@ -110,6 +100,10 @@ static int link_read(struct link *link, uint64_t from, const struct link_rma *rm
     memset(into->data, 0, into->size);
     if (rma->key == 1 && rma->address == 0)
         memcpy(into->data, fuzz.iov_list, min_u64(into->size, sizeof fuzz.iov_list));
+    const struct stream *stream =
+        stream_find(fuzz.context.lanes, 1, 0, (enum stream_kind)(rma->address % STREAM_KINDS));
+    if (rma->key == 2 && stream && into->size == sizeof(uint64_t))
+        memcpy(into->data, &(uint64_t){stream_validity(stream)}, into->size);
     return next_byte() % 4 == 1 ? LINK_DONE : hold((struct pending){op, *into});
 }
 
@@ -128,6 +122,18 @@ static void link_recycle(struct link *link, struct link_packet *packet)
     (void)link;
     free(packet->data);
     free(packet);
+}
+
+static int link_register(struct link *link, void *base, size_t size, unsigned access,
+                         struct link_mr *mr)
+{
+    (void)link, (void)base, (void)size, (void)access, (void)mr;
+    return 0;
+}
+
+static void link_deregister(struct link *link, struct link_mr *mr)
+{
+    (void)link, (void)mr;
 }
 
 static void link_close(struct link *link)
@@ -198,7 +204,7 @@ static void damage(unsigned char *bytes, size_t size)
         bytes[next_size() % size] ^= next_byte();
 }
 
-static size_t write_true_record(unsigned char *at, size_t room)
+static size_t write_true_record(unsigned char *at, size_t room, unsigned stream)
 {
     parcel_chunk chunks[MOST_CHUNKS];
     struct wire_iov remote[1 + MOST_CHUNKS];
@@ -207,61 +213,51 @@ static size_t write_true_record(unsigned char *at, size_t room)
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
     for (size_t i = 0; i < message.chunk_count; i++)
         chunks[i] = (parcel_chunk){.data = scratch, .size = i < 3 ? next_size() : i};
-    if (message.chunk_count == 1 && message.body_size <= 64 && next_byte() % 2) {
-        struct wire_iov chunk = {.size = chunks->size | (chunks->size <= 64 ? WIRE_EAGER : 0)};
-        wire_write_one_chunk(at, &message, message.action, (struct wire_tags){9, next_byte() % 2},
-                             chunk);
-        return chunks->size <= 64
-                   ? round_up(wire_one_chunk_size(message.body_size) + chunks->size, WIRE_ALIGNMENT)
-                   : wire_rendezvous_size(message.body_size);
-    }
-    struct wire_plan plan =
-        wire_plan(&message, next_byte() % 2, (struct wire_limits){room, 64, SIZE_MAX});
+    struct wire_draft draft = {&message, message.action,
+                               (uint64_t)(next_byte() % 3) << 32 | next_byte() % 2,
+                               .remote = remote, .validity = {stream, 2}};
+    wire_plan(&draft, next_byte() % 2, &(struct wire_limits){room, 64, true});
+    draft.spilled = (struct wire_iov){draft.iov_list_size, 0, 1};
     for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
-        if (!wire_piece_is_eager(&plan, piece, wire_piece(&message, piece).size))
+        if (!wire_piece_is_eager(&draft, piece, wire_piece(&message, piece).size))
             remote[count++] = (struct wire_iov){.size = wire_piece(&message, piece).size};
-    if (plan.flags & WIRE_SPILLED)
-        damage(fuzz.iov_list, wire_write_iov_list(fuzz.iov_list, &plan, &message, remote));
-    return wire_write_record(
-        at, &plan, &message,
-        &(struct wire_arrangement){.tags = {9, (uint64_t)(next_byte() % 3) << 32 | next_byte() % 2},
-                                   .remote = remote,
-                                   .iov_list = {plan.iov_list_size, 0, 1}});
+    if (draft.flags & WIRE_SPILLED) {
+        wire_write_iov_list(fuzz.iov_list, &draft);
+        damage(fuzz.iov_list, draft.iov_list_size);
+    }
+    return wire_write_record(at, &draft, NULL, 0);
 }
 
 static size_t write_packet(unsigned char *bytes)
 {
     uint8_t kind = next_byte();
-    size_t size = sizeof(struct wire_header);
-    const struct stream *stream = stream_find(fuzz.context.lanes, 1, 0, kind % STREAM_KINDS);
-    struct wire_header header = {.version = WIRE_VERSION,
-                                 .flags = WIRE_NUMBERED,
-                                 .window_log2 = 16,
-                                 .channel = kind % CHANNELS,
-                                 .token = 3,
-                                 .source = 1,
-                                 .received = stream ? (uint16_t)state_of(stream)->credit.sent : 0};
-    header.sequence =
-        (uint16_t)(fuzz.sequence[header.channel]++ + (kind >> 6 == 3 ? next_byte() % 5 - 2 : 0));
+    const struct stream *stream = stream_find(fuzz.context.lanes, 1, 0, STREAM_PARCELS);
+    struct packet_header outer = {.token = 3, .source = 1};
+    struct wire_header header = {
+        .stream = kind % CHANNELS, .credit = next_byte(), .acks = next_byte() / 224};
+    size_t size = sizeof outer + sizeof header;
+    outer.received = stream ? stream->connection->sent & PACKET_NUMBER_MASK : 0;
+    outer.sequence = (unsigned)(fuzz.sequence++ + (kind >> 6 == 3 ? next_byte() % 5 - 2 : 0)) &
+                     PACKET_NUMBER_MASK;
     for (int records = kind >> 1 & 3; records > 0; records--, header.record_count++)
-        size += write_true_record(bytes + size, 256);
+        size += write_true_record(bytes + size, 256, header.stream);
     for (size_t raw = kind & 8 ? next_byte() % 128 : 0; raw > 0; raw--)
         bytes[size++] = next_byte();
     for (int controls = kind >> 4 & 3; controls > 0; controls--, header.control_count++) {
         struct wire_control control = {next_byte() % 16, next_byte() % 3, next_byte() % 3,
                                        next_byte() % 16, next_byte(),     next_byte() % 4};
-        control.a |= (uint64_t)(next_byte() % 3) << 32;
+
         control.c |= (uint64_t)(next_byte() % 3) << 32;
         memcpy(bytes + size, &control, sizeof control);
         size += sizeof control;
     }
-    memcpy(bytes, &header, sizeof header);
+    memcpy(mempcpy(bytes, &outer, sizeof outer), &header, sizeof header);
     damage(bytes, size);
     return next_byte() == 255 ? next_size() % size : size;
 }
 
 /* Each packet has a block of exactly its size, so that any overrun is seen. */
-static void receive_packet(void)
+static void feed_packet(void)
 {
     unsigned char bytes[2 * PACKET_SIZE];
     struct link_packet *packet = calloc(1, sizeof *packet);
@@ -288,8 +284,10 @@ static void progress(void)
 {
     struct lane *lane = fuzz.context.lanes;
     lane_lock(lane);
-    lane->clock_is_stale = true;
-    pass_run(lane);
+    lane->work |= WORK_READ_CLOCK;
+    do
+        pass_run(lane);
+    while (fuzz.event_count > 0);
     /* A peer can make us hold the budget and one parcel, with its table of chunks. */
     require(lane->counters.of[HELD_BYTES] <= fuzz.context.options.receive_budget + 8 * MAX_PARCEL +
                                                  fuzz.replies_asked * 4 * MAX_PARCEL);
@@ -301,16 +299,16 @@ static void take_step(void)
     uint8_t step = next_byte();
     parcel **kept = &fuzz.kept[step / 8 % MOST_KEPT];
     if (step % 8 < 2) {
-        receive_packet();
+        feed_packet();
     } else if (step % 8 < 4) {
         complete_one();
     } else if (step % 8 == 4) {
         parcel_message message = {
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
         if (step & 8)
-            fuzz.open_operations += post_message(&fuzz.context, &message, NULL) == 0;
-        else if (calls_start(&fuzz.context, &message, &(struct call_terms){step, on_reply, NULL},
-                             NULL, NULL) == 0)
+            fuzz.open_operations += send_message(&fuzz.context, &message, NULL) == 0;
+        else if (call_start(&fuzz.context, &message, &(struct call_terms){step, on_reply, NULL},
+                            NULL, NULL) == 0)
             fuzz.open_operations += 2, fuzz.replies_asked++;
     } else if (step % 8 == 5 && *kept) {
         use(*kept);
@@ -339,7 +337,7 @@ static void host_wake(struct host *host)
     (void)host;
 }
 
-static void open_engine(void)
+static void open_core(void)
 {
     static const struct link_methods methods = {.resolve = link_resolve,
                                                 .reserve = link_reserve,
@@ -348,6 +346,8 @@ static void open_engine(void)
                                                 .read = link_read,
                                                 .poll = link_poll,
                                                 .recycle = link_recycle,
+                                                .register_memory = link_register,
+                                                .deregister_memory = link_deregister,
                                                 .close = link_close};
     struct context *context = &fuzz.context;
     fuzz.link.methods = &methods;
@@ -361,19 +361,21 @@ static void open_engine(void)
                                             .read_ahead = 32 * KIB,
                                             .reads_in_order = next_byte() % 2};
     fuzz.host = (struct host){.now = host_now, .wake = host_wake};
-    require(engine_init(context, &fuzz.host));
+    require(core_init(context, &fuzz.host));
     context->options.channels = CHANNELS;
     context->options.max_parcel = MAX_PARCEL;
     context->options.receive_budget = 256 * KIB;
     context->options.pool_max =
         4 * KIB; /* so that blocks come from the heap, with guards between */
     context->options.stall_timeout = SECOND;
-    am_set_handler(context, 0, on_parcel, NULL, false);
-    am_set_handler(context, 1, on_parcel, NULL, true);
-    require(engine_open(context, &(struct engine_setup){0, 2, 1, false}, NULL) == 0 &&
-            engine_add_fabric(context, (struct link *[]){&fuzz.link}, "fuzz", NULL) == 0);
+    actions_set(context, 0, on_parcel, NULL, false);
+    actions_set(context, 1, on_parcel, NULL, true);
+    struct link *wrapped = &fuzz.link;
+    require(packets_wrap(&wrapped) &&
+            core_open(context, &(struct core_setup){0, 2, 1, false}, NULL) == 0 &&
+            core_add_fabric(context, &wrapped, "fuzz", NULL) == 0);
     struct bytes record = {0};
-    require(engine_write_address(context, &record) &&
+    require(core_write_address(context, &record) &&
             peers_introduce(context->peers, 0, record.data, record.size, NULL) == 0);
     record.data[offsetof(struct wire_address, incarnation)] = 2;
     require(peers_introduce(context->peers, 1, record.data, record.size, NULL) == 0);
@@ -388,11 +390,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
     wire_parse_address(size > 0 ? input : scratch, size, &fuzz.context.address, &record,
                        &(parcel_error){0});
     fuzz = (struct fuzz){.input = input, .end = input + size};
-    open_engine();
+    open_core();
     while (fuzz.input < fuzz.end)
         take_step();
     progress();
-    engine_destroy(&fuzz.context);
+    core_destroy(&fuzz.context);
     require(fuzz.open_operations == 0);
     for (int slot = 0; slot < MOST_KEPT; slot++)
         parcel_release(fuzz.kept[slot]);

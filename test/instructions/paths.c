@@ -81,6 +81,12 @@ static unsigned batching_off(void)
     return BURST;
 }
 
+static unsigned empty_pass(void)
+{
+    must(parcel_progress(receiver, 0));
+    return 1;
+}
+
 static unsigned call(void)
 {
     parcel_message request = {.to = peer, .action = CALLED, .body = source, .body_size = 8};
@@ -125,12 +131,13 @@ __attribute__((noinline)) static void measured(unsigned (*path)(void))
     clock_stands = false;
 }
 
-/* With a packet size given, the link does not choose between its protocols by timing them. */
+/* The packet size makes a chunk of 16 KiB go by rendezvous. The pusher would count by the clock. */
 static parcel_port *start_port(const char *listen)
 {
     parcel_port *port = parcel_create();
     must(parcel_set(port, "provider", "local", NULL));
     must(parcel_set(port, "packet_size", "8k", NULL));
+    must(parcel_set(port, "auto_push", "off", NULL));
     must(parcel_set(port, "listen", listen, NULL));
     must(parcel_on(port, COUNTED, count_parcel, NULL));
     must(parcel_on(port, CALLED, answer, NULL));
@@ -144,9 +151,13 @@ int main(int count, char **arguments)
     static const struct {
         const char *name;
         unsigned (*take)(void);
-    } paths[] = {{"batched", batched},           {"unbatched", unbatched},
-                 {"batching_off", batching_off}, {"call", call},
-                 {"eager_chunk", eager_chunk},   {"rendezvous_chunk", rendezvous_chunk}};
+    } paths[] = {{"empty_pass", empty_pass},
+                 {"batched", batched},
+                 {"unbatched", unbatched},
+                 {"batching_off", batching_off},
+                 {"call", call},
+                 {"eager_chunk", eager_chunk},
+                 {"rendezvous_chunk", rendezvous_chunk}};
     char address[128];
     if (count == 2 && strcmp(arguments[1], "batching_off") == 0)
         setenv("PARCEL_BATCHING", "off", 1);
@@ -156,6 +167,7 @@ int main(int count, char **arguments)
     must(parcel_connect(sender, address, 0, &peer, PATIENCE_MS, NULL));
     for (size_t i = 0; count == 2 && i < sizeof paths / sizeof *paths; i++)
         if (strcmp(paths[i].name, arguments[1]) == 0) {
+            repeat(unbatched); /* which makes the lanes' locks this thread's */
             repeat(paths[i].take);
             measured(paths[i].take);
             printf("%d\n", OPERATIONS);

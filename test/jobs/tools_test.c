@@ -295,12 +295,12 @@ Test(parcel_bench, has_a_bare_baseline)
 }
 
 SCENARIO_TEST(local, forbidden_cross_copies_are_relayed, 2)
-SCENARIO_TEST(local, forbidden_help_leaves_the_reader_to_it, 2)
+SCENARIO_TEST(local, chunks_are_never_written_across, 2)
 SCENARIO_TEST(local, cross_copies_forbidden_later_are_relayed, 2)
 SCENARIO_TEST(local, sender_whose_first_thread_has_ended_is_still_read, 2)
 SCENARIO_TEST(local, cross_copies_can_be_switched_off, 2)
-SCENARIO_TEST(local, pool_chunks_are_read_from_a_mapping, 2)
+
 SCENARIO_TEST(local, rings_and_pools_have_no_name_in_dev_shm, 2)
 SCENARIO_TEST(local, quiet_peers_are_heard_by_a_busy_rank, 8)
-SCENARIO_TEST(local, stopped_helper_never_writes_to_a_returned_buffer, 2)
-SCENARIO_TEST(local, stopped_helper_with_a_pool_chunk_never_writes_either, 2)
+SCENARIO_TEST(local, heap_chunk_of_a_stopped_sender_is_copied_across, 2)
+SCENARIO_TEST(local, pool_chunk_of_a_stopped_sender_is_read_from_a_mapping, 2)

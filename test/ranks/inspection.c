@@ -22,22 +22,6 @@ SCENARIO(rank_is_known_before_the_options_are_final)
     barrier();
 }
 
-SCENARIO(auto_push_sends_a_batch_with_no_progress)
-{
-    static atomic_ulong count;
-    create("auto_push=on");
-    OK(parcel_on(port, COUNT, count_parcel, &count));
-    start();
-    barrier();
-    for (int i = 0; rank == 0 && i < 3; i++)
-        OK(parcel_send(port, 1, COUNT, &i, sizeof i));
-    if (rank == 0)
-        await_outside("came");
-    await_count(&count, 3 * rank);
-    if (rank == 1)
-        signal_outside("came");
-}
-
 static void answer(parcel *p, void *arg)
 {
     (void)arg;

@@ -14,9 +14,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-enum { CHECKED, FETCHED, MARKER = 0xee };
+enum { CHECKED };
 
-static atomic_ulong handled, completed, released;
+static atomic_ulong handled, completed;
 
 static void install(struct sock_filter *program, unsigned short length)
 {
@@ -81,7 +81,6 @@ static void exchange_every_size(const char *settings)
     free(bytes);
 }
 
-/* Several times, so that some reads find their sender free to help. */
 static void exchange_pool_chunks(void)
 {
     void *block = parcel_alloc(port, MIB);
@@ -90,7 +89,6 @@ static void exchange_pool_chunks(void)
         lend(CHECKED, block, MIB - round);
     drain();
     parcel_free(port, block);
-    CHECK(counter("bytes_read_mapped") >= 19 * MIB);
 }
 
 SCENARIO(forbidden_cross_copies_are_relayed)
@@ -103,62 +101,89 @@ SCENARIO(forbidden_cross_copies_are_relayed)
     exchange_pool_chunks();
 }
 
-static void skip_unless_senders_can_help(void)
+static void await_stop_of(pid_t pid)
 {
-    skip_unless_ranks_may_cross();
-    if (sysconf(_SC_NPROCESSORS_ONLN) < 2)
-        skip("with one core, no sender copies beside its reader");
+    char path[64];
+    char text[256] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    for (uint64_t end = deadline_after(PATIENCE_MS); !strstr(text, ") T "); compute_for(1)) {
+        FILE *file = fopen(path, "r");
+        CHECK(file && fgets(text, sizeof text, file) && clock_now() < end);
+        fclose(file);
+    }
 }
 
-static atomic_ulong refusals;
-
-/* Answers as SECCOMP_RET_ERRNO would, but leaves a sign that the call was made. */
-static void refuse_call(int number, siginfo_t *info, void *context)
+/* Rank 0 lends a chunk, and is stopped until rank 1 has it. So nothing in rank 0 can help. */
+static void lend_and_stop(void *data, size_t size)
 {
-    (void)number, (void)info, (void)context;
-#if defined(__x86_64__)
-    ((ucontext_t *)context)->uc_mcontext.gregs[REG_RAX] = -EPERM;
-#elif defined(__aarch64__)
-    ((ucontext_t *)context)->uc_mcontext.regs[0] = (uint64_t)-EPERM;
-#else
-    skip("this is written for x86-64 and AArch64");
-#endif
-    refusals++;
-}
-
-/* A sender helps only if it sees the offer in time, so each lends until it has been refused. */
-SCENARIO(forbidden_help_leaves_the_reader_to_it)
-{
-    static unsigned char bytes[MIB];
-    skip_unless_senders_can_help();
-    CHECK(sigaction(SIGSYS,
-                    &(struct sigaction){.sa_sigaction = refuse_call, .sa_flags = SA_SIGINFO},
-                    NULL) == 0);
-    filter_call(SYS_process_vm_writev, SECCOMP_RET_TRAP);
-    exchange_every_size("spin=1s");
+    uint64_t wanted = (rank == 0 ? completed : handled) + 1;
+    pid_t sender = pid_of_rank(0);
     barrier();
-    for (uint64_t end = deadline_after(PATIENCE_MS / 2); refusals == 0 && clock_now() < end;)
-        lend(CHECKED, bytes, sizeof bytes);
-    CHECK(refusals > 0);
-    lend(CHECKED, bytes, sizeof bytes);
-    drain();
-    CHECK_EQUAL(counter("bytes_read_shared"), 0);
+    if (rank == 0) {
+        pattern_fill(data, size, wanted);
+        await_outside("listening");
+        post((parcel_message){1, CHECKED, 0, PARCEL_NOW, &wanted, sizeof wanted,
+                              &(parcel_chunk){.data = data, .size = size}, 1,
+                              .completion = count_success(&completed)});
+        raise(SIGSTOP);
+        await_count(&completed, wanted);
+        return;
+    }
+    signal_outside("listening");
+    await_stop_of(sender);
+    await_count(&handled, wanted);
+    CHECK(kill(sender, SIGCONT) == 0);
 }
 
-/* The pipeline relays by choice, so only the chunk that is too short for it must be refused. */
+static void start_checking(void)
+{
+    create("");
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+}
+
+SCENARIO(heap_chunk_of_a_stopped_sender_is_copied_across)
+{
+    static unsigned char bytes[3 * MIB];
+    skip_unless_ranks_may_cross();
+    start_checking();
+    lend_and_stop(bytes, sizeof bytes);
+    CHECK_EQUAL(counter("bytes_read_crossed"), rank * sizeof bytes);
+}
+
+SCENARIO(pool_chunk_of_a_stopped_sender_is_read_from_a_mapping)
+{
+    filter_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);
+    publish_pid();
+    start_checking();
+    lend_and_stop(parcel_alloc(port, 3 * MIB), 3 * MIB);
+    CHECK_EQUAL(counter("bytes_read_mapped"), rank * 3 * MIB);
+}
+
+/* No process ever writes to another's memory, which could outlast the buffer's loan. */
+SCENARIO(chunks_are_never_written_across)
+{
+    filter_call(SYS_process_vm_writev, SECCOMP_RET_KILL_PROCESS);
+    exchange_every_size("spin=1s");
+}
+
+/* A read as short as these is always tried across first. */
 SCENARIO(cross_copies_forbidden_later_are_relayed)
 {
-    static unsigned char bytes[MIB];
+    static unsigned char bytes[16 * KIB];
     skip_unless_ranks_may_cross();
-    exchange_every_size("");
-    uint64_t relayed = counter("bytes_read_relayed");
-    CHECK(counter("bytes_read_crossed") > 0 && counter("cma_refusals") == 0);
+    create("packet_size=4k");
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+    lend(CHECKED, bytes, sizeof bytes);
+    drain();
+    CHECK(counter("bytes_read_crossed") == sizeof bytes && counter("cma_refusals") == 0);
     filter_call(SYS_process_vm_readv, SECCOMP_RET_ERRNO | EPERM);
     barrier();
-    lend(CHECKED, bytes, MIB);
-    lend(CHECKED, bytes, 128 * KIB);
+    lend(CHECKED, bytes, sizeof bytes);
+    lend(CHECKED, bytes, sizeof bytes);
     drain();
-    CHECK_EQUAL(counter("bytes_read_relayed") - relayed, MIB + 128 * KIB);
+    CHECK_EQUAL(counter("bytes_read_relayed"), 2 * sizeof bytes);
     CHECK_EQUAL(counter("cma_refusals"), 1);
 }
 
@@ -184,15 +209,6 @@ SCENARIO(cross_copies_can_be_switched_off)
     exchange_every_size("cross_memory=off");
     barrier();
     exchange_pool_chunks();
-}
-
-SCENARIO(pool_chunks_are_read_from_a_mapping)
-{
-    create("");
-    OK(parcel_on(port, CHECKED, check_chunk, NULL));
-    start();
-    exchange_pool_chunks();
-    CHECK_EQUAL(counter("peers_local"), 1);
 }
 
 static uint64_t shared_mappings_of(const char *path_start)
@@ -241,101 +257,4 @@ SCENARIO(quiet_peers_are_heard_by_a_busy_rank)
              rank == 0 && handled < round * (ranks - 1);)
             CHECK(parcel_progress(port, 0) >= 0 && clock_now() < end);
     }
-}
-
-/* ---- A helper that stops with the offer in its hand ---- */
-
-static unsigned char target[MIB];
-static uint64_t target_seed;
-static pid_t helper;
-
-/* Stands for a stop just before the system call: on waking, it makes the call as it was meant. */
-static void stop_then_write(int number, siginfo_t *info, void *context)
-{
-    (void)number, (void)info;
-#if defined(__x86_64__)
-    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
-    signal_outside("stopping");
-    raise(SIGSTOP);
-    /* The filter lets this pass, since its count of sources is not 1. */
-    struct iovec sources[] = {*(struct iovec *)registers[REG_RSI], {0}}; // NOLINT(*-int-to-ptr)
-    registers[REG_RAX] =
-        syscall(SYS_process_vm_writev, registers[REG_RDI], sources, 2, registers[REG_R10], 1, 0);
-    signal_outside("resumed");
-#else
-    (void)context;
-#endif
-}
-
-static void trap_own_help(void)
-{
-    struct sock_filter program[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 0, 3),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 1, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    CHECK(sigaction(SIGSYS,
-                    &(struct sigaction){.sa_sigaction = stop_then_write, .sa_flags = SA_SIGINFO},
-                    NULL) == 0);
-    install(program, count_of(program));
-}
-
-static void check_and_mark(const parcel_error *failure, void *arg)
-{
-    (void)arg;
-    CHECK(!failure && pattern_holds(target, sizeof target, target_seed));
-    memset(target, MARKER, sizeof target);
-    released++;
-    if (!was_signalled("stopping"))
-        return;
-    while (!was_signalled("resumed")) {
-        CHECK(kill(helper, SIGCONT) == 0);
-        compute_for(1);
-    }
-    CHECK(target[0] == MARKER && memcmp(target, target + 1, sizeof target - 1) == 0);
-}
-
-static void fetch_to_target(parcel *p, void *arg)
-{
-    (void)arg;
-    target_seed = seed_of(p);
-    OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = sizeof target}, 1,
-                    &(parcel_completion){.done = check_and_mark}, NULL));
-}
-
-static void stop_a_helper(bool lends_from_pool)
-{
-#if !defined(__x86_64__)
-    skip("this is written for x86-64");
-#endif
-    skip_unless_senders_can_help();
-    helper = pid_of_rank(0);
-    if (rank == 0)
-        trap_own_help();
-    create("spin=1s");
-    OK(parcel_on_body(port, FETCHED, fetch_to_target, NULL));
-    start();
-    void *source = lends_from_pool ? parcel_alloc(port, sizeof target) : target;
-    CHECK(source);
-    for (uint64_t end = deadline_after(PATIENCE_MS);
-         rank == 0 && !was_signalled("resumed") && clock_now() < end;)
-        lend(FETCHED, source, sizeof target);
-    drain();
-    if (lends_from_pool)
-        parcel_free(port, source);
-    CHECK(was_signalled("resumed"));
-    CHECK(rank == 0 || released > 0);
-}
-
-SCENARIO(stopped_helper_never_writes_to_a_returned_buffer)
-{
-    stop_a_helper(false);
-}
-
-SCENARIO(stopped_helper_with_a_pool_chunk_never_writes_either)
-{
-    stop_a_helper(true);
 }

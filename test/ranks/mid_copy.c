@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { FETCHED, MARKER = 0xee };
+enum { FETCHED, RELAYED, MARKER = 0xee };
 
 static unsigned char *target;
 static size_t size;
@@ -49,7 +49,7 @@ static unsigned char *start_pair(size_t chunk_size, void (*act)(void))
     in_mid_copy = act;
     target = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(target != MAP_FAILED && signal(SIGSEGV, pause_copy) != SIG_ERR);
-    create("provider=local");
+    create("provider=local,spin=1s");
     OK(parcel_on_body(port, FETCHED, fetch_with_a_pause, NULL));
     start();
     barrier();
@@ -95,107 +95,50 @@ SCENARIO(buffer_taken_back_in_mid_copy_is_never_accepted)
     port = NULL;
 }
 
-/* A sender ignores a request that it sees late, so this must not wait for ever. */
-static void await_senders_half(void)
-{
-    const volatile unsigned char *last = &target[size - 1];
-    for (uint64_t end = deadline_after(BRIEF_MS); *last != MARKER && clock_now() < end;)
-        compute_for(1);
-}
+/* ---- A sender that stops in the middle of a relay ---- */
 
-SCENARIO(sender_copies_part_of_a_large_chunk)
-{
-    skip_unless_ranks_may_cross();
-    unsigned char *chunk = start_pair(MIB, await_senders_half);
-    for (uint64_t round = 1; round <= 20; round++) {
-        if (rank == 0)
-            lend(chunk);
-        await_count(&outcomes, round);
-        CHECK(last_outcome == 0 && (rank == 0 || memcmp(target, chunk, size) == 0));
-    }
-    CHECK(rank == 0 || counter("bytes_read_shared") >= MIB / 8);
-}
-
-/* ---- A sender that stops in the middle of a pipeline ---- */
-
-/* It has so many reads that the reader tries the pipeline for some. */
-#define PIPED_SIZE (66 * MIB)
-
+static unsigned char relayed[4 * MIB];
 static atomic_ulong come;
+static pid_t sender;
 
-static void check_piped(parcel *p, void *arg)
+static void stop_sender(void)
+{
+    if (come == 0)
+        CHECK(kill(sender, SIGSTOP) == 0);
+}
+
+static void check_relayed(const parcel_error *failure, void *arg)
 {
     (void)arg;
-    CHECK(pattern_holds(parcel_chunks(p)->data, PIPED_SIZE, come));
+    CHECK(!failure && pattern_holds(target, size, come));
     come++;
 }
 
-static void lend_piped(void *chunk)
+static void fetch_relayed(parcel *p, void *arg)
 {
-    pattern_fill(chunk, PIPED_SIZE, come);
-    post((parcel_message){1, 0, 0, PARCEL_NOW,
-                          .chunks = &(parcel_chunk){.data = chunk, .size = PIPED_SIZE},
-                          .chunk_count = 1, .completion = count_success(&come)});
+    (void)arg;
+    CHECK(mprotect(target, (size_t)getpagesize(), PROT_NONE) == 0);
+    OK(parcel_fetch(p, &(parcel_chunk){.data = target, .size = size}, 1,
+                    &(parcel_completion){.done = check_relayed}, NULL));
 }
 
-static const char *name_of_turn(parcel_peer whose, unsigned turn)
-{
-    static char name[32];
-    snprintf(name, sizeof name, "turn %u of %d", turn, (int)whose);
-    return name;
-}
-
-static void serve_in_turns(void)
-{
-    for (unsigned turn = 0;; turn++) {
-        signal_outside(name_of_turn(1, turn));
-        await_outside(name_of_turn(0, turn));
-        if (was_signalled("arrived"))
-            return;
-        OK(parcel_progress(port, 0));
-    }
-}
-
-/* Once some bytes have come through the pipeline, the sender gets no turn until all have come. */
-static void read_in_turns(void)
-{
-    for (unsigned turn = 0; come == 0; turn++) {
-        CHECK_AT_MOST(turn, 1000);
-        await_outside(name_of_turn(1, turn));
-        OK(parcel_progress(port, 0));
-        if (counter("bytes_read_relayed") > 0)
-            await_count(&come, 1);
-        if (come > 0)
-            signal_outside("arrived");
-        signal_outside(name_of_turn(0, turn));
-    }
-}
-
-/* The ranks make one pass each in turn, so no clock decides how far the pipeline gets. One pass
- * fills it, and that is less than a read. */
-SCENARIO(pipeline_is_taken_back_from_a_sender_that_computes)
+/* The reader's first copy stops the sender, which can have filled only the bounce buffers by then.
+ * What it answers too late must not end up in the next chunk. */
+SCENARIO(relay_is_taken_back_from_a_sender_that_stops)
 {
     skip_unless_ranks_may_cross();
-    void *chunk = malloc(PIPED_SIZE);
-    CHECK(chunk);
-    create("provider=local,read_size=1M");
-    OK(parcel_on(port, 0, check_piped, NULL));
-    start();
-    drain();
-    if (rank == 0) {
-        await_outside("drained");
-        lend_piped(chunk);
-        serve_in_turns();
-        await_count(&come, 1);
-        lend_piped(chunk); /* the answers that came too late must not end up in this one */
-    } else {
-        signal_outside("drained");
-        read_in_turns();
-        uint64_t relayed = counter("bytes_read_relayed");
-        CHECK(relayed > 0 && relayed < MIB);
-        CHECK_EQUAL(counter("bytes_read_crossed"), PIPED_SIZE - relayed);
+    sender = pid_of_rank(0);
+    start_pair(sizeof relayed, stop_sender);
+    OK(parcel_on_body(port, RELAYED, fetch_relayed, NULL));
+    barrier();
+    for (uint64_t round = 0; round < 2; round++) {
+        pattern_fill(relayed, size, round);
+        if (rank == 0)
+            post((parcel_message){1, RELAYED,
+                                  .chunks = &(parcel_chunk){.data = relayed, .size = size},
+                                  .chunk_count = 1, .completion = count_success(&come)});
+        await_count(&come, round + 1);
+        CHECK(rank == 0 ||
+              (counter("bytes_read_crossed") >= size - MIB && kill(sender, SIGCONT) == 0));
     }
-    drain();
-    CHECK_EQUAL(come, 2);
-    free(chunk);
 }

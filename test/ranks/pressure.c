@@ -4,6 +4,8 @@
 #include "base/clock.h"
 #include "pattern.h"
 
+#include <parcel/collective.h>
+#include <parcel/rma.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -277,6 +279,145 @@ SCENARIO(overdraft_leaves_room_for_other_sends)
                        0, &error));
     await_count(&replies, 21);
     signal_outside("done");
+}
+
+/* ---- Calls ---- */
+
+static void reply_at_length(parcel *p, void *count)
+{
+    static unsigned char bytes[256 * KIB];
+    OK(parcel_reply(p, &(parcel_message){.body = bytes, .body_size = sizeof bytes}, &error));
+    count_parcel(p, count);
+}
+
+static void count_reply(parcel *reply, const parcel_error *failure, void *count)
+{
+    CHECK(!failure);
+    count_parcel(reply, count);
+}
+
+static bool holds_up_calls(void *arg)
+{
+    char text[8192] = "";
+    FILE *memory = fmemopen(text, sizeof text - 1, "w");
+    (void)arg;
+    CHECK(memory);
+    OK(parcel_report(port, "state", memory));
+    fclose(memory);
+    return strstr(text, "[holds up calls]") != NULL;
+}
+
+static void await_held_up_calls(void)
+{
+    for (uint64_t end = deadline_after(PATIENCE_MS); !holds_up_calls(NULL);)
+        CHECK(parcel_progress(port, 1) >= 0 && clock_now() < end);
+}
+
+/* Rank 1 calls and then computes. Rank 2 is served meanwhile, and in the end so is rank 1. */
+SCENARIO(untaken_replies_hold_up_only_their_caller)
+{
+    enum { CALLS = 200 };
+    parcel_message request = {.to = 0, .action = REQUEST};
+    create("send_budget=4M");
+    OK(parcel_on(port, REQUEST, reply_at_length, &handled));
+    start();
+    barrier();
+    for (int i = 0; i < CALLS && rank == 1; i++)
+        OK(parcel_call(port, &request, PARCEL_FOREVER, count_reply, &replies, NULL, 0, &error));
+    if (rank == 0) {
+        await_held_up_calls();
+        signal_outside("held up");
+        await_inside("served");
+        CHECK_AT_MOST(counter("backlog_bytes"), 4 * MIB);
+        signal_outside("checked");
+    } else if (rank == 2) {
+        await_outside("held up");
+        OK(parcel_call_wait(port, &request, NULL, PATIENCE_MS, &error));
+        signal_outside("served");
+    }
+    await_outside("checked");
+    drain();
+    CHECK(handled == (rank == 0 ? CALLS + 1 : 0) && replies == (rank == 1 ? CALLS : 0));
+}
+
+/* Each get is small enough to be answered with a copy. */
+SCENARIO(untaken_one_sided_replies_are_bounded)
+{
+    enum { GETS = 3000, SIZE = 2000 };
+    static unsigned char memory[SIZE];
+    static unsigned char targets[GETS][SIZE];
+    parcel_window *window = NULL;
+    parcel_team *team = NULL;
+    parcel_remote *remote = NULL;
+    create("send_budget=4M,cross_memory=off");
+    start();
+    pattern_fill(memory, SIZE, rank);
+    OK(parcel_team_of_job(port, &team, PATIENCE_MS, &error));
+    OK(parcel_window_expose(port, &(parcel_window_spec){memory, SIZE, .access = PARCEL_RMA_READ},
+                            &window, &error));
+    parcel_rkey rkey = parcel_window_rkey(window);
+    OK(parcel_broadcast(team, &rkey, sizeof rkey, 0, NULL, PATIENCE_MS, &error));
+    if (rank == 0) {
+        await_held_up_calls();
+        CHECK_AT_MOST(counter("backlog_bytes"), 2 * MIB);
+        signal_outside("checked");
+    } else {
+        OK(parcel_remote_open(port, 0, 0, &rkey, &remote, &error));
+        for (int i = 0; i < GETS; i++)
+            OK(parcel_rma_get_pages(
+                remote,
+                &(parcel_transfer){&(parcel_page){.data = targets[i], .size = SIZE}, 1,
+                                   .completion = count_success(&replies)},
+                0, &error));
+        await_outside("checked");
+        await_count(&replies, GETS);
+        CHECK(pattern_holds(targets[GETS - 1], SIZE, 0));
+        parcel_remote_close(remote);
+    }
+    barrier();
+    OK(parcel_window_free(window, PATIENCE_MS, &error));
+}
+
+static void call_down(unsigned depth, parcel *request);
+
+static void pass_reply_up(parcel *reply, const parcel_error *failure, void *request)
+{
+    CHECK(reply && !failure);
+    if (request)
+        OK(parcel_reply(request, &(parcel_message){0}, &error));
+    parcel_release(request);
+    replies += !request;
+}
+
+static void descend(parcel *p, void *arg)
+{
+    unsigned depth = *(const unsigned *)parcel_body(p);
+    (void)arg;
+    if (depth > 0)
+        call_down(depth - 1, parcel_keep(p));
+    else
+        OK(parcel_reply(p, &(parcel_message){0}, &error));
+}
+
+static void call_down(unsigned depth, parcel *request)
+{
+    parcel_message message = {1 - rank, REQUEST, .body = &depth, .body_size = sizeof depth};
+    OK(parcel_call(port, &message, PARCEL_FOREVER, pass_reply_up, request, NULL,
+                   request ? 0 : PATIENCE_MS, &error));
+}
+
+/* The requests that are kept come to more than the largest window, and far less than the budget. */
+SCENARIO(kept_requests_leave_room_for_nested_calls)
+{
+    enum { CHAINS = 6000, DEPTH = 4 };
+    create("");
+    OK(parcel_on(port, REQUEST, descend, NULL));
+    start();
+    for (int i = 0; i < CHAINS; i++)
+        call_down(DEPTH, NULL);
+    await_count(&replies, CHAINS);
+    drain();
+    CHECK_EQUAL(counter("held_bytes"), 0);
 }
 
 /* ---- Many threads ---- */

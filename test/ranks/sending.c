@@ -58,7 +58,8 @@ SCENARIO(each_protocol_really_runs)
                            ? bytes
                            : memset(parcel_alloc(port, most_of_a_packet), 0, most_of_a_packet),
                        most_of_a_packet);
-        CHECK_EQUAL(counter("packets_gathered"), getenv("TEST_NO_GATHER") ? 0 : 1);
+        CHECK_EQUAL(counter("packets_gathered"),
+                    getenv("TEST_NO_GATHER") || counter("peers_local") ? 0 : 1);
 
         lend_and_flush(without_const(read_only), sizeof read_only);
         CHECK(counter("completions_timed") >= 2 && counter("completion_ns") > 0);

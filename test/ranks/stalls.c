@@ -4,6 +4,7 @@
 #include "base/clock.h"
 
 #include <signal.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { COUNT, FETCH };
@@ -37,6 +38,30 @@ SCENARIO(first_parcel_leaves_while_its_sender_computes)
     if (rank == 0)
         post((parcel_message){1, COUNT, .flags = PARCEL_NOW});
     expect_arrival_unaided(1);
+}
+
+SCENARIO(batch_leaves_while_its_sender_computes)
+{
+    start_counting("");
+    drain();
+    for (int i = 0; i < 3 && rank == 0; i++)
+        OK(parcel_send(port, 1, COUNT, &i, sizeof i));
+    expect_arrival_unaided(3);
+}
+
+/* The small ones need more credit than the receiver ever gives at once. */
+SCENARIO(backlog_and_large_parcels_leave_while_their_sender_computes)
+{
+    enum { SMALL = 2000 };
+    static unsigned char bytes[MIB];
+    start_counting("receive_budget=8M,cross_memory=off");
+    drain();
+    for (int i = 0; i <= SMALL && rank == 0; i++)
+        OK(parcel_send(port, 1, COUNT, bytes, i < SMALL ? 500 : sizeof bytes));
+    if (rank == 0)
+        signal_outside("sent");
+    await_outside("sent");
+    expect_arrival_unaided(SMALL + 1);
 }
 
 static bool is_true(void *arg)
@@ -228,6 +253,65 @@ SCENARIO(evicted_guests_hold_nothing)
     for (int i = 0; i < GUESTS; i++)
         kill_and_reap(guests[i], SIGKILL);
     free(bytes);
+}
+
+static void offer_and_stop(void)
+{
+    static char lent[2 * MIB];
+    await_outside("listening");
+    create_service("cross_memory=off,peer_timeout=off");
+    start();
+    parcel_peer server = connect_to(address);
+    census_of(server);
+    OK(parcel_send(port, server, FETCH, NULL, 0));
+    await_inside("computing");
+    post((parcel_message){server, COUNT, 0, PARCEL_NOW, lent, sizeof lent,
+                          .completion = count_success(&handled)});
+    raise(SIGSTOP);
+}
+
+static void offer_and_wait(void)
+{
+    static char lent[2 * MIB];
+    await_outside("all wait");
+    create_service("cross_memory=off");
+    start();
+    post((parcel_message){connect_to(address), COUNT, 0, PARCEL_NOW, lent, sizeof lent,
+                          .completion = count_success(&handled)});
+    await_count(&handled, 1);
+    finish();
+}
+
+/* Each parcel needs the lease, which a stopped guest keeps for half a second. The count of those
+ * that have had it shows whether the healthy guest had to wait for them all. */
+SCENARIO(stopped_guests_waits_for_the_lease_do_not_add_up)
+{
+    enum { STOPPED = 16 };
+    static atomic_ulong connected;
+    pid_t guests[STOPPED];
+    if (is_slow_machine())
+        skip("a healthy guest takes several leases to start here");
+    skip_on_shm();
+    address = shared_memory(64);
+    for (int i = 0; i < STOPPED; i++)
+        guests[i] = spawn(offer_and_stop);
+    pid_t healthy = spawn(offer_and_wait);
+    start_counting("peer_timeout=off,listen=127.0.0.1:0,cross_memory=off,receive_budget=2M");
+    OK(parcel_on(port, FETCH, count_parcel, &connected));
+    OK(parcel_get(port, "address", address, 64));
+    signal_outside("listening");
+    await_count(&connected, STOPPED);
+    signal_outside("computing");
+    for (int i = 0; i < STOPPED; i++)
+        CHECK(waitpid(guests[i], NULL, WUNTRACED) == guests[i]);
+    signal_outside("all wait");
+    await_count(&handled, 1);
+    CHECK_AT_MOST(counter("held_bytes"), STOPPED * 2 * MIB * 3 / 4);
+    for (int i = 0; i < STOPPED; i++)
+        kill_and_reap(guests[i], SIGKILL);
+    for (uint64_t end = deadline_after(PATIENCE_MS); counter("guests") > 0;)
+        CHECK(parcel_progress(port, 1) >= 0 && clock_now() < end);
+    reap(healthy);
 }
 
 /* libfabric's shm has room for 256 addresses in its whole life. */

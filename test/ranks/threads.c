@@ -155,3 +155,35 @@ SCENARIO(batch_leaves_a_lane_whose_thread_has_gone)
         signal_outside("arrived");
     }
 }
+
+static void release_the_other(parcel *p, void *arg)
+{
+    (void)p, (void)arg;
+    waiters_back++;
+}
+
+static void *await_release(void *arg)
+{
+    (void)arg;
+    await_count(&waiters_back, 1);
+    return NULL;
+}
+
+/* Both channels are on one lane, and both parcels have come before either thread polls. */
+SCENARIO(slow_handler_of_own_parcel_holds_up_no_other_channel)
+{
+    pthread_t other;
+    create("");
+    OK(parcel_on(port, LONG, outlast_the_waiter, NULL));
+    OK(parcel_on(port, SET, release_the_other, NULL));
+    start();
+    for (int round = 0; round < 2; round++) { /* the first makes the streams */
+        waiters_back = 0;
+        post((parcel_message){0, round ? LONG : SET, 0, .flags = PARCEL_NOW});
+        post((parcel_message){0, SET, 1, .flags = PARCEL_NOW});
+        CHECK(pthread_create(&other, NULL, await_release, NULL) == 0);
+        await_release(NULL);
+        pthread_join(other, NULL);
+        drain();
+    }
+}

@@ -542,7 +542,7 @@ SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
 /* Rank 1 is computing, in the middle of a put that rank 0 can only read with its help. */
 SCENARIO(revocation_names_the_peer_that_holds_it_up)
 {
-    create_service("provider=local,cross_memory=off");
+    create_service("provider=local,cross_memory=off,auto_push=off");
     OK(parcel_on(port, RKEY, take_rkey, NULL));
     start();
     open_windows(MIB, ALL_ACCESS);

@@ -1,10 +1,8 @@
-/* Remembers every parcel accepted, and checks each thing that the engine says of it. */
+/* Remembers every parcel accepted, and checks each thing that the core says of it. */
 #include "ledger.h"
 
-#include "am/calls.h"
-#include "am/send.h"
+#include "core/core.h"
 #include "support/cargo.h"
-#include "transfer/withdrawal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -206,8 +204,8 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
     entry->fetches_reply = below(2);
     entry->expires_at = deadline_ms < 0 ? NEVER : world.now + (uint64_t)deadline_ms * MILLISECOND;
     message->flags |= entry->fetches_reply ? PARCEL_FETCH_REPLY : 0;
-    int status = calls_start(&port->context, message,
-                             &(struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
+    int status = call_start(&port->context, message,
+                            &(struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
     open_operations += status == 0;
     if (status == 0)
         latest_call[rank_of(port)] = entry;
@@ -217,7 +215,7 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
 void ledger_cancel(struct sim_port *port)
 {
     struct entry *entry = latest_call[rank_of(port)];
-    if (!entry || calls_cancel(&port->context, entry->id) < 0)
+    if (!entry || call_cancel(&port->context, entry->id) < 0)
         return;
     REQUIRE(!entry->has_outcome && !entry->was_cancelled,
             "a call was cancelled after it had ended");
@@ -232,7 +230,7 @@ void ledger_withdraw(struct sim_port *port)
         return;
     int grace_ms = world.weather.loss && below(2) ? (int)below(500) : PARCEL_FOREVER;
     operation->entry->was_withdrawn |=
-        withdrawal_begin(&port->context, PARCEL_ALL_PEERS, operation, grace_ms) > 0;
+        withdraw_sends(&port->context, PARCEL_ALL_PEERS, operation, grace_ms) > 0;
 }
 
 int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hops)
@@ -254,7 +252,7 @@ int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hop
         message.completion = begin_operation(port, cargo, entry, false);
 
     int status =
-        chance(300) ? call(port, entry, &message) : post_message(&port->context, &message, NULL);
+        chance(300) ? call(port, entry, &message) : send_message(&port->context, &message, NULL);
     REQUIRE(status == 0 || status == PARCEL_EAGAIN || is_excused(status), "a send was refused: %s",
             parcel_strerror(status));
     take_back(cargo, message.completion, status);
@@ -429,8 +427,8 @@ static void on_parcel(parcel *p, void *arg)
 
 void ledger_attach(struct sim_port *port)
 {
-    am_set_handler(&port->context, WHOLE, on_parcel, port, false);
-    am_set_handler(&port->context, TWO_PHASE, on_parcel, port, true);
+    actions_set(&port->context, WHOLE, on_parcel, port, false);
+    actions_set(&port->context, TWO_PHASE, on_parcel, port, true);
 }
 
 /* Returns the new guest, held. */
@@ -439,7 +437,7 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
     struct peer *guest = NULL;
     struct bytes record = {0};
     REQUIRE(
-        engine_write_address(&other->context, &record) &&
+        core_write_address(&other->context, &record) &&
             peers_admit(port->context.peers, record.data, record.size, 0, token, &guest, NULL) == 0,
         "a guest was refused");
     bytes_clear(&record);

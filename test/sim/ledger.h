@@ -21,7 +21,7 @@ void ledger_cancel(struct sim_port *port);
 
 /* Withdraws the last send that lent its buffers. In bad weather its peer may be evicted. */
 void ledger_withdraw(struct sim_port *port);
-/* Tries to send a random parcel or call. Returns the engine's answer. */
+/* Tries to send a random parcel or call. Returns the core's answer. */
 int ledger_send(struct sim_port *port, size_t to, uint32_t channel, unsigned hops);
 /* Fetches or releases one of the port's kept parcels. False if it has none. */
 bool ledger_use_kept(struct sim_port *port);

@@ -1,4 +1,4 @@
-/* The simulated link. It does all that link.h allows, and fails the run if the engine does more.
+/* The simulated link. It does all that link.h allows, and fails the run if the core does more.
  *
  * A send or read happens at one moment and completes at a later one. It touches its buffers only
  * when it happens, so a buffer that was handed back early gives wrong bytes. */
@@ -6,10 +6,11 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "wire/format.h"
-#include "wire/parse.h"
+#include "packets/packets.h"
 
 #include <stdlib.h>
+
+#define LINKS_PART offsetof(struct link_op, resend)
 
 struct flying {
     struct link_packet packet;
@@ -43,7 +44,7 @@ struct sim_link {
     struct link link;
     size_t port;
     struct list arriving, transfers; /* by due time */
-    struct list lent;                /* packets that the engine has */
+    struct list lent;                /* packets that the core has */
     size_t lent_count;
     struct list regions;
     unsigned char *reserved;
@@ -56,9 +57,11 @@ static struct sim_link *sim_of(struct link *link)
     return container_of(link, struct sim_link, link);
 }
 
-struct link *sim_link_base(struct sim_link *link)
+struct link *sim_link_wrapped(struct sim_link *link)
 {
-    return &link->link;
+    struct link *wrapped = &link->link;
+    REQUIRE(packets_wrap(&wrapped), "no memory");
+    return wrapped;
 }
 
 static struct flying *flying_at(struct list *node)
@@ -108,6 +111,20 @@ static void check_piece(struct sim_link *link, const struct link_piece *piece, u
             piece->size);
 }
 
+/* The core's, or zeroes for a packet that the numbering link has made by itself. */
+static struct wire_header header_of(const struct link_packet *packet)
+{
+    struct wire_header header = {0};
+    if (packet->size == LINK_HEADROOM)
+        return header;
+    REQUIRE(packet->size >= LINK_HEADROOM + sizeof header, "a malformed packet was sent");
+    memcpy(&header, packet->data + LINK_HEADROOM, sizeof header);
+    REQUIRE(packet->size >=
+                LINK_HEADROOM + sizeof header + header.control_count * sizeof(struct wire_control),
+            "a malformed packet was sent");
+    return header;
+}
+
 static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
 {
     struct sim_link *target = link_at(to);
@@ -119,13 +136,12 @@ static void launch(uint64_t to, const struct link_piece *pieces, size_t count)
         memcpy(flying->bytes + flying->packet.size, pieces[i].data, pieces[i].size);
     REQUIRE(flying->packet.size <= target->link.traits.packet_size,
             "a packet of %zu bytes is larger than its receive buffer", flying->packet.size);
-    struct wire_packet parsed;
-    REQUIRE(!wire_parse_packet(flying->bytes, flying->packet.size, &parsed),
-            "a malformed packet was sent");
-    for (unsigned i = 0; i < parsed.header.control_count; i++)
-        world.windows_returned +=
-            wire_control_at(parsed.records.end, i).kind == WIRE_CONTROL_RETURN &&
-            wire_control_at(parsed.records.end, i).a > 0;
+    struct wire_header header = header_of(&flying->packet);
+    for (size_t i = 1; i <= header.control_count; i++) {
+        struct wire_control control;
+        memcpy(&control, flying->bytes + flying->packet.size - i * sizeof control, sizeof control);
+        world.windows_returned += control.kind == WIRE_CONTROL_RETURN && control.a > 0;
+    }
     flying->due = after_delay(world.weather.packet_delay);
     struct list *before = target->arriving.previous;
     while (world.weather.reorders && before != &target->arriving &&
@@ -169,7 +185,7 @@ static int sim_commit(struct link *base, uint64_t to, size_t size)
     if (status == 0 && chance(world.weather.send_failure))
         status = break_down(link, "inject");
     /* Losing a bare header must do no harm, so that happens in any bad weather. */
-    bool is_bare = size == sizeof(struct wire_header);
+    bool is_bare = size == sizeof(struct packet_header);
     if (status == 0 && !chance(is_bare ? world.weather.send_failure : world.weather.loss))
         launch(to, &(struct link_piece){link->reserved, size, NULL}, 1);
     free(link->reserved);
@@ -186,7 +202,7 @@ static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
     if (is_refusing(link))
         return PARCEL_EAGAIN;
     /* A send that fails may have been delivered, so it cannot be refused. */
-    bool is_only_a_copy = wanted.piece_count > 0 && link->link.traits.has_cheap_packets;
+    bool is_only_a_copy = wanted.piece_count > 0 && world.weather.sends_by_copying;
     bool may_be_done = wanted.piece_count > 0
                            ? !world.weather.send_failure
                            : !link->link.traits.reads_in_order || list_empty(&link->transfers);
@@ -197,7 +213,7 @@ static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
     }
     struct transfer *transfer = sim_allocate(sizeof *transfer);
     *transfer = wanted;
-    memset(transfer->op, 0xc7, sizeof *transfer->op);
+    memset(transfer->op, 0xc7, LINKS_PART);
     schedule(link, transfer, due);
     return 0;
 }
@@ -233,12 +249,6 @@ static int sim_read(struct link *base, uint64_t from, const struct link_rma *seg
         link,
         (struct transfer){.op = op, .peer = from, .segments = segments, .segment_count = count},
         link->last_read_due);
-}
-
-static bool sim_prefers_read(struct link *base, uint64_t to, const void *data, size_t size)
-{
-    (void)base, (void)to, (void)data, (void)size;
-    return below(8) == 0;
 }
 
 /* NULL if there is none, or no link. */
@@ -303,12 +313,6 @@ static int perform_read(struct sim_link *link, uint64_t peer, const struct link_
     return 0;
 }
 
-static bool sim_read_now(struct link *base, uint64_t from, const struct link_rma *segment)
-{
-    return !base->traits.needs_local_mr && below(2) &&
-           perform_read(sim_of(base), from, segment) == 0;
-}
-
 static void perform(struct sim_link *link, struct transfer *transfer)
 {
     transfer->has_happened = true;
@@ -323,7 +327,7 @@ static void perform(struct sim_link *link, struct transfer *transfer)
     }
     for (size_t i = 0; i < transfer->piece_count; i++)
         check_piece(link, &transfer->pieces[i], LINK_SOURCE);
-    if (!link->link.traits.has_cheap_packets && chance(world.weather.send_failure))
+    if (!world.weather.sends_by_copying && chance(world.weather.send_failure))
         transfer->status = break_down(link, "send");
     if (transfer->status == 0 || below(2)) /* an error does not mean that it was not delivered */
         launch(transfer->peer, transfer->pieces, transfer->piece_count);
@@ -352,7 +356,7 @@ static int sim_poll(struct link *base, struct link_event *events, int most)
         list_append(&link->lent, &flying->node);
         link->lent_count++;
         world.acks_before_completions +=
-            flying->packet.size > 2 && flying->bytes[2] > 0 && has_gathered_send_in_hand(link);
+            header_of(&flying->packet).acks > 0 && has_gathered_send_in_hand(link);
         events[count++] = (struct link_event){.packet = &flying->packet};
     }
     while (count < most && !list_empty(&link->transfers) &&
@@ -364,7 +368,7 @@ static int sim_poll(struct link *base, struct link_event *events, int most)
             continue;
         }
         const unsigned char *context = (const unsigned char *)transfer->op;
-        REQUIRE(context[0] == 0xc7 && memcmp(context, context + 1, sizeof *transfer->op - 1) == 0,
+        REQUIRE(context[0] == 0xc7 && memcmp(context, context + 1, LINKS_PART - 1) == 0,
                 "an operation changed while the link had it");
         events[count++] = (struct link_event){.op = transfer->op, .status = transfer->status};
         free(transfer);
@@ -456,7 +460,7 @@ static void sim_close(struct link *base)
     uint64_t address;
     memcpy(&address, base->name, sizeof address);
     world.ports[link->port].links[address & 0xff] = NULL;
-    REQUIRE(link->lent_count == 0, "the engine still has a receive buffer");
+    REQUIRE(link->lent_count == 0, "the core still has a receive buffer");
     list_each (node, &link->arriving)
         free(flying_at(node));
     list_each (node, &link->transfers)
@@ -474,8 +478,7 @@ struct sim_link *sim_link_open(size_t port, unsigned lane)
                                                 .send = sim_send,
                                                 .read = sim_read,
                                                 .peek = sim_peek,
-                                                .read_now = sim_read_now,
-                                                .prefers_read = sim_prefers_read,
+
                                                 .poll = sim_poll,
                                                 .recycle = sim_recycle,
                                                 .register_memory = sim_register,

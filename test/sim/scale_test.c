@@ -1,7 +1,7 @@
-/* What one rank of a very large job holds and sends. Its engine is real, and its link discards. */
+/* What one rank of a very large job holds and sends. Its core is real, and its link discards. */
 #include "sim.h"
 
-#include "am/send.h"
+#include "packets/packets.h"
 
 #include <criterion/criterion.h>
 #include <inttypes.h>
@@ -43,6 +43,18 @@ static int poll_nothing(struct link *link, struct link_event *events, int most)
     return 0;
 }
 
+static int register_nothing(struct link *link, void *base, size_t size, unsigned access,
+                            struct link_mr *mr)
+{
+    (void)link, (void)base, (void)size, (void)access, (void)mr;
+    return 0;
+}
+
+static void deregister_nothing(struct link *link, struct link_mr *mr)
+{
+    (void)link, (void)mr;
+}
+
 static void close_nothing(struct link *link)
 {
     (void)link;
@@ -65,15 +77,18 @@ static void open_one_rank_of(size_t ranks)
                                                 .reserve = reserve,
                                                 .commit = commit,
                                                 .poll = poll_nothing,
+                                                .register_memory = register_nothing,
+                                                .deregister_memory = deregister_nothing,
                                                 .close = close_nothing};
     static struct link link;
+    struct link *wrapped = &link;
     link = (struct link){
         &methods, {256, 16 * KIB, 16 * KIB, 16 * KIB, .read_ahead = 1}, -1, .name_size = 16};
     one = (struct sim_port){.host = {.now = now, .wake = wake}};
-    cr_assert(engine_init(&one.context, &one.host) &&
-              engine_open(&one.context, &(struct engine_setup){0, ranks, 1, false}, NULL) == 0 &&
-              engine_add_fabric(&one.context, (struct link *[]){&link}, "discarding", NULL) == 0 &&
-              engine_write_address(&one.context, &record) &&
+    cr_assert(packets_wrap(&wrapped) && core_init(&one.context, &one.host) &&
+              core_open(&one.context, &(struct core_setup){0, ranks, 1, false}, NULL) == 0 &&
+              core_add_fabric(&one.context, &wrapped, "discarding", NULL) == 0 &&
+              core_write_address(&one.context, &record) &&
               peers_introduce(one.context.peers, 0, record.data, record.size, NULL) == 0);
     for (parcel_peer rank = 1; rank < ranks; rank++)
         cr_assert_eq(peers_presume(one.context.peers, rank, rank), 0);
@@ -88,7 +103,7 @@ static struct cost cost_of(size_t ranks, size_t peers)
     cost = (struct cost){0};
     open_one_rank_of(ranks);
     for (parcel_peer rank = 1; rank <= peers; rank++) {
-        cr_assert_eq(post_body(&one.context, rank, 0, &rank, sizeof rank), 0);
+        cr_assert_eq(send_body(&one.context, rank, 0, &rank, sizeof rank), 0);
         cr_assert_eq(cost.packets, rank - 1);
         cr_assert_eq(peers_introduce(one.context.peers, rank, record.data, record.size, NULL), 0);
         port_pass_all(&one);

@@ -1,23 +1,20 @@
-/* The simulator: many real engines in one thread, on a simulated link and clock, from one seed.
+/* The simulator: many real cores in one thread, on a simulated link and clock, from one seed.
  *
  *   world.c      the clock, the ports and their turns     link.c    delays, reordering and faults
  *   traffic.c    what the ports do, and the contract      memory.c  counted and failing allocation
  */
 #pragma once
 
-#include "am/am.h"
-#include "engine/engine.h"
-#include "engine/pass.h"
+#include "core/core.h"
 #include "pattern.h"
 #include "support/replay.h"
-#include "sync/barrier.h"
-#include "sync/flush.h"
 
 /* What goes wrong in one run. Chances are in thousandths. */
 struct weather {
     uint64_t packet_delay, completion_delay; /* the longest of each */
     bool reorders;
-    bool is_lockstep; /* everything takes one round, for counting rounds */
+    bool sends_by_copying; /* so a send is done within its call, or refused */
+    bool is_lockstep;      /* everything takes one round, for counting rounds */
     unsigned refusal, send_failure, read_failure, mr_failure, allocation_failure, stall;
     unsigned done_at_once;
     unsigned loss, death; /* after which peers may be lost */
@@ -72,7 +69,7 @@ uint64_t port_due(const struct sim_port *port);
 
 /* link.c */
 struct sim_link *sim_link_open(size_t port, unsigned lane);
-struct link *sim_link_base(struct sim_link *link);
+struct link *sim_link_wrapped(struct sim_link *link);
 uint64_t sim_link_due(const struct sim_link *link);
 /* Fails the run if the port's links could still touch, or expose, any of the range. */
 void sim_links_must_not_hold(const struct sim_port *port, const void *data, size_t size);

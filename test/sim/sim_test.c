@@ -1,11 +1,8 @@
 /* Runs the simulator: random schedules, a very large job, and the cost of the small path. */
 #include "sim.h"
 
-#include "reliable/controls.h"
-#include "reliable/outbox.h"
-#include "reliable/routes.h"
+#include "core/core.h"
 
-#include "am/send.h"
 #include "base/clock.h"
 #include "support/setting.h"
 
@@ -17,7 +14,7 @@
 static void name_the_seed(int number)
 {
     // NOLINTNEXTLINE(bugprone-signal-handler,cert-sig30-c): the process is dying anyway
-    fail_with_replay(world.seed, "the engine died of signal %d", number);
+    fail_with_replay(world.seed, "the core died of signal %d", number);
 }
 
 /* A sanitizer that finds a fault aborts too, given abort_on_error. */
@@ -74,7 +71,7 @@ static void count_parcel(parcel *p, void *arg)
 
 static void configure_plainly(struct sim_port *port)
 {
-    am_set_handler(&port->context, 0, count_parcel, NULL, false);
+    actions_set(&port->context, 0, count_parcel, NULL, false);
 }
 
 static void open_calm_world(size_t port_count)
@@ -133,9 +130,9 @@ Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
     int64_t bytes_before = allocations.bytes;
     open_calm_world(ports);
     for (size_t rank = 0; rank < ports; rank++) {
-        cr_assert_eq(post_body(&world.ports[rank].context, (rank + 1) % ports, 0, "right", 5), 0);
+        cr_assert_eq(send_body(&world.ports[rank].context, (rank + 1) % ports, 0, "right", 5), 0);
         cr_assert_eq(
-            post_body(&world.ports[rank].context, (rank + ports - 1) % ports, 0, "left", 4), 0);
+            send_body(&world.ports[rank].context, (rank + ports - 1) % ports, 0, "left", 4), 0);
     }
     uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
     /* All of a port's heap is charged to its peers here, so this overstates their cost. */
@@ -160,7 +157,7 @@ static void exchange_small_parcels(int rounds)
     for (int round = 0; round < rounds; round++, world.now++)
         for (size_t rank = 0; rank < 2; rank++) {
             for (int i = 0; i < round % 50; i++)
-                REQUIRE(post_body(&world.ports[rank].context, 1 - rank, 0, &world, 8 + (size_t)i) ==
+                REQUIRE(send_body(&world.ports[rank].context, 1 - rank, 0, &world, 8 + (size_t)i) ==
                             0,
                         "a send was refused");
             port_pass_all(&world.ports[rank]);
@@ -172,11 +169,11 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     struct counters before;
     struct counters after;
     open_calm_world(2);
-    exchange_small_parcels(100);
-    engine_read_counters(&world.ports[0].context, &before);
+    exchange_small_parcels(300); /* until a window has grown, which takes a control message */
+    core_read_counters(&world.ports[0].context, &before);
     uint64_t calls = allocations.calls;
     exchange_small_parcels(1000);
-    engine_read_counters(&world.ports[0].context, &after);
+    core_read_counters(&world.ports[0].context, &after);
     cr_assert_gt(handled, 50000);
     cr_assert_eq(allocations.calls, calls);
     cr_assert(after.of[REGISTRATIONS] == before.of[REGISTRATIONS] &&
@@ -185,8 +182,7 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     world_close();
 }
 
-/* As a later release might: a control message and a record of kinds that this one does not know.
- * Returns whether rank 1 lives on to handle the parcel behind them. */
+/* Returns whether rank 1 lives on to handle a parcel that follows these. */
 static bool survives(uint16_t control_kind, uint32_t record_flags)
 {
     struct stream *stream = NULL;
@@ -197,16 +193,16 @@ static bool survives(uint16_t control_kind, uint32_t record_flags)
     struct context *sender = &world.ports[0].context;
     lane_lock(sender->lanes);
     cr_assert(stream_open(sender->lanes, 1, 0, STREAM_PARCELS, &stream, NULL) == 0 &&
-              controls_reserve(stream) && outbox_reserve(stream, 16, 16, NULL, &record) == 0);
+              controls_reserve(stream, 1) && outbox_reserve(stream, 16, 16, NULL, &record) == 0);
     controls_send(stream, (struct wire_control){.kind = control_kind});
     memcpy(memset(record, 0, 16), &head, sizeof head);
-    outbox_commit(stream, 16, NULL, OUTBOX_NOW);
+    outbox_commit(stream, 16, NULL, true);
     lane_unlock(sender->lanes);
-    cr_assert_eq(post_body(sender, 1, 0, "behind", 6), 0);
+    cr_assert_eq(send_body(sender, 1, 0, "behind", 6), 0);
     for (int round = 0; round < 8; round++, world.now++)
         port_pass_all(&world.ports[round % 2]);
     bool lives = peers_check(world.ports[1].context.peers, 0, NULL) == 0;
-    cr_assert_eq(handled, lives);
+    cr_assert_eq(handled, lives ? 2 : 0);
     if (lives)
         rounds_for(COLLECTIVE_CLOSE, drain_and_close);
     for (int rank = 0; rank < 2 && !lives; rank++)
@@ -215,9 +211,9 @@ static bool survives(uint16_t control_kind, uint32_t record_flags)
     return lives;
 }
 
-Test(simulation, only_optional_kinds_from_a_later_release_are_skipped)
+Test(simulation, a_peer_that_sends_an_unknown_kind_is_lost)
 {
-    cr_assert(survives(WIRE_CONTROL_OPTIONAL | 99, WIRE_OPTIONAL | 5));
-    cr_assert_not(survives(99, WIRE_OPTIONAL | 5));
-    cr_assert_not(survives(WIRE_CONTROL_OPTIONAL | 99, 1 << 6));
+    cr_assert(survives(WIRE_CONTROL_FLUSH, 0));
+    cr_assert_not(survives(99, 0));
+    cr_assert_not(survives(WIRE_CONTROL_FLUSH, 1 << 6));
 }

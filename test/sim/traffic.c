@@ -3,9 +3,7 @@
  * A port with nothing to do sleeps as a thread would, so a lost wake-up shows as a deadlock. */
 #include "ledger.h"
 
-#include "am/state.h"
-#include "reliable/credit.h"
-#include "reliable/state.h"
+#include "core/core.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -76,7 +74,7 @@ static void choose_weather(void)
     traits->read_window = traits->read_size << below(6);
     traits->needs_local_mr = below(2);
     traits->reads_in_order = below(2);
-    traits->has_cheap_packets = !traits->needs_local_mr && below(2);
+    weather->sends_by_copying = !traits->needs_local_mr && below(2);
     traits->read_segments = traits->needs_local_mr ? 0 : below(6);
     traits->loses_first_packets = below(2);
 }
@@ -147,11 +145,11 @@ static void check_memory(struct sim_port *port)
     uint64_t backlog = 0;
     for (unsigned lane = 0; lane < port->context.lane_count; lane++) {
         const struct lane *its = &port->context.lanes[lane];
-        held += its->am->receive_budget.used;
-        backlog += its->reliable->send_budgets[ACCOUNT_ORDINARY].used +
-                   its->reliable->send_budgets[ACCOUNT_OVERDRAFT].used;
-        list_each (node, &its->reliable->streams)
-            held += container_of(node, struct reliable_stream, in_lane)->credit.held;
+        held += its->receive_budget.used;
+        backlog +=
+            its->send_budgets[ACCOUNT_ORDINARY].used + its->send_budgets[ACCOUNT_OVERDRAFT].used;
+        list_each (node, &its->streams)
+            held += stream_at(node, in_lane)->credit.held;
     }
     REQUIRE(held <= options->receive_budget + (uint64_t)world.port_count * CHANNELS *
                                                   peers_may_be_lost() * CREDIT_MEMORY_FACTOR *
@@ -295,7 +293,7 @@ static void take_turn(struct sim_port *port)
     if (chance(60))
         ledger_withdraw(port);
     if (chance(20))
-        lanes_defer(&port->context, DEFERRED_RECLAIM_CREDIT);
+        lanes_defer(&port->context, WORK_RECLAIM_CREDIT);
     if (world.port_count > 1 && chance(world.weather.loss))
         tell_of_loss(port->context.rank,
                      (port->context.rank + 1) % world.port_count); /* a false alarm */

@@ -1,7 +1,7 @@
 /* A rank that has peers and liveness, and no link: all that the liveness code needs. */
 #pragma once
 
-#include "engine/engine.h"
+#include "core/core.h"
 #include "job/liveness/frames.h"
 #include "job/liveness/liveness.h"
 
@@ -62,12 +62,11 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
                               .contacted = watched_rank_contacted,
                               .peers_changed = watched_rank_review};
     bool is_open =
-        engine_init(context, &own->host) && (own->liveness = liveness_create(context)) != NULL;
+        core_init(context, &own->host) && (own->liveness = liveness_create(context)) != NULL;
     context->options.pool_max = 64 * KIB;
-    is_open =
-        is_open &&
-        engine_open(context, &(struct engine_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
-        liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
+    is_open = is_open &&
+              core_open(context, &(struct core_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
+              liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
     is_open = is_open && credentials_create(&(struct credentials_request){.key = "key"},
                                             &own->credentials, NULL) == 0;
     if (is_open)
@@ -93,6 +92,6 @@ static inline void watched_rank_close(struct watched_rank *own)
 {
     own->host.peers_changed = NULL;
     liveness_close(own->liveness, true);
-    engine_destroy(&own->context);
+    core_destroy(&own->context);
     credentials_drop(own->credentials);
 }

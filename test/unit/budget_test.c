@@ -1,18 +1,18 @@
 /* How a budget is shared. */
-#include "base/clock.h"
 #include "base/budget.h"
+#include "base/clock.h"
 
 #include <criterion/criterion.h>
 #include <stdint.h>
 
-static _Atomic uint64_t lease_end;
+static struct lease lease;
 static struct budget_pool pool;
 static struct budget budget = {.pool = &pool};
 static uint64_t now;
 
 static void open_pool(void)
 {
-    budget_pool_init(&pool, 1000, 4, &lease_end);
+    budget_pool_init(&pool, 1000, 4, &lease);
 }
 
 TestSuite(budget, .init = open_pool);
@@ -76,4 +76,21 @@ Test(budget, a_lane_can_use_what_the_others_have_given_back)
     cr_assert_not(budget_fits(&other, &(struct quota){0}, 900, SIZE_MAX));
     budget_release(&budget, &quota, &reservation);
     cr_assert(budget_fits(&other, &(struct quota){0}, 900, SIZE_MAX));
+}
+
+Test(budget, a_responsive_peer_gets_the_lease_before_those_that_are_silent)
+{
+    struct quota silent[2] = {0};
+    struct quota responsive = {.is_responsive = true};
+    struct reservation first;
+    struct reservation other;
+    cr_assert(borrow(&silent[0], 5000, &first));
+    now += 400 * MILLISECOND;
+    cr_assert_not(borrow(&responsive, 5000, &other));
+    now += 250 * MILLISECOND;
+    cr_assert_not(borrow(&silent[1], 5000, &other));
+    cr_assert(borrow(&responsive, 5000, &other));
+    budget_release(&budget, &responsive, &other);
+    now += SECOND;
+    cr_assert(borrow(&silent[1], 5000, &other));
 }

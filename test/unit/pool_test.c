@@ -1,6 +1,6 @@
 /* Properties of the pool and its caches, over seeded random use. */
-#include "base/ids.h"
 #include "base/cache.h"
+#include "base/ids.h"
 #include "pattern.h"
 #include "support/setting.h"
 

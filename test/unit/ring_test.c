@@ -1,8 +1,5 @@
 /* The local link's rings, with both ends in one process. */
-#include "local/connections.h"
-#include "local/consumer.h"
-#include "local/local.h"
-#include "local/producer.h"
+#include "local/state.h"
 #include "pattern.h"
 
 #include <criterion/criterion.h>
@@ -13,10 +10,22 @@ static struct link *links[LINKS];
 static uint64_t addresses[LINKS]; /* from the first link to each of the others */
 static unsigned char bytes[LOCAL_MAX_PACKET];
 
+static struct link_connection connections[LINKS][LINKS];
+static int greetings;
+
+static int greet(struct link *link, uint32_t slot, unsigned lane, uint64_t token)
+{
+    (void)slot, (void)lane, (void)token;
+    greetings++;
+    return link == links[STRANGER] ? PARCEL_EINVAL : 0;
+}
+
 static uint64_t resolve(int from, int to)
 {
     uint64_t address = 0;
-    struct link_peer peer = {.name = links[to]->name, .name_size = links[to]->name_size};
+    struct link_peer peer = {.name = links[to]->name,
+                             .name_size = links[to]->name_size,
+                             .connection = &connections[from][to]};
     cr_assert_eq(local_resolve(links[from], &peer, &address), 0);
     return address;
 }
@@ -25,6 +34,7 @@ static void open_links(void)
 {
     cr_assert_eq(local_open(&(struct local_request){.pool_file = -1}, links, LINKS, NULL), 0);
     for (int to = 1; to < LINKS; to++) {
+        links[to]->greet = greet;
         addresses[to] = resolve(0, to);
         if (to != STRANGER)
             resolve(to, 0);
@@ -94,15 +104,16 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
 {
     static const struct {
         uint64_t packet_size;
-        struct part part;
-    } lies[] = {{LOCAL_MAX_PACKET + 1, {0, LOCAL_MAX_PACKET + 1}},
-                {200, {8, 200}},
-                {200, {SEGMENT_BYTES - CACHE_LINE, 200}},
-                {UINT32_MAX, {UINT32_MAX, UINT32_MAX}}};
+        uint32_t place;
+    } lies[] = {{LOCAL_MAX_PACKET + 1, 0},
+                {200, 8},
+                {200, SEGMENT_BYTES - CACHE_LINE},
+                {UINT32_MAX, UINT32_MAX}};
     for (uint32_t index = 0; index < count_of(lies); index++) {
         cr_assert_eq(put(1, 200, 0), 0);
         struct cell *cell = &outbound_at(addresses[1])->segment->cells[index];
-        cell->part = lies[index].part;
+        cell->place = lies[index].place;
+        cell->written = (uint32_t)lies[index].packet_size;
         cell->mark = lies[index].packet_size << 32 | (index + 1);
         expect_packet(1, 0, 0);
     }
@@ -113,14 +124,34 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
 Test(ring, half_a_packet_is_never_passed_on)
 {
     struct link_event event = {0};
+    unsigned char *packet = NULL;
     cr_assert_eq(put(1, 8, 0), 0);
     expect_packet(1, 8, 0);
-    cr_assert_eq(put(1, 2 * PART_SIZE, 0), 0);
-    outbound_at(addresses[1])->segment->cells[2].mark = 0;
-    for (int polls = 0; polls < 100; polls++) {
-        local_poll(links[1], &event, 1);
-        cr_assert_null(event.packet);
-    }
+    pattern_fill(bytes, 64 * KIB, 3);
+    cr_assert_eq(local_reserve(links[0], addresses[1], 64 * KIB, &packet), 0);
+    local_fill(links[0], addresses[1], packet, bytes, 32 * KIB);
+    cr_assert_neq(outbound_at(addresses[1])->segment->cells[1].mark, 0);
+    for (int polls = 0; polls < 100; polls++)
+        cr_assert_eq(local_poll(links[1], &event, 1), 0);
+    cr_assert(links[1]->methods->arm(links[1]),
+              "a stopped producer must not keep its consumer awake");
+    local_fill(links[0], addresses[1], packet + 32 * KIB, bytes + 32 * KIB, 32 * KIB);
+    local_commit(links[0], addresses[1], 64 * KIB);
+    expect_packet(1, 64 * KIB, 3);
+}
+
+Test(ring, a_probe_is_answered_only_once_the_consumer_has_polled)
+{
+    struct link_event event = {0};
+    const struct link_connection *connection = &connections[0][1];
+    cr_assert_eq(put(1, 8, 0), 0);
+    expect_packet(1, 8, 0);
+    local_probe(links[0], addresses[1]);
+    local_poll(links[0], &event, 1);
+    cr_assert(connection->answers == 0 && connection->delivered != connection->sent);
+    cr_assert(local_poll(links[1], &event, 1) == 1 && !event.packet);
+    local_poll(links[0], &event, 1);
+    cr_assert(connection->answers == 1 && connection->delivered == connection->sent);
 }
 
 Test(ring, a_held_packet_stays_whole_and_holds_up_no_other)
@@ -135,13 +166,12 @@ Test(ring, a_held_packet_stays_whole_and_holds_up_no_other)
     local_recycle(links[1], held);
 }
 
-Test(ring, a_caller_that_the_engine_does_not_know_leaves_nothing)
+Test(ring, a_caller_that_the_core_does_not_know_leaves_nothing)
 {
     struct link_event event = {0};
     cr_assert_eq(put(STRANGER, 8, 0), 0);
-    cr_assert_eq(local_poll(links[STRANGER], &event, 1), 1);
-    cr_assert_eq(event.packet->size, LINK_GREETING_SIZE);
-    local_recycle(links[STRANGER], event.packet);
+    cr_assert_eq(local_poll(links[STRANGER], &event, 1), 0);
+    cr_assert_eq(greetings, 1);
     cr_assert(list_empty(&local_of(links[STRANGER])->callers));
     cr_assert_eq(local_poll(links[STRANGER], &event, 1), 0);
 }

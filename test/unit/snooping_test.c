@@ -1,9 +1,8 @@
 /* A guest that goes behind its library's back, and reads a service's memory with the keys that it
  * has been given. The service has another guest's bytes all around what it lends. */
-#include "am/state.h"
+#include "core/core.h"
 #include "port/port.h"
 #include "support/setting.h"
-#include "transfer/state.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
@@ -119,7 +118,7 @@ struct snoop {
     struct wire_iov chunk, validity; /* the two keys that came with it */
     struct posted read;
     struct link_rma segment;
-    unsigned quota;
+
     int status; /* 1 while the read is under way */
 };
 
@@ -132,9 +131,9 @@ static void visit(struct snoop *snoop, enum source source)
                                           .body_size = sizeof source},
                         &snoop->reply, PATIENCE_MS, &error));
     snoop->stream = snoop->reply->stream;
-    snoop->chunk = wire_iov_at(&snoop->reply->pieces->iovs, 1);
-    struct wire_validity word = snoop->stream->transfer->reader.validity;
-    snoop->validity = (struct wire_iov){sizeof word.value, word.address, word.key};
+    snoop->chunk = wire_iov_at(&receive_of(snoop->reply)->record, 1);
+    struct wire_validity word = snoop->stream->reader.validity;
+    snoop->validity = (struct wire_iov){sizeof(uint64_t), word.address, word.key};
     cr_assert_not(wire_iov_is_eager(snoop->chunk));
 }
 
@@ -173,9 +172,9 @@ static void begin_read(struct snoop *snoop, struct wire_iov from)
     snoop->read.ended = end_read;
     snoop->status = 1;
     lane_lock(stream->lane);
-    OK(stream->link->methods->read(stream->link, stream->address, &snoop->segment, 1,
+    OK(stream->link->methods->read(stream->link, stream->connection->address, &snoop->segment, 1,
                                    &snoop->read.op));
-    endpoint_track(stream->endpoint, &snoop->read, &snoop->quota);
+    stream_track(stream, &snoop->read);
     lane_unlock(stream->lane);
 }
 

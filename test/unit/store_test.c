@@ -1,10 +1,10 @@
 /* The store, through its public functions, with its server in this process. */
 #include "base/clock.h"
 #include "base/files.h"
-#include "pattern.h"
 #include "job/security/socket.h"
 #include "job/store/address.h"
 #include "job/store/protocol.h"
+#include "pattern.h"
 
 #include <criterion/criterion.h>
 #include <poll.h>

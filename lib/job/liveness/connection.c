@@ -146,7 +146,10 @@ void connection_hang_up(struct connection *connection)
     if (socket < 0)
         return;
     /* Closing with unread bytes resets the connection, which could lose our last words. */
-    recv(socket, NULL, MIB, MSG_TRUNC);
+    char unread[4 * KIB];
+    for (size_t left = MIB; left > 0; left -= sizeof unread)
+        if (recv(socket, unread, sizeof unread, MSG_DONTWAIT) < (ssize_t)sizeof unread)
+            break;
     liveness_poll_socket(connection->liveness, EPOLL_CTL_DEL, socket, 0, NULL);
     hang_up(socket);
     secure_end(&connection->socket);

@@ -105,8 +105,8 @@ static void announce_if_wedged(struct liveness *liveness)
     bool is_held = false;
     uint64_t mark = 0;
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
-        is_held |= lane_deferred_by_others(lane) & DEFERRED_REVIEW_PEERS && lane_seems_held(lane);
-        mark += lane_progress_mark(lane);
+        is_held |= lane_deferred(lane) & WORK_REVIEW_PEERS && biased_lock_seems_held(&lane->lock);
+        mark += lane_progress(lane);
     }
     liveness->wedged_ticks =
         is_held && mark == liveness->wedge_mark ? liveness->wedged_ticks + 1 : 0;

@@ -8,7 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/net.h"
-#include "lane/context.h"
+#include "core/core.h"
 #include "job/liveness/keys.h"
 
 struct liveness;
@@ -56,12 +56,12 @@ void liveness_leave_early(struct liveness *liveness);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
 void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 
-/* The engine's hooks. */
+/* The core's hooks. */
 void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, bool is_doubted);
 void liveness_review(struct liveness *liveness);
 
 /* `text` is the address as it was given. NULL if memory is short. When the request is over, the
- * engine's host is woken. */
+ * core's host is woken. */
 struct join_request *liveness_begin_request(struct liveness *liveness,
                                             const union net_address *address, const char *text);
 bool liveness_request_is_over(const struct join_request *request);

@@ -10,7 +10,7 @@
 enum { MOST_PENDING = 256, MOST_HOPS = 48, TICKS_PER_ATTEMPT = 2, ATTEMPTS_AT_FULL_RATE = 16 };
 
 /* A frame's `value`. */
-struct route {
+struct lookup_route {
     uint32_t origin;
     uint8_t is_answer, hops_left;
     uint16_t attempt;
@@ -25,7 +25,7 @@ static size_t distance(const struct context *context, size_t from, size_t to)
 /* A stopped rank swallows frames, so each repeat shuns a different third of the ranks. The noise
  * then keeps a frame from going round in a circle. */
 static uint64_t cost_of(const struct context *context, parcel_peer hop, uint32_t target,
-                        struct route route)
+                        struct lookup_route route)
 {
     uint64_t steps = distance(context, hop, target);
     if (steps == 0 || route.attempt == 0)
@@ -35,8 +35,8 @@ static uint64_t cost_of(const struct context *context, parcel_peer hop, uint32_t
 }
 
 /* The neighbour nearest to the target, other than the one that the frame came from. */
-static struct connection *next_hop(struct liveness *liveness, uint32_t target, struct route route,
-                                   const struct peer *previous)
+static struct connection *next_hop(struct liveness *liveness, uint32_t target,
+                                   struct lookup_route route, const struct peer *previous)
 {
     struct connection *best = NULL;
     uint64_t least = UINT64_MAX;
@@ -55,7 +55,7 @@ static struct connection *next_hop(struct liveness *liveness, uint32_t target, s
     return best;
 }
 
-static void pass_on(struct liveness *liveness, uint32_t target, struct route route,
+static void pass_on(struct liveness *liveness, uint32_t target, struct lookup_route route,
                     struct bytes record, const struct peer *previous)
 {
     struct frame frame = {
@@ -70,7 +70,7 @@ static void pass_on(struct liveness *liveness, uint32_t target, struct route rou
 static void send_own(struct liveness *liveness, uint32_t target, bool is_answer, uint16_t attempt)
 {
     pass_on(liveness, target,
-            (struct route){(uint32_t)liveness->context->rank, is_answer, MOST_HOPS, attempt},
+            (struct lookup_route){(uint32_t)liveness->context->rank, is_answer, MOST_HOPS, attempt},
             liveness->lookups.record, NULL);
 }
 
@@ -131,7 +131,7 @@ void lookups_take(struct connection *connection)
     struct context *context = liveness->context;
     struct bytes record = {.data = connection->payload, .size = connection->frame.payload_size};
     uint32_t target = connection->frame.slot;
-    struct route route;
+    struct lookup_route route;
     memcpy(&route, &connection->frame.value, sizeof route);
     if (!connection_rank(connection) || !liveness->lookups.introduce || target >= context->ranks ||
         route.origin >= context->ranks || route.origin == target)

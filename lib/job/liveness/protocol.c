@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "engine/engine.h"
+#include "core/core.h"
 #include "job/liveness/connection.h"
 #include "job/liveness/lookup.h"
 #include "job/liveness/news.h"
@@ -163,7 +163,7 @@ static bool send_address(struct connection *connection, struct frame frame, uint
 {
     struct bytes payload = {0};
     uint64_t max_parcel = options_max_parcel(&context_of(connection)->options, true);
-    bool is_written = engine_write_address(context_of(connection), &payload);
+    bool is_written = core_write_address(context_of(connection), &payload);
     if (is_written) {
         memset(payload.data + offsetof(struct wire_address, incarnation), 0, sizeof(uint64_t));
         memcpy(payload.data + offsetof(struct wire_address, host_id), &host_id, sizeof host_id);

@@ -16,5 +16,5 @@ void connection_break(struct connection *connection, int cause);
 /* Tells the peer why, and cuts. `is_ending` says that the reason holds for every peer. */
 void connection_part(struct connection *connection, bool is_ending, const char *format, ...)
     PRINTF_LIKE(3, 4);
-/* Tells the peer if the engine has ended it. */
+/* Tells the peer if the core has ended it. */
 void connection_review(struct connection *connection);

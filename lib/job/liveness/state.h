@@ -3,7 +3,7 @@
 
 #include "base/bytes.h"
 #include "base/net.h"
-#include "lane/lane.h"
+#include "core/core.h"
 #include "job/liveness/frames.h"
 #include "job/liveness/keys.h"
 #include "job/security/socket.h"

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "base/bytes.h"
-#include "wire/format.h"
 
 #include <parcel/parcel.h>
 
@@ -16,7 +15,15 @@
 /* Among those bits, but two ports must agree on it. */
 #define WIRE_ENCRYPTS (UINT64_C(1) << 63)
 
-enum { WIRE_FABRIC_SIZE = 40, WIRE_MIN_PACKET = 256, WIRE_MIN_MAX_PARCEL = 1024 };
+enum {
+    WIRE_VERSION = 4,
+    WIRE_FABRIC_SIZE = 40,
+    WIRE_MIN_PACKET = 256,
+    WIRE_MIN_MAX_PARCEL = 1024,
+    WIRE_MIN_WINDOW_LOG2 = 11,
+    WIRE_MAX_WINDOW_LOG2 = 22,
+    WIRE_GUEST_WINDOW_LOG2 = 15, /* the first, whatever its record says: no budget counted it */
+};
 
 struct wire_address {
     uint32_t magic; /* this and `version` keep their places in every version */

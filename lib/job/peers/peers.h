@@ -6,9 +6,9 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/peers/address.h"
 #include "job/peers/peer.h"
 #include "job/peers/watchers.h"
-#include "job/peers/address.h"
 
 /* NULL if memory is short. */
 struct peers *peers_create(const struct log *log, struct peers_callbacks callbacks);

@@ -5,8 +5,8 @@
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/util.h"
-#include "job/peers/peer.h"
 #include "job/peers/address.h"
+#include "job/peers/peer.h"
 
 /* All that a peer costs until it is contacted. */
 struct entry {

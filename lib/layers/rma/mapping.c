@@ -4,12 +4,9 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "reliable/backlog.h"
-#include "reliable/routes.h"
-#include "reliable/stream.h"
+#include "core/core.h"
 #include "layers/rma/checks.h"
 #include "layers/rma/segments.h"
-#include "transfer/completion.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -200,7 +197,7 @@ int mapping_perform(parcel_remote *remote, const struct rma_operation *operation
 /* ---- Outcomes that wait for progress ---- */
 
 struct outcome {
-    struct completion completion;
+    struct op op;
     struct reservation reservation;
     parcel_completion callbacks;
 };
@@ -213,7 +210,7 @@ struct admission {
 static void report(const parcel_error *error, void *arg)
 {
     struct outcome *outcome = arg;
-    struct stream *stream = outcome->completion.stream;
+    struct stream *stream = outcome->op.stream;
     lane_lock(stream->lane);
     backlog_release(stream, &outcome->reservation);
     lane_unlock(stream->lane);
@@ -226,12 +223,12 @@ static int begin_outcome(struct stream *stream, parcel_action action, struct out
     struct reservation reservation;
     if (!backlog_admit(stream, COST_OF_OUTCOME, &reservation))
         return PARCEL_EAGAIN;
-    if ((*outcome = stream_take_memory(stream, sizeof **outcome)) == NULL) {
+    if ((*outcome = cache_take(&stream->lane->cache, sizeof **outcome)) == NULL) {
         backlog_release(stream, &reservation);
         return fail_plainly(error, PARCEL_ENOMEM);
     }
-    completion_begin(&(*outcome)->completion, stream, OPERATION_SEND, action);
-    (*outcome)->completion.callbacks = (parcel_completion){.done = report, .arg = *outcome};
+    op_begin(&(*outcome)->op, stream, OP_SEND, action);
+    (*outcome)->op.callbacks = (parcel_completion){.done = report, .arg = *outcome};
     (*outcome)->reservation = reservation;
     return 0;
 }
@@ -242,7 +239,7 @@ static int admit(struct attempt *attempt)
     struct lane *lane = lane_of_channel(&attempt->port->context, message->channel);
     struct stream *stream = NULL;
     lane_lock(lane);
-    lane_mark_used(lane);
+    lanes_used_by_thread |= lane->bit;
     int status =
         stream_open(lane, message->to, message->channel, STREAM_LAYERS, &stream, attempt->error);
     if (status == 0)
@@ -261,11 +258,11 @@ int mapping_perform_later(parcel_remote *remote, const struct rma_operation *ope
     int status = port_send_when_there_is_room(&admission.attempt, timeout_ms);
     if (status < 0)
         return status;
-    struct lane *lane = admission.outcome->completion.stream->lane;
+    struct lane *lane = admission.outcome->op.stream->lane;
     admission.outcome->callbacks = callbacks;
     bool has_landed = load_and_store(remote, operation);
     lane_lock(lane);
-    completion_end(&admission.outcome->completion, has_landed ? 0 : PARCEL_ENOENT);
+    op_end(&admission.outcome->op, has_landed ? 0 : PARCEL_ENOENT);
     lane_unlock(lane);
     return 0;
 }

@@ -2,9 +2,9 @@
 #include "layers/rma/origin.h"
 
 #include "base/error.h"
+#include "core/core.h"
 #include "layers/rma/checks.h"
 #include "layers/rma/mapping.h"
-#include "transfer/completion.h"
 
 #include <stdlib.h>
 #include <string.h>

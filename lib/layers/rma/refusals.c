@@ -1,7 +1,7 @@
 /* Keeps the first refusal of each remote. */
 #include "layers/rma/refusals.h"
 
-#include "am/handle.h"
+#include "core/core.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,11 +2,11 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/overlap.h"
+#include "core/core.h"
 #include "layers/rma/checks.h"
 #include "layers/rma/mapping.h"
 #include "layers/rma/origin.h"
 #include "layers/rma/rma.h"
-#include "transfer/completion.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -145,8 +145,8 @@ static inline int start_one(parcel_remote *remote, enum rma_kind kind, parcel_pa
         timeout_ms, error);
 }
 
-__attribute__((flatten)) int parcel_rma_put(parcel_remote *remote, size_t offset, const void *data,
-                                            size_t size, int timeout_ms, parcel_error *error)
+int parcel_rma_put(parcel_remote *remote, size_t offset, const void *data, size_t size,
+                   int timeout_ms, parcel_error *error)
 {
     return start_one(remote, RMA_PUT, (parcel_page){without_const(data), size, offset}, timeout_ms,
                      error);

@@ -26,7 +26,7 @@ uint64_t segments_owner(parcel_port *port)
 {
     struct lane *lane = port->context.lanes;
     lane_lock(lane);
-    const struct link *link = endpoint_link(lane_endpoint(lane, TRANSPORT_LOCAL));
+    const struct link *link = lane->endpoints[TRANSPORT_LOCAL].link;
     uint64_t mark = link ? hash_bytes(link->name, link->name_size) : 0;
     lane_unlock(lane);
     return mark;

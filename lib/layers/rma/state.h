@@ -3,8 +3,8 @@
 
 #include "base/hash_table.h"
 #include "base/ids.h"
-#include "port/port.h"
 #include "layers/rma/messages.h"
+#include "port/port.h"
 
 /* A port's part, made when it is first needed. */
 struct rma {

@@ -1,8 +1,8 @@
 /* Checks each request against its window, and carries it out. */
 #include "layers/rma/target.h"
 
-#include "am/handle.h"
 #include "base/error.h"
+#include "core/core.h"
 #include "layers/rma/checks.h"
 #include "layers/rma/refusals.h"
 
@@ -203,7 +203,7 @@ void target_serve(parcel *p, void *arg)
     struct order order = {0};
     struct use use = {.origin = parcel_source(p)};
     parcel_error error;
-    if (parcel_body_size(p) < sizeof order.request || !handle_source_lives(p))
+    if (parcel_body_size(p) < sizeof order.request || !peer_lives(p->stream->peer))
         return;
     memcpy(&order.request, parcel_body(p), sizeof order.request);
     if (order.request.kind == RMA_FLUSH)

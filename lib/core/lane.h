@@ -1,0 +1,400 @@
+/* A context is what all of a port's lanes share. A lane is one lock, and the links, memory, timers
+ * and work that it guards. Unless it says otherwise, every function of the core needs that lock. */
+#pragma once
+
+#include "base/biased_lock.h"
+#include "base/budget.h"
+#include "base/cache.h"
+#include "base/clock.h"
+#include "base/ids.h"
+#include "base/options.h"
+#include "base/timers.h"
+#include "job/peers/peers.h"
+#include "link.h"
+
+/* ---- The context ---- */
+
+/* What the core needs from whoever runs it: a port, or the simulator. These may be called under a
+ * lane's lock. */
+struct host {
+    uint64_t (*now)(struct host *host);
+    /* A lane that was armed for sleep has work. */
+    void (*wake)(struct host *host);
+    /* Threads that sleep until a callback has done something, and how to have them look. */
+    atomic_uint sleeping_waiters;
+    void (*wake_waiters)(struct host *host);
+    /* The rest may be NULL. A lane needs pass_push_alone, unless a pass comes first. False if that
+     * cannot be promised. */
+    bool (*push_soon)(struct host *host);
+    /* A rank has been contacted for the first time, or is in doubt since it does not answer. */
+    void (*contacted)(struct host *host, struct peer *rank, bool is_doubted);
+    /* A peer has ended, and should be told if it does not know. */
+    void (*peers_changed)(struct host *host);
+};
+
+enum { ACTION_BUCKETS = 64 };
+
+/* Entries are reused but never freed, so finding one takes no lock. `version` is odd while the
+ * entry is in use, and a reader that finds it unchanged has read the rest whole. */
+struct action_entry {
+    struct action_entry *next;
+    atomic_uint_least64_t version;
+    _Atomic parcel_action id;
+    atomic_bool on_body;
+    parcel_handler *_Atomic handler;
+    void *_Atomic arg;
+};
+
+struct actions {
+    struct action_entry *_Atomic buckets[ACTION_BUCKETS];
+    struct lock lock; /* among writers */
+};
+
+/* Each has a budget of half the send_budget. A callback cannot wait for room, so it alone may use
+ * the second. A reply is never refused: its caller's later calls wait while those are full. */
+enum account {
+    ACCOUNT_ORDINARY,
+    ACCOUNT_OVERDRAFT,
+    ACCOUNT_REPLIES,
+    ACCOUNT_LAYERS_REPLIES,
+    ACCOUNTS,
+    ACCOUNT_UNLIMITED = ACCOUNTS
+};
+
+// NOLINTNEXTLINE(*.Padding): there is one, so its fields go by topic
+struct context {
+    struct lane *lanes;
+    unsigned lane_count;
+    struct host *host;
+    struct options options;
+    struct log log;
+    parcel_peer rank;
+    size_t ranks;
+    struct wire_address address; /* the fixed part of this port's record */
+    struct pool *pool;
+    struct peers *peers;
+    struct watchers watchers;
+    struct actions actions;
+    struct collective *collectives;
+    atomic_bool takes_collectives;
+    /* The rest are written while it runs. */
+    struct budget_pool send_budgets[ACCOUNTS], receive_budget;
+    struct lease send_lease, receive_lease;
+    atomic_size_t window_growth;     /* receive budget left for widening windows */
+    atomic_uint idle_waiters;        /* threads in a barrier, a drain or a disconnect */
+    _Atomic uint64_t last_unhandled; /* the last action that had no handler, + 1; or 0 */
+};
+
+/* After a callback, which may have done what a sleeping thread waits for. */
+static inline void host_tell_waiters(struct host *host)
+{
+    if (unlikely(atomic_load_explicit(&host->sleeping_waiters, memory_order_relaxed)))
+        host->wake_waiters(host);
+}
+
+/* ---- Endpoints: a lane's links, with their registrations and operations (endpoint.c) ---- */
+
+/* A registration, shared by the transfers that lie within it. */
+struct mr {
+    struct link_mr link;
+    uintptr_t base;
+    size_t size;
+    unsigned access;
+    unsigned users;
+};
+
+/* An operation that a link holds. `ended` runs exactly once, even if the link closes first. */
+struct posted {
+    struct link_op op;
+    struct list in_endpoint;
+    void (*ended)(struct posted *posted, int status);
+    struct stream *stream;
+};
+
+struct endpoint {
+    struct link *link; /* NULL if there is none, or it has closed */
+    struct lane *lane;
+    struct list posted;
+    size_t posted_count;
+    unsigned lasting_access; /* LINK_FOR_RANKS, if the link may reach any */
+    struct mr *arenas[POOL_MAX_ARENAS];
+    void *regions;           /* a tree of <search.h>, by address */
+    struct mr *latest;       /* made on demand, and still in use; or NULL */
+    uint64_t refused_arenas; /* a bit for each that the link would not register */
+};
+
+void endpoint_end(struct link_op *op, int status);
+/* Closes the link, and ends its operations with ECLOSED. */
+void endpoint_close(struct endpoint *endpoint);
+void endpoint_destroy(struct endpoint *endpoint);
+/* Finds a lasting registration that covers the range, or makes one for this use alone. `*mr` is
+ * NULL on a link that has no registrations. A failure's reason is in the link's `trouble`. */
+int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, unsigned access,
+                      struct mr **mr);
+/* For one guest to read. It is never a lasting one, whose key would open much else. */
+int endpoint_register_for_guest(struct endpoint *endpoint, const void *data, size_t size,
+                                uint64_t guest, struct mr **mr);
+/* For memory that no peer reads, which most links need not register. */
+int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,
+                            unsigned access, struct mr **mr);
+/* Whether sending from there would take a call into the kernel, which costs more than a copy. */
+bool endpoint_would_pin(const struct endpoint *endpoint, const void *data, size_t size);
+/* NULL is ignored. */
+void endpoint_deregister(struct endpoint *endpoint, struct mr *mr);
+/* Fails with EEXIST for an overlap. */
+int endpoint_add_region(struct endpoint *endpoint, void *base, size_t size, unsigned access);
+/* Harmless for one that the endpoint does not have. */
+void endpoint_remove_region(struct endpoint *endpoint, const void *base, size_t size);
+/* Registers the pool arena that holds `block`, if it is not registered yet. */
+int endpoint_add_arena(struct endpoint *endpoint, const void *block);
+
+static inline struct link_piece mr_piece(const struct mr *mr, void *data, size_t size)
+{
+    return (struct link_piece){data, size, mr ? mr->link.descriptor : NULL};
+}
+
+/* ---- The trace, which port/timeline.c writes out ---- */
+
+enum trace_kind {
+    TRACE_SEND,
+    TRACE_HANDLER,
+    TRACE_LENT, /* these three are operations, until their callbacks have run */
+    TRACE_CALL,
+    TRACE_FETCH,
+    TRACE_READ,
+    TRACE_NO_CREDIT,
+    TRACE_NO_ROOM,
+    TRACE_NO_MEMORY,
+    TRACE_LINK_BUSY,
+    TRACE_BARRIER,
+    TRACE_DRAIN,
+    TRACE_KINDS
+};
+
+struct trace_event {
+    uint8_t kind;
+    uint16_t stream; /* its number on the wire */
+    parcel_action action;
+    uint64_t began; /* 0 for one that takes no time */
+    uint64_t size;
+    uint64_t ordinal;
+    /* lane_trace fills in the rest. */
+    uint64_t ended;
+    parcel_peer peer;
+    uint32_t our_slot; /* in that peer's directory */
+    int32_t thread;
+};
+
+/* A ring, in which new events overwrite old ones. */
+struct trace {
+    uint64_t count; /* so far */
+    size_t capacity;
+    struct trace_event events[];
+};
+
+/* ---- Lanes (lane.c) ---- */
+
+/* All that a pass has to do, besides polling the first link. */
+enum lane_work {
+    /* Any thread can ask for these, with no lock. */
+    WORK_REVIEW_PEERS = 1 << 0,   /* a peer has come or gone */
+    WORK_OFFER_ROOM = 1 << 1,     /* send budget has been freed */
+    WORK_OFFER_MEMORY = 1 << 2,   /* receive budget has been freed */
+    WORK_RECLAIM_CREDIT = 1 << 3, /* a window cannot grow for lack of budget */
+    WORK_LOOK_AGAIN = 1 << 4,     /* only a pass, after which waiters test their conditions */
+    WORK_DEFERRED = (1 << 5) - 1,
+    /* Each of these has a list, or a link. */
+    WORK_TRANSMIT = 1 << 5,
+    WORK_RECEIVE = 1 << 6,
+    WORK_COMPLETE = 1 << 7,
+    WORK_ANNOUNCE = 1 << 8,
+    WORK_RETURN_PACKETS = 1 << 9,
+    WORK_END_DELAYS = 1 << 10,
+    WORK_PUSH_FABRIC = 1 << 11,
+    WORK_POLL_SELF = 1 << 12,
+    WORK_AT_ONCE = (1 << 13) - 1,
+    /* These can wait for a nap, */
+    WORK_RETRY = 1 << 13,
+    WORK_ROUTE = 1 << 14,
+    /* and these keep nobody awake. */
+    WORK_POLL_FABRIC = 1 << 15, /* beside the local link */
+    WORK_READ_CLOCK = 1 << 16,
+};
+
+/* Parcels are counted by the power of two that their size is within. The smallest are not, and so
+ * cost nothing: they are what is left of the total. */
+enum { LANE_SMALLEST_SIZES = 64, LANE_SIZE_CLASSES = 43 };
+
+#define LANE_TICK (250 * MILLISECOND)
+
+struct lane {
+    _Alignas(CACHE_LINE) struct context *context;
+    struct host *host;
+    struct link *first_link; /* the local one, or else the fabric */
+    unsigned work;
+    atomic_uint deferred;
+    _Atomic uint64_t pass;     /* parcels sent within one are batched */
+    _Atomic uint64_t progress; /* grows with everything that gets done */
+    uint64_t bit;              /* for its index */
+    struct route **routes;     /* by peer slot; NULL until contacted */
+    size_t route_count;
+    size_t counted_from;       /* the smallest parcel that is counted by size, or traced */
+    struct trace *trace;       /* or NULL */
+    uint64_t local_busy_until; /* a pass */
+    uint64_t fabric_due_at;    /* while the local link is busy */
+    atomic_uint transfers;
+    atomic_bool needs_pusher;
+
+    bool armed; /* a thread may be asleep, trusting the lane to wake it */
+    bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
+    uint64_t armed_until, next_tick;
+    struct biased_lock lock;
+
+    /* Streams. */
+    struct list streams, to_transmit, to_receive, to_announce, to_retry;
+    struct list delayed; /* whose acks wait for a parcel to travel with */
+    struct list to_push; /* whose parcels must leave even if no pass comes */
+    struct list watched, want_room, want_memory, paused;
+    struct list grown; /* whose windows are above their first */
+    uint64_t asked_for_credit_at, reclaimed_at;
+    size_t unresolved; /* connections that wait for their peers' addresses */
+
+    struct op *first_due, **last_due; /* whose callbacks are due */
+    struct list unrouted;             /* packets, behind one whose stream could not be made */
+    struct list kept;                 /* parcels that the user has handles to */
+    struct list borrowing;            /* those of them whose chunks are still in their packets */
+    struct list withdrawals;
+    struct ids calls;
+    size_t call_count;
+    struct timers timers; /* their deadlines */
+    /* Held: a peer whose end no flush has reported, though it left parcels unhandled, or unfetched.
+     */
+    struct peer *unflushed, *unfetched;
+
+    struct budget send_budgets[ACCOUNTS], receive_budget;
+    struct cache cache;
+    struct counters counters;
+    uint64_t sizes[LANE_SIZE_CLASSES];
+    struct endpoint endpoints[TRANSPORTS];
+    atomic_int descriptors[TRANSPORT_SELF]; /* readable when an armed link has work, or -1 */
+};
+
+/* When an armed lane next needs a pass, even if no descriptor says so. */
+struct rest {
+    uint64_t until;
+    bool needs_naps; /* it is waiting for something that raises no signal */
+};
+
+/* These two take no lock. lane_destroy must follow, even if the lane fails to open. */
+bool lane_open(struct lane *lane, struct context *context);
+void lane_destroy(struct lane *lane);
+/* Gives the lane its fabric or local link, which it owns even if this fails. */
+int lane_add_link(struct lane *lane, enum transport transport, struct link *link,
+                  parcel_error *error);
+/* Returns false if the lane needs a pass first. Otherwise it tightens `rest`, and promises to call
+ * the host's `wake` when new work comes that no link's descriptor would show. It takes the lock. */
+bool lane_arm(struct lane *lane, struct rest *rest);
+void lane_wake_if_needed(struct lane *lane);
+/* Only for a lane that is traced. `peer` may be NULL. */
+void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *event);
+
+/* These take no lock, and so work on a lane that is stuck inside its link. */
+void lanes_defer(struct context *context, enum lane_work work);
+/* A bit for each lane that has had a pass since the last call. */
+uint64_t lanes_take_polled(struct context *context);
+/* Whether an answer is likely soon, so that a waiter should spin for longer. */
+bool lane_expects_traffic(struct lane *lane, bool counts_woken_peers);
+
+/* Whether this thread is inside one of the user's callbacks, for any port. */
+extern _Thread_local bool inside_callback __attribute__((tls_model("initial-exec")));
+/* A bit for each lane, of any port, that this thread has sent on since it last made progress. */
+extern _Thread_local uint64_t lanes_used_by_thread __attribute__((tls_model("initial-exec")));
+
+static inline struct lane *lane_of_channel(const struct context *context, uint32_t channel)
+{
+    return context->lane_count == 1 ? context->lanes
+                                    : &context->lanes[channel % context->lane_count];
+}
+
+static IN_LINE void lane_lock(struct lane *lane)
+{
+    biased_lock_acquire(&lane->lock);
+}
+
+static IN_LINE void lane_unlock(struct lane *lane)
+{
+    if (unlikely(lane->armed))
+        lane_wake_if_needed(lane);
+    biased_lock_release(&lane->lock);
+}
+
+/* The next three need no lock. */
+static inline unsigned lane_deferred(const struct lane *lane)
+{
+    return atomic_load_explicit(&lane->deferred, memory_order_relaxed);
+}
+
+static inline uint64_t lane_pass(const struct lane *lane)
+{
+    return atomic_load_explicit(&lane->pass, memory_order_relaxed);
+}
+
+static inline uint64_t lane_progress(const struct lane *lane)
+{
+    return atomic_load_explicit(&lane->progress, memory_order_acquire);
+}
+
+static inline void lane_count_progress(struct lane *lane)
+{
+    atomic_store_explicit(&lane->progress, lane_progress(lane) + 1, memory_order_release);
+}
+
+static inline void lane_count_transfer(struct lane *lane, bool begins)
+{
+    unsigned count = atomic_load_explicit(&lane->transfers, memory_order_relaxed);
+    atomic_store_explicit(&lane->transfers, begins ? count + 1 : count - 1, memory_order_relaxed);
+}
+
+static inline void lane_leave_for_callback(struct lane *lane)
+{
+    lane_unlock(lane);
+    inside_callback = true;
+}
+
+static inline void lane_return_from_callback(struct lane *lane)
+{
+    inside_callback = false;
+    host_tell_waiters(lane->host);
+    lane_lock(lane);
+    lane_count_progress(lane);
+}
+
+/* For a change that a barrier, drain or disconnect may be waiting for, and that no packet need
+ * follow. */
+static inline void lane_tell_idle_waiters(struct lane *lane)
+{
+    if (atomic_load_explicit(&lane->context->idle_waiters, memory_order_relaxed) > 0)
+        lane->work |= WORK_LOOK_AGAIN;
+}
+
+/* Has the host push the lane soon, if no pass comes. False if it cannot. */
+static inline bool lane_ask_for_pusher(struct lane *lane)
+{
+    if (likely(atomic_load_explicit(&lane->needs_pusher, memory_order_relaxed)))
+        return true;
+    lane->needs_pusher = true;
+    if (!lane->host->push_soon || !lane->host->push_soon(lane->host))
+        lane->needs_pusher = false;
+    return lane->needs_pusher;
+}
+
+static inline uint64_t lane_now(const struct lane *lane)
+{
+    return lane->host->now(lane->host);
+}
+
+/* The beginning of an event, or 0 if there is no trace. */
+static inline uint64_t lane_trace_time(const struct lane *lane)
+{
+    return unlikely(lane->trace) ? lane_now(lane) : 0;
+}

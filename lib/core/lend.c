@@ -1,0 +1,351 @@
+/* Follows a send that lends its buffers, or leaves bytes for its receiver to read, from its
+ * admission to its end. */
+#include "base/error.h"
+#include "core/stream.h"
+
+/* ---- The end of a send ---- */
+
+static inline void release_resources(struct send *send)
+{
+    struct stream *stream = send->op.stream;
+    struct cache *cache = &stream->lane->cache;
+    while (send->mr_count > 0)
+        endpoint_deregister(stream->endpoint, send->mrs[--send->mr_count]);
+    for (size_t i = 0; i < send->given_count; i++)
+        cache_give(cache, send->given[i]);
+    cache_give(cache, send->staging);
+    backlog_release(stream, &send->reservation);
+    lane_count_transfer(stream->lane, false);
+}
+
+void lend_refuse(struct send *send)
+{
+    release_resources(send);
+    op_retire(&send->op);
+}
+
+void lend_stop_awaiting(struct send *send, unsigned what, int status)
+{
+    struct stream *stream = send->op.stream;
+    send->awaits &= ~what;
+    if (!(send->awaits & AWAITS_ACK) && send->by_ordinal.link)
+        hash_table_remove(&stream->lender.by_ordinal, &send->by_ordinal);
+    if (!(send->awaits & (AWAITS_ACK | AWAITS_FENCE)))
+        list_remove(&send->op.in_stream);
+    if (likely(send->awaits == 0)) {
+        stream->backlog.lacks_mrs = false;
+        release_resources(send);
+        if (unlikely(send->withdrawal))
+            withdraw_forget(send);
+        op_end(&send->op, status);
+    } else if (!(send->awaits & AWAITS_ACK)) {
+        op_settle(&send->op, status);
+    }
+}
+
+bool lend_take_acks(struct stream *stream, unsigned count)
+{
+    for (; count > 0 && !list_empty(&stream->lender.counted); count--)
+        lend_stop_awaiting(send_at(stream->lender.counted.next), AWAITS_ACK, 0);
+    return count == 0;
+}
+
+/* NULL unless it awaits an ack. */
+static struct send *find_send(struct stream *stream, uint64_t ordinal)
+{
+    struct hash_node *found = hash_table_find(&stream->lender.by_ordinal, ordinal);
+    return found ? container_of(found, struct send, by_ordinal) : NULL;
+}
+
+static void take_ack(struct send *send, int status)
+{
+    if (unlikely(peer_is_guest(send->op.stream->peer)) && send->mr_count > 0)
+        fence_hold(send);
+    bool returns_tail = status == PARCEL_ECANCELED && send->awaits & AWAITS_TAIL;
+    lend_stop_awaiting(send, AWAITS_ACK, status);
+    if (returns_tail)
+        outbox_return_tail(&send->tail);
+}
+
+static void take_refusal(struct stream *stream, const struct wire_control *control)
+{
+    struct lender *lender = &stream->lender;
+    struct send *send = find_send(stream, control->a);
+    for (struct list *node = lender->counted.next;
+         !send && node != &lender->counted && send_at(node)->ordinal <= control->a;
+         node = node->next)
+        send = send_at(node)->ordinal == control->a ? send_at(node) : NULL;
+    bool is_reported = control->c || (send && send->op.callbacks.done);
+    call_refuse(stream, control->c, PARCEL_ENOACTION);
+    if (send)
+        take_ack(send, PARCEL_ENOACTION);
+    lender->unhandled++;
+    if (is_reported)
+        return;
+    lender->unhandled_action = (parcel_action)control->b;
+    lender->has_unreported = true;
+    stream_raise(stream, PARCEL_EVENT_NO_ACTION);
+}
+
+bool lend_take_control(struct stream *stream, const struct wire_control *control)
+{
+    if (control->a >= stream->outbox.parcels)
+        return false;
+    if (control->kind == WIRE_CONTROL_NO_ACTION) {
+        take_refusal(stream, control);
+        return true;
+    }
+    struct send *send = find_send(stream, control->a);
+    if (send)
+        take_ack(send, control->kind == WIRE_CONTROL_ACK ? 0 : PARCEL_ECANCELED);
+    return send || control->kind == WIRE_CONTROL_WITHDRAWN; /* which may be said twice */
+}
+
+void lend_abandon(struct stream *stream)
+{
+    struct lender *lender = &stream->lender;
+    /* Before any buffer goes back, so that a peer which is still reading will not believe it. */
+    if (lender->validity_word)
+        atomic_store((_Atomic uint64_t *)lender->validity_word, 0);
+    cpu_fence_for_devices();
+    list_each (node, &lender->counted)
+        lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
+    list_each (node, &lender->sends)
+        lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
+    fence_abandon(stream);
+}
+
+/* ---- Arranging for the pieces that stay behind ---- */
+
+static struct wire_iov iov_of(const struct mr *mr, const void *data, size_t size)
+{
+    return (struct wire_iov){size, (uintptr_t)data - (mr ? mr->link.origin : 0),
+                             mr ? mr->link.key : 0};
+}
+
+/* A peer on the local link is of our own user, and shares the pool anyway. */
+static int expose(struct stream *stream, const void *data, size_t size, struct mr **mr)
+{
+    return unlikely(peer_is_guest(stream->peer)) && stream->peer->transport == TRANSPORT_FABRIC
+               ? endpoint_register_for_guest(stream->endpoint, data, size,
+                                             stream->connection->address, mr)
+               : endpoint_register(stream->endpoint, data, size, LINK_SOURCE | LINK_FOR_RANKS, mr);
+}
+
+static int expose_for_send(struct send *send, const void *data, size_t size)
+{
+    int status = expose(send->op.stream, data, size, &send->mrs[send->mr_count]);
+    send->mr_count += status == 0;
+    return status;
+}
+
+static int expose_validity_word(struct stream *stream, struct wire_validity *validity)
+{
+    struct lender *lender = &stream->lender;
+    uint64_t value = stream_validity(stream);
+    if (!lender->validity_word) {
+        void *word = cache_take(&stream->lane->cache, sizeof value);
+        int status = word ? expose(stream, word, sizeof value, &lender->validity_mr)
+                          : fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
+        if (!word || status < 0) {
+            cache_give(&stream->lane->cache, word);
+            return status;
+        }
+        lender->validity_word = memcpy(word, &value, sizeof value);
+    }
+    struct wire_iov iov = iov_of(lender->validity_mr, lender->validity_word, sizeof value);
+    *validity = (struct wire_validity){iov.address, iov.key};
+    return 0;
+}
+
+/* The size of a piece together with those that follow it in memory, and stay behind too. */
+static size_t size_of_run(const struct wire_draft *draft, size_t first)
+{
+    const unsigned char *start = wire_piece(draft->message, first).data;
+    size_t size = 0;
+    for (size_t piece = first; piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
+        if (bytes.data != start + size || wire_piece_is_eager(draft, piece, bytes.size))
+            break;
+        size += bytes.size;
+    }
+    return size;
+}
+
+/* Neighbours share a registration, so that the receiver can read them as one. */
+static int expose_lent_pieces(struct send *send, const struct wire_draft *draft)
+{
+    struct wire_iov *iov = draft->remote;
+    size_t covered = 0;
+    for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
+        if (wire_piece_is_eager(draft, piece, bytes.size))
+            continue;
+        int status = covered > 0
+                         ? 0
+                         : expose_for_send(send, bytes.data, covered = size_of_run(draft, piece));
+        if (status < 0)
+            return status;
+        covered -= bytes.size;
+        *iov++ = iov_of(send->mrs[send->mr_count - 1], bytes.data, bytes.size);
+    }
+    return 0;
+}
+
+static size_t spilled_size(const struct wire_draft *draft)
+{
+    return draft->flags & WIRE_SPILLED ? draft->iov_list_size : 0;
+}
+
+/* It touches only the send, so a copy of any size can run with the lane unlocked. */
+static void fill_staging(const struct send *send, struct wire_draft *draft, bool copies_pieces)
+{
+    unsigned char *at = send->staging + spilled_size(draft);
+    struct wire_iov *iov = draft->remote;
+    for (size_t piece = 0; copies_pieces && piece <= draft->message->chunk_count; piece++) {
+        parcel_chunk bytes = wire_piece(draft->message, piece);
+        if (wire_piece_is_eager(draft, piece, bytes.size))
+            continue;
+        copy_chunk(at, bytes.data, bytes.size);
+        memset(at + bytes.size, 0, wire_padded(bytes.size) - bytes.size);
+        *iov++ = iov_of(send->mrs[0], at, bytes.size);
+        at += wire_padded(bytes.size);
+    }
+    draft->spilled = iov_of(send->mrs[0], send->staging, spilled_size(draft));
+    if (draft->flags & WIRE_SPILLED)
+        wire_write_iov_list(send->staging, draft);
+}
+
+/* Registrations are limited, and the stream's earlier sends will give theirs back. */
+static int explain_mr_refusal(struct stream *stream, int status, parcel_error *error)
+{
+    if (status != PARCEL_ENOMEM || list_empty(&stream->lender.sends) ||
+        stream->kind == STREAM_REPLIES)
+        return fail(error, status, "%s", stream->link->trouble.text);
+    stream->backlog.lacks_mrs = true;
+    backlog_await_room(stream, 1);
+    return PARCEL_EAGAIN;
+}
+
+/* The staging block's registration, if there is one, comes first. */
+static int arrange(struct send *send, struct wire_draft *draft, size_t staging, bool copies_pieces,
+                   parcel_error *error)
+{
+    struct stream *stream = send->op.stream;
+    if (staging > 0 && (send->staging = cache_take(&stream->lane->cache, staging)) == NULL)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    int status = draft->flags & WIRE_VALIDITY ? expose_validity_word(stream, &draft->validity) : 0;
+    if (status == 0 && staging > 0)
+        status = expose_for_send(send, send->staging, staging);
+    if (status == 0 && !copies_pieces)
+        status = expose_lent_pieces(send, draft);
+    if (status < 0)
+        return explain_mr_refusal(stream, status, error);
+    if (staging == 0)
+        return 0;
+    lane_unlock(stream->lane);
+    fill_staging(send, draft, copies_pieces);
+    lane_lock(stream->lane);
+    return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
+}
+
+/* ---- Accepting a parcel ---- */
+
+/* One block: the send, its registrations, its iovs, and the blocks that were given. */
+static inline int create(struct stream *stream, struct wire_draft *draft, size_t staging,
+                         struct send **created, parcel_error *error)
+{
+    const parcel_message *message = draft->message;
+    size_t mrs = draft->remote_count + 2; /* and the staging block's, and the tail's */
+    size_t given = message->flags & PARCEL_GIVE ? 1 + message->chunk_count : 0;
+    size_t size = sizeof(struct send) + draft->remote_count * sizeof(struct wire_iov) +
+                  (mrs + given) * sizeof(void *);
+    struct reservation reservation;
+    if (!backlog_admit(stream, pool_cost(size) + (staging ? pool_cost(staging) : 0), &reservation))
+        return PARCEL_EAGAIN;
+    struct send *send = cache_take(&stream->lane->cache, size);
+    if (unlikely(!send)) {
+        backlog_release(stream, &reservation);
+        fail_plainly(error, PARCEL_ENOMEM);
+        return PARCEL_ENOMEM;
+    }
+    op_begin(&send->op, stream, OP_SEND, draft->action);
+    send->reservation = reservation;
+    send->awaits = send->mr_count = 0;
+    send->by_ordinal.link = NULL;
+    send->withdrawal = NULL;
+    send->staging = NULL;
+    send->given_count = 0;
+    draft->remote = (void *)(send->mrs + mrs);
+    send->given = (void *)(draft->remote + draft->remote_count);
+    lane_count_transfer(stream->lane, true);
+    *created = send;
+    return 0;
+}
+
+OUT_OF_LINE static int prepare_rendezvous(struct stream *stream, struct wire_draft *draft,
+                                          bool copies_pieces, struct send **send,
+                                          parcel_error *error)
+{
+    size_t staging =
+        spilled_size(draft) + (copies_pieces ? draft->remainder.body + draft->remainder.chunks : 0);
+    int status = create(stream, draft, staging, send, error);
+    if (status == 0 && (status = arrange(*send, draft, staging, copies_pieces, error)) < 0)
+        lend_refuse(*send);
+    return status;
+}
+
+/* Some providers cannot register memory that is read-only, and so that is sent from a copy. */
+int lend_prepare(struct stream *stream, struct wire_draft *draft, struct send **send,
+                 parcel_error *error)
+{
+    if (!wire_leaves_bytes(draft))
+        return create(stream, draft, 0, send, error);
+    bool is_lent = lends_buffers(draft->message);
+    int status = prepare_rendezvous(stream, draft, !is_lent, send, error);
+    return status == PARCEL_EFABRIC && is_lent
+               ? prepare_rendezvous(stream, draft, true, send, error)
+               : status;
+}
+
+void lend_gather(struct send *send, struct wire_draft *draft)
+{
+    struct stream *stream = send->op.stream;
+    size_t best = wire_gather_candidate(draft, stream->link->traits.gather_size);
+    if (best == WIRE_NO_PIECE)
+        return;
+    parcel_chunk piece = wire_piece(draft->message, best);
+    struct mr **mr = &send->mrs[send->mr_count];
+    if (endpoint_would_pin(stream->endpoint, piece.data, piece.size) ||
+        endpoint_register_local(stream->endpoint, piece.data, piece.size, LINK_SOURCE, mr) < 0)
+        return;
+    send->mr_count++;
+    send->awaits = AWAITS_TAIL;
+    send->tail.piece = mr_piece(*mr, piece.data, piece.size);
+    draft->gathered = best;
+}
+
+void lend_accept(struct send *send, const struct wire_draft *draft, uint64_t ordinal)
+{
+    struct stream *stream = send->op.stream;
+    struct lender *lender = &stream->lender;
+    const parcel_message *message = draft->message;
+    send->ordinal = ordinal;
+    send->op.callbacks = message->completion;
+    for (size_t piece = 0; unlikely(message->flags & PARCEL_GIVE) && piece <= message->chunk_count;
+         piece++)
+        send->given[send->given_count++] = wire_piece(message, piece).data;
+    if (draft->flags & WIRE_COUNTED) {
+        send->awaits |= AWAITS_ACK;
+        op_list(&send->op, &lender->counted);
+    } else if (wire_leaves_bytes(draft)) {
+        send->awaits |= AWAITS_ACK;
+        op_list(&send->op, &lender->sends);
+        hash_table_add(&lender->by_ordinal, &send->by_ordinal, ordinal);
+        lender->has_told_validity = true;
+        stream_push_soon(stream, false); /* a read may need this end's progress */
+    } else {
+        list_init(&send->op.in_stream);
+        lend_stop_awaiting(send, 0, 0);
+    }
+}

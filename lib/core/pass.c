@@ -1,0 +1,316 @@
+/* A pass: one turn of everything that a lane has to do. An idle one tests a word, and polls a link.
+ */
+#include "core/core.h"
+
+enum {
+    EVENTS_PER_PASS = 32,
+
+    PASSES_PER_CLOCK_READING = 64,
+    PASSES_PER_DELAY = 256,
+    PASSES_TO_FALL_QUIET = 2048,
+    PASSES_PER_UNUSED_POLL = 4096,
+};
+
+/* A poll of the network can be a system call, which takes as long as several local round trips. So
+ * while the local link is busy and the network is not, the network gets this long between polls. */
+#define FABRIC_PAUSE (2 * MICROSECOND)
+
+static inline bool take_work(struct lane *lane, unsigned work)
+{
+    bool has_it = lane->work & work;
+    if (has_it)
+        lane->work &= ~work;
+    return has_it;
+}
+
+/* ---- Polling ---- */
+
+/* Takes the event that a poll has given, and those that follow it. */
+static inline void take_events(struct lane *lane, struct link *link, struct link_event *event,
+                               bool may_handle)
+{
+    int left = EVENTS_PER_PASS;
+    do {
+        lane_count_progress(lane);
+        if (event->packet) {
+            event->packet->lender = link;
+            receive_packet(lane, event->packet, may_handle);
+        } else if (event->op) {
+            endpoint_end(event->op, event->status);
+        }
+    } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
+    if (unlikely(link->owes))
+        lane->work |= WORK_PUSH_FABRIC;
+}
+
+static bool poll_link(struct lane *lane, struct link *link, bool may_handle)
+{
+    struct link_event event;
+    bool has_event = link->methods->poll(link, &event, 1);
+    if (has_event)
+        take_events(lane, link, &event, may_handle);
+    return has_event;
+}
+
+/* Even a fabric that no peer uses must turn strangers away now and then, or it would keep us awake.
+ */
+static void poll_fabric_beside_local(struct lane *lane, bool may_handle)
+{
+    struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
+    bool is_beside = fabric && fabric != lane->first_link;
+    bool pauses = lane_pass(lane) < lane->local_busy_until;
+    if (!is_beside || !peers_need_fabric(lane->context->peers))
+        lane->work &= ~(unsigned)WORK_POLL_FABRIC;
+    if (!is_beside || (pauses && lane_now(lane) < lane->fabric_due_at))
+        return;
+    bool has_event = poll_link(lane, fabric, may_handle);
+    lane->fabric_due_at = pauses && !has_event ? lane_now(lane) + FABRIC_PAUSE : 0;
+}
+
+static inline void poll_other_links(struct lane *lane, bool may_handle)
+{
+    struct link *self = lane->endpoints[TRANSPORT_SELF].link;
+    if (lane->work & WORK_POLL_SELF) {
+        poll_link(lane, self, may_handle);
+        if (self->methods->arm(self))
+            lane->work &= ~(unsigned)WORK_POLL_SELF;
+    }
+    if (lane->work & WORK_POLL_FABRIC)
+        poll_fabric_beside_local(lane, may_handle);
+}
+
+void pass_poll(struct lane *lane)
+{
+    uint64_t before = lane_progress(lane);
+    poll_link(lane, lane->first_link, false);
+    poll_other_links(lane, false);
+    if (lane_progress(lane) != before)
+        lane->work |= WORK_LOOK_AGAIN; /* a sleeper may have been waiting for what has come */
+}
+
+/* ---- The rest of the work ---- */
+
+OUT_OF_LINE static void transmit(struct lane *lane)
+{
+    struct list due;
+    list_move(&due, &lane->to_transmit);
+    lane->work &= ~(unsigned)WORK_TRANSMIT;
+    while (!list_empty(&due)) {
+        struct stream *stream = stream_at(list_pop(&due), in_transmit);
+        if (unlikely(!peer_lives(stream->peer)))
+            continue;
+        if (stream->reader.has_work)
+            reader_pump(stream);
+        outbox_pump(stream);
+        if (unlikely(stream->lender.unfenced))
+            fence_pump(stream);
+    }
+}
+
+static void push_fabric(struct lane *lane)
+{
+    struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
+    if (take_work(lane, WORK_PUSH_FABRIC))
+        fabric->methods->push(fabric);
+}
+
+static void announce_peers(struct lane *lane)
+{
+    lane_leave_for_callback(lane);
+    while (peers_announce_one(lane->context->peers, &lane->context->watchers))
+        continue;
+    lane_return_from_callback(lane);
+}
+
+OUT_OF_LINE static void do_deferred(struct lane *lane)
+{
+    lane->work |= lane_deferred(lane) ? atomic_exchange(&lane->deferred, 0) : 0;
+    take_work(lane, WORK_LOOK_AGAIN);
+    if (take_work(lane, WORK_OFFER_ROOM))
+        backlog_offer_room(lane);
+    if (take_work(lane, WORK_OFFER_MEMORY))
+        receive_resume(lane);
+    if (take_work(lane, WORK_RECLAIM_CREDIT))
+        credit_reclaim(lane);
+    if (take_work(lane, WORK_REVIEW_PEERS)) {
+        lane->work |= WORK_POLL_FABRIC;
+        routes_review(lane);
+        announce_peers(lane);
+    }
+    lane_count_progress(lane);
+}
+
+static void retry(struct lane *lane)
+{
+    lane->work &= ~(unsigned)WORK_RETRY;
+    while (!list_empty(&lane->to_retry)) {
+        struct stream *stream = stream_at(list_pop(&lane->to_retry), in_retry);
+        stream_schedule_receive(stream);
+        stream_schedule_transmit(stream);
+    }
+    receive_route_again(lane);
+}
+
+/* Those that are scheduled meanwhile wait for the next pass, so that this one ends. */
+static void receive(struct lane *lane)
+{
+    for (size_t left = list_length(&lane->to_receive); left > 0 && !list_empty(&lane->to_receive);
+         left--) {
+        struct stream *stream = stream_at(list_pop(&lane->to_receive), in_receive);
+        if (list_empty(&lane->to_receive))
+            lane->work &= ~(unsigned)WORK_RECEIVE;
+        receive_run(stream);
+    }
+    if (list_empty(&lane->to_receive))
+        lane->work &= ~(unsigned)WORK_RECEIVE;
+}
+
+/* Forgets the streams that need no more pushing. */
+static bool has_streams_to_push(struct lane *lane)
+{
+    list_each (node, &lane->to_push) {
+        const struct stream *stream = stream_at(node, in_push);
+        if (list_empty(&stream->outbox.queue) && list_empty(&stream->lender.sends) &&
+            !controls_are_unsent(stream) && stream->posted == 0)
+            list_remove(node);
+    }
+    return !list_empty(&lane->to_push);
+}
+
+static void keep_time(struct lane *lane)
+{
+    uint64_t now = lane_now(lane);
+    calls_expire(lane, now);
+    if (lane->timers.count == 0 && list_empty(&lane->withdrawals))
+        lane->work &= ~(unsigned)WORK_READ_CLOCK;
+    if (now < lane->next_tick)
+        return;
+    lane->next_tick = now + LANE_TICK;
+    withdraw_tick(lane, now);
+    watchdog_tick(lane);
+    if (!has_streams_to_push(lane) && list_empty(&lane->delayed))
+        lane->needs_pusher = false;
+    /* For those that wait for a lease to run out. */
+    backlog_offer_room(lane);
+    receive_resume(lane);
+}
+
+/* What a pass in a conversation seldom has to do, before its completions run. */
+OUT_OF_LINE static void do_rare_work(struct lane *lane)
+{
+    uint64_t pass = lane_pass(lane);
+    if (pass % PASSES_PER_UNUSED_POLL == 0)
+        lane->work |= WORK_POLL_FABRIC;
+    poll_other_links(lane, true);
+    if (lane->work & (WORK_RETRY | WORK_ROUTE))
+        retry(lane);
+    if (lane_deferred(lane))
+        do_deferred(lane);
+    receive(lane);
+    if (lane->work & WORK_READ_CLOCK || pass % PASSES_PER_CLOCK_READING == 0)
+        keep_time(lane);
+}
+
+static void do_work(struct lane *lane, uint64_t progress_before)
+{
+    const unsigned rare = WORK_POLL_SELF | WORK_POLL_FABRIC | WORK_RETRY | WORK_ROUTE |
+                          WORK_RECEIVE | WORK_READ_CLOCK;
+    if (lane->work & rare || lane_deferred(lane) || lane_pass(lane) % PASSES_PER_CLOCK_READING == 0)
+        do_rare_work(lane);
+    if (lane->work & WORK_COMPLETE)
+        ops_complete(lane);
+    if (unlikely(lane->work & WORK_DEFERRED))
+        do_deferred(lane);
+    if (unlikely(lane->work & WORK_ANNOUNCE))
+        streams_announce(lane);
+    /* After a pass that ran callbacks, the caller may be about to answer. */
+    if (lane->work & WORK_END_DELAYS &&
+        (lane_progress(lane) == progress_before || lane_pass(lane) % PASSES_PER_DELAY == 0))
+        controls_end_delays(lane);
+    if (lane->work & WORK_TRANSMIT)
+        transmit(lane);
+    push_fabric(lane);
+}
+
+/* These three are what a pass that is not idle does. Each returns what the pass does. */
+OUT_OF_LINE static bool end_pass(struct lane *lane, uint64_t progress_before)
+{
+    do_work(lane, progress_before);
+    return lane_progress(lane) != progress_before;
+}
+
+static inline bool has_work(const struct lane *lane)
+{
+    return lane->work | lane_deferred(lane) ||
+           unlikely(lane_pass(lane) % PASSES_PER_CLOCK_READING == 0);
+}
+
+OUT_OF_LINE static bool take_and_end_pass(struct lane *lane, struct link_event *event)
+{
+    uint64_t before = lane_progress(lane);
+    lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
+    take_events(lane, lane->first_link, event, true);
+    return has_work(lane) ? end_pass(lane, before) : true;
+}
+
+/* Batched parcels go first, or they would wait for this pass's handlers. */
+OUT_OF_LINE static bool begin_with_work(struct lane *lane)
+{
+    uint64_t before = lane_progress(lane);
+    if (lane->work & WORK_TRANSMIT)
+        transmit(lane);
+    if (lane->work & WORK_RETURN_PACKETS)
+        parcels_return_packets(lane);
+    if (poll_link(lane, lane->first_link, true))
+        lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
+    return end_pass(lane, before);
+}
+
+bool pass_run(struct lane *lane)
+{
+    struct link_event event;
+    atomic_store_explicit(&lane->pass, lane_pass(lane) + 1, memory_order_relaxed);
+    if (unlikely(lane->work & (WORK_TRANSMIT | WORK_RETURN_PACKETS)))
+        return begin_with_work(lane);
+    if (lane->first_link->methods->poll(lane->first_link, &event, 1))
+        return take_and_end_pass(lane, &event);
+    return unlikely(has_work(lane)) && end_pass(lane, lane_progress(lane));
+}
+
+void pass_push(struct lane *lane)
+{
+    list_each (node, &lane->to_retry)
+        stream_schedule_transmit(stream_at(node, in_retry));
+    transmit(lane);
+    controls_end_delays(lane);
+    transmit(lane);
+    push_fabric(lane);
+}
+
+bool pass_push_alone(struct lane *lane)
+{
+    pass_push(lane);
+    if (has_streams_to_push(lane)) {
+        pass_poll(lane);
+        pass_push(lane);
+    }
+    lane->needs_pusher = false;
+    return has_streams_to_push(lane);
+}
+
+void pass_run_last(struct lane *lane)
+{
+    lane_lock(lane);
+    lane->armed = false;
+    receive_route_again(lane); /* which drops them */
+    parcels_return_packets(lane);
+    routes_review(lane);
+    for (enum transport transport = 0; transport < TRANSPORTS; transport++)
+        endpoint_close(&lane->endpoints[transport]);
+    while (lane->work & (WORK_COMPLETE | WORK_ANNOUNCE)) {
+        ops_complete(lane);
+        streams_announce(lane);
+    }
+    announce_peers(lane);
+    lane_unlock(lane);
+}

@@ -1,0 +1,392 @@
+/* Reads what a peer left in its own memory, in pieces that the link can take.
+ *
+ * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
+ * reads then. So bytes count only once a later read has found the sender's validity word unbroken.
+ * One such read vouches for every fetch before it. */
+#include "core/stream.h"
+
+#include "base/clock.h"
+
+/* 64 reads of one page each keep 400 Gbit/s busy across a round trip of 5 microseconds. */
+enum { MAX_READS = 64, FIRST_READS = 4, SMALLEST_PIECE = 4096 };
+
+/* Its sender could be refilling the buffer while our callback uses the bytes. */
+#define WORTH_A_PROMPT_ACK (256 * KIB)
+
+struct read {
+    struct posted posted;
+    struct list in_reader;
+    struct stream *stream;
+    struct fetch *fetch; /* NULL when it reads the validity word */
+    struct mr *mr;
+    unsigned attempts;
+    uint64_t validity_value;
+    uint64_t began; /* if it is traced */
+    size_t size, segment_count;
+    struct link_rma segments[];
+};
+
+static struct fetch *fetch_at(struct list *node)
+{
+    return container_of(node, struct fetch, in_reader);
+}
+
+/* As for a network of unknown speed. */
+static void start_slowly(struct reader *reader, const struct link_traits *traits)
+{
+    reader->piece_size = traits->first_read_size ? traits->first_read_size : traits->read_size;
+    reader->window =
+        traits->first_read_size ? FIRST_READS * traits->first_read_size : traits->read_window;
+}
+
+void reader_init(struct stream *stream)
+{
+    struct reader *reader = &stream->reader;
+    start_slowly(reader, &stream->link->traits);
+    list_init(&reader->waiting[FETCH_BLOCKING]);
+    list_init(&reader->waiting[FETCH_BACKGROUND]);
+    list_init(&reader->posted);
+    list_init(&reader->failed);
+}
+
+void fetch_add_range(struct fetch *fetch, struct range range)
+{
+    struct range *last = &fetch->ranges[fetch->range_count - (fetch->range_count > 0)];
+    if (fetch->range_count > 0 && last->into + last->from.size == range.into &&
+        last->from.key == range.from.key &&
+        last->from.address + last->from.size == range.from.address)
+        last->from.size += range.from.size;
+    else
+        fetch->ranges[fetch->range_count++] = range;
+}
+
+void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority)
+{
+    fetch->reads = 0;
+    fetch->check_needed = 0;
+    stream->reader.has_work = true;
+    list_append(&stream->reader.waiting[priority], &fetch->in_reader);
+    stream_schedule_transmit(stream);
+}
+
+/* Until the stream is torn down, a lost peer's fetches wait: teardown tells them that
+ * they have failed. */
+static void end_if_finished(struct stream *stream, struct fetch *fetch)
+{
+    bool is_whole = fetch->range_count == 0 && fetch->check_needed <= stream->reader.checks_passed;
+    if (fetch->reads == 0 && (stream->is_torn_down || is_whole)) {
+        list_remove(&fetch->in_reader);
+        fetch->ended(fetch, stream->is_torn_down ? stream->peer->status : 0);
+    }
+}
+
+static void end_finished_fetches(struct stream *stream)
+{
+    list_each (node, &stream->reader.posted)
+        end_if_finished(stream, fetch_at(node));
+}
+
+/* The fetch's bytes so far will be good once a validity read posted from now on has come back. */
+static void require_check(struct reader *reader, struct fetch *fetch)
+{
+    fetch->check_needed = reader->checks_posted + 1;
+    if (fetch->range_count == 0) {
+        reader->checks_wanted = fetch->check_needed;
+        reader->has_work = true;
+    }
+}
+
+static bool is_found_valid(const struct stream *stream)
+{
+    struct link *link = stream->link;
+    const struct wire_validity *validity = &stream->reader.validity;
+    uint64_t value = 0;
+    return link->methods->peek &&
+           link->methods->peek(link, stream->connection->address, validity->address, validity->key,
+                               &value) &&
+           value == stream_validity(stream);
+}
+
+static void read_destroy(struct read *read)
+{
+    struct stream *stream = read->stream;
+    endpoint_deregister(stream->endpoint, read->mr);
+    cache_give(&stream->lane->cache, read);
+}
+
+static void read_retire(struct read *read)
+{
+    struct reader *reader = &read->stream->reader;
+    lane_count_transfer(read->stream->lane, false);
+    reader->reads--;
+    reader->bytes -= read->size;
+    if (read->fetch)
+        read->fetch->reads--;
+    read_destroy(read);
+}
+
+/* The end of a read is the only sign that a slow network is delivering, so reads start short, and
+ * grow only while they end in quick succession. So does their window, since our replies to a peer's
+ * reads hold up our own requests. */
+static void pace(struct stream *stream, size_t size)
+{
+    struct reader *reader = &stream->reader;
+    const struct link_traits *traits = &stream->link->traits;
+    uint64_t now = lane_now(stream->lane);
+    if (now - reader->read_ended_at > SECOND) {
+        start_slowly(reader, traits);
+    } else if (now - reader->read_ended_at < 10 * MILLISECOND) {
+        reader->window = min_u64(reader->window + size, traits->read_window);
+        if (size == reader->piece_size)
+            reader->piece_size = min_u64(2 * size, traits->read_size);
+    }
+    reader->read_ended_at = now;
+}
+
+/* A fetch that has needed a validity read waits for it, or that read could outlast the peer's
+ * close. */
+static void read_succeeded(struct read *read)
+{
+    struct stream *stream = read->stream;
+    struct reader *reader = &stream->reader;
+    stream->watchdog.has_read = true;
+    stream->watchdog.short_ticks = 0; /* it got its memory, so any shortage only slows the stream */
+    if (stream->link->traits.first_read_size && read->fetch)
+        pace(stream, read->size);
+    if (!read->fetch && read->validity_value == stream_validity(stream))
+        reader->checks_passed++;
+    else if (!read->fetch)
+        peer_fail(stream->peer, "it took its buffers back while they were being read");
+    else if (!stream->link->traits.reads_in_order &&
+             (read->fetch->check_needed > 0 || !is_found_valid(stream)))
+        require_check(reader, read->fetch);
+}
+
+static void read_finish(struct read *read)
+{
+    struct stream *stream = read->stream;
+    struct fetch *fetch = read->fetch;
+    bool is_large = read->size >= WORTH_A_PROMPT_ACK;
+    if (!stream->is_torn_down)
+        read_succeeded(read);
+    if (unlikely(read->began) && fetch)
+        stream_trace(stream,
+                     (struct trace_event){TRACE_READ, .began = read->began, .size = read->size});
+    read_retire(read);
+    if (fetch)
+        end_if_finished(stream, fetch);
+    else
+        end_finished_fetches(stream);
+    if (is_large && peer_lives(stream->peer) && !stream->link->traits.has_costly_packets)
+        outbox_pump(stream);
+}
+
+static void read_ended(struct posted *posted, int status)
+{
+    struct read *read = container_of(posted, struct read, posted);
+    struct stream *stream = read->stream;
+    if (status < 0)
+        stream_count_link_error(stream, &read->attempts);
+    if (status < 0 && !stream->is_torn_down) {
+        stream->lane->counters.of[RETRIES]++;
+        list_append(&stream->reader.failed, &read->in_reader);
+        stream->reader.has_work = true;
+        stream_retry_later(stream);
+    } else {
+        read_finish(read);
+        stream_schedule_transmit(stream);
+    }
+    stream_drop(stream);
+}
+
+/* Returns the link's status. After LINK_DONE, the caller must finish the read. */
+static int post(struct read *read)
+{
+    struct stream *stream = read->stream;
+    int status =
+        stream_has_link_room(stream)
+            ? stream->link->methods->read(stream->link, stream->connection->address, read->segments,
+                                          read->segment_count, &read->posted.op)
+            : PARCEL_EAGAIN;
+    if (status < 0) {
+        stream_put_off(stream, status, &stream->reader.refusals);
+        return status;
+    }
+    stream->reader.refusals = 0;
+    if (status != LINK_DONE) {
+        stream_track(stream, &read->posted);
+        stream->holds++;
+    }
+    lane_count_progress(stream->lane);
+    if (read->fetch) {
+        stream->lane->counters.of[READS]++;
+        stream->lane->counters.of[BYTES_READ] += read->size;
+        stream->reader.total += read->size;
+    }
+    return status;
+}
+
+static void use_up_ranges(struct stream *stream, const struct read *read)
+{
+    struct reader *reader = &stream->reader;
+    struct fetch *fetch = read->fetch;
+    size_t last_size = read->segments[read->segment_count - 1].local.size;
+    struct range *last = &fetch->ranges[read->segment_count - 1];
+    last->into += last_size;
+    last->from.address += last_size;
+    last->from.size -= last_size;
+    size_t finished = read->segment_count - (last->from.size > 0);
+    fetch->ranges += finished;
+    fetch->range_count -= finished;
+    fetch->reads++;
+    if (fetch->range_count == 0) {
+        list_remove(&fetch->in_reader);
+        list_append(&reader->posted, &fetch->in_reader);
+    }
+    if (stream->link->traits.reads_in_order)
+        require_check(reader, fetch);
+}
+
+/* As much of the fetch as one read can take; or with a NULL fetch, the validity word. */
+static struct read *read_create(struct stream *stream, struct fetch *fetch)
+{
+    const struct reader *reader = &stream->reader;
+    size_t most =
+        fetch ? min_u64(fetch->range_count, max_u64(stream->link->traits.read_segments, 1)) : 1;
+    struct read *read =
+        cache_take(&stream->lane->cache, sizeof *read + most * sizeof *read->segments);
+    if (!read)
+        return NULL;
+    const struct range word = {
+        (void *)&read->validity_value,
+        {sizeof read->validity_value, reader->validity.address, reader->validity.key}};
+    read->posted.ended = read_ended;
+    read->stream = stream;
+    read->fetch = fetch;
+    read->attempts = 0;
+    read->began = lane_trace_time(stream->lane);
+    read->size = read->segment_count = 0;
+    for (const struct range *range = fetch ? fetch->ranges : &word;
+         read->segment_count < most && read->size < reader->piece_size; range++) {
+        size_t size = min_u64(range->from.size, reader->piece_size - read->size);
+        read->segments[read->segment_count++] =
+            (struct link_rma){{range->into, size, NULL}, range->from.address, range->from.key};
+        read->size += size;
+    }
+    return read;
+}
+
+/* Returns its size, or 0 if it was put off. A link that needs registrations takes one segment. */
+static size_t start_read(struct stream *stream, struct fetch *fetch)
+{
+    struct reader *reader = &stream->reader;
+    struct read *read = read_create(stream, fetch);
+    if (!read) {
+        stream_lacks(stream, SHORT_OF_MEMORY);
+        return 0;
+    }
+    size_t size = read->size;
+    struct link_piece *into = &read->segments->local;
+    int status =
+        endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr);
+    if (status < 0) {
+        /* A low limit on locked memory may still allow smaller pieces. */
+        if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
+            reader->piece_size /= 2;
+        stream_lacks(stream, SHORT_IN_LINK);
+    } else {
+        *into = mr_piece(read->mr, into->data, into->size);
+        status = post(read);
+    }
+    if (status < 0) {
+        read_destroy(read);
+        return 0;
+    }
+    lane_count_transfer(stream->lane, true);
+    reader->reads++;
+    reader->bytes += size;
+    uint64_t *peak = &stream->lane->counters.of[READS_IN_FLIGHT_PEAK];
+    *peak = max_u64(*peak, reader->reads);
+    if (fetch) {
+        use_up_ranges(stream, read);
+    } else {
+        stream->lane->counters.of[VALIDITY_ROUND_TRIPS] += reader->reads == 1;
+        reader->checks_posted++;
+    }
+    if (status == LINK_DONE)
+        read_finish(read);
+    else
+        stream_watch(stream);
+    return size;
+}
+
+static bool post_failed_again(struct stream *stream)
+{
+    struct reader *reader = &stream->reader;
+    while (!list_empty(&reader->failed)) {
+        struct read *read = container_of(reader->failed.next, struct read, in_reader);
+        int status = post(read);
+        if (status < 0)
+            return false;
+        list_remove(&read->in_reader);
+        if (read->fetch && stream->link->traits.reads_in_order)
+            require_check(reader, read->fetch);
+        if (status == LINK_DONE)
+            read_finish(read);
+    }
+    return true;
+}
+
+static struct fetch *first_waiting(struct reader *reader)
+{
+    for (int priority = 0; priority < FETCH_PRIORITIES; priority++)
+        if (!list_empty(&reader->waiting[priority]))
+            return fetch_at(reader->waiting[priority].next);
+    return NULL;
+}
+
+static bool is_check_due(const struct reader *reader)
+{
+    return reader->checks_wanted > reader->checks_posted &&
+           reader->checks_posted == reader->checks_passed;
+}
+
+/* Reads that are done at once are never in flight, so each pass has the same limits too. */
+void reader_pump(struct stream *stream)
+{
+    struct reader *reader = &stream->reader;
+    bool flows = post_failed_again(stream);
+    size_t reads = reader->reads;
+    if (reader->pass != lane_pass(stream->lane))
+        reader->bytes_in_pass = 0;
+    reader->pass = lane_pass(stream->lane);
+    struct fetch *fetch = NULL;
+    for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS &&
+           max_u64(reader->bytes, reader->bytes_in_pass) < reader->window;
+         reads++) {
+        size_t size = start_read(stream, fetch);
+        reader->bytes_in_pass += size;
+        flows = size > 0;
+    }
+    if (is_check_due(reader))
+        start_read(stream, NULL);
+    if (flows && fetch && reader->reads < MAX_READS && reader->bytes < reader->window)
+        stream_schedule_transmit(stream);
+    reader->has_work = first_waiting(reader) || !list_empty(&reader->failed) ||
+                       reader->checks_wanted > reader->checks_posted;
+}
+
+void reader_abandon(struct stream *stream)
+{
+    struct reader *reader = &stream->reader;
+
+    while (!list_empty(&reader->failed))
+        read_retire(container_of(list_pop(&reader->failed), struct read, in_reader));
+    for (int priority = 0; priority < FETCH_PRIORITIES; priority++)
+        while (!list_empty(&reader->waiting[priority]))
+            list_append(&reader->posted, list_pop(&reader->waiting[priority]));
+    list_each (node, &reader->posted)
+        if (fetch_at(node)->op)
+            op_settle(fetch_at(node)->op, stream->peer->status);
+    end_finished_fetches(stream);
+}

@@ -1,0 +1,600 @@
+/* Takes packets in, and runs their parcels' handlers: for each stream one at a time, in order, on
+ * whichever thread gets there first.
+ *
+ * A parcel is handled where the link put it, while nothing is ahead of it. Behind one that has to
+ * be read, parcels queue (parcel.c), and the reads of those that follow start early. */
+#include "core/stream.h"
+
+#include <inttypes.h>
+
+/* Beyond this a stream's packets wait unread, and so hold credit even where its parcels do not. */
+enum { MOST_QUEUED = 4096 };
+
+static struct link_packet *packet_at(struct list *node)
+{
+    return container_of(node, struct link_packet, node);
+}
+
+static inline void discard(struct lane *lane, struct link_packet *packet)
+{
+    if (likely(packet->lender))
+        packet->lender->methods->recycle(packet->lender, packet);
+    else
+        cache_give(&lane->cache, packet);
+}
+
+void packet_drop(struct lane *lane, struct link_packet *packet)
+{
+    if (likely(--packet->holds == 0))
+        discard(lane, packet);
+}
+
+static inline void count_taken(struct stream *stream, uint32_t records)
+{
+    struct inbox *inbox = &stream->inbox;
+    if (unlikely(records > inbox->packet->record_count))
+        stream_reject(stream, "more parcels than it paid credit for");
+    inbox->packet->record_count -= records;
+    inbox->taken += records;
+}
+
+static inline void count_handled(struct stream *stream, uint32_t parcels)
+{
+    stream->inbox.handled += parcels;
+    stream->lane->counters.of[PARCELS_HANDLED] += parcels;
+}
+
+/* ---- Bare bodies ---- */
+
+static inline bool is_plain_next(const struct inbox *inbox, const struct wire_cursor *records,
+                                 struct wire_head *head)
+{
+    return wire_peek_plain(records, head) && head->shape <= inbox->max_parcel;
+}
+
+/* Runs those that come next in the packet, with the lock left once. False if there are none. */
+static IN_LINE bool handle_plain_run(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    struct lane *lane = stream->lane;
+    struct wire_cursor records = inbox->records;
+    struct wire_head head;
+    struct action action;
+    uint32_t count = 0;
+    if (!is_plain_next(inbox, &records, &head) ||
+        !actions_find(inbox->plain_actions, head.action, &action))
+        return false;
+    lane_leave_for_callback(lane);
+    do {
+        size_t stride = wire_record_size(head.shape);
+        const unsigned char *last = records.end - stride;
+        inbox->plain.action = head.action;
+        inbox->plain.body_size = head.shape;
+        do { /* for as long as they are alike */
+            inbox->plain.body = records.at + sizeof head;
+            action.handler(&inbox->plain, action.arg);
+            host_tell_waiters(lane->host);
+            records.at += stride;
+            count++;
+        } while (records.at <= last && memcmp(records.at, &head, sizeof head) == 0 &&
+                 action_is_current(&action));
+    } while (is_plain_next(inbox, &records, &head) &&
+             ((head.action == inbox->plain.action && action_is_current(&action)) ||
+              actions_find(inbox->plain_actions, head.action, &action)));
+    lane_return_from_callback(lane);
+    inbox->records.at = records.at;
+    count_taken(stream, count);
+    count_handled(stream, count);
+    return true;
+}
+
+/* ---- Any parcel ---- */
+
+/* False if it has no handler, or is a reply that nobody wants. */
+static inline bool find_action(const struct stream *stream, const struct wire_record *record,
+                               struct action *action)
+{
+    if (stream->kind != STREAM_REPLIES)
+        return actions_find(&stream->lane->context->actions, record->action, action);
+    struct call *call = call_find(stream, record->tags.call);
+    *action = (struct action){.arg = call, .on_body = call && call->fetches_reply};
+    return call != NULL;
+}
+
+static inline void count_ack(struct stream *stream, const struct receive *receive)
+{
+    if (!(receive->record.flags & WIRE_COUNTED))
+        return;
+    stream->outbox.acks_due++;
+    stream_schedule_transmit(stream);
+}
+
+/* The ack comes before the handler, so that it can travel with what the handler sends. */
+static inline void handle(struct stream *stream, struct receive *receive,
+                          const struct action *action)
+{
+    struct lane *lane = stream->lane;
+    uint64_t began = lane_trace_time(lane);
+    receive->state = RECEIVE_DELIVERED;
+    count_ack(stream, receive);
+    if (receive->owes_ack)
+        parcel_ack_if_due(receive, stream);
+    if (stream->kind == STREAM_REPLIES) {
+        call_deliver(action->arg, &receive->parcel);
+    } else {
+        lane_leave_for_callback(lane);
+        action->handler(&receive->parcel, action->arg);
+        lane_return_from_callback(lane);
+    }
+    if (unlikely(began))
+        stream_trace(stream, (struct trace_event){TRACE_HANDLER, .action = receive->parcel.action,
+                                                  .began = began, .ordinal = receive->ordinal});
+    count_handled(stream, 1);
+}
+
+/* For a parcel that nobody wants. Its chunks stay unread. False if memory is short. */
+static bool refuse(struct stream *stream, struct receive *receive)
+{
+    struct lane *lane = stream->lane;
+    parcel *p = &receive->parcel;
+    if (stream->kind == STREAM_REPLIES) {
+        count_ack(stream, receive);
+        lane->counters.of[LATE_REPLIES]++;
+        return true;
+    }
+    if (!controls_reserve(stream, 1))
+        return stream_lacks(stream, SHORT_OF_MEMORY);
+    controls_send(stream, (struct wire_control){WIRE_CONTROL_NO_ACTION, .a = receive->ordinal,
+                                                .b = p->action, .c = p->call});
+    controls_release(stream, (size_t)receive->owes_ack + (p->call != 0));
+    receive->owes_ack = false;
+    p->call = 0;
+    stream->inbox.returned++;
+    lane->counters.of[PARCELS_NO_ACTION]++;
+    if (atomic_exchange(&lane->context->last_unhandled, p->action + UINT64_C(1)) !=
+        p->action + UINT64_C(1))
+        log_line(&lane->context->log, LOG_LEVEL_WARN,
+                 "peer %" PRIu64 " sent a parcel for action %" PRIu32 ", which has no handler",
+                 p->source, p->action);
+    return true;
+}
+
+static void dequeue(struct stream *stream, struct receive *receive)
+{
+    list_remove(&receive->in_order);
+    list_remove(&receive->in_waiting);
+    stream->inbox.read_ahead -= receive->reservation.size;
+}
+
+static struct receive *first_in_queue(const struct inbox *inbox)
+{
+    return list_empty(&inbox->queue) ? NULL
+                                     : container_of(inbox->queue.next, struct receive, in_order);
+}
+
+/* For the first in the queue. False if it has to stay there. */
+OUT_OF_LINE static bool deliver(struct stream *stream, struct receive *receive)
+{
+    struct action action;
+    bool suits = !receive->is_withdrawn && find_action(stream, &receive->record, &action) &&
+                 receive->state == RECEIVE_READY &&
+                 (receive->parcel.chunk_count == 0 || action.on_body == receive->on_body);
+    if (suits ? receive->parcel.call && backlog_holds_up_calls(stream)
+              : !receive->is_withdrawn && !refuse(stream, receive))
+        return false;
+    dequeue(stream, receive);
+    if (suits) {
+        reader_pump(stream); /* the next parcels are read while this one is handled */
+        handle(stream, receive, &action);
+    } else {
+        stream->inbox.handled++;
+        if (receive->is_withdrawn && stream->kind == STREAM_REPLIES)
+            call_refuse(stream, receive->record.tags.call, PARCEL_ENOREPLY);
+    }
+    parcel_drop(receive);
+    return true;
+}
+
+/* Memory goes to parcels strictly in order, or a later one could starve the one that it waits for.
+ */
+OUT_OF_LINE static void advance_waiting(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    while (!list_empty(&inbox->waiting)) {
+        struct receive *receive = container_of(inbox->waiting.next, struct receive, in_waiting);
+        struct action action;
+        if (receive->state == RECEIVE_WANTS_MEMORY) {
+            /* An earlier parcel's handler may yet add the action, so only the first is sent back.
+             */
+            if (!find_action(stream, &receive->record, &action)) {
+                if (receive != first_in_queue(inbox) || !deliver(stream, receive))
+                    return;
+                continue;
+            }
+            receive->on_body = action.on_body;
+        }
+        if (!parcel_advance(receive))
+            return;
+        list_remove(&receive->in_waiting);
+    }
+}
+
+/* Returns how many control messages it may come to owe. */
+static inline size_t begin_receive(struct stream *stream, struct receive *receive, bool on_body)
+{
+    const struct wire_record *record = &receive->record;
+    const struct wire_remainder *remainder = &record->spill.remainder;
+    bool is_spilled = record->flags & WIRE_SPILLED;
+    receive->parcel = stream->inbox.plain;
+    receive->parcel.action = record->action;
+    receive->parcel.chunk_count = record->tags.chunk_count;
+    receive->parcel.call = stream->kind == STREAM_REPLIES ? 0 : record->tags.call;
+    receive->parcel.is_receive = true;
+    receive->ordinal = stream->inbox.taken;
+    receive->fetches = 0;
+    receive->state = is_spilled || remainder->body || (remainder->chunks && !on_body)
+                         ? RECEIVE_WANTS_MEMORY
+                         : RECEIVE_READY;
+    receive->on_body = on_body;
+    receive->is_fetched = receive->is_withdrawn = receive->is_lasting = false;
+    receive->owes_ack = is_spilled || remainder->body | remainder->chunks;
+    return (size_t)receive->owes_ack + (receive->parcel.call != 0);
+}
+
+OUT_OF_LINE static bool enqueue(struct stream *stream, struct receive *receive, bool is_wanted)
+{
+    if (!is_wanted && receive->parcel.chunk_count > 0)
+        receive->state = RECEIVE_WANTS_MEMORY; /* until its kind of handler is known */
+    if (!parcel_make_lasting(receive, false))
+        return false;
+    list_append(&stream->inbox.queue, &receive->in_order);
+    withdraw_if_asked(receive);
+    if (receive->state != RECEIVE_READY)
+        list_append(&stream->inbox.waiting, &receive->in_waiting);
+    return true;
+}
+
+/* Returns false if the record has to stay where it is. */
+OUT_OF_LINE static bool take_record(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    struct cache *cache = &stream->lane->cache;
+    struct wire_cursor after = inbox->records;
+    struct action action = {0};
+    struct receive *receive = cache_take(cache, sizeof *receive);
+    if (unlikely(!receive))
+        return stream_lacks(stream, SHORT_OF_MEMORY);
+    const char *flaw =
+        wire_parse_record(&after, inbox->max_parcel, &receive->record, &stream->reader.validity);
+    if (unlikely(flaw)) {
+        cache_give(cache, receive);
+        return stream_reject(stream, flaw);
+    }
+    bool is_wanted = find_action(stream, &receive->record, &action);
+    size_t owed = begin_receive(stream, receive, is_wanted && action.on_body);
+    bool goes_at_once = is_wanted && receive->state == RECEIVE_READY && list_empty(&inbox->queue) &&
+                        inbox->withdrawn.count == 0 &&
+                        !(receive->parcel.call && backlog_holds_up_calls(stream));
+    bool has_room = controls_reserve(stream, owed);
+    if (unlikely(!has_room ||
+                 !(goes_at_once ? parcel_locate(receive) : enqueue(stream, receive, is_wanted)))) {
+        controls_release(stream, has_room ? owed : 0);
+        cache_give(cache, receive);
+        return stream_lacks(stream, SHORT_OF_MEMORY);
+    }
+    inbox->records.at = after.at;
+    count_taken(stream, 1);
+    if (goes_at_once) {
+        handle(stream, receive, &action);
+        parcel_drop(receive);
+    }
+    return true;
+}
+
+/* ---- A stream's turn ---- */
+
+static inline void begin_packet(struct inbox *inbox, struct link_packet *packet)
+{
+    inbox->packet = packet;
+    inbox->records = (struct wire_cursor){packet->data + sizeof(struct wire_header),
+                                          packet->data + packet->size};
+    packet->holds = 1;
+}
+
+/* A packet's cost to the link counts as use of the window, since it bounds their number too. */
+static inline void finish_packet(struct stream *stream)
+{
+    struct link_packet *packet = stream->inbox.packet;
+    stream->inbox.packet = NULL;
+    stream->credit.consumed += packet->charge;
+    stream->credit.until_review -= (int32_t)(packet->charge + stream->link->traits.packet_cost);
+    packet_drop(stream->lane, packet);
+}
+
+/* False if the packet's next record has to stay where it is. */
+static IN_LINE bool take_records(struct stream *stream, bool is_next)
+{
+    struct inbox *inbox = &stream->inbox;
+    if (!(is_next && handle_plain_run(stream)) && !take_record(stream))
+        return false;
+    if (inbox->records.at >= inbox->records.end)
+        finish_packet(stream);
+    return true;
+}
+
+/* `end` is the total charge of the packets that it may take. */
+static bool step(struct stream *stream, uint32_t end)
+{
+    struct inbox *inbox = &stream->inbox;
+    if (unlikely(!list_empty(&inbox->queue))) {
+        advance_waiting(stream);
+        struct receive *first = first_in_queue(inbox);
+        if (first && first->state == RECEIVE_READY && deliver(stream, first))
+            return true;
+    }
+    if (!inbox->packet) {
+        if (list_empty(&inbox->packets) || stream->credit.consumed == end ||
+            inbox->taken - inbox->handled >= MOST_QUEUED)
+            return false;
+        begin_packet(inbox, packet_at(list_pop(&inbox->packets)));
+        inbox->borrowed -= inbox->packet->lender != NULL;
+    }
+    return take_records(stream, list_empty(&inbox->queue));
+}
+
+static inline bool has_more(const struct inbox *inbox)
+{
+    return inbox->packet || !list_empty(&inbox->queue) || !list_empty(&inbox->packets);
+}
+
+/* Copies the packets that have to wait, so that a slow stream never holds the buffers that the
+ * link needs for the others. The newest are the borrowed ones. */
+OUT_OF_LINE static void return_buffers(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    const size_t offset = wire_padded(sizeof(struct link_packet));
+    for (struct list *node = inbox->packets.previous; inbox->borrowed > 0; node = node->previous) {
+        struct link_packet *packet = packet_at(node);
+        if (!packet->lender)
+            continue;
+        struct link_packet *copy = cache_take(&stream->lane->cache, offset + packet->size);
+        if (!copy) {
+            stream_lacks(stream, SHORT_OF_MEMORY);
+            return;
+        }
+        *copy = *packet;
+        copy->lender = NULL;
+        copy->data = memcpy((unsigned char *)copy + offset, packet->data, packet->size);
+        list_insert_before(node, &copy->node);
+        list_remove(node);
+        discard(stream->lane, packet);
+        inbox->borrowed--;
+        node = &copy->node;
+    }
+}
+
+/* Packets beyond `end` have come meanwhile, and wait until the other streams have had a turn. */
+OUT_OF_LINE static void take_the_rest(struct stream *stream, uint32_t end)
+{
+    struct inbox *inbox = &stream->inbox;
+    while (peer_lives(stream->peer) && has_more(inbox) && step(stream, end))
+        continue;
+    inbox->state = INBOX_IDLE;
+    if (stream->is_torn_down) {
+        receive_abandon(stream);
+    } else if (has_more(inbox)) {
+        inbox->state = INBOX_WAITING;
+        return_buffers(stream);
+        if (stream->credit.arrived != end)
+            stream_schedule_receive(stream);
+    }
+}
+
+/* The reads that handlers have asked for start here, so that one which is done at once completes
+ * in this pass, and its ack can travel with what its callback sends. */
+static inline void end_turn(struct stream *stream)
+{
+    if (unlikely(stream->reader.has_work) && peer_lives(stream->peer))
+        reader_pump(stream);
+    if (unlikely(stream->flush.reported < stream->flush.wanted))
+        flush_report(stream);
+    if (unlikely(stream->credit.until_review <= 0))
+        credit_review(stream);
+    stream_drop(stream);
+}
+
+/* For a stream that has nothing waiting. */
+static inline void handle_packet(struct stream *stream, struct link_packet *packet)
+{
+    struct inbox *inbox = &stream->inbox;
+    uint32_t end = stream->credit.arrived;
+    inbox->state = INBOX_RUNNING;
+    stream->holds++;
+    begin_packet(inbox, packet);
+    take_records(stream, true);
+    if (unlikely(has_more(inbox)))
+        take_the_rest(stream, end);
+    else
+        inbox->state = INBOX_IDLE;
+    end_turn(stream);
+}
+
+void receive_run(struct stream *stream)
+{
+    if (stream->inbox.state > INBOX_WAITING) {
+        return_buffers(stream);
+        return;
+    }
+    stream->inbox.state = INBOX_RUNNING;
+    stream->holds++;
+    take_the_rest(stream, stream->credit.arrived);
+    end_turn(stream);
+}
+
+void receive_resume(struct lane *lane)
+{
+    while (!list_empty(&lane->want_memory))
+        stream_schedule_receive(stream_at(list_pop(&lane->want_memory), inbox.in_lane));
+    while (!list_empty(&lane->paused) && lane->context->takes_collectives) {
+        struct stream *stream = stream_at(list_pop(&lane->paused), inbox.in_lane);
+        stream->inbox.state = INBOX_WAITING;
+        stream_schedule_receive(stream);
+    }
+}
+
+void receive_abandon(struct stream *stream)
+{
+    struct inbox *inbox = &stream->inbox;
+    list_remove(&inbox->in_lane);
+    while (!list_empty(&inbox->packets))
+        discard(stream->lane, packet_at(list_pop(&inbox->packets)));
+    inbox->borrowed = 0;
+    if (inbox->state == INBOX_RUNNING)
+        return; /* that thread will be back here */
+    if (inbox->packet)
+        finish_packet(stream);
+    for (struct receive *receive; (receive = first_in_queue(inbox)) != NULL;) {
+        dequeue(stream, receive);
+        parcel_drop(receive);
+    }
+}
+
+/* ---- Packets as they come ---- */
+
+static bool take_control(struct stream *stream, const struct wire_control *control)
+{
+    switch (control->kind) {
+    case WIRE_CONTROL_ACK:
+    case WIRE_CONTROL_NO_ACTION:
+    case WIRE_CONTROL_WITHDRAWN:
+        return lend_take_control(stream, control);
+    case WIRE_CONTROL_NO_REPLY:
+        call_refuse(stream, control->c, PARCEL_ENOREPLY);
+        return true;
+    case WIRE_CONTROL_WITHDRAW:
+        withdraw_take_request(stream, control->a);
+        return true;
+    case WIRE_CONTROL_WINDOW:
+    case WIRE_CONTROL_RECLAIM:
+    case WIRE_CONTROL_RETURN:
+        return credit_take_control(stream, control);
+    case WIRE_CONTROL_FLUSH:
+    case WIRE_CONTROL_HANDLED:
+        return flush_take_control(stream, control);
+    case WIRE_CONTROL_GATHER:
+    case WIRE_CONTROL_RESULT:
+    case WIRE_CONTROL_GOODBYE:
+        return collective_take_control(stream, control);
+    default:
+        return false;
+    }
+}
+
+OUT_OF_LINE static void take_answers(struct stream *stream, struct wire_header header,
+                                     const unsigned char *controls)
+{
+    bool is_sound = true;
+    for (unsigned index = 0; is_sound && index < header.control_count; index++) {
+        struct wire_control control;
+        memcpy(&control, controls + index * sizeof control, sizeof control);
+        is_sound = take_control(stream, &control);
+    }
+    if (!is_sound || !lend_take_acks(stream, header.acks))
+        stream_reject(stream, "a control message that answers nothing");
+    stream->credit.left += header.credit * (uint32_t)WIRE_CREDIT_UNIT;
+    if (header.credit > 0 && stream->outbox.lacks_credit)
+        stream_schedule_transmit(stream);
+}
+
+/* Returns whether the packet has parcels. If so, its size then leaves out the control messages. */
+static inline bool take_header(struct stream *stream, struct link_packet *packet,
+                               struct wire_header header)
+{
+    size_t size = packet->size - sizeof header - header.control_count * sizeof(struct wire_control);
+    uint32_t charge = wire_charge(size, header.record_count);
+    stream->bytes_received += packet->size;
+    if (unlikely(size > packet->size || (size > 0) != (header.record_count > 0)))
+        return stream_reject(stream, "a packet whose header contradicts its size");
+    if (unlikely(charge > stream->credit.limit - stream->credit.arrived))
+        return stream_reject(stream, "more than its credit allows");
+    stream->credit.arrived += charge;
+    packet->size = sizeof header + size;
+    packet->charge = charge;
+    packet->record_count = header.record_count;
+    if (header.control_count | header.credit | header.acks)
+        take_answers(stream, header, packet->data + packet->size);
+    return size > 0;
+}
+
+static void queue_packet(struct stream *stream, struct link_packet *packet)
+{
+    struct inbox *inbox = &stream->inbox;
+    list_append(&inbox->packets, &packet->node);
+    inbox->borrowed++;
+    if (inbox->state == INBOX_IDLE)
+        inbox->state = INBOX_WAITING;
+    stream_schedule_receive(stream);
+}
+
+/* Returns false if memory is short. */
+OUT_OF_LINE static bool route(struct lane *lane, struct link_packet *packet)
+{
+    struct peer *peer = packet->from->route->peer;
+    struct stream *stream = NULL;
+    struct wire_header header = {0};
+    int status = PARCEL_EINVAL;
+    memcpy(&header, packet->data, min_u64(packet->size, sizeof header));
+    uint32_t channel = header.stream / STREAM_KINDS;
+    if (packet->size >= sizeof header && lane_of_channel(lane->context, channel) == lane)
+        status = stream_open(lane, peer->id, channel, header.stream % STREAM_KINDS, &stream, NULL);
+    if (status == PARCEL_ENOMEM)
+        return false;
+    list_remove(&packet->node);
+    if (status < 0 && peer_lives(peer))
+        peer_fail(peer, "it sent a packet for no stream");
+    lane->counters.of[PACKETS_DROPPED] += status < 0;
+    if (status == 0 && take_header(stream, packet, header))
+        queue_packet(stream, packet);
+    else
+        discard(lane, packet);
+    return true;
+}
+
+void receive_route_again(struct lane *lane)
+{
+    while (!list_empty(&lane->unrouted)) {
+        struct route *held = packet_at(lane->unrouted.next)->from->route;
+        if (!route(lane, packet_at(lane->unrouted.next)))
+            return;
+        route_drop(held);
+    }
+    lane->work &= ~(unsigned)WORK_ROUTE;
+}
+
+OUT_OF_LINE void receive_packet(struct lane *lane, struct link_packet *packet, bool may_handle)
+{
+    struct route *from = packet->from->route;
+    struct wire_header header = {0};
+    struct stream *stream = NULL;
+    lane->counters.of[PACKETS_RECEIVED]++;
+    lane->counters.of[BYTES_RECEIVED] += packet->size;
+    if (likely(packet->size >= sizeof header && !(lane->work & WORK_ROUTE))) {
+        memcpy(&header, packet->data, sizeof header);
+        stream = likely(header.stream < from->stream_count) ? from->streams[header.stream] : NULL;
+    }
+    if (unlikely(!stream)) {
+        from->holds++;
+        list_append(&lane->unrouted, &packet->node);
+        lane->work |= WORK_ROUTE;
+        receive_route_again(lane);
+    } else if (!take_header(stream, packet, header)) {
+        discard(lane, packet);
+    } else if (likely(may_handle && stream->inbox.state == INBOX_IDLE && !lane_deferred(lane) &&
+                      peer_lives(stream->peer))) {
+        handle_packet(stream, packet);
+    } else { /* deferred work goes first, so that a guest is announced before its first parcel */
+        queue_packet(stream, packet);
+        if (!may_handle && stream->link->traits.has_costly_packets)
+            return_buffers(stream); /* no pass may come for long */
+    }
+}

@@ -1,0 +1,397 @@
+/* Writes packets into our segments, and takes them out of our peers'. */
+#include "base/clock.h"
+#include "local/state.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_WRITE /* before glibc 2.35; a kernel before 5.14 refuses it harmlessly */
+#define MADV_POPULATE_WRITE 23
+#endif
+
+#define NARROW_RING (16 * KIB)
+#define WORTH_GROWING KIB /* a packet's size */
+
+enum { POLLS_PER_CLOCK_READING = 4, CELLS_PER_TURN = 16 };
+
+/* A ring that wraps grows, while the link has few such rings and few enough peers. A host's memory
+ * so stays bounded when every rank talks to every other. */
+static const struct {
+    size_t size, most_rings, most_peers;
+} ring_classes[RING_CLASSES] = {
+    [RING_MEDIUM] = {256 * KIB, 8, SIZE_MAX}, [RING_WIDE] = {SEGMENT_BYTES, 4, 32}};
+
+/* ---- Room ---- */
+
+/* As a running total. A packet never wraps around the end, nor onto itself in a narrow ring. */
+static uint32_t place_for(const struct outbound *outbound, size_t size)
+{
+    uint32_t offset = outbound->bytes_sent % SEGMENT_BYTES;
+    return offset + size <= outbound->ring_size || offset < size
+               ? outbound->bytes_sent
+               : outbound->bytes_sent - offset + (uint32_t)SEGMENT_BYTES;
+}
+
+static bool has_room(const struct outbound *outbound, uint32_t place, size_t size)
+{
+    return outbound->cells_sent != outbound->cells_allowed &&
+           (size <= CELL_BYTES ||
+            (int32_t)(outbound->bytes_allowed - segment_after(place, size)) >= 0);
+}
+
+/* Its pages are made at once, which is cheaper than a fault for each. */
+static void grow(struct local *local, struct outbound *outbound)
+{
+    enum ring_class next = outbound->ring_size == NARROW_RING ? RING_MEDIUM : RING_WIDE;
+    if (outbound->ring_size == SEGMENT_BYTES ||
+        local->grown_rings[next] == ring_classes[next].most_rings ||
+        local->outbound_count > ring_classes[next].most_peers)
+        return;
+    local->grown_rings[next]++;
+    outbound->ring_size = (uint32_t)ring_classes[next].size;
+    madvise(outbound->segment, offsetof(struct segment, bytes) + outbound->ring_size,
+            MADV_POPULATE_WRITE);
+}
+
+void ring_end(const struct outbound *outbound)
+{
+    for (int index = 0; index < RING_CLASSES; index++)
+        outbound->local->grown_rings[index] -= outbound->ring_size >= ring_classes[index].size;
+}
+
+/* The consumer's totals are read only when the last ones seen have been used up. A false one can do
+ * no more than garble what that consumer gets. */
+OUT_OF_LINE static int find_room(struct outbound *outbound, size_t size, uint32_t *place)
+{
+    int status = outbound->segment ? 0 : connections_dial(outbound->local, outbound);
+    if (status < 0)
+        return status;
+    outbound->ring_size = (uint32_t)max_u64(outbound->ring_size, NARROW_RING);
+    if (size >= WORTH_GROWING && place_for(outbound, size) != outbound->bytes_sent)
+        grow(outbound->local, outbound);
+    struct segment *segment = outbound->segment;
+    uint32_t cells_taken = atomic_load_explicit(&segment->cells_taken, memory_order_acquire);
+    outbound->connection->delivered = cells_taken;
+    outbound->cells_allowed = cells_taken + SEGMENT_CELLS;
+    outbound->bytes_allowed =
+        atomic_load_explicit(&segment->bytes_taken, memory_order_acquire) + (uint32_t)SEGMENT_BYTES;
+    *place = place_for(outbound, size);
+    if (has_room(outbound, *place, size))
+        return 0;
+    *place = OVERFLOW_PLACE;
+    return cells_taken == outbound->cells_sent ? 0 : PARCEL_EAGAIN;
+}
+
+/* ---- Writing ---- */
+
+static inline struct cell *free_cell(const struct outbound *outbound)
+{
+    return &outbound->segment->cells[outbound->cells_sent % SEGMENT_CELLS];
+}
+
+static unsigned char *reserved_bytes(const struct outbound *outbound)
+{
+    return outbound->reserved_place == OVERFLOW_PLACE
+               ? outbound->segment->overflow
+               : outbound->segment->bytes + outbound->reserved_place % SEGMENT_BYTES;
+}
+
+OUT_OF_LINE static int reserve_bytes(struct outbound *outbound, size_t size, unsigned char **packet)
+{
+    uint32_t place = place_for(outbound, size);
+    int status = likely(place == outbound->bytes_sent && has_room(outbound, place, size))
+                     ? 0
+                     : find_room(outbound, size, &place);
+    if (status < 0)
+        return status;
+    outbound->reserved_place = place;
+    outbound->announced = 0;
+    *packet = size <= CELL_BYTES ? free_cell(outbound)->bytes : reserved_bytes(outbound);
+    return 0;
+}
+
+int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
+{
+    struct outbound *outbound = outbound_at(to);
+    (void)link;
+    outbound->reserved_size = (uint32_t)size;
+    if (size > CELL_BYTES || unlikely(outbound->cells_sent == outbound->cells_allowed))
+        return reserve_bytes(outbound, size, packet);
+    *packet = free_cell(outbound)->bytes;
+    return 0;
+}
+
+static inline void publish(const struct outbound *outbound, size_t size)
+{
+    atomic_store_explicit(&free_cell(outbound)->mark,
+                          (uint64_t)size << 32 | (uint32_t)(outbound->cells_sent + 1),
+                          memory_order_release);
+}
+
+static inline void announce(struct outbound *outbound, uint32_t written)
+{
+    struct cell *cell = free_cell(outbound);
+    atomic_store_explicit(&cell->written, written, memory_order_release);
+    if (outbound->announced == 0) {
+        atomic_store_explicit(&cell->place, outbound->reserved_place, memory_order_relaxed);
+        publish(outbound, outbound->reserved_size);
+    }
+    outbound->announced = written;
+}
+
+/* The first part is what the consumer waits for. Between far cores, each further one costs a stall.
+ */
+static size_t part_of(size_t packet_size)
+{
+    return packet_size > 32 * KIB + 512  ? 16 * KIB
+           : packet_size > 8 * KIB + 512 ? 8 * KIB
+                                         : 4 * KIB;
+}
+
+void local_fill(struct link *link, uint64_t to, unsigned char *at, const void *from, size_t size)
+{
+    struct outbound *outbound = outbound_at(to);
+    const unsigned char *next = from;
+    size_t part = part_of(outbound->reserved_size);
+    for (size_t some = 0; size > 0; size -= some) {
+        some = size < part + part / 2 ? size : part;
+        copy_to_share(at, next, some,
+                      outbound->reserved_size >= local_of(link)->bypasses_cache_from);
+        at += some;
+        next += some;
+        size_t written = (size_t)(at - reserved_bytes(outbound));
+        if (outbound->reserved_size > part + part / 2 && written >= outbound->announced + part &&
+            written + part / 2 <= outbound->reserved_size)
+            announce(outbound, (uint32_t)written);
+    }
+}
+
+int local_commit(struct link *link, uint64_t to, size_t size)
+{
+    struct outbound *outbound = outbound_at(to);
+    (void)link;
+    if (size <= CELL_BYTES) {
+        publish(outbound, size);
+    } else {
+        announce(outbound, (uint32_t)size);
+        if (likely(outbound->reserved_place != OVERFLOW_PLACE))
+            outbound->bytes_sent = segment_after(outbound->reserved_place, size);
+    }
+    outbound->connection->sent = ++outbound->cells_sent;
+    bells_ring_if_wanted(outbound);
+    return 0;
+}
+
+int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+               struct link_op *op)
+{
+    size_t size = link_size_of(pieces, count);
+    unsigned char *at = NULL;
+    int status = local_reserve(link, to, size, &at);
+    (void)op;
+    if (status < 0)
+        return status;
+    for (size_t i = 0; i < count; at += pieces[i++].size)
+        local_fill(link, to, at, pieces[i].data, pieces[i].size);
+    local_commit(link, to, size);
+    return LINK_DONE;
+}
+
+/* It is answered once the consumer has taken an empty cell, or the cells that leave no room for
+ * one. */
+void local_probe(struct link *link, uint64_t to)
+{
+    struct outbound *outbound = outbound_at(to);
+    if (!outbound->is_probing && local_reserve(link, to, 0, &(unsigned char *){NULL}) == 0)
+        local_commit(link, to, 0);
+    else if (outbound->segment)
+        bells_ring_if_wanted(outbound);
+    else
+        return;
+    outbound->is_probing = true;
+    outbound->probed = outbound->cells_sent;
+    local_await_peer(outbound);
+}
+
+/* ---- Reading ---- */
+
+static inline struct cell *next_cell(const struct inbound *inbound)
+{
+    return &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
+}
+
+static inline bool has_come(const struct inbound *inbound, uint64_t mark)
+{
+    return (uint32_t)mark == inbound->cells_taken + 1;
+}
+
+static inline bool is_asked_to_serve(const struct inbound *inbound)
+{
+    return atomic_load_explicit(&inbound->segment->bounces_asked, memory_order_relaxed) !=
+           inbound->bounces_answered;
+}
+
+bool ring_has_work(const struct inbound *inbound)
+{
+    const struct cell *cell = next_cell(inbound);
+    uint64_t mark = atomic_load_explicit(&cell->mark, memory_order_acquire);
+    return (has_come(inbound, mark) && (mark >> 32 <= CELL_BYTES || cell->written >= mark >> 32)) ||
+           is_asked_to_serve(inbound);
+}
+
+void local_recycle(struct link *link, struct link_packet *packet)
+{
+    struct local_packet *mine = container_of(packet, struct local_packet, packet);
+    struct inbound *inbound = mine->inbound;
+    mine->next_spare = local_of(link)->spare;
+    local_of(link)->spare = mine;
+    if (packet->data == mine->bytes)
+        return;
+    void *bytes = packet->data;
+    packet->data = mine->bytes;
+    if (unlikely(!inbound))
+        free(bytes);
+    else if (--inbound->lent == 0)
+        atomic_store_explicit(&inbound->segment->bytes_taken, inbound->bytes_seen,
+                              memory_order_release);
+}
+
+/* Points the packet at its bytes, if they have all come. Those that have can cross to our cache
+ * while the producer writes the rest. An impossible packet is passed on empty, to be refused. */
+OUT_OF_LINE static bool take_bytes(struct inbound *inbound, struct local_packet *packet,
+                                   size_t size)
+{
+    const struct cell *cell = next_cell(inbound);
+    uint32_t written = atomic_load_explicit(&cell->written, memory_order_acquire);
+    uint32_t place = atomic_load_explicit(&cell->place, memory_order_relaxed);
+    unsigned char *bytes = inbound->segment->bytes + place % SEGMENT_BYTES;
+    bool is_in_ring = place % CACHE_LINE == 0 && place % SEGMENT_BYTES + size <= SEGMENT_BYTES;
+    if (unlikely(size > LOCAL_MAX_PACKET || (!is_in_ring && place != OVERFLOW_PLACE))) {
+        packet->packet.size = 0;
+        return true;
+    }
+    size_t ahead = written < size ? written : min_u64(size, inbound->prefetched + 2 * KIB);
+    for (size_t offset = inbound->prefetched; is_in_ring && offset < ahead; offset += CACHE_LINE)
+        __builtin_prefetch(bytes + offset);
+    inbound->prefetched = written < size ? written : 0;
+    if (written < size)
+        return false;
+    if (likely(is_in_ring)) {
+        inbound->lent++;
+        inbound->bytes_seen = segment_after(place, size);
+    } else if ((bytes = malloc(size)) != NULL) {
+        memcpy(bytes, inbound->segment->overflow, size);
+    } else {
+        return false;
+    }
+    packet->inbound = is_in_ring ? inbound : NULL;
+    packet->packet.data = bytes;
+    return true;
+}
+
+OUT_OF_LINE static bool add_spare(struct local *local)
+{
+    struct local_packet *packet = malloc(sizeof *packet);
+    if (packet)
+        *packet = (struct local_packet){.packet.data = packet->bytes};
+    local->spare = packet;
+    return packet != NULL;
+}
+
+/* A small packet is copied, so that a slow handler never holds the cells up. */
+static IN_LINE bool take_cell(struct local *local, struct inbound *inbound, size_t size,
+                              struct link_event *event)
+{
+    if (unlikely(!local->spare) && !add_spare(local))
+        return false;
+    struct local_packet *packet = local->spare;
+    packet->packet.size = size;
+    packet->packet.from = inbound->connection;
+    if (size <= FIRST_LINE_BYTES)
+        memcpy(packet->bytes, next_cell(inbound)->bytes, FIRST_LINE_BYTES);
+    else if (size <= CELL_BYTES)
+        memcpy(packet->bytes, next_cell(inbound)->bytes, CELL_BYTES);
+    else if (!take_bytes(inbound, packet, size))
+        return false;
+    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
+    atomic_store_explicit(&inbound->segment->cells_taken, ++inbound->cells_taken,
+                          memory_order_release);
+    /* A packet that ends a spell of idle polls is seldom followed. */
+    *event = (struct link_event){size > 0 ? &packet->packet : NULL,
+                                 .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
+    local->spare = size > 0 ? packet->next_spare : packet;
+    local->idle_polls = 0;
+    return true;
+}
+
+/* The next poll starts with an inbound that has had work, until it has had a fair turn. */
+static void start_from(struct local *local, struct list *node)
+{
+    if (node == &local->hot)
+        return;
+    list_remove(&local->hot);
+    list_insert_before(node, &local->hot);
+}
+
+/* For an inbound that has a cell, or a request. */
+OUT_OF_LINE static int take_from(struct local *local, struct inbound *inbound,
+                                 struct link_event *event)
+{
+    for (struct list *node = &inbound->in_polled; node != &local->hot; node = node->next) {
+        inbound = container_of(node, struct inbound, in_polled);
+        uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+        bool has_served = unlikely(is_asked_to_serve(inbound));
+        if (has_served) {
+            serving_answer(local, inbound);
+            *event = (struct link_event){0};
+        }
+        if ((has_come(inbound, mark) && take_cell(local, inbound, mark >> 32, event)) ||
+            has_served) {
+            if (local->hot_count > 1)
+                start_from(local, has_served || inbound->cells_taken % CELLS_PER_TURN == 0
+                                      ? node->next
+                                      : node);
+            return 1;
+        }
+    }
+    return 0;
+}
+
+static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
+{
+    for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
+        struct inbound *inbound = container_of(node, struct inbound, in_polled);
+        uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+        if (unlikely(is_asked_to_serve(inbound)))
+            return take_from(local, inbound, event);
+        if (!has_come(inbound, mark))
+            continue;
+        bool needs_no_call = mark >> 32 <= CELL_BYTES && local->spare && local->hot_count == 1;
+        return needs_no_call ? take_cell(local, inbound, mark >> 32, event)
+                             : take_from(local, inbound, event);
+    }
+    local->idle_polls++;
+    return 0;
+}
+
+/* The clock is for callers that poll seldom. Reads and packets take turns to go first. */
+OUT_OF_LINE static int poll_everything(struct local *local, struct link_event *event)
+{
+    if (local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
+        (local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
+        connections_look(local);
+    if (likely(!local->has_reads))
+        return poll_inbounds(local, event);
+    if (local->polls_until_look % 2 == 0)
+        return poll_inbounds(local, event) || local_advance_reads(local, event);
+    return local_advance_reads(local, event) || poll_inbounds(local, event);
+}
+
+int local_poll(struct link *link, struct link_event *event, int most)
+{
+    struct local *local = local_of(link);
+    (void)most;
+    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 || unlikely(local->has_reads))
+        return poll_everything(local, event);
+    return poll_inbounds(local, event);
+}

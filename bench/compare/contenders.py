@@ -12,6 +12,8 @@ from typing import Protocol
 
 Figures = dict[int, dict[str, float]]  # for each size, parcel-bench's JSON fields
 PATIENCE = 120  # seconds
+STATES = NEAR, FAR = "near", "far"
+FAR_US = 0.13  # a line takes about 0.05 µs between cores on one cache, and otherwise 0.25
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
@@ -160,6 +162,11 @@ class Field:
 
     def limits(self) -> Bench:
         return Bench([self.program("parcel-bench-limits")])
+
+    def state(self) -> str:
+        """Where the host has the two cores just now."""
+        bounces = self.limits().run(Workload("pingpong", (8,), 0.01, ("--iters", "3000")))
+        return FAR if bounces[8]["p50_us"] > FAR_US else NEAR
 
     def ucx(self, is_tcp: bool) -> list[Entrant]:
         if not is_tcp:

@@ -1,9 +1,10 @@
 """What is raced against what, and the running of it."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from contenders import Bench, Entrant, Field, Timed, Workload
+from contenders import STATES, Bench, Entrant, Field, Timed, Workload
 
 KIB, MIB = 1 << 10, 1 << 20
 SWEEP = (8, 64, 512, 2 * KIB, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB, 64 * MIB)
@@ -28,7 +29,7 @@ BANDWIDTH = Unit("GB/s", "bytes_per_s", 1e-9)
 
 @dataclass
 class Race:
-    """The worst of `ours` is judged against the best of `rivals`. Other contenders are only shown."""
+    """libparcel is judged against the best of `rivals`. Other contenders are only shown."""
 
     group: str
     title: str
@@ -36,30 +37,37 @@ class Race:
     unit: Unit
     contenders: dict[str, list[Entrant]]
     rivals: list[str]
-    ours: tuple[str, ...] = (OURS,)
-    samples: dict[tuple[str, int, int], list[float]] = field(default_factory=dict)
+    samples: dict[tuple[str, int, str], dict[int, list[float]]] = field(default_factory=dict)
 
-    def take_turn(self, turn: int) -> None:
+    def take_turn(self, turn: int, find_state: Callable[[], str]) -> None:
         order = [(name, *entry) for name, entrants in self.contenders.items() for entry in enumerate(entrants)]
         for name, setting, entrant in order if turn % 2 else reversed(order):
-            for size, figures in entrant.run(self.workload).items():
-                self.samples.setdefault((name, setting, size), []).append(figures[self.unit.field] * self.unit.scale)
+            state = find_state()
+            results = entrant.run(self.workload)
+            if find_state() != state:
+                continue
+            for size, figures in results.items():
+                settings = self.samples.setdefault((name, size, state), {})
+                settings.setdefault(setting, []).append(figures[self.unit.field] * self.unit.scale)
 
-    def merit(self, figures: list[float]) -> float:
-        return statistics.median(figures) * (-1 if self.unit.is_time else 1)
+    def best(self, figures: list[float]) -> float:
+        return min(figures) if self.unit.is_time else max(figures)
 
-    def figures(self, name: str, size: int) -> list[float]:
-        """One for each turn, under the contender's best setting at that size; or none."""
-        settings = [figures for key, figures in self.samples.items() if (key[0], key[2]) == (name, size)]
-        return max(settings, key=self.merit, default=[])
+    def medians(self, size: int, state: str) -> dict[str, float]:
+        """Of each contender that has figures, under its best setting."""
+        return {
+            name: self.best([statistics.median(figures) for figures in settings.values()])
+            for name in self.contenders
+            if (settings := self.samples.get((name, size, state)))
+        }
 
-    def best_rival(self, size: int) -> str:
-        return max(self.rivals, key=lambda name: self.merit(self.figures(name, size)))
+    def states(self, size: int) -> list[str]:
+        """Those with figures for libparcel and every rival, since a missing one might be the best."""
+        return [state for state in STATES if {OURS, *self.rivals} <= self.medians(size, state).keys()]
 
-    def ratios(self, size: int) -> list[float]:
-        ours = min((self.figures(name, size) for name in self.ours), key=self.merit)
-        theirs = self.figures(self.best_rival(size), size)
-        return [mine / other for mine, other in zip(ours, theirs)]
+    def ratio(self, size: int, state: str) -> float:
+        medians = self.medians(size, state)
+        return medians[OURS] / self.best([medians[name] for name in self.rivals])
 
 
 def against_peers(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
@@ -81,34 +89,18 @@ def against_peers(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
         workload = Workload(test, sizes, seconds / 3 if is_sweep else seconds, flags)
         return Race(f"{group}-sweep" if is_sweep else group, title, workload, unit, contenders, rivals)
 
-    races = [
+    return [
         race("8 B latency", "pingpong", (8,), LATENCY),
-        race("64 KiB latency", "pingpong", (64 * KIB,), LATENCY),
-        race("8 B p99 under load", "pingpong", (8,), TAIL, "--load", "64K"),
+        race("4 KiB latency, written and read", "pingpong", (4 * KIB,), LATENCY, "--verify"),
+        race("16 KiB latency, written and read", "pingpong", (16 * KIB,), LATENCY, "--verify"),
         race("8 B rate", "stream", (8,), RATE),
         race("8 B rate, batching off", "stream", (8,), RATE, ours=entrants.parcel(provider, batching="off")),
         race("8 B rate, an ack every 64", "stream", (8,), RATE, ours=entrants.parcel(provider, "--ack-every", "64")),
-        race("1 MiB, heap", "stream", (MIB,), BANDWIDTH),
         race("16 KiB, written and read", "stream", (16 * KIB,), BANDWIDTH, "--verify"),
         race("1 MiB, written and read", "stream", (MIB,), BANDWIDTH, "--verify", "--window", "4"),
         race("latency", "pingpong", SWEEP, LATENCY),
         race("bandwidth", "stream", SWEEP, BANDWIDTH),
     ]
-    if not is_tcp:
-        races.insert(7, race("1 MiB, pool", "stream", (MIB,), BANDWIDTH, ours=entrants.parcel(provider, "--memory", "pool")))
-    return races
-
-
-def every_way(entrants: Field, is_tcp: bool, seconds: float) -> Race:
-    """Latency with each kind of payload, answered from each place."""
-    ways: dict[str, list[Entrant]] = {
-        f"{payload}, {answer}": [entrants.parcel("tcp" if is_tcp else "auto", "--payload", payload, "--answer", answer)]
-        for payload in ("body", "chunk")
-        for answer in ("handler", "loop")
-    }
-    rivals = {"UCX": entrants.ucx(is_tcp), "Open MPI": entrants.open_mpi(is_tcp, [1]), "MPICH": entrants.mpich(is_tcp, [1])}
-    workload = Workload("pingpong", (8, 4 * KIB, 16 * KIB, 64 * KIB, MIB), seconds / 3)
-    return Race(f"{'tcp' if is_tcp else 'same-host'}-ways", "latency", workload, LATENCY, ways | rivals, list(rivals), tuple(ways))
 
 
 def one_sided(entrants: Field, is_tcp: bool, seconds: float) -> list[Race]:
@@ -209,8 +201,6 @@ def all_races(entrants: Field, seconds: float) -> list[Race]:
     return [
         *against_peers(entrants, False, seconds),
         *against_peers(entrants, True, seconds),
-        every_way(entrants, False, seconds),
-        every_way(entrants, True, seconds),
         *threads_and_ranks(entrants, seconds),
         *one_sided(entrants, False, seconds),
         *one_sided(entrants, True, seconds),

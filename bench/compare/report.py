@@ -1,9 +1,9 @@
 """Turns races into Markdown tables and SVG plots."""
 
 import math
-import statistics
 from html import escape
 
+from contenders import NEAR, STATES
 from races import OURS, Race
 
 COLOURS = ["#d62728", "#1f77b4", "#2ca02c", "#9467bd", "#ff7f0e", "#7f7f7f"]
@@ -19,22 +19,22 @@ def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def ratio_cells(race: Race, size: int) -> list[str]:
-    low, median, high = statistics.quantiles(race.ratios(size), n=4, method="inclusive")
-    is_behind = median > 1 if race.unit.is_time else median < 1
-    emphasis = "**" if is_behind and race.rivals != ["baseline"] else ""
-    return [f"{emphasis}{number(median)}{emphasis}", f"{number(low)}–{number(high)}"]
+def ratio_cell(race: Race, size: int, state: str) -> str:
+    ratio = race.ratio(size, state)
+    is_behind = ratio > 1 if race.unit.is_time else ratio < 1
+    return f"**{number(ratio)}**" if is_behind and race.rivals != ["baseline"] else number(ratio)
 
 
 def table(races: list[Race]) -> str:
     names = list(dict.fromkeys(name for race in races for name in race.contenders))
-    rows = [["measure", *names, "ratio", "its quartiles"], ["---"] * (len(names) + 3)]
+    rows = [["measure", "cores", *names, "ratio"], ["---"] * (len(names) + 3)]
     for race in races:
         for size in race.workload.sizes:
             title = f"{size_text(size)} {race.title}" if len(race.workload.sizes) > 1 else race.title
-            figures = [race.figures(name, size) for name in names]
-            medians = [number(statistics.median(each)) if each else "" for each in figures]
-            rows.append([f"{title}, {race.unit.name}", *medians, *ratio_cells(race, size)])
+            for state in race.states(size):
+                medians = race.medians(size, state)
+                cells = [number(medians[name]) if name in medians else "" for name in names]
+                rows.append([f"{title}, {race.unit.name}", state, *cells, ratio_cell(race, size, state)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -46,11 +46,12 @@ def plot(race: Race) -> str:
     """Medians against size, on logarithmic axes."""
     sizes = race.workload.sizes
     curves = {
-        name: [(size, statistics.median(race.figures(name, size))) for size in sizes if race.figures(name, size)]
+        (name, state): [(size, medians[name]) for size in sizes if name in (medians := race.medians(size, state))]
         for name in race.contenders
+        for state in STATES
     }
     values = [value for curve in curves.values() for _, value in curve]
-    low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
+    low, high = math.floor(math.log10(min(values, default=1))), math.ceil(math.log10(max(values, default=10)))
 
     def x_of(size: int) -> float:
         return LEFT + (WIDTH - LEFT - RIGHT) * math.log(size / sizes[0]) / math.log(sizes[-1] / sizes[0])
@@ -59,7 +60,7 @@ def plot(race: Race) -> str:
         return HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * (math.log10(value) - low) / (high - low)
 
     better = "lower" if race.unit.is_time else "higher"
-    title = f"{race.group.removesuffix('-sweep')}: {race.title} in {race.unit.name}; {better} is better"
+    title = f"{race.group.removesuffix('-sweep')}: {race.title} in {race.unit.name}; {better} is better; near is dashed, far solid"
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>', text(LEFT, 22, title, 'font-weight="bold"')]
     for value in (10.0**power for power in range(low, high + 1)):
         parts.append(f'<path d="M{LEFT} {y_of(value):.0f}H{WIDTH - RIGHT}" stroke="#ddd"/>')
@@ -67,11 +68,14 @@ def plot(race: Race) -> str:
     for size in (8, 512, 4 << 10, 64 << 10, 1 << 20, 64 << 20):
         parts.append(f'<path d="M{x_of(size):.0f} {TOP}V{HEIGHT - BOTTOM}" stroke="#ddd"/>')
         parts.append(text(x_of(size), HEIGHT - BOTTOM + 18, size_text(size), 'text-anchor="middle"'))
-    for place, (name, curve) in reversed(list(enumerate(curves.items()))):
+    for place, name in reversed(list(enumerate(race.contenders))):
         pen = f'stroke="{COLOURS[place]}" stroke-width="{3 if name == OURS else 1.5}" fill="none"'
-        points = " ".join(f"{x_of(size):.1f},{y_of(value):.1f}" for size, value in curve)
-        parts.append(f'<polyline points="{points}" {pen}/>')
-        parts.append(f'<circle cx="{x_of(curve[0][0]):.1f}" cy="{y_of(curve[0][1]):.1f}" r="2" {pen}/>')
+        for state in STATES:
+            if curve := curves[name, state]:
+                points = " ".join(f"{x_of(size):.1f},{y_of(value):.1f}" for size, value in curve)
+                dashes = "5 4" if state == NEAR else "none"
+                parts.append(f'<polyline points="{points}" stroke-dasharray="{dashes}" {pen}/>')
+                parts.append(f'<circle cx="{x_of(curve[0][0]):.1f}" cy="{y_of(curve[0][1]):.1f}" r="2" {pen}/>')
         parts.append(f'<path d="M{WIDTH - RIGHT + 12} {TOP + 10 + 20 * place}h22" {pen}/>')
         parts.append(text(WIDTH - RIGHT + 40, TOP + 14 + 20 * place, name))
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" font-size="13">'

@@ -242,6 +242,8 @@ struct lane {
     struct trace *trace;       /* or NULL */
     uint64_t local_busy_until; /* a pass */
     uint64_t fabric_due_at;    /* while the local link is busy */
+    uint64_t counted_pass;     /* the last that a send with a callback has followed */
+    unsigned sends_since_pass; /* of that kind */
     atomic_uint transfers;
     atomic_bool needs_pusher;
 

@@ -544,7 +544,7 @@ OUT_OF_LINE static bool route(struct lane *lane, struct link_packet *packet)
     struct wire_header header = {0};
     int status = PARCEL_EINVAL;
     memcpy(&header, packet->data, min_u64(packet->size, sizeof header));
-    uint32_t channel = header.stream / STREAM_KINDS;
+    uint32_t channel = (uint32_t)header.stream / STREAM_KINDS;
     if (packet->size >= sizeof header && lane_of_channel(lane->context, channel) == lane)
         status = stream_open(lane, peer->id, channel, header.stream % STREAM_KINDS, &stream, NULL);
     if (status == PARCEL_ENOMEM)

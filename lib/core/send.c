@@ -7,6 +7,8 @@
 
 #include <inttypes.h>
 
+enum { MANY_OPERATIONS = 32768, SENDS_PER_PASS = 256 };
+
 /* ---- Room for a record ---- */
 
 /* A stream's first parcel after a pass does. Those that follow it share packets. */
@@ -227,6 +229,24 @@ static void count_size(struct stream *stream, parcel_action action, uint64_t siz
                                               .size = size, .ordinal = stream->outbox.parcels - 1});
 }
 
+/* Only a pass runs callbacks. A sender that is never held up would pile them up without end. Each
+ * pass allows some sends, so that a stream of arrivals cannot starve it. */
+OUT_OF_LINE static bool must_await_pass(struct stream *stream)
+{
+    struct lane *lane = stream->lane;
+    if (lane->counted_pass != lane_pass(lane)) {
+        lane->counted_pass = lane_pass(lane);
+        lane->sends_since_pass = 0;
+    }
+    if (++lane->sends_since_pass <= SENDS_PER_PASS || inside_callback ||
+        stream->backlog.account != ACCOUNT_ORDINARY ||
+        !(lane->work & (WORK_RECEIVE | WORK_COMPLETE)))
+        return false;
+    backlog_await_room(stream, 1);
+    lane->work |= WORK_OFFER_ROOM;
+    return true;
+}
+
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error)
 {
@@ -238,6 +258,9 @@ int send_on_stream(struct stream *stream, const parcel_message *message, parcel_
     if (unlikely(message->flags & ~allowed || message->reserved))
         return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
     lanes_used_by_thread |= lane->bit;
+    if (unlikely(stream->work_begun - stream->work_ended > MANY_OPERATIONS) &&
+        (call || completion_is_wanted(&message->completion)) && must_await_pass(stream))
+        return PARCEL_EAGAIN;
     if (message->chunk_count > 0 || lends_buffers(message) || !is_short(message->body, size) ||
         !send_short(stream, action, call, message->body, size, message->flags & PARCEL_NOW)) {
         int status = send_any(stream, message, action, call, &size, error);

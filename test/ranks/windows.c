@@ -453,14 +453,14 @@ SCENARIO(a_plain_put_wakes_whoever_waits_for_its_word)
 
 static void put_without_polling(void)
 {
-    enum { PUTS = 40000 };
+    const uint64_t puts = is_slow_machine() ? 40000 : 1000000;
     open_windows(8, PARCEL_RMA_WRITE);
     parcel_transfer put = {&(parcel_page){rkeys, 8, 0}, 1, .completion = count_success(&done)};
-    for (uint64_t i = 0; i < PUTS && rank == 1; i++) {
+    for (uint64_t i = 0; i < puts && rank == 1; i++) {
         OK(parcel_rma_put_pages(remote, &put, PATIENCE_MS, &error));
-        CHECK(kind != SHARED || !is_provider("local") || i - done < PUTS / 4);
+        CHECK_AT_MOST(i + 1 - done, kind == SHARED && is_provider("local") ? 10000 : 200000);
     }
-    await_count(&done, rank == 1 ? PUTS : 0);
+    await_count(&done, rank == 1 ? puts : 0);
 }
 
 SCENARIO(completions_of_puts_do_not_pile_up)

@@ -138,7 +138,7 @@ __attribute__((noinline)) static void wake_if_awaited(parcel_remote *remote,
         wake_target(remote);
 }
 
-static void store(parcel_remote *remote, const struct rma_operation *operation)
+static IN_LINE void store(parcel_remote *remote, const struct rma_operation *operation)
 {
     const struct rma_request *request = &operation->request;
     const parcel_page *page = operation->pages;
@@ -161,7 +161,7 @@ static void store(parcel_remote *remote, const struct rma_operation *operation)
 }
 
 /* Returns whether the window was still open afterwards, so that the target has seen all of it. */
-static bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
+static IN_LINE bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
 {
     struct rma_header *header = remote->header;
     if (operation->request.kind == RMA_GET) {

@@ -131,7 +131,7 @@ static int keep_unless_refused(struct pending *pending, int status)
 int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
                           int timeout_ms, parcel_error *error)
 {
-    if (!completion_is_wanted(&operation->completion) || !remote->header->is_open)
+    if (!remote->header->is_open)
         return mapping_perform(remote, operation, error);
     struct pending *pending = pending_create(remote, operation, 0, 0);
     return pending ? keep_unless_refused(

@@ -51,8 +51,8 @@ size_t parcel_remote_size(const parcel_remote *remote)
 
 /* ---- Operations ---- */
 
-static inline int check_pages(const parcel_remote *remote, struct rma_operation *operation,
-                              parcel_error *error)
+static IN_LINE int check_pages(const parcel_remote *remote, struct rma_operation *operation,
+                               parcel_error *error)
 {
     int status = rma_check_access(&remote->key, operation->request.kind, error);
     for (size_t i = 0; status == 0 && i < operation->request.extent_count; i++) {
@@ -110,8 +110,8 @@ static int check_word(const parcel_remote *remote, uint64_t offset, parcel_error
                                              (struct rma_extent){offset, sizeof(uint64_t)}, error);
 }
 
-static inline int start(parcel_remote *remote, struct rma_operation *operation, int timeout_ms,
-                        parcel_error *error)
+static IN_LINE int start(parcel_remote *remote, struct rma_operation *operation, int timeout_ms,
+                         parcel_error *error)
 {
     struct rma_request *request = &operation->request;
     parcel_port *port = remote->rma->port;
@@ -129,15 +129,17 @@ static inline int start(parcel_remote *remote, struct rma_operation *operation, 
     if (status < 0)
         return status;
     if (remote->header && !needs_copy && !(request->flags & PARCEL_RMA_NOTIFY))
-        return origin_perform_mapped(remote, operation, timeout_ms, error);
+        return completion_is_wanted(&operation->completion)
+                   ? origin_perform_mapped(remote, operation, timeout_ms, error)
+                   : mapping_perform(remote, operation, error);
     request->remote = remote->number;
     request->id = remote->key.id;
     request->secret = remote->key.secret;
     return origin_send(remote, operation, timeout_ms, error);
 }
 
-static inline int start_one(parcel_remote *remote, enum rma_kind kind, parcel_page page,
-                            int timeout_ms, parcel_error *error)
+static IN_LINE int start_one(parcel_remote *remote, enum rma_kind kind, parcel_page page,
+                             int timeout_ms, parcel_error *error)
 {
     return start(
         remote,

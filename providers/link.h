@@ -134,6 +134,11 @@ struct link_packet {
     bool is_copy_of_early;
 };
 
+static inline struct link_packet *packet_at(struct list *node)
+{
+    return container_of(node, struct link_packet, node);
+}
+
 /* A packet, the end of an operation, or with neither only a sign that the link is at work.
  * A failure is the last event of its poll. */
 struct link_event {

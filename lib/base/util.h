@@ -61,15 +61,6 @@ static inline void *without_const(const void *pointer)
     return both.wanted;
 }
 
-static inline void cpu_prefetch_for_writing(const unsigned char *line)
-{
-#if defined(__x86_64__) /* where the builtin only reads, unless built for one processor */
-    __asm__("prefetchw %0" : : "m"(*line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-}
-
 /* A full fence, which a NIC that reads our memory sees too. On aarch64, C11's covers only cores. */
 static inline void cpu_fence_for_devices(void)
 {

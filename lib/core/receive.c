@@ -10,11 +10,6 @@
 /* Beyond this a stream's packets wait unread, and so hold credit even where its parcels do not. */
 enum { MOST_QUEUED = 4096 };
 
-static struct link_packet *packet_at(struct list *node)
-{
-    return container_of(node, struct link_packet, node);
-}
-
 static inline void discard(struct lane *lane, struct link_packet *packet)
 {
     if (likely(packet->lender))

@@ -51,7 +51,6 @@ static void bounce(struct local *local, struct inbound *inbound)
 
 void serving_answer(struct local *local, struct inbound *inbound)
 {
-
     for (int count = 0; count < BOUNCES / 2 &&
                         atomic_load_explicit(&inbound->segment->bounces_asked,
                                              memory_order_acquire) != inbound->bounces_answered;

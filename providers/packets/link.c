@@ -142,8 +142,7 @@ static void packets_close(struct link *link)
     struct link *inner = self->inner;
     packets_drop_from(self, &self->ready, NULL);
     while (!list_empty(&self->put_off))
-        inner->methods->recycle(inner,
-                                container_of(list_pop(&self->put_off), struct link_packet, node));
+        inner->methods->recycle(inner, packet_at(list_pop(&self->put_off)));
     for (; self->next_event < self->last_event; self->next_event++)
         if (self->next_event->packet)
             inner->methods->recycle(inner, self->next_event->packet);

@@ -10,11 +10,6 @@ static_assert(sizeof(struct link_packet) <= COPY_OFFSET, "a copy's bytes follow 
 /* What a packet can hold that takes no credit. */
 #define UNCREDITED_BYTES (4 * KIB)
 
-static struct link_packet *packet_at(struct list *node)
-{
-    return container_of(node, struct link_packet, node);
-}
-
 static struct link_packet *discard(struct packets *self, struct link_packet *packet)
 {
     self->inner->methods->recycle(self->inner, packet);

@@ -3,7 +3,6 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,4 +55,16 @@ void *library_load(const char *name, const char *directory)
     if (!handle && !is_of_system(directory))
         handle = load_from(directory, name);
     return handle ? handle : dlopen(name, FLAGS);
+}
+
+bool library_load_functions(const char *name, const char *directory,
+                            const struct library_function *wanted, size_t count)
+{
+    void *handle = library_load(name, directory);
+    void *function = handle;
+    for (size_t i = 0; function && i < count; i++) {
+        function = dlsym(handle, wanted[i].name);
+        memcpy(wanted[i].pointer, &function, sizeof function);
+    }
+    return function != NULL;
 }

@@ -10,14 +10,20 @@ struct random {
     unsigned left;
 };
 
-/* Fails with ESYSTEM. */
+/* Both fail with ESYSTEM. `size` may be that of the stock at most. */
+static inline int random_fill(void *bytes, size_t size, parcel_error *error)
+{
+    if (getrandom(bytes, size, 0) == (ssize_t)size)
+        return 0;
+    fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    return PARCEL_ESYSTEM;
+}
+
 static inline int random_take(struct random *random, uint64_t *number, parcel_error *error)
 {
     if (random->left == 0) {
-        if (getrandom(random->stock, sizeof random->stock, 0) != sizeof random->stock) {
-            fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+        if (random_fill(random->stock, sizeof random->stock, error) < 0)
             return PARCEL_ESYSTEM;
-        }
         random->left = count_of(random->stock);
     }
     *number = random->stock[--random->left];

@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { SPELLINGS = 4 };
@@ -151,6 +152,18 @@ bool text_parse_switch(const char *text, bool *on)
     uint64_t position = text_trim(text, trimmed, sizeof trimmed) ? scale_of(trimmed, positions) : 0;
     *on = position == 2;
     return position != 0;
+}
+
+const char *text_variable(const char *name)
+{
+    const char *value = name ? getenv(name) : NULL;
+    return value && value[strspn(value, " \t\n\v\f\r")] ? value : NULL;
+}
+
+uint64_t text_variable_count(const char *name, uint64_t fallback)
+{
+    uint64_t count = 0;
+    return text_variable(name) && text_parse_count(text_variable(name), &count) ? count : fallback;
 }
 
 static struct words print_quantity(uint64_t value, const struct unit *unit)

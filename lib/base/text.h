@@ -32,6 +32,10 @@ bool text_parse_duration(const char *text, uint64_t *nanoseconds);
 /* on/off, true/false, yes/no, 1/0 */
 bool text_parse_switch(const char *text, bool *on);
 
+/* An environment variable. It is NULL if it is unset or blank, or if `name` is NULL. */
+const char *text_variable(const char *name);
+uint64_t text_variable_count(const char *name, uint64_t fallback);
+
 /* Exact, in the largest unit that divides the value. */
 struct words text_of_size(uint64_t bytes);
 struct words text_of_duration(uint64_t nanoseconds);

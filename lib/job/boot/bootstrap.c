@@ -27,25 +27,27 @@ int bootstrap_read_text(const struct gather_request *request, size_t rank, const
     return 0;
 }
 
+static struct {
+    int (*step)(void);
+    int result, done;
+} call;
+
 static void *run_step(void *arg)
 {
-    struct bootstrap *bootstrap = arg;
-    bootstrap->call.result = bootstrap->call.step(bootstrap);
-    eventfd_write(bootstrap->call.done, 1);
-    return NULL;
+    call.result = call.step();
+    eventfd_write(call.done, 1);
+    return arg;
 }
 
-int bootstrap_call(struct bootstrap *bootstrap, bootstrap_step *step, const char *name,
-                   parcel_error *error)
+int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
+                   int *result, parcel_error *error)
 {
     pthread_t thread;
-    bootstrap->call.step = step;
-    if ((bootstrap->call.done = eventfd(0, EFD_CLOEXEC)) < 0)
+    call.step = step;
+    if ((call.done = eventfd(0, EFD_CLOEXEC)) < 0)
         return fail_errno(error, PARCEL_ESYSTEM, "cannot wait for the launcher");
-    int status = thread_start(&thread, "parcel-launcher", run_step, bootstrap, error);
-    if (status == 0 &&
-        (status = await_descriptor(bootstrap->call.done, POLLIN, bootstrap->limit)) < 0) {
-        bootstrap->call.is_given_up = true;
+    int status = thread_start(&thread, "parcel-launcher", run_step, NULL, error);
+    if (status == 0 && (status = await_descriptor(call.done, POLLIN, bootstrap->limit)) < 0) {
         pthread_detach(thread);
         return status == PARCEL_EABORTED
                    ? fail_aborted(error)
@@ -54,6 +56,7 @@ int bootstrap_call(struct bootstrap *bootstrap, bootstrap_step *step, const char
     }
     if (status == 0)
         pthread_join(thread, NULL);
-    close(bootstrap->call.done);
+    close(call.done);
+    *result = call.result;
     return status;
 }

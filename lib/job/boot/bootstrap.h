@@ -1,6 +1,8 @@
 /* A bootstrap method: a launcher's own way to pass a few bytes between ranks. It is used only to
  * tell them where the job's store is, so that everything after that is the same under every
- * launcher. */
+ * launcher.
+ *
+ * A launcher can be asked only once in a process's life, so each method's state is static. */
 #pragma once
 
 #include "base/await.h"
@@ -18,38 +20,30 @@ struct gather_request {
     size_t size, senders;
 };
 
-struct bootstrap;
-typedef int bootstrap_step(struct bootstrap *bootstrap);
-
 struct bootstrap {
     parcel_peer rank;
     size_t ranks;
     struct wait_limit limit;
-    int (*gather)(struct bootstrap *bootstrap, const struct gather_request *request,
+    int (*gather)(const struct bootstrap *bootstrap, const struct gather_request *request,
                   parcel_error *error);
-    /* Frees it. Only after success does it say goodbye, so that the launcher sees a failure. */
-    void (*close)(struct bootstrap *bootstrap, bool has_succeeded);
-    struct {
-        bootstrap_step *step;
-        int result, done;
-        bool is_given_up;
-    } call;
+    /* Or NULL. Only after success does it say goodbye, so that the launcher sees a failure. */
+    void (*close)(const struct bootstrap *bootstrap, bool has_succeeded);
+    const struct given_job *given; /* for the method that uses parcel_set_job's callback */
 };
 
-/* A launcher's library has no time-outs, so a thread takes the step and leaves `call.result`. If
- * that is given up, the thread keeps the bootstrap for good. */
-int bootstrap_call(struct bootstrap *bootstrap, bootstrap_step *step, const char *name,
-                   parcel_error *error);
+/* A launcher's library has no time-outs, so a thread takes the step, whose `result` comes back.
+ * After a failure that thread may still be running, so no other step may follow. */
+int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
+                   int *result, parcel_error *error);
 
 /* `mine` as text; and a rank's text, which may be NULL, into its place in `all`. */
 void bootstrap_write_text(const struct gather_request *request, char text[BOOTSTRAP_TEXT_SIZE]);
 int bootstrap_read_text(const struct gather_request *request, size_t rank, const char *text,
                         parcel_error *error);
 
-/* These fail with EJOB, ETIMEDOUT, EABORTED or ENOMEM. */
-int bootstrap_open_pmi(const struct environment *environment, struct wait_limit limit,
-                       struct bootstrap **bootstrap, parcel_error *error);
-int bootstrap_open_pmix(struct wait_limit limit, struct bootstrap **bootstrap, parcel_error *error);
+/* These fill in all but `limit`. They fail with EJOB, ETIMEDOUT, EABORTED or ESYSTEM. */
+int bootstrap_open_pmi(const struct environment *environment, struct bootstrap *bootstrap,
+                       parcel_error *error);
+int bootstrap_open_pmix(struct bootstrap *bootstrap, parcel_error *error);
 /* This one also fails with ENOENT, if there is no such library. */
-int bootstrap_open_pmi2(const struct environment *environment, struct wait_limit limit,
-                        struct bootstrap **bootstrap, parcel_error *error);
+int bootstrap_open_pmi2(const char *marker, struct bootstrap *bootstrap, parcel_error *error);

@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 
 struct convention {
@@ -45,13 +44,6 @@ static const struct convention conventions[] = {
 static const char *const foreign_ranks[] = {"PALS_RANKID", "ALPS_APP_PE", "FLUX_TASK_RANK",
                                             "MV2_COMM_WORLD_RANK", "JSM_NAMESPACE_RANK"};
 
-/* A blank one counts as unset. */
-static const char *variable(const char *name)
-{
-    const char *value = name ? getenv(name) : NULL;
-    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
-}
-
 static int refuse_half(const char *set, const char *unset, parcel_error *error)
 {
     return fail(error, PARCEL_EJOB,
@@ -61,11 +53,11 @@ static int refuse_half(const char *set, const char *unset, parcel_error *error)
 static int read_number(const char *name, uint64_t least, uint64_t most, uint64_t *number,
                        parcel_error *error)
 {
-    if (text_parse_count(variable(name), number) && *number >= least && *number <= most)
+    if (text_parse_count(text_variable(name), number) && *number >= least && *number <= most)
         return 0;
     return fail(error, PARCEL_EJOB,
                 "%s cannot be \"%.40s\": it takes a number from %" PRIu64 " to %" PRIu64, name,
-                variable(name), least, most);
+                text_variable(name), least, most);
 }
 
 static int read_position(const struct convention *convention, struct environment *environment,
@@ -82,9 +74,9 @@ static int read_position(const struct convention *convention, struct environment
 /* A variable that only HPE Cray's launchers, and Slurm and Flux in imitation, set; or NULL. */
 static const char *cray_marker(void)
 {
-    return variable("PALS_RANKID")        ? "PALS_RANKID"
-           : variable("PMI_CONTROL_PORT") ? "PMI_CONTROL_PORT"
-                                          : NULL;
+    return text_variable("PALS_RANKID")        ? "PALS_RANKID"
+           : text_variable("PMI_CONTROL_PORT") ? "PMI_CONTROL_PORT"
+                                               : NULL;
 }
 
 static bool is_row_of(const struct convention *convention, const char *size)
@@ -99,18 +91,16 @@ static int find_first_host(const struct convention *convention, struct environme
     bool is_of_torch = is_row_of(convention, "WORLD_SIZE");
     bool is_of_slurm = is_row_of(convention, "SLURM_STEP_NUM_TASKS") ||
                        (is_row_of(convention, "PMI_SIZE") && cray_marker());
-    if (environment->store ||
-        !(is_of_torch
-              ? first_host_of_torchrun(environment->ports, &environment->first_host)
-              : is_of_slurm && first_host_of_slurm(environment->ports, &environment->first_host)))
+    if (environment->store || !(is_of_torch ? first_host_of_torchrun(environment)
+                                            : is_of_slurm && first_host_of_slurm(environment)))
         return 0;
     if (!environment->key && environment->has_key_file)
         environment->key = "";
     environment->is_key_the_launchers = !environment->key && is_of_slurm;
     if (environment->is_key_the_launchers)
-        environment->key = variable("PMI_SHARED_SECRET");
+        environment->key = text_variable("PMI_SHARED_SECRET");
     if (environment->key)
-        environment->store = environment->first_host.store;
+        environment->store = environment->first_host;
     if (environment->key || !is_of_torch || environment->ranks == 1)
         return 0;
     return fail(error, PARCEL_EJOB,
@@ -149,10 +139,11 @@ static int follow(const struct convention *convention, struct environment *envir
 {
     uint64_t socket = 0;
     environment->launcher =
-        variable(convention->channel) ? convention->launcher : LAUNCHER_VARIABLES;
-    if (!variable(convention->rank) || !variable(convention->size))
+        text_variable(convention->channel) ? convention->launcher : LAUNCHER_VARIABLES;
+    if (!text_variable(convention->rank) || !text_variable(convention->size))
         return refuse_half(environment->marker,
-                           variable(convention->rank) ? convention->size : convention->rank, error);
+                           text_variable(convention->rank) ? convention->size : convention->rank,
+                           error);
     if (environment->launcher == LAUNCHER_PMIX)
         return 0;
     if (read_position(convention, environment, error) < 0)
@@ -167,7 +158,7 @@ static int follow(const struct convention *convention, struct environment *envir
 static const char *marker_of(const struct convention *convention)
 {
     for (size_t i = 0; i < count_of(convention->markers); i++)
-        if (variable(convention->markers[i]))
+        if (text_variable(convention->markers[i]))
             return convention->markers[i];
     return NULL;
 }
@@ -175,12 +166,9 @@ static const char *marker_of(const struct convention *convention)
 /* Whether a launcher of a later row speaks PMI or PMIx, or has started several ranks. */
 static bool has_later_launcher(const struct convention *convention)
 {
-    uint64_t ranks = 0;
     while (++convention < conventions + count_of(conventions))
         if (marker_of(convention) &&
-            (variable(convention->channel) ||
-             (variable(convention->size) && text_parse_count(variable(convention->size), &ranks) &&
-              ranks > 1)))
+            (text_variable(convention->channel) || text_variable_count(convention->size, 0) > 1))
             return true;
     return cray_marker() != NULL;
 }
@@ -190,14 +178,13 @@ static bool has_later_launcher(const struct convention *convention)
  * A script may also export WORLD_SIZE of any size, and leave RANK to the program. */
 static bool is_leftover(const struct convention *convention, const struct environment *environment)
 {
-    uint64_t ranks = 0;
-    if (is_row_of(convention, "WORLD_SIZE") && !variable(convention->rank))
+    if (is_row_of(convention, "WORLD_SIZE") && !text_variable(convention->rank))
         return has_later_launcher(convention);
-    bool may_be_outer = is_row_of(convention, "WORLD_SIZE")
-                            ? !environment->store && !variable("TORCHELASTIC_RUN_ID")
-                            : is_row_of(convention, "PARCEL_SIZE") && variable(OUTERMOST_VARIABLE);
-    return may_be_outer && variable(convention->size) &&
-           text_parse_count(variable(convention->size), &ranks) && ranks == 1 &&
+    bool may_be_outer =
+        is_row_of(convention, "WORLD_SIZE")
+            ? !environment->store && !text_variable("TORCHELASTIC_RUN_ID")
+            : is_row_of(convention, "PARCEL_SIZE") && text_variable(OUTERMOST_VARIABLE);
+    return may_be_outer && text_variable_count(convention->size, 0) == 1 &&
            has_later_launcher(convention);
 }
 
@@ -205,42 +192,38 @@ static bool is_leftover(const struct convention *convention, const struct enviro
 static bool yields_to_pmix(const struct convention *convention,
                            const struct environment *environment)
 {
-    return convention->launcher == LAUNCHER_PMI && !variable(convention->channel) &&
-           !environment->store && variable("PMIX_NAMESPACE") && variable("PMIX_RANK");
+    return convention->launcher == LAUNCHER_PMI && !text_variable(convention->channel) &&
+           !environment->store && text_variable("PMIX_NAMESPACE") && text_variable("PMIX_RANK");
 }
 
 static int check_is_alone(parcel_error *error)
 {
-    uint64_t rank = 0;
-    for (size_t i = 0; i < count_of(foreign_ranks) && !variable("PARCEL_SIZE"); i++)
-        if (variable(foreign_ranks[i]) && text_parse_count(variable(foreign_ranks[i]), &rank) &&
-            rank > 0)
+    for (size_t i = 0; i < count_of(foreign_ranks) && !text_variable("PARCEL_SIZE"); i++) {
+        uint64_t rank = text_variable_count(foreign_ranks[i], 0);
+        if (rank > 0)
             return fail(error, PARCEL_EJOB,
                         "%s says that this is rank %" PRIu64 " of a job, but not how to find the "
                         "others: have the launcher serve PMI or PMIx, or set PARCEL_RANK, "
                         "PARCEL_SIZE, PARCEL_STORE and PARCEL_KEY; for a job of one, set "
                         "PARCEL_RANK=0 and PARCEL_SIZE=1",
                         foreign_ranks[i], rank);
+    }
     return 0;
 }
 
 /* PALS names no size, so only its library can tell whether rank 0 has company. */
 static int follow_pals(struct environment *environment)
 {
-    uint64_t rank = 1;
-    uint64_t on_host = 1;
-    text_parse_count(variable("PALS_RANKID"), &rank);
-    if (variable("PALS_LOCAL_SIZE"))
-        text_parse_count(variable("PALS_LOCAL_SIZE"), &on_host);
     environment->launcher = LAUNCHER_CRAY;
     environment->marker = "PALS_RANKID";
-    environment->may_be_alone = rank == 0 && on_host == 1;
+    environment->may_be_alone = text_variable_count("PALS_RANKID", 1) == 0 &&
+                                text_variable_count("PALS_LOCAL_SIZE", 1) == 1;
     return 0;
 }
 
 static bool is_under_pals_alone(const struct environment *environment)
 {
-    return variable("PALS_RANKID") && !variable("PMI_SIZE") && !variable("PMI_FD") &&
+    return text_variable("PALS_RANKID") && !text_variable("PMI_SIZE") && !text_variable("PMI_FD") &&
            !environment->store;
 }
 
@@ -249,8 +232,8 @@ int environment_read(struct environment *environment, bool has_key_file, struct 
 {
     int status = 0;
     *environment = (struct environment){.ranks = 1,
-                                        .store = variable("PARCEL_STORE"),
-                                        .key = variable("PARCEL_KEY"),
+                                        .store = text_variable("PARCEL_STORE"),
+                                        .key = text_variable("PARCEL_KEY"),
                                         .has_key_file = has_key_file,
                                         .ports = ports};
     if (is_leftover(conventions, environment))

@@ -48,12 +48,6 @@ static int check_for_failure(struct job *job, parcel_error *error)
     return status == PARCEL_ENOENT ? 0 : status;
 }
 
-static int claim(struct job *job, const char *key, const void *value, size_t size,
-                 parcel_error *error)
-{
-    return parcel_store_claim(job->store, key, value, size, job_time_left(job), error);
-}
-
 /* Until a rank is looked up, it is taken to be like ourselves. So each says if it is not. */
 static int offer_for_lookup(struct job *job, const struct job_record *record,
                             const char *neighbours, parcel_error *error)
@@ -61,22 +55,21 @@ static int offer_for_lookup(struct job *job, const struct job_record *record,
     char key[KEY_SIZE];
     uint64_t first_shape = record->shape;
     snprintf(key, sizeof key, "%.70s%" PRIu64, neighbours, job->info.rank);
-    int status = claim(job, key, record->bytes, record->size, error);
+    int status = job_claim(job, key, record->bytes, record->size, error);
     if (status < 0)
         return status;
-    snprintf(key, sizeof key, LOOKUP "shape", job->hosts.nonce);
-    if ((status = claim(job, key, &record->shape, sizeof record->shape, error)) == PARCEL_EEXIST)
-        status = store_get_fixed(job->store, key, &first_shape, sizeof first_shape,
-                                 job->limit.deadline, error);
+    snprintf(key, sizeof key, LOOKUP "shape", job->nonce);
+    if ((status = job_claim(job, key, &record->shape, sizeof record->shape, error)) ==
+        PARCEL_EEXIST)
+        status = job_get(job, key, &first_shape, sizeof first_shape, error);
     if (status < 0 || first_shape == record->shape)
         return status;
-    return parcel_store_set(job->store, JOB_MIXES_SHAPES, "y", 1, job_time_left(job), error);
+    return job_set(job, JOB_MIXES_SHAPES, "y", 1, error);
 }
 
 static int check_all_are_alike(struct job *job, parcel_error *error)
 {
-    int status =
-        store_get_fixed(job->store, JOB_MIXES_SHAPES, &(char){0}, 1, job->limit.deadline, error);
+    int status = job_get(job, JOB_MIXES_SHAPES, &(char){0}, 1, error);
     job->plan.is_lazy = status == PARCEL_ENOENT;
     return status == PARCEL_ENOENT ? 0 : status;
 }
@@ -91,10 +84,8 @@ int job_exchange(struct job *job, const struct job_record *record, job_receiver 
     if (job->info.ranks == 1)
         return receive(arg, 0, record->bytes, record->size, error);
     snprintf(key, sizeof key, RECORDS "%" PRIu64, job->info.rank);
-    snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->hosts.nonce,
-             job->host_id);
-    int status =
-        parcel_store_set(job->store, key, record->bytes, record->size, job_time_left(job), error);
+    snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->nonce, job->host_id);
+    int status = job_set(job, key, record->bytes, record->size, error);
     if (status < 0 ||
         (job->plan.is_lazy && (status = offer_for_lookup(job, record, neighbours, error)) < 0) ||
         (status = job_barrier(job, "parcel/records", error)) < 0 ||
@@ -134,9 +125,7 @@ void job_withdraw(struct job *job, const parcel_error *why)
 {
     parcel_error failure;
     fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store &&
-        parcel_store_set(job->store, JOB_FAILURE, failure.text, strlen(failure.text),
-                         job_time_left(job), NULL) == 0 &&
+    if (job->store && job_set(job, JOB_FAILURE, failure.text, strlen(failure.text), NULL) == 0 &&
         job_agree_on_fallback(job, &(parcel_error){0}, NULL) == 0)
         job_barrier(job, "parcel/records", NULL);
 }

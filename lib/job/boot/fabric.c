@@ -13,9 +13,7 @@ int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *erro
     if (job->has_agreed_on_fallback || !(job->spans_hosts || job->mixes_users))
         return 0;
     job->has_agreed_on_fallback = true;
-    int status = why->text[0] ? parcel_store_set(job->store, JOB_FALLBACK, why->text,
-                                                 strlen(why->text), job_time_left(job), error)
-                              : 0;
+    int status = why->text[0] ? job_set(job, JOB_FALLBACK, why->text, strlen(why->text), error) : 0;
     if (status < 0 || (status = job_barrier(job, "parcel/fabric", error)) < 0 || why->text[0])
         return status;
     status = parcel_store_get(job->store, JOB_FALLBACK, &text, NULL, job_time_left(job), error);

@@ -1,7 +1,6 @@
 /* The meeting in the store. Its barriers also keep one start's keys apart from the next's. */
 #include "job/boot/job.h"
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/host.h"
@@ -105,6 +104,28 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
     return status;
 }
 
+int job_get(struct job *job, const char *key, void *value, size_t size, parcel_error *error)
+{
+    void *found = NULL;
+    size_t found_size = 0;
+    int status = parcel_store_get(job->store, key, &found, &found_size, job_time_left(job), error);
+    if (status == 0 && found_size != size)
+        status = fail(error, PARCEL_ENOENT, "the store's key \"%s\" is not the job's", key);
+    if (status == 0)
+        memcpy(value, found, size);
+    free(found);
+    return status;
+}
+
+/* Not before every rank has finished its search for its host. */
+static void leave_store(struct job *job)
+{
+    for (size_t i = 0; job->store && i < count_of(job->host_sockets); i++)
+        close_if_open(job->host_sockets[i]);
+    store_free(job->store);
+    job->store = NULL;
+}
+
 /* A rank that finds none does not encrypt as rank 0 does, and is refused by name later. */
 static int share_fabric_secret(struct job *job, parcel_error *error)
 {
@@ -114,10 +135,8 @@ static int share_fabric_secret(struct job *job, parcel_error *error)
     if (!job->info.given->encrypts)
         return 0;
     if (job->info.rank == 0)
-        return parcel_store_claim(job->store, key, secret, sizeof *secret, job_time_left(job),
-                                  error);
-    int status =
-        store_get_fixed(job->store, key, secret, sizeof *secret, job->limit.deadline, error);
+        return job_claim(job, key, secret, sizeof *secret, error);
+    int status = job_get(job, key, secret, sizeof *secret, error);
     return status == PARCEL_ENOENT ? 0 : status;
 }
 
@@ -125,14 +144,12 @@ static int reset_keys(struct job *job, parcel_error *error)
 {
     static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FALLBACK,
                                         JOB_FAILURE};
-    int status = host_search_lead(&job->hosts, error);
-    job->plan.is_lazy &= job->hosts.nonce != 0;
+    int status = host_search_lead(job, error);
+    job->plan.is_lazy &= job->nonce != 0;
     if (status == 0)
-        status = parcel_store_set(job->store, PLAN, &job->plan, sizeof job->plan,
-                                  job_time_left(job), error);
+        status = job_set(job, PLAN, &job->plan, sizeof job->plan, error);
     if (status == 0)
-        status = parcel_store_set(job->store, FIRST_USER, &job->user, sizeof job->user,
-                                  job_time_left(job), error);
+        status = job_set(job, FIRST_USER, &job->user, sizeof job->user, error);
     for (size_t i = 0; status == 0 && i < count_of(stale); i++)
         if ((status = parcel_store_delete(job->store, stale[i], job_time_left(job), error)) ==
             PARCEL_ENOENT)
@@ -153,11 +170,10 @@ static int arrive(struct job *job, parcel_error *error)
 {
     int status;
     do {
-        host_search_end(&job->hosts);
-        store_free(job->store);
-        job->store = NULL;
+        leave_store(job);
         status = job_open_store(job, job->limit.deadline, &job->store, error);
-        job->hosts = host_search_begin(job->store, job->limit.deadline);
+        job->host_id = host_id();
+        job->host_sockets[0] = job->host_sockets[1] = -1;
         if (status == 0 && job->info.rank == 0)
             status = reset_keys(job, error);
         if (status == 0 && (status = job_barrier(job, "parcel/start", error)) == PARCEL_ETIMEDOUT)
@@ -183,19 +199,16 @@ static int report_place(struct job *job, const union net_address *store, bool *i
                         parcel_error *error)
 {
     uint64_t first_user = job->user;
-    int status = host_search_join(&job->hosts, is_with_rank_zero, error);
+    int status = host_search_join(job, is_with_rank_zero, error);
     if (status == 0)
-        status = store_get_fixed(job->store, PLAN, &job->plan, sizeof job->plan,
-                                 job->limit.deadline, error);
+        status = job_get(job, PLAN, &job->plan, sizeof job->plan, error);
     if (status < 0)
         return status;
     if (!*is_with_rank_zero)
-        return parcel_store_set(job->store, SPANS_HOSTS, store, sizeof *store, job_time_left(job),
-                                error);
-    status = store_get_fixed(job->store, FIRST_USER, &first_user, sizeof first_user,
-                             job->limit.deadline, error);
+        return job_set(job, SPANS_HOSTS, store, sizeof *store, error);
+    status = job_get(job, FIRST_USER, &first_user, sizeof first_user, error);
     if (first_user != job->user)
-        return parcel_store_set(job->store, MIXES_USERS, "y", 1, job_time_left(job), error);
+        return job_set(job, MIXES_USERS, "y", 1, error);
     return status;
 }
 
@@ -211,17 +224,14 @@ static int survey(struct job *job, parcel_error *error)
     if (status < 0 || (job->info.rank == 0 && (status = share_fabric_secret(job, error)) < 0) ||
         (status = job_barrier(job, "parcel/survey", error)) < 0 ||
         (job->info.rank > 0 && (status = share_fabric_secret(job, error)) < 0) ||
-        (status = host_search_settle(&job->hosts, error)) < 0)
+        (status = host_search_settle(job, error)) < 0)
         return status;
-    job->host_id = job->hosts.id;
-    status = store_get_fixed(job->store, SPANS_HOSTS, &seen_from_afar, sizeof seen_from_afar,
-                             job->limit.deadline, error);
+    status = job_get(job, SPANS_HOSTS, &seen_from_afar, sizeof seen_from_afar, error);
     job->spans_hosts = status == 0;
     if (job->spans_hosts) {
         find_own_address(job, &store, is_with_rank_zero ? &seen_from_afar : NULL);
     } else if (status == PARCEL_ENOENT) {
-        status =
-            store_get_fixed(job->store, MIXES_USERS, &(char){0}, 1, job->limit.deadline, error);
+        status = job_get(job, MIXES_USERS, &(char){0}, 1, error);
         job->mixes_users = status == 0;
     }
     return status == PARCEL_ENOENT ? 0 : status;
@@ -249,18 +259,14 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
         .limit = {deadline, given->is_aborted}, .host_id = host_id(), .user = host_user()};
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
-    struct random random = {0};
-    if (getrandom(&job->fabric_secret, DIGEST_SIZE, 0) != DIGEST_SIZE)
-        return fail_errno(error, PARCEL_ESYSTEM, "getrandom");
+    if (random_fill(&job->fabric_secret, sizeof job->fabric_secret, error) < 0 ||
+        random_fill(&job->plan, sizeof job->plan, error) < 0)
+        return PARCEL_ESYSTEM;
     /* Early enough for a host whose clock is a little behind. */
     job->plan.origin = clock_time_of_day() - 10 * SECOND;
     int status = job_info_obtain(given, deadline, &job->info, &job->server, error);
-    if (status < 0 || (status = random_take(&random, &job->plan.id, error)) < 0 ||
-        (status = random_take(&random, &job->plan.secret, error)) < 0 || job->info.ranks == 1)
-        return status;
-    job->plan.is_lazy = job->info.ranks >= given->lazy_ranks;
-    status = arrive(job, error);
-    if (status < 0)
+    job->plan.is_lazy = job->info.ranks > 1 && job->info.ranks >= given->lazy_ranks;
+    if (status < 0 || job->info.ranks == 1 || (status = arrive(job, error)) < 0)
         return status;
     job->has_met = true;
     memcpy(job->info.store, job->store->address, sizeof job->info.store);
@@ -272,9 +278,7 @@ int job_meet(struct job *job, const struct given_job *given, uint64_t deadline, 
 
 void job_end_start(struct job *job, bool has_succeeded)
 {
-    host_search_end(&job->hosts);
-    store_free(job->store);
-    job->store = NULL;
+    leave_store(job);
     if (!has_succeeded)
         stop_serving(job, clock_now() + (wait_is_aborted(job->limit) ? 0 : TIME_TO_REPORT_FAILURE));
     job->limit.is_aborted = NULL;

@@ -2,8 +2,6 @@
  * records. */
 #pragma once
 
-#include "base/clock.h"
-#include "job/boot/hosts.h"
 #include "job/boot/job_info.h"
 #include "job/store/client.h"
 
@@ -29,10 +27,11 @@ struct job {
     struct store_server *server;     /* if this port serves the store */
     parcel_store *store;             /* during the start */
     struct wait_limit limit;         /* of the start */
-    struct host_search hosts;
-    uint64_t host_id; /* in place of host_id(): equal for just those ranks that share a host */
-    uint64_t user;    /* host_user() */
-    bool mixes_users; /* on its one host, so the local link cannot join all its ranks */
+    uint64_t nonce; /* in the names of this start's sockets and claims; 0 if it has no sockets */
+    int host_sockets[2]; /* while there is a `store`; only the first rank on a host has them */
+    uint64_t host_id;    /* in place of host_id(): equal for just those ranks that share a host */
+    uint64_t user;       /* host_user() */
+    bool mixes_users;    /* on its one host, so the local link cannot join all its ranks */
     bool has_met, spans_hosts, has_agreed_on_fallback;
     union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
 };
@@ -70,15 +69,14 @@ void job_leave(struct job *job, uint64_t deadline);
 
 /* ---- For the steps of a start ---- */
 
-#define JOB_MIXES_SHAPES                                                                           \
-    "parcel/shapes"                    /* set by a rank whose options differ from the first one's */
-#define JOB_FALLBACK "parcel/fallback" /* why some rank is on tcp */
-#define JOB_FAILURE "parcel/excuse"    /* why a rank could not start */
+#define JOB_MIXES_SHAPES "parcel/shapes" /* set by a rank whose options are not the first one's */
+#define JOB_FALLBACK "parcel/fallback"   /* why some rank is on tcp */
+#define JOB_FAILURE "parcel/excuse"      /* why a rank could not start */
 
 /* For a start that goes on some time after the meeting. */
 static inline void job_set_deadline(struct job *job, uint64_t deadline)
 {
-    job->limit.deadline = job->hosts.deadline = deadline;
+    job->limit.deadline = deadline;
 }
 
 static inline int job_time_left(const struct job *job)
@@ -91,3 +89,24 @@ static inline int job_barrier(struct job *job, const char *name, parcel_error *e
     return store_barrier(job->store, name, job->info.rank, job->info.ranks, STORE_NEEDS_SERVER,
                          job->limit.deadline, error);
 }
+
+static inline int job_set(struct job *job, const char *key, const void *value, size_t size,
+                          parcel_error *error)
+{
+    return parcel_store_set(job->store, key, value, size, job_time_left(job), error);
+}
+
+static inline int job_claim(struct job *job, const char *key, const void *value, size_t size,
+                            parcel_error *error)
+{
+    return parcel_store_claim(job->store, key, value, size, job_time_left(job), error);
+}
+
+/* Leaves `value` alone, and returns ENOENT, if the key is absent or of another size. */
+int job_get(struct job *job, const char *key, void *value, size_t size, parcel_error *error);
+
+/* The three steps that find `host_id`, with a barrier after each of the first two. Only rank 0
+ * takes the first, and only the others take the second. They fail as the store does. */
+int host_search_lead(struct job *job, parcel_error *error);
+int host_search_join(struct job *job, bool *is_with_rank_zero, parcel_error *error);
+int host_search_settle(struct job *job, parcel_error *error);

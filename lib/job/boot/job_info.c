@@ -39,28 +39,22 @@ int job_info_credentials(const struct job_info *info, struct credentials **crede
 
 /* ---- Rank 0's part ---- */
 
-static int open_server(struct server_request request, struct store_server **server,
-                       parcel_error *error)
-{
-    const char *address = request.address;
-    char everywhere[32];
-    if (address[0] != '*')
-        return store_server_open(&request, server, error);
-    request.address = everywhere;
-    snprintf(everywhere, sizeof everywhere, "[::]%s", address + 1);
-    if (store_server_open(&request, server, error) == 0)
-        return 0;
-    snprintf(everywhere, sizeof everywhere, "0.0.0.0%s", address + 1);
-    return store_server_open(&request, server, error);
-}
-
 int job_info_open_server(const struct job_info *info, const char *address,
                          struct store_server **server, parcel_error *error)
 {
-    struct server_request request = {.address = address, .ports = info->given->ports};
+    char everywhere[32];
+    bool is_everywhere = address[0] == '*';
+    struct server_request request = {.address = is_everywhere ? everywhere : address,
+                                     .ports = info->given->ports};
     int status = job_info_credentials(info, &request.credentials, error);
-    if (status == 0)
-        status = open_server(request, server, error);
+    if (status < 0)
+        return status;
+    if (is_everywhere)
+        snprintf(everywhere, sizeof everywhere, "[::]%s", address + 1);
+    if ((status = store_server_open(&request, server, error)) < 0 && is_everywhere) {
+        snprintf(everywhere, sizeof everywhere, "0.0.0.0%s", address + 1);
+        status = store_server_open(&request, server, error);
+    }
     credentials_drop(request.credentials);
     return status;
 }
@@ -141,7 +135,7 @@ static void drop_own_addresses(char *list)
     memcpy(list, kept, sizeof kept);
 }
 
-static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
+static int send_for_info(const struct bootstrap *bootstrap, struct job_info *info,
                          struct store_server **server, parcel_error *error)
 {
     struct store_contact contact = {.key = ""};
@@ -150,20 +144,17 @@ static int send_for_info(struct bootstrap *bootstrap, struct job_info *info,
     uint64_t *hosts = bootstrap->rank == 0 ? calloc(bootstrap->ranks, sizeof host) : NULL;
     info->rank = bootstrap->rank;
     info->ranks = bootstrap->ranks;
-    int status = bootstrap->rank == 0 && !hosts
-                     ? fail_plainly(error, PARCEL_ENOMEM)
-                     : bootstrap->gather(bootstrap,
-                                         &(struct gather_request){"place", &host, hosts,
-                                                                  sizeof host, bootstrap->ranks},
-                                         error);
+    struct gather_request places = {"place", &host, hosts, sizeof host, bootstrap->ranks};
+    struct gather_request store = {"store", &contact, &received, sizeof received, 1};
+    int status = bootstrap->rank == 0 && !hosts ? fail_plainly(error, PARCEL_ENOMEM)
+                                                : bootstrap->gather(bootstrap, &places, error);
     if (status == 0 && hosts)
         serve_job(hosts, info, server, &contact);
     free(hosts);
     if (status == 0)
-        status = bootstrap->gather(
-            bootstrap, &(struct gather_request){"store", &contact, &received, sizeof received, 1},
-            error);
-    bootstrap->close(bootstrap, status == 0);
+        status = bootstrap->gather(bootstrap, &store, error);
+    if (bootstrap->close)
+        bootstrap->close(bootstrap, status == 0);
     snprintf(info->store, sizeof info->store, "%.399s", received.store);
     snprintf(info->key, sizeof info->key, "%.39s", received.key);
     if (status == 0 && info->key[0] == '\0')
@@ -200,16 +191,10 @@ static int choose_key(struct job_info *info, parcel_error *error)
     return 0;
 }
 
-struct callback_bootstrap {
-    struct bootstrap bootstrap;
-    const struct given_job *given;
-};
-
-static int gather_by_callback(struct bootstrap *bootstrap, const struct gather_request *request,
-                              parcel_error *error)
+static int gather_by_callback(const struct bootstrap *bootstrap,
+                              const struct gather_request *request, parcel_error *error)
 {
-    const struct given_job *given =
-        container_of(bootstrap, struct callback_bootstrap, bootstrap)->given;
+    const struct given_job *given = bootstrap->given;
     void *all = calloc(given->ranks, request->size);
     if (!all)
         return fail_plainly(error, PARCEL_ENOMEM);
@@ -224,24 +209,19 @@ static int gather_by_callback(struct bootstrap *bootstrap, const struct gather_r
                               "the callback given to parcel_set_job returned %d", result);
 }
 
-static void close_callback(struct bootstrap *bootstrap, bool has_succeeded)
-{
-    (void)bootstrap, (void)has_succeeded;
-}
-
 static int ask_launcher(const struct environment *environment, struct wait_limit limit,
                         struct job_info *info, struct store_server **server, parcel_error *error)
 {
-    struct bootstrap *bootstrap = NULL;
+    struct bootstrap bootstrap = {.limit = limit};
     info->issuer = environment->marker;
     int status = environment->launcher == LAUNCHER_PMI
-                     ? bootstrap_open_pmi(environment, limit, &bootstrap, error)
+                     ? bootstrap_open_pmi(environment, &bootstrap, error)
                  : environment->launcher == LAUNCHER_CRAY
-                     ? bootstrap_open_pmi2(environment, limit, &bootstrap, error)
-                     : bootstrap_open_pmix(limit, &bootstrap, error);
+                     ? bootstrap_open_pmi2(environment->marker, &bootstrap, error)
+                     : bootstrap_open_pmix(&bootstrap, error);
     if (status == PARCEL_ENOENT)
         return environment->may_be_alone ? 0 : (error->code = PARCEL_EJOB);
-    return status < 0 ? status : send_for_info(bootstrap, info, server, error);
+    return status < 0 ? status : send_for_info(&bootstrap, info, server, error);
 }
 
 /* A launcher can be asked only once in a process's life, so later ports get the same answer. A
@@ -299,9 +279,8 @@ static int copy_variables(const struct environment *environment, struct job_info
         return fail(error, PARCEL_EJOB, "PARCEL_STORE may have %d characters, and PARCEL_KEY %d",
                     STORE_ADDRESS_SIZE - 1, MAX_ACCESS_KEY);
     make_store_path_absolute(info);
-    if (environment->first_host.serve_at[0])
-        memcpy(info->serve_at, environment->first_host.serve_at,
-               sizeof environment->first_host.serve_at);
+    if (environment->serve_at[0])
+        memcpy(info->serve_at, environment->serve_at, sizeof environment->serve_at);
     else
         memcpy(info->serve_at, info->store, strcspn(info->store, ","));
     if (strcasestr(info->store, STORE_TLS_SCHEME) && !info->given->encrypts)
@@ -312,7 +291,7 @@ static int copy_variables(const struct environment *environment, struct job_info
         info->key[0] = '\0';
     if (info->key[0] && environment->is_key_the_launchers && info->given->encrypts)
         return refuse_launchers_key(info->given, error);
-    info->job = environment->first_host.job;
+    info->job = environment->job;
     info->rank = environment->rank;
     info->ranks = environment->ranks;
     info->issuer = environment->marker;
@@ -327,9 +306,9 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
     *info = (struct job_info){
         .ranks = 1, .given = given, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
-        struct callback_bootstrap caller = {
-            {given->rank, given->ranks, limit, gather_by_callback, .close = close_callback}, given};
-        int status = send_for_info(&caller.bootstrap, info, server, error);
+        struct bootstrap caller = {given->rank,        given->ranks, limit,
+                                   gather_by_callback, NULL,         given};
+        int status = send_for_info(&caller, info, server, error);
         return status < 0 ? status : choose_key(info, error);
     }
     if (given->ranks == 1)

@@ -9,8 +9,6 @@
 
 #include <limits.h>
 
-struct given_job;
-
 struct job_info {
     parcel_peer rank;
     size_t ranks;
@@ -18,7 +16,7 @@ struct job_info {
     char serve_at[STORE_ADDRESS_SIZE]; /* rank 0 serves it at the first free one of these */
     char key[MAX_ACCESS_KEY + 1];      /* empty if it is in the key file */
     uint64_t directory; /* file_identity() of that in which a relative `store` was given */
-    uint64_t job;       /* see struct first_host */
+    uint64_t job;       /* see struct environment */
     const struct given_job *given;
     const char *issuer; /* for the log */
 };

@@ -1,5 +1,4 @@
 /* Makes a new job's key and address. It is apart from job_info.c, since the tools need it too. */
-#include "base/error.h"
 #include "base/random.h"
 #include "job/boot/job_info.h"
 
@@ -7,11 +6,9 @@
 
 int job_info_invent(struct job_info *info, parcel_error *error)
 {
-    struct random random = {0};
     uint64_t words[3];
-    for (size_t i = 0; i < count_of(words); i++)
-        if (random_take(&random, &words[i], error) < 0)
-            return PARCEL_ESYSTEM;
+    if (random_fill(words, sizeof words, error) < 0)
+        return PARCEL_ESYSTEM;
     snprintf(info->store, sizeof info->store, "@parcel-%016" PRIx64, words[0]);
     snprintf(info->serve_at, sizeof info->serve_at, "@parcel-%016" PRIx64, words[0]);
     snprintf(info->key, sizeof info->key, "%016" PRIx64 "%016" PRIx64, words[1], words[2]);

@@ -6,7 +6,6 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <string.h>
 
 #if OPENSSL_VERSION_NUMBER >= 0x30000000
 #define LIBSSL "libssl.so." OPENSSL_MSTR(OPENSSL_SHLIB_VERSION)
@@ -19,20 +18,11 @@ static parcel_error failure;
 
 static void load(void)
 {
-#define OPENSSL_ROW(name) {#name, &openssl.name},
-    static const struct {
-        const char *name;
-        void *pointer;
-    } functions[] = {OPENSSL_FUNCTIONS(OPENSSL_ROW)};
-    void *library = library_load(LIBSSL, OPENSSL_DIRECTORY);
-    void *function = library;
-    for (size_t i = 0; function && i < count_of(functions); i++) {
-        function = dlsym(library, functions[i].name);
-        memcpy(functions[i].pointer, &function, sizeof function);
-    }
+#define OPENSSL_ROW(name) {&openssl.name, #name},
+    static const struct library_function functions[] = {OPENSSL_FUNCTIONS(OPENSSL_ROW)};
     /* A port's threads may still be using it while the process exits. */
     uint64_t options = OPENSSL_INIT_NO_ATEXIT | OPENSSL_INIT_LOAD_SSL_STRINGS;
-    if (!function)
+    if (!library_load_functions(LIBSSL, OPENSSL_DIRECTORY, functions, count_of(functions)))
         fail(&failure, PARCEL_ESYSTEM, "encrypt=on needs OpenSSL's " LIBSSL ": %s", dlerror());
     else if (!openssl.OPENSSL_init_ssl(options, NULL))
         fail(&failure, PARCEL_ESYSTEM, "OpenSSL does not start: %s", openssl_take_error());

@@ -63,9 +63,6 @@ void store_call_end(struct store_call *call);
 int store_take_changes(parcel_store *store, uint64_t deadline, struct bytes *changes,
                        parcel_error *error);
 
-/* Leaves `value` alone, and returns ENOENT, if the key is absent or of another size. */
-int store_get_fixed(parcel_store *store, const char *key, void *value, size_t size,
-                    uint64_t deadline, parcel_error *error);
 /* parcel_store_barrier, with the protocol's flags. */
 int store_barrier(parcel_store *store, const char *name, parcel_peer rank, size_t ranks,
                   unsigned flags, uint64_t deadline, parcel_error *error);

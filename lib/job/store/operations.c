@@ -23,15 +23,9 @@ static int check_arguments(const void *address, parcel_store **store, parcel_err
 }
 
 /* A store needs no port, so it has no options, and takes a few from their variables. */
-static const char *variable(const char *name)
-{
-    const char *text = getenv(name);
-    return text && !text_trim(text, (char[1]){0}, 1) ? text : NULL;
-}
-
 static int read_port_range(struct port_range *ports, parcel_error *error)
 {
-    const char *text = variable("PARCEL_PORT_RANGE");
+    const char *text = text_variable("PARCEL_PORT_RANGE");
     if (!text || net_parse_port_range(text, ports))
         return 0;
     return fail(error, PARCEL_EINVAL,
@@ -41,8 +35,8 @@ static int read_port_range(struct port_range *ports, parcel_error *error)
 static int make_credentials(const char *address, const char *access_key,
                             struct credentials **credentials, parcel_error *error)
 {
-    const char *encrypt = variable("PARCEL_ENCRYPT");
-    const char *file = access_key ? NULL : variable("PARCEL_KEY_FILE");
+    const char *encrypt = text_variable("PARCEL_ENCRYPT");
+    const char *file = access_key ? NULL : text_variable("PARCEL_KEY_FILE");
     char path[PATH_MAX];
     struct credentials_request request = {
         .key = access_key ? access_key : "",
@@ -210,19 +204,6 @@ int parcel_store_get(parcel_store *store, const char *key, void **value, size_t 
         *size = status == 0 ? call.size : 0;
     if (status == 0)
         call.value = NULL;
-    store_call_end(&call);
-    return status;
-}
-
-int store_get_fixed(parcel_store *store, const char *key, void *value, size_t size,
-                    uint64_t deadline, parcel_error *error)
-{
-    struct store_call call = {.request = {{.op = STORE_GET}, .key = key}, .deadline = deadline};
-    int status = store_call(store, &call, error);
-    if (status == 0 && call.size != size)
-        status = fail(error, PARCEL_ENOENT, "the store's key \"%s\" is not the job's", key);
-    if (status == 0)
-        memcpy(value, call.value, size);
     store_call_end(&call);
     return status;
 }

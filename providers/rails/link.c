@@ -1,9 +1,7 @@
 /* Opens a link of several rails, sends its packets, and polls it. */
 #include "base/error.h"
 #include "base/files.h"
-#include "rails/peers.h"
-#include "rails/regions.h"
-#include "rails/stripes.h"
+#include "rails/state.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -51,6 +49,14 @@ static void rails_recycle(struct link *link, struct link_packet *packet)
     struct link *rail = rails_of(link)->rails[index];
     rail->methods->recycle(rail, packet);
     rails_after(rails_of(link), index, 0);
+}
+
+/* NULL if the operation is the core's own. */
+static struct stripe *as_stripe(const struct rails *rails, struct link_op *op)
+{
+    return (uintptr_t)op - (uintptr_t)rails->stripes < sizeof rails->stripes
+               ? container_of(op, struct stripe, op)
+               : NULL;
 }
 
 static int poll_rail(struct rails *rails, unsigned index, struct link_event *events, int most)

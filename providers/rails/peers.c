@@ -1,8 +1,7 @@
 /* Pairs a link's rails with a peer's. Both ends make the same pairs, since a connection is accepted
  * only from a name that has been resolved. */
-#include "rails/peers.h"
-
 #include "base/error.h"
+#include "rails/state.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,7 @@
 /* Each NIC pins memory anew, so a region is registered on a rail only when that rail needs it. */
-#include "rails/regions.h"
-
 #include "base/error.h"
 #include "base/hash.h"
+#include "rails/state.h"
 
 #include <stdlib.h>
 

@@ -1,5 +1,4 @@
-/* A link of several rails. link.c opens it and carries packets, peers.c pairs its rails with a
- * peer's, regions.c registers memory, and stripes.c spreads reads. */
+/* What the files of a link of several rails share. link.c opens it and carries packets. */
 #pragma once
 
 #include "rails/rails.h"
@@ -89,3 +88,40 @@ static inline int rails_after_post(struct rails *rails, unsigned rail, int statu
     rails->in_flight[rail] += status == 0;
     return rails_after(rails, rail, status);
 }
+
+/* ---- peers.c: names, and the paths between two links' rails ---- */
+
+/* Fills in the link's name. False if its rails' names do not fit. */
+bool rails_write_name(struct rails *rails);
+
+int rails_resolve(struct link *link, const struct link_peer *far, uint64_t *address);
+void rails_forget(struct link *link, uint64_t address);
+void rails_abandon(struct link *link, uint64_t address);
+void rails_fail_over(struct link *link, uint64_t address);
+/* No more stripes take it. */
+void rails_give_up_path(struct rails *rails, struct path *path);
+
+/* ---- regions.c: memory that is registered on several rails ---- */
+
+int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+void rails_deregister(struct link *link, struct link_mr *mr);
+/* After the rails have closed, and their registrations with them. */
+void rails_free_regions(struct rails *rails);
+
+/* Gives a piece its descriptor for one rail, in place of the one from rails_register. */
+int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece);
+
+/* Where, in its owner's directory, the bucket for a key lies. */
+size_t directory_offset_of(uint64_t home_key);
+/* The key of `segment` on one of its owner's rails. False if the bucket does not say. */
+bool directory_find_key(const struct bucket *bucket, const struct link_rma *segment, unsigned rail,
+                        uint64_t *key);
+
+/* ---- stripes.c: reads, of which the long ones are spread over the rails ---- */
+
+int rails_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+               struct link_op *op);
+/* Takes a stripe's event from its rail, and returns the one for the core. */
+struct link_event stripe_ended(struct rails *rails, struct stripe *stripe, int status);
+/* Posts the stripes that wait. Returns whether one has failed, with its event. */
+bool stripes_post_waiting(struct rails *rails, struct link_event *failure);

@@ -1,10 +1,7 @@
 /* A stripe for the peer's home is read at once. One for another rail first reads its key there from
  * the peer's directory. Whatever goes wrong on another rail, the stripe is read from the home. */
-#include "rails/stripes.h"
-
 #include "base/error.h"
-#include "rails/peers.h"
-#include "rails/regions.h"
+#include "rails/state.h"
 
 static int read_on(struct rails *rails, const struct path *path, struct link_rma segment,
                    struct link_op *op)

@@ -54,6 +54,7 @@ unit = executable(
   'unit-tests',
   'unit/budget_test.c',
   'unit/cipher_test.c',
+  'unit/encrypted_test.c',
   'unit/hash_table_test.c',
   'unit/key_file_test.c',
   'unit/lock_test.c',

@@ -1,6 +1,5 @@
 /* Opens an encrypting link, and lets through only what is authentic. */
-#include "encrypted/peers.h"
-#include "encrypted/reads.h"
+#include "encrypted/state.h"
 #include "packets/packets.h"
 
 #include <stdlib.h>
@@ -49,13 +48,6 @@ static void encrypted_abandon(struct link *link, uint64_t address)
     if (self->inner->methods->abandon)
         self->inner->methods->abandon(self->inner, peer->address);
     encrypted_after(self, 0);
-}
-
-static void forget_with_reads(struct link *link, uint64_t address)
-{
-    if (encrypted_peer_at(address)->resolves == 1)
-        reads_abandon(encrypted_of(link), encrypted_peer_at(address));
-    encrypted_forget(link, address);
 }
 
 /* ---- Receiving ---- */
@@ -176,7 +168,7 @@ static void encrypted_close(struct link *link)
 }
 
 static const struct link_methods methods = {.resolve = encrypted_resolve,
-                                            .forget = forget_with_reads,
+                                            .forget = encrypted_forget,
                                             .abandon = encrypted_abandon,
                                             .reserve = encrypted_reserve,
                                             .commit = encrypted_commit,

@@ -1,56 +1,31 @@
 /* The table of peers, by slot and lane. */
-#include "encrypted/peers.h"
-
 #include "base/error.h"
+#include "encrypted/state.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum { MOST_LANES = 64 };
 
-static struct encrypted_peer *look_up(const struct encrypted *self, uint32_t slot, unsigned lane)
+static uint64_t key_of(uint32_t slot, unsigned lane)
 {
-    struct encrypted_peer *peer = slot < self->slot_count ? self->slots[slot] : NULL;
-    while (peer && peer->lane != lane)
-        peer = peer->next;
-    return peer;
-}
-
-static void take_out_of_table(struct encrypted *self, struct encrypted_peer *peer)
-{
-    struct encrypted_peer **link = &self->slots[peer->slot];
-    while (*link != peer)
-        link = &(*link)->next;
-    *link = peer->next;
+    return (uint64_t)slot << 32 | lane;
 }
 
 static void destroy(struct encrypted *self, struct encrypted_peer *peer)
 {
     self->unprepared = NULL;
+    hash_table_remove(&self->by_slot, &peer->by_slot);
     list_remove(&peer->in_link);
     cipher_close(&peer->sending);
     cipher_close(&peer->receiving);
     free(peer);
 }
 
-static bool make_room(struct encrypted *self, uint32_t slot)
-{
-    if (slot < self->slot_count)
-        return true;
-    size_t count = 2 * ((size_t)slot + 1);
-    struct encrypted_peer **slots = realloc(self->slots, count * sizeof(void *));
-    if (!slots)
-        return false;
-    self->slots = slots;
-    while (self->slot_count < count)
-        slots[self->slot_count++] = NULL;
-    return true;
-}
-
 static struct encrypted_peer *create(struct encrypted *self, uint32_t slot, unsigned lane,
                                      const struct peer_secrets *secrets)
 {
-    struct encrypted_peer *peer = make_room(self, slot) ? calloc(1, sizeof *peer) : NULL;
+    struct encrypted_peer *peer = calloc(1, sizeof *peer);
     if (!peer)
         return NULL;
     list_append(&self->peers, &peer->in_link);
@@ -61,26 +36,28 @@ static struct encrypted_peer *create(struct encrypted *self, uint32_t slot, unsi
     }
     peer->sending.number = self->first_number;
     peer->slot = slot;
-    peer->lane = lane;
     list_init(&peer->in_replying);
     list_init(&peer->reads);
     list_init(&peer->replies);
-    peer->next = self->slots[slot];
-    return self->slots[slot] = peer;
+    hash_table_add(&self->by_slot, &peer->by_slot, key_of(slot, lane));
+    return peer;
 }
 
-/* Only a resolve holds a guest in its slot, so without one another may be there by now. */
+/* A guest is sure of its slot only from its resolve until it is abandoned. The link above may put
+ * off forgetting it until after the next has come. */
 struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot, unsigned lane)
 {
-    struct encrypted_peer *peer = look_up(self, slot, lane);
+    struct hash_node *node = hash_table_find(&self->by_slot, key_of(slot, lane));
+    struct encrypted_peer *peer = node ? container_of(node, struct encrypted_peer, by_slot) : NULL;
     struct peer_secrets secrets;
-    if (likely(peer && peer->resolves > 0))
+    if (likely(peer && peer->is_resolved && !peer->is_abandoned))
         return peer;
     if (lane >= MOST_LANES || !keyring_find(self->keyring, slot, &secrets))
         return NULL;
     if (peer && !digests_are_equal(&peer->receiving.secret, &secrets.receiving)) {
-        take_out_of_table(self, peer);
-        destroy(self, peer);
+        hash_table_remove(&self->by_slot, node);
+        if (!peer->is_resolved)
+            destroy(self, peer);
         peer = NULL;
     }
     if (!peer)
@@ -91,22 +68,19 @@ struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot
 
 void encrypted_drop_if_unknown(struct encrypted *self, struct encrypted_peer *peer)
 {
-    if (peer->resolves > 0 || peer->receiving.number > 0)
-        return;
-    take_out_of_table(self, peer);
-    destroy(self, peer);
+    if (!peer->is_resolved && peer->receiving.number == 0)
+        destroy(self, peer);
 }
 
 int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address)
 {
     struct encrypted *self = encrypted_of(link);
     struct encrypted_peer *peer = encrypted_find_peer(self, far->slot, far->lane);
-    if (!peer)
+    if (!peer || peer->is_resolved)
         return fail(&link->trouble, PARCEL_ENOMEM, "its keys are gone, or memory is short");
     self->inner->counters = link->counters;
-    int status =
-        peer->resolves > 0 ? 0 : self->inner->methods->resolve(self->inner, far, &peer->address);
-    peer->resolves += status == 0;
+    int status = self->inner->methods->resolve(self->inner, far, &peer->address);
+    peer->is_resolved = status == 0;
     peer->our_slot = far->our_slot;
     peer->is_guest = far->is_guest;
     *address = (uintptr_t)peer;
@@ -115,7 +89,7 @@ int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *
 
 void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer)
 {
-    if (peer->resolves > 0 || peer->sends > 0)
+    if (peer->is_resolved || peer->sends > 0)
         return;
     if (self->inner->methods->forget)
         self->inner->methods->forget(self->inner, peer->address);
@@ -126,11 +100,11 @@ void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer)
 void encrypted_forget(struct link *link, uint64_t address)
 {
     struct encrypted_peer *peer = encrypted_peer_at(address);
-    if (--peer->resolves > 0)
-        return;
     struct encrypted *self = encrypted_of(link);
+    reads_abandon(self, peer);
+    peer->is_resolved = false;
     self->first_number = max_u64(self->first_number, peer->sending.number + 1);
-    take_out_of_table(self, peer);
+    hash_table_remove(&self->by_slot, &peer->by_slot);
     encrypted_release_peer(self, peer);
 }
 
@@ -138,5 +112,5 @@ void encrypted_free_peers(struct encrypted *self)
 {
     list_each (node, &self->peers)
         destroy(self, container_of(node, struct encrypted_peer, in_link));
-    free(self->slots);
+    hash_table_clear(&self->by_slot, NULL);
 }

@@ -1,10 +1,9 @@
-/* Asks for reads, serves them, and puts their pieces in place. */
-#include "encrypted/reads.h"
-
+/* Asks for reads, serves them, and puts their pieces in place. A peer may ask only for what the
+ * core has registered, and gets nothing once it has been abandoned. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "encrypted/state.h"
 
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +14,7 @@
 enum { MOST_REPLY_SENDS = 32, MOST_REQUESTS = 1 << 15 };
 
 struct region {
-    uint64_t key;
+    struct hash_node by_key;
     unsigned char *base;
     size_t size;
     const struct encrypted_peer *guest; /* who alone may read it; or NULL, for the ranks */
@@ -62,43 +61,42 @@ static size_t size_on_wire(const struct request *request)
 
 /* ---- Regions ---- */
 
-static int by_key(const void *a, const void *b)
-{
-    uint64_t left = ((const struct region *)a)->key;
-    uint64_t right = ((const struct region *)b)->key;
-    return left < right ? -1 : left > right;
-}
-
 static const struct region *find_region(const struct encrypted *self, uint64_t key)
 {
-    struct region **found = tfind(&(struct region){.key = key}, &self->regions, by_key);
-    return found ? *found : NULL;
+    struct hash_node *node = hash_table_find(&self->regions, key);
+    return node ? container_of(node, struct region, by_key) : NULL;
+}
+
+static void free_region(struct hash_node *node)
+{
+    free(container_of(node, struct region, by_key));
 }
 
 int encrypted_register(struct link *link, void *base, size_t size, unsigned access,
                        struct link_mr *mr)
 {
     struct encrypted *self = encrypted_of(link);
-    struct region wanted = {.base = base,
-                            .size = access & LINK_FOR_PEERS ? size : 0,
-                            .guest = access & LINK_FOR_GUEST ? encrypted_peer_at(mr->guest) : NULL};
+    uint64_t key;
     do {
-        if (random_take(&self->random, &wanted.key, &link->trouble) < 0)
+        if (random_take(&self->random, &key, &link->trouble) < 0)
             return PARCEL_ESYSTEM;
-    } while (find_region(self, wanted.key));
+    } while (find_region(self, key));
     struct region *region = malloc(sizeof *region);
-    if (!region || !tsearch(memcpy(region, &wanted, sizeof wanted), &self->regions, by_key)) {
-        free(region);
+    if (!region)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    }
-    *mr = (struct link_mr){.handle = region, .key = region->key, .origin = (uintptr_t)base};
+    *region =
+        (struct region){.base = base,
+                        .size = access & LINK_FOR_PEERS ? size : 0,
+                        .guest = access & LINK_FOR_GUEST ? encrypted_peer_at(mr->guest) : NULL};
+    hash_table_add(&self->regions, &region->by_key, key);
+    *mr = (struct link_mr){.handle = &region->by_key, .key = key, .origin = (uintptr_t)base};
     return 0;
 }
 
 void encrypted_deregister(struct link *link, struct link_mr *mr)
 {
-    tdelete(mr->handle, &encrypted_of(link)->regions, by_key);
-    free(mr->handle);
+    hash_table_remove(&encrypted_of(link)->regions, mr->handle);
+    free_region(mr->handle);
 }
 
 /* ---- The reader ---- */
@@ -309,7 +307,7 @@ struct link_op *reads_take_packet(struct encrypted *self, struct encrypted_peer 
                                   enum packet_kind kind, const struct link_packet *packet)
 {
     struct reply_head head;
-    if (peer->resolves == 0 || peer->is_abandoned || packet->size < sizeof head)
+    if (!peer->is_resolved || peer->is_abandoned || packet->size < sizeof head)
         return NULL;
     if (kind == READ_REQUEST) {
         take_request(self, peer, packet);
@@ -334,7 +332,7 @@ void reads_take_failed_send(struct encrypted *self, const struct send_request *r
     struct read *read = request->kind == READ_REQUEST ? find_read(peer, request->read_id) : NULL;
     if (read)
         fail_read(self, read);
-    if (request->kind == READ_REPLY && !peer->is_abandoned && peer->resolves > 0)
+    if (request->kind == READ_REPLY && !peer->is_abandoned && peer->is_resolved)
         queue_reply(self, peer, (struct reply){.request.id = request->read_id, .has_failed = true});
 }
 
@@ -351,5 +349,5 @@ void reads_close(struct encrypted *self)
         reads_abandon(self, container_of(node, struct encrypted_peer, in_link));
     list_each (node, &self->failed_reads)
         free(read_at(node));
-    tdestroy(self->regions, free);
+    hash_table_clear(&self->regions, free_region);
 }

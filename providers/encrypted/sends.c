@@ -1,7 +1,6 @@
 /* The buffers of ciphertext. They are kept for the next packet, since each may be registered. */
-#include "encrypted/sends.h"
-
 #include "base/error.h"
+#include "encrypted/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -52,7 +51,7 @@ static struct buffer *make_buffer(struct encrypted *self, unsigned size_class)
 
 static struct buffer *take_buffer(struct encrypted *self, size_t plaintext_size)
 {
-    unsigned size_class = log2_floor(max_u64(plaintext_size, 1 << SMALLEST_CLASS) - 1) + 1;
+    unsigned size_class = log2_ceil(max_u64(plaintext_size, 1 << SMALLEST_CLASS));
     if (list_empty(&self->spare_buffers[size_class]))
         return make_buffer(self, size_class);
     self->spare_bytes -= size_of_class(size_class);

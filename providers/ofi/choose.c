@@ -1,21 +1,16 @@
 /* Asks libfabric what it has, and picks from the answer. */
-#include "ofi/choose.h"
-
 #include "base/error.h"
-
 #include "base/text.h"
-#include "ofi/profile.h"
+#include "ofi/setup.h"
 
 #include <ctype.h>
-
 #include <stdlib.h>
 #include <string.h>
 
-static struct fi_info *query(const struct ofi_library *library, const char *provider,
-                             enum fi_ep_type type)
+struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
 {
     struct fi_info *found = NULL;
-    struct fi_info *hints = library->dupinfo(NULL);
+    struct fi_info *hints = ofi_library.dupinfo(NULL);
     if (!hints)
         return NULL;
     /* No ordering is asked for: packets are numbered, and shm reads faster without it. */
@@ -31,31 +26,29 @@ static struct fi_info *query(const struct ofi_library *library, const char *prov
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
     if (!provider || hints->fabric_attr->prov_name)
-        library->getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
+        ofi_library.getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
     if (!found && provider && ofi_profile_for(provider)->asks_for_shared_receives &&
         ofi_library_forgo_sharing())
-        library->getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
-    library->freeinfo(hints);
+        ofi_library.getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
+    ofi_library.freeinfo(hints);
     return found;
 }
 
-struct fi_info *ofi_query(const struct ofi_library *library, const char *provider)
-{
-    return query(library, provider, FI_EP_RDM);
-}
-
-struct fi_info *ofi_query_installed(const struct ofi_library *library)
+struct fi_info *ofi_query_installed(void)
 {
     struct fi_info *found = NULL;
-    library->getinfo(ofi_library_api(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
+    ofi_library.getinfo(ofi_library_api(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
     return found;
 }
 
-bool ofi_is_first_of_provider(const struct fi_info *list, const struct fi_info *entry)
+bool ofi_has_core_provider(const struct fi_info *list, const char *name)
 {
-    while (strcmp(list->fabric_attr->prov_name, entry->fabric_attr->prov_name) != 0)
-        list = list->next;
-    return list == entry;
+    size_t length = strcspn(name, ";");
+    for (; list; list = list->next)
+        if (strcspn(list->fabric_attr->prov_name, ";") == length &&
+            strncmp(list->fabric_attr->prov_name, name, length) == 0)
+            return true;
+    return false;
 }
 
 /* Asking for a core provider also brings the layers over it; `exact` leaves those out. */
@@ -78,14 +71,13 @@ static size_t find_nics(const struct fi_info *list, const char *provider, bool e
 }
 
 /* Providers are chosen by their RDM endpoints, since 1.17 has an older tcp with only the others. */
-static int choose_nics(const struct ofi_library *library, const char *provider,
-                       const struct ofi_request *request, struct ofi_choice *choice,
-                       parcel_error *error)
+static int choose_nics(const char *provider, const struct ofi_request *request,
+                       struct ofi_choice *choice, parcel_error *error)
 {
     if (ofi_profile_for(provider)->is_connected) {
-        struct fi_info *connected = query(library, provider, FI_EP_MSG);
+        struct fi_info *connected = ofi_query(provider, FI_EP_MSG);
         choice->count = find_nics(connected, provider, true, request, choice->nics);
-        library->freeinfo(choice->list);
+        ofi_library.freeinfo(choice->list);
         choice->list = connected;
     }
     if (choice->count == 0)
@@ -104,34 +96,23 @@ static void append_once(parcel_error *list, const char *name)
     error_append(list, "%s%s", list->text[0] ? ", " : "", name);
 }
 
-static bool is_installed(const struct ofi_library *library, const char *name)
-{
-    struct fi_info *installed = ofi_query_installed(library);
-    const struct fi_info *info = installed;
-    size_t length = strcspn(name, ";");
-    while (info && !(strncmp(info->fabric_attr->prov_name, name, length) == 0 &&
-                     info->fabric_attr->prov_name[length] == '\0'))
-        info = info->next;
-    bool found = info != NULL;
-    library->freeinfo(installed);
-    return found;
-}
-
-static int refuse_provider(const struct ofi_library *library, const char *name, parcel_error *error)
+static int refuse_provider(const char *name, parcel_error *error)
 {
     parcel_error usable = {0};
-    struct fi_info *all = ofi_query(library, NULL);
+    struct fi_info *all = ofi_query(NULL, FI_EP_RDM);
     for (const struct fi_info *info = all; info; info = info->next) {
         const char *public_name = ofi_profile_for(info->fabric_attr->prov_name)->public_name;
         append_once(&usable, public_name ? public_name : info->fabric_attr->prov_name);
     }
-    library->freeinfo(all);
+    ofi_library.freeinfo(all);
+    struct fi_info *installed = ofi_query_installed();
     const char *why = "libfabric offers no such provider on this host";
     append_once(&usable, "local");
     if (strcmp(name, "auto") == 0)
         why = "no network provider is usable";
-    else if (is_installed(library, name))
+    else if (ofi_has_core_provider(installed, name))
         why = ofi_why_unusable(name);
+    ofi_library.freeinfo(installed);
     const char *filter = getenv("FI_PROVIDER");
     fail(error, PARCEL_EFABRIC, "provider \"%s\" is not available: %s; the usable providers are %s",
          name, why, usable.text);
@@ -140,8 +121,7 @@ static int refuse_provider(const struct ofi_library *library, const char *name, 
     return PARCEL_EFABRIC;
 }
 
-int ofi_choose(const struct ofi_library *library, const struct ofi_request *request,
-               struct ofi_choice *choice, parcel_error *error)
+int ofi_choose(const struct ofi_request *request, struct ofi_choice *choice, parcel_error *error)
 {
     char name[128] = "";
     for (size_t from = 0, to = 0; request->provider[from] && to < sizeof name - 1; from++)
@@ -152,19 +132,18 @@ int ofi_choose(const struct ofi_library *library, const struct ofi_request *requ
     parcel_error interfaces = {0};
 
     for (const char *const *candidate = ours ? ours : as_given; *candidate; candidate++) {
-        choice->list = ofi_query(library, *candidate);
+        choice->list = ofi_query(*candidate, FI_EP_RDM);
         choice->count = find_nics(choice->list, *candidate, ours != NULL, request, choice->nics);
         if (choice->count > 0)
-            return choose_nics(library, choice->nics[0]->fabric_attr->prov_name, request, choice,
-                               error);
+            return choose_nics(choice->nics[0]->fabric_attr->prov_name, request, choice, error);
         for (const struct fi_info *info = choice->list; info; info = info->next)
             if (is_of(info, *candidate, ours != NULL))
                 append_once(&interfaces, info->domain_attr->name);
-        library->freeinfo(choice->list);
+        ofi_library.freeinfo(choice->list);
         choice->list = NULL;
     }
     if (interfaces.text[0] == '\0')
-        return refuse_provider(library, name, error);
+        return refuse_provider(name, error);
     return fail(error, PARCEL_EFABRIC, "provider %s has no interface \"%s\"; it has %s", name,
                 request->interface, interfaces.text);
 }
@@ -208,15 +187,14 @@ void ofi_describe(const struct fi_info *const *nics, size_t count,
     for (size_t i = 0; i < count; i++)
         error_append(&names, "%s%s", i ? "," : "", nics[i]->domain_attr->name);
     const char *provider = info->fabric_attr->prov_name;
-    const char *public_name = ofi_profile_for(provider)->public_name;
+    const struct ofi_profile *profile = ofi_profile_for(provider);
     uint32_t version = ofi_library_version();
-    description->stays_on_host =
-        nic_is_loopback(info) || ofi_profile_for(provider)->uses_shared_memory_files;
-    description->max_peers = ofi_profile_for(provider)->max_peers;
+    description->stays_on_host = nic_is_loopback(info) || profile->uses_shared_memory_files;
+    description->max_peers = profile->max_peers;
     description->address = nic_address(info);
-    description->is_hardware = ofi_profile_for(provider)->is_hardware;
+    description->is_hardware = profile->is_hardware;
     snprintf(description->provider, sizeof description->provider, "%s",
-             public_name ? public_name : provider);
+             profile->public_name ? profile->public_name : provider);
     snprintf(description->interface, sizeof description->interface, "%.127s", names.text);
     snprintf(description->protocol, sizeof description->protocol, "%.20s (protocol %u.%u)",
              provider, info->ep_attr->protocol & 0xffU, info->ep_attr->protocol_version & 0xffU);

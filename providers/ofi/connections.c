@@ -5,12 +5,10 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
-#include "ofi/receives.h"
 #include "rails/rails.h"
 
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,21 +29,18 @@ static int compare_names(const void *a, const void *b)
     return memcmp(a, b, sizeof(union net_address));
 }
 
-static int by_peer(const void *a, const void *b)
+static struct ofi_connection *connection_at(struct hash_node *node)
 {
-    const struct ofi_connection *left = a;
-    const struct ofi_connection *right = b;
-    if (left->ours.token != right->ours.token)
-        return left->ours.token < right->ours.token ? -1 : 1;
-    return compare_names(&left->name, &right->name);
+    return container_of(node, struct ofi_connection, by_token);
 }
 
 static struct ofi_connection *find(struct ofi_link *ofi, uint64_t token,
                                    const union net_address *name)
 {
-    struct ofi_connection **found = tfind(
-        &(struct ofi_connection){.ours.token = token, .name = *name}, &ofi->connections, by_peer);
-    return found ? *found : NULL;
+    struct hash_node *node = hash_table_find(&ofi->connections, token);
+    while (node && compare_names(&connection_at(node)->name, name) != 0)
+        node = hash_table_find_next(node);
+    return node ? connection_at(node) : NULL;
 }
 
 /* ---- Endpoints ---- */
@@ -93,7 +88,7 @@ static int open_endpoint(struct ofi_link *ofi, struct fi_info *info,
 static void put_off_dialling(struct ofi_link *ofi, struct ofi_connection *connection, int cause)
 {
     fail(&ofi->link.trouble, PARCEL_EFABRIC, "connecting to %s failed: %s",
-         net_print(&connection->name).text, ofi->strerror(cause));
+         net_print(&connection->name).text, ofi_library.strerror(cause));
     connection->dial_at =
         clock_now() + (FIRST_REDIAL << min_u64(connection->failed_dials++, MOST_DOUBLINGS));
 }
@@ -123,7 +118,7 @@ int cm_connect(struct ofi_link *ofi, struct ofi_connection *connection)
 static void turn_away(struct ofi_link *ofi, struct fi_info *info)
 {
     fi_reject(ofi->listener, info->handle, NULL, 0);
-    ofi->freeinfo(info);
+    ofi_library.freeinfo(info);
 }
 
 /* When both ends dial at once, the lower name's call stands. Neither has sent data by then. */
@@ -140,7 +135,7 @@ static void answer(struct ofi_link *ofi, struct ofi_connection *connection, stru
         close_endpoint(ep);
     } else {
         connection->ready = order == 0 ? connection->ready : *ep;
-        ofi->freeinfo(info);
+        ofi_library.freeinfo(info);
     }
 }
 
@@ -231,11 +226,8 @@ static struct ofi_connection *create(struct ofi_link *ofi, const struct link_pee
     connection->ours.token = peer->token;
     memcpy(connection->ours.greeting, peer->greeting, sizeof peer->greeting);
     memcpy(&connection->ours.name, ofi->link.name, ofi->link.name_size);
-    if (!tsearch(connection, &ofi->connections, by_peer)) {
-        free(connection);
-        return NULL;
-    }
-    ofi_expect_peers(ofi, ++ofi->peer_count);
+    hash_table_add(&ofi->connections, &connection->by_token, peer->token);
+    ofi_expect_peers(ofi, ofi->connections.count);
     list_each (node, &ofi->callers) {
         struct caller *caller = container_of(node, struct caller, in_link);
         if (caller->info && find(ofi, caller->request.token, &caller->request.name) == connection) {
@@ -294,8 +286,7 @@ void cm_forget(struct link *link, uint64_t address)
     if (--connection->users > 0)
         return;
     disconnect(ofi, connection);
-    tdelete(connection, &ofi->connections, by_peer);
-    ofi->peer_count--;
+    hash_table_remove(&ofi->connections, &connection->by_token);
     free(connection);
 }
 
@@ -337,15 +328,6 @@ static int listen_within(struct ofi_link *ofi, struct port_range ports)
     return result < 0 ? ofi_fail(ofi, "fi_listen", result) : 0;
 }
 
-/* A child that held it would keep its port in use, long after this process had gone. */
-static void keep_listener_from_children(struct ofi_link *ofi)
-{
-    union net_address name = {.v6 = {0}};
-    memcpy(&name, ofi->link.name, ofi->link.name_size);
-    ofi->listening_socket = close_on_fork(net_find_socket(&name, NULL));
-    fcntl(ofi->listening_socket, F_SETFD, FD_CLOEXEC);
-}
-
 int cm_open(struct ofi_link *ofi, struct port_range ports)
 {
     ofi->listening_socket = -1;
@@ -353,18 +335,22 @@ int cm_open(struct ofi_link *ofi, struct port_range ports)
     if (result < 0)
         return ofi_fail(ofi, "fi_srx_context", result);
     int status = listen_within(ofi, ports);
+    if (status < 0)
+        return status;
     ofi->link.name_size = sizeof(union net_address);
-    if (status == 0 &&
-        (result = fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
+    if ((result = fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
         return ofi_fail(ofi, "fi_getname", result);
-    if (status == 0)
-        keep_listener_from_children(ofi);
-    return status;
+    /* A child that held it would keep its port in use, long after this process had gone. */
+    union net_address name = {.v6 = {0}};
+    memcpy(&name, ofi->link.name, ofi->link.name_size);
+    ofi->listening_socket = close_on_fork(net_find_socket(&name, NULL));
+    fcntl(ofi->listening_socket, F_SETFD, FD_CLOEXEC);
+    return 0;
 }
 
-static void destroy(void *node)
+static void destroy(struct hash_node *node)
 {
-    struct ofi_connection *connection = node;
+    struct ofi_connection *connection = connection_at(node);
     close_endpoint(&connection->ep);
     close_endpoint(&connection->loop);
     free(connection);
@@ -378,7 +364,7 @@ void cm_shut(struct ofi_link *ofi)
         continue;
     list_each (node, &ofi->callers)
         cm_recycle_greeting(ofi, &container_of(node, struct caller, in_link)->packet);
-    tdestroy(ofi->connections, destroy);
+    hash_table_clear(&ofi->connections, destroy);
     if (ofi->listening_socket >= 0)
         keep_on_fork(ofi->listening_socket);
     fi_close(&ofi->listener->fid);

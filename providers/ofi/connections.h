@@ -18,6 +18,7 @@ struct ofi_connection {
     struct fid_ep *ready; /* `ep`, once data may be posted to it */
     struct fid_ep *ep;    /* NULL until dialled or accepted */
     struct fid_ep *loop;  /* the accepted end, if the link has dialled itself */
+    struct hash_node by_token;
     struct connection_request ours;
     union net_address name;
     unsigned users;

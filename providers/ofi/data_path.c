@@ -1,9 +1,6 @@
 /* The data path: posts to the endpoint, and reads its completion queue. */
-#include "ofi/data_path.h"
-
 #include "base/clock.h"
 #include "ofi/connections.h"
-#include "ofi/receives.h"
 
 #include <assert.h>
 #include <rdma/fi_rma.h>

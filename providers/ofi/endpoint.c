@@ -1,13 +1,7 @@
 /* Opens and closes a libfabric link on one NIC. */
-#include "ofi/endpoint.h"
-
 #include "base/error.h"
-#include "ofi/addresses.h"
-#include "ofi/choose.h"
 #include "ofi/connections.h"
-#include "ofi/data_path.h"
-#include "ofi/memory.h"
-#include "ofi/receives.h"
+#include "ofi/setup.h"
 #include "ofi/shm_files.h"
 
 #include <rdma/fi_cm.h>
@@ -44,7 +38,7 @@ static void ofi_close(struct link *link)
     CLOSE(ofi->fabric);
     receives_close(ofi);
     ofi_free_addresses(ofi);
-    ofi->freeinfo(ofi->info);
+    ofi_library.freeinfo(ofi->info);
 
     free(ofi);
 }
@@ -52,17 +46,13 @@ static void ofi_close(struct link *link)
 /* Wait sets are deprecated in 2.x, but only a provider of 1.17 needs one. */
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-static int open_waitset(struct ofi_link *ofi)
-{
-    return fi_wait_open(ofi->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &ofi->waitset);
-}
-
 /* The event queue's descriptor covers the listener and every connection. */
 static int open_connection_queue(struct ofi_link *ofi)
 {
     struct fi_eq_attr attr = {.wait_obj = FI_WAIT_FD};
     if (ofi->profile->waiting == OFI_WAITS_BY_WAITSET) {
-        if (check(ofi, "fi_wait_open", open_waitset(ofi)) < 0)
+        struct fi_wait_attr wait = {.wait_obj = FI_WAIT_FD};
+        if (check(ofi, "fi_wait_open", fi_wait_open(ofi->fabric, &wait, &ofi->waitset)) < 0)
             return ofi->link.trouble.code;
         attr = (struct fi_eq_attr){.wait_obj = FI_WAIT_SET, .wait_set = ofi->waitset};
     }
@@ -118,12 +108,13 @@ static void offer_event_queue(struct ofi_link *ofi)
         fi_close(&eq->fid);
 }
 
-static int open_domain(struct ofi_link *ofi, const struct ofi_library *library)
+static int open_domain(struct ofi_link *ofi)
 {
     /* This should change nothing, but without it opx 1.17 completes no read. */
     ofi->info->tx_attr->op_flags |= FI_COMPLETION;
     bool opened =
-        check(ofi, "fi_fabric", library->fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) == 0 &&
+        check(ofi, "fi_fabric", ofi_library.fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) ==
+            0 &&
         check(ofi, "fi_domain", fi_domain(ofi->fabric, ofi->info, &ofi->domain, NULL)) == 0;
     /* It fails only where the provider does not choose keys, and so has no such cache. */
     if (opened && ofi->profile->has_writable_key_cache)
@@ -177,11 +168,11 @@ static int open_endpoints(struct ofi_link *ofi, const struct ofi_request *reques
     return status < 0 ? status : cm_open(ofi, request->ports);
 }
 
-int ofi_open_link(const struct ofi_library *library, const struct fi_info *info,
-                  const struct ofi_request *request, struct link **link, parcel_error *error)
+int ofi_open_link(const struct fi_info *info, const struct ofi_request *request, struct link **link,
+                  parcel_error *error)
 {
     struct ofi_link *ofi = calloc(1, sizeof *ofi);
-    if (!ofi || (ofi->info = library->dupinfo(info)) == NULL) {
+    if (!ofi || (ofi->info = ofi_library.dupinfo(info)) == NULL) {
         free(ofi);
         return fail_plainly(error, PARCEL_ENOMEM);
     }
@@ -192,15 +183,13 @@ int ofi_open_link(const struct ofi_library *library, const struct fi_info *info,
     ofi->link.methods = ofi->profile->is_connected ? &connected_methods : &rdm_methods;
     ofi->polls_until_events = 1;
     ofi->receive_count = min_u64(ofi->profile->receive_buffers, info->rx_attr->size);
-    ofi->freeinfo = library->freeinfo;
-    ofi->strerror = library->strerror;
     list_init(&ofi->unposted);
     list_init(&ofi->spares);
     list_init(&ofi->reads);
     list_init(&ofi->regions);
     list_init(&ofi->callers);
 
-    int status = open_domain(ofi, library);
+    int status = open_domain(ofi);
     if (status == 0)
         status = open_endpoints(ofi, request);
     if (status == 0)

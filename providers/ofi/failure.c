@@ -10,7 +10,7 @@ int ofi_fail(struct ofi_link *ofi, const char *call, long result)
     parcel_error *trouble = &ofi->link.trouble;
     bool lacks_memory = result == -FI_ENOMEM;
     fail(trouble, lacks_memory ? PARCEL_ENOMEM : PARCEL_EFABRIC, "%s failed on provider %s: %s",
-         call, ofi->info->fabric_attr->prov_name, ofi->strerror((int)-result));
+         call, ofi->info->fabric_attr->prov_name, ofi_library.strerror((int)-result));
     struct rlimit locked;
     if ((lacks_memory || result == -FI_EPERM) && ofi->link.traits.mrs_lock_pages &&
         getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)

@@ -4,22 +4,24 @@
 #include "base/error.h"
 #include "base/library.h"
 #include "base/text.h"
-#include "ofi/variables.h"
 
 #include <dlfcn.h>
 #include <glob.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 
-static const int guarded_signals[OFI_GUARDED_SIGNALS] = {SIGINT, SIGTERM, SIGSEGV,
-                                                         SIGBUS, SIGABRT, SIGILL};
+static const int guarded_signals[] = {SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGABRT, SIGILL};
 
 /* Signal handlers and the environment belong to the process, so this lock does too. */
 static pthread_mutex_t setup_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct sigaction dispositions[count_of(guarded_signals)];
+static sigset_t signal_mask;
 
+struct ofi_library ofi_library;
 static _Atomic uint32_t loaded_version;
 
 uint32_t ofi_library_version(void)
@@ -35,18 +37,18 @@ uint32_t ofi_library_api(void)
 
 /* The symbol versions are those of 1.17. A later default would pass structs
  * laid out differently. */
-static bool find_functions(void *handle, struct ofi_library *library)
+static bool find_functions(void *handle)
 {
     const struct {
         void *place;
         const char *name, *version;
     } wanted[] = {
-        {&library->version, "fi_version", "FABRIC_1.0"},
-        {&library->getinfo, "fi_getinfo", "FABRIC_1.3"},
-        {&library->dupinfo, "fi_dupinfo", "FABRIC_1.3"},
-        {&library->freeinfo, "fi_freeinfo", "FABRIC_1.3"},
-        {&library->fabric, "fi_fabric", "FABRIC_1.1"},
-        {&library->strerror, "fi_strerror", "FABRIC_1.0"},
+        {&ofi_library.version, "fi_version", "FABRIC_1.0"},
+        {&ofi_library.getinfo, "fi_getinfo", "FABRIC_1.3"},
+        {&ofi_library.dupinfo, "fi_dupinfo", "FABRIC_1.3"},
+        {&ofi_library.freeinfo, "fi_freeinfo", "FABRIC_1.3"},
+        {&ofi_library.fabric, "fi_fabric", "FABRIC_1.1"},
+        {&ofi_library.strerror, "fi_strerror", "FABRIC_1.0"},
     };
     for (size_t i = 0; i < count_of(wanted); i++) {
         void *function = dlvsym(handle, wanted[i].name, wanted[i].version);
@@ -119,15 +121,15 @@ bool ofi_library_forgo_sharing(void)
 /* ---- Signals ---- */
 
 /* One that comes meanwhile waits, and then finds the program's own handler. */
-static void guard_signals(struct ofi_library *library)
+static void guard_signals(void)
 {
     sigset_t blocked;
     sigemptyset(&blocked);
     sigaddset(&blocked, SIGINT);
     sigaddset(&blocked, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &blocked, &library->mask);
-    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++)
-        sigaction(guarded_signals[i], NULL, &library->dispositions[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &signal_mask);
+    for (size_t i = 0; i < count_of(guarded_signals); i++)
+        sigaction(guarded_signals[i], NULL, &dispositions[i]);
 }
 
 /* Such a handler was installed by another of the program's threads, and not by libfabric. */
@@ -142,27 +144,27 @@ static bool is_the_programs(const struct sigaction *action)
             handler.dli_fbase == program.dli_fbase);
 }
 
-static void restore_handlers(const struct ofi_library *library)
+static void restore_handlers(void)
 {
-    for (int i = 0; i < OFI_GUARDED_SIGNALS; i++) {
+    for (size_t i = 0; i < count_of(guarded_signals); i++) {
         struct sigaction now;
         sigaction(guarded_signals[i], NULL, &now);
-        if (now.sa_handler != library->dispositions[i].sa_handler && !is_the_programs(&now))
-            sigaction(guarded_signals[i], &library->dispositions[i], NULL);
+        if (now.sa_handler != dispositions[i].sa_handler && !is_the_programs(&now))
+            sigaction(guarded_signals[i], &dispositions[i], NULL);
     }
 }
 
 /* ---- Entering and leaving ---- */
 
-static int load(struct ofi_library *library, parcel_error *error)
+static int load(parcel_error *error)
 {
     /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
     void *handle = library_load("libfabric.so.1", LIBFABRIC_DIRECTORY);
-    restore_handlers(library);
-    if (!handle || !find_functions(handle, library))
+    restore_handlers();
+    /* Only the first entry writes the functions, since links call them with no lock. */
+    if (!loaded_version && (!handle || !find_functions(handle)))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
-    uint32_t version = library->version();
-    loaded_version = version;
+    uint32_t version = loaded_version = ofi_library.version();
     if (FI_VERSION_LT(version, FI_VERSION(1, 17)))
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),
@@ -170,24 +172,23 @@ static int load(struct ofi_library *library, parcel_error *error)
     return 0;
 }
 
-int ofi_library_enter(struct ofi_library *library, const char *provider, size_t peers,
-                      parcel_error *error)
+int ofi_library_enter(const char *provider, size_t peers, parcel_error *error)
 {
     pthread_mutex_lock(&setup_lock);
-    guard_signals(library);
+    guard_signals();
     variables_begin();
     suggest_for_first_call(provider, peers);
     ask_for_sharing();
-    int status = load(library, error);
+    int status = load(error);
     if (status < 0)
-        ofi_library_leave(library);
+        ofi_library_leave();
     return status;
 }
 
-void ofi_library_leave(struct ofi_library *library)
+void ofi_library_leave(void)
 {
     variables_end();
-    restore_handlers(library);
-    pthread_sigmask(SIG_SETMASK, &library->mask, NULL);
+    restore_handlers();
+    pthread_sigmask(SIG_SETMASK, &signal_mask, NULL);
     pthread_mutex_unlock(&setup_lock);
 }

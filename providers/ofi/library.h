@@ -6,11 +6,8 @@
 
 #include <parcel/parcel.h>
 #include <rdma/fabric.h>
-#include <signal.h>
 
-enum { OFI_GUARDED_SIGNALS = 6 };
-
-struct ofi_library {
+extern struct ofi_library {
     uint32_t (*version)(void);
     int (*getinfo)(uint32_t version, const char *node, const char *service, uint64_t flags,
                    const struct fi_info *hints, struct fi_info **info);
@@ -18,18 +15,22 @@ struct ofi_library {
     void (*freeinfo)(struct fi_info *info);
     int (*fabric)(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context);
     const char *(*strerror)(int code);
-    struct sigaction dispositions[OFI_GUARDED_SIGNALS];
-    sigset_t mask;
-};
+} ofi_library;
 
 /* Brackets all set-up, one thread at a time. Leaving puts the process's signal handlers back, and
  * must follow a successful entry. The functions stay valid afterwards. */
-int ofi_library_enter(struct ofi_library *library, const char *provider, size_t peers,
-                      parcel_error *error);
-void ofi_library_leave(struct ofi_library *library);
+int ofi_library_enter(const char *provider, size_t peers, parcel_error *error);
+void ofi_library_leave(void);
 /* The release that is loaded, or 0 before the first entry; and the one that it should behave as. */
 uint32_t ofi_library_version(void);
 uint32_t ofi_library_api(void);
 /* Stops asking rxm for a shared receive queue, which some devices lack. False if none was asked
  * for. Only between the two above. */
 bool ofi_library_forgo_sharing(void);
+
+/* variables.c: environment variables that last for one set-up, since some things can be asked of
+ * libfabric in no other way. One thread at a time may use these. */
+void variables_begin(void);
+/* Adds "NAME=value", which must never be freed, unless the user has set NAME. Returns whether. */
+bool variables_suggest(const char *assignment);
+void variables_end(void);

@@ -1,7 +1,6 @@
 /* Registers memory, in whichever way the provider's mr_mode asks for. */
-#include "ofi/memory.h"
-
 #include "base/error.h"
+#include "ofi/state.h"
 
 #include <stdlib.h>
 

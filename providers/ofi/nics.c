@@ -1,10 +1,8 @@
 /* Matches NICs with the names that a site gives them, and ranks them. */
-#include "ofi/nics.h"
-
 #include "base/error.h"
 #include "base/interfaces.h"
 #include "base/text.h"
-#include "ofi/profile.h"
+#include "ofi/setup.h"
 
 #include <limits.h>
 #include <net/if.h>

@@ -1,9 +1,6 @@
 /* Opens a port's libfabric links, and shares the NICs out among them. */
 #include "base/error.h"
-#include "ofi/choose.h"
-#include "ofi/endpoint.h"
-#include "ofi/profile.h"
-#include "ofi/uverbs.h"
+#include "ofi/setup.h"
 #include "rails/rails.h"
 
 enum { SMALLEST_PACKET = 256 };
@@ -39,9 +36,8 @@ void ofi_close_links(struct link **links, size_t count)
 }
 
 /* The lane's home is NIC `first`, and its other rails are those that follow. */
-static int open_lane(const struct ofi_library *library, const struct ofi_choice *choice,
-                     const struct ofi_request *request, size_t first, struct link **link,
-                     parcel_error *error)
+static int open_lane(const struct ofi_choice *choice, const struct ofi_request *request,
+                     size_t first, struct link **link, parcel_error *error)
 {
     struct link *rails[MAX_RAILS];
     size_t count = 0;
@@ -49,7 +45,7 @@ static int open_lane(const struct ofi_library *library, const struct ofi_choice 
     for (size_t nic = 0; nic < choice->count; nic++) {
         if ((nic + choice->count - first) % choice->count >= min_u64(request->rails, MAX_RAILS))
             continue;
-        int status = ofi_open_link(library, choice->nics[nic], request, &rails[count], error);
+        int status = ofi_open_link(choice->nics[nic], request, &rails[count], error);
         if (status < 0) {
             ofi_close_links(rails, count);
             return status;
@@ -63,9 +59,9 @@ static int open_lane(const struct ofi_library *library, const struct ofi_choice 
     return 0;
 }
 
-static int open_lanes(const struct ofi_library *library, const struct ofi_choice *choice,
-                      const struct ofi_request *request, struct link **links, size_t count,
-                      struct ofi_description *description, parcel_error *error)
+static int open_lanes(const struct ofi_choice *choice, const struct ofi_request *request,
+                      struct link **links, size_t count, struct ofi_description *description,
+                      parcel_error *error)
 {
     ofi_describe(choice->nics, choice->count, description);
     if (ofi_profile_for(choice->nics[0]->fabric_attr->prov_name)->has_one_lane)
@@ -79,8 +75,8 @@ static int open_lanes(const struct ofi_library *library, const struct ofi_choice
     snprintf(description->home, sizeof description->home, "%s",
              choice->nics[turn % choice->count]->domain_attr->name);
     for (size_t lane = 0; status == 0 && lane < count; lane++)
-        if ((status = open_lane(library, choice, request, (turn + lane) % choice->count,
-                                &links[lane], error)) < 0)
+        if ((status = open_lane(choice, request, (turn + lane) % choice->count, &links[lane],
+                                error)) < 0)
             ofi_close_links(links, lane);
     return status;
 }
@@ -88,16 +84,15 @@ static int open_lanes(const struct ofi_library *library, const struct ofi_choice
 int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
              struct ofi_description *description, parcel_error *error)
 {
-    struct ofi_library library;
     struct ofi_choice choice = {0};
     *description = (struct ofi_description){0};
-    int status = ofi_library_enter(&library, request->provider, request->peers * count, error);
+    int status = ofi_library_enter(request->provider, request->peers * count, error);
     if (status < 0)
         return status;
-    status = ofi_choose(&library, request, &choice, error);
+    status = ofi_choose(request, &choice, error);
     if (status == 0)
-        status = open_lanes(&library, &choice, request, links, count, description, error);
-    library.freeinfo(choice.list);
-    ofi_library_leave(&library);
+        status = open_lanes(&choice, request, links, count, description, error);
+    ofi_library.freeinfo(choice.list);
+    ofi_library_leave();
     return status;
 }

@@ -30,7 +30,7 @@ struct ofi_profile {
      * that again. */
     bool is_wrecked_by_a_failed_enable;
     bool asks_for_shared_receives; /* see library.c */
-    bool keeps_devices_open;       /* see uverbs.h */
+    bool keeps_devices_open;       /* see uverbs.c */
     bool cannot_forget_peers; /* shm unmaps memory that is in use, and efa loses its sequence */
     bool has_fixed_packets;   /* a longer send is a rendezvous, or fails once for each fragment */
     bool has_fixed_reads;     /* a longer read would hold its caller up */

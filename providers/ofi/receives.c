@@ -1,8 +1,6 @@
 /* Posts receive buffers, and keeps the spares. */
-#include "ofi/receives.h"
-
 #include "base/error.h"
-#include "ofi/memory.h"
+#include "ofi/state.h"
 
 #include <sys/mman.h>
 

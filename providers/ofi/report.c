@@ -1,7 +1,6 @@
 /* The providers' part of parcel-info. */
 #include "base/text.h"
-#include "ofi/choose.h"
-#include "ofi/profile.h"
+#include "ofi/setup.h"
 
 #include <string.h>
 
@@ -25,6 +24,17 @@ static const char *verdict_on(const char *provider, const struct fi_info *chosen
     return ofi_why_only_on_request(provider);
 }
 
+/* The first entry of a provider's that is on `domain`, or on any for NULL. NULL if there is none.
+ */
+static const struct fi_info *find(const struct fi_info *list, const char *provider,
+                                  const char *domain)
+{
+    while (list && (strcmp(list->fabric_attr->prov_name, provider) != 0 ||
+                    (domain && strcmp(list->domain_attr->name, domain) != 0)))
+        list = list->next;
+    return list;
+}
+
 static void report_usable(const struct fi_info *first, const char *verdict,
                           const struct ofi_request *request, FILE *out)
 {
@@ -32,15 +42,9 @@ static void report_usable(const struct fi_info *first, const char *verdict,
     struct link_traits traits = ofi_traits(first, request);
     size_t largest = first->ep_attr->max_msg_size;
     fprintf(out, "  %s: %s\n      interfaces:", provider, verdict);
-    for (const struct fi_info *info = first; info; info = info->next) {
-        const struct fi_info *earlier = first;
-        while (strcmp(earlier->fabric_attr->prov_name, provider) != 0 ||
-               strcmp(earlier->domain_attr->name, info->domain_attr->name) != 0)
-            if ((earlier = earlier->next) == NULL)
-                break;
-        if (earlier == info)
+    for (const struct fi_info *info = first; info; info = info->next)
+        if (find(first, provider, info->domain_attr->name) == info)
             fprintf(out, " %s", info->domain_attr->name);
-    }
     fprintf(out, "\n      inject %s, packet %s, read %s, largest message %s, %zu iovs%s\n",
             text_of_size(traits.inject_size).text, text_of_size(traits.packet_size).text,
             text_of_size(traits.read_size).text,
@@ -48,54 +52,42 @@ static void report_usable(const struct fi_info *first, const char *verdict,
             traits.mrs_lock_pages ? ", pins memory" : "");
 }
 
-static bool has_provider(const struct fi_info *list, const char *core)
+static void report_unusable(const struct fi_info *usable, FILE *out)
 {
-    size_t length = strlen(core);
-    for (; list; list = list->next)
-        if (strcspn(list->fabric_attr->prov_name, ";") == length &&
-            strncmp(list->fabric_attr->prov_name, core, length) == 0)
-            return true;
-    return false;
-}
-
-static void report_unusable(const struct ofi_library *library, const struct fi_info *usable,
-                            FILE *out)
-{
-    struct fi_info *installed = ofi_query_installed(library);
+    struct fi_info *installed = ofi_query_installed();
     for (const struct fi_info *info = installed; info; info = info->next) {
         const char *name = info->fabric_attr->prov_name;
         bool is_layer = strncmp(name, "ofi_", 4) == 0 || strncmp(name, "off_", 4) == 0;
-        if (!is_layer && !has_provider(usable, name))
+        if (!is_layer && !ofi_has_core_provider(usable, name))
             fprintf(out, "  %s: unusable: %s\n", name, ofi_why_unusable(name));
     }
-    library->freeinfo(installed);
+    ofi_library.freeinfo(installed);
 }
 
 void ofi_report(const struct ofi_request *request, FILE *out)
 {
-    struct ofi_library library;
     struct ofi_choice choice = {0};
     const struct fi_info *chosen = NULL;
     struct ofi_description description;
     parcel_error error;
-    if (ofi_library_enter(&library, request->provider, request->peers, &error) < 0) {
+    if (ofi_library_enter(request->provider, request->peers, &error) < 0) {
         fprintf(out, "  %s\n", error.text);
         return;
     }
-    if (ofi_choose(&library, request, &choice, &error) == 0) {
+    if (ofi_choose(request, &choice, &error) == 0) {
         chosen = choice.nics[0];
         ofi_describe(choice.nics, choice.count, &description);
         fprintf(out, "  provider=%s chooses %s\n", request->provider, description.summary);
     } else {
         fprintf(out, "  %s\n", error.text);
     }
-    struct fi_info *usable = ofi_query(&library, NULL);
+    struct fi_info *usable = ofi_query(NULL, FI_EP_RDM);
     for (const struct fi_info *info = usable; info; info = info->next)
-        if (ofi_is_first_of_provider(usable, info))
+        if (find(usable, info->fabric_attr->prov_name, NULL) == info)
             report_usable(info, verdict_on(info->fabric_attr->prov_name, chosen, request), request,
                           out);
-    report_unusable(&library, usable, out);
-    library.freeinfo(usable);
-    library.freeinfo(choice.list);
-    ofi_library_leave(&library);
+    report_unusable(usable, out);
+    ofi_library.freeinfo(usable);
+    ofi_library.freeinfo(choice.list);
+    ofi_library_leave();
 }

@@ -1,12 +1,13 @@
 /* One libfabric link, with a domain and a completion queue of its own. It reaches its peers through
  * one RDM endpoint and an address vector (addresses.c), or through a connection each
- * (connections.c). endpoint.c opens and closes it, memory.c registers, receives.c keeps buffers
- * posted, and data_path.c moves data. */
+ * (connections.h). endpoint.c opens and closes it. */
 #pragma once
 
+#include "base/hash_table.h"
 #include "base/net.h"
 #include "base/random.h"
 #include "link.h"
+#include "ofi/library.h"
 #include "ofi/profile.h"
 
 #include <errno.h>
@@ -39,14 +40,13 @@ struct ofi_link {
 
     struct fid_pep *listener; /* NULL on an RDM endpoint */
     int listening_socket;     /* behind it, or -1 */
-    void *connections;        /* a tree of <search.h> */
+    struct hash_table connections;
     struct list callers;
     size_t dialling;
 
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
-    void *addresses_by_name, *addresses_by_number; /* trees too */
-    size_t peer_count;
+    struct hash_table addresses_by_name, addresses_by_number;
     struct list regions;
     struct random random; /* for keys */
 
@@ -55,8 +55,6 @@ struct ofi_link {
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_wait *waitset;
-    void (*freeinfo)(struct fi_info *info);
-    const char *(*strerror)(int code);
     _Alignas(16) unsigned char inject_buffer[OFI_MAX_INJECT];
 };
 
@@ -72,7 +70,60 @@ static inline void ofi_explain_hang_ups_in_advance(void)
     errno = ECONNRESET;
 }
 
+/* ---- failure.c ---- */
+
 /* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
 int ofi_fail(struct ofi_link *ofi, const char *call, long result);
 /* The same, for an endpoint that can no longer be trusted. Its next posts fail their peers. */
 void ofi_break(struct ofi_link *ofi, const char *call, long result);
+
+/* ---- addresses.c ---- */
+
+int ofi_resolve(struct link *link, const struct link_peer *peer, uint64_t *address);
+void ofi_forget(struct link *link, uint64_t address);
+void ofi_free_addresses(struct ofi_link *ofi);
+
+/* ---- memory.c ---- */
+
+int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_access,
+                     struct link_mr *mr);
+void ofi_deregister(struct link *link, struct link_mr *mr);
+void ofi_deregister_all(struct ofi_link *ofi);
+
+/* ---- receives.c: the buffers that a link keeps posted for packets ---- */
+
+/* A failure's reason is in `trouble`. receives_close must follow either way. */
+int receives_open(struct ofi_link *ofi);
+void receives_close(struct ofi_link *ofi);
+/* Keeps enough posted for that many peers to be in mid-packet at once. */
+void ofi_expect_peers(struct ofi_link *ofi, size_t count);
+
+/* The provider has filled so many, which the core now has. */
+void receives_count_filled(struct ofi_link *ofi, size_t count);
+void receives_recycle(struct ofi_link *ofi, struct receive_buffer *receive);
+/* For one that failed, and for those that the provider has put off. */
+void receives_post_again(struct ofi_link *ofi, struct receive_buffer *receive);
+void receives_post_those_put_off(struct ofi_link *ofi);
+
+/* Told by its address, since the flags of an error entry cannot be relied on. NULL if it is none.
+ */
+static inline struct receive_buffer *as_receive(const struct ofi_link *ofi, void *context)
+{
+    return (uintptr_t)context - (uintptr_t)ofi->receives <
+                   ofi->receive_count * sizeof(struct receive_buffer)
+               ? context
+               : NULL;
+}
+
+/* ---- data_path.c ---- */
+
+int ofi_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet);
+int ofi_commit(struct link *link, uint64_t to, size_t size);
+int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
+             struct link_op *op);
+int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+             struct link_op *op);
+int ofi_poll(struct link *link, struct link_event *events, int most);
+void ofi_recycle(struct link *link, struct link_packet *packet);
+bool ofi_arm(struct link *link);

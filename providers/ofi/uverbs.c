@@ -1,5 +1,9 @@
-/* Asks the kernel about each open descriptor of an RDMA device. */
-#include "ofi/uverbs.h"
+/* Asks the kernel whether this process can send through an RDMA device that it holds open.
+ *
+ * librdmacm opens each device once, so a child of fork gets its parent's. A software device's
+ * doorbell is a write, which the kernel allows only under the credentials that opened it. Set-up
+ * then succeeds, and nothing is sent. */
+#include "ofi/setup.h"
 
 #include <errno.h>
 #include <glob.h>

@@ -1,8 +1,7 @@
 /* setenv could free the array that another thread's getenv is reading. So `environ` points to a
  * longer copy for a while, and no copy is ever freed. */
-#include "ofi/variables.h"
-
 #include "base/util.h"
+#include "ofi/library.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The choice among a described machine's NICs. */
 #include "base/error.h"
-#include "ofi/nics.h"
+#include "ofi/setup.h"
 
 #include <criterion/criterion.h>
 

@@ -1,7 +1,6 @@
 /* Says what is wrong with an access to a window. */
-#include "layers/rma/checks.h"
-
 #include "base/error.h"
+#include "layers/rma/state.h"
 
 #include <inttypes.h>
 

@@ -1,12 +1,8 @@
 /* Maps other ports' segments, and operates on the windows in them. */
-#include "layers/rma/mapping.h"
-
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "core/core.h"
-#include "layers/rma/checks.h"
-#include "layers/rma/segments.h"
+#include "layers/rma/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -217,19 +213,20 @@ static void report(const parcel_error *error, void *arg)
     outcome->callbacks.done(error, outcome->callbacks.arg);
 }
 
-static int begin_outcome(struct stream *stream, parcel_action action, struct outcome **outcome,
-                         parcel_error *error)
+static int begin_outcome(struct stream *stream, struct admission *admission)
 {
     struct reservation reservation;
     if (!backlog_admit(stream, COST_OF_OUTCOME, &reservation))
         return PARCEL_EAGAIN;
-    if ((*outcome = cache_take(&stream->lane->cache, sizeof **outcome)) == NULL) {
+    struct outcome *outcome = admission->outcome =
+        cache_take(&stream->lane->cache, sizeof *outcome);
+    if (!outcome) {
         backlog_release(stream, &reservation);
-        return fail_plainly(error, PARCEL_ENOMEM);
+        return fail_plainly(admission->attempt.error, PARCEL_ENOMEM);
     }
-    op_begin(&(*outcome)->op, stream, OP_SEND, action);
-    (*outcome)->op.callbacks = (parcel_completion){.done = report, .arg = *outcome};
-    (*outcome)->reservation = reservation;
+    op_begin(&outcome->op, stream, OP_SEND, admission->attempt.message->action);
+    outcome->op.callbacks = (parcel_completion){.done = report, .arg = outcome};
+    outcome->reservation = reservation;
     return 0;
 }
 
@@ -243,9 +240,7 @@ static int admit(struct attempt *attempt)
     int status =
         stream_open(lane, message->to, message->channel, STREAM_LAYERS, &stream, attempt->error);
     if (status == 0)
-        status = begin_outcome(stream, message->action,
-                               &container_of(attempt, struct admission, attempt)->outcome,
-                               attempt->error);
+        status = begin_outcome(stream, container_of(attempt, struct admission, attempt));
     lane_unlock(lane);
     return status;
 }

@@ -1,7 +1,6 @@
 library_sources += files(
   'checks.c',
   'mapping.c',
-  'memory.c',
   'origin.c',
   'refusals.c',
   'remote.c',

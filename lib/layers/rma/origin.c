@@ -1,10 +1,6 @@
-/* Writes requests, and takes their replies. */
-#include "layers/rma/origin.h"
-
+/* Sends operations to a target as parcels, and follows each call to its one outcome. */
 #include "base/error.h"
-#include "core/core.h"
-#include "layers/rma/checks.h"
-#include "layers/rma/mapping.h"
+#include "layers/rma/state.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,5 @@
-/* Keeps the first refusal of each remote. */
-#include "layers/rma/refusals.h"
-
-#include "core/core.h"
+/* How a target says no. A put that is no call has its refusal kept for its remote's next flush. */
+#include "layers/rma/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,11 +16,6 @@ struct refusal {
     int code;
     char text[];
 };
-
-void refusals_reply(parcel *call, const parcel_error *error)
-{
-    handle_reply_error(call, error->code, error->text);
-}
 
 static struct refused_origin *find_origin(const struct rma *rma, parcel_peer peer)
 {
@@ -54,7 +47,7 @@ static bool keep(struct rma *rma, parcel_peer peer, uint64_t remote, const parce
 void refusals_add(struct rma *rma, parcel *p, uint64_t remote, const parcel_error *error)
 {
     if (parcel_wants_reply(p)) {
-        refusals_reply(p, error);
+        handle_reply_error(p, error->code, error->text);
         return;
     }
     lock_acquire(&rma->lock);

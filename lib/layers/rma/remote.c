@@ -2,11 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/overlap.h"
-#include "core/core.h"
-#include "layers/rma/checks.h"
-#include "layers/rma/mapping.h"
-#include "layers/rma/origin.h"
-#include "layers/rma/rma.h"
+#include "layers/rma/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -15,12 +11,12 @@
 int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
                        const parcel_rkey *rkey, parcel_remote **remote, parcel_error *error)
 {
-    int status = 0;
     struct peer *held = NULL;
-    struct rma *rma = rma_of(port, &status, error);
+    int status = rma_open(port, error);
     *remote = NULL;
-    if (!rma || (status = peers_hold(port->context.peers, peer, &held, error)) < 0)
+    if (status < 0 || (status = peers_hold(port->context.peers, peer, &held, error)) < 0)
         return status;
+    struct rma *rma = port->rma;
     parcel_remote *made = channel < held->channels ? malloc(sizeof *made) : NULL;
     if (!made) {
         status = channel < held->channels

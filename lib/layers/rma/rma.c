@@ -1,27 +1,13 @@
-/* Makes a port's one-sided part, and frees it with the port. */
-#include "layers/rma/rma.h"
-
+/* Makes a port's one-sided part for its first window or remote, and frees it with the port. */
 #include "base/error.h"
-#include "layers/rma/memory.h"
-#include "layers/rma/origin.h"
-#include "layers/rma/refusals.h"
-#include "layers/rma/segments.h"
-#include "layers/rma/target.h"
+#include "layers/rma/state.h"
 
 #include <stdlib.h>
 
-void rma_destroy_window(parcel_window *window)
-{
-    lock_acquire(&window->rma->lock);
-    list_remove(&window->in_rma);
-    window_free_memory(window);
-    lock_release(&window->rma->lock);
-    free(window);
-}
-
 /* Every completion has run by then, so only the user holds anything. */
-static void destroy(struct rma *rma)
+static void destroy(parcel_port *port)
 {
+    struct rma *rma = port->rma;
     list_each (node, &rma->windows)
         rma_destroy_window(container_of(node, parcel_window, in_rma));
     list_each (node, &rma->remotes)
@@ -37,11 +23,6 @@ static void on_event(const parcel_event *event, void *rma)
 {
     if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT)
         refusals_forget(rma, event->peer);
-}
-
-static void on_close(parcel_port *port)
-{
-    destroy(port->rma);
 }
 
 static int create(parcel_port *port)
@@ -60,18 +41,17 @@ static int create(parcel_port *port)
         return status;
     }
     port->rma = rma;
-    port->free_rma = on_close;
+    port->free_rma = destroy;
     return 0;
 }
 
-struct rma *rma_of(parcel_port *port, int *status, parcel_error *error)
+int rma_open(parcel_port *port, parcel_error *error)
 {
-    if ((*status = port_check_running(port, error)) < 0)
-        return NULL;
+    int status = port_check_running(port, error);
+    if (status < 0)
+        return status;
     lock_acquire(&port->lock);
-    if (!port->rma && (*status = create(port)) < 0)
-        fail_plainly(error, *status);
-    struct rma *rma = port->rma;
+    status = port->rma ? 0 : create(port);
     lock_release(&port->lock);
-    return rma;
+    return status < 0 ? fail_plainly(error, status) : 0;
 }

@@ -1,10 +1,13 @@
-/* Places shared windows in segments, and takes them out of their peers' reach. */
-#include "layers/rma/segments.h"
-
+/* Shared windows lie in segments: files in memory, which peers on this host map. Each segment is as
+ * large as all the others, so that any number of windows take only a few descriptors.
+ *
+ * A mapping cannot be taken away from a peer. So no place in a segment is ever used twice, and a
+ * revocation that finds a writer moves the *target* to a copy at the same address. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "layers/rma/state.h"
 
 #include <stdlib.h>
 #include <string.h>

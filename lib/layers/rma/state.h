@@ -69,3 +69,74 @@ struct rma_operation {
     uint64_t flags;
     parcel_completion completion;
 };
+
+/* ---- rma.c ---- */
+
+/* Makes sure that the port has its `rma`. */
+int rma_open(parcel_port *port, parcel_error *error);
+
+/* ---- checks.c: the checks and the atomics that both ends share ---- */
+
+int rma_check_access(const struct rma_key *key, enum rma_kind kind, parcel_error *error);
+int rma_check_extent(const struct rma_key *key, struct rma_extent extent, parcel_error *error);
+/* For a counter or an atomic's word, in a window that begins at `base`. */
+int rma_check_word(const struct rma_key *key, const void *base, uint64_t offset,
+                   parcel_error *error);
+int rma_refuse_stale(parcel_error *error);
+
+/* Returns the word's old value. */
+uint64_t rma_apply(unsigned char *word, enum rma_kind kind, uint64_t operand, uint64_t expected);
+
+/* ---- origin.c ---- */
+
+/* The operation has been checked against the rkey. */
+int origin_send(parcel_remote *remote, const struct rma_operation *operation, int timeout_ms,
+                parcel_error *error);
+/* The same for an operation with a completion, on a window that is mapped here. */
+int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
+                          int timeout_ms, parcel_error *error);
+/* Ends one of the remote's holds. The last frees it. */
+void origin_drop(parcel_remote *remote);
+
+/* ---- mapping.c: the origin's side of a shared window ---- */
+
+/* These two need the lock. If the window cannot be mapped, its operations go as parcels. */
+void mapping_open(parcel_remote *remote);
+void mapping_close(parcel_remote *remote);
+/* Performs an operation that has been checked, by loads and stores. */
+int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
+                    parcel_error *error);
+/* The same, with an outcome that waits for the next progress like any other, and meanwhile takes
+ * room in the backlog. */
+int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
+                          parcel_completion callbacks, int timeout_ms, parcel_error *error);
+
+/* ---- window.c and target.c ---- */
+
+/* Nothing may be using it. */
+void rma_destroy_window(parcel_window *window);
+/* The handler of rma->action. */
+void target_serve(parcel *p, void *arg);
+
+/* ---- refusals.c. These take the lock themselves. ---- */
+
+/* Replies, or keeps the refusal. If it cannot be kept, the origin is evicted. */
+void refusals_add(struct rma *rma, parcel *p, uint64_t remote, const parcel_error *error);
+void refusals_answer_flush(struct rma *rma, parcel *p, uint64_t remote);
+void refusals_forget(struct rma *rma, parcel_peer origin);
+void refusals_close(struct rma *rma);
+
+/* ---- segments.c ---- */
+
+/* With the lock held. The window's key must be complete, but for how to map it. False if there can
+ * be no file for it, as under a low limit, which then costs only speed. */
+bool segments_place(parcel_window *window);
+/* The header must already say that it is closed. Fails with ETIMEDOUT or ENOMEM. */
+int segments_withdraw(parcel_window *window, uint64_t deadline, parcel_error *error);
+/* With the lock held. */
+void segments_remove(parcel_window *window);
+/* Once there are no windows. */
+void segments_close(struct rma *rma);
+
+/* What an rkey has as its owner. It is 0 for a port that has no local link. */
+uint64_t segments_owner(parcel_port *port);

@@ -1,10 +1,7 @@
-/* Checks each request against its window, and carries it out. */
-#include "layers/rma/target.h"
-
+/* Serves the requests of origins that cannot map a window. Every write is this port's own, after
+ * its own checks, so no provider is trusted to check keys or to stop a write. */
 #include "base/error.h"
-#include "core/core.h"
-#include "layers/rma/checks.h"
-#include "layers/rma/refusals.h"
+#include "layers/rma/state.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -103,7 +100,7 @@ static void reply(parcel *p, const parcel_message *message)
 {
     parcel_error error;
     if (parcel_reply(p, message, &error) < 0 && error.code != PARCEL_ESTATE)
-        refusals_reply(p, &error);
+        handle_reply_error(p, error.code, error.text);
 }
 
 static void end_get(void *arg)
@@ -117,7 +114,7 @@ static void end_put(const parcel_error *error, void *arg)
 {
     struct transfer *transfer = arg;
     if (error) {
-        refusals_reply(transfer->kept, error);
+        handle_reply_error(transfer->kept, error->code, error->text);
     } else {
         notify(&transfer->use, &transfer->request);
         reply(transfer->kept, &(parcel_message){0});

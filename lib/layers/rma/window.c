@@ -2,16 +2,37 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
-#include "layers/rma/checks.h"
-#include "layers/rma/memory.h"
-#include "layers/rma/rma.h"
-#include "layers/rma/segments.h"
+#include "layers/rma/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define LARGEST_WINDOW (UINT64_C(1) << 56)
+#define SMALLEST_SPARSE (64 * MIB) /* which may be larger than the heap would allow */
+
+static void *map_sparse(size_t size)
+{
+    void *block = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return block == MAP_FAILED ? NULL : block;
+}
+
+/* With the lock held. It is zeroed, and untouched until it is used. */
+static int allocate_memory(parcel_window *window, parcel_error *error)
+{
+    size_t size = window->key.size;
+    if (window->key.access & PARCEL_RMA_SHARED && size > 0 && segments_place(window))
+        return 0;
+    size_t alignment = size < rma_page_size() ? CACHE_LINE : rma_page_size();
+    unsigned char *block = size < SMALLEST_SPARSE ? calloc(1, size + alignment) : map_sparse(size);
+    if (!block)
+        return fail_errno(error, PARCEL_ENOMEM, "cannot allocate the window");
+    window->allocation = block;
+    window->memory = block + -(uintptr_t)block % alignment;
+    return 0;
+}
 
 static int add(struct rma *rma, parcel_window *window, parcel_error *error)
 {
@@ -19,7 +40,7 @@ static int add(struct rma *rma, parcel_window *window, parcel_error *error)
     lock_acquire(&rma->lock);
     if (status == 0 && (window->key.id = ids_add(&rma->exposed, window)) == 0)
         status = fail_plainly(error, PARCEL_ENOMEM);
-    if (status == 0 && !window->memory && (status = window_allocate_memory(window, error)) < 0)
+    if (status == 0 && !window->memory && (status = allocate_memory(window, error)) < 0)
         ids_remove(&rma->exposed, window->key.id);
     if (status == 0)
         list_append(&rma->windows, &window->in_rma);
@@ -30,7 +51,6 @@ static int add(struct rma *rma, parcel_window *window, parcel_error *error)
 int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec, parcel_window **window,
                          parcel_error *error)
 {
-    int status = 0;
     *window = NULL;
     if (spec->size > LARGEST_WINDOW || !(spec->access & RMA_ALL_ACCESS) ||
         spec->access & ~(RMA_ALL_ACCESS | PARCEL_RMA_SHARED) || spec->reserved[0] ||
@@ -40,14 +60,16 @@ int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec, parc
             "a window needs a possible size and some access, and its spec must be zeroed first");
     if (spec->memory && spec->access & PARCEL_RMA_SHARED)
         return fail(error, PARCEL_EINVAL, "only memory that the library allocates can be shared");
-    struct rma *rma = rma_of(port, &status, error);
-    parcel_window *made = rma ? malloc(sizeof *made) : NULL;
+    int status = rma_open(port, error);
+    if (status < 0)
+        return status;
+    parcel_window *made = malloc(sizeof *made);
     if (!made)
-        return rma ? fail_plainly(error, PARCEL_ENOMEM) : status;
-    *made = (parcel_window){rma, .key = {.size = spec->size, .access = spec->access},
+        return fail_plainly(error, PARCEL_ENOMEM);
+    *made = (parcel_window){port->rma, .key = {.size = spec->size, .access = spec->access},
                             .memory = spec->memory, .handler = spec->handler, .arg = spec->arg};
     list_init(&made->uses);
-    if ((status = add(rma, made, error)) < 0)
+    if ((status = add(port->rma, made, error)) < 0)
         free(made);
     else
         *window = made;
@@ -150,6 +172,20 @@ int parcel_window_revoke(parcel_window *window, int timeout_ms, parcel_error *er
     uint64_t deadline = deadline_after(timeout_ms);
     int status = close_to_peers(window, timeout_ms, error);
     return status < 0 || !window->segment ? status : segments_withdraw(window, deadline, error);
+}
+
+void rma_destroy_window(parcel_window *window)
+{
+    lock_acquire(&window->rma->lock);
+    list_remove(&window->in_rma);
+    if (window->segment)
+        segments_remove(window);
+    else if (window->key.size < SMALLEST_SPARSE)
+        free(window->allocation);
+    else if (window->allocation)
+        munmap(window->allocation, window->key.size);
+    lock_release(&window->rma->lock);
+    free(window);
 }
 
 int parcel_window_free(parcel_window *window, int timeout_ms, parcel_error *error)

@@ -1,8 +1,7 @@
 /* Refuses missing buffers, and those that overlap in any way but in place. */
-#include "layers/collective/arguments.h"
-
 #include "base/error.h"
 #include "base/overlap.h"
+#include "layers/collective/state.h"
 
 #define LARGEST (UINT64_C(1) << 56)
 

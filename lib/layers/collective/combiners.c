@@ -1,7 +1,6 @@
 /* A loop for each type and operation. */
-#include "layers/collective/combiners.h"
-
 #include "base/error.h"
+#include "layers/collective/state.h"
 
 #include <tgmath.h>
 
@@ -56,31 +55,23 @@ INTEGERS(64)
 REALS(float)
 REALS(double)
 
-#define INTEGER_ROW(name, bits)                                                                    \
-    {                                                                                              \
-        (bits) / 8,                                                                                \
-        {                                                                                          \
-            sum_##bits, product_##bits, min_##name##bits, max_##name##bits, and_##bits, or_##bits, \
-                xor_##bits                                                                         \
-        }                                                                                          \
-    }
-#define REAL_ROW(type)                                                                             \
-    {                                                                                              \
-        sizeof(type),                                                                              \
-        {                                                                                          \
-            sum_##type, product_##type, min_##type, max_##type                                     \
-        }                                                                                          \
-    }
+#define REAL_LOOPS(type) sum_##type, product_##type, min_##type, max_##type
+#define INTEGER_LOOPS(name, bits)                                                                  \
+    sum_##bits, product_##bits, min_##name##bits, max_##name##bits, and_##bits, or_##bits,         \
+        xor_##bits
 
 int combiner_resolve(const parcel_reduction *given, parcel_reduction *resolved, parcel_error *error)
 {
     static const struct {
         size_t size;
         parcel_combiner *of[PARCEL_BIT_XOR];
-    } types[PARCEL_DOUBLE] = {INTEGER_ROW(int, 8),   INTEGER_ROW(uint, 8),  INTEGER_ROW(int, 16),
-                              INTEGER_ROW(uint, 16), INTEGER_ROW(int, 32),  INTEGER_ROW(uint, 32),
-                              INTEGER_ROW(int, 64),  INTEGER_ROW(uint, 64), REAL_ROW(float),
-                              REAL_ROW(double)};
+    } types[PARCEL_DOUBLE] = {
+        {1, {INTEGER_LOOPS(int, 8)}},         {1, {INTEGER_LOOPS(uint, 8)}},
+        {2, {INTEGER_LOOPS(int, 16)}},        {2, {INTEGER_LOOPS(uint, 16)}},
+        {4, {INTEGER_LOOPS(int, 32)}},        {4, {INTEGER_LOOPS(uint, 32)}},
+        {8, {INTEGER_LOOPS(int, 64)}},        {8, {INTEGER_LOOPS(uint, 64)}},
+        {sizeof(float), {REAL_LOOPS(float)}}, {sizeof(double), {REAL_LOOPS(double)}},
+    };
     *resolved = given ? *given : (parcel_reduction){0};
     size_t type = (size_t)resolved->type - 1;
     size_t op = (size_t)resolved->op - 1;

@@ -1,8 +1,6 @@
 /* The public functions for operations: they plan, start and wait. */
 #include "base/error.h"
-#include "layers/collective/arguments.h"
-#include "layers/collective/combiners.h"
-#include "layers/collective/runner.h"
+#include "layers/collective/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -119,10 +117,7 @@ static bool is_reached(void *arg)
 
 static int explain_wait(parcel_team *team, parcel_error *error)
 {
-    const struct operation *operation =
-        list_empty(&team->operations)
-            ? NULL
-            : container_of(team->operations.next, struct operation, in_team);
+    const struct operation *operation = team_running(team);
     for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++) {
         const struct step *step = &operation->schedule.steps[i];
         if (step->kind == STEP_RECEIVE && !step->is_matched)

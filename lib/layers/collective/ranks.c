@@ -1,11 +1,15 @@
-/* Sends and takes the messages of FAMILY_OF_RANKS, whose serial is their kind. */
-#include "layers/collective/ranks.h"
-
+/* What ranks must tell each other outside any team, once one has been lost.
+ *
+ * One that has not heard every rank's host asks for them, since others may have, and all must
+ * arrange their teams alike. And one that has finished, and waits in parcel_close, says so when a
+ * shrink would otherwise wait for it. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "layers/collective/state.h"
 
 #include <string.h>
 
+/* The serial of a message of FAMILY_OF_RANKS. */
 enum kind_of_news { HOST_IS_ASKED, HOST_IS_TOLD, RANK_IS_CLOSING };
 
 /* It is too small to be refused for room, and a rank that has gone needs no news. */

@@ -1,7 +1,6 @@
-/* Runs steps, matches messages with receives, and ends operations. */
-#include "layers/collective/runner.h"
-
+/* Carries out schedules: runs steps, matches messages with receives, and ends operations. */
 #include "base/error.h"
+#include "layers/collective/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -9,13 +8,6 @@
 
 #define LARGEST_COPIED_FAR (64 * KIB)
 #define MOST_SPARE_BYTES (32 * MIB) /* of all the teams together */
-
-static struct operation *running(const parcel_team *team)
-{
-    return list_empty(&team->operations)
-               ? NULL
-               : container_of(team->operations.next, struct operation, in_team);
-}
 
 void runner_drop_messages(struct list *messages)
 {
@@ -93,7 +85,7 @@ void runner_drop(parcel_team *team)
 void runner_break(parcel_team *team, const parcel_error *failure)
 {
     size_t partners[MOST_PARTNERS];
-    const struct operation *operation = running(team);
+    const struct operation *operation = team_running(team);
     if (team->failure.code < 0)
         return;
     team->failure = *failure;
@@ -114,7 +106,7 @@ static void break_if_departed(parcel_team *team, const struct step *step)
 
 void runner_give_up_on_departed(parcel_team *team)
 {
-    const struct operation *operation = running(team);
+    const struct operation *operation = team_running(team);
     for (size_t i = operation ? operation->unwaited : 0; operation && i < operation->next; i++)
         break_if_departed(team, &operation->schedule.steps[i]);
 }
@@ -162,7 +154,7 @@ static void end_transfer(parcel_team *team, const parcel_error *error, bool is_f
 {
     struct teams *teams = team->teams;
     lock_acquire(&teams->lock);
-    struct operation *operation = running(team);
+    struct operation *operation = team_running(team);
     operation->sends -= !is_fetch;
     operation->fetches -= is_fetch;
     operation->receives -= is_fetch;
@@ -253,7 +245,7 @@ static void receive_step(parcel_team *team, struct operation *operation, struct 
 
 bool runner_take(parcel_team *team, const struct message_header *header, parcel *p)
 {
-    struct operation *operation = running(team);
+    struct operation *operation = team_running(team);
     if (!operation || team->failure.code < 0)
         return team->failure.code < 0;
     struct step *steps = operation->schedule.steps;
@@ -366,7 +358,7 @@ void runner_advance(parcel_team *team, bool is_in_callback)
     team->must_retry = false;
     team->holds++;
     for (struct operation *operation;
-         (operation = running(team)) != NULL && is_over(team, operation);) {
+         (operation = team_running(team)) != NULL && is_over(team, operation);) {
         if (!is_in_callback && (operation->completion.done || operation->completion.release)) {
             come_back(team);
             break;

@@ -9,7 +9,7 @@
 /* The library keeps two actions under this name, on a stream that nothing else can hold up. */
 #define COLLECTIVE_ACTION_NAME "parcel/collective"
 
-/* A family that no team has, for what ranks tell each other (ranks.h). */
+/* A family that no team has, for what ranks tell each other (ranks.c). */
 enum { FAMILY_OF_RANKS = 0 };
 
 /* An operation's signature is odd. These are of other messages about a team. */
@@ -135,3 +135,73 @@ static inline uint64_t team_key(struct team_id id)
 {
     return id.family + id.serial;
 }
+
+/* NULL if it has none. */
+static inline struct operation *team_running(const parcel_team *team)
+{
+    return list_empty(&team->operations)
+               ? NULL
+               : container_of(team->operations.next, struct operation, in_team);
+}
+
+/* ---- arguments.c and combiners.c ---- */
+
+/* Fails with EINVAL or ENOMEM. */
+int arguments_check(const struct layout *layout, const struct request *request, size_t element_size,
+                    parcel_error *error);
+/* Checks a reduction, and fills in `combine` and `element_size` if it is a built-in one. */
+int combiner_resolve(const parcel_reduction *given, parcel_reduction *resolved,
+                     parcel_error *error);
+
+/* ---- teams.c ---- */
+
+/* Sets the handlers and the watcher. Fails with EEXIST or ENOMEM. */
+int teams_open(parcel_port *port, struct teams **teams, parcel_error *error);
+/* Makes a team. It takes the lock. Fails with EINVAL or ENOMEM. */
+int teams_add(struct teams *teams, const parcel_peer *ranks, size_t count, uint64_t lineage,
+              parcel_team **made, parcel_error *error);
+/* Puts its members in order of their hosts. */
+void teams_arrange(parcel_team *team);
+
+/* ---- runner.c. Every function needs the teams' lock. ---- */
+
+/* Goes as far as it can. It may leave the lock meanwhile, and the team may be gone afterwards if
+ * its user has freed it. Outside a callback, completions are left for one. */
+void runner_advance(parcel_team *team, bool is_in_callback);
+/* The first failure is the one that counts. runner_advance must follow. */
+void runner_break(parcel_team *team, const parcel_error *failure);
+/* Breaks the team if it waits for a member that has left. runner_advance must follow. */
+void runner_give_up_on_departed(parcel_team *team);
+/* Gives a message of the team to its receive. False if it has none yet. */
+bool runner_take(parcel_team *team, const struct message_header *header, parcel *p);
+/* Tells a rank that a team has broken. Fails as parcel_post does. */
+int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
+                const parcel_error *failure);
+
+void runner_drop_messages(struct list *messages);
+void runner_free_operation(struct operation *operation);
+/* It may be the team's last, whose schedule may then serve again. NULL if memory is short. */
+struct operation *runner_new_operation(parcel_team *team);
+/* Ends one of the team's holds. The last frees it. */
+void runner_drop(parcel_team *team);
+
+/* Whether a message's bytes are still at its sender. */
+static inline bool runner_is_lent(const parcel *p)
+{
+    return parcel_chunk_count(p) == 1 && !parcel_chunks(p)->data;
+}
+
+/* ---- ranks.c ---- */
+
+/* Fails as parcel_wait does, or with ENOMEM. */
+int ranks_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error);
+
+/* The rest need the lock. This returns whether it is news that the sender is closing. */
+bool ranks_take_message(struct teams *teams, const struct message_header *header, const parcel *p);
+/* For a new team of survivors: makes sure that the next member hears of it, whatever its barrier.
+ */
+void ranks_announce_shrink(parcel_team *team);
+/* A member of such a team has gone in good order. If it had passed the barrier, then all have made
+ * the team. If not, some may have made another, and only they can say so. */
+void ranks_doubt_shrink(parcel_team *team);
+void ranks_say_if_closing(struct teams *teams);

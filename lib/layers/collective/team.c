@@ -2,9 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hash.h"
-#include "layers/collective/ranks.h"
-#include "layers/collective/runner.h"
-#include "layers/collective/teams.h"
+#include "layers/collective/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,11 +1,8 @@
 /* Makes teams, and routes messages and events to them. */
-#include "layers/collective/teams.h"
-
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/host.h"
-#include "layers/collective/ranks.h"
-#include "layers/collective/runner.h"
+#include "layers/collective/state.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -281,10 +278,9 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
     if (status < 0)
         destroy(made);
     *teams = status == 0 ? made : NULL;
-    return status == PARCEL_EEXIST
-               ? fail(error, status, "the port has made the team of its job already")
-           : status < 0 ? fail_plainly(error, status)
-                        : 0;
+    if (status == PARCEL_EEXIST)
+        return fail(error, status, "the port has made the team of its job already");
+    return status < 0 ? fail_plainly(error, status) : 0;
 }
 
 /* ---- Making a team ---- */

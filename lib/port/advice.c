@@ -70,8 +70,7 @@ static void advise_on_copies(FILE *out)
 
 void port_report_advice(parcel_port *port, FILE *out)
 {
-    struct counters counters;
-    core_read_counters(&port->context, &counters);
+    struct counters counters = port_read_counters(port);
     advise_on_fabric(port, &counters, out);
     advise_on_limits(port, out);
     if (counters.of[CMA_REFUSALS] > 0)

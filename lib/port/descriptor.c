@@ -1,8 +1,7 @@
-/* Builds and arms the caller's descriptor. */
-#include "port/descriptor.h"
-
+/* One descriptor for the caller's own epoll: the links' descriptors, a bell and a timer, joined. */
 #include "base/clock.h"
 #include "base/files.h"
+#include "port/port.h"
 
 #include <errno.h>
 #include <sys/epoll.h>

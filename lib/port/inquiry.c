@@ -39,7 +39,7 @@ static int describe(const parcel_port *port, const char *name, char *value, size
         return snprintf(value, size, "%s", port->job.info.issuer);
     if (text_is_word(name, "address") && port->guest_address[0])
         return snprintf(value, size, "%s", port->guest_address);
-    return text_is_word(name, "job") ? snprintf(value, size, "%016" PRIx64, port->job_id) : -1;
+    return text_is_word(name, "job") ? snprintf(value, size, "%016" PRIx64, port->job.plan.id) : -1;
 }
 
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size)

@@ -1,7 +1,7 @@
 /* The counters as JSON, with each peer's traffic and the parcels' sizes. */
 #include "base/bytes.h"
 #include "core/core.h"
-#include "port/inspect.h"
+#include "port/port.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,8 +1,7 @@
-/* Starts, places and stops the polling threads. */
-#include "port/pollers.h"
-
+/* Polling threads. Each serves its share of the lanes, and sleeps when they are idle. */
 #include "base/error.h"
 #include "base/thread.h"
+#include "port/port.h"
 
 #include <stdlib.h>
 
@@ -25,10 +24,10 @@ static void *poll_until_stopped(void *arg)
     return NULL;
 }
 
-int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topology *topology,
-                  parcel_error *error)
+int pollers_start(parcel_port *port, parcel_error *error)
 {
-    const struct context *context = waiting->context;
+    struct pollers *pollers = &port->pollers;
+    const struct context *context = &port->context;
     unsigned wanted = (unsigned)context->options.pollers;
     if (wanted == 0)
         return 0;
@@ -40,13 +39,13 @@ int pollers_start(struct pollers *pollers, struct waiting *waiting, struct topol
         struct poller *poller = &pollers->threads[index];
         struct lane_set lanes = {index % context->lane_count, wanted, &poller->idleness, false};
         *poller = (struct poller){.wait = {lanes, must_stop, pollers, {0}, PARCEL_FOREVER},
-                                  .waiting = waiting};
+                                  .waiting = &port->waiting};
         int status =
             thread_start(&poller->thread, "parcel-poll", poll_until_stopped, poller, error);
         if (status < 0)
             return status;
         int core = context->options.bind_pollers
-                       ? topology_bind_poller(topology, poller->thread, index)
+                       ? topology_bind_poller(&port->topology, poller->thread, index)
                        : -1;
         if (core >= 0)
             log_line(&context->log, LOG_LEVEL_INFO, "polling thread %u is bound to core %d", index,

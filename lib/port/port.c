@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "core/core.h"
-#include "port/inspect.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -97,8 +96,7 @@ int port_check_may_block(const parcel_port *port, parcel_error *error)
 /* Each is a whole line with its rank, since many ranks may share the stream. */
 static void print_counters(parcel_port *port)
 {
-    struct counters counters;
-    core_read_counters(&port->context, &counters);
+    struct counters counters = port_read_counters(port);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         fprintf(stderr, "parcel: rank %" PRIu64 ": %s %" PRIu64 "\n", port->context.rank,
                 counter_names[counter].name, counters.of[counter]);

@@ -6,10 +6,9 @@
 #include "job/boot/job.h"
 #include "job/liveness/liveness.h"
 #include "ofi/ofi.h"
-
-#include "port/descriptor.h"
-#include "port/pollers.h"
 #include "port/pusher.h"
+#include "port/topology.h"
+#include "port/wait.h"
 
 enum port_state {
     PORT_NEW,
@@ -18,6 +17,20 @@ enum port_state {
     PORT_RUNNING,
     PORT_CLOSING,
     PORT_INHERITED /* by a child of fork */
+};
+
+/* All zeroes is unopened. It is made on demand, since watching a socket slows its traffic. */
+struct descriptor {
+    struct lock lock;
+    struct sleeper *sleeper; /* NULL until opened */
+    int epoll, timer;
+};
+
+/* All zeroes is none. */
+struct pollers {
+    struct poller *threads;
+    unsigned count;
+    atomic_bool must_stop;
 };
 
 /* The way in for parcel-info --attach. */
@@ -55,7 +68,6 @@ struct parcel_port {
     bool has_local_link;
     atomic_bool has_joined; /* its job, and so knows its rank */
     struct job job;
-    uint64_t job_id;
     struct credentials *guest_credentials;
     struct keyring *keyring;       /* if it encrypts */
     struct options asked;          /* the options as they were before the links filled them in */
@@ -107,6 +119,18 @@ int port_reach_out(parcel_port *port, const union net_address *far, parcel_error
 /* start.c. Starts the liveness thread, unless it runs already. */
 int port_start_watching(parcel_port *port, parcel_error *error);
 
+/* descriptor.c. Returns the descriptor, or ESYSTEM. */
+int descriptor_open(struct descriptor *descriptor, struct waiting *waiting);
+/* The lanes have got more links. Fails with ESYSTEM. */
+int descriptor_add_links(struct descriptor *descriptor, const struct waiting *waiting);
+/* Fails with EAGAIN, or ESTATE if it is not open. */
+int descriptor_arm(struct descriptor *descriptor, struct waiting *waiting);
+void descriptor_close(struct descriptor *descriptor, struct waiting *waiting);
+
+/* pollers.c. pollers_stop must follow, even after a failure. */
+int pollers_start(parcel_port *port, parcel_error *error);
+void pollers_stop(struct pollers *pollers, struct waiting *waiting);
+
 /* attach.c. The first needs the liveness thread. */
 void port_allow_attaching(parcel_port *port);
 void port_stop_answering(parcel_port *port);
@@ -116,6 +140,21 @@ struct counters port_read_counters(parcel_port *port);
 
 /* reports.c. From outside, it can also tell whether the program is making progress. */
 int port_report(parcel_port *port, const char *topic, bool is_from_outside, FILE *out);
+
+/* state.c. False, with the lock not taken, if the lane's thread is stuck with it held. The others
+ * take the lanes' locks, and leave out such a lane. */
+bool inspect_lock(struct lane *lane);
+void inspect_describe_lanes(struct context *context, FILE *out);
+void inspect_diagnose(struct context *context, struct causes *causes);
+
+/* json.c. One JSON object. `provider` names the fabric. */
+void inspect_write_json(struct context *context, const char *provider, FILE *out);
+
+/* timeline.c. Every rank empties the trace option's file before any writes to it. A write adds the
+ * events since the last. `origin` is the time of day that stands for 0, in nanoseconds. */
+int timeline_create(const char *path, parcel_error *error);
+int timeline_write(struct context *context, const char *path, uint64_t origin, uint64_t deadline,
+                   parcel_error *error);
 
 /* advice.c. Prints what makes the port slower than it should be. */
 void port_report_advice(parcel_port *port, FILE *out);

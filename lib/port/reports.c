@@ -1,7 +1,6 @@
 /* parcel_report, and what parcel-info --attach is told. */
 #include "base/attach.h"
 #include "base/text.h"
-#include "port/inspect.h"
 #include "port/port.h"
 
 #include <inttypes.h>

@@ -4,7 +4,6 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "job/liveness/frames.h"
-#include "port/inspect.h"
 #include "port/port.h"
 
 #include <inttypes.h>
@@ -199,7 +198,6 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
     ours.host_id = port->job.host_id;
     if (liveness_address(port->liveness))
         ours.liveness = *liveness_address(port->liveness);
-    port->job_id = port->job.plan.id;
     shape.incarnation = shape.host_id = 0;
     int status = core_write_address(&port->context, &value) &&
                          wire_append_field(&value, WIRE_FIELD_RANK, &ours, sizeof ours)
@@ -330,6 +328,5 @@ int parcel_join(parcel_port *port, int timeout_ms, parcel_error *error)
 int parcel_start(parcel_port *port, int timeout_ms, parcel_error *error)
 {
     int status = run_step(port, start, PORT_RUNNING, timeout_ms, error);
-    return status < 0 ? status
-                      : pollers_start(&port->pollers, &port->waiting, &port->topology, error);
+    return status < 0 ? status : pollers_start(port, error);
 }

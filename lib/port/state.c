@@ -1,7 +1,6 @@
 /* Describes every stream, and says why it might be stuck. */
-#include "port/inspect.h"
-
 #include "core/core.h"
+#include "port/port.h"
 
 #include <inttypes.h>
 #include <sched.h>

@@ -4,7 +4,7 @@
 #include "base/files.h"
 #include "base/hash.h"
 #include "core/core.h"
-#include "port/inspect.h"
+#include "port/port.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -54,12 +54,12 @@ int pollers_start(parcel_port *port, parcel_error *error)
     return 0;
 }
 
-void pollers_stop(struct pollers *pollers, struct waiting *waiting)
+void pollers_stop(parcel_port *port)
 {
+    struct pollers *pollers = &port->pollers;
     atomic_store(&pollers->must_stop, true);
-    sleepers_ring(&waiting->sleepers, RING_ALL);
+    sleepers_ring(&port->waiting.sleepers, RING_ALL);
     while (pollers->count > 0)
         pthread_join(pollers->threads[--pollers->count].thread, NULL);
     free(pollers->threads);
-    pollers->threads = NULL;
 }

@@ -130,7 +130,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     }
     if (port_is_running(port) && port->context.options.print_counters)
         print_counters(port);
-    pollers_stop(&port->pollers, &port->waiting);
+    pollers_stop(port);
     pusher_stop(&port->pusher);
     port_stop_answering(port);
     liveness_close(port->liveness, leaves_cleanly);

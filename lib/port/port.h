@@ -129,7 +129,7 @@ void descriptor_close(struct descriptor *descriptor, struct waiting *waiting);
 
 /* pollers.c. pollers_stop must follow, even after a failure. */
 int pollers_start(parcel_port *port, parcel_error *error);
-void pollers_stop(struct pollers *pollers, struct waiting *waiting);
+void pollers_stop(parcel_port *port);
 
 /* attach.c. The first needs the liveness thread. */
 void port_allow_attaching(parcel_port *port);

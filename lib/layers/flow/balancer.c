@@ -1,7 +1,6 @@
 /* Scores a group's queues by key or by load, or asks the output's chooser. */
-#include "layers/flow/balancer.h"
-
 #include "base/error.h"
+#include "layers/flow/producer.h"
 
 /* A queue that refuses us stays, so that the producer hears of it. */
 static bool is_eligible(const struct sender *sender)

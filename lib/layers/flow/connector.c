@@ -1,11 +1,8 @@
 /* parcel_connect blocks, and a frozen member takes its whole time-out. So each attempt has a thread
  * of its own, and holds up neither the others nor the watcher. */
-#include "layers/flow/connector.h"
-
 #include "base/error.h"
 #include "base/thread.h"
-#include "layers/flow/room.h"
-#include "layers/flow/senders.h"
+#include "layers/flow/producer.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-/* The consumer's structs. A queue has a receiver for each stream that leads to it. An item goes
+/* The consumer's side. A queue has a receiver for each stream that leads to it. An item goes
  *
  *   waiting --(pop, or the handler)--> taken --(finish)--> an ACK, shared with its neighbours
  *      +--(cleared)--> an ACK;  or (retired) --> dropped, and the stream's RESET covers it */
@@ -92,3 +92,36 @@ static inline bool received_was_cleared(const parcel_item *item)
 {
     return set_has_cleared(received_of(item)->receiver->set, received_of(item)->epoch);
 }
+
+/* ---- receivers.c: the consumer's ends of the streams ---- */
+
+/* Shows a parcel as an item. False if it has no trailer. It needs no lock. */
+bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer);
+/* Returns the item if it is for the caller to give to its queue's handler. */
+struct received *receivers_take_item(parcel_flow *flow, parcel *p);
+void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
+void receivers_lose_peer(parcel_flow *flow, parcel_peer peer);
+void receiver_destroy(struct receiver *receiver);
+void receivers_flush_acks(parcel_flow *flow);
+/* Drops the waiting items that have been cleared, or all of a retired queue's. */
+void receivers_drop_waiting(parcel_queue *queue);
+/* Tells the queue's producers that it takes no more. */
+void receivers_reset(parcel_queue *queue, const char *why);
+/* The same, for those that have no unfinished item in it. */
+void receivers_reset_idle(parcel_queue *queue, int status, const char *why);
+/* Ends a taken item. It takes the lock itself. `failure` goes with a status other than 0. */
+void received_finish(const parcel_item *item, int status, const char *failure);
+
+/* ---- queues.c: what closing a flow needs of its queues ---- */
+
+/* Retires them together, so that one with an unfinished item holds up no other. Takes the lock. */
+int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+void queues_stop(parcel_flow *flow);
+void queues_destroy(parcel_flow *flow);
+
+/* ---- eof.c: the consumer's side of end of input ---- */
+
+/* For any change of the table that may end an output, or lead one to a queue. */
+void eof_note_change(parcel_flow *flow);
+/* Ends the inputs that are due and runs their handlers, and leaves the lock meanwhile. */
+void eof_review(parcel_flow *flow);

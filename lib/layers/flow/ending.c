@@ -2,7 +2,6 @@
  * have had their outcomes, so that no item can be redelivered behind it. eof.c reads it. */
 #include "base/error.h"
 #include "layers/flow/producer.h"
-#include "layers/flow/routing.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,10 +1,8 @@
 /* Works out from the table whether a queue's input has ended. ending.c writes what it reads.
  *
  * Each check returns EAGAIN while more may come, 0 for a complete input, or how it has failed. */
-#include "layers/flow/eof.h"
-
 #include "base/error.h"
-#include "layers/flow/receivers.h"
+#include "layers/flow/consumer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

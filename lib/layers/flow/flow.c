@@ -4,21 +4,24 @@
  * producers away, and is freed with the port. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "layers/flow/eof.h"
-#include "layers/flow/outputs.h"
-#include "layers/flow/queues.h"
-#include "layers/flow/receivers.h"
-#include "layers/flow/requests.h"
-#include "layers/flow/room.h"
-#include "layers/flow/routing.h"
-#include "layers/flow/senders.h"
-#include "layers/flow/shutdown.h"
-#include "layers/flow/watcher.h"
+#include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+
+void flow_fail(parcel_flow *flow, int code, const char *why)
+{
+    if (flow->error.code == 0)
+        fail(&flow->error, code, code == PARCEL_EABORTED ? "the flow was aborted: %s" : "%s", why);
+    senders_fail_all(flow);
+    queues_stop(flow);
+    room_note_change(flow);
+    eof_note_change(flow);
+    parcel_wake(flow->port);
+}
 
 /* ---- The port's callbacks ---- */
 

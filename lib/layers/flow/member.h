@@ -125,6 +125,9 @@ void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *
                        uint64_t flags);
 void flow_retry_backlog(parcel_flow *flow);
 
+/* Fails all the flow's work, now and from now on. */
+void flow_fail(parcel_flow *flow, int code, const char *why);
+
 /* The rest take the lock themselves, or need none. */
 
 /* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error`
@@ -162,3 +165,7 @@ struct store_key {
 struct store_key flow_key(const parcel_flow *flow, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Waits until this member's copy has all that the store has now. */
 int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+
+/* The first reads the wiring as it is now. */
+int watcher_start(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+void watcher_stop(parcel_flow *flow);

@@ -14,7 +14,6 @@ flow_sources = files(
   'room.c',
   'routing.c',
   'senders.c',
-  'shutdown.c',
   'table.c',
   'watcher.c',
   'wiring.c',

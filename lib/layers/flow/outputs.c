@@ -1,14 +1,7 @@
 /* The public functions for outputs and the items sent from them. */
-#include "layers/flow/outputs.h"
-
 #include "base/error.h"
-#include "layers/flow/balancer.h"
-#include "layers/flow/receivers.h"
-#include "layers/flow/requests.h"
-#include "layers/flow/ring.h"
-#include "layers/flow/room.h"
-#include "layers/flow/routing.h"
-#include "layers/flow/senders.h"
+#include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* The producer's structs. An output has routes, each with a sender for every queue that it can lead
+/* The producer's side. An output has routes, each with a sender for every queue that it can lead
  * to. An accepted item is a request, with a delivery on one sender of each route:
  *
  *   unsent --(the window and the port have room)--> sent --(ACK)--> ended
@@ -137,3 +137,94 @@ static inline bool sender_has_room(const struct sender *sender)
 {
     return sender->load < sender->window && sender->is_open;
 }
+
+/* ---- outputs.c: what the port's callbacks need of the outputs ---- */
+
+/* Leaves the lock while user code runs. */
+void outputs_take_answer(parcel_flow *flow, parcel *p);
+
+/* ---- requests.c: accepted items, as their producer keeps them ---- */
+
+struct send_args {
+    parcel_output *output;
+    const parcel_item *item;
+    const parcel_item *origin; /* the same, if it is being forwarded */
+    size_t copied;             /* bytes of chunks */
+    bool waits;                /* or else a refusal is for the room handler to follow up */
+};
+
+/* Its deliveries are the caller's to fill in. NULL if memory is short. */
+struct request *request_create(const struct send_args *args, size_t routes);
+/* Returns the delivery, on no sender yet, of a new request that copies the item; or NULL. */
+struct delivery *request_of_one_route(parcel_output *output, const parcel_item *item);
+parcel_item request_item(const struct request *request);
+/* One of its deliveries has ended. `failure` may be NULL. */
+void request_note_outcome(struct request *request, const parcel_error *failure);
+void request_release(struct request *request);
+/* Runs the callbacks of completed requests, and leaves the lock meanwhile. */
+void requests_report(parcel_flow *flow);
+
+/* ---- ring.c: a sender's small items that have not been acknowledged ---- */
+
+enum { RING_BODY = 104 };
+
+static inline bool ring_fits(const parcel_item *item)
+{
+    return item->chunk_count == 0 && item->body_size <= RING_BODY && !(item->flags & PARCEL_NOW) &&
+           !has_completion(&item->completion);
+}
+
+/* The sender must have room. False if the item needs a request after all. */
+bool ring_send(struct sender *sender, const parcel_item *item);
+/* Ends the items that it can, and leaves the ACK's others on the `sent` list. */
+void ring_take_ack(struct sender *sender, const struct control *ack);
+/* Moves all to the `sent` list. */
+void ring_unpack(struct sender *sender);
+
+/* ---- room.c: tells an output that has refused an item when to try again ---- */
+
+/* `route` is the one whose chosen sender had no room, or NULL for another reason. */
+void room_note_refusal(parcel_output *output, struct route *route);
+/* For a sender that has refused an item, and now has room. */
+void room_note_sender(struct sender *sender);
+/* For a change of the wiring, of a connection, or of the flow's error. */
+void room_note_change(parcel_flow *flow);
+/* Runs the handlers that are due, and leaves the lock meanwhile. */
+void room_report(parcel_flow *flow);
+
+/* ---- routing.c: turns the wiring into each output's routes, senders and connections ---- */
+
+/* Brings them into line with the table. If memory is short, the flow fails. */
+void routing_update(parcel_flow *flow);
+void routing_destroy(parcel_flow *flow);
+
+/* ---- balancer.c: picks the queue that an item goes to, by its route's policy ---- */
+
+/* Fails with ENOENT, EINVAL or EREFUSED. The sender may have no room. */
+int balancer_choose(struct route *route, const parcel_item *item, struct sender **sender,
+                    parcel_error *error);
+
+/* ---- senders.c: the producer's ends of the streams ---- */
+
+void sender_add(struct sender *sender, struct delivery *delivery);
+/* Opens the stream if need be, and sends what the window and the port have room for. */
+void sender_push(struct sender *sender);
+void sender_destroy(struct sender *sender);
+
+/* Moves items off lost connections, drops those that have been cleared, and pushes the rest. */
+void senders_review(parcel_flow *flow);
+/* Frees the senders and connections that have no more use. */
+void senders_collect(parcel_flow *flow);
+void senders_fail_all(parcel_flow *flow);
+void senders_lose_peer(parcel_flow *flow, parcel_peer peer, const parcel_error *why);
+void senders_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
+/* The sent delivery that an answer is for, or NULL. */
+struct delivery *senders_find_answered(parcel_flow *flow, parcel_peer from,
+                                       const struct trailer *trailer);
+
+/* ---- connector.c: for the watcher thread; these take the lock ---- */
+
+/* Starts the attempts that are due, and waits for none. Returns when to call it again. */
+uint64_t connector_poll(parcel_flow *flow);
+/* Waits for the attempts that are under way. */
+void connector_join_all(parcel_flow *flow);

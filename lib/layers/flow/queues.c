@@ -1,9 +1,7 @@
 /* The public functions for queues and the items taken from them. */
-#include "layers/flow/queues.h"
-
 #include "base/clock.h"
 #include "base/error.h"
-#include "layers/flow/receivers.h"
+#include "layers/flow/consumer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,6 @@
 /* Takes producers' items in, shares each queue's depth among them, and acknowledges the items. */
-#include "layers/flow/receivers.h"
-
 #include "base/copy.h"
+#include "layers/flow/consumer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,8 +1,7 @@
 /* Keeps each item until it has had its outcome on every route, and reports that. */
-#include "layers/flow/requests.h"
-
 #include "base/error.h"
-#include "layers/flow/receivers.h"
+#include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,9 +1,7 @@
 /* Most items are small, ask for no completion, and are finished in order. A sender keeps those in a
  * ring, and makes requests of them only if something else happens to one. */
-#include "layers/flow/ring.h"
-
 #include "base/copy.h"
-#include "layers/flow/requests.h"
+#include "layers/flow/producer.h"
 
 #include <stdlib.h>
 

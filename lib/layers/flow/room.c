@@ -1,5 +1,5 @@
 /* A refusal never makes the handler due by itself, so a handler that tries again cannot spin. */
-#include "layers/flow/room.h"
+#include "layers/flow/producer.h"
 
 void parcel_flow_on_room(parcel_output *output, parcel_room_handler *handler, void *arg)
 {

@@ -1,11 +1,7 @@
 /* Resolves each route to its queues, and each queue to its member. */
-#include "layers/flow/routing.h"
-
 #include "base/error.h"
 #include "base/hash.h"
-#include "layers/flow/room.h"
-#include "layers/flow/senders.h"
-#include "layers/flow/shutdown.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

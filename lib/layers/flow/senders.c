@@ -1,12 +1,7 @@
 /* Sends each sender's deliveries as its window allows, and moves them when its stream fails. */
-#include "layers/flow/senders.h"
-
 #include "base/clock.h"
 #include "base/error.h"
-#include "layers/flow/balancer.h"
-#include "layers/flow/requests.h"
-#include "layers/flow/ring.h"
-#include "layers/flow/room.h"
+#include "layers/flow/producer.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,13 +1,10 @@
-/* The watcher thread's loop: take changes, act on them, connect, and wait for more. */
-#include "layers/flow/watcher.h"
-
+/* The watcher thread. It keeps the member's copy of the wiring, starts connections, and
+ * tells the store what it has seen. It runs no callback, so it works while the application
+ * computes. */
 #include "base/clock.h"
 #include "base/thread.h"
-#include "layers/flow/connector.h"
-#include "layers/flow/eof.h"
-#include "layers/flow/receivers.h"
-#include "layers/flow/routing.h"
-#include "layers/flow/shutdown.h"
+#include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <string.h>

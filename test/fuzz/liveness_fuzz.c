@@ -4,9 +4,7 @@
  * the search reaches the greetings and not only the first check. The handshake has a fuzzer of its
  * own, so here it is taken as done, or as not begun. */
 #include "base/files.h"
-#include "job/liveness/connection.h"
-#include "job/liveness/protocol.h"
-#include "job/liveness/socket.h"
+#include "job/liveness/state.h"
 #include "support/watched_rank.h"
 
 #include <stdlib.h>

@@ -1,9 +1,7 @@
 /* Makes connections, sends on them, and cuts them. */
-#include "job/liveness/connection.h"
-
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "job/liveness/state.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -22,13 +20,13 @@ void liveness_poll_socket(const struct liveness *liveness, int operation, int so
 struct connection *connection_create(struct liveness *liveness, enum connection_state state)
 {
     struct connection *connection = malloc(sizeof *connection);
-    if (connection) {
-        *connection = (struct connection){
-            .liveness = liveness, .state = state, .socket.descriptor = -1, .useful_at = NEVER};
-        list_append(&liveness->all, &connection->node);
-        list_init(&connection->in_strangers);
-    }
-    if (connection && state == CONNECTION_STRANGER) {
+    if (!connection)
+        return NULL;
+    *connection = (struct connection){
+        .liveness = liveness, .state = state, .socket.descriptor = -1, .useful_at = NEVER};
+    list_append(&liveness->all, &connection->node);
+    list_init(&connection->in_strangers);
+    if (state == CONNECTION_STRANGER) {
         list_append(&liveness->strangers, &connection->in_strangers);
         liveness->stranger_count++;
     }
@@ -50,15 +48,6 @@ bool connection_may_be_of_rank(const struct connection *connection)
            (handshake->state == HANDSHAKE_AWAITS_PROOF || handshake->state == HANDSHAKE_DONE);
 }
 
-/* Certificates may have been renewed since the last connection. */
-static void refresh_guest_credentials(struct liveness *liveness)
-{
-    parcel_error why;
-    if (credentials_refresh(liveness->keys.of[KEY_OF_GUESTS], &why) < 0)
-        log_line(&liveness->context->log, LOG_LEVEL_WARN, "keeps its old certificates, since %s",
-                 why.text);
-}
-
 bool connection_adopt(struct connection *connection, int socket, uint32_t events)
 {
     static const struct frame preamble = {FRAME_MAGIC, WIRE_VERSION, .kind = FRAME_HANDSHAKE};
@@ -75,7 +64,11 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
         .host = request ? request->host : NULL,
         .checks_user[KEY_OF_GUESTS] = true};
-    refresh_guest_credentials(liveness);
+    /* Certificates may have been renewed since the last connection. */
+    parcel_error why;
+    if (credentials_refresh(liveness->keys.of[KEY_OF_GUESTS], &why) < 0)
+        log_line(&liveness->context->log, LOG_LEVEL_WARN, "keeps its old certificates, since %s",
+                 why.text);
     connection->silent_ticks = 0;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     liveness_poll_socket(liveness, EPOLL_CTL_ADD, socket, events, connection);
@@ -97,8 +90,7 @@ void connection_send(struct connection *connection, struct frame frame, const vo
         !bytes_reserve(&connection->unsent, sizeof frame + frame.payload_size))
         return;
     bytes_append(&connection->unsent, &frame, sizeof frame);
-    if (frame.payload_size > 0)
-        bytes_append(&connection->unsent, payload, frame.payload_size);
+    bytes_append(&connection->unsent, payload, frame.payload_size);
     connection->liveness->frames_sent++;
     connection_flush(connection);
 }

@@ -23,10 +23,10 @@ enum frame_kind {
     FRAME_LEAVING,
     FRAME_PARTED,
     FRAME_BUSY,    /* in place of any answer: it has no descriptor to spare, so dial again later */
-    FRAME_LOST,    /* news of a rank, to be passed on; see news.h */
+    FRAME_LOST,    /* news of a rank, to be passed on; see news.c */
     FRAME_ASKING,  /* as HELLO, for a temporary connection */
     FRAME_RELEASE, /* a temporary connection ends, and both ports go on */
-    FRAME_LOOK_UP, /* an address record on its way to the rank in `slot`; see lookup.h */
+    FRAME_LOOK_UP, /* an address record on its way to the rank in `slot`; see lookup.c */
     FRAME_WATCH,   /* the sender no longer watches the rank in `slot`, which may be alive */
     FRAME_HANDSHAKE,
     FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */

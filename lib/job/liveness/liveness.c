@@ -1,17 +1,10 @@
 /* The liveness thread: its loop, the clock, and what other threads ask of it. */
-#include "job/liveness/liveness.h"
-
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
-#include "job/liveness/connection.h"
-#include "job/liveness/lookup.h"
-#include "job/liveness/overlay.h"
-#include "job/liveness/protocol.h"
-#include "job/liveness/socket.h"
+#include "job/liveness/state.h"
 
 #include <errno.h>
 #include <linux/sockios.h>
@@ -22,17 +15,11 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#define TICK (125 * MILLISECOND)
 #define TIME_TO_FINISH_HANDSHAKES SECOND /* at the start, and at the close */
 #define LONGEST_DEBUGGING (3600 * SECOND)
 #define HANDSHAKE_TIME (30 * SECOND) /* for a stranger to say who it is */
 enum { EVENTS_PER_ROUND = 64, PINGS_PER_TIMEOUT = 8, TICKS_TO_WEDGE = 4 };
 enum { READS_PER_TURN = 2, MOST_LAST_READS = 256 }; /* so that no flood holds the thread */
-
-static struct connection *connection_at(struct list *node)
-{
-    return container_of(node, struct connection, node);
-}
 
 /* ---- The clock ---- */
 
@@ -127,8 +114,8 @@ static void tick(struct liveness *liveness)
     list_each (node, &liveness->all)
         if (connection_at(node)->state < CONNECTION_BROKEN)
             tick_one(connection_at(node));
-    overlay_tick(liveness, TICK);
-    lookups_tick(liveness, TICK);
+    overlay_tick(liveness);
+    lookups_tick(liveness);
     if (may_be_wedged(liveness))
         announce_if_wedged(liveness);
     if (liveness->listener >= 0)
@@ -175,7 +162,6 @@ static bool take_requests(struct liveness *liveness)
     struct list requests;
     eventfd_read(liveness->bell, &rings);
     lock_acquire(&liveness->lock);
-
     bool must_stop = liveness->must_stop;
     list_move(&requests, &liveness->new_requests);
     lock_release(&liveness->lock);
@@ -218,8 +204,8 @@ static void free_the_cut(struct liveness *liveness)
 
 static void accept_others(struct liveness *liveness)
 {
-    void (*accept_all)(void *arg) =
-        liveness->accept_others; /* first, since it publishes its `arg` */
+    /* First, since it publishes its `arg`. */
+    void (*accept_all)(void *arg) = liveness->accept_others;
     accept_all(liveness->others_arg);
 }
 

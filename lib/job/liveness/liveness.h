@@ -1,5 +1,5 @@
 /* Liveness and handshakes. libfabric says nothing when a peer dies, so each guest, and some of the
- * ranks (overlay.h), are also held by a socket. The kernel closes it with its process, and pings
+ * ranks (overlay.c), are also held by a socket. The kernel closes it with its process, and pings
  * find a silent one.
  *
  * One thread serves them. It never enters libfabric or takes a lane's lock, so it answers while the
@@ -9,10 +9,17 @@
 #include "base/bytes.h"
 #include "base/net.h"
 #include "core/core.h"
-#include "job/liveness/keys.h"
+#include "job/security/handshake.h"
+#include "job/security/keyring.h"
 
 struct liveness;
 struct join_request;
+
+/* What its connections are secured with. */
+struct liveness_keys {
+    struct credentials *of[KEY_KINDS]; /* a job of one has none of its own */
+    struct keyring *keyring;           /* where guests' secrets go; NULL unless the port encrypts */
+};
 
 /* NULL if memory is short. */
 struct liveness *liveness_create(struct context *context);
@@ -44,7 +51,7 @@ void liveness_serve_listener(struct liveness *liveness, int listener, void (*acc
  * has `host_id`. */
 void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);
 /* Before the thread starts: the addresses of ranks that were only presumed are to be looked up
- * (lookup.h). It takes over `record`, which is this port's own. */
+ * (lookup.c). It takes over `record`, which is this port's own. */
 typedef int liveness_introducer(void *arg, parcel_peer rank, const unsigned char *record,
                                 size_t size, parcel_error *error);
 void liveness_allow_lookups(struct liveness *liveness, struct bytes record,

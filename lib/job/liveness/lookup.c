@@ -1,9 +1,10 @@
-/* Routes address records around the ring of ranks. */
-#include "job/liveness/lookup.h"
-
-#include "base/clock.h"
+/* In a large job, a rank's address is looked up at first contact. Parcels for it wait in their
+ * stream meanwhile, so no send blocks.
+ *
+ * The asker's own address record goes from neighbour to neighbour until it reaches that rank, whose
+ * record comes back in the same way. So no one process has to serve the job, or to survive. */
 #include "base/hash.h"
-#include "job/liveness/connection.h"
+#include "job/liveness/state.h"
 
 #include <string.h>
 
@@ -41,7 +42,7 @@ static struct connection *next_hop(struct liveness *liveness, uint32_t target,
     struct connection *best = NULL;
     uint64_t least = UINT64_MAX;
     list_each (node, &liveness->all) {
-        struct connection *other = container_of(node, struct connection, node);
+        struct connection *other = connection_at(node);
         if (other->state != CONNECTION_HOLDING || !connection_rank(other) || other->is_temporary)
             continue;
         uint64_t cost = other->peer == previous
@@ -105,7 +106,7 @@ void lookups_review(struct liveness *liveness)
 }
 
 /* A stopped rank on the way is lost within one time-out, and the second finds a way round it. */
-void lookups_tick(struct liveness *liveness, uint64_t tick)
+void lookups_tick(struct liveness *liveness)
 {
     uint64_t timeout = liveness->context->options.peer_timeout;
     list_each (node, &liveness->lookups.pending) {
@@ -113,7 +114,7 @@ void lookups_tick(struct liveness *liveness, uint64_t tick)
         struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
         uint32_t ticks = ++liveness->ranks[rank].lookup_ticks;
         uint32_t attempt = ticks / TICKS_PER_ATTEMPT;
-        if (!peer_has_address(peer) && timeout > 0 && ticks * tick > 2 * timeout + 2 * SECOND)
+        if (!peer_has_address(peer) && timeout > 0 && ticks * TICK > 2 * timeout + 2 * SECOND)
             peer_fail(peer, "no rank that is left has a way to it, to ask for its address");
         if (peer_has_address(peer) || !peer_lives(peer))
             end(liveness, &liveness->ranks[rank]);

@@ -1,8 +1,5 @@
-/* Each rank passes each piece of news on once. */
-#include "job/liveness/news.h"
-
-#include "base/clock.h"
-#include "job/liveness/connection.h"
+/* Spreads the news that a rank has ended or fallen silent. Each rank passes each piece on once. */
+#include "job/liveness/state.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,7 +7,7 @@
 static void tell_neighbours(const struct connection *source, struct frame frame, const char *text)
 {
     list_each (node, &source->liveness->all) {
-        struct connection *other = container_of(node, struct connection, node);
+        struct connection *other = connection_at(node);
         if (other != source && other->state == CONNECTION_HOLDING && connection_rank(other) &&
             !other->is_temporary && other->peer->id != frame.slot)
             connection_send_text(other, frame, text);
@@ -45,7 +42,7 @@ void news_of_loss(struct connection *connection, const char *reason)
 static bool can_judge(const struct liveness *liveness, uint32_t rank)
 {
     list_each (node, &liveness->all) {
-        const struct connection *connection = container_of(node, struct connection, node);
+        const struct connection *connection = connection_at(node);
         if (connection->peer && connection->peer->id == rank && !connection->is_temporary &&
             connection->socket.descriptor >= 0 && !connection->may_be_unaccepted)
             return true;

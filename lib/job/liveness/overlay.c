@@ -1,10 +1,10 @@
-/* Dials ranks, and lets temporary connections go. */
-#include "job/liveness/overlay.h"
-
-#include "base/clock.h"
-#include "job/liveness/connection.h"
-#include "job/liveness/frames.h"
-#include "job/liveness/socket.h"
+/* Which ranks hold a liveness connection to each other.
+ *
+ * Every rank holds those 1, 4, 16, ... places ahead of it, and is held by as many behind: 14 in a
+ * job of 16,384. So each death is seen at first hand, and its news (news.c) reaches all in a few
+ * hops. In a small job a rank also holds each that it contacts. In a large one it dials another
+ * only for a moment, to ask why it does not answer or to tell it that it has been given up. */
+#include "job/liveness/state.h"
 
 enum { MOST_TEMPORARY = 8, TICKS_TO_RELEASE = 8, TICKS_TO_GREET = 4, MOST_AHEAD = 256 };
 
@@ -73,7 +73,7 @@ static void note_who_answers(struct liveness *liveness, uint64_t patience)
 {
     liveness->ticks++;
     list_each (node, &liveness->all) {
-        struct connection *connection = container_of(node, struct connection, node);
+        struct connection *connection = connection_at(node);
         struct rank_state *rank = connection_rank(connection);
         if (!rank || connection->is_temporary)
             continue;
@@ -159,18 +159,18 @@ static void give_up_on_job(struct liveness *liveness)
     }
 }
 
-void overlay_tick(struct liveness *liveness, uint64_t tick)
+void overlay_tick(struct liveness *liveness)
 {
     uint64_t timeout = liveness->context->options.peer_timeout;
     if (overlay_is_large(liveness) && timeout > 0 &&
-        ++liveness->ticks_unheard == (timeout + SECOND) / tick)
+        ++liveness->ticks_unheard == (timeout + SECOND) / TICK)
         give_up_on_job(liveness);
     if (timeout > 0) {
-        note_who_answers(liveness, max_u64(timeout / tick / 2, 3));
+        note_who_answers(liveness, max_u64(timeout / TICK / 2, 3));
         look_past_the_silent(liveness);
     }
     list_each (node, &liveness->all) {
-        struct connection *connection = container_of(node, struct connection, node);
+        struct connection *connection = connection_at(node);
         if (connection->state == CONNECTION_HOLDING && connection->useful_at != NEVER &&
             connection->ticks > connection->useful_at + TICKS_TO_RELEASE) {
             connection_send(connection, (struct frame){.kind = FRAME_RELEASE}, NULL);

@@ -1,21 +1,14 @@
 /* The greetings, the pings and the last words. */
-#include "job/liveness/protocol.h"
-
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "core/core.h"
-#include "job/liveness/connection.h"
-#include "job/liveness/lookup.h"
-#include "job/liveness/news.h"
+#include "job/liveness/state.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { DESCRIPTORS_TO_ACCEPT = 4 }; /* a socket, and the three files of a same-host peer */
 enum { TICKS_FOR_NEWS = 2 };
@@ -162,13 +155,12 @@ static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
 static bool send_address(struct connection *connection, struct frame frame, uint64_t host_id)
 {
     struct bytes payload = {0};
-    uint64_t max_parcel = options_max_parcel(&context_of(connection)->options, true);
     bool is_written = core_write_address(context_of(connection), &payload);
     if (is_written) {
-        memset(payload.data + offsetof(struct wire_address, incarnation), 0, sizeof(uint64_t));
-        memcpy(payload.data + offsetof(struct wire_address, host_id), &host_id, sizeof host_id);
-        memcpy(payload.data + offsetof(struct wire_address, max_parcel), &max_parcel,
-               sizeof max_parcel);
+        struct wire_address *record = (void *)payload.data;
+        record->incarnation = 0;
+        record->host_id = host_id;
+        record->max_parcel = options_max_parcel(&context_of(connection)->options, true);
         frame.payload_size = (uint32_t)payload.size;
         connection_send(connection, frame, payload.data);
     }
@@ -178,22 +170,19 @@ static bool send_address(struct connection *connection, struct frame frame, uint
 
 void connection_connected(struct connection *connection)
 {
-    struct context *context = context_of(connection);
+    struct liveness *liveness = connection->liveness;
     connection->state = connection->request ? CONNECTION_JOINING : CONNECTION_HOLDING;
-    if (!connection->request) {
-        connection_send(
-            connection,
-            (struct frame){.kind = connection->is_temporary ? FRAME_ASKING : FRAME_HELLO,
-                           .slot = (uint32_t)context->rank,
-                           .value = connection->peer->token},
-            NULL);
-        news_repeat(connection);
-    } else if (!send_address(connection,
-                             (struct frame){.kind = FRAME_JOIN,
-                                            .value = is_fabric_full(connection->liveness)},
-                             host_id_for(connection->liveness, true))) {
-        connection_cut(connection);
+    if (connection->request) {
+        struct frame join = {.kind = FRAME_JOIN, .value = is_fabric_full(liveness)};
+        if (!send_address(connection, join, host_id_for(liveness, true)))
+            connection_cut(connection);
+        return;
     }
+    struct frame hello = {.kind = connection->is_temporary ? FRAME_ASKING : FRAME_HELLO,
+                          .slot = (uint32_t)liveness->context->rank,
+                          .value = connection->peer->token};
+    connection_send(connection, hello, NULL);
+    news_repeat(connection);
 }
 
 static void greet_rank(struct connection *connection)
@@ -249,7 +238,7 @@ static void welcome_guest(struct connection *connection)
         parcel_error why;
         fail(&why, 0, "would be a guest too many: max_guests is %" PRIu64, most);
         refuse(connection, why.text);
-    } else if (random_take(&(struct random){0}, &token, NULL) < 0) {
+    } else if (random_fill(&token, sizeof token, NULL) < 0) {
         connection_cut(connection);
     } else if (admit(connection, host_id, token) &&
                send_address(connection,
@@ -314,10 +303,8 @@ static void answer_ping(struct connection *connection)
     if (polled && is_short_of_descriptors(connection))
         polled = 0;
     /* The first question only starts the count. */
-    connection_send(
-        connection,
-        (struct frame){.kind = FRAME_PONG, .value = connection->has_asked_lanes ? polled : 0},
-        NULL);
+    struct frame pong = {.kind = FRAME_PONG, .value = connection->has_asked_lanes ? polled : 0};
+    connection_send(connection, pong, NULL);
     connection->has_asked_lanes |= asks;
 }
 

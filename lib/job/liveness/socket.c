@@ -1,11 +1,8 @@
 /* Turns what a socket brings into steps of the protocol. */
-#include "job/liveness/socket.h"
-
 #include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
-#include "job/liveness/connection.h"
-#include "job/liveness/protocol.h"
+#include "job/liveness/state.h"
 
 #include <errno.h>
 #include <stdlib.h>

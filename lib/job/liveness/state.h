@@ -1,14 +1,14 @@
-/* The liveness thread's state, which only this directory may include. */
+/* The liveness thread's state and functions, which only this directory may include. */
 #pragma once
 
-#include "base/bytes.h"
-#include "base/net.h"
-#include "core/core.h"
+#include "base/clock.h"
 #include "job/liveness/frames.h"
-#include "job/liveness/keys.h"
+#include "job/liveness/liveness.h"
 #include "job/security/socket.h"
 
 #include <pthread.h>
+
+#define TICK (125 * MILLISECOND)
 
 /* A parcel_connect, shared with the thread. */
 struct join_request {
@@ -36,8 +36,7 @@ struct rank_state {
 
 struct lookups {
     struct bytes record; /* this port's own */
-    int (*introduce)(void *arg, parcel_peer rank, const unsigned char *record, size_t size,
-                     parcel_error *error);
+    liveness_introducer *introduce;
     void *arg;
     struct list wanted; /* under the lock */
     struct list pending;
@@ -105,8 +104,7 @@ struct connection {
     struct peer *peer;            /* held */
     struct join_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
-    uint64_t short_since,
-        short_until; /* while the peer asks after a port that has no descriptors */
+    uint64_t short_since, short_until; /* while the peer asks, and we lack descriptors */
     bool has_asked_lanes, has_heard_leaving;
     bool is_temporary;
     bool may_be_unaccepted; /* dialled at a contact, and not heard from yet */
@@ -117,3 +115,109 @@ struct connection {
     struct frame frame; /* being acted on */
     unsigned char *payload;
 };
+
+static inline struct connection *connection_at(struct list *node)
+{
+    return container_of(node, struct connection, node);
+}
+
+/* ---- connection.c: one connection's life, and the frames that it sends ---- */
+
+/* As epoll_ctl, on the thread's set. */
+void liveness_poll_socket(const struct liveness *liveness, int operation, int socket,
+                          uint32_t events, void *what);
+/* NULL if memory is short. */
+struct connection *connection_create(struct liveness *liveness, enum connection_state state);
+/* Harmless for one that is not among them. */
+void connection_leave_strangers(struct connection *connection);
+/* A stranger that has got so far cannot be told to come back, and would take a hang-up for our
+ * death. */
+bool connection_may_be_of_rank(const struct connection *connection);
+/* One that is a STRANGER is the handshake's server. False if memory is short. */
+bool connection_adopt(struct connection *connection, int socket, uint32_t events);
+/* What the socket will not take waits for a flush. A peer that has read nothing for megabytes gets
+ * no more, since it is silent anyway. */
+void connection_send(struct connection *connection, struct frame frame, const void *payload);
+void connection_send_text(struct connection *connection, struct frame frame, const char *text);
+void connection_flush(struct connection *connection);
+
+/* The first takes over the caller's hold. The last is NULL unless the peer is a rank. */
+void connection_hold_rank(struct connection *connection, struct peer *rank, bool is_temporary);
+void connection_drop_peer(struct connection *connection);
+struct rank_state *connection_rank(const struct connection *connection);
+
+/* The first closes the socket alone. The second also fails a peer that is still held, and
+ * lingers if it has words that wait for the handshake. */
+void connection_hang_up(struct connection *connection);
+void connection_cut(struct connection *connection);
+void connection_report_request(struct connection *connection, const parcel_error *result);
+/* `cause` is an errno, or 0 for a hang-up. */
+void connection_explain_failure(const struct connection *connection, int cause,
+                                parcel_error *reason);
+
+/* ---- socket.c: dials, accepts, and reads frames ---- */
+
+void connection_dial(struct connection *connection);
+void connection_finish_dialling(struct connection *connection);
+void connection_read(struct connection *connection, int most_reads);
+
+void liveness_take_spare(struct liveness *liveness);
+void liveness_accept_strangers(struct liveness *liveness);
+
+/* ---- protocol.c: what is said over a connection, and what follows from it ---- */
+
+void connection_connected(struct connection *connection);
+/* Acts on the frame that has just been received. */
+void connection_hear(struct connection *connection);
+/* The connection has ended: for `reason`, or with an errno that is 0 for a hang-up. */
+void connection_lost(struct connection *connection, const char *reason);
+void connection_give_up(struct connection *connection, int cause);
+/* The handshake has failed, or TLS has; `why` lacks its subject. */
+void connection_distrust(struct connection *connection, const parcel_error *why);
+/* Gives a guest up at once, and a rank when its last words have been heard. */
+void connection_break(struct connection *connection, int cause);
+/* Tells the peer why, and cuts. `is_ending` says that the reason holds for every peer. */
+void connection_part(struct connection *connection, bool is_ending, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+/* Tells the peer if the core has ended it. */
+void connection_review(struct connection *connection);
+
+/* ---- news.c: spreads the news that a rank has ended or fallen silent ---- */
+
+/* The connection has found its peer lost, for a reason that others would find too. With no reason,
+ * the peer has left a job that goes on. */
+void news_of_loss(struct connection *connection, const char *reason);
+/* Acts on a FRAME_LOST. */
+void news_take(struct connection *connection);
+/* Tells a new connection all the news so far, since losses may have cut its far end off from it. */
+void news_repeat(struct connection *connection);
+
+/* This port has given the connection's rank up by itself, so its neighbours must watch it. */
+void news_hand_over(struct connection *connection);
+/* Acts on a FRAME_WATCH. */
+void news_take_over(struct connection *connection);
+
+/* ---- overlay.c: which ranks hold a connection to each other ---- */
+
+enum { SMALL_JOB = 32 };
+
+static inline bool overlay_is_large(const struct liveness *liveness)
+{
+    return liveness->context->ranks > SMALL_JOB;
+}
+
+void overlay_open(struct liveness *liveness);
+/* The next living rank of the ring. Nobody else may be watching it. */
+size_t overlay_successor(struct liveness *liveness);
+/* Dials the ranks that other threads have asked for, and those that a loss calls for. */
+void overlay_review(struct liveness *liveness);
+void overlay_tick(struct liveness *liveness);
+
+/* ---- lookup.c: finds a rank's address at first contact ---- */
+
+/* Sends the questions that other threads have asked for. */
+void lookups_review(struct liveness *liveness);
+/* Repeats them by other ways, and in the end gives up. */
+void lookups_tick(struct liveness *liveness);
+/* Acts on a FRAME_LOOK_UP. */
+void lookups_take(struct connection *connection);

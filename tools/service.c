@@ -38,7 +38,7 @@ const char *access_key_or_exit(const char *file)
     if (file &&
         credentials_create(&(struct credentials_request){.key_file = file}, &from_file, &error) < 0)
         tool_fail(STATUS_USAGE, "%s", error.text);
-    return file ? credentials_key(from_file) : key;
+    return file ? from_file->key : key;
 }
 
 sigset_t block_endings(void)

@@ -1,6 +1,6 @@
 /* Key files as people save them, and who may reach them. */
 #include "base/util.h"
-#include "job/security/key_file.h"
+#include "job/security/credentials.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

@@ -6,20 +6,9 @@
 #include "base/text.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
-
-struct credentials {
-    atomic_uint holds;
-    enum security_method method;
-    uint64_t job;
-    struct tls_context *tls;
-    char key[MAX_ACCESS_KEY + 1];
-};
 
 /* A core that is piped to a program ignores the limit, but not the filter. */
 static void forbid_core_dumps(void)
@@ -86,38 +75,7 @@ void credentials_drop(struct credentials *credentials)
 
 int credentials_refresh(struct credentials *credentials, parcel_error *error)
 {
-    return credentials_method(credentials) == SECURITY_CERTIFICATES
+    return credentials && credentials->method == SECURITY_CERTIFICATES
                ? tls_context_refresh(credentials->tls, error)
                : 0;
-}
-
-enum security_method credentials_method(const struct credentials *credentials)
-{
-    return credentials ? credentials->method : SECURITY_NONE;
-}
-
-uint64_t credentials_job(const struct credentials *credentials)
-{
-    return credentials ? credentials->job : 0;
-}
-
-bool credentials_are_secret(const struct credentials *credentials)
-{
-    return credentials->key[0] || credentials->method == SECURITY_CERTIFICATES;
-}
-
-void credentials_sign(const struct credentials *credentials, const void *data, size_t size,
-                      struct digest *mac)
-{
-    hmac(credentials->key, strlen(credentials->key), data, size, mac);
-}
-
-struct tls_context *credentials_tls(const struct credentials *credentials)
-{
-    return credentials->tls;
-}
-
-const char *credentials_key(const struct credentials *credentials)
-{
-    return credentials->key;
 }

@@ -2,8 +2,11 @@
  * a page that core dumps leave out. Any thread may use them. */
 #pragma once
 
-#include "job/security/key_file.h"
 #include "job/security/tls.h"
+
+#include <stdatomic.h>
+
+enum { MAX_ACCESS_KEY = 256 };
 
 /* These are on the wire. */
 enum security_method {
@@ -13,7 +16,13 @@ enum security_method {
     SECURITY_CERTIFICATES /* TLS, with a certificate at each end */
 };
 
-struct credentials;
+struct credentials {
+    atomic_uint holds;
+    enum security_method method;
+    uint64_t job; /* as in the request */
+    struct tls_context *tls;
+    char key[MAX_ACCESS_KEY + 1];
+};
 
 struct credentials_request {
     const char *key;      /* it is trimmed, and may be empty */
@@ -34,15 +43,15 @@ void credentials_drop(struct credentials *credentials);
 /* As tls_context_refresh, if they are certificates. */
 int credentials_refresh(struct credentials *credentials, parcel_error *error);
 
-/* NULL has SECURITY_NONE, and no job. */
-enum security_method credentials_method(const struct credentials *credentials);
-uint64_t credentials_job(const struct credentials *credentials);
 /* Whether they would keep anyone out. */
-bool credentials_are_secret(const struct credentials *credentials);
-void credentials_sign(const struct credentials *credentials, const void *data, size_t size,
-                      struct digest *mac);
-struct tls_context *credentials_tls(const struct credentials *credentials);
+static inline bool credentials_are_secret(const struct credentials *credentials)
+{
+    return credentials->key[0] || credentials->method == SECURITY_CERTIFICATES;
+}
 
-/* The key in a file as an editor may have saved it, for a tool that must pass it on as text. It
- * lasts as long as they do. */
-const char *credentials_key(const struct credentials *credentials);
+/* ---- Files that hold secrets. Both functions fail with EINVAL. ---- */
+
+/* If every user of the host can read or write the file, this closes it to them, or else fails. */
+int key_file_keep_private(const char *path, parcel_error *error);
+/* The key is all of the file's text but its outer space, as an editor or a shell saved it. */
+int key_file_read(const char *path, char key[MAX_ACCESS_KEY + 1], parcel_error *error);

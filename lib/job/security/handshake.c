@@ -18,7 +18,8 @@ static struct credentials *credentials_of(const struct handshake *handshake)
 
 static enum security_method method_of(const struct handshake *handshake)
 {
-    enum security_method method = credentials_method(credentials_of(handshake));
+    const struct credentials *credentials = credentials_of(handshake);
+    enum security_method method = credentials ? credentials->method : SECURITY_NONE;
     return handshake->setup.is_on_host && method == SECURITY_TLS_KEY ? SECURITY_PROOF : method;
 }
 
@@ -31,7 +32,8 @@ static void sign(const struct handshake *handshake, enum purpose purpose, struct
     } transcript = {purpose, {0}, handshake->client, handshake->server};
     _Static_assert(sizeof transcript == 8 + MAX_PREAMBLE + 2 * 40, "padding would be signed too");
     memcpy(transcript.preamble, handshake->setup.preamble, handshake->setup.preamble_size);
-    credentials_sign(credentials_of(handshake), &transcript, sizeof transcript, mac);
+    const char *key = credentials_of(handshake)->key;
+    hmac(key, strlen(key), &transcript, sizeof transcript, mac);
 }
 
 static bool send_offer(struct handshake *handshake, struct offer *offer, struct bytes *outgoing)
@@ -40,7 +42,7 @@ static bool send_offer(struct handshake *handshake, struct offer *offer, struct 
     *offer = (struct offer){.method = (uint8_t)method_of(handshake),
                             .kind = (uint8_t)setup->kind,
                             .user = setup->checks_user[setup->kind] ? (uint32_t)host_user() : 0,
-                            .job = credentials_job(credentials_of(handshake))};
+                            .job = credentials_of(handshake) ? credentials_of(handshake)->job : 0};
     if (offer->job != 0 && setup->is_client)
         offer->dialled_from = socket_end_id(setup->socket, false);
     return getrandom(offer->nonce, sizeof offer->nonce, 0) == sizeof offer->nonce &&
@@ -79,7 +81,7 @@ static int start_tls(struct handshake *handshake)
     struct digest psk;
     sign(handshake, PRE_SHARED_KEY, &psk);
     handshake->tls =
-        tls_open(credentials_tls(credentials_of(handshake)),
+        tls_open(credentials_of(handshake)->tls,
                  &(struct tls_request){handshake->setup.is_client,
                                        method_of(handshake) == SECURITY_TLS_KEY ? &psk : NULL,
                                        key_name(handshake), handshake->setup.host});

@@ -42,7 +42,7 @@ struct offer {
     uint8_t method, kind;
     unsigned char nonce[18];
     uint32_t user;         /* host_user() */
-    uint64_t job;          /* credentials_job() */
+    uint64_t job;          /* its credentials' */
     uint64_t dialled_from; /* with that, a client's socket_end_id() */
 };
 

@@ -1,8 +1,7 @@
 /* Checks who can reach a key file, and reads it whole. */
-#include "job/security/key_file.h"
-
 #include "base/error.h"
 #include "base/text.h"
+#include "job/security/credentials.h"
 
 #include <limits.h>
 #include <stdlib.h>

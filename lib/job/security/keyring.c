@@ -1,25 +1,30 @@
 /* Derives the ranks' secrets, and holds the guests'. */
 #include "job/security/keyring.h"
 
+#include "base/hash_table.h"
 #include "base/lock.h"
 #include "base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+struct guest {
+    struct hash_node by_slot;
+    struct peer_secrets secrets;
+};
+
 struct keyring {
     struct digest job_secret;
     uint32_t rank, ranks;
-    struct lock lock;             /* a leaf, for the rest */
-    struct peer_secrets **guests; /* by slot, less the ranks; NULL where there is none */
-    size_t guest_slots;
+    struct lock lock; /* a leaf, for the rest */
+    struct hash_table guests;
 };
 
-static void wipe_and_free(void *memory, size_t size)
+static void free_guest(struct hash_node *node)
 {
-    if (memory)
-        explicit_bzero(memory, size);
-    free(memory);
+    struct guest *guest = container_of(node, struct guest, by_slot);
+    explicit_bzero(&guest->secrets, sizeof guest->secrets);
+    free(guest);
 }
 
 struct keyring *keyring_create(const struct digest *job_secret, size_t rank, size_t ranks)
@@ -37,56 +42,38 @@ void keyring_free(struct keyring *keyring)
 {
     if (!keyring)
         return;
-    for (size_t i = 0; i < keyring->guest_slots; i++)
-        wipe_and_free(keyring->guests[i], sizeof(struct peer_secrets));
-    free(keyring->guests);
-    wipe_and_free(keyring, sizeof *keyring);
-}
-
-static bool make_room(struct keyring *keyring, size_t index)
-{
-    if (index < keyring->guest_slots)
-        return true;
-    struct peer_secrets **guests = realloc(keyring->guests, 2 * (index + 1) * sizeof(void *));
-    if (!guests)
-        return false;
-    keyring->guests = guests;
-    while (keyring->guest_slots < 2 * (index + 1))
-        guests[keyring->guest_slots++] = NULL;
-    return true;
-}
-
-/* Takes over `secrets`, which may be NULL. */
-static bool replace(struct keyring *keyring, uint32_t slot, struct peer_secrets *secrets)
-{
-    size_t index = slot - keyring->ranks;
-    struct peer_secrets *unwanted = secrets;
-    lock_acquire(&keyring->lock);
-    bool has_room = make_room(keyring, index);
-    if (has_room) {
-        unwanted = keyring->guests[index];
-        keyring->guests[index] = secrets;
-    }
-    lock_release(&keyring->lock);
-    wipe_and_free(unwanted, sizeof *unwanted);
-    return has_room;
+    hash_table_clear(&keyring->guests, free_guest);
+    explicit_bzero(keyring, sizeof *keyring);
+    free(keyring);
 }
 
 bool keyring_add_guest(struct keyring *keyring, uint32_t slot, struct tls *tls, bool is_client)
 {
     static const char *const from[] = {"EXPORTER-parcel fabric from server",
                                        "EXPORTER-parcel fabric from client"};
-    struct peer_secrets *secrets = malloc(sizeof *secrets);
-    if (secrets && tls_export(tls, from[is_client], &secrets->sending) &&
-        tls_export(tls, from[!is_client], &secrets->receiving))
-        return replace(keyring, slot, secrets);
-    wipe_and_free(secrets, sizeof *secrets);
-    return false;
+    struct peer_secrets secrets;
+    bool is_exported = tls_export(tls, from[is_client], &secrets.sending) &&
+                       tls_export(tls, from[!is_client], &secrets.receiving);
+    struct guest *guest = is_exported ? malloc(sizeof *guest) : NULL;
+    if (guest) {
+        guest->secrets = secrets;
+        lock_acquire(&keyring->lock);
+        hash_table_add(&keyring->guests, &guest->by_slot, slot);
+        lock_release(&keyring->lock);
+    }
+    explicit_bzero(&secrets, sizeof secrets);
+    return guest != NULL;
 }
 
 void keyring_remove_guest(struct keyring *keyring, uint32_t slot)
 {
-    replace(keyring, slot, NULL);
+    lock_acquire(&keyring->lock);
+    struct hash_node *found = hash_table_find(&keyring->guests, slot);
+    if (found) {
+        hash_table_remove(&keyring->guests, found);
+        free_guest(found);
+    }
+    lock_release(&keyring->lock);
 }
 
 bool keyring_find(struct keyring *keyring, uint32_t slot, struct peer_secrets *secrets)
@@ -98,11 +85,10 @@ bool keyring_find(struct keyring *keyring, uint32_t slot, struct peer_secrets *s
         hkdf_expand(&keyring->job_secret, inward, sizeof inward, &secrets->receiving);
         return true;
     }
-    size_t index = slot - keyring->ranks;
     lock_acquire(&keyring->lock);
-    const struct peer_secrets *found = index < keyring->guest_slots ? keyring->guests[index] : NULL;
+    struct hash_node *found = hash_table_find(&keyring->guests, slot);
     if (found)
-        *secrets = *found;
+        *secrets = container_of(found, struct guest, by_slot)->secrets;
     lock_release(&keyring->lock);
     return found != NULL;
 }

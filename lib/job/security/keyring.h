@@ -19,7 +19,7 @@ struct keyring *keyring_create(const struct digest *job_secret, size_t rank, siz
 /* NULL is ignored. */
 void keyring_free(struct keyring *keyring);
 
-/* A slot is a peer's place in the port's directory. False if memory is short. */
+/* A slot is a peer's place in the port's directory, and must be empty. False if memory is short. */
 bool keyring_add_guest(struct keyring *keyring, uint32_t slot, struct tls *tls, bool is_client);
 void keyring_remove_guest(struct keyring *keyring, uint32_t slot);
 /* False if nobody is there. The caller wipes them. */

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "job/security/key_file.h"
+#include "job/security/credentials.h"
 #include "job/security/openssl.h"
 
 #include <stdlib.h>

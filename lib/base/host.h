@@ -1,5 +1,5 @@
 /* Numbers that tell processes whether they are near each other. They are what a process can see by
- * itself, and so may be wrong; boot/hosts.h tests them within a job. */
+ * itself, and so may be wrong; boot/hosts.c tests them within a job. */
 #pragma once
 
 #include <stdbool.h>

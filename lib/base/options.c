@@ -5,10 +5,8 @@
 #include "base/error.h"
 #include "base/text.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, LEVEL, PORTS };

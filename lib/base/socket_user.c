@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/host.h"
 #include "base/net.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <linux/inet_diag.h>
@@ -13,14 +14,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A listener on [::] sees an IPv4 client at ::ffff:a.b.c.d. */
-static void unmap(union net_address *address)
+/* False unless it is an IP address. A listener on [::] sees an IPv4 client at ::ffff:a.b.c.d. */
+static bool read_end(int socket, bool is_far, union net_address *end)
 {
-    if (address->any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr))
-        return;
-    struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = address->v6.sin6_port};
-    plain.sin_addr.s_addr = address->v6.sin6_addr.s6_addr32[3];
-    *address = (union net_address){.v4 = plain};
+    socklen_t size = sizeof *end;
+    *end = (union net_address){.v6 = {0}};
+    int result =
+        is_far ? getpeername(socket, &end->any, &size) : getsockname(socket, &end->any, &size);
+    if (end->any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&end->v6.sin6_addr))
+        end->v4 = (struct sockaddr_in){AF_INET, end->v6.sin6_port,
+                                       .sin_addr = {end->v6.sin6_addr.s6_addr32[3]}};
+    return result == 0 && end->any.sa_family != AF_UNIX;
 }
 
 static void copy_host(uint32_t words[4], const union net_address *address)
@@ -60,13 +64,9 @@ static bool look_up(const union net_address *far, const union net_address *near,
     return is_found;
 }
 
-struct table_name {
-    char text[40];
-};
-
-static struct table_name name_in_table(const union net_address *address, bool is_of_ipv6)
+static struct words name_in_table(const union net_address *address, bool is_of_ipv6)
 {
-    struct table_name name;
+    struct words name;
     uint32_t words[4] = {0, 0, htonl(0xffff), address->v4.sin_addr.s_addr};
     unsigned port = ntohs(address->v4.sin_port);
     if (address->any.sa_family == AF_INET6)
@@ -109,13 +109,10 @@ static int search_table(bool is_of_ipv6, const union net_address *far,
 
 static int find_tcp_user(int socket, uid_t *user)
 {
-    union net_address far = {.v6 = {0}};
-    union net_address near = {.v6 = {0}};
-    if (getpeername(socket, &far.any, &(socklen_t){sizeof far}) != 0 ||
-        getsockname(socket, &near.any, &(socklen_t){sizeof near}) != 0)
+    union net_address far;
+    union net_address near;
+    if (!read_end(socket, true, &far) || !read_end(socket, false, &near))
         return ENOENT;
-    unmap(&far);
-    unmap(&near);
     if (look_up(&far, &near, user))
         return 0;
     if (!net_is_loopback(&far) && !net_is_own(&far))
@@ -146,14 +143,10 @@ bool socket_peer_is_our_user(int socket)
 
 uint64_t socket_end_id(int socket, bool is_far)
 {
-    union net_address end = {.v6 = {0}};
+    union net_address end;
     uint32_t host[4] = {0};
-    socklen_t size = sizeof end;
-    if ((is_far ? getpeername(socket, &end.any, &size) : getsockname(socket, &end.any, &size)) !=
-            0 ||
-        end.any.sa_family == AF_UNIX)
+    if (!read_end(socket, is_far, &end))
         return 0;
-    unmap(&end);
     copy_host(host, &end);
     return hash_pair(hash_bytes(host, sizeof host), end.v4.sin_port);
 }

@@ -34,11 +34,6 @@ bool peers_need_fabric(const struct peers *peers)
     return atomic_load_explicit(&peers->need_fabric, memory_order_relaxed);
 }
 
-unsigned peers_lost_count(const struct peers *peers)
-{
-    return peers->lost_count;
-}
-
 unsigned peers_ended_count(const struct peers *peers)
 {
     return peers->ended_count;

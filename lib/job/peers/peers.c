@@ -83,7 +83,6 @@ static struct entry *entry_create(struct peers *peers, uint64_t host_id, const u
     };
     list_init(&entry->in_news);
     entry->names = memcpy(copy, names.bytes, names.size);
-
     return entry;
 }
 

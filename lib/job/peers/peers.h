@@ -74,8 +74,7 @@ bool peers_are_aborted(const struct peers *peers);
 parcel_peer peers_first_lost_rank(const struct peers *peers);
 /* Whether any peer so far has been on the fabric. */
 bool peers_need_fabric(const struct peers *peers);
-/* The second counts those that have left too. */
-unsigned peers_lost_count(const struct peers *peers);
+/* Those that are lost, and those that have left. */
 unsigned peers_ended_count(const struct peers *peers);
 /* The channels that every rank has. */
 unsigned peers_common_channels(const struct peers *peers);

@@ -15,7 +15,7 @@
 #define TIME_TO_ASK_WHY (250 * MILLISECOND)
 #define MOST_UNSENT MIB
 
-int store_open(const struct connect_request *request, parcel_store **store, parcel_error *error)
+int store_open(struct connect_request *request, parcel_store **store, parcel_error *error)
 {
     *store = NULL;
     parcel_store *made = malloc(sizeof *made);
@@ -30,14 +30,13 @@ int store_open(const struct connect_request *request, parcel_store **store, parc
     pthread_cond_init(&made->changed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     list_init(&made->calls);
-    struct connect_request attempt = *request;
-    int result = store_connect(&attempt, &made->socket, &made->reached, error);
+    int result = store_connect(request, made, error);
     if (result < 0) {
         free(made);
         return result;
     }
     made->credentials = credentials_hold(request->credentials);
-    made->is_of_server = attempt.is_of_server;
+    made->is_of_server = request->is_of_server;
     store_address_print(&made->reached, made->address);
     *store = made;
     return 0;

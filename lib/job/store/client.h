@@ -2,11 +2,25 @@
  * socket for all, and hands each answer to its call. */
 #pragma once
 
+#include "base/await.h"
 #include "base/list.h"
-#include "job/store/connect.h"
+#include "job/security/socket.h"
+#include "job/store/address.h"
 #include "job/store/protocol.h"
 
 #include <pthread.h>
+
+struct connect_request {
+    const char *addresses;
+    struct credentials *credentials;
+    struct wait_limit limit;
+    bool is_of_server; /* this process serves the store */
+    bool was_there;    /* so if nothing listens now, it has gone */
+    bool needs_room;   /* the other clients will not leave, so a full store is not waited for */
+    /* Optional. It runs before each round of attempts, and may set `is_of_server`, or fail. */
+    int (*before_round)(struct connect_request *request, parcel_error *error);
+    void *arg;
+};
 
 /* Work that must go on while a call waits. */
 struct progress_hook {
@@ -51,7 +65,9 @@ struct store_call {
     bool is_answered;
 };
 
-int store_open(const struct connect_request *request, parcel_store **store, parcel_error *error);
+/* Both fail as parcel_store_connect does. The first only gives a new handle its `socket`. */
+int store_connect(struct connect_request *request, parcel_store *store, parcel_error *error);
+int store_open(struct connect_request *request, parcel_store **store, parcel_error *error);
 /* Whether this is a forked child, and the handle is its parent's. */
 bool store_is_inherited(const parcel_store *store);
 /* NULL is ignored, and so is an inherited handle, which another thread may have been changing. */

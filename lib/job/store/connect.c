@@ -1,17 +1,14 @@
-/* Tries each of a store's addresses in turn. */
-#include "job/store/connect.h"
-
-#include "base/clock.h"
+/* Reaches a store and greets it, trying each of its addresses in turn until a deadline. */
 #include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/interfaces.h"
-#include "job/store/protocol.h"
+#include "base/socket_user.h"
+#include "job/store/client.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { MOST_ADDRESSES = 16 };
 #define FIRST_PAUSE MILLISECOND
@@ -42,12 +39,8 @@ struct search {
 /* With nothing listening, the kernel may pick the very port that we connect to as our own. */
 static bool is_talking_to_itself(int socket)
 {
-    struct store_address ends[2];
-    memset(ends, 0, sizeof ends);
-    getsockname(socket, &ends[0].any, &(socklen_t){sizeof ends[0].ip});
-    getpeername(socket, &ends[1].any, &(socklen_t){sizeof ends[1].ip});
-    return ends[0].any.sa_family != AF_UNIX && ends[0].ip.v4.sin_port == ends[1].ip.v4.sin_port &&
-           net_same_host(&ends[0].any, &ends[1].any);
+    uint64_t near = socket_end_id(socket, false);
+    return near != 0 && near == socket_end_id(socket, true);
 }
 
 /* Returns 0 or an errno. */
@@ -77,83 +70,67 @@ static void record_failure(struct search *search, const parcel_error *why, int c
     search->cause = cause;
 }
 
-static void record_refusal(struct search *search, const char *what_it_does)
+/* `status` is that of the handshake, which may have put a sentence in `why`. Returns 0 if the store
+ * has let us in, or else a code with the whole reason in `why`. */
+static int judge_answer(const struct secure_socket *socket, int status, enum store_parsing parsing,
+                        const struct store_frame *answer, parcel_error *why)
 {
-    parcel_error why;
-    fail(&why, PARCEL_EREFUSED, "it %.300s", what_it_does);
-    record_failure(search, &why, 0);
-}
-
-static bool is_accepted(struct search *search, enum store_parsing parsing,
-                        const struct store_frame *answer)
-{
-    parcel_error why;
-    bool is_refusal = parsing == STORE_WHOLE && answer->header.op == STORE_DISCONNECT;
-    bool is_full = is_refusal && answer->header.status == PARCEL_EAGAIN;
-    if (is_refusal)
-        fail(&why, is_full ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%.300s",
-             (const char *)answer->value);
-    else if (parsing != STORE_WHOLE || answer->header.number != STORE_MAGIC ||
-             !secure_is_trusted(search->socket))
-        fail(&why, PARCEL_EAGAIN, "something listens there, but %s",
-             parsing == STORE_PARTIAL ? "says nothing" : "speaks another protocol");
-    else
-        return true;
-    record_failure(search, &why, 0);
-    if (is_full && search->full_since == NEVER) {
-        search->full_since = clock_now();
-        search->why = why;
-    }
-    return false;
-}
-
-static bool begin_greeting(struct search *search, int connection, int family, struct bytes *hello)
-{
-    const struct connect_request *request = search->request;
-    struct store_frame frame = {.header = {.op = STORE_HELLO,
-                                           .flags = request->is_of_server ? STORE_OF_SERVER : 0,
-                                           .tag = STORE_VERSION,
-                                           .number = STORE_MAGIC}};
-    struct handshake_setup setup = store_handshake(request->credentials, family, true);
-    return secure_begin(search->socket, connection, &setup) && store_write_frame(hello, &frame);
+    parcel_error what_it_does = *why;
+    if (status == PARCEL_EREFUSED)
+        return fail(why, status, "it %.300s", what_it_does.text);
+    if (status == PARCEL_EJOB)
+        return fail(why, PARCEL_EAGAIN, "another job's store is there");
+    if (status == PARCEL_ESYSTEM)
+        return fail_errno(why, status, "cannot ask whose it is");
+    if (status == PARCEL_ENOMEM)
+        return fail_plainly(why, status);
+    if (parsing == STORE_WHOLE && answer->header.op == STORE_DISCONNECT)
+        return fail(why, answer->header.status == PARCEL_EAGAIN ? PARCEL_EAGAIN : PARCEL_EREFUSED,
+                    "%.300s", (const char *)answer->value);
+    if (parsing != STORE_WHOLE || answer->header.number != STORE_MAGIC ||
+        !secure_is_trusted(socket))
+        return fail(why, PARCEL_EAGAIN, "something listens there, but %s",
+                    parsing == STORE_PARTIAL ? "says nothing" : "speaks another protocol");
+    return 0;
 }
 
 static bool greet(struct search *search, int connection, int family, struct wait_limit limit)
 {
     struct secure_socket *socket = search->socket;
-    struct bytes hello = {0};
-    struct bytes answer = {0};
-    struct store_frame frame = {0};
+    struct handshake_setup setup = store_handshake(search->request->credentials, family, true);
+    struct store_frame greeting = {
+        .header = {.op = STORE_HELLO,
+                   .flags = search->request->is_of_server ? STORE_OF_SERVER : 0,
+                   .tag = STORE_VERSION,
+                   .number = STORE_MAGIC}};
+    struct bytes output = {0};
+    struct bytes input = {0};
+    struct store_frame answer = {0};
     enum store_parsing parsing = STORE_PARTIAL;
-    parcel_error why;
-    int status = begin_greeting(search, connection, family, &hello) ? 0 : PARCEL_ENOMEM;
+    parcel_error why = {0};
+    bool has_begun =
+        secure_begin(socket, connection, &setup) && store_write_frame(&output, &greeting);
+    int status = has_begun ? 0 : PARCEL_ENOMEM;
     while ((status == 0 || status == PARCEL_EAGAIN) &&
-           (parsing = store_parse_frame(&answer, KIB, &frame)) == STORE_PARTIAL) {
-        secure_send(socket, &hello); /* if this fails, the store may still have said why */
+           (parsing = store_parse_frame(&input, KIB, &answer)) == STORE_PARTIAL) {
+        secure_send(socket, &output); /* if this fails, the store may still have said why */
         status = await_descriptor(socket->descriptor, POLLIN, limit) < 0
                      ? PARCEL_ETIMEDOUT
-                     : secure_receive(socket, &answer, KIB, &why);
+                     : secure_receive(socket, &input, KIB, &why);
     }
-    bool is_in = false;
-    if (status == PARCEL_EREFUSED) {
-        record_refusal(search, why.text);
-    } else if (status == PARCEL_EJOB) {
-        fail(&why, PARCEL_EAGAIN, "another job's store is there");
+    if ((status = judge_answer(socket, status, parsing, &answer, &why)) < 0) {
         record_failure(search, &why, 0);
-    } else if (status == PARCEL_ESYSTEM) {
-        fail_errno(&why, status, "cannot ask whose it is");
-        record_failure(search, &why, 0);
-    } else if (status == PARCEL_ENOMEM) {
-        fail_plainly(&why, status);
-        record_failure(search, &why, 0);
-    } else {
-        is_in = is_accepted(search, parsing, &frame);
-    }
-    if (!is_in)
         secure_end(socket);
-    bytes_clear(&hello);
-    bytes_clear(&answer);
-    return is_in;
+    }
+    bool is_full =
+        parsing == STORE_WHOLE && answer.header.op == STORE_DISCONNECT && status == PARCEL_EAGAIN;
+    if (is_full && search->full_since == NEVER) {
+        search->full_since = clock_now();
+        search->why = why;
+    }
+    bytes_clear(&output);
+    bytes_clear(&input);
+    return status == 0;
 }
 
 static void record_unreached(struct search *search, const struct store_address *address, int cause)
@@ -175,9 +152,8 @@ static void record_unreached(struct search *search, const struct store_address *
     record_failure(search, &why, cause);
 }
 
-/* Returns a socket, or -1. */
-static int attempt(struct search *search, const struct store_address *address,
-                   struct wait_limit limit)
+static bool attempt(struct search *search, const struct store_address *address,
+                    struct wait_limit limit)
 {
     parcel_error why;
     int connection = socket_closed_on_fork(address->any.sa_family, SOCK_STREAM);
@@ -185,16 +161,16 @@ static int attempt(struct search *search, const struct store_address *address,
         fail_errno(&why, errno == EAFNOSUPPORT ? PARCEL_EAGAIN : PARCEL_ESYSTEM,
                    "cannot make a socket");
         record_failure(search, &why, 0);
-        return -1;
+        return false;
     }
     net_keep_alive(connection);
     int cause = reach(connection, address, limit);
     if (cause == 0 && greet(search, connection, address->any.sa_family, limit))
-        return connection;
+        return true;
     close_if_open(connection);
     if (cause != 0)
         record_unreached(search, address, cause);
-    return -1;
+    return false;
 }
 
 /* A scheduler may publish a name, or correct it, after it has started the job. */
@@ -224,8 +200,7 @@ static int look_up_addresses(struct search *search, parcel_error *error)
     return 0;
 }
 
-/* Returns a socket, or -1. */
-static int attempt_each(struct search *search, uint64_t turn, struct store_address *reached)
+static bool attempt_each(struct search *search, uint64_t turn, struct store_address *reached)
 {
     struct wait_limit limit = search->request->limit;
     for (size_t i = 0; i < search->count && !wait_is_aborted(limit); i++) {
@@ -233,11 +208,10 @@ static int attempt_each(struct search *search, uint64_t turn, struct store_addre
             continue;
         *reached = search->candidates[i].address;
         uint64_t turn_end = search->count == 1 ? NEVER : clock_now() + turn;
-        int connection = attempt(search, reached, wait_at_most_until(limit, turn_end));
-        if (connection >= 0)
-            return connection;
+        if (attempt(search, reached, wait_at_most_until(limit, turn_end)))
+            return true;
     }
-    return -1;
+    return false;
 }
 
 static bool knows_any_address(const struct search *search)
@@ -274,10 +248,9 @@ static int judge(const struct search *search, parcel_error *error)
     return status;
 }
 
-int store_connect(struct connect_request *request, struct secure_socket *socket,
-                  struct store_address *reached, parcel_error *error)
+int store_connect(struct connect_request *request, parcel_store *store, parcel_error *error)
 {
-    struct search search = {.request = request, .socket = socket, .full_since = NEVER};
+    struct search search = {.request = request, .socket = &store->socket, .full_since = NEVER};
     uint64_t pause = FIRST_PAUSE;
     int status = 0;
     for (uint64_t round = 1; status == 0; round++) {
@@ -285,8 +258,7 @@ int store_connect(struct connect_request *request, struct secure_socket *socket,
              (status = look_up_addresses(&search, error)) < 0) ||
             (request->before_round && (status = request->before_round(request, error)) < 0))
             return status;
-        int connection = attempt_each(&search, round * FIRST_TURN, reached);
-        if (connection >= 0)
+        if (attempt_each(&search, round * FIRST_TURN, &store->reached))
             return 0;
         if (search.why.code == PARCEL_EAGAIN)
             await_descriptor(-1, 0, wait_at_most_until(request->limit, clock_now() + pause));

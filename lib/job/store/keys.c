@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "job/store/database.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>

@@ -164,7 +164,8 @@ static int load(parcel_error *error)
     /* Only the first entry writes the functions, since links call them with no lock. */
     if (!loaded_version && (!handle || !find_functions(handle)))
         return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
-    uint32_t version = loaded_version = ofi_library.version();
+    uint32_t version = ofi_library.version();
+    loaded_version = version;
     if (FI_VERSION_LT(version, FI_VERSION(1, 17)))
         return fail(error, PARCEL_EFABRIC,
                     "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),

@@ -24,13 +24,14 @@ enum { LINK_DONE = 1 };
 
 /* What a link can do, and the thresholds that suit it. */
 struct link_traits {
-    size_t inject_size; /* the largest packet that can be written in place */
-    size_t packet_size; /* the largest packet, either way, with its headroom */
-    size_t batch_size;  /* how full a packet of many parcels should get */
+    size_t inject_size;     /* the largest packet that can be written in place */
+    size_t packet_size;     /* the largest packet, either way, with its headroom */
+    size_t batch_size;      /* how full a packet of many parcels should get */
+    size_t largest_batched; /* record; 0 is half a batch */
     size_t packet_cost; /* provider memory that a packet in flight can hold, whatever its size */
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
-    size_t read_size;   /* the largest read */
+    size_t read_size;   /* the largest read; with one word more if it `reads_in_order` */
     size_t first_read_size; /* the largest until the network has shown its speed; or 0 */
     size_t read_segments;   /* the most that one read may have; 0 means 1 */
     size_t read_window;     /* the bytes of one stream's reads in flight, or copied in one pass */
@@ -43,7 +44,7 @@ struct link_traits {
     bool loses_first_packets;
     bool has_costly_packets; /* so that one with only an ack is worth avoiding */
     bool can_wedge;          /* a peer's death can leave a call into it spinning for ever */
-    bool reads_in_order;     /* reads from one peer take their bytes in the order posted */
+    bool reads_in_order;     /* a peer's bytes are taken in the order of reads and segments */
     /* A peer's read that has begun outlasts its region. It has left once a later send has. */
     bool finishes_begun_reads;
 };
@@ -131,7 +132,7 @@ struct link_packet {
     struct list node;
     struct link *lender; /* NULL for a copy */
     uint32_t sequence, charge, record_count, holds;
-    bool is_copy_of_early;
+    bool is_copy_of_early, is_alone;
 };
 
 static inline struct link_packet *packet_at(struct list *node)
@@ -178,8 +179,8 @@ struct link_methods {
     /* Room for a packet of up to inject_size, aligned to 8, to be written in place. Only `fill` may
      * come before `commit`, which sends the packet. There is no event even if that is lost. */
     int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);
-    /* Copies a large piece to `at`, and lets the far end begin on it meanwhile. May be NULL. */
-    void (*fill)(struct link *link, uint64_t to, unsigned char *at, const void *from, size_t size);
+    /* Copies a large piece to `at`, in the way that reaches the far end fastest. May be NULL. */
+    void (*fill)(struct link *link, unsigned char *at, const void *from, size_t size);
     int (*commit)(struct link *link, uint64_t to, size_t size);
     /* An empty packet is not delivered: it only leaves behind all that went before. */
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,

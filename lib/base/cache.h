@@ -42,14 +42,10 @@ static inline void *cache_take(struct cache *cache, size_t size)
     return likely(block) ? block : cache_take_slowly(cache, size);
 }
 
-/* NULL is ignored. */
-static inline void cache_give(struct cache *cache, void *memory)
+static inline void cache_push(struct cache *cache, void *memory, unsigned order)
 {
-    if (!memory)
-        return;
-    unsigned order =
-        pool_contains(cache->pool, memory) ? pool_order_of(cache->pool, memory) : POOL_MAX_ORDER;
-    if (order > CACHE_MAX_ORDER || cache->bytes + ((size_t)1 << order) > cache->most) {
+    if (unlikely(!pool_contains(cache->pool, memory) || order > CACHE_MAX_ORDER ||
+                 cache->bytes + ((size_t)1 << order) > cache->most)) {
         pool_give(cache->pool, memory);
         return;
     }
@@ -58,4 +54,12 @@ static inline void cache_give(struct cache *cache, void *memory)
     cache->stacks[order] = block;
     cache->bytes += (size_t)1 << order;
     poison(block, (size_t)1 << order);
+}
+
+/* NULL is ignored. */
+static inline void cache_give(struct cache *cache, void *memory)
+{
+    if (memory)
+        cache_push(cache, memory,
+                   pool_contains(cache->pool, memory) ? pool_order_of(cache->pool, memory) : 0);
 }

@@ -87,3 +87,13 @@ static inline void cpu_relax(void)
     __asm__ volatile("isb"); /* "yield" takes no time on most cores */
 #endif
 }
+
+/* GCC makes that a plain prefetch, unless it is told the processor. */
+static inline void cpu_prefetch_for_writing(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}

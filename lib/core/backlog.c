@@ -1,5 +1,5 @@
 /* Bounds the memory of unsent parcels: who gets "try again", and when they hear of room. */
-#include "core/stream.h"
+#include "core/send.h"
 
 static bool fits(const struct stream *stream, enum account account, size_t size, size_t most)
 {

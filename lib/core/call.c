@@ -18,7 +18,7 @@ static void report_failure(const parcel_error *error, void *arg)
 }
 
 /* After this nothing else can decide the call's outcome. */
-static inline void strike_off(struct call *call)
+void call_strike_off(struct call *call)
 {
     struct lane *lane = call->op.stream->lane;
     ids_remove(&lane->calls, call->id);
@@ -30,7 +30,7 @@ static inline void strike_off(struct call *call)
 
 static void fail_call(struct call *call, int status)
 {
-    strike_off(call);
+    call_strike_off(call);
     call->op.callbacks = (parcel_completion){.done = report_failure, .arg = call};
     op_end(&call->op, status);
 }
@@ -65,7 +65,7 @@ static int start(struct lane *lane, const parcel_message *request, const struct 
     if (!call)
         return fail_plainly(error, PARCEL_ENOMEM);
     if ((status = send_on_stream(stream, request, request->action, call->id, error)) < 0) {
-        strike_off(call);
+        call_strike_off(call);
         op_retire(&call->op);
         return status;
     }
@@ -127,26 +127,22 @@ OUT_OF_LINE static void deliver_error(const struct call *call, const parcel *rep
 {
     parcel_error error;
     int32_t code = 0;
-    size_t start = min_u64(reply->body_size, sizeof code);
-    memcpy(&code, reply->body, start);
+    size_t start = min_u64(reply->record.body_size, sizeof code);
+    memcpy(&code, reply->record.body, start);
     fail_peer(&error, code < 0 && action_is_of_library(call->op.action) ? code : PARCEL_EREMOTE,
               reply->source, "peer %" PRIu64 " answered: %.*s", reply->source,
-              (int)min_u64(reply->body_size - start, sizeof error.text),
-              (const char *)reply->body + start);
+              (int)min_u64(reply->record.body_size - start, sizeof error.text),
+              (const char *)reply->record.body + start);
     call->handler(NULL, &error, call->arg);
 }
 
-void call_deliver(struct call *call, parcel *reply)
+void call_deliver(parcel *reply, void *arg)
 {
-    struct lane *lane = reply->lane;
-    strike_off(call);
-    lane_leave_for_callback(lane);
-    if (likely(reply->action == WIRE_REPLY))
+    const struct call *call = arg;
+    if (likely(reply->record.action == WIRE_REPLY))
         call->handler(reply, NULL, call->arg);
     else
         deliver_error(call, reply);
-    lane_return_from_callback(lane);
-    op_retire(&call->op);
 }
 
 void call_refuse(struct stream *stream, uint64_t id, int status)

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/causes.h"
-#include "core/stream.h"
+#include "core/receive.h"
 
 /* ---- core.c ---- */
 
@@ -45,14 +45,35 @@ void actions_destroy(struct actions *actions);
 
 /* ---- pass.c, which needs the lane's lock ---- */
 
+/* The parts of pass_run. Those that return anything say whether anything got done. */
+bool pass_run_with_work(struct lane *lane);
+void pass_take(struct lane *lane, struct link_event *event);
+bool pass_finish(struct lane *lane, uint64_t progress_before);
+
+static inline bool pass_has_work(const struct lane *lane)
+{
+    return lane->work | lane_deferred(lane) || unlikely(lane->passes_until_clock <= 0);
+}
+
 /* Polls the links, runs callbacks, and sends what is due. It leaves the lock while user code runs.
  * Returns whether anything got done. */
-bool pass_run(struct lane *lane);
+static IN_LINE bool pass_run(struct lane *lane)
+{
+    struct link_event event;
+    atomic_store_explicit(&lane->pass, lane_pass(lane) + 1, memory_order_relaxed);
+    lane->passes_until_clock--;
+    if (unlikely(lane->work & (WORK_TRANSMIT | WORK_RETURN_PACKETS)))
+        return pass_run_with_work(lane);
+    if (!lane->first_link->methods->poll(lane->first_link, &event, 1))
+        return unlikely(pass_has_work(lane)) && pass_finish(lane, lane_progress(lane));
+    pass_take(lane, &event);
+    return true;
+}
+
 /* The sending part alone, which runs no callback. */
 void pass_push(struct lane *lane);
-/* The same for the pusher. It takes in credit and connections too, and serves reads. Returns
- * whether parcels are still waiting for their peers. */
-bool pass_push_alone(struct lane *lane);
+/* The same for the pusher. It takes in credit and connections too, and serves reads. */
+void pass_push_alone(struct lane *lane);
 
 /* ---- send.c, call.c, handle.c and withdraw.c ---- */
 

@@ -1,6 +1,6 @@
 /* A stream's flow control. Windows start small, and double with use while the budget allows. When
  * it does not, idle peers are asked to give theirs back. */
-#include "core/stream.h"
+#include "core/send.h"
 
 enum {
     USEFUL_WINDOW_LOG2 = 15, /* one that the job's size has made smaller grows to this at once */

@@ -2,7 +2,7 @@
  * the memory had been used again, it would get what was meant for another. So on a link that
  * finishes begun reads, a guest's send keeps its buffers until an empty packet has left behind
  * them. One such fence serves all the sends that wait. */
-#include "core/stream.h"
+#include "core/send.h"
 
 struct fence {
     struct posted posted;

@@ -1,13 +1,13 @@
 /* Brings a parcel's chunks into the user's memory. The functions are those of <parcel/parcel.h>. */
 #include "base/error.h"
 #include "base/overlap.h"
-#include "core/stream.h"
+#include "core/receive.h"
 
 #include <string.h>
 
 struct user_fetch {
     struct op op;
-    struct receive *receive; /* whose ack waits for it */
+    parcel *parcel; /* whose ack waits for it */
     struct fetch fetch;
     struct range ranges[];
 };
@@ -15,12 +15,12 @@ struct user_fetch {
 static void fetch_ended(struct fetch *fetch, int status)
 {
     struct user_fetch *mine = container_of(fetch, struct user_fetch, fetch);
-    struct receive *receive = mine->receive;
+    parcel *p = mine->parcel;
     struct stream *stream = mine->op.stream;
-    receive->fetches--;
-    parcel_ack_if_due(receive, stream);
-    if (receive->state == RECEIVE_RELEASED && receive->fetches == 0)
-        cache_give(&stream->lane->cache, receive);
+    p->fetches--;
+    parcel_ack_if_due(p, stream);
+    if (p->state == RECEIVE_RELEASED && p->fetches == 0)
+        parcel_recycle(p);
     list_remove(&mine->op.in_stream);
     op_end(&mine->op, status);
 }
@@ -30,38 +30,49 @@ static int refuse_second_fetch(parcel_error *error)
     return fail(error, PARCEL_ESTATE, "the parcel was fetched before, or is detached");
 }
 
-/* ---- Overlaps ---- */
-
 /* A place in a parcel's chunks, taken as one run of bytes. */
 struct position {
-    size_t chunk, offset;
+    struct wire_chunk chunk;
+    size_t next;    /* the offset of the one after it in the list */
+    size_t skipped; /* from the start of that chunk */
 };
 
-/* Returns how many of `wanted` bytes follow it in one chunk. */
-static size_t settle_in_chunk(const parcel *p, struct position *at, size_t wanted)
+static struct position position_at(const parcel *p, size_t offset)
 {
-    for (; at->offset >= p->chunks[at->chunk].size; at->chunk++)
-        at->offset -= p->chunks[at->chunk].size;
-    return min_u64(wanted, p->chunks[at->chunk].size - at->offset);
+    return (struct position){.next = p->record.body_size, .skipped = offset};
 }
 
-/* Memory that the sender has got back may be anything by now, the places included. */
-static inline bool is_lent_by_this_port(parcel *p)
+/* Moves over the part of one chunk that comes next, up to `most` bytes, and returns it. */
+static struct wire_chunk next_part(const parcel *p, struct position *at, size_t most)
 {
-    return p->stream && unlikely(p->stream->peer->transport == TRANSPORT_SELF) && p->is_receive &&
-           !receive_of(p)->is_fetched && !receive_of(p)->is_withdrawn &&
-           peer_lives(p->stream->peer);
+    while (at->skipped >= at->chunk.size) {
+        at->skipped -= at->chunk.size;
+        at->chunk = wire_next_chunk(p->list_base, &at->next);
+    }
+    struct wire_chunk part = {min_u64(most, at->chunk.size - at->skipped),
+                              at->chunk.bytes ? at->chunk.bytes + at->skipped : NULL,
+                              at->chunk.address + at->skipped, at->chunk.key};
+    at->skipped += part.size;
+    return part;
+}
+
+/* ---- Overlaps ---- */
+
+/* Memory that the sender has got back may be anything by now, the places included. */
+static inline bool is_lent_by_this_port(const parcel *p)
+{
+    return p->owes_ack && p->stream && p->stream->peer->transport == TRANSPORT_SELF &&
+           !p->is_fetched && !p->is_withdrawn && peer_lives(p->stream->peer);
 }
 
 /* What a port has lent to itself is in the same memory as the places. */
 static void add_sources(struct extents *extents, parcel *p, struct position *at, parcel_chunk place)
 {
-    for (size_t done = 0, some = 0; done < place.size; done += some, at->offset += some) {
-        some = settle_in_chunk(p, at, place.size - done);
-        struct wire_iov chunk = wire_iov_at(&receive_of(p)->record, at->chunk + 1);
-        uintptr_t source = chunk.address + at->offset;
-        if (place.data && !wire_iov_is_eager(chunk) && source != (uintptr_t)place.data + done)
-            extents_add(extents, source, some, false);
+    for (size_t done = 0; done < place.size;) {
+        struct wire_chunk part = next_part(p, at, place.size - done);
+        if (place.data && !part.bytes && part.address != (uintptr_t)place.data + done)
+            extents_add(extents, part.address, part.size, false);
+        done += part.size;
     }
 }
 
@@ -70,8 +81,9 @@ OUT_OF_LINE static int check_apart(parcel *p, size_t offset, const parcel_chunk 
                                    const parcel_chunk *sizes, size_t count, parcel_error *error)
 {
     struct extents extents;
-    struct position at = {0, offset};
-    if (!extents_begin(&extents, is_lent_by_this_port(p) ? 2 * count + p->chunk_count : count))
+    struct position at = position_at(p, offset);
+    if (!extents_begin(&extents,
+                       is_lent_by_this_port(p) ? 2 * count + p->record.chunk_count : count))
         return fail_plainly(error, PARCEL_ENOMEM);
     for (size_t i = 0; i < count; i++) {
         parcel_chunk place = parcel_chunk_of(into[i].data, sizes[i].size);
@@ -92,45 +104,41 @@ static inline bool may_overlap(parcel *p, size_t count)
 
 /* ---- Any fetch ---- */
 
-/* NULL on failure, with the reason in *status. */
-static inline struct user_fetch *begin(parcel *p, size_t most_ranges,
-                                       const parcel_completion *completion, int *status,
-                                       parcel_error *error)
+static IN_LINE int check_state(const parcel *p, parcel_error *error)
 {
-    struct stream *stream = p->stream;
-    struct user_fetch *mine = NULL;
-    if (!stream || (p->is_receive && receive_of(p)->is_fetched))
-        *status = refuse_second_fetch(error);
-    else if (!peer_lives(stream->peer))
-        *status = peer_explain_status(stream->peer, error);
-    else if (p->is_receive && receive_of(p)->is_withdrawn)
-        *status =
-            fail_peer(error, PARCEL_ECANCELED, p->source, "the sender has withdrawn the chunks");
-    else if (!(mine = cache_take(&stream->lane->cache,
-                                 sizeof *mine + most_ranges * sizeof *mine->ranges)))
-        *status = fail_plainly(error, PARCEL_ENOMEM);
+    if (unlikely(!p->stream || p->is_fetched))
+        return refuse_second_fetch(error);
+    if (unlikely(!peer_lives(p->stream->peer)))
+        return peer_explain_status(p->stream->peer, error);
+    return likely(!p->is_withdrawn) ? 0
+                                    : fail_peer(error, PARCEL_ECANCELED, p->source,
+                                                "the sender has withdrawn the chunks");
+}
+
+/* NULL if memory is short. */
+static struct user_fetch *begin(parcel *p, size_t most_ranges, const parcel_completion *completion)
+{
+    struct user_fetch *mine =
+        cache_take(&p->lane->cache, sizeof *mine + most_ranges * sizeof *mine->ranges);
     if (!mine)
         return NULL;
-    op_begin(&mine->op, stream, OP_FETCH, p->action);
-    mine->op.callbacks = *completion;
+    op_begin(&mine->op, p->stream, OP_FETCH, p->record.action);
+    completion_copy(&mine->op.callbacks, completion);
     mine->fetch.ranges = mine->ranges;
     mine->fetch.range_count = 0;
     return mine;
 }
 
-/* Copies part of a chunk that came eagerly, and lists any other. */
-static inline void take(struct user_fetch *mine, const struct receive *receive, size_t index,
-                        size_t offset, size_t size, void *into)
+/* Copies what came eagerly, and lists anything else. */
+static IN_LINE void take(struct user_fetch *mine, struct wire_chunk part, void *into)
 {
-    struct wire_iov chunk = wire_iov_at(&receive->record, index + 1);
-    if (wire_iov_is_eager(chunk))
-        copy_chunk(into, receive->eager + chunk.address + offset, size);
-    else
-        fetch_add_range(&mine->fetch,
-                        (struct range){into, {size, chunk.address + offset, chunk.key}});
+    if (part.bytes)
+        copy_chunk(into, part.bytes, part.size);
+    else if (mine)
+        fetch_add_range(&mine->fetch, (struct range){into, {part.size, part.address, part.key}});
 }
 
-static inline void launch(struct user_fetch *mine, parcel *p)
+static void launch(struct user_fetch *mine, parcel *p)
 {
     struct stream *stream = p->stream;
     if (mine->fetch.range_count == 0) {
@@ -138,8 +146,8 @@ static inline void launch(struct user_fetch *mine, parcel *p)
         op_end(&mine->op, 0);
         return;
     }
-    mine->receive = receive_of(p);
-    mine->receive->fetches++;
+    mine->parcel = p;
+    p->fetches++;
     mine->fetch.op = &mine->op;
     mine->fetch.ended = fetch_ended;
     op_list(&mine->op, &stream->fetches);
@@ -151,9 +159,9 @@ static inline void launch(struct user_fetch *mine, parcel *p)
 static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
                         parcel_error *error)
 {
-    if (count != p->chunk_count || (count > 0 && !into))
-        return fail(error, PARCEL_EINVAL, "the parcel has %zu chunks, and the fetch has %zu places",
-                    p->chunk_count, into ? count : 0);
+    if (count != p->record.chunk_count || (count > 0 && !into))
+        return fail(error, PARCEL_EINVAL, "the parcel has %u chunks, and the fetch has %zu places",
+                    p->record.chunk_count, into ? count : 0);
     for (size_t i = 0; i < count; i++) {
         if (p->chunks[i].data || into[i].reserved[0] || into[i].reserved[1])
             return fail(error, PARCEL_EINVAL,
@@ -165,27 +173,43 @@ static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
     return 0;
 }
 
-static int fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_completion *completion,
-                        parcel_error *error)
+static IN_LINE void take_chunks(struct user_fetch *mine, parcel *p, const parcel_chunk *into)
 {
-    int status = may_overlap(p, p->chunk_count)
-                     ? check_apart(p, 0, into, p->chunks, p->chunk_count, error)
-                     : 0;
-    struct user_fetch *mine =
-        status == 0 ? begin(p, p->chunk_count, completion, &status, error) : NULL;
-    if (!mine)
-        return status;
-    for (size_t i = 0; i < p->chunk_count; i++)
+    for (size_t i = 0, offset = p->record.body_size; i < p->record.chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(p->list_base, &offset);
         if (into[i].data)
-            take(mine, receive_of(p), i, 0, p->chunks[i].size, into[i].data);
+            take(mine, chunk, into[i].data);
+    }
+    p->is_fetched = p->record.chunk_count > 0;
+}
+
+OUT_OF_LINE static int fetch_as_operation(parcel *p, const parcel_chunk *into,
+                                          const parcel_completion *completion, parcel_error *error)
+{
+    struct user_fetch *mine = begin(p, p->record.chunk_count, completion);
+    if (!mine)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    take_chunks(mine, p, into);
     launch(mine, p);
-    if (p->chunk_count == 0)
-        return 0;
-    receive_of(p)->is_fetched = true;
-    if (receive_of(p)->owes_ack)
-        parcel_ack_if_due(receive_of(p), p->stream);
-    if (receive_of(p)->is_lasting)
-        parcel_stop_borrowing(receive_of(p));
+    parcel_ack_if_due(p, p->stream);
+    if (p->is_lasting)
+        parcel_stop_borrowing(p);
+    return 0;
+}
+
+/* One that a handler makes of eager chunks is only a copy, and a note on the parcel. */
+static IN_LINE int fetch_chunks(parcel *p, const parcel_chunk *into, size_t count,
+                                const parcel_completion *completion, parcel_error *error)
+{
+    int status = check_state(p, error);
+    if (unlikely(status < 0 || (may_overlap(p, count) &&
+                                (status = check_apart(p, 0, into, p->chunks, count, error)) < 0)))
+        return status;
+    if (p->is_lasting || p->owes_ack || count == 0 || p->lane->trace)
+        return fetch_as_operation(p, into, completion, error);
+    completion_copy(&p->completion, completion);
+    p->has_completion = true;
+    take_chunks(NULL, p, into);
     return 0;
 }
 
@@ -199,7 +223,7 @@ int parcel_fetch(parcel *p, const parcel_chunk *into, size_t count,
     if (status < 0 || !lane)
         return status < 0 ? status : refuse_second_fetch(error);
     lane_lock(lane);
-    status = fetch_chunks(p, into, completion, error);
+    status = fetch_chunks(p, into, count, completion, error);
     lane_unlock(lane);
     return status;
 }
@@ -210,10 +234,11 @@ static int check_range(const parcel *p, size_t offset, const parcel_chunk *into,
                        parcel_error *error)
 {
     size_t total = 0;
-    if ((count > 0 && !into) || count > WIRE_MAX_CHUNKS || (p->chunk_count > 0 && p->chunks->data))
+    if ((count > 0 && !into) || count > WIRE_MAX_CHUNKS ||
+        (p->record.chunk_count > 0 && p->chunks->data))
         return fail(error, PARCEL_EINVAL,
                     "a range needs an array of pieces, and chunks that have not arrived yet");
-    for (size_t i = 0; i < p->chunk_count; i++)
+    for (size_t i = 0; i < p->record.chunk_count; i++)
         total += p->chunks[i].size;
     bool is_outside = offset > total;
     for (size_t i = 0; i < count && !is_outside; offset += into[i++].size) {
@@ -229,20 +254,20 @@ static int check_range(const parcel *p, size_t offset, const parcel_chunk *into,
 static int fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_t count,
                        const parcel_completion *completion, parcel_error *error)
 {
-    int status = may_overlap(p, count) ? check_apart(p, offset, into, into, count, error) : 0;
-    if (status < 0)
+    int status = check_state(p, error);
+    if (status < 0 ||
+        (may_overlap(p, count) && (status = check_apart(p, offset, into, into, count, error)) < 0))
         return status;
-
-    struct user_fetch *mine = begin(p, p->chunk_count + count, completion, &status, error);
+    struct user_fetch *mine = begin(p, p->record.chunk_count + count, completion);
     if (!mine)
-        return status;
-    struct position at = {0, offset};
+        return fail_plainly(error, PARCEL_ENOMEM);
+    struct position at = position_at(p, offset);
     for (const parcel_chunk *piece = into; piece < into + count; piece++)
-        for (size_t done = 0, some = 0; done < piece->size; done += some, at.offset += some) {
-            some = settle_in_chunk(p, &at, piece->size - done);
+        for (size_t done = 0; done < piece->size;) {
+            struct wire_chunk part = next_part(p, &at, piece->size - done);
             if (piece->data)
-                take(mine, receive_of(p), at.chunk, at.offset, some,
-                     (unsigned char *)piece->data + done);
+                take(mine, part, (unsigned char *)piece->data + done);
+            done += part.size;
         }
     launch(mine, p);
     return 0;

@@ -10,7 +10,7 @@ parcel_peer parcel_source(const parcel *p)
 
 parcel_action parcel_action_of(const parcel *p)
 {
-    return p->action;
+    return p->record.action;
 }
 
 uint32_t parcel_channel(const parcel *p)
@@ -20,17 +20,17 @@ uint32_t parcel_channel(const parcel *p)
 
 const void *parcel_body(const parcel *p)
 {
-    return p->body;
+    return p->record.body;
 }
 
 size_t parcel_body_size(const parcel *p)
 {
-    return p->body_size;
+    return p->record.body_size;
 }
 
 size_t parcel_chunk_count(const parcel *p)
 {
-    return p->chunk_count;
+    return p->record.chunk_count;
 }
 
 const parcel_chunk *parcel_chunks(const parcel *p)
@@ -40,71 +40,46 @@ const parcel_chunk *parcel_chunks(const parcel *p)
 
 /* ---- Keeping ---- */
 
-/* A bare body owes its sender nothing, so each handle to one can be a copy of its own. */
-static struct receive *copy_plain(const parcel *p)
-{
-    struct receive *receive = cache_take(&p->lane->cache, sizeof *receive);
-    if (!receive)
-        return NULL;
-    memset(receive, 0, offsetof(struct receive, holds));
-    receive->parcel = *p;
-    receive->parcel.is_receive = true;
-    receive->record.bytes = p->body;
-    receive->record.size = p->body_size;
-    receive->state = RECEIVE_DELIVERED;
-    if (parcel_make_lasting(receive, false))
-        return receive;
-    cache_give(&p->lane->cache, receive);
-    return NULL;
-}
-
-static struct receive *hold_for_user(parcel *p)
-{
-    if (!p->is_receive)
-        return copy_plain(p);
-    if (!receive_of(p)->is_lasting && !parcel_make_lasting(receive_of(p), true))
-        return NULL;
-    receive_of(p)->holds++;
-    return receive_of(p);
-}
-
 parcel *parcel_keep(parcel *p)
 {
     struct lane *lane = p->lane;
     if (!lane) {
-        receive_of(p)->holds++;
+        p->holds++;
         return p;
     }
     lane_lock(lane);
-    struct receive *receive = hold_for_user(p);
-    if (receive && receive->handles++ == 0) {
-        list_append(&lane->kept, &receive->in_order);
-        if (receive->parcel.stream) {
-            stream_begin_work(receive->parcel.stream);
-            parcel_spare_credit(receive);
+    bool is_kept = p->is_lasting || parcel_make_lasting(p, true);
+    if (is_kept) {
+        p->holds++;
+        lane->counters.of[PARCELS_KEPT]++;
+    }
+    if (is_kept && p->handles++ == 0) {
+        list_append(&lane->kept, &p->in_order);
+        if (p->stream) {
+            stream_begin_work(p->stream);
+            parcel_spare_credit(p);
         }
     }
-    lane->counters.of[PARCELS_KEPT] += receive != NULL;
     lane_unlock(lane);
-    return receive ? &receive->parcel : NULL;
+    return is_kept ? p : NULL;
 }
 
-static void detach(struct receive *receive)
+static void detach(parcel *p)
 {
-    if (!receive->parcel.stream)
+    if (!p->stream)
         return;
-    stream_end_work(receive->parcel.stream);
-    parcel_cut_off(receive);
+    stream_end_work(p->stream);
+    parcel_cut_off(p);
 }
 
 void parcel_detach(parcel *kept)
 {
-    struct lane *lane = kept->is_receive ? kept->lane : NULL;
+    struct lane *lane = kept->is_lasting ? kept->lane : NULL;
     if (!lane)
         return;
     lane_lock(lane);
-    if (receive_of(kept)->handles > 0)
-        detach(receive_of(kept));
+    if (kept->handles > 0)
+        detach(kept);
     lane_tell_idle_waiters(lane);
     lane_unlock(lane);
 }
@@ -113,22 +88,21 @@ void parcel_release(parcel *kept)
 {
     if (!kept)
         return;
-    assert(kept->is_receive && "only a handle from parcel_keep can be released");
-    struct receive *receive = receive_of(kept);
-    struct lane *lane = receive->parcel.lane;
+    struct lane *lane = kept->lane;
     if (!lane) {
-        parcel_drop(receive);
+        parcel_drop(kept);
         return;
     }
     lane_lock(lane);
-    assert(receive->handles > 0 && "only a handle from parcel_keep can be released");
-    if (--receive->handles == 0) {
-        list_remove(&receive->in_order);
+    assert(kept->is_lasting && kept->handles > 0 &&
+           "only a handle from parcel_keep can be released");
+    if (--kept->handles == 0) {
+        list_remove(&kept->in_order);
         if (kept->stream)
             stream_end_work(kept->stream);
     }
     lane->counters.of[PARCELS_KEPT]--;
-    parcel_drop(receive);
+    parcel_drop(kept);
     lane_tell_idle_waiters(lane);
     lane_unlock(lane);
 }
@@ -136,10 +110,10 @@ void parcel_release(parcel *kept)
 void handles_orphan(struct lane *lane)
 {
     while (!list_empty(&lane->kept)) {
-        struct receive *receive = container_of(list_pop(&lane->kept), struct receive, in_order);
-        detach(receive);
-        receive->parcel.lane = NULL;
-        pool_hold(receive->pool);
+        parcel *p = container_of(list_pop(&lane->kept), parcel, in_order);
+        detach(p);
+        p->lane = NULL;
+        pool_hold(p->pool);
     }
 }
 
@@ -151,7 +125,7 @@ bool parcel_wants_reply(parcel *p)
     if (!lane)
         return false;
     lane_lock(lane);
-    bool wants_reply = p->call != 0;
+    bool wants_reply = p->owes_reply;
     lane_unlock(lane);
     return wants_reply;
 }
@@ -161,22 +135,22 @@ static int send_reply(parcel *request, const parcel_message *reply, enum wire_re
 {
     struct stream *stream = request->stream;
     struct stream *replies = NULL;
-    uint64_t call = request->call;
-    if (!call)
+    uint64_t call = request->record.call;
+    if (!request->owes_reply)
         return fail(error, PARCEL_ESTATE, "the parcel is not a call, or has been answered");
     int status = stream_open(stream->lane, stream->peer->id, stream->channel, STREAM_REPLIES,
                              &replies, error);
     if (status < 0)
         return status;
     /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
-    request->call = 0;
+    request->owes_reply = false;
     stream->holds++;
     replies->backlog.account = (uint8_t)backlog_account_for_replies_to(stream);
     status = send_on_stream(replies, reply, action, call, error);
     if (status == 0)
         controls_release(stream, 1);
     else if (request->stream)
-        request->call = call;
+        request->owes_reply = true;
     else
         controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = call});
     stream_drop(stream);

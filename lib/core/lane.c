@@ -1,6 +1,6 @@
 /* A lane's life, its trace, and how it sleeps and wakes. */
 #include "base/error.h"
-#include "core/stream.h"
+#include "core/receive.h"
 #include "self/self.h"
 
 #include <stdlib.h>
@@ -13,6 +13,8 @@ _Thread_local uint64_t lanes_used_by_thread;
 static void attach(struct lane *lane, enum transport transport, struct link *link)
 {
     assert(link->traits.read_ahead > 0);
+    if (link->traits.largest_batched == 0)
+        link->traits.largest_batched = link->traits.batch_size / 2;
     lane->endpoints[transport].link = link;
     link->counters = &lane->counters;
     link->cache = &lane->cache;
@@ -24,10 +26,9 @@ static bool open_trace(struct lane *lane)
 {
     const struct options *options = &lane->context->options;
     size_t capacity = options->trace_size / options->lanes / sizeof(struct trace_event);
-    lane->counted_from = LANE_SMALLEST_SIZES + 1;
+    lane->short_limit = options->trace[0] ? 0 : WIRE_MIN_MAX_PARCEL;
     if (options->trace[0] == '\0')
         return true;
-    lane->counted_from = 0;
     if ((lane->trace = malloc(sizeof *lane->trace + capacity * sizeof(struct trace_event))) != NULL)
         *lane->trace = (struct trace){.capacity = capacity};
     return lane->trace != NULL;
@@ -109,6 +110,17 @@ void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *
     event->peer = peer ? peer->id : PARCEL_NO_PEER;
     event->our_slot = peer ? peer->our_slot : 0;
     lane->trace->events[lane->trace->count++ % lane->trace->capacity] = *event;
+}
+
+bool lane_set_push_timer(struct lane *lane, uint64_t delay)
+{
+    struct host *host = lane->host;
+    uint64_t now = lane_now(lane);
+    bool is_set =
+        host->push_after && host->push_after(host, (unsigned)(lane - lane->context->lanes), delay);
+    lane->push_delay = is_set ? delay : 0;
+    lane->push_at = now + delay;
+    return is_set;
 }
 
 void lanes_defer(struct context *context, enum lane_work work)

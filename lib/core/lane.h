@@ -23,9 +23,9 @@ struct host {
     /* Threads that sleep until a callback has done something, and how to have them look. */
     atomic_uint sleeping_waiters;
     void (*wake_waiters)(struct host *host);
-    /* The rest may be NULL. A lane needs pass_push_alone, unless a pass comes first. False if that
-     * cannot be promised. */
-    bool (*push_soon)(struct host *host);
+    /* The rest may be NULL. Sets the time after which a lane gets pass_push_alone, or with 0 clears
+     * it. False if that cannot be promised. */
+    bool (*push_after)(struct host *host, unsigned lane, uint64_t delay);
     /* A rank has been contacted for the first time, or is in doubt since it does not answer. */
     void (*contacted)(struct host *host, struct peer *rank, bool is_doubted);
     /* A peer has ended, and should be told if it does not know. */
@@ -226,6 +226,7 @@ enum lane_work {
 enum { LANE_SMALLEST_SIZES = 64, LANE_SIZE_CLASSES = 43 };
 
 #define LANE_TICK (250 * MILLISECOND)
+#define LANE_PUSH_DELAY MILLISECOND
 
 struct lane {
     _Alignas(CACHE_LINE) struct context *context;
@@ -238,14 +239,18 @@ struct lane {
     uint64_t bit;              /* for its index */
     struct route **routes;     /* by peer slot; NULL until contacted */
     size_t route_count;
-    size_t counted_from;       /* the smallest parcel that is counted by size, or traced */
+    size_t short_limit;        /* a body below this needs no checks; 0 if the lane is traced */
     struct trace *trace;       /* or NULL */
     uint64_t local_busy_until; /* a pass */
+    uint64_t unused_poll_at;   /* a pass */
     uint64_t fabric_due_at;    /* while the local link is busy */
     uint64_t counted_pass;     /* the last that a send with a callback has followed */
     unsigned sends_since_pass; /* of that kind */
     atomic_uint transfers;
-    atomic_bool needs_pusher;
+    int passes_until_clock, passes_per_clock;
+    uint64_t clock_read_at;
+    uint64_t push_at, push_delay; /* of its timer, whose delay is 0 if it is not set */
+    bool has_asked_for_push;      /* since the timer was last set */
 
     bool armed; /* a thread may be asleep, trusting the lane to wake it */
     bool armed_for_tick, armed_for_retries; /* what it will wake for by itself */
@@ -297,6 +302,8 @@ int lane_add_link(struct lane *lane, enum transport transport, struct link *link
  * the host's `wake` when new work comes that no link's descriptor would show. It takes the lock. */
 bool lane_arm(struct lane *lane, struct rest *rest);
 void lane_wake_if_needed(struct lane *lane);
+/* As the host's `push_after`. */
+bool lane_set_push_timer(struct lane *lane, uint64_t delay);
 /* Only for a lane that is traced. `peer` may be NULL. */
 void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *event);
 
@@ -382,12 +389,9 @@ static inline void lane_tell_idle_waiters(struct lane *lane)
 /* Has the host push the lane soon, if no pass comes. False if it cannot. */
 static inline bool lane_ask_for_pusher(struct lane *lane)
 {
-    if (likely(atomic_load_explicit(&lane->needs_pusher, memory_order_relaxed)))
-        return true;
-    lane->needs_pusher = true;
-    if (!lane->host->push_soon || !lane->host->push_soon(lane->host))
-        lane->needs_pusher = false;
-    return lane->needs_pusher;
+    lane->has_asked_for_push = true;
+    return likely(lane->push_delay > 0 && lane->push_delay <= LANE_PUSH_DELAY) ||
+           lane_set_push_timer(lane, LANE_PUSH_DELAY);
 }
 
 static inline uint64_t lane_now(const struct lane *lane)

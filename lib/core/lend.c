@@ -1,19 +1,20 @@
 /* Follows a send that lends its buffers, or leaves bytes for its receiver to read, from its
  * admission to its end. */
 #include "base/error.h"
-#include "core/stream.h"
+#include "core/receive.h"
 
 /* ---- The end of a send ---- */
 
-static inline void release_resources(struct send *send)
+static IN_LINE void release_resources(struct send *send)
 {
     struct stream *stream = send->op.stream;
     struct cache *cache = &stream->lane->cache;
     while (send->mr_count > 0)
         endpoint_deregister(stream->endpoint, send->mrs[--send->mr_count]);
-    for (size_t i = 0; i < send->given_count; i++)
-        cache_give(cache, send->given[i]);
-    cache_give(cache, send->staging);
+    while (unlikely(send->given_count > 0))
+        cache_give(cache, send->given[--send->given_count]);
+    if (unlikely(send->staging))
+        cache_give(cache, send->staging);
     backlog_release(stream, &send->reservation);
     lane_count_transfer(stream->lane, false);
 }
@@ -24,7 +25,7 @@ void lend_refuse(struct send *send)
     op_retire(&send->op);
 }
 
-void lend_stop_awaiting(struct send *send, unsigned what, int status)
+static IN_LINE void stop_awaiting(struct send *send, unsigned what, int status)
 {
     struct stream *stream = send->op.stream;
     send->awaits &= ~what;
@@ -43,10 +44,15 @@ void lend_stop_awaiting(struct send *send, unsigned what, int status)
     }
 }
 
+void lend_stop_awaiting(struct send *send, unsigned what, int status)
+{
+    stop_awaiting(send, what, status);
+}
+
 bool lend_take_acks(struct stream *stream, unsigned count)
 {
     for (; count > 0 && !list_empty(&stream->lender.counted); count--)
-        lend_stop_awaiting(send_at(stream->lender.counted.next), AWAITS_ACK, 0);
+        stop_awaiting(send_at(stream->lender.counted.next), AWAITS_ACK, 0);
     return count == 0;
 }
 
@@ -164,8 +170,8 @@ static size_t size_of_run(const struct wire_draft *draft, size_t first)
     const unsigned char *start = wire_piece(draft->message, first).data;
     size_t size = 0;
     for (size_t piece = first; piece <= draft->message->chunk_count; piece++) {
-        parcel_chunk bytes = wire_piece(draft->message, piece);
-        if (bytes.data != start + size || wire_piece_is_eager(draft, piece, bytes.size))
+        struct link_piece bytes = wire_piece(draft->message, piece);
+        if (bytes.data != start + size || !wire_piece_stays(draft, piece, bytes.size))
             break;
         size += bytes.size;
     }
@@ -173,13 +179,13 @@ static size_t size_of_run(const struct wire_draft *draft, size_t first)
 }
 
 /* Neighbours share a registration, so that the receiver can read them as one. */
-static int expose_lent_pieces(struct send *send, const struct wire_draft *draft)
+static int expose_lent_pieces(struct send *send, const struct wire_draft *draft,
+                              struct wire_iov *iov)
 {
-    struct wire_iov *iov = draft->remote;
     size_t covered = 0;
     for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
-        parcel_chunk bytes = wire_piece(draft->message, piece);
-        if (wire_piece_is_eager(draft, piece, bytes.size))
+        struct link_piece bytes = wire_piece(draft->message, piece);
+        if (!wire_piece_stays(draft, piece, bytes.size))
             continue;
         int status = covered > 0
                          ? 0
@@ -192,28 +198,31 @@ static int expose_lent_pieces(struct send *send, const struct wire_draft *draft)
     return 0;
 }
 
-static size_t spilled_size(const struct wire_draft *draft)
+static void copy_pieces(const struct send *send, const struct wire_draft *draft,
+                        const struct wire_leftovers *left)
 {
-    return draft->flags & WIRE_SPILLED ? draft->iov_list_size : 0;
+    unsigned char *at = send->staging + wire_padded(left->spill.list.size);
+    struct wire_iov *iov = left->pieces;
+    for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
+        struct link_piece bytes = wire_piece(draft->message, piece);
+        if (!wire_piece_stays(draft, piece, bytes.size))
+            continue;
+        *iov++ = iov_of(send->mrs[0], at, bytes.size);
+        at = wire_pad(wire_put_piece(at, bytes.data, bytes.size, NULL),
+                      -bytes.size % WIRE_ALIGNMENT);
+    }
 }
 
-/* It touches only the send, so a copy of any size can run with the lane unlocked. */
-static void fill_staging(const struct send *send, struct wire_draft *draft, bool copies_pieces)
+static void write_spill(const struct send *send, const struct wire_draft *draft,
+                        struct wire_leftovers *left)
 {
-    unsigned char *at = send->staging + spilled_size(draft);
-    struct wire_iov *iov = draft->remote;
-    for (size_t piece = 0; copies_pieces && piece <= draft->message->chunk_count; piece++) {
-        parcel_chunk bytes = wire_piece(draft->message, piece);
-        if (wire_piece_is_eager(draft, piece, bytes.size))
-            continue;
-        copy_chunk(at, bytes.data, bytes.size);
-        memset(at + bytes.size, 0, wire_padded(bytes.size) - bytes.size);
-        *iov++ = iov_of(send->mrs[0], at, bytes.size);
-        at += wire_padded(bytes.size);
-    }
-    draft->spilled = iov_of(send->mrs[0], send->staging, spilled_size(draft));
-    if (draft->flags & WIRE_SPILLED)
-        wire_write_iov_list(send->staging, draft);
+    size_t size = left->spill.list.size;
+    if (draft->message->body_size > 0)
+        left->spill.body = *left->pieces++;
+    if (size == 0)
+        return;
+    left->spill.list = iov_of(send->mrs[0], send->staging, size);
+    wire_pad(wire_put_list(send->staging, 0, draft, left->pieces, NULL), -size % WIRE_ALIGNMENT);
 }
 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
@@ -227,125 +236,133 @@ static int explain_mr_refusal(struct stream *stream, int status, parcel_error *e
     return PARCEL_EAGAIN;
 }
 
-/* The staging block's registration, if there is one, comes first. */
-static int arrange(struct send *send, struct wire_draft *draft, size_t staging, bool copies_pieces,
-                   parcel_error *error)
+/* The staging block's registration, if there is one, comes first. Filling that block touches only
+ * the send, so a copy of any size can run with the lane unlocked. */
+static int arrange(struct send *send, const struct wire_draft *draft, struct wire_leftovers *left,
+                   size_t staging, bool copies, parcel_error *error)
 {
     struct stream *stream = send->op.stream;
     if (staging > 0 && (send->staging = cache_take(&stream->lane->cache, staging)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
-    int status = draft->flags & WIRE_VALIDITY ? expose_validity_word(stream, &draft->validity) : 0;
+    int status = draft->flags & WIRE_VALIDITY ? expose_validity_word(stream, &left->validity) : 0;
     if (status == 0 && staging > 0)
         status = expose_for_send(send, send->staging, staging);
-    if (status == 0 && !copies_pieces)
-        status = expose_lent_pieces(send, draft);
+    if (status == 0 && !copies)
+        status = expose_lent_pieces(send, draft, left->pieces);
     if (status < 0)
         return explain_mr_refusal(stream, status, error);
-    if (staging == 0)
-        return 0;
-    lane_unlock(stream->lane);
-    fill_staging(send, draft, copies_pieces);
-    lane_lock(stream->lane);
+    if (staging > 0)
+        lane_unlock(stream->lane);
+    if (copies)
+        copy_pieces(send, draft, left);
+    if (draft->flags & WIRE_SPILLED)
+        write_spill(send, draft, left);
+    if (staging > 0)
+        lane_lock(stream->lane);
     return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
 }
 
 /* ---- Accepting a parcel ---- */
 
-/* One block: the send, its registrations, its iovs, and the blocks that were given. */
-static inline int create(struct stream *stream, struct wire_draft *draft, size_t staging,
-                         struct send **created, parcel_error *error)
+/* One block: the send, its registrations, the blocks that were given, and its iovs. Fails with
+ * EAGAIN or ENOMEM. */
+static IN_LINE int create(struct stream *stream, const parcel_message *message,
+                          parcel_action action, struct wire_leftovers *left, size_t staging,
+                          struct send **created)
 {
-    const parcel_message *message = draft->message;
-    size_t mrs = draft->remote_count + 2; /* and the staging block's, and the tail's */
-    size_t given = message->flags & PARCEL_GIVE ? 1 + message->chunk_count : 0;
-    size_t size = sizeof(struct send) + draft->remote_count * sizeof(struct wire_iov) +
-                  (mrs + given) * sizeof(void *);
-    struct reservation reservation;
-    if (!backlog_admit(stream, pool_cost(size) + (staging ? pool_cost(staging) : 0), &reservation))
-        return PARCEL_EAGAIN;
+    size_t iovs = left ? left->count : 0;
+    size_t mrs = iovs + 1; /* and the staging block's, or the tail's */
+    size_t given = unlikely(message->flags & PARCEL_GIVE) ? 1 + message->chunk_count : 0;
+    size_t size =
+        sizeof(struct send) + (mrs + given) * sizeof(void *) + iovs * sizeof(struct wire_iov);
     struct send *send = cache_take(&stream->lane->cache, size);
-    if (unlikely(!send)) {
-        backlog_release(stream, &reservation);
-        fail_plainly(error, PARCEL_ENOMEM);
+    if (unlikely(!send))
         return PARCEL_ENOMEM;
+    if (unlikely(!backlog_admit(stream, pool_cost(size) + (staging ? pool_cost(staging) : 0),
+                                &send->reservation))) {
+        cache_give(&stream->lane->cache, send);
+        return PARCEL_EAGAIN;
     }
-    op_begin(&send->op, stream, OP_SEND, draft->action);
-    send->reservation = reservation;
-    send->awaits = send->mr_count = 0;
+    op_begin(&send->op, stream, OP_SEND, action);
+    send->awaits = send->mr_count = send->given_count = 0;
     send->by_ordinal.link = NULL;
     send->withdrawal = NULL;
     send->staging = NULL;
-    send->given_count = 0;
-    draft->remote = (void *)(send->mrs + mrs);
-    send->given = (void *)(draft->remote + draft->remote_count);
+    send->given = (void *)(send->mrs + mrs);
+    if (left)
+        left->pieces = (void *)(send->given + given);
     lane_count_transfer(stream->lane, true);
     *created = send;
     return 0;
 }
 
-OUT_OF_LINE static int prepare_rendezvous(struct stream *stream, struct wire_draft *draft,
-                                          bool copies_pieces, struct send **send,
-                                          parcel_error *error)
+int lend_begin(struct stream *stream, const parcel_message *message, parcel_action action,
+               struct send **send)
 {
+    return create(stream, message, action, NULL, 0, send);
+}
+
+static int try_exposing(struct stream *stream, const struct wire_draft *draft,
+                        struct wire_leftovers *left, bool copies, struct send **send,
+                        parcel_error *error)
+{
+    size_t body = draft->flags & WIRE_SPILLED ? wire_padded(draft->message->body_size) : 0;
     size_t staging =
-        spilled_size(draft) + (copies_pieces ? draft->remainder.body + draft->remainder.chunks : 0);
-    int status = create(stream, draft, staging, send, error);
-    if (status == 0 && (status = arrange(*send, draft, staging, copies_pieces, error)) < 0)
+        wire_padded(left->spill.list.size) + (copies ? body + left->spill.remainder : 0);
+    int status = create(stream, draft->message, draft->action, left, staging, send);
+    if (status < 0)
+        return status == PARCEL_EAGAIN ? status : fail_plainly(error, status);
+    if ((status = arrange(*send, draft, left, staging, copies, error)) < 0)
         lend_refuse(*send);
     return status;
 }
 
 /* Some providers cannot register memory that is read-only, and so that is sent from a copy. */
-int lend_prepare(struct stream *stream, struct wire_draft *draft, struct send **send,
-                 parcel_error *error)
+int lend_expose(struct stream *stream, const struct wire_draft *draft, struct wire_leftovers *left,
+                struct send **send, parcel_error *error)
 {
-    if (!wire_leaves_bytes(draft))
-        return create(stream, draft, 0, send, error);
     bool is_lent = lends_buffers(draft->message);
-    int status = prepare_rendezvous(stream, draft, !is_lent, send, error);
+    int status = try_exposing(stream, draft, left, !is_lent, send, error);
     return status == PARCEL_EFABRIC && is_lent
-               ? prepare_rendezvous(stream, draft, true, send, error)
+               ? try_exposing(stream, draft, left, true, send, error)
                : status;
 }
 
-void lend_gather(struct send *send, struct wire_draft *draft)
+bool lend_gather(struct send *send, const parcel_message *message)
 {
     struct stream *stream = send->op.stream;
-    size_t best = wire_gather_candidate(draft, stream->link->traits.gather_size);
-    if (best == WIRE_NO_PIECE)
-        return;
-    parcel_chunk piece = wire_piece(draft->message, best);
-    struct mr **mr = &send->mrs[send->mr_count];
-    if (endpoint_would_pin(stream->endpoint, piece.data, piece.size) ||
-        endpoint_register_local(stream->endpoint, piece.data, piece.size, LINK_SOURCE, mr) < 0)
-        return;
-    send->mr_count++;
+    struct link_piece piece = wire_piece(message, message->chunk_count);
+    if (piece.size < stream->link->traits.gather_size ||
+        endpoint_would_pin(stream->endpoint, piece.data, piece.size) ||
+        endpoint_register_local(stream->endpoint, piece.data, piece.size, LINK_SOURCE, send->mrs) <
+            0)
+        return false;
+    send->mr_count = 1;
     send->awaits = AWAITS_TAIL;
-    send->tail.piece = mr_piece(*mr, piece.data, piece.size);
-    draft->gathered = best;
+    send->tail.piece = mr_piece(send->mrs[0], piece.data, piece.size);
+    return true;
 }
 
-void lend_accept(struct send *send, const struct wire_draft *draft, uint64_t ordinal)
+void lend_accept(struct send *send, const parcel_message *message, bool is_rendezvous,
+                 uint64_t ordinal)
 {
     struct stream *stream = send->op.stream;
     struct lender *lender = &stream->lender;
-    const parcel_message *message = draft->message;
     send->ordinal = ordinal;
-    send->op.callbacks = message->completion;
+    completion_copy(&send->op.callbacks, &message->completion);
     for (size_t piece = 0; unlikely(message->flags & PARCEL_GIVE) && piece <= message->chunk_count;
          piece++)
         send->given[send->given_count++] = wire_piece(message, piece).data;
-    if (draft->flags & WIRE_COUNTED) {
-        send->awaits |= AWAITS_ACK;
-        op_list(&send->op, &lender->counted);
-    } else if (wire_leaves_bytes(draft)) {
-        send->awaits |= AWAITS_ACK;
-        op_list(&send->op, &lender->sends);
+    if (!is_rendezvous && !completion_is_wanted(&message->completion)) {
+        list_init(&send->op.in_stream);
+        lend_stop_awaiting(send, 0, 0);
+        return;
+    }
+    send->awaits |= AWAITS_ACK;
+    op_list(&send->op, is_rendezvous ? &lender->sends : &lender->counted);
+    if (is_rendezvous) {
         hash_table_add(&lender->by_ordinal, &send->by_ordinal, ordinal);
         lender->has_told_validity = true;
         stream_push_soon(stream, false); /* a read may need this end's progress */
-    } else {
-        list_init(&send->op.in_stream);
-        lend_stop_awaiting(send, 0, 0);
     }
 }

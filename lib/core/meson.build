@@ -18,7 +18,6 @@ library_sources += files(
   'pass.c',
   'reader.c',
   'receive.c',
-  'record.c',
   'route.c',
   'send.c',
   'stream.c',

@@ -1,6 +1,6 @@
 /* Runs operations' callbacks, outside the lock and each exactly once. */
+#include "core/op.h"
 #include "base/error.h"
-#include "core/stream.h"
 
 #include <inttypes.h>
 

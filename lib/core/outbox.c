@@ -3,7 +3,7 @@
  *   open --(full, or a pass comes)--> queued --(credit)--> posted --(completion)--> freed
  *
  * A packet gets its header and any waiting control messages only as it is posted. */
-#include "core/stream.h"
+#include "core/send.h"
 
 #include <stdlib.h>
 
@@ -39,6 +39,7 @@ void outbox_init(struct stream *stream)
                              ? min_u64(traits->packet_size, stream->peer->packet_size)
                              : traits->packet_size;
 
+    outbox->is_to_self = stream->peer->transport == TRANSPORT_SELF;
     outbox->batch_size = SMALLEST_BATCH;
     outbox->packet_limit = (uint32_t)(packet_size - BEFORE_RECORDS);
     if (stream->connection->is_resolved && traits->inject_size > HEADER_SIZE)
@@ -150,32 +151,26 @@ void outbox_after_post(struct stream *stream, size_t controls)
         outbox->credit_due = outbox->acks_due = 0;
         outbox->is_urgent = false;
     }
-    if (stream->is_self)
+    if (outbox->is_to_self)
         stream->lane->work |= WORK_POLL_SELF;
 }
 
-/* Returns the link's status, which is LINK_DONE on success. `records` may be NULL for none. */
-static int inject(struct stream *stream, const struct packet *records, size_t controls)
+static size_t controls_that_fit(const struct outbox *outbox, size_t room)
 {
-    struct link *link = stream->link;
-    uint64_t to = stream->connection->address;
-    size_t record_bytes = records ? records->size : 0;
-    size_t size = HEADER_SIZE + record_bytes + controls * CONTROL_SIZE;
-    unsigned char *packet = NULL;
-    int status = link->methods->reserve(link, to, size, &packet);
+    return min_u64(min_u64(outbox->control_count, WIRE_MAX_CONTROLS), room / CONTROL_SIZE);
+}
+
+/* Returns the link's status, which is LINK_DONE on success. */
+static IN_LINE int inject(struct stream *stream, const unsigned char *records, size_t size,
+                          uint32_t record_count, size_t controls)
+{
+    unsigned char *place = NULL;
+    int status = outbox_begin_injection(stream, size, record_count, controls, &place);
     if (status < 0)
         return status;
-    outbox_stamp(stream, packet, record_bytes, records ? records->record_count : 0, controls);
-    if (records && link->methods->fill)
-        link->methods->fill(link, to, packet + HEADER_SIZE, records->records, record_bytes);
-    else if (records)
-        memcpy(packet + HEADER_SIZE, records->records, record_bytes);
-    if ((status = link->methods->commit(link, to, size)) < 0)
-        return status;
-    stream->lane->counters.of[PACKETS_INJECTED]++;
-    stream->lane->counters.of[BYTES_INJECTED] += size;
-    outbox_count_posted(stream, records ? charge_of(records) : 0, size, controls);
-    return LINK_DONE;
+    wire_put_piece(place, records, size, stream->link);
+    status = outbox_end_injection(stream, size, record_count, controls);
+    return status < 0 ? status : LINK_DONE;
 }
 
 static int send_packet(struct packet *packet, size_t controls)
@@ -201,17 +196,16 @@ static int send_packet(struct packet *packet, size_t controls)
         return status;
     if (status != LINK_DONE)
         stream_track(stream, &packet->posted);
-    size_t size = HEADER_SIZE + packet->size + packet->tail_piece.size + controls_size;
-    stream->lane->counters.of[gathers ? PACKETS_GATHERED : PACKETS_SENT]++;
-    stream->lane->counters.of[gathers ? BYTES_GATHERED : BYTES_SENT] += size;
     packet->is_posted = true;
     packet->has_answers = controls > 0 || stream->outbox.acks_due > 0;
     stream->outbox.sending_controls += packet->has_answers;
-    outbox_count_posted(stream, charge_of(packet), size, controls);
+    outbox_count_posted(stream, gathers ? PACKETS_GATHERED : PACKETS_SENT, charge_of(packet),
+                        outbox_packet_size(packet->size + packet->tail_piece.size, controls),
+                        controls);
     return status;
 }
 
-static bool was_accepted(struct stream *stream, int status)
+static inline bool was_accepted(struct stream *stream, int status)
 {
     if (unlikely(status < 0))
         stream_put_off(stream, status, &stream->outbox.refusals);
@@ -227,11 +221,11 @@ static bool post(struct packet *packet)
     if (unlikely(packet->tail_piece.size > 0 && !packet->tail) && !replace_tail(packet))
         return false;
     size_t end = min_u64(packet->capacity, stream->outbox.packet_limit - packet->tail_piece.size);
-    size_t controls = outbox_controls_that_fit(stream, end - packet->size);
+    size_t controls = controls_that_fit(&stream->outbox, end - packet->size);
     int status = !packet->tail &&
                          packet->size + controls * CONTROL_SIZE <= stream->outbox.inject_limit &&
                          stream->outbox.inject_limit > 0
-                     ? inject(stream, packet, controls)
+                     ? inject(stream, packet->records, packet->size, packet->record_count, controls)
                      : send_packet(packet, controls);
     if (!was_accepted(stream, status))
         return false;
@@ -300,12 +294,12 @@ bool outbox_post_queue(struct stream *stream, const struct packet *stop)
 }
 
 /* A packet with no records. Returns false if it was put off. */
-static bool post_answers(struct stream *stream)
+static inline bool post_answers(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    size_t controls = outbox_controls_that_fit(stream, outbox->packet_limit);
+    size_t controls = controls_that_fit(outbox, outbox->packet_limit);
     if (likely(controls * CONTROL_SIZE <= outbox->inject_limit && outbox->inject_limit > 0))
-        return was_accepted(stream, inject(stream, NULL, controls));
+        return was_accepted(stream, inject(stream, NULL, 0, 0, controls));
     struct packet *packet = packet_create(stream, controls * CONTROL_SIZE);
     if (!packet)
         return stream_lacks(stream, SHORT_OF_MEMORY);
@@ -340,17 +334,21 @@ static bool has_answers(const struct outbox *outbox)
     return outbox->control_count > 0 || outbox->acks_due > 0;
 }
 
+void outbox_post_answers(struct stream *stream)
+{
+    while (post_answers(stream) && stream->outbox.control_count > 0)
+        continue;
+    if (unlikely(has_answers(&stream->outbox)))
+        stream_push_soon(stream, true);
+}
+
 void outbox_pump(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    if ((!list_empty(&outbox->queue) && !outbox_post_queue(stream, NULL)) ||
-        unlikely(!stream->connection->is_resolved) ||
-        (!outbox->is_urgent && (!has_answers(outbox) || delay_acks(stream))))
-        return;
-    while (post_answers(stream) && outbox->control_count > 0)
-        continue;
-    if (unlikely(has_answers(outbox)))
-        stream_push_soon(stream, true);
+    if ((list_empty(&outbox->queue) || outbox_post_queue(stream, NULL)) &&
+        likely(stream->connection->is_resolved) &&
+        (outbox->is_urgent || (has_answers(outbox) && !delay_acks(stream))))
+        outbox_post_answers(stream);
 }
 
 bool outbox_is_delivered(const struct stream *stream, uint32_t packets)

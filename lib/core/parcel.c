@@ -1,11 +1,10 @@
-/* The life of a received parcel that is more than a bare body: its memory, its reads and its ack.
- */
-#include "core/stream.h"
+/* The life of a received parcel that has to wait or is kept: its memory, its reads and its ack. */
+#include "core/receive.h"
 
 /* A fetch made for a parcel whose handler is waiting for it; its ranges follow. */
 struct blocking_fetch {
     struct fetch fetch;
-    struct receive *receive;
+    parcel *parcel;
     enum receive_state then;
 };
 
@@ -61,199 +60,129 @@ static void release_budget(struct stream *stream, struct quota *quota,
 
 /* Its sender may have to send more before it can be released. So a kept parcel gives its credit
  * back while the budget can stand in. It leaves room for what has to be read. */
-void parcel_spare_credit(struct receive *receive)
+void parcel_spare_credit(parcel *p)
 {
-    struct stream *stream = receive->parcel.stream;
+    struct stream *stream = p->stream;
     struct budget *budget = &stream->lane->receive_budget;
     struct quota *quota = &stream->inbox.kept_quota;
-    size_t size = receive->credit_held;
+    size_t size = p->credit_held;
     if (stream->credit.held <= ((size_t)1 << stream->credit.own_window_log2) / CREDIT_PARTS ||
         size == 0 || !needs_budget(stream) ||
         !budget_fits(budget, quota, size + quota->held, SIZE_MAX))
         return;
-    receive->kept_reservation = budget_reserve(budget, quota, size);
-    receive->credit_held = 0;
+    p->kept_reservation = budget_reserve(budget, quota, size);
+    p->credit_held = 0;
     stream->lane->counters.of[HELD_BYTES] += size;
     credit_let_go(stream, size);
 }
 
-/* ---- What the handler will see ---- */
-
-static void hold_credit(struct receive *receive, size_t size)
-{
-    receive->credit_held += pool_block_size(size);
-    credit_hold(receive->parcel.stream, pool_block_size(size));
-}
-
-static inline bool make_chunks(struct receive *receive)
-{
-    struct parcel *p = &receive->parcel;
-    if (p->chunks || p->chunk_count == 0)
-        return true;
-    size_t size = p->chunk_count * sizeof *p->chunks;
-    p->chunks = p->chunk_count == 1 ? &receive->only_chunk : cache_take(&p->lane->cache, size);
-    if (p->chunk_count > 1 && p->chunks && receive->is_lasting)
-        hold_credit(receive, size);
-    return p->chunks != NULL;
-}
-
-/* Points the body and chunks at their bytes: in the iov list, or one after another in the payload.
- * `fetch` gets what must be read, and may be NULL if there is nothing. */
-static inline void point_at_pieces(struct receive *receive, struct fetch *fetch)
-{
-    struct parcel *p = &receive->parcel;
-    const struct wire_record *record = &receive->record;
-    unsigned char *next = fetch ? receive->payload : NULL;
-    receive->eager = record->bytes;
-    if (!(record->flags & WIRE_IOV_LIST)) {
-        p->body = record->bytes;
-        p->body_size = record->size;
-        return;
-    }
-    for (size_t piece = 0; piece <= p->chunk_count; piece++) {
-        struct wire_iov iov = wire_iov_at(record, piece);
-        parcel_chunk bytes = {.size = wire_iov_size(iov)};
-        bool is_wanted = piece == 0 || !receive->on_body;
-        if (is_wanted && wire_iov_is_eager(iov)) {
-            bytes.data = without_const(record->bytes + iov.address);
-        } else if (is_wanted && fetch) {
-            bytes.data = next;
-            fetch_add_range(fetch, (struct range){next, iov});
-            next += wire_padded(bytes.size);
-        }
-        if (piece > 0) {
-            p->chunks[piece - 1] = bytes;
-        } else {
-            p->body = bytes.data;
-            p->body_size = bytes.size;
-        }
-    }
-}
-
-bool parcel_locate(struct receive *receive)
-{
-    if (unlikely(!make_chunks(receive)))
-        return false;
-    point_at_pieces(receive, NULL);
-    return true;
-}
-
 /* ---- Outlasting the packet ---- */
 
-static void copy_eager_pieces(const struct receive *receive, const unsigned char *from,
-                              size_t first, size_t last)
+static void hold_credit(parcel *p, size_t size)
 {
-    for (size_t piece = first; piece <= last; piece++) {
-        struct wire_iov iov = wire_iov_at(&receive->record, piece);
-        if (wire_iov_is_eager(iov))
-            copy_chunk((unsigned char *)receive->own_bytes + iov.address, from + iov.address,
-                       wire_iov_size(iov));
-    }
+    p->credit_held += pool_block_size(size);
+    credit_hold(p->stream, pool_block_size(size));
 }
 
-static void copy_record(struct receive *receive, bool may_borrow)
+static void copy_record(parcel *p, size_t size, bool may_borrow)
 {
-    struct parcel *p = &receive->parcel;
-    const unsigned char *from = receive->record.bytes;
-    bool leaves_chunks =
-        may_borrow && receive->on_body && p->chunk_count > 0 && receive->record.size > KIB;
-    receive->record.bytes = memcpy(receive->own_bytes, from,
-                                   leaves_chunks ? (1 + p->chunk_count) * sizeof(struct wire_iov)
-                                                 : receive->record.size);
-    if (leaves_chunks)
-        copy_eager_pieces(receive, from, 0, 0);
-    if (receive->state >= RECEIVE_READY)
-        point_at_pieces(receive, NULL);
-    if (!leaves_chunks || receive->is_fetched)
+    struct wire_record *record = &p->record;
+    const unsigned char *from = record->body;
+    bool borrows = may_borrow && p->on_body && size > record->body_size + KIB;
+    record->body = memcpy(p->own_bytes, from, borrows ? record->body_size : size);
+    for (size_t i = 0; i < record->chunk_count; i++)
+        if (p->chunks[i].data)
+            p->chunks[i].data =
+                (unsigned char *)p->own_bytes + ((unsigned char *)p->chunks[i].data - from);
+    p->list_base = borrows ? from : record->body;
+    if (!borrows)
         return;
-    receive->eager = from;
-    receive->borrowed = p->stream->inbox.packet;
-    receive->borrowed->holds++;
-    list_append(&p->lane->borrowing, &receive->in_waiting);
+    p->borrowed = p->stream->inbox.packet;
+    p->borrowed->holds++;
+    list_append(&p->lane->borrowing, &p->in_waiting);
     p->lane->work |= WORK_RETURN_PACKETS;
 }
 
-bool parcel_make_lasting(struct receive *receive, bool may_borrow)
+bool parcel_make_lasting(parcel *p, bool may_borrow)
 {
-    struct parcel *p = &receive->parcel;
+    const struct wire_record *record = &p->record;
     struct cache *cache = &p->lane->cache;
-    bool has_bytes = !(receive->record.flags & WIRE_SPILLED);
-    void *bytes = has_bytes ? cache_take(cache, receive->record.size) : NULL;
-    if ((has_bytes && !bytes) || (receive->state == RECEIVE_READY && !make_chunks(receive))) {
-        cache_give(cache, bytes);
+    bool is_here = !(record->flags & WIRE_SPILLED);
+    size_t size = p->chunks && !p->is_fetched ? record->size : record->body_size;
+    void *bytes = is_here ? cache_take(cache, size) : NULL;
+    if (is_here && !bytes)
         return false;
-    }
-    memset(&receive->holds, 0, sizeof *receive - offsetof(struct receive, holds));
-    atomic_init(&receive->holds, 1);
-    list_init(&receive->in_order);
-    list_init(&receive->in_waiting);
-    receive->is_lasting = true;
-    receive->pool = cache->pool;
-    receive->own_bytes = bytes;
+    memset(&p->holds, 0, sizeof *p - offsetof(parcel, holds));
+    atomic_init(&p->holds, 1);
+    list_init(&p->in_order);
+    list_init(&p->in_waiting);
+    p->is_lasting = true;
+    p->pool = cache->pool;
+    p->own_bytes = bytes;
     p->stream->holds++;
-    hold_credit(receive, sizeof *receive);
-    if (p->chunks && p->chunk_count > 1)
-        hold_credit(receive, p->chunk_count * sizeof *p->chunks);
-    if (has_bytes) {
-        hold_credit(receive, receive->record.size);
-        copy_record(receive, may_borrow);
+    hold_credit(p, sizeof *p);
+    if (is_here) {
+        hold_credit(p, size);
+        if (record->chunk_count > 1)
+            hold_credit(p, record->chunk_count * sizeof *p->chunks);
+        copy_record(p, size, may_borrow);
     }
-    if (receive->owes_ack ||
-        (receive->record.flags & WIRE_COUNTED && receive->state != RECEIVE_DELIVERED))
-        hash_table_add(&p->stream->inbox.receives, &receive->by_ordinal, receive->ordinal);
+    if (p->owes_ack || (record->flags & WIRE_COUNTED && p->state != RECEIVE_DELIVERED))
+        hash_table_add(&p->stream->inbox.parcels, &p->by_ordinal, p->ordinal);
     return true;
 }
 
-void parcel_stop_borrowing(struct receive *receive)
+void parcel_stop_borrowing(parcel *p)
 {
-    if (!receive->borrowed)
+    if (!p->borrowed)
         return;
-    list_remove(&receive->in_waiting);
-    packet_drop(receive->parcel.lane, receive->borrowed);
-    receive->borrowed = NULL;
+    list_remove(&p->in_waiting);
+    packet_drop(p->lane, p->borrowed);
+    p->borrowed = NULL;
 }
 
 void parcels_return_packets(struct lane *lane)
 {
     lane->work &= ~(unsigned)WORK_RETURN_PACKETS;
     list_each (node, &lane->borrowing) {
-        struct receive *receive = container_of(node, struct receive, in_waiting);
-        copy_eager_pieces(receive, receive->eager, 1, receive->parcel.chunk_count);
-        receive->eager = receive->own_bytes;
-        parcel_stop_borrowing(receive);
+        parcel *p = container_of(node, parcel, in_waiting);
+        size_t start = p->record.body_size;
+        copy_chunk((unsigned char *)p->own_bytes + start, p->list_base + start,
+                   p->record.size - start);
+        p->list_base = p->own_bytes;
+        parcel_stop_borrowing(p);
     }
 }
 
 /* ---- Reading what its handler needs ---- */
 
-static size_t payload_size(const struct receive *receive)
+static size_t payload_size(const parcel *p)
 {
-    const struct wire_remainder *remainder = &receive->record.spill.remainder;
-    return remainder->body + (receive->on_body ? 0 : remainder->chunks);
+    return p->on_body ? 0 : p->record.spill.remainder;
 }
 
 static void fetch_ended(struct fetch *fetch, int status)
 {
     struct blocking_fetch *mine = container_of(fetch, struct blocking_fetch, fetch);
-    struct receive *receive = mine->receive;
-    struct stream *stream = receive->parcel.stream;
+    parcel *p = mine->parcel;
+    struct stream *stream = p->stream;
     if (status == 0) {
-        if (mine->then == RECEIVE_READY && receive->reservation.oversize)
+        if (mine->then == RECEIVE_READY && p->reservation.oversize)
             budget_keep_lease(&stream->lane->receive_budget, &stream->inbox.quota);
-        receive->state = (uint8_t)mine->then;
-        if (receive->state != RECEIVE_READY)
-            list_prepend(&stream->inbox.waiting, &receive->in_waiting);
+        p->state = (uint8_t)mine->then;
+        if (p->state != RECEIVE_READY)
+            list_prepend(&stream->inbox.waiting, &p->in_waiting);
         stream_schedule_receive(stream);
     }
     cache_give(&stream->lane->cache, mine);
-    parcel_drop(receive);
+    parcel_drop(p);
 }
 
 /* Makes sure of the block at `into` too. NULL if memory is short. */
-static struct fetch *begin_fetch(struct receive *receive, void **into, size_t size,
-                                 size_t most_ranges, enum receive_state then)
+static struct fetch *begin_fetch(parcel *p, void **into, size_t size, size_t most_ranges,
+                                 enum receive_state then)
 {
-    struct stream *stream = receive->parcel.stream;
+    struct stream *stream = p->stream;
     struct cache *cache = &stream->lane->cache;
     if (!*into)
         *into = cache_take(cache, size);
@@ -261,131 +190,140 @@ static struct fetch *begin_fetch(struct receive *receive, void **into, size_t si
         *into ? cache_take(cache, sizeof *mine + most_ranges * sizeof(struct range)) : NULL;
     if (!mine)
         return NULL;
-    *mine = (struct blocking_fetch){
-        {.ranges = (void *)(mine + 1), .ended = fetch_ended}, receive, then};
-    receive->state = RECEIVE_READING;
-    receive->holds++;
+    *mine = (struct blocking_fetch){{.ranges = (void *)(mine + 1), .ended = fetch_ended}, p, then};
+    p->state = RECEIVE_READING;
+    p->holds++;
     reader_fetch(stream, &mine->fetch, FETCH_BLOCKING);
     return &mine->fetch;
 }
 
-static bool read_iov_list(struct receive *receive)
+static bool read_spill(parcel *p)
 {
-    struct wire_record *record = &receive->record;
-    struct fetch *fetch = begin_fetch(receive, &receive->own_bytes, record->spill.iov_list.size, 1,
-                                      RECEIVE_WANTS_PAYLOAD);
+    const struct wire_spill *spill = &p->record.spill;
+    struct fetch *fetch = begin_fetch(p, &p->own_bytes, p->record.size, 2, RECEIVE_WANTS_CHUNKS);
+    unsigned char *into = p->own_bytes;
     if (!fetch)
         return false;
-    record->bytes = receive->own_bytes;
-    record->size = record->spill.iov_list.size;
-    fetch_add_range(fetch, (struct range){receive->own_bytes, record->spill.iov_list});
+    p->list_base = p->record.body = into;
+    if (spill->body.size > 0)
+        fetch_add_range(fetch, (struct range){into, spill->body});
+    if (spill->list.size > 0)
+        fetch_add_range(fetch, (struct range){into + wire_padded(spill->body.size), spill->list});
     return true;
 }
 
-static bool read_payload(struct receive *receive)
+/* Those that stayed behind go one after another in the payload. */
+static bool read_chunks(parcel *p)
 {
-    struct fetch *fetch = NULL;
-    if (!make_chunks(receive))
-        return false;
-    if (payload_size(receive) == 0)
-        receive->state = RECEIVE_READY;
-    else if (!(fetch = begin_fetch(receive, &receive->payload, payload_size(receive),
-                                   1 + (receive->on_body ? 0 : receive->parcel.chunk_count),
-                                   RECEIVE_READY)))
-        return false;
-    point_at_pieces(receive, fetch);
-    return true;
-}
-
-bool parcel_advance(struct receive *receive)
-{
-    struct stream *stream = receive->parcel.stream;
-    size_t spilled = receive->record.spill.iov_list.size;
-    if (receive->state == RECEIVE_WANTS_MEMORY) {
-        size_t cost = (spilled ? pool_cost(spilled) : 0) +
-                      (payload_size(receive) ? pool_cost(payload_size(receive)) : 0);
-        if (!reserve_budget(stream, cost, &receive->reservation))
-            return false;
-        receive->state = spilled ? RECEIVE_WANTS_IOV_LIST : RECEIVE_WANTS_PAYLOAD;
+    if (payload_size(p) == 0) {
+        p->state = RECEIVE_READY;
+        return true;
     }
-    bool has_list = receive->state == RECEIVE_WANTS_PAYLOAD;
-    const char *flaw =
-        has_list && spilled ? wire_check_spilled(&receive->record, stream->inbox.max_parcel) : NULL;
-    if (flaw)
-        return stream_reject(stream, flaw);
-    return (has_list ? read_payload(receive) : read_iov_list(receive)) ||
-           stream_lacks(stream, SHORT_OF_MEMORY);
+    struct fetch *fetch =
+        begin_fetch(p, &p->payload, payload_size(p), p->record.chunk_count, RECEIVE_READY);
+    unsigned char *into = p->payload;
+    for (size_t i = 0, offset = p->record.body_size; fetch && i < p->record.chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(p->list_base, &offset);
+        if (chunk.bytes)
+            continue;
+        p->chunks[i].data = into;
+        fetch_add_range(fetch, (struct range){into, {chunk.size, chunk.address, chunk.key}});
+        into += wire_padded(chunk.size);
+    }
+    return fetch != NULL;
+}
+
+bool parcel_advance(parcel *p)
+{
+    struct stream *stream = p->stream;
+    struct wire_record *record = &p->record;
+    bool is_spilled = record->flags & WIRE_SPILLED;
+    if (p->state == RECEIVE_WANTS_MEMORY) {
+        size_t cost = (is_spilled ? pool_cost(record->size) : 0) +
+                      (payload_size(p) ? pool_cost(payload_size(p)) : 0);
+        if (!reserve_budget(stream, cost, &p->reservation))
+            return false;
+        p->state = is_spilled ? RECEIVE_WANTS_SPILL : RECEIVE_WANTS_CHUNKS;
+    }
+    if (p->state == RECEIVE_WANTS_SPILL)
+        return read_spill(p) || stream_lacks(stream, SHORT_OF_MEMORY);
+    bool had_chunks = p->chunks != NULL;
+    if (!parcel_make_chunks(p))
+        return stream_lacks(stream, SHORT_OF_MEMORY);
+    if (!had_chunks && record->chunk_count > 1)
+        hold_credit(p, record->chunk_count * sizeof *p->chunks);
+    const char *flaw = wire_parse_list(record, stream->inbox.max_parcel, p->chunks, !p->on_body);
+    return flaw ? stream_reject(stream, flaw)
+                : read_chunks(p) || stream_lacks(stream, SHORT_OF_MEMORY);
 }
 
 /* ---- The end ---- */
 
-void parcel_ack_if_due(struct receive *receive, struct stream *stream)
+void parcel_ack_if_due(parcel *p, struct stream *stream)
 {
-    bool may_yet_fetch = receive->on_body && receive->record.spill.remainder.chunks > 0 &&
-                         !receive->is_fetched && !receive->is_withdrawn && receive->parcel.stream;
-    if (!receive->owes_ack || may_yet_fetch || receive->fetches > 0)
+    bool may_yet_fetch = p->on_body && p->record.spill.remainder > 0 && !p->is_fetched &&
+                         !p->is_withdrawn && p->stream;
+    if (!p->owes_ack || may_yet_fetch || p->fetches > 0)
         return;
-    receive->owes_ack = false;
-    controls_send(stream, (struct wire_control){receive->is_withdrawn ? WIRE_CONTROL_WITHDRAWN
-                                                                      : WIRE_CONTROL_ACK,
-                                                .a = receive->ordinal});
+    p->owes_ack = false;
+    controls_send(stream,
+                  (struct wire_control){p->is_withdrawn ? WIRE_CONTROL_WITHDRAWN : WIRE_CONTROL_ACK,
+                                        .a = p->ordinal});
 }
 
-static inline void answer_for_good(struct receive *receive, struct stream *stream)
+static inline void answer_for_good(parcel *p, struct stream *stream)
 {
-    struct parcel *p = &receive->parcel;
     p->stream = NULL;
-    if (receive->owes_ack)
-        parcel_ack_if_due(receive, stream);
-    if (unlikely(p->call))
-        controls_send(stream, (struct wire_control){WIRE_CONTROL_NO_REPLY, .c = p->call});
-    p->call = 0;
+    if (p->owes_ack)
+        parcel_ack_if_due(p, stream);
+    if (unlikely(p->owes_reply))
+        controls_send(stream, (struct wire_control){WIRE_CONTROL_NO_REPLY, .c = p->record.call});
+    p->owes_reply = false;
 }
 
-void parcel_cut_off(struct receive *receive)
+void parcel_cut_off(parcel *p)
 {
-    struct stream *stream = receive->parcel.stream;
+    struct stream *stream = p->stream;
     if (!stream)
         return;
-    answer_for_good(receive, stream);
-    hash_table_remove(&stream->inbox.receives, &receive->by_ordinal);
-    parcel_stop_borrowing(receive);
-    release_budget(stream, &stream->inbox.quota, &receive->reservation);
-    release_budget(stream, &stream->inbox.kept_quota, &receive->kept_reservation);
-    credit_let_go(stream, receive->credit_held);
+    answer_for_good(p, stream);
+    hash_table_remove(&stream->inbox.parcels, &p->by_ordinal);
+    parcel_stop_borrowing(p);
+    release_budget(stream, &stream->inbox.quota, &p->reservation);
+    release_budget(stream, &stream->inbox.kept_quota, &p->kept_reservation);
+    credit_let_go(stream, p->credit_held);
     stream_drop(stream);
 }
 
 /* A parcel whose port has closed holds the pool itself. */
-static void free_orphan(struct receive *receive)
+static void free_orphan(parcel *p)
 {
-    struct pool *pool = receive->pool;
-    pool_give(pool, receive->own_bytes);
-    pool_give(pool, receive->payload);
-    if (receive->parcel.chunk_count > 1)
-        pool_give(pool, receive->parcel.chunks);
-    pool_give(pool, receive);
+    struct pool *pool = p->pool;
+    pool_give(pool, p->own_bytes);
+    pool_give(pool, p->payload);
+    if (p->record.chunk_count > 1)
+        pool_give(pool, p->chunks);
+    pool_give(pool, p);
     pool_drop(pool);
 }
 
-void parcel_drop(struct receive *receive)
+void parcel_drop(parcel *p)
 {
-    struct parcel *p = &receive->parcel;
-    if (likely(!receive->is_lasting)) {
-        answer_for_good(receive, p->stream);
-    } else if (atomic_fetch_sub(&receive->holds, 1) > 1) {
+    if (likely(!p->is_lasting)) {
+        answer_for_good(p, p->stream);
+    } else if (atomic_fetch_sub(&p->holds, 1) > 1) {
         return;
     } else if (!p->lane) {
-        free_orphan(receive);
+        free_orphan(p);
         return;
     } else {
-        parcel_cut_off(receive);
-        cache_give(&p->lane->cache, receive->own_bytes);
-        cache_give(&p->lane->cache, receive->payload);
+        parcel_cut_off(p);
+        cache_give(&p->lane->cache, p->own_bytes);
+        cache_give(&p->lane->cache, p->payload);
     }
-    if (p->chunk_count > 1)
+    if (p->record.chunk_count > 1)
         cache_give(&p->lane->cache, p->chunks);
-    receive->state = RECEIVE_RELEASED;
-    if (receive->fetches == 0)
-        cache_give(&p->lane->cache, receive);
+    p->state = RECEIVE_RELEASED;
+    if (p->fetches == 0)
+        parcel_recycle(p);
 }

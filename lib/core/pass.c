@@ -4,8 +4,7 @@
 
 enum {
     EVENTS_PER_PASS = 32,
-
-    PASSES_PER_CLOCK_READING = 64,
+    MOST_PASSES_PER_CLOCK_READING = 128,
     PASSES_PER_DELAY = 256,
     PASSES_TO_FALL_QUIET = 2048,
     PASSES_PER_UNUSED_POLL = 4096,
@@ -14,6 +13,11 @@ enum {
 /* A poll of the network can be a system call, which takes as long as several local round trips. So
  * while the local link is busy and the network is not, the network gets this long between polls. */
 #define FABRIC_PAUSE (2 * MICROSECOND)
+/* The clock is read at least this often, as far as the passes allow. */
+#define CLOCK_PERIOD (100 * MICROSECOND)
+/* While only stalled peers keep the pusher busy, it looks ever less often. */
+#define SHORTEST_PUSH_DELAY (LANE_PUSH_DELAY / 2)
+#define LONGEST_PUSH_DELAY (16 * MILLISECOND)
 
 static inline bool take_work(struct lane *lane, unsigned work)
 {
@@ -34,6 +38,7 @@ static inline void take_events(struct lane *lane, struct link *link, struct link
         lane_count_progress(lane);
         if (event->packet) {
             event->packet->lender = link;
+            event->packet->is_alone = event->is_alone;
             receive_packet(lane, event->packet, may_handle);
         } else if (event->op) {
             endpoint_end(event->op, event->status);
@@ -177,9 +182,27 @@ static bool has_streams_to_push(struct lane *lane)
     return !list_empty(&lane->to_push);
 }
 
+/* Setting a timer can take several microseconds, so it is left until the last safe reading. */
+static void put_off_pusher(struct lane *lane, uint64_t now, uint64_t since_last_reading)
+{
+    if (lane->push_delay == 0 || now + since_last_reading + CLOCK_PERIOD < lane->push_at)
+        return;
+    bool is_needed =
+        has_streams_to_push(lane) || !list_empty(&lane->delayed) || lane->has_asked_for_push;
+    lane->has_asked_for_push = false;
+    lane_set_push_timer(lane, is_needed ? LANE_PUSH_DELAY : 0);
+}
+
 static void keep_time(struct lane *lane)
 {
     uint64_t now = lane_now(lane);
+    uint64_t elapsed = now - lane->clock_read_at;
+    lane->clock_read_at = now;
+    lane->passes_until_clock = lane->passes_per_clock =
+        elapsed > CLOCK_PERIOD
+            ? 1
+            : (int)min_u64(2 * (size_t)lane->passes_per_clock + 1, MOST_PASSES_PER_CLOCK_READING);
+    put_off_pusher(lane, now, elapsed);
     calls_expire(lane, now);
     if (lane->timers.count == 0 && list_empty(&lane->withdrawals))
         lane->work &= ~(unsigned)WORK_READ_CLOCK;
@@ -188,8 +211,6 @@ static void keep_time(struct lane *lane)
     lane->next_tick = now + LANE_TICK;
     withdraw_tick(lane, now);
     watchdog_tick(lane);
-    if (!has_streams_to_push(lane) && list_empty(&lane->delayed))
-        lane->needs_pusher = false;
     /* For those that wait for a lease to run out. */
     backlog_offer_room(lane);
     receive_resume(lane);
@@ -198,24 +219,27 @@ static void keep_time(struct lane *lane)
 /* What a pass in a conversation seldom has to do, before its completions run. */
 OUT_OF_LINE static void do_rare_work(struct lane *lane)
 {
-    uint64_t pass = lane_pass(lane);
-    if (pass % PASSES_PER_UNUSED_POLL == 0)
+    if (lane_pass(lane) >= lane->unused_poll_at) {
+        lane->unused_poll_at = lane_pass(lane) + PASSES_PER_UNUSED_POLL;
         lane->work |= WORK_POLL_FABRIC;
+    }
     poll_other_links(lane, true);
     if (lane->work & (WORK_RETRY | WORK_ROUTE))
         retry(lane);
     if (lane_deferred(lane))
         do_deferred(lane);
     receive(lane);
-    if (lane->work & WORK_READ_CLOCK || pass % PASSES_PER_CLOCK_READING == 0)
+    if (lane->work & WORK_READ_CLOCK || lane->passes_until_clock <= 0)
         keep_time(lane);
 }
 
-static void do_work(struct lane *lane, uint64_t progress_before)
+/* ---- A pass that is not idle ---- */
+
+OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
 {
     const unsigned rare = WORK_POLL_SELF | WORK_POLL_FABRIC | WORK_RETRY | WORK_ROUTE |
                           WORK_RECEIVE | WORK_READ_CLOCK;
-    if (lane->work & rare || lane_deferred(lane) || lane_pass(lane) % PASSES_PER_CLOCK_READING == 0)
+    if (lane->work & rare || lane_deferred(lane) || lane->passes_until_clock <= 0)
         do_rare_work(lane);
     if (lane->work & WORK_COMPLETE)
         ops_complete(lane);
@@ -230,31 +254,19 @@ static void do_work(struct lane *lane, uint64_t progress_before)
     if (lane->work & WORK_TRANSMIT)
         transmit(lane);
     push_fabric(lane);
-}
-
-/* These three are what a pass that is not idle does. Each returns what the pass does. */
-OUT_OF_LINE static bool end_pass(struct lane *lane, uint64_t progress_before)
-{
-    do_work(lane, progress_before);
     return lane_progress(lane) != progress_before;
 }
 
-static inline bool has_work(const struct lane *lane)
+OUT_OF_LINE void pass_take(struct lane *lane, struct link_event *event)
 {
-    return lane->work | lane_deferred(lane) ||
-           unlikely(lane_pass(lane) % PASSES_PER_CLOCK_READING == 0);
-}
-
-OUT_OF_LINE static bool take_and_end_pass(struct lane *lane, struct link_event *event)
-{
-    uint64_t before = lane_progress(lane);
-    lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
     take_events(lane, lane->first_link, event, true);
-    return has_work(lane) ? end_pass(lane, before) : true;
+    lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
+    if (pass_has_work(lane))
+        pass_finish(lane, lane_progress(lane) - 1);
 }
 
 /* Batched parcels go first, or they would wait for this pass's handlers. */
-OUT_OF_LINE static bool begin_with_work(struct lane *lane)
+OUT_OF_LINE bool pass_run_with_work(struct lane *lane)
 {
     uint64_t before = lane_progress(lane);
     if (lane->work & WORK_TRANSMIT)
@@ -263,18 +275,7 @@ OUT_OF_LINE static bool begin_with_work(struct lane *lane)
         parcels_return_packets(lane);
     if (poll_link(lane, lane->first_link, true))
         lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
-    return end_pass(lane, before);
-}
-
-bool pass_run(struct lane *lane)
-{
-    struct link_event event;
-    atomic_store_explicit(&lane->pass, lane_pass(lane) + 1, memory_order_relaxed);
-    if (unlikely(lane->work & (WORK_TRANSMIT | WORK_RETURN_PACKETS)))
-        return begin_with_work(lane);
-    if (lane->first_link->methods->poll(lane->first_link, &event, 1))
-        return take_and_end_pass(lane, &event);
-    return unlikely(has_work(lane)) && end_pass(lane, lane_progress(lane));
+    return pass_finish(lane, before);
 }
 
 void pass_push(struct lane *lane)
@@ -287,15 +288,20 @@ void pass_push(struct lane *lane)
     push_fabric(lane);
 }
 
-bool pass_push_alone(struct lane *lane)
+void pass_push_alone(struct lane *lane)
 {
+    uint64_t before = lane_progress(lane);
+    uint64_t delay = lane->push_delay;
     pass_push(lane);
     if (has_streams_to_push(lane)) {
         pass_poll(lane);
         pass_push(lane);
     }
-    lane->needs_pusher = false;
-    return has_streams_to_push(lane);
+    lane->push_delay = 0;
+    if (has_streams_to_push(lane))
+        lane_set_push_timer(lane, lane_progress(lane) != before || delay == 0
+                                      ? SHORTEST_PUSH_DELAY
+                                      : min_u64(2 * delay, LONGEST_PUSH_DELAY));
 }
 
 void pass_run_last(struct lane *lane)

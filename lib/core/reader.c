@@ -2,8 +2,9 @@
  *
  * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
  * reads then. So bytes count only once a later read has found the sender's validity word unbroken.
- * One such read vouches for every fetch before it. */
-#include "core/stream.h"
+ * One such read vouches for every fetch before it. On a link that reads in order, it is the last
+ * segment of a fetch's last read. */
+#include "core/receive.h"
 
 #include "base/clock.h"
 
@@ -17,11 +18,12 @@ struct read {
     struct posted posted;
     struct list in_reader;
     struct stream *stream;
-    struct fetch *fetch; /* NULL when it reads the validity word */
+    struct fetch *fetch; /* NULL when it reads only the validity word */
     struct mr *mr;
     unsigned attempts;
     uint64_t validity_value;
     uint64_t began; /* if it is traced */
+    bool has_check; /* the validity word follows its fetch's segments */
     size_t size, segment_count;
     struct link_rma segments[];
 };
@@ -64,6 +66,7 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
 {
     fetch->reads = 0;
     fetch->check_needed = 0;
+    fetch->was_retried = false;
     stream->reader.has_work = true;
     list_append(&stream->reader.waiting[priority], &fetch->in_reader);
     stream_schedule_transmit(stream);
@@ -90,7 +93,7 @@ static void end_finished_fetches(struct stream *stream)
 static void require_check(struct reader *reader, struct fetch *fetch)
 {
     fetch->check_needed = reader->checks_posted + 1;
-    if (fetch->range_count == 0) {
+    if (fetch->range_count == 0 && fetch->reads == 1) {
         reader->checks_wanted = fetch->check_needed;
         reader->has_work = true;
     }
@@ -153,13 +156,16 @@ static void read_succeeded(struct read *read)
     stream->watchdog.short_ticks = 0; /* it got its memory, so any shortage only slows the stream */
     if (stream->link->traits.first_read_size && read->fetch)
         pace(stream, read->size);
-    if (!read->fetch && read->validity_value == stream_validity(stream))
-        reader->checks_passed++;
-    else if (!read->fetch)
+    struct fetch *fetch = read->fetch;
+    bool is_valid = read->has_check && read->validity_value == stream_validity(stream);
+    if (read->has_check && !is_valid)
         peer_fail(stream->peer, "it took its buffers back while they were being read");
-    else if (!stream->link->traits.reads_in_order &&
-             (read->fetch->check_needed > 0 || !is_found_valid(stream)))
-        require_check(reader, read->fetch);
+    if (!fetch)
+        reader->checks_passed += is_valid;
+    else if (is_valid && !fetch->was_retried)
+        fetch->check_needed = 0;
+    else if (fetch->check_needed > 0 || !is_found_valid(stream))
+        require_check(reader, fetch);
 }
 
 static void read_finish(struct read *read)
@@ -189,6 +195,8 @@ static void read_ended(struct posted *posted, int status)
         stream_count_link_error(stream, &read->attempts);
     if (status < 0 && !stream->is_torn_down) {
         stream->lane->counters.of[RETRIES]++;
+        if (read->fetch)
+            read->fetch->was_retried = true;
         list_append(&stream->reader.failed, &read->in_reader);
         stream->reader.has_work = true;
         stream_retry_later(stream);
@@ -206,7 +214,7 @@ static int post(struct read *read)
     int status =
         stream_has_link_room(stream)
             ? stream->link->methods->read(stream->link, stream->connection->address, read->segments,
-                                          read->segment_count, &read->posted.op)
+                                          read->segment_count + read->has_check, &read->posted.op)
             : PARCEL_EAGAIN;
     if (status < 0) {
         stream_put_off(stream, status, &stream->reader.refusals);
@@ -243,49 +251,50 @@ static void use_up_ranges(struct stream *stream, const struct read *read)
         list_remove(&fetch->in_reader);
         list_append(&reader->posted, &fetch->in_reader);
     }
-    if (stream->link->traits.reads_in_order)
-        require_check(reader, fetch);
 }
 
 /* As much of the fetch as one read can take; or with a NULL fetch, the validity word. */
 static struct read *read_create(struct stream *stream, struct fetch *fetch)
 {
     const struct reader *reader = &stream->reader;
-    size_t most =
-        fetch ? min_u64(fetch->range_count, max_u64(stream->link->traits.read_segments, 1)) : 1;
+    const struct link_traits *traits = &stream->link->traits;
+    size_t ranges = fetch ? fetch->range_count : 0;
+    size_t most = max_u64(traits->read_segments, 1);
+    bool may_check = traits->reads_in_order && most > 1;
+    most = min_u64(ranges, most - (may_check && ranges == most));
     struct read *read =
-        cache_take(&stream->lane->cache, sizeof *read + most * sizeof *read->segments);
+        cache_take(&stream->lane->cache, sizeof *read + (most + 1) * sizeof *read->segments);
     if (!read)
         return NULL;
-    const struct range word = {
-        (void *)&read->validity_value,
-        {sizeof read->validity_value, reader->validity.address, reader->validity.key}};
     read->posted.ended = read_ended;
     read->stream = stream;
     read->fetch = fetch;
     read->attempts = 0;
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
-    for (const struct range *range = fetch ? fetch->ranges : &word;
-         read->segment_count < most && read->size < reader->piece_size; range++) {
+    while (read->segment_count < most && read->size < reader->piece_size) {
+        const struct range *range = &fetch->ranges[read->segment_count];
         size_t size = min_u64(range->from.size, reader->piece_size - read->size);
         read->segments[read->segment_count++] =
             (struct link_rma){{range->into, size, NULL}, range->from.address, range->from.key};
         read->size += size;
+        ranges -= size == range->from.size;
     }
+    read->has_check = !fetch || (may_check && ranges == 0);
+    read->segments[read->segment_count] =
+        (struct link_rma){{&read->validity_value, sizeof read->validity_value, NULL},
+                          reader->validity.address,
+                          reader->validity.key};
     return read;
 }
 
-/* Returns its size, or 0 if it was put off. A link that needs registrations takes one segment. */
-static size_t start_read(struct stream *stream, struct fetch *fetch)
+/* False if it was put off. A link that needs registrations takes one segment. */
+static bool start_read(struct stream *stream, struct fetch *fetch)
 {
     struct reader *reader = &stream->reader;
     struct read *read = read_create(stream, fetch);
-    if (!read) {
-        stream_lacks(stream, SHORT_OF_MEMORY);
-        return 0;
-    }
-    size_t size = read->size;
+    if (!read)
+        return stream_lacks(stream, SHORT_OF_MEMORY);
     struct link_piece *into = &read->segments->local;
     int status =
         endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr);
@@ -300,11 +309,12 @@ static size_t start_read(struct stream *stream, struct fetch *fetch)
     }
     if (status < 0) {
         read_destroy(read);
-        return 0;
+        return false;
     }
     lane_count_transfer(stream->lane, true);
     reader->reads++;
-    reader->bytes += size;
+    reader->bytes += read->size;
+    reader->bytes_in_pass += read->size;
     uint64_t *peak = &stream->lane->counters.of[READS_IN_FLIGHT_PEAK];
     *peak = max_u64(*peak, reader->reads);
     if (fetch) {
@@ -317,7 +327,7 @@ static size_t start_read(struct stream *stream, struct fetch *fetch)
         read_finish(read);
     else
         stream_watch(stream);
-    return size;
+    return true;
 }
 
 static bool post_failed_again(struct stream *stream)
@@ -329,8 +339,6 @@ static bool post_failed_again(struct stream *stream)
         if (status < 0)
             return false;
         list_remove(&read->in_reader);
-        if (read->fetch && stream->link->traits.reads_in_order)
-            require_check(reader, read->fetch);
         if (status == LINK_DONE)
             read_finish(read);
     }
@@ -363,11 +371,8 @@ void reader_pump(struct stream *stream)
     struct fetch *fetch = NULL;
     for (; flows && (fetch = first_waiting(reader)) && reads < MAX_READS &&
            max_u64(reader->bytes, reader->bytes_in_pass) < reader->window;
-         reads++) {
-        size_t size = start_read(stream, fetch);
-        reader->bytes_in_pass += size;
-        flows = size > 0;
-    }
+         reads++)
+        flows = start_read(stream, fetch);
     if (is_check_due(reader))
         start_read(stream, NULL);
     if (flows && fetch && reader->reads < MAX_READS && reader->bytes < reader->window)

@@ -3,12 +3,14 @@
  *
  * A parcel is handled where the link put it, while nothing is ahead of it. Behind one that has to
  * be read, parcels queue (parcel.c), and the reads of those that follow start early. */
-#include "core/stream.h"
+#include "core/receive.h"
 
 #include <inttypes.h>
 
 /* Beyond this a stream's packets wait unread, and so hold credit even where its parcels do not. */
 enum { MOST_QUEUED = 4096 };
+/* A record this large takes longer to reach our cache than its ack does to write. */
+#define WORTH_AN_EARLY_ACK (2 * KIB)
 
 static inline void discard(struct lane *lane, struct link_packet *packet)
 {
@@ -39,6 +41,28 @@ static inline void count_handled(struct stream *stream, uint32_t parcels)
     stream->lane->counters.of[PARCELS_HANDLED] += parcels;
 }
 
+/* NULL if memory is short. */
+static IN_LINE parcel *begin_parcel(struct stream *stream)
+{
+    parcel *p = cache_take(&stream->lane->cache, sizeof *p);
+    if (unlikely(!p))
+        return NULL;
+    p->source = stream->peer->id;
+    p->channel = stream->channel;
+    p->stream = stream;
+    p->lane = stream->lane;
+    memset(&p->chunks, 0, offsetof(parcel, ordinal) - offsetof(parcel, chunks));
+    return p;
+}
+
+static IN_LINE void end_parcel(parcel *p)
+{
+    if (unlikely(p->is_lasting || p->owes_ack || p->owes_reply || p->record.chunk_count > 1))
+        parcel_drop(p);
+    else
+        parcel_recycle(p);
+}
+
 /* ---- Bare bodies ---- */
 
 static inline bool is_plain_next(const struct inbox *inbox, const struct wire_cursor *records,
@@ -47,7 +71,8 @@ static inline bool is_plain_next(const struct inbox *inbox, const struct wire_cu
     return wire_peek_plain(records, head) && head->shape <= inbox->max_parcel;
 }
 
-/* Runs those that come next in the packet, with the lock left once. False if there are none. */
+/* Runs those that come next in the packet, until one is kept, with the lock left once. False if
+ * there are none. */
 static IN_LINE bool handle_plain_run(struct stream *stream)
 {
     struct inbox *inbox = &stream->inbox;
@@ -55,138 +80,151 @@ static IN_LINE bool handle_plain_run(struct stream *stream)
     struct wire_cursor records = inbox->records;
     struct wire_head head;
     struct action action;
+    parcel *p = NULL;
     uint32_t count = 0;
     if (!is_plain_next(inbox, &records, &head) ||
-        !actions_find(inbox->plain_actions, head.action, &action))
+        !actions_find(inbox->plain_actions, head.action, &action) || !(p = begin_parcel(stream)))
         return false;
+    p->record.flags = p->record.chunk_count = 0;
     lane_leave_for_callback(lane);
     do {
         size_t stride = wire_record_size(head.shape);
         const unsigned char *last = records.end - stride;
-        inbox->plain.action = head.action;
-        inbox->plain.body_size = head.shape;
+        p->record.action = head.action;
+        p->record.body_size = head.shape;
         do { /* for as long as they are alike */
-            inbox->plain.body = records.at + sizeof head;
-            action.handler(&inbox->plain, action.arg);
+            p->record.body = records.at + sizeof head;
+            action.handler(p, action.arg);
             host_tell_waiters(lane->host);
             records.at += stride;
             count++;
         } while (records.at <= last && memcmp(records.at, &head, sizeof head) == 0 &&
-                 action_is_current(&action));
-    } while (is_plain_next(inbox, &records, &head) &&
-             ((head.action == inbox->plain.action && action_is_current(&action)) ||
+                 action_is_current(&action) && !p->is_lasting);
+    } while (is_plain_next(inbox, &records, &head) && !p->is_lasting &&
+             ((head.action == p->record.action && action_is_current(&action)) ||
               actions_find(inbox->plain_actions, head.action, &action)));
     lane_return_from_callback(lane);
     inbox->records.at = records.at;
     count_taken(stream, count);
     count_handled(stream, count);
+    if (unlikely(p->is_lasting))
+        parcel_drop(p);
+    else
+        parcel_recycle(p);
     return true;
 }
 
 /* ---- Any parcel ---- */
 
 /* False if it has no handler, or is a reply that nobody wants. */
-static inline bool find_action(const struct stream *stream, const struct wire_record *record,
-                               struct action *action)
+static IN_LINE bool find_action(const struct stream *stream, const struct wire_record *record,
+                                struct action *action)
 {
     if (stream->kind != STREAM_REPLIES)
         return actions_find(&stream->lane->context->actions, record->action, action);
-    struct call *call = call_find(stream, record->tags.call);
-    *action = (struct action){.arg = call, .on_body = call && call->fetches_reply};
+    struct call *call = call_find(stream, record->call);
+    *action = (struct action){call_deliver, call, .on_body = call && call->fetches_reply};
     return call != NULL;
 }
 
-static inline void count_ack(struct stream *stream, const struct receive *receive)
+/* The ack of a large parcel that came alone leaves while its bytes are still crossing. Any other
+ * waits for the end of the pass, or for what the handler sends. */
+static IN_LINE void count_ack(struct stream *stream, const parcel *p, bool is_alone)
 {
-    if (!(receive->record.flags & WIRE_COUNTED))
+    if (!(p->record.flags & WIRE_COUNTED))
         return;
     stream->outbox.acks_due++;
-    stream_schedule_transmit(stream);
+    if (is_alone && p->record.size >= WORTH_AN_EARLY_ACK &&
+        !stream->link->traits.has_costly_packets)
+        outbox_post_answers(stream);
+    else
+        stream_schedule_transmit(stream);
 }
 
-/* The ack comes before the handler, so that it can travel with what the handler sends. */
-static inline void handle(struct stream *stream, struct receive *receive,
-                          const struct action *action)
+static IN_LINE void handle(struct stream *stream, parcel *p, const struct action *action,
+                           bool is_alone)
 {
     struct lane *lane = stream->lane;
     uint64_t began = lane_trace_time(lane);
-    receive->state = RECEIVE_DELIVERED;
-    count_ack(stream, receive);
-    if (receive->owes_ack)
-        parcel_ack_if_due(receive, stream);
-    if (stream->kind == STREAM_REPLIES) {
-        call_deliver(action->arg, &receive->parcel);
-    } else {
-        lane_leave_for_callback(lane);
-        action->handler(&receive->parcel, action->arg);
-        lane_return_from_callback(lane);
+    struct call *call = stream->kind == STREAM_REPLIES ? action->arg : NULL;
+    p->state = RECEIVE_DELIVERED;
+    count_ack(stream, p, is_alone);
+    if (p->owes_ack)
+        parcel_ack_if_due(p, stream);
+    if (call)
+        call_strike_off(call);
+    lane_leave_for_callback(lane);
+    action->handler(p, action->arg);
+    if (p->has_completion) {
+        host_tell_waiters(lane->host);
+        completion_run(&p->completion);
     }
+    lane_return_from_callback(lane);
+    if (call)
+        op_retire(&call->op);
     if (unlikely(began))
-        stream_trace(stream, (struct trace_event){TRACE_HANDLER, .action = receive->parcel.action,
-                                                  .began = began, .ordinal = receive->ordinal});
+        stream_trace(stream, (struct trace_event){TRACE_HANDLER, .action = p->record.action,
+                                                  .began = began, .ordinal = p->ordinal});
     count_handled(stream, 1);
 }
 
 /* For a parcel that nobody wants. Its chunks stay unread. False if memory is short. */
-static bool refuse(struct stream *stream, struct receive *receive)
+static bool refuse(struct stream *stream, parcel *p)
 {
     struct lane *lane = stream->lane;
-    parcel *p = &receive->parcel;
     if (stream->kind == STREAM_REPLIES) {
-        count_ack(stream, receive);
+        count_ack(stream, p, false);
         lane->counters.of[LATE_REPLIES]++;
         return true;
     }
     if (!controls_reserve(stream, 1))
         return stream_lacks(stream, SHORT_OF_MEMORY);
-    controls_send(stream, (struct wire_control){WIRE_CONTROL_NO_ACTION, .a = receive->ordinal,
-                                                .b = p->action, .c = p->call});
-    controls_release(stream, (size_t)receive->owes_ack + (p->call != 0));
-    receive->owes_ack = false;
-    p->call = 0;
+    controls_send(stream, (struct wire_control){WIRE_CONTROL_NO_ACTION, .a = p->ordinal,
+                                                .b = p->record.action, .c = p->record.call});
+    controls_release(stream, (size_t)p->owes_ack + p->owes_reply);
+    p->owes_ack = p->owes_reply = false;
     stream->inbox.returned++;
     lane->counters.of[PARCELS_NO_ACTION]++;
-    if (atomic_exchange(&lane->context->last_unhandled, p->action + UINT64_C(1)) !=
-        p->action + UINT64_C(1))
+    if (atomic_exchange(&lane->context->last_unhandled, p->record.action + UINT64_C(1)) !=
+        p->record.action + UINT64_C(1))
         log_line(&lane->context->log, LOG_LEVEL_WARN,
                  "peer %" PRIu64 " sent a parcel for action %" PRIu32 ", which has no handler",
-                 p->source, p->action);
+                 p->source, p->record.action);
     return true;
 }
 
-static void dequeue(struct stream *stream, struct receive *receive)
+static void dequeue(struct stream *stream, parcel *p)
 {
-    list_remove(&receive->in_order);
-    list_remove(&receive->in_waiting);
-    stream->inbox.read_ahead -= receive->reservation.size;
+    list_remove(&p->in_order);
+    list_remove(&p->in_waiting);
+    stream->inbox.read_ahead -= p->reservation.size;
 }
 
-static struct receive *first_in_queue(const struct inbox *inbox)
+static parcel *first_in_queue(const struct inbox *inbox)
 {
-    return list_empty(&inbox->queue) ? NULL
-                                     : container_of(inbox->queue.next, struct receive, in_order);
+    return list_empty(&inbox->queue) ? NULL : container_of(inbox->queue.next, parcel, in_order);
 }
 
 /* For the first in the queue. False if it has to stay there. */
-OUT_OF_LINE static bool deliver(struct stream *stream, struct receive *receive)
+OUT_OF_LINE static bool deliver(struct stream *stream, parcel *p)
 {
     struct action action;
-    bool suits = !receive->is_withdrawn && find_action(stream, &receive->record, &action) &&
-                 receive->state == RECEIVE_READY &&
-                 (receive->parcel.chunk_count == 0 || action.on_body == receive->on_body);
-    if (suits ? receive->parcel.call && backlog_holds_up_calls(stream)
-              : !receive->is_withdrawn && !refuse(stream, receive))
+    bool suits = !p->is_withdrawn && find_action(stream, &p->record, &action) &&
+                 p->state == RECEIVE_READY &&
+                 (p->record.chunk_count == 0 || action.on_body == p->on_body);
+    if (suits ? p->owes_reply && backlog_holds_up_calls(stream)
+              : !p->is_withdrawn && !refuse(stream, p))
         return false;
-    dequeue(stream, receive);
+    dequeue(stream, p);
     if (suits) {
         reader_pump(stream); /* the next parcels are read while this one is handled */
-        handle(stream, receive, &action);
+        handle(stream, p, &action, false);
     } else {
         stream->inbox.handled++;
-        if (receive->is_withdrawn && stream->kind == STREAM_REPLIES)
-            call_refuse(stream, receive->record.tags.call, PARCEL_ENOREPLY);
+        if (p->is_withdrawn && stream->kind == STREAM_REPLIES)
+            call_refuse(stream, p->record.call, PARCEL_ENOREPLY);
     }
-    parcel_drop(receive);
+    parcel_drop(p);
     return true;
 }
 
@@ -196,92 +234,85 @@ OUT_OF_LINE static void advance_waiting(struct stream *stream)
 {
     struct inbox *inbox = &stream->inbox;
     while (!list_empty(&inbox->waiting)) {
-        struct receive *receive = container_of(inbox->waiting.next, struct receive, in_waiting);
+        parcel *p = container_of(inbox->waiting.next, parcel, in_waiting);
         struct action action;
-        if (receive->state == RECEIVE_WANTS_MEMORY) {
+        if (p->state == RECEIVE_WANTS_MEMORY) {
             /* An earlier parcel's handler may yet add the action, so only the first is sent back.
              */
-            if (!find_action(stream, &receive->record, &action)) {
-                if (receive != first_in_queue(inbox) || !deliver(stream, receive))
+            if (!find_action(stream, &p->record, &action)) {
+                if (p != first_in_queue(inbox) || !deliver(stream, p))
                     return;
                 continue;
             }
-            receive->on_body = action.on_body;
+            p->on_body = action.on_body;
         }
-        if (!parcel_advance(receive))
+        if (!parcel_advance(p))
             return;
-        list_remove(&receive->in_waiting);
+        list_remove(&p->in_waiting);
     }
 }
 
-/* Returns how many control messages it may come to owe. */
-static inline size_t begin_receive(struct stream *stream, struct receive *receive, bool on_body)
+OUT_OF_LINE static bool enqueue(struct stream *stream, parcel *p, bool is_ready)
 {
-    const struct wire_record *record = &receive->record;
-    const struct wire_remainder *remainder = &record->spill.remainder;
-    bool is_spilled = record->flags & WIRE_SPILLED;
-    receive->parcel = stream->inbox.plain;
-    receive->parcel.action = record->action;
-    receive->parcel.chunk_count = record->tags.chunk_count;
-    receive->parcel.call = stream->kind == STREAM_REPLIES ? 0 : record->tags.call;
-    receive->parcel.is_receive = true;
-    receive->ordinal = stream->inbox.taken;
-    receive->fetches = 0;
-    receive->state = is_spilled || remainder->body || (remainder->chunks && !on_body)
-                         ? RECEIVE_WANTS_MEMORY
-                         : RECEIVE_READY;
-    receive->on_body = on_body;
-    receive->is_fetched = receive->is_withdrawn = receive->is_lasting = false;
-    receive->owes_ack = is_spilled || remainder->body | remainder->chunks;
-    return (size_t)receive->owes_ack + (receive->parcel.call != 0);
+    p->state = is_ready ? RECEIVE_READY : RECEIVE_WANTS_MEMORY;
+    if (!parcel_make_lasting(p, false))
+        return false;
+    list_append(&stream->inbox.queue, &p->in_order);
+    withdraw_if_asked(p);
+    if (p->state != RECEIVE_READY)
+        list_append(&stream->inbox.waiting, &p->in_waiting);
+    return true;
 }
 
-OUT_OF_LINE static bool enqueue(struct stream *stream, struct receive *receive, bool is_wanted)
+/* With no flaw, memory is short. */
+OUT_OF_LINE static bool leave_record(struct stream *stream, parcel *p, const char *flaw)
 {
-    if (!is_wanted && receive->parcel.chunk_count > 0)
-        receive->state = RECEIVE_WANTS_MEMORY; /* until its kind of handler is known */
-    if (!parcel_make_lasting(receive, false))
-        return false;
-    list_append(&stream->inbox.queue, &receive->in_order);
-    withdraw_if_asked(receive);
-    if (receive->state != RECEIVE_READY)
-        list_append(&stream->inbox.waiting, &receive->in_waiting);
-    return true;
+    if (p && p->chunks != &p->only_chunk)
+        cache_give(&stream->lane->cache, p->chunks);
+    cache_give(&stream->lane->cache, p);
+    return flaw ? stream_reject(stream, flaw) : stream_lacks(stream, SHORT_OF_MEMORY);
 }
 
 /* Returns false if the record has to stay where it is. */
 OUT_OF_LINE static bool take_record(struct stream *stream)
 {
     struct inbox *inbox = &stream->inbox;
-    struct cache *cache = &stream->lane->cache;
     struct wire_cursor after = inbox->records;
     struct action action = {0};
-    struct receive *receive = cache_take(cache, sizeof *receive);
-    if (unlikely(!receive))
-        return stream_lacks(stream, SHORT_OF_MEMORY);
-    const char *flaw =
-        wire_parse_record(&after, inbox->max_parcel, &receive->record, &stream->reader.validity);
-    if (unlikely(flaw)) {
-        cache_give(cache, receive);
-        return stream_reject(stream, flaw);
-    }
-    bool is_wanted = find_action(stream, &receive->record, &action);
-    size_t owed = begin_receive(stream, receive, is_wanted && action.on_body);
-    bool goes_at_once = is_wanted && receive->state == RECEIVE_READY && list_empty(&inbox->queue) &&
+    const char *flaw = NULL;
+    parcel *p = begin_parcel(stream);
+    if (unlikely(!p || (flaw = wire_parse_record(&after, inbox->max_parcel, &p->record,
+                                                 &stream->reader.validity))))
+        return leave_record(stream, p, flaw);
+    struct wire_record *record = &p->record;
+    bool is_wanted = find_action(stream, record, &action);
+    bool is_here = !(record->flags & WIRE_SPILLED);
+    p->on_body = is_wanted && action.on_body;
+    p->list_base = record->body;
+    if (record->chunk_count > 0 && likely(is_here) &&
+        unlikely(!parcel_make_chunks(p) ||
+                 (flaw = wire_parse_list(record, inbox->max_parcel, p->chunks, !p->on_body))))
+        return leave_record(stream, p, flaw);
+    p->ordinal = inbox->taken;
+    p->owes_ack = !is_here || record->spill.remainder > 0;
+    p->owes_reply = record->call != 0 && stream->kind != STREAM_REPLIES;
+    size_t owed = (size_t)p->owes_ack + p->owes_reply;
+    if (owed > 0 && unlikely(!controls_reserve(stream, owed)))
+        return leave_record(stream, p, NULL);
+    /* Chunks cannot be ready before their kind of handler is known. */
+    bool is_ready = (!p->owes_ack || (is_here && p->on_body)) && (is_wanted || !p->chunks);
+    bool goes_at_once = is_wanted && is_ready && list_empty(&inbox->queue) &&
                         inbox->withdrawn.count == 0 &&
-                        !(receive->parcel.call && backlog_holds_up_calls(stream));
-    bool has_room = controls_reserve(stream, owed);
-    if (unlikely(!has_room ||
-                 !(goes_at_once ? parcel_locate(receive) : enqueue(stream, receive, is_wanted)))) {
-        controls_release(stream, has_room ? owed : 0);
-        cache_give(cache, receive);
-        return stream_lacks(stream, SHORT_OF_MEMORY);
+                        !(p->owes_reply && backlog_holds_up_calls(stream));
+    if (unlikely(!goes_at_once) && !enqueue(stream, p, is_ready)) {
+        controls_release(stream, owed);
+        return leave_record(stream, p, NULL);
     }
     inbox->records.at = after.at;
     count_taken(stream, 1);
-    if (goes_at_once) {
-        handle(stream, receive, &action);
-        parcel_drop(receive);
+    if (likely(goes_at_once)) {
+        handle(stream, p, &action, after.at >= after.end && inbox->packet->is_alone);
+        end_parcel(p);
     }
     return true;
 }
@@ -323,7 +354,7 @@ static bool step(struct stream *stream, uint32_t end)
     struct inbox *inbox = &stream->inbox;
     if (unlikely(!list_empty(&inbox->queue))) {
         advance_waiting(stream);
-        struct receive *first = first_in_queue(inbox);
+        parcel *first = first_in_queue(inbox);
         if (first && first->state == RECEIVE_READY && deliver(stream, first))
             return true;
     }
@@ -448,9 +479,9 @@ void receive_abandon(struct stream *stream)
         return; /* that thread will be back here */
     if (inbox->packet)
         finish_packet(stream);
-    for (struct receive *receive; (receive = first_in_queue(inbox)) != NULL;) {
-        dequeue(stream, receive);
-        parcel_drop(receive);
+    for (parcel *p; (p = first_in_queue(inbox)) != NULL;) {
+        dequeue(stream, p);
+        parcel_drop(p);
     }
 }
 

@@ -1,153 +1,102 @@
-/* The wire format, and how records are laid out in it and parsed. Fields are little-endian, and
- * bit-fields fill from bit 0.
- *
- *   packet    header | record... | control message...
- *   record    head | [tags] | [validity] | the body, an iov list or a spill
- *   iov list  iov of the body | iov of each chunk | the bytes that go eagerly
- *
- * The header and a head are 8 bytes each, so that what follows each head is aligned to 16. */
+/* Plans a parcel's record, writes it, and parses it. It is all inline, so that a caller which knows
+ * the shape of its record pays for no other. */
 #pragma once
 
 #include "base/copy.h"
+#include "core/wire.h"
 #include "link.h"
 
-#include <assert.h>
+/* ---- Planning ---- */
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
-              "the wire structs are copied as they lie in a 64-bit little-endian host");
+/* The record that every parcel can be reduced to. */
+enum { WIRE_MIN_RECORD = 96 };
 
-enum {
-    WIRE_ALIGNMENT = 16,
-    WIRE_SIZE_BITS = 24,
-    WIRE_MAX_CHUNKS = 1 << 28,
-    WIRE_MAX_CONTROLS = 127,
-    WIRE_PARCEL_CHARGE = 128, /* credit per parcel on top of its bytes, for the receiver's handle */
-    WIRE_CREDIT_UNIT = 128,
-    WIRE_REPLY_WINDOW_LOG2 = 20, /* it needs no budget, since the caller asked for each reply */
+/* A record that is about to be written. The parcel's sizes must add up to less than 2^60. */
+struct wire_draft {
+    const parcel_message *message;
+    parcel_action action;
+    unsigned flags;
+    uint64_t call;
+    size_t size, record_size; /* after its head; and in all */
+    size_t eager_chunk;       /* chunks up to this size are in the list */
+    bool gathers;             /* the link appends the last piece, from where it lies */
 };
 
-/* Each channel is four streams, so that none waits for another's credit. Channel c has the
- * numbers from 4c. */
-enum stream_kind {
-    STREAM_PARCELS,
-    STREAM_REPLIES,
-    STREAM_LAYERS,
-    STREAM_COLLECTIVES,
-    STREAM_KINDS
+/* What a rendezvous leaves at the sender. The plan gives the sizes, and lend.c the places. */
+struct wire_leftovers {
+    size_t count;            /* of pieces */
+    struct wire_iov *pieces; /* in order */
+    struct wire_spill spill; /* whose remainder is set even if nothing is spilled */
+    struct wire_validity validity;
 };
 
-/* The library's layers have the actions from here up, and its collectives the first two. */
-#define WIRE_LAYER_ACTIONS UINT32_C(0xf0000000)
-enum { WIRE_COLLECTIVE_ACTIONS = 2 };
-
-/* A reply's action is one of these. An error's body is a 32-bit code, and then text. */
-enum wire_reply_action { WIRE_REPLY, WIRE_REPLY_ERROR };
-
-struct wire_header {
-    uint16_t stream : 9;
-    uint16_t control_count : 7;
-    uint16_t record_count;
-    /* These two are for the opposite direction, and follow all control messages sent so far. */
-    uint16_t credit; /* more of it, in units */
-    uint16_t acks; /* the oldest WIRE_COUNTED parcels with no answer have reached their handlers */
-};
-
-enum wire_record_flag {
-    WIRE_TAGGED = 1 << 0,  /* every other flag needs this one */
-    WIRE_COUNTED = 1 << 1, /* it is all here, and its sender wants to know of its delivery */
-    WIRE_IOV_LIST = 1 << 2,
-    WIRE_SPILLED = 1 << 3,  /* the iov list is too long for a packet, and must be read first */
-    WIRE_VALIDITY = 1 << 4, /* in a stream's first record that leaves bytes at the sender */
-};
-
-struct wire_head {
-    uint32_t action;
-    uint32_t shape; /* the bytes that follow, unpadded, with the flags above WIRE_SIZE_BITS */
-};
-
-struct wire_tags {
-    uint64_t call; /* the caller's id for this request, or for the call that this answers; or 0 */
-    uint64_t chunk_count;
-};
-
-/* A word of the sender's that keeps a value known to both for as long as its buffers are valid. */
-struct wire_validity {
-    uint64_t address, key;
-};
-
-/* In an iov's size: the bytes are in the iov list, at offset `address`. */
-#define WIRE_EAGER (UINT64_C(1) << 63)
-
-struct wire_iov {
-    uint64_t size, address, key;
-};
-
-/* Bytes left at the sender, with each piece padded to the alignment. */
-struct wire_remainder {
-    uint64_t body, chunks;
-};
-
-struct wire_spill {
-    struct wire_iov iov_list;
-    struct wire_remainder remainder; /* lets the receiver budget for the whole parcel at once */
-};
-
-/* Control messages use no credit, and take effect on arrival, ahead of the parcels still waiting.
- * They name a parcel by its ordinal: how many came before it in its stream. */
-enum wire_control_kind {
-    WIRE_CONTROL_ACK = 1,   /* a: a parcel whose bytes at the sender are no longer needed */
-    WIRE_CONTROL_NO_ACTION, /* in place of any ack. a: the parcel; b: its action; c: its call */
-    WIRE_CONTROL_NO_REPLY,  /* c: the call */
-    WIRE_CONTROL_WITHDRAW,  /* a: the parcel */
-    WIRE_CONTROL_WITHDRAWN, /* in place of its ack */
-    WIRE_CONTROL_WINDOW,    /* a: the larger window, as its logarithm */
-    WIRE_CONTROL_RECLAIM,   /* a: the smaller one to go back to */
-    WIRE_CONTROL_RETURN,    /* a: the credit given back; b: whether the window was made smaller */
-    WIRE_CONTROL_FLUSH,     /* a: report progress until this many parcels are handled */
-    WIRE_CONTROL_HANDLED,   /* a: parcels handled so far */
-    WIRE_CONTROL_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
-    WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
-    WIRE_CONTROL_GOODBYE,
-};
-
-struct wire_control {
-    uint16_t kind;
-    uint16_t collective;
-    uint32_t round;
-    uint64_t a, b, c;
-};
-
-static_assert(sizeof(struct wire_header) == 8 && sizeof(struct wire_head) == 8, "alignment");
-static_assert(sizeof(struct wire_spill) == 40 && sizeof(struct wire_control) == 32, "no padding");
-
-static inline bool action_is_of_library(parcel_action action)
+/* A parcel's pieces are its body, which is piece 0, and then its chunks. */
+static inline struct link_piece wire_piece(const parcel_message *message, size_t piece)
 {
-    return action >= WIRE_LAYER_ACTIONS;
+    if (piece == 0)
+        return (struct link_piece){without_const(message->body), message->body_size, NULL};
+    return (struct link_piece){message->chunks[piece - 1].data, message->chunks[piece - 1].size,
+                               NULL};
 }
 
-static inline enum stream_kind stream_kind_of(parcel_action action)
+static inline bool wire_piece_stays(const struct wire_draft *draft, size_t piece, size_t size)
 {
-    if (likely(!action_is_of_library(action)))
-        return STREAM_PARCELS;
-    return action < WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS ? STREAM_COLLECTIVES
-                                                                 : STREAM_LAYERS;
+    return piece == 0 ? draft->flags & WIRE_SPILLED && size > 0 : size > draft->eager_chunk;
 }
 
-static inline size_t wire_padded(size_t size)
+/* Of the body and the list. The last piece has no padding. */
+static IN_LINE size_t wire_contents_size(const struct wire_draft *draft)
 {
-    return round_up(size, WIRE_ALIGNMENT);
+    const parcel_message *message = draft->message;
+    size_t size = message->body_size;
+    for (size_t i = 0; i < message->chunk_count; i++)
+        size = wire_padded(size) + (message->chunks[i].size > draft->eager_chunk
+                                        ? sizeof(struct wire_iov)
+                                        : WIRE_ALIGNMENT + message->chunks[i].size);
+    return size;
 }
 
-/* Of a record with `size` bytes after its head. */
-static inline size_t wire_record_size(size_t size)
+static IN_LINE void wire_set_size(struct wire_draft *draft, size_t contents)
 {
-    return wire_padded(sizeof(struct wire_head) + size);
+    draft->size = wire_preamble_size(draft->flags) + contents;
+    draft->record_size = wire_record_size(draft->size);
 }
 
-/* The credit that a packet's records use. */
-static inline uint32_t wire_charge(size_t record_bytes, uint32_t record_count)
+/* With all of the parcel in it, however large that makes it. */
+static IN_LINE struct wire_draft
+wire_plan_eager(const parcel_message *message, parcel_action action, uint64_t call, bool wants_ack)
 {
-    return (uint32_t)wire_padded(record_bytes) + record_count * WIRE_PARCEL_CHARGE;
+    unsigned flags = wants_ack                          ? WIRE_TAGGED | WIRE_COUNTED
+                     : call || message->chunk_count > 0 ? WIRE_TAGGED
+                                                        : 0;
+    struct wire_draft draft = {message, action, flags, call, .eager_chunk = SIZE_MAX};
+    wire_set_size(&draft, wire_contents_size(&draft));
+    return draft;
+}
+
+/* Brings a record down to `most` bytes. Chunks above `small_chunk` stay behind first, since a
+ * handler that fetches cannot start without the body. */
+static inline struct wire_leftovers wire_plan_rendezvous(struct wire_draft *draft, size_t most,
+                                                         size_t small_chunk, bool tells_validity)
+{
+    const parcel_message *message = draft->message;
+    struct wire_leftovers left = {0};
+    draft->flags = WIRE_TAGGED | (tells_validity ? WIRE_VALIDITY : 0U);
+    draft->eager_chunk = small_chunk;
+    size_t contents = wire_contents_size(draft);
+    wire_set_size(draft, contents);
+    if (draft->record_size > most) {
+        draft->flags |= WIRE_SPILLED;
+        wire_set_size(draft, sizeof(struct wire_spill));
+        left.count = message->body_size > 0;
+        left.spill.list.size = contents - min_u64(contents, wire_padded(message->body_size));
+    }
+    for (size_t i = 0; i < message->chunk_count; i++)
+        if (message->chunks[i].size > small_chunk) {
+            left.count++;
+            left.spill.remainder += wire_padded(message->chunks[i].size);
+        }
+    return left;
 }
 
 /* ---- Writing ---- */
@@ -160,89 +109,96 @@ static inline unsigned char *wire_put(unsigned char *at, uint64_t word)
     return at + sizeof word;
 }
 
-static inline unsigned char *wire_put_head(unsigned char *at, parcel_action action, size_t size,
-                                           unsigned flags)
+/* Padding is zeroed, so that no old bytes of the buffer reach the peer. */
+static IN_LINE unsigned char *wire_pad(unsigned char *at, size_t size)
+{
+    if (size == sizeof(uint64_t))
+        wire_put(at, 0);
+    else if (size > 0)
+        memset(at, 0, size);
+    return at + size;
+}
+
+static IN_LINE unsigned char *wire_put_head(unsigned char *at, parcel_action action, size_t size,
+                                            unsigned flags)
 {
     return wire_put(at, action | (uint64_t)(size | flags << WIRE_SIZE_BITS) << 32);
 }
 
-/* A parcel's pieces are its body, which is piece 0, and then its chunks. */
-#define WIRE_NO_PIECE SIZE_MAX
-
-/* The record that every parcel can be reduced to. */
-enum { WIRE_MIN_RECORD = 80 };
-
-struct wire_limits {
-    size_t record;      /* the largest record: a multiple of 16, and at least WIRE_MIN_RECORD */
-    size_t small_chunk; /* when not everything fits, chunks up to this size still go eagerly */
-    bool must_tell_validity;
-};
-
-/* A record that is about to be written. */
-struct wire_draft {
-    const parcel_message *message;
-    parcel_action action;
-    uint64_t call;
-    /* wire_plan fills these in. */
-    unsigned flags;
-    bool body_is_eager;
-    size_t record_size, iov_list_size; /* padded */
-    size_t eager_chunk;                /* chunks up to this size go eagerly */
-    size_t remote_count;               /* pieces left at the sender */
-    struct wire_remainder remainder;
-    /* The sender arranges these, if the plan needs them. */
-    size_t gathered; /* a piece that the link appends from where it lies, or WIRE_NO_PIECE */
-    struct wire_iov *remote; /* one for each piece left at the sender, in order */
-    struct wire_iov spilled;
-    struct wire_validity validity;
-};
-
-static inline parcel_chunk wire_piece(const parcel_message *message, size_t piece)
+/* `link` is NULL unless the room is from its `reserve`. */
+static IN_LINE unsigned char *wire_put_piece(unsigned char *at, const void *data, size_t size,
+                                             struct link *link)
 {
-    if (piece == 0)
-        return (parcel_chunk){.data = without_const(message->body), .size = message->body_size};
-    return message->chunks[piece - 1];
+    if (size >= KIB && link && link->methods->fill)
+        link->methods->fill(link, at, data, size);
+    else if (size > 0)
+        copy_chunk(at, data, size);
+    return at + size;
 }
 
-static inline bool wire_piece_is_eager(const struct wire_draft *draft, size_t piece, size_t size)
+/* `before` is the size of what it follows. */
+static IN_LINE unsigned char *wire_put_list(unsigned char *at, size_t before,
+                                            const struct wire_draft *draft,
+                                            const struct wire_iov *staying, struct link *link)
 {
-    return piece == 0 ? draft->body_is_eager : size <= draft->eager_chunk;
+    const parcel_chunk *chunk = draft->message->chunks;
+    for (size_t left = draft->message->chunk_count; left > 0; left--, chunk++) {
+        at = wire_pad(at, -before % WIRE_ALIGNMENT);
+        if (staying && chunk->size > draft->eager_chunk) {
+            at = wire_put(wire_put(wire_put(at, staying->size), staying->address), staying->key);
+            before = sizeof *staying;
+            staying++;
+            continue;
+        }
+        before = chunk->size;
+        at = wire_put(wire_put(at, before | WIRE_EAGER), 0);
+        if (!draft->gathers || left > 1)
+            at = wire_put_piece(at, chunk->data, before, link);
+    }
+    return at;
 }
 
-static inline bool wire_leaves_bytes(const struct wire_draft *draft)
-{
-    return draft->remote_count > 0 || draft->flags & WIRE_SPILLED;
-}
-
-/* The sizes must add up to less than 2^60. */
-void wire_plan(struct wire_draft *draft, bool wants_ack, const struct wire_limits *limits);
-/* The largest piece that could be gathered, if it has `smallest` bytes; or WIRE_NO_PIECE. */
-size_t wire_gather_candidate(const struct wire_draft *draft, size_t smallest);
 /* Writes at most draft->record_size bytes, and returns how many. A gathered piece must follow them
- * directly, and ends the packet's records. `link` is NULL unless the room is from its `reserve`. */
-size_t wire_write_record(unsigned char *record, const struct wire_draft *draft, struct link *link,
-                         uint64_t to);
-/* Writes a spilled iov list: draft->iov_list_size bytes. */
-void wire_write_iov_list(unsigned char *iov_list, const struct wire_draft *draft);
+ * directly, and ends the packet's records. `left` is NULL for an eager one. It goes from front to
+ * back, since the far end may be reading ahead. */
+static IN_LINE size_t wire_write_record(unsigned char *record, const struct wire_draft *draft,
+                                        const struct wire_leftovers *left, struct link *link)
+{
+    const parcel_message *message = draft->message;
+    bool is_spilled = left && draft->flags & WIRE_SPILLED;
+    uint64_t body_size = is_spilled ? 0 : message->body_size;
+    unsigned char *at = wire_put_head(record, draft->action, draft->size, draft->flags);
+    if (draft->flags & WIRE_TAGGED)
+        at = wire_put(wire_put(at, draft->call), message->chunk_count | body_size << 32);
+    if (left && draft->flags & WIRE_VALIDITY)
+        at = wire_put(wire_put(at, left->validity.address), left->validity.key);
+    if (is_spilled)
+        at = mempcpy(at, &left->spill, sizeof left->spill);
+    else if (!draft->gathers || message->chunk_count > 0)
+        at = wire_put_list(wire_put_piece(at, message->body, body_size, link), body_size, draft,
+                           left ? left->pieces : NULL, link);
+    if (!draft->gathers)
+        at = wire_pad(at, (size_t)(record + draft->record_size - at));
+    return (size_t)(at - record);
+}
 
 static inline size_t wire_short_size(uint64_t call, size_t body_size)
 {
     return wire_record_size((call ? sizeof(struct wire_tags) : 0) + body_size);
 }
 
-/* The same record as those would make of a short body that is copied. */
-static inline void wire_write_short(unsigned char *record, parcel_action action, uint64_t call,
-                                    const void *body, size_t size)
+/* The same record as that would make of a body that is copied, with no call for a few words. */
+static IN_LINE void wire_write_short(unsigned char *record, parcel_action action, uint64_t call,
+                                     const void *body, size_t size)
 {
-    /* Padding is zeroed first, so that no old bytes of the buffer reach the peer. */
     memset(record + wire_short_size(call, size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
     unsigned char *at =
         call ? wire_put_head(record, action, sizeof(struct wire_tags) + size, WIRE_TAGGED)
              : wire_put_head(record, action, size, 0);
-    copy_small(call ? wire_put(wire_put(at, call), 0) : at, body, size);
+    copy_small(call ? wire_put(wire_put(at, call), (uint64_t)size << 32) : at, body, size);
 }
 
-/* ---- Parsing, which trusts nothing ---- */
+/* ---- Parsing, which trusts nothing. A flaw is NULL, or a phrase that says what is wrong ---- */
 
 /* The records of a packet that have not been read yet. The last may lack its padding. */
 struct wire_cursor {
@@ -250,36 +206,23 @@ struct wire_cursor {
 };
 
 struct wire_record {
+    const unsigned char *body; /* which the list follows. Neither is here yet if they are spilled */
+    size_t body_size;
     parcel_action action;
-    unsigned flags;
-    struct wire_tags tags;
-    const unsigned char *bytes; /* the body or the iov list, unless that is spilled */
-    size_t size;
-    struct wire_spill spill; /* with no iov list, unless it is spilled */
+    uint32_t flags, chunk_count;
+    uint64_t call;
+    size_t size;             /* of the body and the list */
+    struct wire_spill spill; /* has only its remainder, unless they are spilled */
 };
 
-/* These two return NULL, or a phrase that says what is wrong. The first moves the cursor on, and
- * sets *validity if the record has one. The second is for a spilled iov list, once it is read. */
-const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
-                              struct wire_record *record, struct wire_validity *validity);
-const char *wire_check_spilled(const struct wire_record *record, uint64_t max_parcel);
+#define WIRE_CUT_SHORT "a record cut short"
+#define WIRE_TOO_LARGE "a parcel above max_parcel"
 
-/* The iov of a piece, in an iov list that has been checked. */
-static inline struct wire_iov wire_iov_at(const struct wire_record *record, size_t piece)
+static inline uint64_t wire_get(const unsigned char *at)
 {
-    struct wire_iov iov;
-    memcpy(&iov, record->bytes + piece * sizeof iov, sizeof iov);
-    return iov;
-}
-
-static inline bool wire_iov_is_eager(struct wire_iov iov)
-{
-    return iov.size & WIRE_EAGER;
-}
-
-static inline size_t wire_iov_size(struct wire_iov iov)
-{
-    return iov.size & ~WIRE_EAGER;
+    uint64_t word;
+    memcpy(&word, at, sizeof word);
+    return word;
 }
 
 /* Whether the next record is whole and has no flags, which would make `shape` too large. */
@@ -290,4 +233,106 @@ static inline bool wire_peek_plain(const struct wire_cursor *cursor, struct wire
         return false;
     memcpy(head, cursor->at, sizeof *head);
     return head->shape <= left;
+}
+
+/* A spill's sizes decide an allocation before its list is seen, so they are bounded here. */
+static inline const char *wire_parse_spill(struct wire_record *record, uint64_t max_parcel)
+{
+    struct wire_spill *spill = &record->spill;
+    if (record->size != sizeof *spill)
+        return WIRE_CUT_SHORT;
+    memcpy(spill, record->body, sizeof *spill);
+    uint64_t most = max_parcel + 3 * (uint64_t)record->chunk_count * WIRE_ALIGNMENT;
+    if (spill->body.size > max_parcel || spill->list.size > most || spill->remainder > most ||
+        spill->body.size + spill->list.size + spill->remainder > most)
+        return WIRE_TOO_LARGE;
+    record->body_size = spill->body.size;
+    record->size = wire_padded(spill->body.size) + spill->list.size;
+    return record->size == 0 ? "a spill of nothing" : NULL;
+}
+
+/* Moves the cursor on, and sets *validity if the record has one. wire_parse_list must follow. */
+static IN_LINE const char *wire_parse_record(struct wire_cursor *cursor, uint64_t max_parcel,
+                                             struct wire_record *record,
+                                             struct wire_validity *validity)
+{
+    const unsigned rendezvous = WIRE_SPILLED | WIRE_VALIDITY;
+    const unsigned char *at = cursor->at + sizeof(struct wire_head);
+    uint64_t head = at <= cursor->end ? wire_get(cursor->at) : 0;
+    unsigned flags = (unsigned)(head >> 32 >> WIRE_SIZE_BITS);
+    size_t size = head >> 32 & ((1U << WIRE_SIZE_BITS) - 1);
+    size_t preamble = wire_preamble_size(flags);
+    if (unlikely((ptrdiff_t)size > cursor->end - at || size < preamble))
+        return WIRE_CUT_SHORT;
+    if (unlikely(flags > (WIRE_TAGGED | WIRE_COUNTED) ? (flags & ~rendezvous) != WIRE_TAGGED
+                                                      : flags == WIRE_COUNTED))
+        return "a record of unknown shape";
+    uint64_t counts = likely(flags) ? wire_get(at + sizeof(uint64_t)) : size << 32;
+    cursor->at += wire_record_size(size);
+    record->action = (parcel_action)head;
+    record->flags = flags;
+    record->call = likely(flags) ? wire_get(at) : 0;
+    record->chunk_count = (uint32_t)counts;
+    record->body = at + preamble;
+    record->body_size = counts >> 32;
+    record->size = size - preamble;
+    record->spill.remainder = 0;
+    if (unlikely(flags & WIRE_VALIDITY))
+        memcpy(validity, at + sizeof(struct wire_tags), sizeof *validity);
+    const char *flaw = unlikely(flags & WIRE_SPILLED) ? wire_parse_spill(record, max_parcel) : NULL;
+    if (unlikely(flaw || record->body_size > max_parcel))
+        return flaw ? flaw : WIRE_TOO_LARGE;
+    if (unlikely(record->body_size + (size_t)record->chunk_count * WIRE_ALIGNMENT > record->size))
+        return WIRE_CUT_SHORT;
+    return unlikely(record->chunk_count > WIRE_MAX_CHUNKS) ? "too many chunks" : NULL;
+}
+
+/* One entry of a list that has been checked. */
+struct wire_chunk {
+    size_t size;
+    const unsigned char *bytes; /* NULL if they stay at the sender */
+    uint64_t address, key;
+};
+
+/* Returns the entry at *offset from the body, and moves on. The first is at the body's size. */
+static IN_LINE struct wire_chunk wire_next_chunk(const unsigned char *body, size_t *offset)
+{
+    const unsigned char *at = body + wire_padded(*offset);
+    uint64_t size = wire_get(at);
+    if (size & WIRE_EAGER) {
+        *offset = wire_padded(*offset) + WIRE_ALIGNMENT + (size - WIRE_EAGER);
+        return (struct wire_chunk){size - WIRE_EAGER, at + WIRE_ALIGNMENT, 0, 0};
+    }
+    *offset = wire_padded(*offset) + sizeof(struct wire_iov);
+    return (struct wire_chunk){size, NULL, wire_get(at + 8), wire_get(at + 16)};
+}
+
+/* Checks the list, and fills in `chunks`: their sizes, and if it `shows_bytes` those that are here.
+ * It sets the remainder, or checks that of a spill. */
+static IN_LINE const char *wire_parse_list(struct wire_record *record, uint64_t max_parcel,
+                                           parcel_chunk *chunks, bool shows_bytes)
+{
+    uint64_t allowed = max_parcel - record->body_size;
+    uint64_t remainder = 0;
+    size_t offset = record->body_size;
+    for (size_t left = record->chunk_count; left > 0; left--) {
+        size_t start = wire_padded(offset);
+        if (unlikely(start + WIRE_ALIGNMENT > record->size))
+            return WIRE_CUT_SHORT;
+        uint64_t word = wire_get(record->body + start);
+        size_t size = word & ~WIRE_EAGER;
+        offset = start + (word & WIRE_EAGER ? WIRE_ALIGNMENT + size : sizeof(struct wire_iov));
+        if (unlikely(size > allowed || offset > record->size || word == 0))
+            return size > allowed ? WIRE_TOO_LARGE : WIRE_CUT_SHORT;
+        allowed -= size;
+        remainder += word & WIRE_EAGER ? 0 : wire_padded(size);
+        const void *bytes = record->body + start + WIRE_ALIGNMENT;
+        *chunks++ = (parcel_chunk){shows_bytes && word & WIRE_EAGER ? without_const(bytes) : NULL,
+                                   .size = size};
+    }
+    if (record->flags & WIRE_SPILLED ? remainder != record->spill.remainder
+                                     : remainder > 0 && record->flags & WIRE_COUNTED)
+        return "a list that contradicts its record";
+    record->spill.remainder = remainder;
+    return NULL;
 }

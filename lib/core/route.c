@@ -1,7 +1,7 @@
 /* Makes routes, connections and streams on first contact, and takes them apart when their peer is
  * lost. */
 #include "base/error.h"
-#include "core/stream.h"
+#include "core/receive.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -135,8 +135,6 @@ static void init(struct stream *stream)
     inbox->plain_actions =
         stream->kind == STREAM_REPLIES || lane->trace ? &none : &context->actions;
     inbox->max_parcel = options_max_parcel(&context->options, peer_is_guest(stream->peer));
-    inbox->plain = (struct parcel){
-        .channel = stream->channel, .source = stream->peer->id, .stream = stream, .lane = lane};
     if (stream_is_of_teams(stream) && !context->takes_collectives) {
         inbox->state = INBOX_PAUSED;
         list_append(&lane->paused, &inbox->in_lane);
@@ -162,8 +160,7 @@ static struct stream *create(struct lane *lane, struct peer *peer, uint32_t chan
                               channel,
                               kind,
                               (uint32_t)stream_number(channel, kind),
-                              .holds = 1,
-                              .is_self = peer->transport == TRANSPORT_SELF};
+                              .holds = 1};
     init(stream);
     route->holds++;
     return route->streams[stream_number(channel, kind)] = stream;

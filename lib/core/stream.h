@@ -1,12 +1,9 @@
-/* A stream is both directions of one channel with one peer, for one kind of traffic. This has its
- * state, its operations and parcels, and what the core's files call in each other. */
+/* A stream is both directions of one channel with one peer, for one kind of traffic. */
 #pragma once
 
 #include "base/hash_table.h"
 #include "core/lane.h"
 #include "core/record.h"
-
-/* ---- Streams ---- */
 
 /* A lane's streams with one peer, and its connections to that peer's lanes. */
 struct route {
@@ -57,7 +54,8 @@ struct outbox {
     uint32_t probed;          /* `last_sent`, when outbox_confirm_delivery last asked */
     unsigned refusals;        /* posts in a row that ended in an error */
     bool is_urgent;           /* there is more to tell than acks */
-    bool delays_acks;         /* since a parcel has been following them closely */
+    bool is_to_self;
+    bool delays_acks; /* since a parcel has been following them closely */
     bool lacks_credit;
 };
 
@@ -68,21 +66,6 @@ enum inbox_state {
     INBOX_PAUSED,  /* another rank has begun a collective before this one has a team */
 };
 
-/* What a handler sees. */
-struct parcel {
-    const void *body;
-    size_t body_size;
-    parcel_action action;
-    uint32_t channel;
-    parcel_peer source;
-    struct stream *stream; /* NULL once it is detached */
-    struct lane *lane;     /* NULL once the port has closed */
-    parcel_chunk *chunks;
-    size_t chunk_count;
-    uint64_t call; /* one that is owed an answer, for which a control message is reserved; or 0 */
-    bool is_receive;
-};
-
 struct inbox {
     enum inbox_state state;
     unsigned borrowed;          /* how many of `packets` are in the link's buffers */
@@ -90,17 +73,16 @@ struct inbox {
     struct wire_cursor records;
     const struct actions *plain_actions; /* none, if a bare body needs more than its handler */
     uint64_t max_parcel;
-    uint64_t taken;      /* records read so far */
-    uint64_t handled;    /* parcels finished with, in any way */
-    uint64_t returned;   /* of those, the ones sent back for want of a handler */
-    struct parcel plain; /* the present one, if it is a bare body */
+    uint64_t taken;    /* records read so far */
+    uint64_t handled;  /* parcels finished with, in any way */
+    uint64_t returned; /* of those, the ones sent back for want of a handler */
     struct list packets;
-    struct list queue;           /* receives, in order */
+    struct list queue;           /* parcels that wait for their handlers, in order */
     struct list waiting;         /* those that want something, the most urgent first */
-    struct hash_table receives;  /* that their sender could withdraw, by their ordinals */
+    struct hash_table parcels;   /* that their sender could withdraw, by their ordinals */
     struct hash_table withdrawn; /* the ordinals of those whose records have yet to be read */
     struct quota quota, kept_quota;
-    size_t read_ahead;        /* budget held by receives not yet delivered */
+    size_t read_ahead;        /* budget held by parcels not yet delivered */
     uint64_t seen_running_at; /* `handled` + 1, if a report has found that */
     struct list in_lane;      /* while it waits for budget, or is paused */
 };
@@ -172,7 +154,7 @@ struct stream {
     uint32_t number; /* on the wire */
     unsigned holds;  /* by its route until it is torn down, and by whatever points to it */
     unsigned posted; /* operations that its link holds */
-    bool is_torn_down, is_self;
+    bool is_torn_down;
     uint64_t work_begun, work_ended; /* that a drain waits for, since its callbacks may send */
     uint64_t bytes_sent, bytes_received;
     struct outbox outbox;
@@ -323,418 +305,7 @@ static inline void stream_trace(struct stream *stream, struct trace_event event)
     }
 }
 
-/* ---- Operations (op.c) ---- */
-
-enum op_kind { OP_SEND, OP_CALL, OP_FETCH };
-
-/* What borrows the user's buffers, or awaits a reply: it has one outcome, and one release.
- *
- * It waits to be settled and for its buffers, in either order. A failure's `done` runs as soon as
- * it is settled if there is a `release`. Otherwise `done` waits for both, and `release` follows it.
- * It must come first in a block of the lane's cache, which it then frees. */
-struct op {
-    struct list in_stream;
-    struct op *next_due;
-    struct stream *stream;
-    parcel_completion callbacks;
-    uint64_t begun; /* roughly, unless it is timed */
-    parcel_action action;
-    int status;
-    uint8_t kind;
-    bool is_timed, is_settled, has_buffers_back;
-    bool is_due, is_last_run; /* for a run of its callbacks, and whether that run frees it */
-    bool is_reported;
-};
-
-static inline bool completion_is_wanted(const parcel_completion *callbacks)
-{
-    return callbacks->done || callbacks->release;
-}
-
-/* Its callbacks are added on acceptance, so that a refusal runs none. */
-static inline void op_begin(struct op *op, struct stream *stream, enum op_kind kind,
-                            parcel_action action)
-{
-    *op = (struct op){.stream = stream, .action = action, .kind = (uint8_t)kind};
-    stream_begin_work(stream);
-}
-
-/* Lists one that has to wait for the peer. */
-static inline void op_list(struct op *op, struct list *list)
-{
-    struct lane *lane = op->stream->lane;
-    list_append(list, &op->in_stream);
-    op->is_timed = lane->trace || lane->context->options.timing;
-    op->begun = unlikely(op->is_timed) ? lane_now(lane) : clock_roughly_now();
-}
-
-/* Only the first outcome counts. The status is 0, ENOACTION, a call's, or the peer's. */
-void op_settle(struct op *op, int status);
-/* The same, and nothing will touch the buffers again. */
-void op_end(struct op *op, int status);
-/* Frees one that is to have no callback. */
-void op_retire(struct op *op);
-/* Runs the callbacks that are due. It leaves the lane's lock meanwhile. */
-void ops_complete(struct lane *lane);
-
-/* ---- Sending ---- */
-
-/* send.c. `action` replaces the message's. `call` is the id of a request, or of the call that a
- * reply answers. */
-int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
-                   uint64_t call, parcel_error *error);
-
-/* A piece that ends a packet, and is sent from where it lies. */
-struct tail {
-    struct link_piece piece;
-    struct packet *packet;
-};
-
-/* outbox.c */
-void outbox_init(struct stream *stream);
-void outbox_abandon(struct stream *stream);
-/* Room in the open packet or a new one. `written` leaves out any tail. A parcel with an `admitted`
- * reservation is not refused. Fails with EAGAIN or ENOMEM; or else outbox_commit must follow. */
-int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
-                   const struct reservation *admitted, unsigned char **record);
-void outbox_commit(struct stream *stream, size_t written, struct tail *tail, bool leaves_at_once);
-/* For a record that the peer will ignore: returns its tail now, unless the link has had it. */
-void outbox_return_tail(struct tail *tail);
-/* Posts all that can go now; or the packets of parcels, as far as `stop`, which may be NULL. */
-void outbox_pump(struct stream *stream);
-bool outbox_post_queue(struct stream *stream, const struct packet *stop);
-/* What follows a packet that has more than parcels, or that stays in this lane. */
-void outbox_after_post(struct stream *stream, size_t controls);
-/* Whether the peer has so many of the connection's packets. If not, the second asks it, once, to
- * say so soon. */
-bool outbox_is_delivered(const struct stream *stream, uint32_t packets);
-bool outbox_confirm_delivery(struct stream *stream, uint32_t packets);
-/* A control message cannot be allowed to fail, so room for it is reserved beforehand. The room is
- * then used by controls_send, or released. */
-bool controls_make_room(struct stream *stream, size_t count);
-void controls_send(struct stream *stream, struct wire_control control);
-/* Whether any ack or control message is queued, or is still with the link. The second counts only
- * the kinds from `first` on, of those that are queued. */
-bool controls_are_unsent(const struct stream *stream);
-bool controls_of_kinds_are_unsent(const struct stream *stream, unsigned first);
-/* Schedules the acks that have been waiting for a parcel to travel with. */
-void controls_end_delays(struct lane *lane);
-
-static inline bool controls_reserve(struct stream *stream, size_t count)
-{
-    struct outbox *outbox = &stream->outbox;
-    if (unlikely(outbox->controls_promised + count > outbox->control_capacity) &&
-        !controls_make_room(stream, count))
-        return false;
-    outbox->controls_promised += count;
-    return true;
-}
-
-static inline void controls_release(struct stream *stream, size_t count)
-{
-    stream->outbox.controls_promised -= count;
-}
-
-static inline size_t outbox_controls_that_fit(const struct stream *stream, size_t room)
-{
-    size_t waiting = stream->outbox.control_count;
-    return likely(waiting == 0)
-               ? 0
-               : min_u64(min_u64(waiting, WIRE_MAX_CONTROLS), room / sizeof(struct wire_control));
-}
-
-/* Writes the header of a packet with `size` bytes of records, and the control messages behind
- * them. outbox_count_posted must follow if it leaves. */
-static inline void outbox_stamp(const struct stream *stream, unsigned char *packet, size_t size,
-                                uint32_t record_count, size_t controls)
-{
-    const struct outbox *outbox = &stream->outbox;
-    uint64_t header = stream->number | record_count << 16;
-    uint64_t due = (uint64_t)outbox->credit_due << 32 | (uint64_t)outbox->acks_due << 48;
-    if (unlikely(outbox->control_count > 0)) {
-        memcpy(packet + sizeof header + size, outbox->controls + outbox->first_control,
-               controls * sizeof(struct wire_control));
-        header |= controls << 9;
-        due = controls < outbox->control_count ? 0 : due;
-    }
-    wire_put(packet, header | due);
-}
-
-static inline void outbox_count_posted(struct stream *stream, uint32_t charge, size_t size,
-                                       size_t controls)
-{
-    struct outbox *outbox = &stream->outbox;
-    stream->credit.left -= charge;
-    stream->bytes_sent += size;
-    outbox->last_sent = stream->connection->sent;
-    lane_count_progress(stream->lane);
-    stream_watch(stream);
-    if (unlikely(stream->is_self || outbox->control_count > 0 || outbox->acks_due > 0 ||
-                 outbox->credit_due > 0))
-        outbox_after_post(stream, controls);
-}
-
-/* credit.c */
-enum {
-    /* Memory per byte of window: one for the provider, and two since blocks are powers of two. */
-    CREDIT_MEMORY_FACTOR = 3,
-    /* A packet may use a quarter of the window, and no more than a quarter is ever held back. */
-    CREDIT_PARTS = 4,
-};
-/* The first window that we allow a peer. */
-unsigned credit_first_window(const struct context *context, const struct peer *peer,
-                             enum stream_kind kind);
-void credit_init(struct stream *stream);
-void credit_destroy(struct stream *stream);
-bool credit_take_control(struct stream *stream, const struct wire_control *control);
-/* Asks the lane's idle peers for their credit. */
-void credit_reclaim(struct lane *lane);
-/* Gives the peer what has been freed, and widens a busy window. */
-void credit_review(struct stream *stream);
-/* Memory for a waiting or kept parcel counts against its sender's window. */
-void credit_hold(struct stream *stream, size_t bytes);
-void credit_let_go(struct stream *stream, size_t bytes);
-
-/* backlog.c. False means "try again", and a PARCEL_EVENT_ROOM will follow. */
-bool backlog_admit(struct stream *stream, size_t size, struct reservation *reservation);
-/* Whether that much would be admitted as an ordinary reservation. */
-bool backlog_can_spare(const struct stream *stream, size_t size);
-/* For more memory that belongs to a parcel already admitted, with the reservation `first`. */
-struct reservation backlog_extend(struct stream *stream, const struct reservation *first,
-                                  size_t size);
-void backlog_release(struct stream *stream, const struct reservation *reservation);
-/* Whether the stream's next call must wait until its caller has taken some replies. */
-bool backlog_holds_up_calls(const struct stream *stream);
-void backlog_await_room(struct stream *stream, size_t size);
-void backlog_offer_room(struct lane *lane);
-void backlog_abandon(struct stream *stream);
-
-/* The program's untaken replies must not hold up the library's layers. */
-static inline enum account backlog_account_for_replies_to(const struct stream *stream)
-{
-    return stream->kind == STREAM_PARCELS ? ACCOUNT_REPLIES : ACCOUNT_LAYERS_REPLIES;
-}
-
-/* A send that lends its buffers, or leaves bytes to be read. It waits for up to three things. The
- * outcome is known once the first is over, and the buffers are free once all are. */
-enum {
-    AWAITS_ACK = 1 << 0,   /* the receiver has the parcel, and has read what it wants */
-    AWAITS_TAIL = 1 << 1,  /* the link has finished with a piece that it takes from where it lies */
-    AWAITS_FENCE = 1 << 2, /* after a guest's ack, any read that it has begun is over (fence.c) */
-};
-
-struct send {
-    struct op op;
-    uint64_t ordinal;
-    struct reservation reservation;
-    unsigned awaits;
-    uint32_t mr_count;
-    struct hash_node by_ordinal;
-    struct withdrawal *withdrawal; /* once parcel_withdraw has indexed it */
-    unsigned char *staging; /* a spilled iov list, then copies of pieces that were not lent */
-    void **given;           /* pool blocks to free at the end */
-    size_t given_count;
-    struct tail tail;
-    struct send *next_at_fence;
-    struct mr *mrs[];
-};
-
-static inline struct send *send_at(struct list *node)
-{
-    return container_of(node, struct send, op.in_stream);
-}
-
-static inline bool lends_buffers(const parcel_message *message)
-{
-    return completion_is_wanted(&message->completion) || message->flags & PARCEL_GIVE;
-}
-
-/* lend.c. The first may leave the lock, and either of the next two must follow its success. */
-int lend_prepare(struct stream *stream, struct wire_draft *draft, struct send **send,
-                 parcel_error *error);
-/* Comes before a record with a tail is committed, and after any other. */
-void lend_accept(struct send *send, const struct wire_draft *draft, uint64_t ordinal);
-void lend_refuse(struct send *send);
-/* Has the link take the draft's largest piece from where it lies, if that is worth it. */
-void lend_gather(struct send *send, struct wire_draft *draft);
-/* Every wait ends here. */
-void lend_stop_awaiting(struct send *send, unsigned what, int status);
-/* These two are false if the peer has answered what was never sent. */
-bool lend_take_acks(struct stream *stream, unsigned count);
-bool lend_take_control(struct stream *stream, const struct wire_control *control);
-void lend_abandon(struct stream *stream);
-
-/* fence.c. The first is for a guest's send whose ack has just come. */
-void fence_hold(struct send *send);
-void fence_pump(struct stream *stream);
-void fence_abandon(struct stream *stream);
-
-/* ---- Receiving ---- */
-
-/* A handler, as it was when it was found. For a reply it has only the call, in `arg`. */
-struct action {
-    parcel_handler *handler;
-    void *arg;
-    bool on_body;
-    const struct action_entry *entry;
-    uint64_t version;
-};
-
-static inline bool action_is_current(const struct action *action)
-{
-    return atomic_load_explicit(&action->entry->version, memory_order_relaxed) == action->version;
-}
-
-static IN_LINE bool actions_find(const struct actions *actions, parcel_action id,
-                                 struct action *found)
-{
-    for (const struct action_entry *entry = actions->buckets[id % ACTION_BUCKETS]; entry;
-         entry = entry->next) {
-        uint64_t version = entry->version;
-        if (entry->id != id || version % 2 == 0)
-            continue;
-        *found = (struct action){entry->handler, entry->arg, entry->on_body, entry, version};
-        if (likely(action_is_current(found)))
-            return true;
-    }
-    return false;
-}
-
-/* A parcel that is more than a bare body, or that outlasts its packet.
- *
- *   WANTS_MEMORY --> WANTS_IOV_LIST --> READING --+
- *        |                                        |      (a spilled iov list is read first)
- *        +---------> WANTS_PAYLOAD <--------------+
- *                         |
- *                         +--> READING --> READY --> DELIVERED --> RELEASED
- *
- * One that left nothing at the sender, or only chunks for its handler to fetch, starts at READY. */
-enum receive_state {
-    RECEIVE_WANTS_MEMORY,
-    RECEIVE_WANTS_IOV_LIST,
-    RECEIVE_WANTS_PAYLOAD,
-    RECEIVE_READING,
-    RECEIVE_READY,
-    RECEIVE_DELIVERED,
-    RECEIVE_RELEASED, /* and left only for its fetches */
-};
-
-struct receive {
-    struct parcel parcel;
-    struct wire_record record;
-    const unsigned char *eager; /* what the addresses of eager chunks count from */
-    uint64_t ordinal;
-    unsigned fetches; /* under way */
-    uint8_t state;
-    bool on_body, is_fetched, is_withdrawn;
-    bool owes_ack; /* in a control message, which is reserved */
-    bool is_lasting;
-    parcel_chunk only_chunk;
-    /* The rest is set up only once it has to wait, or is kept. */
-    atomic_uint holds; /* by its stream until its handler returns, by a read, and by each handle */
-    unsigned handles;
-    struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
-    struct list in_waiting; /* while it wants something, or in its lane while it borrows */
-    struct hash_node by_ordinal;
-    struct pool *pool;
-    struct link_packet *borrowed; /* that still has its eager chunks, or NULL */
-    void *own_bytes;              /* the record's, unless those are still in their packet */
-    void *payload;                /* what was read */
-    size_t credit_held;
-    struct reservation reservation, kept_reservation;
-};
-
-static inline struct receive *receive_of(parcel *p)
-{
-    return container_of(p, struct receive, parcel);
-}
-
-/* receive.c. Takes in a packet. With `may_handle` it leaves the lane's lock while handlers run. */
-void receive_packet(struct lane *lane, struct link_packet *packet, bool may_handle);
-void receive_route_again(struct lane *lane);
-/* Handles what can be handled of a stream's waiting parcels. */
-void receive_run(struct stream *stream);
-/* Receive budget has been freed, or collectives may now be handled. */
-void receive_resume(struct lane *lane);
-void receive_abandon(struct stream *stream);
-/* Lets go of a packet, which its reader and each kept parcel that borrows from it hold. */
-void packet_drop(struct lane *lane, struct link_packet *packet);
-
-/* parcel.c. The first two are false if memory is short. */
-bool parcel_locate(struct receive *receive);
-/* Gives it bytes of its own. Chunks that have yet to be fetched may stay in the present packet
- * until the next pass, since most are fetched before that. */
-bool parcel_make_lasting(struct receive *receive, bool may_borrow);
-void parcel_spare_credit(struct receive *receive);
-void parcel_stop_borrowing(struct receive *receive);
-void parcels_return_packets(struct lane *lane);
-/* Takes one that wants something as far as it can go. False if it has to go on waiting. */
-bool parcel_advance(struct receive *receive);
-/* Sends the ack that it owes, if it has no more use for its sender's buffers. */
-void parcel_ack_if_due(struct receive *receive, struct stream *stream);
-/* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
-void parcel_cut_off(struct receive *receive);
-void parcel_drop(struct receive *receive);
-
-/* handle.c. Cuts the lane's kept parcels loose, so that they can be released after the port. */
-void handles_orphan(struct lane *lane);
-
-/* call.c */
-struct call {
-    struct op op; /* runs the handler if the call fails */
-    struct timer deadline;
-    uint64_t id;
-    bool fetches_reply;
-    parcel_reply_handler *handler;
-    void *arg;
-};
-/* NULL if it is no longer awaited, or was not to this stream's peer. */
-struct call *call_find(const struct stream *stream, uint64_t id);
-/* Hands over its reply. It leaves the lane's lock meanwhile. */
-void call_deliver(struct call *call, parcel *reply);
-/* The peer says that no reply will come. */
-void call_refuse(struct stream *stream, uint64_t id, int status);
-void calls_expire(struct lane *lane, uint64_t now);
-void calls_abandon(struct stream *stream);
-
-/* reader.c */
-struct range {
-    unsigned char *into;
-    struct wire_iov from; /* never empty */
-};
-
-struct fetch {
-    struct range *ranges; /* used up as they are posted */
-    size_t range_count;
-    struct op *op; /* settled if the peer is lost, perhaps long before `ended`; or NULL */
-    /* Nothing more will be written. The status is 0 or the peer's. */
-    void (*ended)(struct fetch *fetch, int status);
-    struct list in_reader;
-    size_t reads; /* in flight */
-    uint64_t check_needed;
-};
-
-void reader_init(struct stream *stream);
-/* `ranges` must have room for one more. It joins the last if both ends follow on from it. */
-void fetch_add_range(struct fetch *fetch, struct range range);
-/* The peer must be alive. The reads go out when the stream next transmits. */
-void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
-/* Posts the reads that can go now. A fetch may end within this call. */
-void reader_pump(struct stream *stream);
-void reader_abandon(struct stream *stream);
-
-/* ---- The rest. One that takes a control message is false if that breaks the protocol ---- */
-
-/* withdraw.c */
-void withdraw_take_request(struct stream *stream, uint64_t ordinal);
-/* For a receive that has just been queued, whose withdrawal may have overtaken it. */
-void withdraw_if_asked(struct receive *receive);
-void withdraw_forget(struct send *send);
-void withdraw_close_stream(struct stream *stream);
-/* Asks again, and evicts the peers whose time is up. */
-void withdraw_tick(struct lane *lane, uint64_t now);
-
-/* flush.c */
+/* flush.c. One that takes a control message is false if that breaks the protocol. */
 bool flush_take_control(struct stream *stream, const struct wire_control *control);
 /* Tells the peer how far its parcels have got, if it has asked. */
 void flush_report(struct stream *stream);

@@ -1,7 +1,7 @@
 /* Probes streams that wait, and fails the peers of those that stay stuck for stall_timeout. A lost
  * packet raises no error, so only a probe can show it. */
 #include "base/text.h"
-#include "core/stream.h"
+#include "core/send.h"
 
 #include <inttypes.h>
 

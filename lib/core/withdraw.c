@@ -144,14 +144,14 @@ static void agree(struct stream *stream, uint64_t ordinal)
     controls_send(stream, (struct wire_control){WIRE_CONTROL_WITHDRAWN, .a = ordinal});
 }
 
-static void give_up(struct receive *receive)
+static void give_up(parcel *p)
 {
-    receive->is_withdrawn = true;
-    if (receive->state == RECEIVE_DELIVERED)
+    p->is_withdrawn = true;
+    if (p->state == RECEIVE_DELIVERED)
         return;
-    receive->state = RECEIVE_READY;
-    list_remove(&receive->in_waiting);
-    stream_schedule_receive(receive->parcel.stream);
+    p->state = RECEIVE_READY;
+    list_remove(&p->in_waiting);
+    stream_schedule_receive(p->stream);
 }
 
 /* For a parcel whose record has yet to be read. */
@@ -170,17 +170,17 @@ static void remember(struct stream *stream, uint64_t ordinal)
     agree(stream, ordinal);
 }
 
-void withdraw_if_asked(struct receive *receive)
+void withdraw_if_asked(parcel *p)
 {
-    struct stream *stream = receive->parcel.stream;
-    struct hash_node *node = hash_table_find(&stream->inbox.withdrawn, receive->ordinal);
+    struct stream *stream = p->stream;
+    struct hash_node *node = hash_table_find(&stream->inbox.withdrawn, p->ordinal);
     if (!node)
         return;
     hash_table_remove(&stream->inbox.withdrawn, node);
     free(node);
-    controls_release(stream, receive->owes_ack);
-    receive->owes_ack = false;
-    give_up(receive);
+    controls_release(stream, p->owes_ack);
+    p->owes_ack = false;
+    give_up(p);
 }
 
 void withdraw_take_request(struct stream *stream, uint64_t ordinal)
@@ -189,16 +189,15 @@ void withdraw_take_request(struct stream *stream, uint64_t ordinal)
         remember(stream, ordinal);
         return;
     }
-    struct hash_node *node = hash_table_find(&stream->inbox.receives, ordinal);
-    struct receive *receive = node ? container_of(node, struct receive, by_ordinal) : NULL;
-    if (!receive || receive->is_withdrawn || receive->is_fetched ||
-        receive->state == RECEIVE_READING)
+    struct hash_node *node = hash_table_find(&stream->inbox.parcels, ordinal);
+    parcel *p = node ? container_of(node, parcel, by_ordinal) : NULL;
+    if (!p || p->is_withdrawn || p->is_fetched || p->state == RECEIVE_READING)
         return;
-    if (receive->owes_ack) { /* it agrees when any ranges under way have ended */
-        give_up(receive);
-        parcel_ack_if_due(receive, stream);
-    } else if (receive->state != RECEIVE_DELIVERED && controls_reserve(stream, 1)) {
-        give_up(receive);
+    if (p->owes_ack) { /* it agrees when any ranges under way have ended */
+        give_up(p);
+        parcel_ack_if_due(p, stream);
+    } else if (p->state != RECEIVE_DELIVERED && controls_reserve(stream, 1)) {
+        give_up(p);
         agree(stream, ordinal);
     }
 }
@@ -211,7 +210,7 @@ static void free_node(struct hash_node *node)
 void withdraw_close_stream(struct stream *stream)
 {
     hash_table_clear(&stream->inbox.withdrawn, free_node);
-    hash_table_clear(&stream->inbox.receives, NULL);
+    hash_table_clear(&stream->inbox.parcels, NULL);
     hash_table_clear(&stream->lender.by_ordinal, NULL);
     hash_table_clear(&stream->lender.by_arg, NULL);
 }

@@ -26,9 +26,9 @@ static void host_wake_waiters(struct host *host)
                          RING_FOR_CALLBACKS);
 }
 
-static bool host_push_soon(struct host *host)
+static bool host_push_after(struct host *host, unsigned lane, uint64_t delay)
 {
-    return pusher_wake(&container_of(host, parcel_port, host)->pusher);
+    return pusher_set_timer(&container_of(host, parcel_port, host)->pusher, lane, delay);
 }
 
 /* The child has none of the port's threads, sockets or shared memory. */
@@ -57,7 +57,7 @@ parcel_port *parcel_create(void)
     parcel_port *port = aligned_alloc(_Alignof(parcel_port), sizeof *port);
     if (!port)
         return NULL;
-    *port = (parcel_port){.host = {host_now, host_wake, 0, host_wake_waiters, host_push_soon,
+    *port = (parcel_port){.host = {host_now, host_wake, 0, host_wake_waiters, host_push_after,
                                    host_contacted, host_peers_changed},
                           .attachment.listener = -1,
                           .fork_hook.in_child = disown};

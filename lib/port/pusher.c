@@ -8,89 +8,71 @@
 #include "core/core.h"
 
 #include <poll.h>
-#include <sys/eventfd.h>
-
-/* It pushes a lane that has had no pass in one whole pause, so a parcel waits for two at most.
- * While only stalled peers keep it busy, it looks ever less often. */
-#define SHORTEST_PAUSE (500 * MICROSECOND)
-#define LONGEST_PAUSE (16 * MILLISECOND)
+#include <sys/timerfd.h>
+#include <unistd.h>
 
 void pusher_init(struct pusher *pusher, struct context *context)
 {
-    *pusher = (struct pusher){.context = context, .bell = -1};
-}
-
-struct sighting {
-    uint64_t pass;
-    bool is_stalled; /* parcels were left at the last push */
-};
-
-enum need { NEEDED_NEVER, NEEDED_LATER, NEEDED_SOON };
-
-static enum need push_unserved(struct lane *lane, struct sighting *last)
-{
-    bool has_moved = false;
-    if ((lane->needs_pusher || last->is_stalled) && lane_pass(lane) == last->pass) {
-        biased_lock_acquire_politely(&lane->lock);
-        uint64_t before = lane_progress(lane);
-        last->is_stalled = pass_push_alone(lane);
-        has_moved = last->is_stalled && lane_progress(lane) != before;
-        lane_unlock(lane);
-    }
-    last->pass = lane_pass(lane);
-    if (lane->needs_pusher || has_moved)
-        return NEEDED_SOON;
-    return last->is_stalled ? NEEDED_LATER : NEEDED_NEVER;
+    *pusher = (struct pusher){.context = context};
 }
 
 static void *run(void *arg)
 {
     struct pusher *pusher = arg;
-    struct context *context = pusher->context;
-    struct sighting sightings[MAX_LANES] = {0};
-    for (uint64_t pause = SHORTEST_PAUSE; !pusher->must_stop;) {
-        enum need need = NEEDED_NEVER;
-        for (unsigned index = 0; index < context->lane_count; index++)
-            need =
-                (enum need)max_u64(need, push_unserved(&context->lanes[index], &sightings[index]));
-        if (need != NEEDED_SOON && atomic_exchange(&pusher->is_awake, false))
-            continue; /* a lane that asked just before that has not rung */
-        pause = need == NEEDED_SOON ? SHORTEST_PAUSE : min_u64(2 * pause, LONGEST_PAUSE);
-        struct timespec timeout = timespec_of(pause);
-        eventfd_t rings;
-        if (!pusher->must_stop && ppoll(&(struct pollfd){pusher->bell, POLLIN, 0}, 1,
-                                        need == NEEDED_NEVER ? NULL : &timeout, NULL) > 0) {
-            eventfd_read(pusher->bell, &rings);
-            for (unsigned index = 0; index < context->lane_count; index++)
-                sightings[index].pass = 0; /* its thread may be about to send more */
+    struct pollfd watched[MAX_LANES];
+    unsigned count = pusher->context->lane_count;
+    for (unsigned index = 0; index < count; index++)
+        watched[index] = (struct pollfd){pusher->timers[index], POLLIN, 0};
+    while (!pusher->must_stop) {
+        poll(watched, count, -1);
+        for (unsigned index = 0; index < count && !pusher->must_stop; index++) {
+            struct lane *lane = &pusher->context->lanes[index];
+            if (!watched[index].revents ||
+                read(watched[index].fd, &(uint64_t){0}, sizeof(uint64_t)) < 0)
+                continue;
+            biased_lock_acquire_politely(&lane->lock);
+            pass_push_alone(lane);
+            lane_unlock(lane);
         }
     }
     return NULL;
 }
 
-static void start(struct pusher *pusher)
+static void close_timers(struct pusher *pusher, unsigned count)
 {
-    pusher->bell = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (pusher->bell >= 0 && thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0)
-        return;
-    close_if_open(pusher->bell);
-    pusher->bell = -1;
+    while (count > 0)
+        close_if_open(pusher->timers[--count]);
 }
 
-bool pusher_wake(struct pusher *pusher)
+static bool start(struct pusher *pusher)
 {
-    if (pusher->is_awake)
+    unsigned count = 0;
+    while (count < pusher->context->lane_count &&
+           (pusher->timers[count] =
+                close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK))) >= 0)
+        count++;
+    if (count == pusher->context->lane_count &&
+        thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0)
         return true;
+    close_timers(pusher, count);
+    return false;
+}
+
+static void set_timer(int timer, uint64_t delay)
+{
+    timerfd_settime(timer, 0, &(struct itimerspec){.it_value = timespec_of(delay)}, NULL);
+}
+
+bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay)
+{
     lock_acquire(&pusher->lock);
-    if (pusher->bell < 0 && !pusher->must_stop)
-        start(pusher);
-    bool runs = pusher->bell >= 0 && !pusher->must_stop;
-    if (runs) {
-        pusher->is_awake = true;
-        eventfd_write(pusher->bell, 1);
-    }
+    if (!pusher->is_running && !pusher->must_stop)
+        pusher->is_running = start(pusher);
+    bool is_set = pusher->is_running && !pusher->must_stop;
+    if (is_set)
+        set_timer(pusher->timers[lane], delay);
     lock_release(&pusher->lock);
-    return runs;
+    return is_set;
 }
 
 void pusher_stop(struct pusher *pusher)
@@ -98,10 +80,10 @@ void pusher_stop(struct pusher *pusher)
     lock_acquire(&pusher->lock);
     pusher->must_stop = true;
     lock_release(&pusher->lock);
-    if (pusher->bell < 0)
+    if (!pusher->is_running)
         return;
-    eventfd_write(pusher->bell, 1);
+    set_timer(pusher->timers[0], 1);
     pthread_join(pusher->thread, NULL);
-    close_if_open(pusher->bell);
-    pusher->bell = -1;
+    close_timers(pusher, pusher->context->lane_count);
+    pusher->is_running = false;
 }

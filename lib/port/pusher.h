@@ -1,6 +1,7 @@
 /* A thread that sends what must not wait for the caller's next progress: a batch, a parcel that
- * waits for a connection, for credit or to be read, and a delayed ack. It runs no callback, touches
- * only a lane that nobody is serving, and starts when first needed. */
+ * waits for a connection, for credit or to be read, and a delayed ack. It runs no callback, and
+ * starts when first needed. Each lane has a timer, which its passes put off. So the thread sleeps
+ * for as long as the program makes progress, and never takes a core from it. */
 #pragma once
 
 #include "core/core.h"
@@ -9,14 +10,14 @@
 
 struct pusher {
     struct context *context;
-    atomic_bool is_awake; /* so it will look at the lanes again soon */
-    struct lock lock;     /* for starting it; taken after a lane's */
-    int bell;             /* or -1 until it runs */
+    struct lock lock; /* taken after a lane's */
+    bool is_running;
+    int timers[MAX_LANES];
     atomic_bool must_stop;
     pthread_t thread;
 };
 
 void pusher_init(struct pusher *pusher, struct context *context);
-/* False if there is no thread, and none can be made. */
-bool pusher_wake(struct pusher *pusher);
+/* As the host's `push_after`. False if there is no thread, and none can be made. */
+bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay);
 void pusher_stop(struct pusher *pusher);

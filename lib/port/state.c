@@ -127,13 +127,13 @@ static struct holdings holdings_of(const struct stream *stream)
 {
     struct holdings held = {0};
     list_each (node, &stream->lane->kept) {
-        const struct receive *receive = container_of(node, struct receive, in_order);
-        if (receive->parcel.stream != stream)
+        const parcel *p = container_of(node, parcel, in_order);
+        if (p->stream != stream)
             continue;
         if (held.parcels++ == 0)
-            held.action = receive->parcel.action;
-        held.calls += receive->parcel.call != 0;
-        held.unfetched += receive->owes_ack;
+            held.action = p->record.action;
+        held.calls += p->owes_reply;
+        held.unfetched += p->owes_ack;
     }
     return held;
 }

@@ -37,7 +37,9 @@ static inline bool pass_over(struct waiting *waiting, struct lane *lane, bool in
         biased_lock_acquire_politely(&lane->lock);
     else if (!biased_lock_try_politely(&lane->lock))
         return false;
-    return waiting_pass_and_unlock(waiting, lane);
+    bool got_on = waiting_pass_locked(waiting, lane);
+    waiting_unlock(waiting, lane, got_on);
+    return got_on;
 }
 
 OUT_OF_LINE static bool pass_over_several(struct waiting *waiting, struct lane_set lanes,

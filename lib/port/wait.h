@@ -54,17 +54,20 @@ static inline struct lane_set waiting_one_lane(struct waiting *waiting, unsigned
     return (struct lane_set){lane, MAX_LANES, &waiting->lane_idleness[lane], false};
 }
 
-static inline bool waiting_pass_and_unlock(struct waiting *waiting, struct lane *lane)
+static IN_LINE bool waiting_pass_locked(struct waiting *waiting, struct lane *lane)
 {
     if (unlikely(lane->armed) && atomic_load(&waiting->sleepers.count) == 0)
         lane->armed = false;
-    bool got_on = pass_run(lane);
+    return pass_run(lane);
+}
+
+static IN_LINE void waiting_unlock(struct waiting *waiting, struct lane *lane, bool got_on)
+{
     if (!got_on)
         biased_lock_discount(&lane->lock);
     lane_unlock(lane);
     if (got_on)
         sleepers_ring(&waiting->sleepers, RING_FOR_CALLBACKS);
-    return got_on;
 }
 
 /* One pass over the lanes. */

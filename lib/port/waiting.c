@@ -58,14 +58,28 @@ OUT_OF_LINE static int progress_on_own_lanes(parcel_port *port, int timeout_ms)
     return status < 0 ? status : progress(port, waiting_own_lanes(&port->waiting), timeout_ms);
 }
 
+OUT_OF_LINE static int end_busy_pass(parcel_port *port, bool got_on)
+{
+    waiting_unlock(&port->waiting, port->context.lanes, got_on);
+    got_on = got_on || take_wake(port);
+    return unlikely(atomic_load(&port->is_stopped)) ? why_stopped(port) : got_on;
+}
+
+/* A pass that gets nothing done has never left the lock. */
 int parcel_progress(parcel_port *port, int timeout_ms)
 {
     if (timeout_ms != 0 || unlikely(inside_callback || !port_is_running(port)) ||
         port->context.lane_count > 1)
         return progress_on_own_lanes(port, timeout_ms);
-    biased_lock_acquire_politely(&port->context.lanes->lock);
-    bool got_on = waiting_pass_and_unlock(&port->waiting, port->context.lanes) || take_wake(port);
-    return unlikely(atomic_load(&port->is_stopped)) ? why_stopped(port) : got_on;
+    struct lane *lane = port->context.lanes;
+    if (unlikely(!biased_lock_enter_as_owner(&lane->lock)))
+        return progress_on_own_lanes(port, 0);
+    if (waiting_pass_locked(&port->waiting, lane))
+        return end_busy_pass(port, true);
+    if (unlikely(lane->armed || port->is_woken || port->is_stopped))
+        return end_busy_pass(port, false);
+    biased_lock_leave_as_owner(&lane->lock);
+    return 0;
 }
 
 int parcel_progress_channel(parcel_port *port, uint32_t channel, int timeout_ms)

@@ -242,6 +242,7 @@ static bool take_hello(struct local *local, struct inbound *inbound, const struc
             NULL)
         return false;
     inbound->hello = *hello;
+    inbound->cell = inbound->segment->cells;
     inbound->pid = local->request.may_use_cma ? inbound->pid : 0;
     inbound->pool_mapped = min_u64(hello->pool_size, FIRST_POOL_MAPPING);
     inbound->bell_page = map_safely(files[HELLO_BELL_PAGE], sizeof(struct bell_page),
@@ -355,7 +356,7 @@ void connections_look(struct local *local)
         try_sockets_again(local);
     local->looked_at = now;
     bells_cool_the_quiet(local);
-    local->polls_until_look = count == EVENTS_PER_LOOK || local->has_early_call ? 1
+    local->polls_until_look = count == EVENTS_PER_LOOK || local->has_early_call ? 0
                               : list_empty(&local->cold)                        ? POLLS_PER_LOOK
                                                          : POLLS_PER_LOOK_WITH_COLD;
 }

@@ -6,6 +6,8 @@
 #include <cpuid.h>
 #include <emmintrin.h>
 
+#define WORTH_A_STRING_MOVE KIB
+
 /* On AMD's Zen 3, bytes reach a core of another complex more than twice as fast through memory as
  * from cache to cache. Later processors gain little by that, and cores that share a cache lose. */
 bool copying_should_bypass_cache(void)
@@ -32,7 +34,8 @@ static void stream_to_memory(unsigned char *to, const unsigned char *from, size_
 static void move_string(unsigned char *to, const unsigned char *from, size_t size)
 {
     size_t words = size / 8;
-    memcpy(to + size - 8, from + size - 8, 8);
+    if (size % 8 > 0)
+        memcpy(to + size - 8, from + size - 8, 8);
     __asm__ volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(words) : : "memory");
 }
 
@@ -40,7 +43,7 @@ static void move_string(unsigned char *to, const unsigned char *from, size_t siz
  * C library uses one only for some sizes. */
 void copy_to_share(unsigned char *to, const unsigned char *from, size_t size, bool bypasses_cache)
 {
-    if (size < 2 * KIB)
+    if (size < WORTH_A_STRING_MOVE)
         copy_chunk(to, from, size);
     else if (bypasses_cache)
         stream_to_memory(to, from, size);

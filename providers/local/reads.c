@@ -123,6 +123,13 @@ bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key
 
 /* ---- Bouncing ---- */
 
+/* Each costs the peer a cache miss. But nothing overlaps the copies of the first and the last. */
+static size_t next_bounce_size(const struct local_op *read)
+{
+    bool is_near_an_end = read->asked < BOUNCE_SIZE || read->size - read->asked <= 2 * BOUNCE_SIZE;
+    return is_near_an_end ? BOUNCE_SIZE / 2 : BOUNCE_SIZE;
+}
+
 static void ask(struct outbound *outbound)
 {
     struct segment *segment = outbound->segment;
@@ -132,9 +139,7 @@ static void ask(struct outbound *outbound)
         while (read->asked < read->size &&
                outbound->bounces_asked - outbound->bounces_taken < BOUNCES) {
             uint32_t slot = outbound->bounces_asked++ % BOUNCES;
-            /* The first is short, since nothing overlaps it. */
-            struct link_rma next = segment_from(
-                read, read->asked, read->asked < BOUNCE_SIZE ? BOUNCE_SIZE / 2 : BOUNCE_SIZE);
+            struct link_rma next = segment_from(read, read->asked, next_bounce_size(read));
             read->asked += next.local.size;
             outbound->bounces[slot] =
                 (struct bounce){op_at(node), next.local.data, next.local.size};
@@ -170,7 +175,7 @@ static void take_bounce(struct outbound *outbound)
     if (!bounce.op)
         return;
     struct local_op *read = local_op_of(bounce.op);
-    bool has_failed = !outbound->segment->bounce_succeeded[slot];
+    bool has_failed = outbound->bounce_answers >> 32 >> slot & 1;
     if (!has_failed)
         copy_chunk(bounce.into, outbound->segment->bounces[slot], bounce.size);
     outbound->local->link.counters->of[BYTES_READ_RELAYED] += bounce.size;
@@ -182,16 +187,25 @@ static void take_bounce(struct outbound *outbound)
     finish(outbound->local, bounce.op, has_failed ? EFAULT : 0);
 }
 
+/* Each look at the peer's count is a cache miss, so it is put off until the last one is used up. */
+static bool is_bounce_answered(struct outbound *outbound)
+{
+    if (outbound->bounces_taken == outbound->bounces_asked)
+        return false;
+    if (outbound->bounces_taken == (uint32_t)outbound->bounce_answers)
+        outbound->bounce_answers =
+            atomic_load_explicit(&outbound->segment->bounce_answers, memory_order_acquire);
+    return outbound->bounces_taken != (uint32_t)outbound->bounce_answers;
+}
+
 /* Returns whether any was answered. */
 static bool take_bounces(struct outbound *outbound)
 {
     int taken = 0;
-    for (; taken < BOUNCES && outbound->bounces_taken != outbound->bounces_asked &&
-           outbound->bounces_taken !=
-               atomic_load_explicit(&outbound->segment->bounces_answered, memory_order_acquire);
-         taken++) {
+    for (; taken < BOUNCES && is_bounce_answered(outbound); taken++) {
         take_bounce(outbound);
-        ask(outbound);
+        if (outbound->bounces_asked - outbound->bounces_taken <= BOUNCES * 3 / 4)
+            ask(outbound);
     }
     return taken > 0;
 }

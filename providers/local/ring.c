@@ -10,9 +10,12 @@
 #endif
 
 #define NARROW_RING (16 * KIB)
-#define WORTH_GROWING KIB /* a packet's size */
+#define LARGE_PACKET KIB
+#define GAP (2 * KIB)
+#define PREFETCHED (8 * KIB + 2 * CACHE_LINE) /* of a packet that has come */
+#define WORTH_WATCHING 640
 
-enum { POLLS_PER_CLOCK_READING = 4, CELLS_PER_TURN = 16 };
+enum { POLLS_PER_CLOCK_READING = 16, POLLS_TO_EXPECT_A_PACKET = 1024, CELLS_PER_TURN = 16 };
 
 /* A ring that wraps grows, while the link has few such rings and few enough peers. A host's memory
  * so stays bounded when every rank talks to every other. */
@@ -67,7 +70,7 @@ OUT_OF_LINE static int find_room(struct outbound *outbound, size_t size, uint32_
     if (status < 0)
         return status;
     outbound->ring_size = (uint32_t)max_u64(outbound->ring_size, NARROW_RING);
-    if (size >= WORTH_GROWING && place_for(outbound, size) != outbound->bytes_sent)
+    if (size >= LARGE_PACKET && place_for(outbound, size) != outbound->bytes_sent)
         grow(outbound->local, outbound);
     struct segment *segment = outbound->segment;
     uint32_t cells_taken = atomic_load_explicit(&segment->cells_taken, memory_order_acquire);
@@ -89,13 +92,6 @@ static inline struct cell *free_cell(const struct outbound *outbound)
     return &outbound->segment->cells[outbound->cells_sent % SEGMENT_CELLS];
 }
 
-static unsigned char *reserved_bytes(const struct outbound *outbound)
-{
-    return outbound->reserved_place == OVERFLOW_PLACE
-               ? outbound->segment->overflow
-               : outbound->segment->bytes + outbound->reserved_place % SEGMENT_BYTES;
-}
-
 OUT_OF_LINE static int reserve_bytes(struct outbound *outbound, size_t size, unsigned char **packet)
 {
     uint32_t place = place_for(outbound, size);
@@ -105,8 +101,9 @@ OUT_OF_LINE static int reserve_bytes(struct outbound *outbound, size_t size, uns
     if (status < 0)
         return status;
     outbound->reserved_place = place;
-    outbound->announced = 0;
-    *packet = size <= CELL_BYTES ? free_cell(outbound)->bytes : reserved_bytes(outbound);
+    *packet = size <= CELL_BYTES        ? free_cell(outbound)->bytes
+              : place == OVERFLOW_PLACE ? outbound->segment->overflow
+                                        : outbound->segment->bytes + place % SEGMENT_BYTES;
     return 0;
 }
 
@@ -114,70 +111,43 @@ int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **p
 {
     struct outbound *outbound = outbound_at(to);
     (void)link;
-    outbound->reserved_size = (uint32_t)size;
     if (size > CELL_BYTES || unlikely(outbound->cells_sent == outbound->cells_allowed))
         return reserve_bytes(outbound, size, packet);
     *packet = free_cell(outbound)->bytes;
     return 0;
 }
 
-static inline void publish(const struct outbound *outbound, size_t size)
+void local_fill(struct link *link, unsigned char *at, const void *from, size_t size)
 {
-    atomic_store_explicit(&free_cell(outbound)->mark,
-                          (uint64_t)size << 32 | (uint32_t)(outbound->cells_sent + 1),
-                          memory_order_release);
+    copy_to_share(at, from, size, size >= local_of(link)->bypasses_cache_from);
 }
 
-static inline void announce(struct outbound *outbound, uint32_t written)
+/* Whole lines are overwritten without being fetched, but a packet's first and last are not. So
+ * those of the next are fetched now, on the guess that it will be of the same size. The gap keeps
+ * the consumer's prefetchers from taking them back. */
+static void prepare_for_next(struct outbound *outbound, size_t size)
 {
-    struct cell *cell = free_cell(outbound);
-    atomic_store_explicit(&cell->written, written, memory_order_release);
-    if (outbound->announced == 0) {
-        atomic_store_explicit(&cell->place, outbound->reserved_place, memory_order_relaxed);
-        publish(outbound, outbound->reserved_size);
-    }
-    outbound->announced = written;
-}
-
-/* The first part is what the consumer waits for. Between far cores, each further one costs a stall.
- */
-static size_t part_of(size_t packet_size)
-{
-    return packet_size > 32 * KIB + 512  ? 16 * KIB
-           : packet_size > 8 * KIB + 512 ? 8 * KIB
-                                         : 4 * KIB;
-}
-
-void local_fill(struct link *link, uint64_t to, unsigned char *at, const void *from, size_t size)
-{
-    struct outbound *outbound = outbound_at(to);
-    const unsigned char *next = from;
-    size_t part = part_of(outbound->reserved_size);
-    for (size_t some = 0; size > 0; size -= some) {
-        some = size < part + part / 2 ? size : part;
-        copy_to_share(at, next, some,
-                      outbound->reserved_size >= local_of(link)->bypasses_cache_from);
-        at += some;
-        next += some;
-        size_t written = (size_t)(at - reserved_bytes(outbound));
-        if (outbound->reserved_size > part + part / 2 && written >= outbound->announced + part &&
-            written + part / 2 <= outbound->reserved_size)
-            announce(outbound, (uint32_t)written);
-    }
+    outbound->bytes_sent += (uint32_t)GAP;
+    const unsigned char *next = outbound->segment->bytes + outbound->bytes_sent % SEGMENT_BYTES;
+    cpu_prefetch_for_writing(next);
+    cpu_prefetch_for_writing(next + size - 1);
 }
 
 int local_commit(struct link *link, uint64_t to, size_t size)
 {
     struct outbound *outbound = outbound_at(to);
+    struct cell *cell = free_cell(outbound);
     (void)link;
-    if (size <= CELL_BYTES) {
-        publish(outbound, size);
-    } else {
-        announce(outbound, (uint32_t)size);
-        if (likely(outbound->reserved_place != OVERFLOW_PLACE))
-            outbound->bytes_sent = segment_after(outbound->reserved_place, size);
-    }
+    if (size > CELL_BYTES)
+        atomic_store_explicit(&cell->place, outbound->reserved_place, memory_order_relaxed);
     outbound->connection->sent = ++outbound->cells_sent;
+    atomic_store_explicit(&cell->mark, (uint64_t)size << 32 | outbound->cells_sent,
+                          memory_order_release);
+    if (size > CELL_BYTES && likely(outbound->reserved_place != OVERFLOW_PLACE)) {
+        outbound->bytes_sent = segment_after(outbound->reserved_place, size);
+        if (size >= LARGE_PACKET && outbound->ring_size > NARROW_RING)
+            prepare_for_next(outbound, size);
+    }
     bells_ring_if_wanted(outbound);
     return 0;
 }
@@ -192,7 +162,7 @@ int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, 
     if (status < 0)
         return status;
     for (size_t i = 0; i < count; at += pieces[i++].size)
-        local_fill(link, to, at, pieces[i].data, pieces[i].size);
+        memcpy(at, pieces[i].data, pieces[i].size);
     local_commit(link, to, size);
     return LINK_DONE;
 }
@@ -215,11 +185,6 @@ void local_probe(struct link *link, uint64_t to)
 
 /* ---- Reading ---- */
 
-static inline struct cell *next_cell(const struct inbound *inbound)
-{
-    return &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
-}
-
 static inline bool has_come(const struct inbound *inbound, uint64_t mark)
 {
     return (uint32_t)mark == inbound->cells_taken + 1;
@@ -233,9 +198,7 @@ static inline bool is_asked_to_serve(const struct inbound *inbound)
 
 bool ring_has_work(const struct inbound *inbound)
 {
-    const struct cell *cell = next_cell(inbound);
-    uint64_t mark = atomic_load_explicit(&cell->mark, memory_order_acquire);
-    return (has_come(inbound, mark) && (mark >> 32 <= CELL_BYTES || cell->written >= mark >> 32)) ||
+    return has_come(inbound, atomic_load_explicit(&inbound->cell->mark, memory_order_acquire)) ||
            is_asked_to_serve(inbound);
 }
 
@@ -256,29 +219,28 @@ void local_recycle(struct link *link, struct link_packet *packet)
                               memory_order_release);
 }
 
-/* Points the packet at its bytes, if they have all come. Those that have can cross to our cache
- * while the producer writes the rest. An impossible packet is passed on empty, to be refused. */
-OUT_OF_LINE static bool take_bytes(struct inbound *inbound, struct local_packet *packet,
-                                   size_t size)
+/* Points the packet at its bytes, whose first lines can cross to our cache while the core finds
+ * their handler. An impossible packet is passed on empty, to be refused. False if memory is short.
+ */
+OUT_OF_LINE static bool take_bytes(struct local *local, struct inbound *inbound,
+                                   struct local_packet *packet, size_t size)
 {
-    const struct cell *cell = next_cell(inbound);
-    uint32_t written = atomic_load_explicit(&cell->written, memory_order_acquire);
-    uint32_t place = atomic_load_explicit(&cell->place, memory_order_relaxed);
+    uint32_t place = atomic_load_explicit(&inbound->cell->place, memory_order_relaxed);
     unsigned char *bytes = inbound->segment->bytes + place % SEGMENT_BYTES;
     bool is_in_ring = place % CACHE_LINE == 0 && place % SEGMENT_BYTES + size <= SEGMENT_BYTES;
     if (unlikely(size > LOCAL_MAX_PACKET || (!is_in_ring && place != OVERFLOW_PLACE))) {
         packet->packet.size = 0;
         return true;
     }
-    size_t ahead = written < size ? written : min_u64(size, inbound->prefetched + 2 * KIB);
-    for (size_t offset = inbound->prefetched; is_in_ring && offset < ahead; offset += CACHE_LINE)
-        __builtin_prefetch(bytes + offset);
-    inbound->prefetched = written < size ? written : 0;
-    if (written < size)
-        return false;
     if (likely(is_in_ring)) {
+        size_t ahead = min_u64(size, PREFETCHED);
+#pragma GCC unroll 4
+        for (size_t offset = 0; offset < ahead; offset += CACHE_LINE)
+            __builtin_prefetch(bytes + offset);
         inbound->lent++;
         inbound->bytes_seen = segment_after(place, size);
+        local->expected = inbound->segment->bytes + inbound->bytes_seen % SEGMENT_BYTES;
+        local->expected_size = size <= WORTH_WATCHING ? size : 0;
     } else if ((bytes = malloc(size)) != NULL) {
         memcpy(bytes, inbound->segment->overflow, size);
     } else {
@@ -308,14 +270,15 @@ static IN_LINE bool take_cell(struct local *local, struct inbound *inbound, size
     packet->packet.size = size;
     packet->packet.from = inbound->connection;
     if (size <= FIRST_LINE_BYTES)
-        memcpy(packet->bytes, next_cell(inbound)->bytes, FIRST_LINE_BYTES);
+        memcpy(packet->bytes, inbound->cell->bytes, FIRST_LINE_BYTES);
     else if (size <= CELL_BYTES)
-        memcpy(packet->bytes, next_cell(inbound)->bytes, CELL_BYTES);
-    else if (!take_bytes(inbound, packet, size))
+        memcpy(packet->bytes, inbound->cell->bytes, CELL_BYTES);
+    else if (!take_bytes(local, inbound, packet, size))
         return false;
     atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
     atomic_store_explicit(&inbound->segment->cells_taken, ++inbound->cells_taken,
                           memory_order_release);
+    inbound->cell = &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
     /* A packet that ends a spell of idle polls is seldom followed. */
     *event = (struct link_event){size > 0 ? &packet->packet : NULL,
                                  .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
@@ -339,7 +302,7 @@ OUT_OF_LINE static int take_from(struct local *local, struct inbound *inbound,
 {
     for (struct list *node = &inbound->in_polled; node != &local->hot; node = node->next) {
         inbound = container_of(node, struct inbound, in_polled);
-        uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+        uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
         bool has_served = unlikely(is_asked_to_serve(inbound));
         if (has_served) {
             serving_answer(local, inbound);
@@ -361,7 +324,7 @@ static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
 {
     for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
         struct inbound *inbound = container_of(node, struct inbound, in_polled);
-        uint64_t mark = atomic_load_explicit(&next_cell(inbound)->mark, memory_order_acquire);
+        uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
         if (unlikely(is_asked_to_serve(inbound)))
             return take_from(local, inbound, event);
         if (!has_come(inbound, mark))
@@ -370,6 +333,9 @@ static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
         return needs_no_call ? take_cell(local, inbound, mark >> 32, event)
                              : take_from(local, inbound, event);
     }
+    /* Its lines then cross together with its cell, and not after it. */
+    for (size_t offset = 0; offset < local->expected_size; offset += CACHE_LINE)
+        __builtin_prefetch(local->expected + offset);
     local->idle_polls++;
     return 0;
 }
@@ -377,12 +343,20 @@ static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
 /* The clock is for callers that poll seldom. Reads and packets take turns to go first. */
 OUT_OF_LINE static int poll_everything(struct local *local, struct link_event *event)
 {
-    if (local->polls_until_look % POLLS_PER_CLOCK_READING == 0 &&
-        (local->polls_until_look == 0 || clock_roughly_now() != local->looked_at))
-        connections_look(local);
+    if (local->polls_until_clock == 0) {
+        bool is_late = clock_roughly_now() != local->looked_at;
+        local->polls_until_look -= min_u64(local->polls_until_look, POLLS_PER_CLOCK_READING);
+        if (is_late || local->polls_until_look == 0)
+            connections_look(local);
+        if (local->idle_polls > POLLS_TO_EXPECT_A_PACKET)
+            local->expected_size = 0;
+        local->polls_until_clock =
+            is_late || local->polls_until_look == 0 ? 1 : POLLS_PER_CLOCK_READING;
+    }
     if (likely(!local->has_reads))
         return poll_inbounds(local, event);
-    if (local->polls_until_look % 2 == 0)
+    local->reads_go_first = !local->reads_go_first;
+    if (!local->reads_go_first)
         return poll_inbounds(local, event) || local_advance_reads(local, event);
     return local_advance_reads(local, event) || poll_inbounds(local, event);
 }
@@ -391,7 +365,7 @@ int local_poll(struct link *link, struct link_event *event, int most)
 {
     struct local *local = local_of(link);
     (void)most;
-    if (--local->polls_until_look % POLLS_PER_CLOCK_READING == 0 || unlikely(local->has_reads))
+    if (unlikely(--local->polls_until_clock == 0 || local->has_reads))
         return poll_everything(local, event);
     return poll_inbounds(local, event);
 }

@@ -2,9 +2,7 @@
  * contact and passes over a UNIX socket.
  *
  * Each packet has a cell. A small one is in its cell, so that it costs one cache miss. Any other is
- * in `bytes`, where the core writes and reads it in place. Its cell is published after the first
- * part, so that the consumer can bring one part into its cache while the next is written. Each line
- * here has one usual writer. */
+ * in `bytes`, where the core writes and reads it in place. Each line here has one usual writer. */
 #pragma once
 
 #include "base/util.h"
@@ -12,7 +10,7 @@
 
 #define LOCAL_MAX_PACKET (64 * KIB + 512)
 #define SEGMENT_BYTES (2 * MIB) /* of which most producers use only the start */
-#define BOUNCE_SIZE (32 * KIB)
+#define BOUNCE_SIZE (64 * KIB)
 /* The place of a packet that is in `overflow`. */
 #define OVERFLOW_PLACE 1U
 
@@ -45,10 +43,7 @@ struct cell {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t mark;
     union {
         unsigned char bytes[CELL_BYTES];
-        struct {
-            _Atomic uint32_t place;   /* of the packet in `bytes`, as a running total */
-            _Atomic uint32_t written; /* of the packet, so far */
-        };
+        _Atomic uint32_t place; /* of the packet in `bytes`, as a running total */
     };
 };
 _Static_assert(sizeof(struct cell) == 2 * CACHE_LINE, "a small packet must cost one miss");
@@ -67,8 +62,8 @@ struct segment {
     /* The producer's reads of the consumer's memory, which the consumer copies into `bounces`. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
     struct copy_request bounce_requests[BOUNCES];
-    _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_answered;
-    uint8_t bounce_succeeded[BOUNCES];
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t
+        bounce_answers; /* a bit for each slot that failed << 32 | the count */
 
     _Alignas(2 * CACHE_LINE) struct cell cells[SEGMENT_CELLS];
     unsigned char bytes[SEGMENT_BYTES];

@@ -44,8 +44,9 @@ static void bounce(struct local *local, struct inbound *inbound)
     if (source)
         copy_to_share(segment->bounces[slot], source, request.size,
                       local->bypasses_cache_from != SIZE_MAX);
-    segment->bounce_succeeded[slot] = source != NULL;
-    atomic_store_explicit(&segment->bounces_answered, ++inbound->bounces_answered,
+    inbound->bounces_failed = (inbound->bounces_failed & ~(1U << slot)) | (unsigned)!source << slot;
+    atomic_store_explicit(&segment->bounce_answers,
+                          (uint64_t)inbound->bounces_failed << 32 | ++inbound->bounces_answered,
                           memory_order_release);
 }
 

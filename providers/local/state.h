@@ -22,11 +22,11 @@ struct local_packet {
 struct inbound {
     struct list in_polled;   /* in the link's hot or cold ones, once it has an outbound */
     struct segment *segment; /* NULL until its hello */
+    const struct cell *cell; /* the next */
     struct link_connection *connection;
-    uint32_t cells_taken, bounces_answered;
+    uint32_t cells_taken, bounces_answered, bounces_failed;
     uint32_t bytes_seen; /* the end of the last packet in the ring */
     uint32_t lent;       /* packets in the ring that the core has */
-    uint32_t prefetched; /* of the packet whose last part has not come */
     uint32_t cells_at_last_look;
     bool is_hot;
     uint64_t bell_asked_at;
@@ -44,9 +44,8 @@ struct outbound {
     struct segment *segment; /* NULL until the first packet */
     struct link_connection *connection;
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
-    uint32_t ring_size; /* how much of the segment's bytes it uses */
-    /* Between a reserve and its commit. */
-    uint32_t reserved_place, reserved_size, announced;
+    uint32_t ring_size;      /* how much of the segment's bytes it uses */
+    uint32_t reserved_place; /* between a reserve and its commit */
     struct local *local;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct local_name name;
@@ -58,7 +57,8 @@ struct outbound {
     struct list in_waiting; /* while a read or a probe waits for the peer */
     struct list bounced;    /* reads, in order */
     uint32_t bounces_asked, bounces_taken;
-    uint64_t bounced_at; /* when one was last answered, or asked for with none before it */
+    uint64_t bounce_answers; /* as last seen */
+    uint64_t bounced_at;     /* when one was last answered, or asked for with none before it */
     struct bounce {
         struct link_op *op; /* NULL if it was given up */
         unsigned char *into;
@@ -72,7 +72,12 @@ struct local {
     struct link link;
     struct list hot; /* inbounds that are polled */
     struct local_packet *spare;
-    unsigned polls_until_look, idle_polls;
+    size_t polls_until_clock, polls_until_look, idle_polls;
+    bool reads_go_first;
+    /* Where the last packet's successor will be, if that was just too large for a cell. It is only
+     * prefetched, and so may outlast its segment. */
+    const unsigned char *expected;
+    size_t expected_size;
     size_t bypasses_cache_from; /* a packet's size; or SIZE_MAX, for no packet and no read */
     bool has_reads;             /* in one of the next two */
     struct list finished, waiting;
@@ -127,7 +132,7 @@ void copy_to_share(unsigned char *to, const unsigned char *from, size_t size, bo
 
 /* ring.c */
 int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet);
-void local_fill(struct link *link, uint64_t to, unsigned char *at, const void *from, size_t size);
+void local_fill(struct link *link, unsigned char *at, const void *from, size_t size);
 int local_commit(struct link *link, uint64_t to, size_t size);
 int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                struct link_op *op);

@@ -161,8 +161,6 @@ struct link *self_link_open(void)
         .read_size = MIB,
         .read_window = MIB,
         .read_ahead = 256 * KIB,
-
-        .reads_in_order = true,
     };
     self->link.descriptor = -1;
 

@@ -28,7 +28,7 @@ static struct fuzz {
     size_t pending_count;
     parcel *kept[MOST_KEPT];
     uint16_t sequence;
-    unsigned char iov_list[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
+    unsigned char list[8 * KIB]; /* of the last spilled parcel, at remote address 0 */
     int open_operations;
     size_t replies_asked; /* each may be as large as a parcel, beyond the budget */
 } fuzz;
@@ -91,7 +91,7 @@ static int link_send(struct link *link, uint64_t to, const struct link_piece *pi
     return hold((struct pending){.op = op});
 }
 
-/* Reads see zeroes; or under the keys of true records, the iov list or a validity word. */
+/* Reads see zeroes; or under the keys of true records, the list of chunks or a validity word. */
 static int link_read(struct link *link, uint64_t from, const struct link_rma *rma, size_t count,
                      struct link_op *op)
 {
@@ -99,7 +99,7 @@ static int link_read(struct link *link, uint64_t from, const struct link_rma *rm
     (void)link, (void)from, (void)count;
     memset(into->data, 0, into->size);
     if (rma->key == 1 && rma->address == 0)
-        memcpy(into->data, fuzz.iov_list, min_u64(into->size, sizeof fuzz.iov_list));
+        memcpy(into->data, fuzz.list, min_u64(into->size, sizeof fuzz.list));
     const struct stream *stream =
         stream_find(fuzz.context.lanes, 1, 0, (enum stream_kind)(rma->address % STREAM_KINDS));
     if (rma->key == 2 && stream && into->size == sizeof(uint64_t))
@@ -207,25 +207,30 @@ static void damage(unsigned char *bytes, size_t size)
 static size_t write_true_record(unsigned char *at, size_t room, unsigned stream)
 {
     parcel_chunk chunks[MOST_CHUNKS];
-    struct wire_iov remote[1 + MOST_CHUNKS];
+    struct wire_iov staying[MOST_CHUNKS];
     parcel_message message = {
         .action = next_byte() % 3, .body = scratch, .body_size = next_size(), .chunks = chunks};
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;
     for (size_t i = 0; i < message.chunk_count; i++)
         chunks[i] = (parcel_chunk){.data = scratch, .size = i < 3 ? next_size() : i};
-    struct wire_draft draft = {&message, message.action,
-                               (uint64_t)(next_byte() % 3) << 32 | next_byte() % 2,
-                               .remote = remote, .validity = {stream, 2}};
-    wire_plan(&draft, next_byte() % 2, &(struct wire_limits){room, 64, true});
-    draft.spilled = (struct wire_iov){draft.iov_list_size, 0, 1};
-    for (size_t piece = 0, count = 0; piece <= message.chunk_count; piece++)
-        if (!wire_piece_is_eager(&draft, piece, wire_piece(&message, piece).size))
-            remote[count++] = (struct wire_iov){.size = wire_piece(&message, piece).size};
+    uint64_t call = (uint64_t)(next_byte() % 3) << 32;
+    call |= next_byte() % 2;
+    struct wire_draft draft = wire_plan_eager(&message, message.action, call, next_byte() % 2);
+    if (draft.record_size <= room)
+        return wire_write_record(at, &draft, NULL, NULL);
+    struct wire_leftovers left = wire_plan_rendezvous(&draft, room, 64, true);
+    left.pieces = staying;
+    left.validity = (struct wire_validity){stream, 2};
+    left.spill.body.size = message.body_size;
+    left.spill.list.key = 1;
+    for (size_t i = 0, count = 0; i < message.chunk_count; i++)
+        if (wire_piece_stays(&draft, i + 1, chunks[i].size))
+            staying[count++] = (struct wire_iov){.size = chunks[i].size};
     if (draft.flags & WIRE_SPILLED) {
-        wire_write_iov_list(fuzz.iov_list, &draft);
-        damage(fuzz.iov_list, draft.iov_list_size);
+        wire_put_list(fuzz.list, 0, &draft, staying, NULL);
+        damage(fuzz.list, left.spill.list.size);
     }
-    return wire_write_record(at, &draft, NULL, 0);
+    return wire_write_record(at, &draft, &left, NULL);
 }
 
 static size_t write_packet(unsigned char *bytes)

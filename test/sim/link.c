@@ -236,8 +236,8 @@ static int sim_read(struct link *base, uint64_t from, const struct link_rma *seg
 {
     struct sim_link *link = sim_of(base);
     size_t size = link_size_of_segments(segments, count);
-    REQUIRE(size <= base->traits.read_size && count > 0 &&
-                count <= max_u64(base->traits.read_segments, 1),
+    REQUIRE(size <= base->traits.read_size + base->traits.reads_in_order * sizeof(uint64_t) &&
+                count > 0 && count <= max_u64(base->traits.read_segments, 1),
             "a read of %zu bytes in %zu segments", size, count);
     for (size_t i = 0; i < count; i++) {
         REQUIRE(segments[i].local.size > 0, "a read has an empty segment");

@@ -113,7 +113,6 @@ Test(ring, impossible_parts_come_out_as_empty_packets)
         cr_assert_eq(put(1, 200, 0), 0);
         struct cell *cell = &outbound_at(addresses[1])->segment->cells[index];
         cell->place = lies[index].place;
-        cell->written = (uint32_t)lies[index].packet_size;
         cell->mark = lies[index].packet_size << 32 | (index + 1);
         expect_packet(1, 0, 0);
     }
@@ -129,13 +128,12 @@ Test(ring, half_a_packet_is_never_passed_on)
     expect_packet(1, 8, 0);
     pattern_fill(bytes, 64 * KIB, 3);
     cr_assert_eq(local_reserve(links[0], addresses[1], 64 * KIB, &packet), 0);
-    local_fill(links[0], addresses[1], packet, bytes, 32 * KIB);
-    cr_assert_neq(outbound_at(addresses[1])->segment->cells[1].mark, 0);
+    local_fill(links[0], packet, bytes, 32 * KIB);
     for (int polls = 0; polls < 100; polls++)
         cr_assert_eq(local_poll(links[1], &event, 1), 0);
     cr_assert(links[1]->methods->arm(links[1]),
               "a stopped producer must not keep its consumer awake");
-    local_fill(links[0], addresses[1], packet + 32 * KIB, bytes + 32 * KIB, 32 * KIB);
+    local_fill(links[0], packet + 32 * KIB, bytes + 32 * KIB, 32 * KIB);
     local_commit(links[0], addresses[1], 64 * KIB);
     expect_packet(1, 64 * KIB, 3);
 }

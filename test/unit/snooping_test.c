@@ -131,10 +131,12 @@ static void visit(struct snoop *snoop, enum source source)
                                           .body_size = sizeof source},
                         &snoop->reply, PATIENCE_MS, &error));
     snoop->stream = snoop->reply->stream;
-    snoop->chunk = wire_iov_at(&receive_of(snoop->reply)->record, 1);
+    struct wire_chunk chunk =
+        wire_next_chunk(snoop->reply->list_base, &(size_t){parcel_body_size(snoop->reply)});
+    snoop->chunk = (struct wire_iov){chunk.size, chunk.address, chunk.key};
     struct wire_validity word = snoop->stream->reader.validity;
     snoop->validity = (struct wire_iov){sizeof(uint64_t), word.address, word.key};
-    cr_assert_not(wire_iov_is_eager(snoop->chunk));
+    cr_assert_null(chunk.bytes);
 }
 
 static bool has_only_the_victim(void *arg)

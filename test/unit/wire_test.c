@@ -27,88 +27,109 @@ struct encoded {
     struct cargo *cargo;
     parcel_message message;
     struct wire_draft draft;
-    unsigned char *record, *iov_list; /* each exactly as large as planned, for the sanitizer */
+    struct wire_leftovers left;
+    unsigned char *record, *spilled; /* each exactly as large as planned, for the sanitizer */
     size_t size;
 };
 
 static const struct wire_validity validity = {7, 8};
 
+/* The body and list, as a receiver would have read them. */
+static void spill(struct encoded *e)
+{
+    size_t body_size = e->message.body_size;
+    size_t size = wire_padded(body_size) + e->left.spill.list.size;
+    e->left.spill.body.size = body_size;
+    e->spilled = malloc(size);
+    wire_put_piece(e->spilled, e->message.body, body_size, NULL);
+    if (e->message.chunk_count > 0)
+        EXPECT(wire_put_list(e->spilled + body_size, body_size, &e->draft, e->left.pieces, NULL) ==
+               e->spilled + size);
+}
+
+static void leave_behind(struct encoded *e, size_t most, uint64_t *state)
+{
+    static struct wire_iov staying[MOST_CHUNKS];
+    bool tells_validity = pattern_below(state, 2);
+    size_t count = 0;
+    e->left = wire_plan_rendezvous(&e->draft, most, pattern_size(state, 10), tells_validity);
+    e->left.pieces = staying;
+    e->left.validity = validity;
+    for (size_t i = 0; i < e->message.chunk_count; i++)
+        if (wire_piece_stays(&e->draft, i + 1, e->message.chunks[i].size))
+            staying[count++] = (struct wire_iov){e->message.chunks[i].size, i, 99};
+    EXPECT(count + wire_piece_stays(&e->draft, 0, e->message.body_size) == e->left.count);
+    EXPECT(!(e->draft.flags & WIRE_VALIDITY) == !tells_validity);
+    if (e->draft.flags & WIRE_SPILLED)
+        spill(e);
+}
+
 static void encode_random(struct encoded *e, uint64_t *state)
 {
     struct shape shape = {*state, pattern_size(state, 13), pattern_size(state, 6),
                           pattern_size(state, 12), true};
-    struct wire_limits limits = {WIRE_MIN_RECORD + 16 * pattern_size(state, 9),
-                                 pattern_size(state, 10), pattern_below(state, 2)};
-    static struct wire_iov remote[1 + MOST_CHUNKS];
+    size_t most = WIRE_MIN_RECORD + 16 * pattern_size(state, 9);
     struct wire_draft *draft = &e->draft;
-    size_t remote_count = 0;
     *e = (struct encoded){.cargo = cargo_create(shape)};
     cargo_fill(e->cargo);
     e->message = cargo_message(e->cargo);
-    *draft = (struct wire_draft){&e->message, (parcel_action)*state, pattern_below(state, 2),
-                                 .remote = remote, .validity = validity};
-    wire_plan(draft, pattern_below(state, 2), &limits);
-    draft->spilled.size = draft->iov_list_size;
-    if (pattern_below(state, 2))
-        draft->gathered = wire_gather_candidate(draft, 1);
-    for (size_t piece = 0; piece <= shape.chunk_count; piece++)
-        if (!wire_piece_is_eager(draft, piece, wire_piece(&e->message, piece).size))
-            remote[remote_count++] =
-                (struct wire_iov){wire_piece(&e->message, piece).size, piece, 99};
-    EXPECT(remote_count == draft->remote_count && draft->record_size <= limits.record);
-    EXPECT(!(draft->flags & WIRE_VALIDITY) ==
-           !(limits.must_tell_validity && wire_leaves_bytes(draft)));
+    *draft =
+        wire_plan_eager(&e->message, (parcel_action)*state, pattern_below(state, 2), *state & 4);
+    bool is_eager = draft->record_size <= most;
+    if (is_eager)
+        draft->gathers = pattern_below(state, 2);
+    else
+        leave_behind(e, most, state);
+    EXPECT(draft->record_size <= most);
 
     e->record = malloc(draft->record_size);
-    e->size = wire_write_record(e->record, draft, NULL, 0);
-    if (draft->gathered != WIRE_NO_PIECE) {
-        parcel_chunk tail = wire_piece(&e->message, draft->gathered);
+    e->size = wire_write_record(e->record, draft, is_eager ? NULL : &e->left, NULL);
+    if (draft->gathers) {
+        struct link_piece tail = wire_piece(&e->message, e->message.chunk_count);
         EXPECT(e->size + tail.size <= draft->record_size);
-        memcpy(e->record + e->size, tail.data, tail.size);
+        wire_put_piece(e->record + e->size, tail.data, tail.size, NULL);
         e->size += tail.size;
     }
-    EXPECT(e->size <= draft->record_size &&
-           (e->size == draft->record_size || draft->gathered != WIRE_NO_PIECE));
-    if (draft->flags & WIRE_SPILLED) {
-        e->iov_list = malloc(draft->iov_list_size);
-        wire_write_iov_list(e->iov_list, draft);
-    }
+    EXPECT(e->size ==
+           (draft->gathers ? sizeof(struct wire_head) + draft->size : draft->record_size));
 }
 
 static void discard(struct encoded *e)
 {
     free(e->record);
-    free(e->iov_list);
+    free(e->spilled);
     cargo_destroy(e->cargo);
 }
 
-static void check_iov_list(const struct encoded *e, const struct wire_record *record)
+static void check_list(const struct encoded *e, const struct wire_record *record,
+                       const parcel_chunk *chunks)
 {
-    EXPECT(record->spill.remainder.body == e->draft.remainder.body &&
-           record->spill.remainder.chunks == e->draft.remainder.chunks);
-    for (size_t piece = 0; piece <= record->tags.chunk_count; piece++) {
-        struct wire_iov iov = wire_iov_at(record, piece);
-        parcel_chunk sent = wire_piece(&e->message, piece);
-        EXPECT(wire_iov_size(iov) == sent.size);
-        if (wire_iov_is_eager(iov))
-            EXPECT(memcmp(record->bytes + iov.address, sent.data, sent.size) == 0);
+    EXPECT(record->spill.remainder == e->left.spill.remainder);
+    for (size_t i = 0, offset = record->body_size; i < record->chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(record->body, &offset);
+        parcel_chunk sent = e->message.chunks[i];
+        EXPECT(chunk.size == sent.size && chunks[i].size == sent.size &&
+               chunks[i].data == chunk.bytes);
+        if (chunk.bytes)
+            EXPECT((chunk.bytes - record->body) % WIRE_ALIGNMENT == 0 &&
+                   memcmp(chunk.bytes, sent.data, sent.size) == 0);
         else
-            EXPECT(iov.address == piece && iov.key == 99);
+            EXPECT(chunk.address == i && chunk.key == 99);
     }
 }
 
-/* As a receiver would, once it has read any iov list that was spilled. */
+/* As a receiver would, once it has read what was spilled. */
 static const char *parse(const struct encoded *e, uint64_t max_parcel, struct wire_record *record,
-                         struct wire_validity *told)
+                         parcel_chunk *chunks, struct wire_validity *told)
 {
     struct wire_cursor cursor = {e->record, e->record + e->size};
     const char *flaw = wire_parse_record(&cursor, max_parcel, record, told);
-    EXPECT(flaw || (cursor.at >= cursor.end && cursor.at < cursor.end + WIRE_ALIGNMENT));
-    if (flaw || !e->iov_list)
+    if (flaw)
         return flaw;
-    record->bytes = e->iov_list;
-    record->size = record->spill.iov_list.size;
-    return wire_check_spilled(record, max_parcel);
+    EXPECT(cursor.at >= cursor.end && cursor.at < cursor.end + WIRE_ALIGNMENT);
+    if (e->spilled)
+        record->body = e->spilled;
+    return wire_parse_list(record, max_parcel, chunks, true);
 }
 
 Test(wire, what_is_written_fits_its_plan_and_parses_back)
@@ -118,25 +139,38 @@ Test(wire, what_is_written_fits_its_plan_and_parses_back)
         uint64_t state = pattern_mix(test_seed(), current_case);
         struct encoded e;
         struct wire_record record;
+        parcel_chunk chunks[MOST_CHUNKS];
         struct wire_validity told = {0};
         encode_random(&e, &state);
-        EXPECT(e.cargo->total == 0 || parse(&e, e.cargo->total - 1, &record, &told) != NULL);
-        EXPECT(parse(&e, e.cargo->total, &record, &told) == NULL);
-        EXPECT(record.action == e.draft.action && record.tags.call == e.draft.call &&
-               record.tags.chunk_count == e.message.chunk_count);
+        EXPECT(e.cargo->total == 0 ||
+               parse(&e, e.cargo->total - 1, &record, chunks, &told) != NULL);
+        EXPECT(parse(&e, e.cargo->total, &record, chunks, &told) == NULL);
+        EXPECT(record.action == e.draft.action && record.call == e.draft.call &&
+               record.chunk_count == e.message.chunk_count);
         EXPECT(told.key == (record.flags & WIRE_VALIDITY ? validity.key : 0));
-        EXPECT(e.iov_list ||
-               ((size_t)(record.bytes - e.record) + sizeof(struct wire_header)) % WIRE_ALIGNMENT ==
+        EXPECT(e.spilled ||
+               ((size_t)(record.body - e.record) + sizeof(struct wire_header)) % WIRE_ALIGNMENT ==
                    0);
-        if (record.flags & WIRE_IOV_LIST)
-            check_iov_list(&e, &record);
-        else
-            EXPECT(record.size == e.message.body_size &&
-                   memcmp(record.bytes, e.message.body, record.size) == 0);
+        EXPECT(record.body_size == e.message.body_size &&
+               memcmp(record.body, e.message.body, record.body_size) == 0);
+        check_list(&e, &record, chunks);
         shapes_seen |= 1U << record.flags;
         discard(&e);
     }
-    cr_assert_eq(__builtin_popcount(shapes_seen), 8, "every kind of record must have come up");
+    cr_assert_eq(__builtin_popcount(shapes_seen), 6, "every kind of record must have come up");
+}
+
+/* Returns whether its list was accepted. */
+static bool expect_in_bounds(struct wire_record *record, const unsigned char *end)
+{
+    EXPECT(record->body_size <= record->size && record->body + record->size <= end);
+    parcel_chunk *chunks = calloc(record->chunk_count + 1, sizeof *chunks);
+    bool is_sound = wire_parse_list(record, MIB, chunks, true) == NULL;
+    for (size_t i = 0; is_sound && i < record->chunk_count; i++)
+        EXPECT(chunks[i].data ? (unsigned char *)chunks[i].data + chunks[i].size <= end
+                              : chunks[i].size > 0 && chunks[i].size <= MIB);
+    free(chunks);
+    return is_sound;
 }
 
 /* Whatever the parser accepts lies within the bytes that it was given. */
@@ -152,27 +186,16 @@ Test(wire, damaged_records_stay_in_bounds)
         struct wire_cursor cursor = {
             e.record, e.record + e.size - (current_case % 4 ? 0 : pattern_below(&state, e.size))};
         struct wire_record record;
-        const char *flaw = wire_parse_record(&cursor, MIB, &record, &(struct wire_validity){0});
-        bool has_iov_list =
-            !flaw && (record.flags & (WIRE_IOV_LIST | WIRE_SPILLED)) == WIRE_IOV_LIST;
-        EXPECT(flaw || (record.bytes + record.size <= cursor.end && cursor.at > e.record));
-        EXPECT(flaw || record.spill.iov_list.size <= MIB + 40 * (record.tags.chunk_count + 2));
-        for (size_t piece = 0; has_iov_list && piece <= record.tags.chunk_count; piece++) {
-            struct wire_iov iov = wire_iov_at(&record, piece);
-            EXPECT(wire_iov_is_eager(iov) ? iov.address + wire_iov_size(iov) <= record.size
-                                          : iov.size <= MIB);
-        }
-        refused += flaw != NULL;
+        if (wire_parse_record(&cursor, MIB, &record, &(struct wire_validity){0}))
+            refused++;
+        else if (record.flags & WIRE_SPILLED)
+            EXPECT(record.size + record.spill.remainder <=
+                   MIB + 48 * ((size_t)record.chunk_count + 1));
+        else
+            refused += !expect_in_bounds(&record, cursor.end);
         discard(&e);
     }
     cr_assert_gt(refused, 1000);
-}
-
-static struct wire_draft plan_of(const parcel_message *message, uint64_t call, size_t largest)
-{
-    struct wire_draft draft = {message, message->action, call, .flags = 0};
-    wire_plan(&draft, false, &(struct wire_limits){largest, 2 * KIB, false});
-    return draft;
 }
 
 Test(wire, short_records_are_the_same_from_both_writers)
@@ -183,12 +206,13 @@ Test(wire, short_records_are_the_same_from_both_writers)
         for (uint64_t call = 0; call < 2; call++) {
             unsigned char fast[256];
             unsigned char planned[256];
-            parcel_message message = {.action = 3, .body = body, .body_size = size};
-            struct wire_draft draft = plan_of(&message, call, sizeof planned);
+            parcel_message message = {.body = body, .body_size = size};
+            struct wire_draft draft = wire_plan_eager(&message, 3, call, false);
             memset(fast, 1, sizeof fast);
             memset(planned, 2, sizeof planned);
             wire_write_short(fast, 3, call, body, size);
-            cr_assert_eq(wire_write_record(planned, &draft, NULL, 0), wire_short_size(call, size));
+            cr_assert_eq(wire_write_record(planned, &draft, NULL, NULL),
+                         wire_short_size(call, size));
             cr_assert_arr_eq(fast, planned, wire_short_size(call, size), "size %zu", size);
         }
 }
@@ -198,11 +222,13 @@ Test(wire, large_pieces_stay_behind_and_small_ones_ride)
     static unsigned char bytes[MIB];
     const parcel_chunk chunks[] = {{.data = bytes, .size = KIB}, {.data = bytes, .size = 48 * KIB}};
     parcel_message message = {.body = bytes, .body_size = 8, .chunks = chunks, .chunk_count = 2};
-    cr_assert_eq(plan_of(&message, 0, 64 * KIB).remote_count, 0);
-    cr_assert_eq(plan_of(&message, 0, 48 * KIB).remainder.chunks, 48 * KIB);
+    struct wire_draft draft = wire_plan_eager(&message, 0, 0, false);
+    cr_assert(draft.record_size > 49 * KIB && draft.record_size < 50 * KIB);
+    struct wire_leftovers left = wire_plan_rendezvous(&draft, 48 * KIB, 2 * KIB, false);
+    cr_assert(left.count == 1 && left.spill.remainder == 48 * KIB && !(draft.flags & WIRE_SPILLED));
     message.body_size = MIB;
-    struct wire_remainder left = plan_of(&message, 0, 64 * KIB).remainder;
-    cr_assert(left.body == MIB && left.chunks == 48 * KIB);
+    left = wire_plan_rendezvous(&draft, 64 * KIB, 2 * KIB, false);
+    cr_assert(left.count == 2 && left.spill.remainder == 48 * KIB && draft.flags & WIRE_SPILLED);
 }
 
 Test(wire, headers_have_the_documented_bytes)

@@ -1,0 +1,182 @@
+/* What the files that receive call in each other. */
+#pragma once
+
+#include "core/send.h"
+
+/* A handler, as it was when it was found. For a reply it is call_deliver, with the call in `arg`.
+ */
+struct action {
+    parcel_handler *handler;
+    void *arg;
+    bool on_body;
+    const struct action_entry *entry;
+    uint64_t version;
+};
+
+static inline bool action_is_current(const struct action *action)
+{
+    return atomic_load_explicit(&action->entry->version, memory_order_relaxed) == action->version;
+}
+
+static IN_LINE bool actions_find(const struct actions *actions, parcel_action id,
+                                 struct action *found)
+{
+    for (const struct action_entry *entry = actions->buckets[id % ACTION_BUCKETS]; entry;
+         entry = entry->next) {
+        uint64_t version = entry->version;
+        if (entry->id != id || version % 2 == 0)
+            continue;
+        *found = (struct action){entry->handler, entry->arg, entry->on_body, entry, version};
+        if (likely(action_is_current(found)))
+            return true;
+    }
+    return false;
+}
+
+/* The life of a received parcel:
+ *
+ *   WANTS_MEMORY --> WANTS_SPILL --> READING --+
+ *        |                                     |      (a spilled body and list are read first)
+ *        +---------> WANTS_CHUNKS <------------+
+ *                         |
+ *                         +--> READING --> READY --> DELIVERED --> RELEASED
+ *
+ * One that left nothing at the sender, or only chunks for its handler to fetch, starts at READY. */
+enum receive_state {
+    RECEIVE_DELIVERED,
+    RECEIVE_WANTS_MEMORY,
+    RECEIVE_WANTS_SPILL,
+    RECEIVE_WANTS_CHUNKS,
+    RECEIVE_READING,
+    RECEIVE_READY,
+    RECEIVE_RELEASED, /* and left only for its fetches */
+};
+
+struct parcel {
+    struct wire_record record;
+    parcel_peer source;
+    uint32_t channel;
+    struct stream *stream; /* NULL once it is detached */
+    struct lane *lane;     /* NULL once the port has closed */
+    /* From here to `ordinal` starts as zeroes. */
+    parcel_chunk *chunks;
+    unsigned fetches; /* under way */
+    uint8_t state;
+    bool on_body, is_fetched, is_withdrawn;
+    bool owes_ack, owes_reply; /* a control message is reserved for each */
+    bool is_lasting;
+    bool has_completion; /* of a fetch that was only a copy, to run when the handler returns */
+    uint64_t ordinal;
+    const unsigned char *list_base; /* what its chunks' offsets count from */
+    parcel_completion completion;
+    parcel_chunk only_chunk;
+    /* The rest is set up only once it has to wait, or is kept. */
+    atomic_uint holds; /* by its stream until its handler returns, by a read, and by each handle */
+    unsigned handles;
+    struct list in_order;   /* in its stream until delivered, and then in its lane while kept */
+    struct list in_waiting; /* while it wants something, or in its lane while it borrows */
+    struct hash_node by_ordinal;
+    struct pool *pool;
+    struct link_packet *borrowed; /* that still has its list, or NULL */
+    void *own_bytes;              /* its body and list */
+    void *payload;                /* the chunks that were read */
+    size_t credit_held;
+    struct reservation reservation, kept_reservation;
+};
+
+/* receive.c. Takes in a packet. With `may_handle` it leaves the lane's lock while handlers run. */
+void receive_packet(struct lane *lane, struct link_packet *packet, bool may_handle);
+void receive_route_again(struct lane *lane);
+/* Handles what can be handled of a stream's waiting parcels. */
+void receive_run(struct stream *stream);
+/* Receive budget has been freed, or collectives may now be handled. */
+void receive_resume(struct lane *lane);
+void receive_abandon(struct stream *stream);
+/* Lets go of a packet, which its reader and each kept parcel that borrows from it hold. */
+void packet_drop(struct lane *lane, struct link_packet *packet);
+
+/* parcel.c. Gives it bytes of its own; false if memory is short. Chunks that have yet to be fetched
+ * may stay in the present packet until the next pass, since most are fetched before that. */
+bool parcel_make_lasting(parcel *p, bool may_borrow);
+void parcel_spare_credit(parcel *p);
+void parcel_stop_borrowing(parcel *p);
+void parcels_return_packets(struct lane *lane);
+/* Takes one that wants something as far as it can go. False if it has to go on waiting. */
+bool parcel_advance(parcel *p);
+/* Sends the ack that it owes, if it has no more use for its sender's buffers. */
+void parcel_ack_if_due(parcel *p, struct stream *stream);
+/* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
+void parcel_cut_off(parcel *p);
+void parcel_drop(parcel *p);
+
+/* Frees one that holds nothing else. */
+static inline void parcel_recycle(parcel *p)
+{
+    cache_push(&p->lane->cache, p, pool_order_for(sizeof *p));
+}
+
+/* Makes sure of its array of chunks. False if memory is short. */
+static inline bool parcel_make_chunks(parcel *p)
+{
+    size_t count = p->record.chunk_count;
+    if (!p->chunks && count > 0)
+        p->chunks =
+            count == 1 ? &p->only_chunk : cache_take(&p->lane->cache, count * sizeof *p->chunks);
+    return p->chunks || count == 0;
+}
+
+/* handle.c. Cuts the lane's kept parcels loose, so that they can be released after the port. */
+void handles_orphan(struct lane *lane);
+
+/* call.c */
+struct call {
+    struct op op; /* runs the handler if the call fails */
+    struct timer deadline;
+    uint64_t id;
+    bool fetches_reply;
+    parcel_reply_handler *handler;
+    void *arg;
+};
+/* NULL if it is no longer awaited, or was not to this stream's peer. */
+struct call *call_find(const struct stream *stream, uint64_t id);
+/* For one whose reply has come: the first under the lane's lock, the second outside it, and then
+ * op_retire. */
+void call_strike_off(struct call *call);
+void call_deliver(parcel *reply, void *arg);
+/* The peer says that no reply will come. */
+void call_refuse(struct stream *stream, uint64_t id, int status);
+void calls_expire(struct lane *lane, uint64_t now);
+void calls_abandon(struct stream *stream);
+
+/* reader.c */
+struct range {
+    unsigned char *into;
+    struct wire_iov from; /* never empty */
+};
+
+struct fetch {
+    struct range *ranges; /* used up as they are posted */
+    size_t range_count;
+    struct op *op; /* settled if the peer is lost, perhaps long before `ended`; or NULL */
+    /* Nothing more will be written. The status is 0 or the peer's. */
+    void (*ended)(struct fetch *fetch, int status);
+    struct list in_reader;
+    size_t reads; /* in flight */
+    uint64_t check_needed;
+    bool was_retried; /* so its reads are out of order */
+};
+
+void reader_init(struct stream *stream);
+/* `ranges` must have room for one more. It joins the last if both ends follow on from it. */
+void fetch_add_range(struct fetch *fetch, struct range range);
+/* The peer must be alive. The reads go out when the stream next transmits. */
+void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
+/* Posts the reads that can go now. A fetch may end within this call. */
+void reader_pump(struct stream *stream);
+void reader_abandon(struct stream *stream);
+
+/* withdraw.c */
+void withdraw_take_request(struct stream *stream, uint64_t ordinal);
+/* For a parcel that has just been queued, whose withdrawal may have overtaken it. */
+void withdraw_if_asked(parcel *p);
+void withdraw_close_stream(struct stream *stream);

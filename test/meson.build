@@ -61,6 +61,7 @@ unit = executable(
   'unit/nics_test.c',
   'unit/options_test.c',
   'unit/pool_test.c',
+  'unit/pusher_test.c',
   'unit/ring_test.c',
   'unit/security_test.c',
   'unit/snooping_test.c',

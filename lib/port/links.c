@@ -109,6 +109,8 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
             port_fit_pool_to_locked_memory(port);
     }
     status = core_open(context, &setup, error);
+    if (status == 0)
+        status = pusher_open(&port->pusher, context, error);
     if (status < 0 && fabric[0])
         ofi_close_links(fabric, options->lanes);
     if (status == 0 && fabric[0])

@@ -68,7 +68,6 @@ parcel_port *parcel_create(void)
         return NULL;
     }
     waiting_init(&port->waiting, &port->context);
-    pusher_init(&port->pusher, &port->context);
     fork_hook_add(&port->fork_hook);
     list_init(&port->regions);
     options_read_environment(&port->context.options, NULL); /* start reports what is wrong */

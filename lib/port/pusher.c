@@ -2,6 +2,7 @@
 #include "port/pusher.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/files.h"
 #include "base/fork.h"
 #include "base/thread.h"
@@ -11,16 +12,22 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-void pusher_init(struct pusher *pusher, struct context *context)
+int pusher_open(struct pusher *pusher, struct context *context, parcel_error *error)
 {
-    *pusher = (struct pusher){.context = context};
+    for (pusher->context = context; pusher->count < context->lane_count; pusher->count++) {
+        int timer = close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+        if (timer < 0)
+            return fail_errno(error, PARCEL_ESYSTEM, "cannot make a lane's timer");
+        pusher->timers[pusher->count] = timer;
+    }
+    return 0;
 }
 
 static void *run(void *arg)
 {
     struct pusher *pusher = arg;
     struct pollfd watched[MAX_LANES];
-    unsigned count = pusher->context->lane_count;
+    unsigned count = pusher->count;
     for (unsigned index = 0; index < count; index++)
         watched[index] = (struct pollfd){pusher->timers[index], POLLIN, 0};
     while (!pusher->must_stop) {
@@ -38,26 +45,6 @@ static void *run(void *arg)
     return NULL;
 }
 
-static void close_timers(struct pusher *pusher, unsigned count)
-{
-    while (count > 0)
-        close_if_open(pusher->timers[--count]);
-}
-
-static bool start(struct pusher *pusher)
-{
-    unsigned count = 0;
-    while (count < pusher->context->lane_count &&
-           (pusher->timers[count] =
-                close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK))) >= 0)
-        count++;
-    if (count == pusher->context->lane_count &&
-        thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0)
-        return true;
-    close_timers(pusher, count);
-    return false;
-}
-
 static void set_timer(int timer, uint64_t delay)
 {
     timerfd_settime(timer, 0, &(struct itimerspec){.it_value = timespec_of(delay)}, NULL);
@@ -67,7 +54,7 @@ bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay)
 {
     lock_acquire(&pusher->lock);
     if (!pusher->is_running && !pusher->must_stop)
-        pusher->is_running = start(pusher);
+        pusher->is_running = thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0;
     bool is_set = pusher->is_running && !pusher->must_stop;
     if (is_set)
         set_timer(pusher->timers[lane], delay);
@@ -80,10 +67,11 @@ void pusher_stop(struct pusher *pusher)
     lock_acquire(&pusher->lock);
     pusher->must_stop = true;
     lock_release(&pusher->lock);
-    if (!pusher->is_running)
-        return;
-    set_timer(pusher->timers[0], 1);
-    pthread_join(pusher->thread, NULL);
-    close_timers(pusher, pusher->context->lane_count);
+    if (pusher->is_running) {
+        set_timer(pusher->timers[0], 1);
+        pthread_join(pusher->thread, NULL);
+    }
+    while (pusher->count > 0)
+        close_if_open(pusher->timers[--pusher->count]);
     pusher->is_running = false;
 }

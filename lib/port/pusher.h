@@ -12,12 +12,14 @@ struct pusher {
     struct context *context;
     struct lock lock; /* taken after a lane's */
     bool is_running;
+    unsigned count;
     int timers[MAX_LANES];
     atomic_bool must_stop;
     pthread_t thread;
 };
 
-void pusher_init(struct pusher *pusher, struct context *context);
+/* The timers are made at the start, since there may be no descriptor to spare later. */
+int pusher_open(struct pusher *pusher, struct context *context, parcel_error *error);
 /* As the host's `push_after`. False if there is no thread, and none can be made. */
 bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay);
 void pusher_stop(struct pusher *pusher);

@@ -33,21 +33,21 @@ static int refuse_second_fetch(parcel_error *error)
 /* A place in a parcel's chunks, taken as one run of bytes. */
 struct position {
     struct wire_chunk chunk;
-    size_t next;    /* the offset of the one after it in the list */
+    struct wire_list rest;
     size_t skipped; /* from the start of that chunk */
 };
 
 static struct position position_at(const parcel *p, size_t offset)
 {
-    return (struct position){.next = p->record.body_size, .skipped = offset};
+    return (struct position){.rest = wire_list_of(&p->record, p->list_base), .skipped = offset};
 }
 
 /* Moves over the part of one chunk that comes next, up to `most` bytes, and returns it. */
-static struct wire_chunk next_part(const parcel *p, struct position *at, size_t most)
+static struct wire_chunk next_part(struct position *at, size_t most)
 {
     while (at->skipped >= at->chunk.size) {
         at->skipped -= at->chunk.size;
-        at->chunk = wire_next_chunk(p->list_base, &at->next);
+        at->chunk = wire_next_chunk(&at->rest);
     }
     struct wire_chunk part = {min_u64(most, at->chunk.size - at->skipped),
                               at->chunk.bytes ? at->chunk.bytes + at->skipped : NULL,
@@ -66,10 +66,10 @@ static inline bool is_lent_by_this_port(const parcel *p)
 }
 
 /* What a port has lent to itself is in the same memory as the places. */
-static void add_sources(struct extents *extents, parcel *p, struct position *at, parcel_chunk place)
+static void add_sources(struct extents *extents, struct position *at, parcel_chunk place)
 {
     for (size_t done = 0; done < place.size;) {
-        struct wire_chunk part = next_part(p, at, place.size - done);
+        struct wire_chunk part = next_part(at, place.size - done);
         if (place.data && !part.bytes && part.address != (uintptr_t)place.data + done)
             extents_add(extents, part.address, part.size, false);
         done += part.size;
@@ -89,7 +89,7 @@ OUT_OF_LINE static int check_apart(parcel *p, size_t offset, const parcel_chunk 
         parcel_chunk place = parcel_chunk_of(into[i].data, sizes[i].size);
         extents_add(&extents, (uintptr_t)place.data, place.data ? place.size : 0, true);
         if (is_lent_by_this_port(p))
-            add_sources(&extents, p, &at, place);
+            add_sources(&extents, &at, place);
     }
     if (!extents_end_in_overlap(&extents))
         return 0;
@@ -175,8 +175,9 @@ static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
 
 static IN_LINE void take_chunks(struct user_fetch *mine, parcel *p, const parcel_chunk *into)
 {
-    for (size_t i = 0, offset = p->record.body_size; i < p->record.chunk_count; i++) {
-        struct wire_chunk chunk = wire_next_chunk(p->list_base, &offset);
+    struct wire_list list = wire_list_of(&p->record, p->list_base);
+    for (size_t i = 0; i < p->record.chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(&list);
         if (into[i].data)
             take(mine, chunk, into[i].data);
     }
@@ -264,7 +265,7 @@ static int fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_
     struct position at = position_at(p, offset);
     for (const parcel_chunk *piece = into; piece < into + count; piece++)
         for (size_t done = 0; done < piece->size;) {
-            struct wire_chunk part = next_part(p, &at, piece->size - done);
+            struct wire_chunk part = next_part(&at, piece->size - done);
             if (piece->data)
                 take(mine, part, (unsigned char *)piece->data + done);
             done += part.size;

@@ -222,7 +222,7 @@ static void write_spill(const struct send *send, const struct wire_draft *draft,
     if (size == 0)
         return;
     left->spill.list = iov_of(send->mrs[0], send->staging, size);
-    wire_pad(wire_put_list(send->staging, 0, draft, left->pieces, NULL), -size % WIRE_ALIGNMENT);
+    wire_pad(wire_put_list(send->staging, draft, left->pieces, NULL), -size % WIRE_ALIGNMENT);
 }
 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */

@@ -222,8 +222,9 @@ static bool read_chunks(parcel *p)
     struct fetch *fetch =
         begin_fetch(p, &p->payload, payload_size(p), p->record.chunk_count, RECEIVE_READY);
     unsigned char *into = p->payload;
-    for (size_t i = 0, offset = p->record.body_size; fetch && i < p->record.chunk_count; i++) {
-        struct wire_chunk chunk = wire_next_chunk(p->list_base, &offset);
+    struct wire_list list = wire_list_of(&p->record, p->list_base);
+    for (size_t i = 0; fetch && i < p->record.chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(&list);
         if (chunk.bytes)
             continue;
         p->chunks[i].data = into;

@@ -67,7 +67,7 @@ struct parcel {
     bool is_lasting;
     bool has_completion; /* of a fetch that was only a copy, to run when the handler returns */
     uint64_t ordinal;
-    const unsigned char *list_base; /* what its chunks' offsets count from */
+    const unsigned char *list_base; /* its body, or that in the packet which still has its list */
     parcel_completion completion;
     parcel_chunk only_chunk;
     /* The rest is set up only once it has to wait, or is kept. */

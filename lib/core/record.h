@@ -44,15 +44,20 @@ static inline bool wire_piece_stays(const struct wire_draft *draft, size_t piece
     return piece == 0 ? draft->flags & WIRE_SPILLED && size > 0 : size > draft->eager_chunk;
 }
 
+static inline size_t wire_table_size(size_t chunk_count)
+{
+    return wire_padded(chunk_count * sizeof(uint64_t));
+}
+
 /* Of the body and the list. The last piece has no padding. */
 static IN_LINE size_t wire_contents_size(const struct wire_draft *draft)
 {
     const parcel_message *message = draft->message;
-    size_t size = message->body_size;
+    size_t size = message->body_size + wire_table_size(message->chunk_count);
     for (size_t i = 0; i < message->chunk_count; i++)
         size = wire_padded(size) + (message->chunks[i].size > draft->eager_chunk
-                                        ? sizeof(struct wire_iov)
-                                        : WIRE_ALIGNMENT + message->chunks[i].size);
+                                        ? WIRE_ALIGNMENT
+                                        : message->chunks[i].size);
     return size;
 }
 
@@ -136,26 +141,29 @@ static IN_LINE unsigned char *wire_put_piece(unsigned char *at, const void *data
     return at + size;
 }
 
-/* `before` is the size of what it follows. */
-static IN_LINE unsigned char *wire_put_list(unsigned char *at, size_t before,
-                                            const struct wire_draft *draft,
+/* For a parcel that has chunks. `staying` has the places of those that stay, and is NULL if none.
+ */
+static IN_LINE unsigned char *wire_put_list(unsigned char *table, const struct wire_draft *draft,
                                             const struct wire_iov *staying, struct link *link)
 {
     const parcel_chunk *chunk = draft->message->chunks;
-    for (size_t left = draft->message->chunk_count; left > 0; left--, chunk++) {
-        at = wire_pad(at, -before % WIRE_ALIGNMENT);
-        if (staying && chunk->size > draft->eager_chunk) {
-            at = wire_put(wire_put(wire_put(at, staying->size), staying->address), staying->key);
-            before = sizeof *staying;
+    const parcel_chunk *last = chunk + draft->message->chunk_count - 1;
+    unsigned char *at = table + wire_table_size(draft->message->chunk_count);
+    wire_put(at - sizeof(uint64_t), 0);
+    for (;; chunk++) {
+        size_t size = chunk->size;
+        bool stays = staying && size > draft->eager_chunk;
+        table = wire_put(table, stays ? size : size | WIRE_EAGER);
+        if (stays) {
+            at = wire_put(wire_put(at, staying->address), staying->key);
             staying++;
-            continue;
+        } else if (chunk < last || !draft->gathers) {
+            at = wire_put_piece(at, chunk->data, size, link);
         }
-        before = chunk->size;
-        at = wire_put(wire_put(at, before | WIRE_EAGER), 0);
-        if (!draft->gathers || left > 1)
-            at = wire_put_piece(at, chunk->data, before, link);
+        if (chunk == last)
+            return at;
+        at = wire_pad(at, stays ? 0 : -size % WIRE_ALIGNMENT);
     }
-    return at;
 }
 
 /* Writes at most draft->record_size bytes, and returns how many. A gathered piece must follow them
@@ -175,7 +183,9 @@ static IN_LINE size_t wire_write_record(unsigned char *record, const struct wire
     if (is_spilled)
         at = mempcpy(at, &left->spill, sizeof left->spill);
     else if (!draft->gathers || message->chunk_count > 0)
-        at = wire_put_list(wire_put_piece(at, message->body, body_size, link), body_size, draft,
+        at = wire_put_piece(at, message->body, body_size, link);
+    if (!is_spilled && message->chunk_count > 0)
+        at = wire_put_list(wire_pad(at, -body_size % WIRE_ALIGNMENT), draft,
                            left ? left->pieces : NULL, link);
     if (!draft->gathers)
         at = wire_pad(at, (size_t)(record + draft->record_size - at));
@@ -282,7 +292,7 @@ static IN_LINE const char *wire_parse_record(struct wire_cursor *cursor, uint64_
     const char *flaw = unlikely(flags & WIRE_SPILLED) ? wire_parse_spill(record, max_parcel) : NULL;
     if (unlikely(flaw || record->body_size > max_parcel))
         return flaw ? flaw : WIRE_TOO_LARGE;
-    if (unlikely(record->body_size + (size_t)record->chunk_count * WIRE_ALIGNMENT > record->size))
+    if (unlikely(record->body_size + record->chunk_count * sizeof(uint64_t) > record->size))
         return WIRE_CUT_SHORT;
     return unlikely(record->chunk_count > WIRE_MAX_CHUNKS) ? "too many chunks" : NULL;
 }
@@ -294,17 +304,27 @@ struct wire_chunk {
     uint64_t address, key;
 };
 
-/* Returns the entry at *offset from the body, and moves on. The first is at the body's size. */
-static IN_LINE struct wire_chunk wire_next_chunk(const unsigned char *body, size_t *offset)
+struct wire_list {
+    const unsigned char *size, *bytes; /* of the next chunk */
+};
+
+/* `body` is the record's, or wherever else its list lies behind that. */
+static inline struct wire_list wire_list_of(const struct wire_record *record,
+                                            const unsigned char *body)
 {
-    const unsigned char *at = body + wire_padded(*offset);
-    uint64_t size = wire_get(at);
-    if (size & WIRE_EAGER) {
-        *offset = wire_padded(*offset) + WIRE_ALIGNMENT + (size - WIRE_EAGER);
-        return (struct wire_chunk){size - WIRE_EAGER, at + WIRE_ALIGNMENT, 0, 0};
-    }
-    *offset = wire_padded(*offset) + sizeof(struct wire_iov);
-    return (struct wire_chunk){size, NULL, wire_get(at + 8), wire_get(at + 16)};
+    const unsigned char *table = body + wire_padded(record->body_size);
+    return (struct wire_list){table, table + wire_table_size(record->chunk_count)};
+}
+
+static IN_LINE struct wire_chunk wire_next_chunk(struct wire_list *list)
+{
+    const unsigned char *at = list->bytes;
+    uint64_t size = wire_get(list->size);
+    list->size += sizeof size;
+    list->bytes += size & WIRE_EAGER ? wire_padded(size - WIRE_EAGER) : WIRE_ALIGNMENT;
+    return size & WIRE_EAGER
+               ? (struct wire_chunk){size - WIRE_EAGER, at, 0, 0}
+               : (struct wire_chunk){size, NULL, wire_get(at), wire_get(at + sizeof size)};
 }
 
 /* Checks the list, and fills in `chunks`: their sizes, and if it `shows_bytes` those that are here.
@@ -314,21 +334,21 @@ static IN_LINE const char *wire_parse_list(struct wire_record *record, uint64_t 
 {
     uint64_t allowed = max_parcel - record->body_size;
     uint64_t remainder = 0;
-    size_t offset = record->body_size;
-    for (size_t left = record->chunk_count; left > 0; left--) {
-        size_t start = wire_padded(offset);
-        if (unlikely(start + WIRE_ALIGNMENT > record->size))
-            return WIRE_CUT_SHORT;
-        uint64_t word = wire_get(record->body + start);
+    size_t table = wire_padded(record->body_size);
+    size_t start = table + wire_table_size(record->chunk_count);
+    if (unlikely(start > record->size) && record->chunk_count > 0)
+        return WIRE_CUT_SHORT;
+    for (size_t i = 0; i < record->chunk_count; i++) {
+        uint64_t word = wire_get(record->body + table + i * sizeof word);
         size_t size = word & ~WIRE_EAGER;
-        offset = start + (word & WIRE_EAGER ? WIRE_ALIGNMENT + size : sizeof(struct wire_iov));
-        if (unlikely(size > allowed || offset > record->size || word == 0))
+        size_t end = start + (word & WIRE_EAGER ? size : WIRE_ALIGNMENT);
+        if (unlikely(size > allowed || end > record->size || word == 0))
             return size > allowed ? WIRE_TOO_LARGE : WIRE_CUT_SHORT;
         allowed -= size;
         remainder += word & WIRE_EAGER ? 0 : wire_padded(size);
-        const void *bytes = record->body + start + WIRE_ALIGNMENT;
-        *chunks++ = (parcel_chunk){shows_bytes && word & WIRE_EAGER ? without_const(bytes) : NULL,
-                                   .size = size};
+        chunks[i] =
+            parcel_chunk_of(shows_bytes && word & WIRE_EAGER ? record->body + start : NULL, size);
+        start = wire_padded(end);
     }
     if (record->flags & WIRE_SPILLED ? remainder != record->spill.remainder
                                      : remainder > 0 && record->flags & WIRE_COUNTED)

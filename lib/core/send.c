@@ -158,6 +158,14 @@ OUT_OF_LINE static int queue_record(struct stream *stream, struct wire_draft dra
     return 0;
 }
 
+/* In a peer's cache, each boundary between pieces costs as much as copying 24 KiB. So such a
+ * record is put together here, and crosses as one. */
+static inline bool is_of_many_pieces(const parcel_message *message, size_t record_size)
+{
+    return unlikely(message->chunk_count > 1) && record_size > 2 * KIB &&
+           record_size < (message->chunk_count - 1) * 24 * KIB;
+}
+
 /* `left` is NULL for an eager parcel, and `send` for one that nothing follows. */
 static IN_LINE int add_record(struct stream *stream, struct wire_draft draft,
                               const struct wire_leftovers *left, struct send *send)
@@ -168,11 +176,13 @@ static IN_LINE int add_record(struct stream *stream, struct wire_draft draft,
     bool is_large = size > link->traits.largest_batched;
     bool is_batched = !is_large && !leaves_at_once(stream, draft.message->flags & PARCEL_NOW);
     /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
-    bool may_gather = !is_batched && size >= link->traits.gather_size && send && !left;
+    bool is_scattered = link->methods->fill && is_of_many_pieces(draft.message, size);
+    bool may_gather =
+        !is_batched && !is_scattered && size >= link->traits.gather_size && send && !left;
     unsigned char *record = NULL;
     if (is_batched) {
         record = size <= outbox->room ? append(outbox, size) : NULL;
-    } else if (link->methods->fill || !may_gather) {
+    } else if (link->methods->fill ? !is_scattered : !may_gather) {
         if (unlikely(outbox->open) && is_large && size <= outbox->inject_limit &&
             !is_held_up(stream))
             outbox_post_queue(stream, NULL);

@@ -1,8 +1,8 @@
 /* The wire format. Fields are little-endian, and bit-fields fill from bit 0.
  *
  *   packet    header | record... | control message...
- *   record    head | [tags] | [validity] | body | chunk list
- *   chunk     its size and its bytes; or an iov, if those stay at the sender
+ *   record    head | [tags] | [validity] | body | list
+ *   list      the size of each chunk | the bytes of each, or its address and key at the sender
  *
  * A body and list that are too long for a packet stay at the sender too, and a spill says where.
  *
@@ -80,7 +80,7 @@ struct wire_iov {
     uint64_t size, address, key;
 };
 
-/* In a chunk's size: its bytes follow, at the next alignment. */
+/* In a chunk's size: its bytes are in the list. */
 #define WIRE_EAGER (UINT64_C(1) << 63)
 
 struct wire_spill {

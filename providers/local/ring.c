@@ -162,7 +162,7 @@ int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, 
     if (status < 0)
         return status;
     for (size_t i = 0; i < count; at += pieces[i++].size)
-        memcpy(at, pieces[i].data, pieces[i].size);
+        local_fill(link, at, pieces[i].data, pieces[i].size);
     local_commit(link, to, size);
     return LINK_DONE;
 }

@@ -14,7 +14,7 @@
 /* The place of a packet that is in `overflow`. */
 #define OVERFLOW_PLACE 1U
 
-enum { SEGMENT_CELLS = 128, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 16 };
+enum { SEGMENT_CELLS = 128, FIRST_LINE_BYTES = 56, CELL_BYTES = 120, BOUNCES = 8 };
 
 struct local_name {
     uint64_t socket; /* anyone on the host can list this, */

@@ -226,8 +226,8 @@ static size_t write_true_record(unsigned char *at, size_t room, unsigned stream)
     for (size_t i = 0, count = 0; i < message.chunk_count; i++)
         if (wire_piece_stays(&draft, i + 1, chunks[i].size))
             staying[count++] = (struct wire_iov){.size = chunks[i].size};
-    if (draft.flags & WIRE_SPILLED) {
-        wire_put_list(fuzz.list, 0, &draft, staying, NULL);
+    if (left.spill.list.size > 0) {
+        wire_put_list(fuzz.list, &draft, staying, NULL);
         damage(fuzz.list, left.spill.list.size);
     }
     return wire_write_record(at, &draft, &left, NULL);

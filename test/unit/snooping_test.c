@@ -131,8 +131,8 @@ static void visit(struct snoop *snoop, enum source source)
                                           .body_size = sizeof source},
                         &snoop->reply, PATIENCE_MS, &error));
     snoop->stream = snoop->reply->stream;
-    struct wire_chunk chunk =
-        wire_next_chunk(snoop->reply->list_base, &(size_t){parcel_body_size(snoop->reply)});
+    struct wire_list list = wire_list_of(&snoop->reply->record, snoop->reply->list_base);
+    struct wire_chunk chunk = wire_next_chunk(&list);
     snoop->chunk = (struct wire_iov){chunk.size, chunk.address, chunk.key};
     struct wire_validity word = snoop->stream->reader.validity;
     snoop->validity = (struct wire_iov){sizeof(uint64_t), word.address, word.key};

@@ -43,8 +43,8 @@ static void spill(struct encoded *e)
     e->spilled = malloc(size);
     wire_put_piece(e->spilled, e->message.body, body_size, NULL);
     if (e->message.chunk_count > 0)
-        EXPECT(wire_put_list(e->spilled + body_size, body_size, &e->draft, e->left.pieces, NULL) ==
-               e->spilled + size);
+        EXPECT(wire_put_list(e->spilled + wire_padded(body_size), &e->draft, e->left.pieces,
+                             NULL) == e->spilled + size);
 }
 
 static void leave_behind(struct encoded *e, size_t most, uint64_t *state)
@@ -105,8 +105,9 @@ static void check_list(const struct encoded *e, const struct wire_record *record
                        const parcel_chunk *chunks)
 {
     EXPECT(record->spill.remainder == e->left.spill.remainder);
-    for (size_t i = 0, offset = record->body_size; i < record->chunk_count; i++) {
-        struct wire_chunk chunk = wire_next_chunk(record->body, &offset);
+    struct wire_list list = wire_list_of(record, record->body);
+    for (size_t i = 0; i < record->chunk_count; i++) {
+        struct wire_chunk chunk = wire_next_chunk(&list);
         parcel_chunk sent = e->message.chunks[i];
         EXPECT(chunk.size == sent.size && chunks[i].size == sent.size &&
                chunks[i].data == chunk.bytes);

@@ -24,7 +24,7 @@ void backlog_await_room(struct stream *stream, size_t size)
     stream_trace(stream, (struct trace_event){.kind = TRACE_NO_ROOM});
 }
 
-static inline struct reservation reserve(struct stream *stream, enum account account, size_t size)
+static IN_LINE struct reservation reserve(struct stream *stream, enum account account, size_t size)
 {
     struct lane *lane = stream->lane;
     lane->counters.of[BACKLOG_BYTES] += size;

@@ -45,9 +45,8 @@ void actions_destroy(struct actions *actions);
 
 /* ---- pass.c, which needs the lane's lock ---- */
 
-/* The parts of pass_run. Those that return anything say whether anything got done. */
+/* The parts of pass_run, which return whether anything got done. */
 bool pass_run_with_work(struct lane *lane);
-void pass_take(struct lane *lane, struct link_event *event);
 bool pass_finish(struct lane *lane, uint64_t progress_before);
 
 static inline bool pass_has_work(const struct lane *lane)
@@ -66,7 +65,10 @@ static IN_LINE bool pass_run(struct lane *lane)
         return pass_run_with_work(lane);
     if (!lane->first_link->methods->poll(lane->first_link, &event, 1))
         return unlikely(pass_has_work(lane)) && pass_finish(lane, lane_progress(lane));
-    pass_take(lane, &event);
+    lane->first_link_busy_at = lane_pass(lane);
+    receive_events(lane, lane->first_link, &event, true);
+    if (pass_has_work(lane))
+        pass_finish(lane, lane_progress(lane) - 1);
     return true;
 }
 

@@ -40,6 +40,20 @@ const parcel_chunk *parcel_chunks(const parcel *p)
 
 /* ---- Keeping ---- */
 
+/* NULL if memory is short. Each handle to a bare body is a copy of its own. */
+static parcel *make_lasting(parcel *p)
+{
+    if (p->record.flags != 0)
+        return parcel_make_lasting(p, true) ? p : NULL;
+    parcel *copy = cache_take(&p->lane->cache, sizeof *copy);
+    if (!copy || !parcel_make_lasting(memcpy(copy, p, offsetof(parcel, ordinal)), false)) {
+        cache_give(&p->lane->cache, copy);
+        return NULL;
+    }
+    atomic_init(&copy->holds, 0); /* its stream has none */
+    return copy;
+}
+
 parcel *parcel_keep(parcel *p)
 {
     struct lane *lane = p->lane;
@@ -48,20 +62,20 @@ parcel *parcel_keep(parcel *p)
         return p;
     }
     lane_lock(lane);
-    bool is_kept = p->is_lasting || parcel_make_lasting(p, true);
-    if (is_kept) {
-        p->holds++;
+    parcel *kept = p->is_lasting ? p : make_lasting(p);
+    if (kept) {
+        kept->holds++;
         lane->counters.of[PARCELS_KEPT]++;
     }
-    if (is_kept && p->handles++ == 0) {
-        list_append(&lane->kept, &p->in_order);
-        if (p->stream) {
-            stream_begin_work(p->stream);
-            parcel_spare_credit(p);
+    if (kept && kept->handles++ == 0) {
+        list_append(&lane->kept, &kept->in_order);
+        if (kept->stream) {
+            stream_begin_work(kept->stream);
+            parcel_spare_credit(kept);
         }
     }
     lane_unlock(lane);
-    return is_kept ? p : NULL;
+    return kept;
 }
 
 static void detach(parcel *p)

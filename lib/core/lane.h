@@ -239,13 +239,13 @@ struct lane {
     uint64_t bit;              /* for its index */
     struct route **routes;     /* by peer slot; NULL until contacted */
     size_t route_count;
-    size_t short_limit;        /* a body below this needs no checks; 0 if the lane is traced */
-    struct trace *trace;       /* or NULL */
-    uint64_t local_busy_until; /* a pass */
-    uint64_t unused_poll_at;   /* a pass */
-    uint64_t fabric_due_at;    /* while the local link is busy */
-    uint64_t counted_pass;     /* the last that a send with a callback has followed */
-    unsigned sends_since_pass; /* of that kind */
+    size_t short_limit;          /* a body below this needs no checks; 0 if the lane is traced */
+    struct trace *trace;         /* or NULL */
+    uint64_t first_link_busy_at; /* a pass */
+    uint64_t unused_poll_at;     /* a pass */
+    uint64_t fabric_due_at;      /* while the local link is busy */
+    uint64_t counted_pass;       /* the last that a send with a callback has followed */
+    unsigned sends_since_pass;   /* of that kind */
     atomic_uint transfers;
     int passes_until_clock, passes_per_clock;
     uint64_t clock_read_at;

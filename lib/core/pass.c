@@ -3,7 +3,6 @@
 #include "core/core.h"
 
 enum {
-    EVENTS_PER_PASS = 32,
     MOST_PASSES_PER_CLOCK_READING = 128,
     PASSES_PER_DELAY = 256,
     PASSES_TO_FALL_QUIET = 2048,
@@ -29,31 +28,12 @@ static inline bool take_work(struct lane *lane, unsigned work)
 
 /* ---- Polling ---- */
 
-/* Takes the event that a poll has given, and those that follow it. */
-static inline void take_events(struct lane *lane, struct link *link, struct link_event *event,
-                               bool may_handle)
-{
-    int left = EVENTS_PER_PASS;
-    do {
-        lane_count_progress(lane);
-        if (event->packet) {
-            event->packet->lender = link;
-            event->packet->is_alone = event->is_alone;
-            receive_packet(lane, event->packet, may_handle);
-        } else if (event->op) {
-            endpoint_end(event->op, event->status);
-        }
-    } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
-    if (unlikely(link->owes))
-        lane->work |= WORK_PUSH_FABRIC;
-}
-
 static bool poll_link(struct lane *lane, struct link *link, bool may_handle)
 {
     struct link_event event;
     bool has_event = link->methods->poll(link, &event, 1);
     if (has_event)
-        take_events(lane, link, &event, may_handle);
+        receive_events(lane, link, &event, may_handle);
     return has_event;
 }
 
@@ -63,7 +43,8 @@ static void poll_fabric_beside_local(struct lane *lane, bool may_handle)
 {
     struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
     bool is_beside = fabric && fabric != lane->first_link;
-    bool pauses = lane_pass(lane) < lane->local_busy_until;
+    bool pauses = lane->first_link_busy_at > 0 &&
+                  lane_pass(lane) < lane->first_link_busy_at + PASSES_TO_FALL_QUIET;
     if (!is_beside || !peers_need_fabric(lane->context->peers))
         lane->work &= ~(unsigned)WORK_POLL_FABRIC;
     if (!is_beside || (pauses && lane_now(lane) < lane->fabric_due_at))
@@ -257,14 +238,6 @@ OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
     return lane_progress(lane) != progress_before;
 }
 
-OUT_OF_LINE void pass_take(struct lane *lane, struct link_event *event)
-{
-    take_events(lane, lane->first_link, event, true);
-    lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
-    if (pass_has_work(lane))
-        pass_finish(lane, lane_progress(lane) - 1);
-}
-
 /* Batched parcels go first, or they would wait for this pass's handlers. */
 OUT_OF_LINE bool pass_run_with_work(struct lane *lane)
 {
@@ -274,7 +247,7 @@ OUT_OF_LINE bool pass_run_with_work(struct lane *lane)
     if (lane->work & WORK_RETURN_PACKETS)
         parcels_return_packets(lane);
     if (poll_link(lane, lane->first_link, true))
-        lane->local_busy_until = lane_pass(lane) + PASSES_TO_FALL_QUIET;
+        lane->first_link_busy_at = lane_pass(lane);
     return pass_finish(lane, before);
 }
 

@@ -9,6 +9,7 @@
 
 /* Beyond this a stream's packets wait unread, and so hold credit even where its parcels do not. */
 enum { MOST_QUEUED = 4096 };
+enum { EVENTS_PER_PASS = 32 };
 /* A record this large takes longer to reach our cache than its ack does to write. */
 #define WORTH_AN_EARLY_ACK (2 * KIB)
 
@@ -41,18 +42,13 @@ static inline void count_handled(struct stream *stream, uint32_t parcels)
     stream->lane->counters.of[PARCELS_HANDLED] += parcels;
 }
 
-/* NULL if memory is short. */
-static IN_LINE parcel *begin_parcel(struct stream *stream)
+static IN_LINE void begin_parcel(struct stream *stream, parcel *p)
 {
-    parcel *p = cache_take(&stream->lane->cache, sizeof *p);
-    if (unlikely(!p))
-        return NULL;
     p->source = stream->peer->id;
     p->channel = stream->channel;
     p->stream = stream;
     p->lane = stream->lane;
     memset(&p->chunks, 0, offsetof(parcel, ordinal) - offsetof(parcel, chunks));
-    return p;
 }
 
 static IN_LINE void end_parcel(parcel *p)
@@ -71,46 +67,44 @@ static inline bool is_plain_next(const struct inbox *inbox, const struct wire_cu
     return wire_peek_plain(records, head) && head->shape <= inbox->max_parcel;
 }
 
-/* Runs those that come next in the packet, until one is kept, with the lock left once. False if
- * there are none. */
+/* Runs those that come next in the packet, with the lock left once. False if there are none. Such a
+ * parcel owes its sender nothing, so parcel_keep can take a copy of it. */
 static IN_LINE bool handle_plain_run(struct stream *stream)
 {
     struct inbox *inbox = &stream->inbox;
     struct lane *lane = stream->lane;
+    struct host *host = lane->host;
     struct wire_cursor records = inbox->records;
     struct wire_head head;
     struct action action;
-    parcel *p = NULL;
+    parcel p;
     uint32_t count = 0;
     if (!is_plain_next(inbox, &records, &head) ||
-        !actions_find(inbox->plain_actions, head.action, &action) || !(p = begin_parcel(stream)))
+        !actions_find(inbox->plain_actions, head.action, &action))
         return false;
-    p->record.flags = p->record.chunk_count = 0;
+    begin_parcel(stream, &p);
+    p.record.flags = p.record.chunk_count = 0;
     lane_leave_for_callback(lane);
     do {
         size_t stride = wire_record_size(head.shape);
         const unsigned char *last = records.end - stride;
-        p->record.action = head.action;
-        p->record.body_size = head.shape;
+        p.record.action = head.action;
+        p.record.body_size = head.shape;
         do { /* for as long as they are alike */
-            p->record.body = records.at + sizeof head;
-            action.handler(p, action.arg);
-            host_tell_waiters(lane->host);
+            p.record.body = records.at + sizeof head;
+            action.handler(&p, action.arg);
+            host_tell_waiters(host);
             records.at += stride;
             count++;
         } while (records.at <= last && memcmp(records.at, &head, sizeof head) == 0 &&
-                 action_is_current(&action) && !p->is_lasting);
-    } while (is_plain_next(inbox, &records, &head) && !p->is_lasting &&
-             ((head.action == p->record.action && action_is_current(&action)) ||
+                 action_is_current(&action));
+    } while (is_plain_next(inbox, &records, &head) &&
+             ((head.action == p.record.action && action_is_current(&action)) ||
               actions_find(inbox->plain_actions, head.action, &action)));
     lane_return_from_callback(lane);
     inbox->records.at = records.at;
     count_taken(stream, count);
     count_handled(stream, count);
-    if (unlikely(p->is_lasting))
-        parcel_drop(p);
-    else
-        parcel_recycle(p);
     return true;
 }
 
@@ -267,7 +261,7 @@ OUT_OF_LINE static bool enqueue(struct stream *stream, parcel *p, bool is_ready)
 /* With no flaw, memory is short. */
 OUT_OF_LINE static bool leave_record(struct stream *stream, parcel *p, const char *flaw)
 {
-    if (p && p->chunks != &p->only_chunk)
+    if (p->chunks != &p->only_chunk)
         cache_give(&stream->lane->cache, p->chunks);
     cache_give(&stream->lane->cache, p);
     return flaw ? stream_reject(stream, flaw) : stream_lacks(stream, SHORT_OF_MEMORY);
@@ -279,10 +273,13 @@ OUT_OF_LINE static bool take_record(struct stream *stream)
     struct inbox *inbox = &stream->inbox;
     struct wire_cursor after = inbox->records;
     struct action action = {0};
-    const char *flaw = NULL;
-    parcel *p = begin_parcel(stream);
-    if (unlikely(!p || (flaw = wire_parse_record(&after, inbox->max_parcel, &p->record,
-                                                 &stream->reader.validity))))
+    parcel *p = cache_take(&stream->lane->cache, sizeof *p);
+    if (unlikely(!p))
+        return stream_lacks(stream, SHORT_OF_MEMORY);
+    begin_parcel(stream, p);
+    const char *flaw =
+        wire_parse_record(&after, inbox->max_parcel, &p->record, &stream->reader.validity);
+    if (unlikely(flaw))
         return leave_record(stream, p, flaw);
     struct wire_record *record = &p->record;
     bool is_wanted = find_action(stream, record, &action);
@@ -430,7 +427,7 @@ static inline void end_turn(struct stream *stream)
 }
 
 /* For a stream that has nothing waiting. */
-static inline void handle_packet(struct stream *stream, struct link_packet *packet)
+static IN_LINE void handle_packet(struct stream *stream, struct link_packet *packet)
 {
     struct inbox *inbox = &stream->inbox;
     uint32_t end = stream->credit.arrived;
@@ -533,8 +530,8 @@ OUT_OF_LINE static void take_answers(struct stream *stream, struct wire_header h
 }
 
 /* Returns whether the packet has parcels. If so, its size then leaves out the control messages. */
-static inline bool take_header(struct stream *stream, struct link_packet *packet,
-                               struct wire_header header)
+static IN_LINE bool take_header(struct stream *stream, struct link_packet *packet,
+                                struct wire_header header)
 {
     size_t size = packet->size - sizeof header - header.control_count * sizeof(struct wire_control);
     uint32_t charge = wire_charge(size, header.record_count);
@@ -597,7 +594,7 @@ void receive_route_again(struct lane *lane)
     lane->work &= ~(unsigned)WORK_ROUTE;
 }
 
-OUT_OF_LINE void receive_packet(struct lane *lane, struct link_packet *packet, bool may_handle)
+static IN_LINE void take_packet(struct lane *lane, struct link_packet *packet, bool may_handle)
 {
     struct route *from = packet->from->route;
     struct wire_header header = {0};
@@ -623,4 +620,22 @@ OUT_OF_LINE void receive_packet(struct lane *lane, struct link_packet *packet, b
         if (!may_handle && stream->link->traits.has_costly_packets)
             return_buffers(stream); /* no pass may come for long */
     }
+}
+
+OUT_OF_LINE void receive_events(struct lane *lane, struct link *link, struct link_event *event,
+                                bool may_handle)
+{
+    int left = EVENTS_PER_PASS;
+    do {
+        lane_count_progress(lane);
+        if (likely(event->packet)) {
+            event->packet->lender = link;
+            event->packet->is_alone = event->is_alone;
+            take_packet(lane, event->packet, may_handle);
+        } else if (event->op) {
+            endpoint_end(event->op, event->status);
+        }
+    } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
+    if (unlikely(link->owes))
+        lane->work |= WORK_PUSH_FABRIC;
 }

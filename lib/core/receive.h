@@ -84,8 +84,10 @@ struct parcel {
     struct reservation reservation, kept_reservation;
 };
 
-/* receive.c. Takes in a packet. With `may_handle` it leaves the lane's lock while handlers run. */
-void receive_packet(struct lane *lane, struct link_packet *packet, bool may_handle);
+/* receive.c. Takes the event that a poll has given, and those that follow it. With `may_handle` it
+ * leaves the lane's lock while handlers run. */
+void receive_events(struct lane *lane, struct link *link, struct link_event *event,
+                    bool may_handle);
 void receive_route_again(struct lane *lane);
 /* Handles what can be handled of a stream's waiting parcels. */
 void receive_run(struct stream *stream);

@@ -339,6 +339,15 @@ OUT_OF_LINE static int send_body_on_stream(struct lane *lane, struct stream *str
     return 0;
 }
 
+static IN_LINE bool add_to_batch(struct stream *stream, parcel_action action, const void *body,
+                                 size_t size)
+{
+    if (wire_short_size(0, size) > stream->outbox.room)
+        return false;
+    wire_write_short(append(&stream->outbox, wire_short_size(0, size)), action, 0, body, size);
+    return true;
+}
+
 int send_body(struct context *context, parcel_peer to, parcel_action action, const void *body,
               size_t size)
 {
@@ -348,10 +357,11 @@ int send_body(struct context *context, parcel_peer to, parcel_action action, con
     struct stream *stream = stream_find(lane, to, 0, stream_kind_of(action));
     if (unlikely(!stream || !peer_lives(stream->peer) || !body))
         return send_body_as_message(lane, to, action, body, size, true);
-    if (!is_a_few_words(size) || wire_short_size(0, size) > stream->outbox.room)
+    if (size == sizeof(uint64_t)
+            ? !add_to_batch(stream, action, body, sizeof(uint64_t))
+            : !is_a_few_words(size) || !add_to_batch(stream, action, body, size))
         return send_body_on_stream(lane, stream, action, body, size);
-    wire_write_short(append(&stream->outbox, wire_short_size(0, size)), action, 0, body, size);
-    count_sent(lane, size);
+    lane->counters.of[PARCELS_SENT]++;
     biased_lock_leave_as_owner(&lane->lock); /* a batch that is open has woken any sleeper */
     return 0;
 }

@@ -50,16 +50,20 @@ static void set_timer(int timer, uint64_t delay)
     timerfd_settime(timer, 0, &(struct itimerspec){.it_value = timespec_of(delay)}, NULL);
 }
 
+/* Once the thread runs, lanes share nothing here that is written. */
 bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay)
 {
-    lock_acquire(&pusher->lock);
-    if (!pusher->is_running && !pusher->must_stop)
-        pusher->is_running = thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0;
-    bool is_set = pusher->is_running && !pusher->must_stop;
-    if (is_set)
-        set_timer(pusher->timers[lane], delay);
-    lock_release(&pusher->lock);
-    return is_set;
+    if (!pusher->is_running) {
+        lock_acquire(&pusher->lock);
+        if (!pusher->is_running && !pusher->must_stop)
+            pusher->is_running =
+                thread_start(&pusher->thread, "parcel-push", run, pusher, NULL) == 0;
+        lock_release(&pusher->lock);
+    }
+    if (!pusher->is_running || pusher->must_stop)
+        return false;
+    set_timer(pusher->timers[lane], delay);
+    return true;
 }
 
 void pusher_stop(struct pusher *pusher)

@@ -10,8 +10,8 @@
 
 struct pusher {
     struct context *context;
-    struct lock lock; /* taken after a lane's */
-    bool is_running;
+    struct lock lock; /* for starting it; taken after a lane's */
+    atomic_bool is_running;
     unsigned count;
     int timers[MAX_LANES];
     atomic_bool must_stop;
@@ -22,4 +22,5 @@ struct pusher {
 int pusher_open(struct pusher *pusher, struct context *context, parcel_error *error);
 /* As the host's `push_after`. False if there is no thread, and none can be made. */
 bool pusher_set_timer(struct pusher *pusher, unsigned lane, uint64_t delay);
+/* No other thread may be making progress. */
 void pusher_stop(struct pusher *pusher);

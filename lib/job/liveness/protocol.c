@@ -252,7 +252,7 @@ static void welcome_guest(struct connection *connection)
 }
 
 /* The connecting port is ready for packets before the listener's application can hear of it.
- * Packets that beat READY to the listener wait there (inbox.c), so none is lost either way. */
+ * Packets that beat READY to the listener wait in the link, so none is lost either way. */
 static void be_welcomed(struct connection *connection)
 {
     if (!admit(connection, host_id_for(connection->liveness, true), connection->frame.value))

@@ -210,6 +210,7 @@ static IN_LINE int fetch_chunks(parcel *p, const parcel_chunk *into, size_t coun
         return fetch_as_operation(p, into, completion, error);
     completion_copy(&p->completion, completion);
     p->has_completion = true;
+    stream_begin_work(p->stream);
     take_chunks(NULL, p, into);
     return 0;
 }

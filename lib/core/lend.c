@@ -251,14 +251,16 @@ static int arrange(struct send *send, const struct wire_draft *draft, struct wir
         status = expose_lent_pieces(send, draft, left->pieces);
     if (status < 0)
         return explain_mr_refusal(stream, status, error);
-    if (staging > 0)
-        lane_unlock(stream->lane);
+    if (staging == 0) {
+        left->spill.body = *left->pieces; /* which is used only if the body stays */
+        return 0;
+    }
+    lane_unlock(stream->lane);
     if (copies)
         copy_pieces(send, draft, left);
     if (draft->flags & WIRE_SPILLED)
         write_spill(send, draft, left);
-    if (staging > 0)
-        lane_lock(stream->lane);
+    lane_lock(stream->lane);
     return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
 }
 

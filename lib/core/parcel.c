@@ -167,7 +167,7 @@ static void fetch_ended(struct fetch *fetch, int status)
     parcel *p = mine->parcel;
     struct stream *stream = p->stream;
     if (status == 0) {
-        if (mine->then == RECEIVE_READY && p->reservation.oversize)
+        if (p->reservation.oversize && (mine->then == RECEIVE_READY || payload_size(p) == 0))
             budget_keep_lease(&stream->lane->receive_budget, &stream->inbox.quota);
         p->state = (uint8_t)mine->then;
         if (p->state != RECEIVE_READY)
@@ -240,19 +240,18 @@ bool parcel_advance(parcel *p)
     struct wire_record *record = &p->record;
     bool is_spilled = record->flags & WIRE_SPILLED;
     if (p->state == RECEIVE_WANTS_MEMORY) {
-        size_t cost = (is_spilled ? pool_cost(record->size) : 0) +
-                      (payload_size(p) ? pool_cost(payload_size(p)) : 0);
+        size_t array = record->chunk_count > 1 ? record->chunk_count * sizeof *p->chunks : 0;
+        size_t cost =
+            (is_spilled ? pool_cost(record->size) + (array > 0 ? pool_cost(array) : 0) : 0) +
+            (payload_size(p) ? pool_cost(payload_size(p)) : 0);
         if (!reserve_budget(stream, cost, &p->reservation))
             return false;
         p->state = is_spilled ? RECEIVE_WANTS_SPILL : RECEIVE_WANTS_CHUNKS;
     }
     if (p->state == RECEIVE_WANTS_SPILL)
         return read_spill(p) || stream_lacks(stream, SHORT_OF_MEMORY);
-    bool had_chunks = p->chunks != NULL;
     if (!parcel_make_chunks(p))
         return stream_lacks(stream, SHORT_OF_MEMORY);
-    if (!had_chunks && record->chunk_count > 1)
-        hold_credit(p, record->chunk_count * sizeof *p->chunks);
     const char *flaw = wire_parse_list(record, stream->inbox.max_parcel, p->chunks, !p->on_body);
     return flaw ? stream_reject(stream, flaw)
                 : read_chunks(p) || stream_lacks(stream, SHORT_OF_MEMORY);

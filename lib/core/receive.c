@@ -149,10 +149,6 @@ static IN_LINE void handle(struct stream *stream, parcel *p, const struct action
         call_strike_off(call);
     lane_leave_for_callback(lane);
     action->handler(p, action->arg);
-    if (p->has_completion) {
-        host_tell_waiters(lane->host);
-        completion_run(&p->completion);
-    }
     lane_return_from_callback(lane);
     if (call)
         op_retire(&call->op);
@@ -309,7 +305,10 @@ OUT_OF_LINE static bool take_record(struct stream *stream)
     count_taken(stream, 1);
     if (likely(goes_at_once)) {
         handle(stream, p, &action, after.at >= after.end && inbox->packet->is_alone);
-        end_parcel(p);
+        if (p->has_completion)
+            list_append(&inbox->fetched, &p->in_fetched);
+        else
+            end_parcel(p);
     }
     return true;
 }
@@ -413,6 +412,24 @@ OUT_OF_LINE static void take_the_rest(struct stream *stream, uint32_t end)
     }
 }
 
+/* The stream is idle by now, so a slow callback holds up none of its parcels. */
+static inline void complete_fetches(struct stream *stream)
+{
+    struct lane *lane = stream->lane;
+    struct list due;
+    list_move(&due, &stream->inbox.fetched);
+    lane_leave_for_callback(lane);
+    list_each (node, &due) {
+        completion_run(&container_of(node, parcel, in_fetched)->completion);
+        host_tell_waiters(lane->host);
+    }
+    lane_return_from_callback(lane);
+    list_each (node, &due) {
+        stream_end_work(stream);
+        end_parcel(container_of(node, parcel, in_fetched));
+    }
+}
+
 /* The reads that handlers have asked for start here, so that one which is done at once completes
  * in this pass, and its ack can travel with what its callback sends. */
 static inline void end_turn(struct stream *stream)
@@ -423,6 +440,8 @@ static inline void end_turn(struct stream *stream)
         flush_report(stream);
     if (unlikely(stream->credit.until_review <= 0))
         credit_review(stream);
+    if (!list_empty(&stream->inbox.fetched))
+        complete_fetches(stream);
     stream_drop(stream);
 }
 

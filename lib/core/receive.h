@@ -65,10 +65,11 @@ struct parcel {
     bool on_body, is_fetched, is_withdrawn;
     bool owes_ack, owes_reply; /* a control message is reserved for each */
     bool is_lasting;
-    bool has_completion; /* of a fetch that was only a copy, to run when the handler returns */
+    bool has_completion; /* of a fetch that was only a copy, to run after its stream's turn */
     uint64_t ordinal;
     const unsigned char *list_base; /* its body, or that in the packet which still has its list */
     parcel_completion completion;
+    struct list in_fetched;
     parcel_chunk only_chunk;
     /* The rest is set up only once it has to wait, or is kept. */
     atomic_uint holds; /* by its stream until its handler returns, by a read, and by each handle */

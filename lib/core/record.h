@@ -167,8 +167,7 @@ static IN_LINE unsigned char *wire_put_list(unsigned char *table, const struct w
 }
 
 /* Writes at most draft->record_size bytes, and returns how many. A gathered piece must follow them
- * directly, and ends the packet's records. `left` is NULL for an eager one. It goes from front to
- * back, since the far end may be reading ahead. */
+ * directly, and ends the packet's records. `left` is NULL for an eager one. */
 static IN_LINE size_t wire_write_record(unsigned char *record, const struct wire_draft *draft,
                                         const struct wire_leftovers *left, struct link *link)
 {

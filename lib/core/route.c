@@ -125,7 +125,8 @@ static void init(struct stream *stream)
                             &stream->backlog.in_lane, &stream->watchdog.in_lane,
                             &stream->lender.counted,  &stream->lender.sends,
                             &inbox->packets,          &inbox->queue,
-                            &inbox->waiting,          &inbox->in_lane};
+                            &inbox->waiting,          &inbox->in_lane,
+                            &inbox->fetched};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     list_append(&lane->streams, &stream->in_lane);

@@ -329,13 +329,13 @@ OUT_OF_LINE static int send_body_as_message(struct lane *lane, parcel_peer to, p
                           NULL);
 }
 
-OUT_OF_LINE static int send_body_on_stream(struct lane *lane, struct stream *stream,
-                                           parcel_action action, const void *body, size_t size)
+OUT_OF_LINE static int send_body_on_stream(struct stream *stream, parcel_action action,
+                                           const void *body, size_t size)
 {
     if (unlikely(!send_short(stream, action, 0, body, size, false)))
-        return send_body_as_message(lane, stream->peer->id, action, body, size, true);
-    lanes_used_by_thread |= lane->bit;
-    lane_unlock(lane);
+        return send_body_as_message(stream->lane, stream->peer->id, action, body, size, true);
+    lanes_used_by_thread |= stream->lane->bit;
+    lane_unlock(stream->lane);
     return 0;
 }
 
@@ -360,7 +360,7 @@ int send_body(struct context *context, parcel_peer to, parcel_action action, con
     if (size == sizeof(uint64_t)
             ? !add_to_batch(stream, action, body, sizeof(uint64_t))
             : !is_a_few_words(size) || !add_to_batch(stream, action, body, size))
-        return send_body_on_stream(lane, stream, action, body, size);
+        return send_body_on_stream(stream, action, body, size);
     lane->counters.of[PARCELS_SENT]++;
     biased_lock_leave_as_owner(&lane->lock); /* a batch that is open has woken any sleeper */
     return 0;

@@ -88,7 +88,7 @@ static IN_LINE void outbox_count_posted(struct stream *stream, enum counter how,
     outbox->last_sent = stream->connection->sent;
     lane_count_progress(stream->lane);
     stream_watch(stream);
-    if (outbox->control_count | outbox->acks_due | outbox->credit_due | outbox->is_to_self)
+    if (controls > 0 || outbox->acks_due | outbox->credit_due || unlikely(outbox->is_to_self))
         outbox_after_post(stream, controls);
 }
 

@@ -78,6 +78,7 @@ struct inbox {
     uint64_t returned; /* of those, the ones sent back for want of a handler */
     struct list packets;
     struct list queue;           /* parcels that wait for their handlers, in order */
+    struct list fetched;         /* parcels of this turn that have a completion to run */
     struct list waiting;         /* those that want something, the most urgent first */
     struct hash_table parcels;   /* that their sender could withdraw, by their ordinals */
     struct hash_table withdrawn; /* the ordinals of those whose records have yet to be read */

@@ -15,7 +15,7 @@
 #define PREFETCHED (8 * KIB + 2 * CACHE_LINE) /* of a packet that has come */
 #define WORTH_WATCHING 640
 
-enum { POLLS_PER_CLOCK_READING = 16, POLLS_TO_EXPECT_A_PACKET = 1024, CELLS_PER_TURN = 16 };
+enum { POLLS_PER_CLOCK_READING = 4, CELLS_PER_TURN = 16 };
 
 /* A ring that wraps grows, while the link has few such rings and few enough peers. A host's memory
  * so stays bounded when every rank talks to every other. */
@@ -276,9 +276,10 @@ static IN_LINE bool take_cell(struct local *local, struct inbound *inbound, size
     else if (!take_bytes(local, inbound, packet, size))
         return false;
     atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
-    atomic_store_explicit(&inbound->segment->cells_taken, ++inbound->cells_taken,
-                          memory_order_release);
-    inbound->cell = &inbound->segment->cells[inbound->cells_taken % SEGMENT_CELLS];
+    struct segment *segment = inbound->segment;
+    uint32_t taken = ++inbound->cells_taken;
+    inbound->cell = &segment->cells[taken % SEGMENT_CELLS];
+    atomic_store_explicit(&segment->cells_taken, taken, memory_order_release);
     /* A packet that ends a spell of idle polls is seldom followed. */
     *event = (struct link_event){size > 0 ? &packet->packet : NULL,
                                  .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
@@ -296,12 +297,10 @@ static void start_from(struct local *local, struct list *node)
     list_insert_before(node, &local->hot);
 }
 
-/* For an inbound that has a cell, or a request. */
-OUT_OF_LINE static int take_from(struct local *local, struct inbound *inbound,
-                                 struct link_event *event)
+static int poll_inbounds(struct local *local, struct link_event *event)
 {
-    for (struct list *node = &inbound->in_polled; node != &local->hot; node = node->next) {
-        inbound = container_of(node, struct inbound, in_polled);
+    for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
+        struct inbound *inbound = container_of(node, struct inbound, in_polled);
         uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
         bool has_served = unlikely(is_asked_to_serve(inbound));
         if (has_served) {
@@ -320,39 +319,26 @@ OUT_OF_LINE static int take_from(struct local *local, struct inbound *inbound,
     return 0;
 }
 
-static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
+/* The clock is for callers that poll seldom. */
+OUT_OF_LINE static int look_if_due(struct local *local, struct link_event *event)
 {
-    for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
-        struct inbound *inbound = container_of(node, struct inbound, in_polled);
-        uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
-        if (unlikely(is_asked_to_serve(inbound)))
-            return take_from(local, inbound, event);
-        if (!has_come(inbound, mark))
-            continue;
-        bool needs_no_call = mark >> 32 <= CELL_BYTES && local->spare && local->hot_count == 1;
-        return needs_no_call ? take_cell(local, inbound, mark >> 32, event)
-                             : take_from(local, inbound, event);
-    }
-    /* Its lines then cross together with its cell, and not after it. */
-    for (size_t offset = 0; offset < local->expected_size; offset += CACHE_LINE)
-        __builtin_prefetch(local->expected + offset);
-    local->idle_polls++;
-    return 0;
+    bool is_late = clock_roughly_now() != local->looked_at;
+    local->polls_until_look -= min_u64(local->polls_until_look, POLLS_PER_CLOCK_READING);
+    local->polls_until_clock = POLLS_PER_CLOCK_READING;
+    if (likely(!is_late && local->polls_until_look > 0))
+        return 0;
+    connections_look(local);
+    local->expected_size = 0;
+    if (is_late || local->polls_until_look == 0)
+        local->polls_until_clock = 1;
+    return poll_inbounds(local, event);
 }
 
-/* The clock is for callers that poll seldom. Reads and packets take turns to go first. */
+/* Reads and packets take turns to go first. */
 OUT_OF_LINE static int poll_everything(struct local *local, struct link_event *event)
 {
-    if (local->polls_until_clock == 0) {
-        bool is_late = clock_roughly_now() != local->looked_at;
-        local->polls_until_look -= min_u64(local->polls_until_look, POLLS_PER_CLOCK_READING);
-        if (is_late || local->polls_until_look == 0)
-            connections_look(local);
-        if (local->idle_polls > POLLS_TO_EXPECT_A_PACKET)
-            local->expected_size = 0;
-        local->polls_until_clock =
-            is_late || local->polls_until_look == 0 ? 1 : POLLS_PER_CLOCK_READING;
-    }
+    if (--local->polls_until_clock == 0 && look_if_due(local, event))
+        return 1;
     if (likely(!local->has_reads))
         return poll_inbounds(local, event);
     local->reads_go_first = !local->reads_go_first;
@@ -361,11 +347,29 @@ OUT_OF_LINE static int poll_everything(struct local *local, struct link_event *e
     return local_advance_reads(local, event) || poll_inbounds(local, event);
 }
 
+/* With no call for the usual cases: nothing, or a small packet from the only busy peer. */
 int local_poll(struct link *link, struct link_event *event, int most)
 {
     struct local *local = local_of(link);
     (void)most;
-    if (unlikely(--local->polls_until_clock == 0 || local->has_reads))
+    if (unlikely(local->has_reads))
         return poll_everything(local, event);
-    return poll_inbounds(local, event);
+    for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
+        struct inbound *inbound = container_of(node, struct inbound, in_polled);
+        uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
+        size_t size = mark >> 32;
+        if (unlikely(is_asked_to_serve(inbound)))
+            return poll_everything(local, event);
+        if (!has_come(inbound, mark))
+            continue;
+        if (likely(size > 0 && size <= FIRST_LINE_BYTES && local->spare && local->hot_count == 1 &&
+                   mark % CELLS_PER_TURN != 0))
+            return take_cell(local, inbound, size, event);
+        return poll_everything(local, event);
+    }
+    /* The expected packet's lines then cross together with its cell, and not after it. */
+    for (size_t offset = 0; offset < local->expected_size; offset += CACHE_LINE)
+        __builtin_prefetch(local->expected + offset);
+    local->idle_polls++;
+    return --local->polls_until_clock > 0 ? 0 : look_if_due(local, event);
 }

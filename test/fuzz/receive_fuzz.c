@@ -207,7 +207,7 @@ static void damage(unsigned char *bytes, size_t size)
 static size_t write_true_record(unsigned char *at, size_t room, unsigned stream)
 {
     parcel_chunk chunks[MOST_CHUNKS];
-    struct wire_iov staying[MOST_CHUNKS];
+    struct wire_iov staying[MOST_CHUNKS] = {0};
     parcel_message message = {
         .action = next_byte() % 3, .body = scratch, .body_size = next_size(), .chunks = chunks};
     message.chunk_count = next_byte() % 2 ? 0 : next_byte() % MOST_CHUNKS;

@@ -124,6 +124,27 @@ SCENARIO(hoarded_large_parcels_stay_within_budget)
     overwhelm_receiver(4 * MIB, quick_or_thorough(12, 200), 10);
 }
 
+/* A lease of this size would run out after half a second. */
+SCENARIO(kept_oversize_body_holds_the_lease)
+{
+    static unsigned char body[2 * MIB];
+    create("receive_budget=1M");
+    OK(parcel_on(port, HOARD, on_hoard, NULL));
+    start();
+    if (rank == 0) {
+        await_count(&handled, 1);
+        for (uint64_t end = clock_now() + 3 * SECOND / 2; clock_now() < end;)
+            OK(parcel_progress(port, 10));
+        CHECK_EQUAL(handled, 1);
+        release_hoard();
+        await_count(&handled, 2);
+    } else {
+        pattern_fill(body, sizeof body, 0);
+        post((parcel_message){0, HOARD, .body = body, .body_size = sizeof body});
+    }
+    drain();
+}
+
 static void count_room(const parcel_event *event, void *arg)
 {
     (void)arg;

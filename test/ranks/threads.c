@@ -169,6 +169,34 @@ static void *await_release(void *arg)
     return NULL;
 }
 
+static void outlast_the_next_parcel(const parcel_error *failure, void *arg)
+{
+    CHECK(!failure);
+    OK(parcel_send(port, 0, SET, NULL, 0));
+    outlast_the_waiter(NULL, arg);
+}
+
+static void fetch_slowly(parcel *p, void *arg)
+{
+    static uint64_t word;
+    OK(parcel_fetch(p, &(parcel_chunk){.data = &word, .size = sizeof word}, 1,
+                    &(parcel_completion){.done = outlast_the_next_parcel, .arg = arg}, &error));
+}
+
+SCENARIO(slow_completion_of_a_fetch_holds_up_no_parcel)
+{
+    pthread_t other;
+    create("");
+    OK(parcel_on_body(port, LONG, fetch_slowly, NULL));
+    OK(parcel_on(port, SET, release_the_other, NULL));
+    start();
+    post((parcel_message){0, LONG, .chunks = &(parcel_chunk){.data = &rank, .size = sizeof rank},
+                          .chunk_count = 1});
+    CHECK(pthread_create(&other, NULL, await_release, NULL) == 0);
+    await_release(NULL);
+    pthread_join(other, NULL);
+}
+
 /* Both channels are on one lane, and both parcels have come before either thread polls. */
 SCENARIO(slow_handler_of_own_parcel_holds_up_no_other_channel)
 {

@@ -40,7 +40,8 @@ static void spill(struct encoded *e)
     size_t body_size = e->message.body_size;
     size_t size = wire_padded(body_size) + e->left.spill.list.size;
     e->left.spill.body.size = body_size;
-    e->spilled = malloc(size);
+    EXPECT(size > 0);
+    e->spilled = malloc(max_u64(size, 1));
     wire_put_piece(e->spilled, e->message.body, body_size, NULL);
     if (e->message.chunk_count > 0)
         EXPECT(wire_put_list(e->spilled + wire_padded(body_size), &e->draft, e->left.pieces,
@@ -140,7 +141,7 @@ Test(wire, what_is_written_fits_its_plan_and_parses_back)
         uint64_t state = pattern_mix(test_seed(), current_case);
         struct encoded e;
         struct wire_record record;
-        parcel_chunk chunks[MOST_CHUNKS];
+        parcel_chunk chunks[MOST_CHUNKS] = {0};
         struct wire_validity told = {0};
         encode_random(&e, &state);
         EXPECT(e.cargo->total == 0 ||

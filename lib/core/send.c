@@ -218,19 +218,27 @@ OUT_OF_LINE static int send_by_rendezvous(struct stream *stream, const parcel_me
     return status;
 }
 
+static inline bool may_have_reads_to_serve(const struct stream *stream)
+{
+    return !list_empty(&stream->lender.sends) && !stream->link->traits.has_costly_packets;
+}
+
+/* Credit may be waiting in the link, or a receiver for help with earlier chunks. If a caller that
+ * only sends did not look, it would fill the whole backlog while its receiver sat idle. */
 static IN_LINE int send_any(struct stream *stream, const parcel_message *message,
                             parcel_action action, uint64_t call, parcel_error *error)
 {
-    /* Credit may be waiting in the link. Without it, a caller that only sends would fill the whole
-     * backlog while the receiver sat idle. */
-    if (unlikely(is_held_up(stream)) && stream->kind != STREAM_REPLIES) {
-        pass_poll(stream->lane);
-        outbox_post_queue(stream, stream->outbox.open);
-    }
     struct send *send = NULL;
     struct wire_draft draft =
         wire_plan_eager(message, action, call, completion_is_wanted(&message->completion));
-    if (draft.record_size > largest_record(stream))
+    bool is_eager = draft.record_size <= largest_record(stream);
+    if (unlikely(is_held_up(stream) || (!is_eager && may_have_reads_to_serve(stream))) &&
+        stream->kind != STREAM_REPLIES) {
+        pass_poll(stream->lane);
+        outbox_post_queue(stream, stream->outbox.open);
+        is_eager = draft.record_size <= largest_record(stream);
+    }
+    if (!is_eager)
         return send_by_rendezvous(stream, message, action, call, error);
     int status = lends_buffers(message) ? lend_begin(stream, message, action, &send) : 0;
     if (unlikely(status < 0 || (status = add_record(stream, draft, NULL, send)) < 0))

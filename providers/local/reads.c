@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 
 #define WORTH_BOUNCING (32 * KIB)
-#define LONGEST_STALL (50 * MICROSECOND)
+#define LEAST_PATIENCE (50 * MICROSECOND)
 
 enum { MOST_PEERS_TO_BOUNCE = 8 }; /* since each touches its buffers */
 
@@ -210,11 +210,19 @@ static bool take_bounces(struct outbound *outbound)
     return taken > 0;
 }
 
+/* A peer that is filling its next buffer is away for a time that goes with the size. Reading its
+ * memory would slow that filling down, and so keep it away for good. */
+static uint64_t patience_with(const struct outbound *outbound)
+{
+    const size_t bytes_per_nanosecond = 3;
+    return LEAST_PATIENCE + local_op_of(op_at(outbound->bounced.next))->size / bytes_per_nanosecond;
+}
+
 static bool advance_bounces(struct outbound *outbound)
 {
     bool has_moved = take_bounces(outbound);
     uint64_t now = clock_now();
-    if (!has_moved && now - outbound->bounced_at < LONGEST_STALL)
+    if (!has_moved && now - outbound->bounced_at < patience_with(outbound))
         return false;
     if (!has_moved)
         list_each (node, &outbound->bounced)

@@ -321,8 +321,8 @@ extern _Thread_local uint64_t lanes_used_by_thread __attribute__((tls_model("ini
 
 static inline struct lane *lane_of_channel(const struct context *context, uint32_t channel)
 {
-    return context->lane_count == 1 ? context->lanes
-                                    : &context->lanes[channel % context->lane_count];
+    unsigned count = context->lane_count;
+    return &context->lanes[likely(channel < count) ? channel : channel % count];
 }
 
 static IN_LINE void lane_lock(struct lane *lane)

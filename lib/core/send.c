@@ -295,23 +295,30 @@ OUT_OF_LINE static int check_and_send(struct stream *stream, const parcel_messag
     return 0;
 }
 
+/* Whether it is only a body, which is copied, and has none of `flags`. */
+static inline bool is_bare(const parcel_message *message, uint64_t flags)
+{
+    return !(message->chunk_count | (message->flags & flags) | message->reserved |
+             (uintptr_t)message->completion.done | (uintptr_t)message->completion.release);
+}
+
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error)
 {
-    const parcel_completion *callbacks = &message->completion;
     lanes_used_by_thread |= stream->lane->bit;
-    if (message->chunk_count | (message->flags & ~PARCEL_NOW) | message->reserved |
-            (uintptr_t)callbacks->done | (uintptr_t)callbacks->release ||
-        (call && unlikely(has_many_operations(stream))) ||
+    if (!is_bare(message, ~PARCEL_NOW) || (call && unlikely(has_many_operations(stream))) ||
         !send_short(stream, action, call, message->body, message->body_size, message->flags))
         return check_and_send(stream, message, action, call, error);
     return 0;
 }
 
-static IN_LINE int send_with_lock(struct lane *lane, const parcel_message *message,
-                                  parcel_error *error)
+/* These three are apart from the ways in, so that a batched parcel needs no stack. They unlock. */
+OUT_OF_LINE static int send_on_lane(struct lane *lane, const parcel_message *message,
+                                    parcel_error *error, bool has_lock)
 {
     struct stream *stream = NULL;
+    if (!has_lock)
+        lane_lock(lane);
     int status = stream_open(lane, message->to, message->channel, stream_kind_of(message->action),
                              &stream, error);
     if (likely(status == 0))
@@ -320,21 +327,11 @@ static IN_LINE int send_with_lock(struct lane *lane, const parcel_message *messa
     return status;
 }
 
-int send_message(struct context *context, const parcel_message *message, parcel_error *error)
-{
-    struct lane *lane = lane_of_channel(context, message->channel);
-    lane_lock(lane);
-    return send_with_lock(lane, message, error);
-}
-
-/* The next two are apart from send_body, so that a batched parcel needs no stack. They unlock. */
 OUT_OF_LINE static int send_body_as_message(struct lane *lane, parcel_peer to, parcel_action action,
                                             const void *body, size_t size, bool has_lock)
 {
-    if (!has_lock)
-        lane_lock(lane);
-    return send_with_lock(lane, &(parcel_message){to, action, .body = body, .body_size = size},
-                          NULL);
+    return send_on_lane(lane, &(parcel_message){to, action, .body = body, .body_size = size}, NULL,
+                        has_lock);
 }
 
 OUT_OF_LINE static int send_body_on_stream(struct stream *stream, parcel_action action,
@@ -347,13 +344,39 @@ OUT_OF_LINE static int send_body_on_stream(struct stream *stream, parcel_action 
     return 0;
 }
 
-static IN_LINE bool add_to_batch(struct stream *stream, parcel_action action, const void *body,
-                                 size_t size)
+static IN_LINE bool add_words(struct outbox *outbox, parcel_action action, const void *body,
+                              size_t size)
 {
-    if (wire_short_size(0, size) > stream->outbox.room)
+    if (!is_a_few_words(size) || wire_short_size(0, size) > outbox->room)
         return false;
-    wire_write_short(append(&stream->outbox, wire_short_size(0, size)), action, 0, body, size);
+    wire_write_short(append(outbox, wire_short_size(0, size)), action, 0, body, size);
     return true;
+}
+
+/* For the owner of the lane's lock, which it leaves if it succeeds. A batch that is open has woken
+ * any sleeper. */
+static IN_LINE bool add_to_batch(struct lane *lane, struct stream *stream, parcel_action action,
+                                 const void *body, size_t size)
+{
+    if (size == sizeof(uint64_t) ? !add_words(&stream->outbox, action, body, sizeof(uint64_t))
+                                 : !add_words(&stream->outbox, action, body, size))
+        return false;
+    lane->counters.of[PARCELS_SENT]++;
+    biased_lock_leave_as_owner(&lane->lock);
+    return true;
+}
+
+int send_message(struct context *context, const parcel_message *message, parcel_error *error)
+{
+    struct lane *lane = lane_of_channel(context, message->channel);
+    if (!is_bare(message, UINT64_MAX) || unlikely(!biased_lock_enter_as_owner(&lane->lock)))
+        return send_on_lane(lane, message, error, false);
+    struct stream *stream =
+        stream_find(lane, message->to, message->channel, stream_kind_of(message->action));
+    if (likely(stream && peer_lives(stream->peer) && message->body) &&
+        add_to_batch(lane, stream, message->action, message->body, message->body_size))
+        return 0;
+    return send_on_lane(lane, message, error, true);
 }
 
 int send_body(struct context *context, parcel_peer to, parcel_action action, const void *body,
@@ -365,11 +388,7 @@ int send_body(struct context *context, parcel_peer to, parcel_action action, con
     struct stream *stream = stream_find(lane, to, 0, stream_kind_of(action));
     if (unlikely(!stream || !peer_lives(stream->peer) || !body))
         return send_body_as_message(lane, to, action, body, size, true);
-    if (size == sizeof(uint64_t)
-            ? !add_to_batch(stream, action, body, sizeof(uint64_t))
-            : !is_a_few_words(size) || !add_to_batch(stream, action, body, size))
-        return send_body_on_stream(stream, action, body, size);
-    lane->counters.of[PARCELS_SENT]++;
-    biased_lock_leave_as_owner(&lane->lock); /* a batch that is open has woken any sleeper */
-    return 0;
+    return add_to_batch(lane, stream, action, body, size)
+               ? 0
+               : send_body_on_stream(stream, action, body, size);
 }

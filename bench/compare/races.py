@@ -147,10 +147,10 @@ def duel(group: str, title: str, workload: Workload, unit: Unit, ours: Entrant, 
     return Race(group, title, workload, unit, {OURS: [ours], "baseline": [theirs]}, ["baseline"])
 
 
-def against_bare(entrants: Field, provider: str, seconds: float) -> list[Race]:
+def against_bare_shm(entrants: Field, seconds: float) -> list[Race]:
     def race(title: str, test: str, size: int, unit: Unit, batching: str = "on") -> Race:
-        return duel("libfabric", f"{provider}: {title}", Workload(test, (size,), seconds), unit,
-                    entrants.parcel(provider, batching=batching), entrants.bare(provider))
+        return duel("libfabric", f"shm: {title}", Workload(test, (size,), seconds), unit,
+                    entrants.parcel("shm", batching=batching), entrants.bare("shm"))
 
     return [
         race("8 B latency", "pingpong", 8, LATENCY),
@@ -204,8 +204,7 @@ def all_races(entrants: Field, seconds: float) -> list[Race]:
         *threads_and_ranks(entrants, seconds),
         *one_sided(entrants, False, seconds),
         *one_sided(entrants, True, seconds),
-        *against_bare(entrants, "shm", seconds),
-        *against_bare(entrants, "tcp", seconds),
+        *against_bare_shm(entrants, seconds),
         *against_itself(entrants, seconds),
         *random_updates(entrants, False, seconds),
         *random_updates(entrants, True, seconds),

@@ -31,7 +31,7 @@ static void *run(void *arg)
     for (unsigned index = 0; index < count; index++)
         watched[index] = (struct pollfd){pusher->timers[index], POLLIN, 0};
     while (!pusher->must_stop) {
-        poll(watched, count, -1);
+        ppoll(watched, count, NULL, NULL);
         for (unsigned index = 0; index < count && !pusher->must_stop; index++) {
             struct lane *lane = &pusher->context->lanes[index];
             if (!watched[index].revents ||

@@ -2,7 +2,7 @@ scheduled = []
 foreach function : [
   'accept4', 'bind', 'clock_gettime', 'connect', 'epoll_wait', 'eventfd_read', 'eventfd_write',
   'getsockname', 'nanosleep', 'ppoll', 'pthread_create', 'pthread_join', 'sched_yield', 'socket',
-  'syscall',
+  'syscall', 'timerfd_create', 'timerfd_settime',
 ]
   scheduled += '-Wl,--wrap=' + function
 endforeach

@@ -11,6 +11,8 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
 
 enum { MOST_THREADS = 1100 };
 
@@ -36,6 +38,14 @@ static size_t thread_count;
 static uint64_t stopped_until[MOST_THREADS];
 static _Thread_local struct thread *self;
 
+/* A timer is an eventfd. Ours is a second descriptor for it, which outlasts its owner's. */
+static struct timer {
+    int theirs, ours;
+    uint64_t fires_at;
+} timers[MOST_THREADS];
+
+static size_t timer_count;
+
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
 
 static uint64_t due_of(const struct thread *thread)
@@ -48,20 +58,37 @@ static uint64_t due_of(const struct thread *thread)
     return max_u64(due, stopped_until[thread->process]);
 }
 
+/* Returns when the next is due. */
+static uint64_t fire_timers(void)
+{
+    uint64_t next = NEVER;
+    for (struct timer *timer = timers; timer < timers + timer_count; timer++) {
+        if (timer->fires_at <= world.now &&
+            write(timer->ours, &(uint64_t){1}, sizeof(uint64_t)) > 0)
+            timer->fires_at = NEVER;
+        next = min_u64(next, timer->fires_at);
+    }
+    return next;
+}
+
 static struct thread *choose(void)
 {
-    struct thread *soonest = threads;
-    uint64_t earliest = NEVER;
-    for (size_t i = 0, first = below(thread_count); i < thread_count && earliest > world.now; i++) {
-        uint64_t due = due_of(&threads[(first + i) % thread_count]);
-        if (due < earliest) {
-            earliest = due;
-            soonest = &threads[(first + i) % thread_count];
+    for (;;) {
+        struct thread *soonest = NULL;
+        uint64_t earliest = fire_timers();
+        for (size_t i = 0, first = below(thread_count); i < thread_count && earliest > world.now;
+             i++) {
+            uint64_t due = due_of(&threads[(first + i) % thread_count]);
+            if (due < earliest) {
+                earliest = due;
+                soonest = &threads[(first + i) % thread_count];
+            }
         }
+        REQUIRE(earliest < LONGEST_RUN, "every thread is asleep for good");
+        world.now = max_u64(world.now, earliest);
+        if (soonest)
+            return soonest;
     }
-    REQUIRE(earliest < LONGEST_RUN, "every thread is asleep for good");
-    world.now = max_u64(world.now, earliest);
-    return soonest;
 }
 
 static void await_turn(void)
@@ -102,6 +129,8 @@ void world_open(uint64_t seed, unsigned preemption)
     *self = (struct thread){0};
     sem_init(&self->turn, 0, 0);
     thread_count = 1;
+    while (timer_count > 0)
+        close(timers[--timer_count].ours);
     for (size_t process = 0; process < MOST_THREADS; process++)
         stopped_until[process] = 0;
 }
@@ -182,6 +211,31 @@ WRAP(int, eventfd_read, (int bell, eventfd_t *value))
 {
     maybe_preempt();
     return __real_eventfd_read(bell, value);
+}
+
+WRAP(int, timerfd_create, (int clock, int flags))
+{
+    if (!self)
+        return __real_timerfd_create(clock, flags);
+    int timer = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    REQUIRE(timer >= 0 && timer_count < count_of(timers), "too many timers");
+    timers[timer_count++] = (struct timer){timer, dup(timer), NEVER};
+    return timer;
+}
+
+WRAP(int, timerfd_settime,
+     (int descriptor, int flags, const struct itimerspec *time, struct itimerspec *old))
+{
+    if (!self)
+        return __real_timerfd_settime(descriptor, flags, time, old);
+    maybe_preempt();
+    struct timer *timer = timers + timer_count - 1;
+    while (timer->theirs != descriptor)
+        timer--;
+    uint64_t value = duration_of(&time->it_value);
+    __real_eventfd_read(timer->ours, &(eventfd_t){0});
+    timer->fires_at = value == 0 ? NEVER : value + (flags & TFD_TIMER_ABSTIME ? 0 : world.now);
+    return 0;
 }
 
 /* A futex may wake for no reason, so waiting on one is a nap. */

@@ -39,7 +39,7 @@ struct position {
 
 static struct position position_at(const parcel *p, size_t offset)
 {
-    return (struct position){.rest = wire_list_of(&p->record, p->list_base), .skipped = offset};
+    return (struct position){.rest = parcel_list(p), .skipped = offset};
 }
 
 /* Moves over the part of one chunk that comes next, up to `most` bytes, and returns it. */
@@ -175,7 +175,7 @@ static int check_places(const parcel *p, const parcel_chunk *into, size_t count,
 
 static IN_LINE void take_chunks(struct user_fetch *mine, parcel *p, const parcel_chunk *into)
 {
-    struct wire_list list = wire_list_of(&p->record, p->list_base);
+    struct wire_list list = parcel_list(p);
     for (size_t i = 0; i < p->record.chunk_count; i++) {
         struct wire_chunk chunk = wire_next_chunk(&list);
         if (into[i].data)

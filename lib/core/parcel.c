@@ -222,7 +222,7 @@ static bool read_chunks(parcel *p)
     struct fetch *fetch =
         begin_fetch(p, &p->payload, payload_size(p), p->record.chunk_count, RECEIVE_READY);
     unsigned char *into = p->payload;
-    struct wire_list list = wire_list_of(&p->record, p->list_base);
+    struct wire_list list = parcel_list(p);
     for (size_t i = 0; fetch && i < p->record.chunk_count; i++) {
         struct wire_chunk chunk = wire_next_chunk(&list);
         if (chunk.bytes)

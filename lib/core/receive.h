@@ -112,6 +112,12 @@ void parcel_ack_if_due(parcel *p, struct stream *stream);
 void parcel_cut_off(parcel *p);
 void parcel_drop(parcel *p);
 
+static inline struct wire_list parcel_list(const parcel *p)
+{
+    return p->record.chunk_count > 0 ? wire_list_of(&p->record, p->list_base)
+                                     : (struct wire_list){0};
+}
+
 /* Frees one that holds nothing else. */
 static inline void parcel_recycle(parcel *p)
 {

@@ -15,11 +15,17 @@ enum { MOST_CHUNKS = 64 };
 
 static uint64_t current_case;
 
+static _Noreturn void fail_case(const char *claim)
+{
+    cr_assert_fail("case %" PRIu64 " of TEST_SEED=%" PRIu64 ": %s", current_case, test_seed(),
+                   claim);
+    abort();
+}
+
 static void expect(bool holds, const char *claim)
 {
     if (!holds)
-        cr_assert_fail("case %" PRIu64 " of TEST_SEED=%" PRIu64 ": %s", current_case, test_seed(),
-                       claim);
+        fail_case(claim);
 }
 
 /* A parcel as its sender would put it on the wire. Remote addresses are piece numbers. */

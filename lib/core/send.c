@@ -175,8 +175,8 @@ static IN_LINE int add_record(struct stream *stream, struct wire_draft draft,
     size_t size = draft.record_size;
     bool is_large = size > link->traits.largest_batched;
     bool is_batched = !is_large && !leaves_at_once(stream, draft.message->flags & PARCEL_NOW);
-    /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
     bool is_scattered = link->methods->fill && is_of_many_pieces(draft.message, size);
+    /* A gathered piece ends its batch, which costs more than a copy if others could follow. */
     bool may_gather =
         !is_batched && !is_scattered && size >= link->traits.gather_size && send && !left;
     unsigned char *record = NULL;

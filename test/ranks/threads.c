@@ -169,6 +169,14 @@ static void *await_release(void *arg)
     return NULL;
 }
 
+static void await_release_in_two_threads(void)
+{
+    pthread_t other;
+    CHECK(pthread_create(&other, NULL, await_release, NULL) == 0);
+    await_release(NULL);
+    pthread_join(other, NULL);
+}
+
 static void outlast_the_next_parcel(const parcel_error *failure, void *arg)
 {
     CHECK(!failure);
@@ -185,22 +193,18 @@ static void fetch_slowly(parcel *p, void *arg)
 
 SCENARIO(slow_completion_of_a_fetch_holds_up_no_parcel)
 {
-    pthread_t other;
     create("");
     OK(parcel_on_body(port, LONG, fetch_slowly, NULL));
     OK(parcel_on(port, SET, release_the_other, NULL));
     start();
     post((parcel_message){0, LONG, .chunks = &(parcel_chunk){.data = &rank, .size = sizeof rank},
                           .chunk_count = 1});
-    CHECK(pthread_create(&other, NULL, await_release, NULL) == 0);
-    await_release(NULL);
-    pthread_join(other, NULL);
+    await_release_in_two_threads();
 }
 
 /* Both channels are on one lane, and both parcels have come before either thread polls. */
 SCENARIO(slow_handler_of_own_parcel_holds_up_no_other_channel)
 {
-    pthread_t other;
     create("");
     OK(parcel_on(port, LONG, outlast_the_waiter, NULL));
     OK(parcel_on(port, SET, release_the_other, NULL));
@@ -209,9 +213,7 @@ SCENARIO(slow_handler_of_own_parcel_holds_up_no_other_channel)
         waiters_back = 0;
         post((parcel_message){0, round ? LONG : SET, 0, .flags = PARCEL_NOW});
         post((parcel_message){0, SET, 1, .flags = PARCEL_NOW});
-        CHECK(pthread_create(&other, NULL, await_release, NULL) == 0);
-        await_release(NULL);
-        pthread_join(other, NULL);
+        await_release_in_two_threads();
         drain();
     }
 }

@@ -217,6 +217,8 @@ subdir('port_sim')
 subdir('team_sim')
 
 subdir('cray')
+shared_module('pauses', 'pauses.c', include_directories: public_includes, dependencies: dl)
+
 subdir('pmix')
 start_tests = executable('start-tests', 'jobs/launchers_test.c', 'jobs/start_test.c', dependencies: runner_dep)
 # The stand-in for PMIx is not in `depends`, which would put it before the real one in every test.

@@ -291,16 +291,24 @@ SCENARIO(flush_of_fetches_reports_a_peer_that_was_lost_with_them)
 
 enum { SENDS = 8 };
 
-/* One lent buffer for many sends, and one large transfer. */
+/* One lent buffer for many sends, and one large transfer. Rank 1 stays away meanwhile, since a
+ * registration ends with the last send that has it. */
 static void lend_one_buffer_many_times(void)
 {
     target = filled(16 * MIB, rank);
     start_keeping("");
     barrier();
-    uint64_t before = counter("registrations_on_demand");
-    for (int i = 0; i < SENDS && rank == 0; i++)
-        lend(FETCH, target, i < SENDS - 1 ? 256 * KIB : 16 * MIB, count_success(&done));
-    CHECK_AT_MOST(counter("registrations_on_demand") - before, 2);
+    if (rank == 0) {
+        await_inside("away");
+        uint64_t before = counter("registrations_on_demand");
+        for (int i = 0; i < SENDS; i++)
+            lend(FETCH, target, i < SENDS - 1 ? 256 * KIB : 16 * MIB, count_success(&done));
+        CHECK_AT_MOST(counter("registrations_on_demand") - before, 2);
+        signal_outside("lent");
+    } else {
+        signal_outside("away");
+        await_outside("lent");
+    }
     drain();
     CHECK(pattern_holds(target, 16 * MIB, 0));
     free(target);

@@ -207,7 +207,7 @@ static void send_some(int count)
 
 SCENARIO(parcels_share_packets_until_pushed)
 {
-    start_counting("");
+    start_counting("auto_push=off"); /* or any pause of a millisecond would be a push */
     warm_up();
     if (rank == 1) {
         await_count(&handled, 14);

@@ -1,7 +1,8 @@
 /* A link: a way to move packets and read remote memory.
  *
- * The core needs each connection's packets once and in order. A link that may lose, repeat or
- * reorder them has the same methods, and goes under providers/packets, which mends that.
+ * The core needs each connection's packets once and in order, and takes a send or read that ends in
+ * an error for the end of its peer. A link that may lose, repeat or reorder packets, or fail for a
+ * moment, has the same methods, and goes under providers/packets, which mends that.
  *
  * Each lane has links of its own, and calls them only under its lock. Calls return 0, PARCEL_EAGAIN
  * (nothing was done: poll, then try again), or another code with the reason in `trouble`: ESYSTEM
@@ -116,10 +117,11 @@ struct link_op {
     };
     struct link_resend { /* for providers/packets */
         struct link_piece pieces[LINK_MAX_PIECES];
-        struct packets_peer *peer; /* NULL for a read */
-        uint32_t sequence;
-        uint8_t piece_count, attempts;
+        const struct link_rma *segments; /* NULL for a send */
+        struct packets_peer *peer;
+        uint32_t sequence, count;
     } resend;
+    unsigned retries; /* which take a read out of its order */
 };
 
 /* A received packet, aligned to 16. It is the caller's from its event until recycled. */
@@ -182,7 +184,7 @@ struct link_methods {
     /* Copies a large piece to `at`, in the way that reaches the far end fastest. May be NULL. */
     void (*fill)(struct link *link, unsigned char *at, const void *from, size_t size);
     int (*commit)(struct link *link, uint64_t to, size_t size);
-    /* An empty packet is not delivered: it only leaves behind all that went before. */
+    /* May be NULL, for a link that can inject any packet. */
     int (*send)(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                 struct link_op *op);
     /* Has the connection's `delivered` and `answers` move on, once the peer polls. */

@@ -148,7 +148,6 @@ static void launch(struct user_fetch *mine, parcel *p)
     }
     mine->parcel = p;
     p->fetches++;
-    mine->fetch.op = &mine->op;
     mine->fetch.ended = fetch_ended;
     op_list(&mine->op, &stream->fetches);
     reader_fetch(stream, &mine->fetch, FETCH_BACKGROUND);

@@ -25,7 +25,7 @@ void lend_refuse(struct send *send)
     op_retire(&send->op);
 }
 
-static IN_LINE void stop_awaiting(struct send *send, unsigned what, int status)
+void lend_stop_awaiting(struct send *send, unsigned what, int status)
 {
     struct stream *stream = send->op.stream;
     send->awaits &= ~what;
@@ -44,15 +44,10 @@ static IN_LINE void stop_awaiting(struct send *send, unsigned what, int status)
     }
 }
 
-void lend_stop_awaiting(struct send *send, unsigned what, int status)
-{
-    stop_awaiting(send, what, status);
-}
-
 bool lend_take_acks(struct stream *stream, unsigned count)
 {
     for (; count > 0 && !list_empty(&stream->lender.counted); count--)
-        stop_awaiting(send_at(stream->lender.counted.next), AWAITS_ACK, 0);
+        lend_stop_awaiting(send_at(stream->lender.counted.next), AWAITS_ACK, 0);
     return count == 0;
 }
 
@@ -63,10 +58,35 @@ static struct send *find_send(struct stream *stream, uint64_t ordinal)
     return found ? container_of(found, struct send, by_ordinal) : NULL;
 }
 
+/* A guest could begin a read, leave the bytes in our socket's queue, and acknowledge the send. Once
+ * the memory had been used again, it would get what was meant for another. So the send closes its
+ * regions, and keeps its buffers until a later packet, its fence, has left behind any such read. */
+static void await_fence(struct send *send)
+{
+    struct stream *stream = send->op.stream;
+    for (size_t i = 0; i < send->mr_count; i++)
+        endpoint_deregister(stream->endpoint, send->mrs[i]);
+    send->mr_count = 0;
+    send->awaits |= AWAITS_FENCE;
+    send->next_at_fence = stream->lender.unfenced;
+    stream->lender.unfenced = send;
+    stream_schedule_transmit(stream);
+}
+
+void lend_pass_fence(struct send *fenced)
+{
+    for (struct send *send; (send = fenced) != NULL;) {
+        fenced = send->next_at_fence;
+        lend_stop_awaiting(send, AWAITS_FENCE, 0);
+    }
+}
+
 static void take_ack(struct send *send, int status)
 {
-    if (unlikely(peer_is_guest(send->op.stream->peer)) && send->mr_count > 0)
-        fence_hold(send);
+    const struct mr *first = send->mr_count > 0 ? send->mrs[0] : NULL;
+    if (first && first->access & LINK_FOR_GUEST &&
+        send->op.stream->link->traits.finishes_begun_reads)
+        await_fence(send);
     bool returns_tail = status == PARCEL_ECANCELED && send->awaits & AWAITS_TAIL;
     lend_stop_awaiting(send, AWAITS_ACK, status);
     if (returns_tail)
@@ -118,7 +138,8 @@ void lend_abandon(struct stream *stream)
         lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
     list_each (node, &lender->sends)
         lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
-    fence_abandon(stream);
+    lend_pass_fence(lender->unfenced);
+    lender->unfenced = NULL;
 }
 
 /* ---- Arranging for the pieces that stay behind ---- */
@@ -213,16 +234,13 @@ static void copy_pieces(const struct send *send, const struct wire_draft *draft,
     }
 }
 
-static void write_spill(const struct send *send, const struct wire_draft *draft,
-                        struct wire_leftovers *left)
+static void write_spilled_list(const struct send *send, const struct wire_draft *draft,
+                               struct wire_leftovers *left)
 {
     size_t size = left->spill.list.size;
-    if (draft->message->body_size > 0)
-        left->spill.body = *left->pieces++;
-    if (size == 0)
-        return;
+    const struct wire_iov *chunks = left->pieces + (draft->message->body_size > 0);
     left->spill.list = iov_of(send->mrs[0], send->staging, size);
-    wire_pad(wire_put_list(send->staging, draft, left->pieces, NULL), -size % WIRE_ALIGNMENT);
+    wire_pad(wire_put_list(send->staging, draft, chunks, NULL), -size % WIRE_ALIGNMENT);
 }
 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
@@ -251,16 +269,16 @@ static int arrange(struct send *send, const struct wire_draft *draft, struct wir
         status = expose_lent_pieces(send, draft, left->pieces);
     if (status < 0)
         return explain_mr_refusal(stream, status, error);
-    if (staging == 0) {
-        left->spill.body = *left->pieces; /* which is used only if the body stays */
-        return 0;
+    if (staging > 0) {
+        lane_unlock(stream->lane);
+        if (copies)
+            copy_pieces(send, draft, left);
+        if (left->spill.list.size > 0)
+            write_spilled_list(send, draft, left);
+        lane_lock(stream->lane);
     }
-    lane_unlock(stream->lane);
-    if (copies)
-        copy_pieces(send, draft, left);
-    if (draft->flags & WIRE_SPILLED)
-        write_spill(send, draft, left);
-    lane_lock(stream->lane);
+    if (wire_piece_stays(draft, 0, draft->message->body_size))
+        left->spill.body = left->pieces[0];
     return peer_lives(stream->peer) ? 0 : peer_explain_status(stream->peer, error);
 }
 

@@ -6,7 +6,6 @@ library_sources += files(
   'core.c',
   'credit.c',
   'endpoint.c',
-  'fence.c',
   'fetch.c',
   'flush.c',
   'handle.c',

@@ -45,7 +45,7 @@ static inline void queue_if_due(struct op *op)
     }
 }
 
-static inline void settle(struct op *op, int status)
+void op_settle(struct op *op, int status)
 {
     if (!op->is_settled) {
         op->is_settled = true;
@@ -56,15 +56,10 @@ static inline void settle(struct op *op, int status)
     queue_if_due(op);
 }
 
-void op_settle(struct op *op, int status)
-{
-    settle(op, status);
-}
-
 void op_end(struct op *op, int status)
 {
     op->has_buffers_back = true;
-    settle(op, status);
+    op_settle(op, status);
 }
 
 OUT_OF_LINE static void report_failure(const struct op *op)

@@ -28,6 +28,7 @@ struct packet {
     struct mr *mr;
     struct link_piece tail_piece; /* sent after the records, from where it lies */
     struct tail *tail;            /* its owner, until that has it back */
+    struct send *fenced;          /* the sends that wait for it to have left */
     struct posted posted;
 };
 
@@ -82,6 +83,7 @@ static void packet_destroy(struct packet *packet)
     }
     if (packet->tail)
         return_tail(packet);
+    lend_pass_fence(packet->fenced);
     endpoint_deregister(stream->endpoint, packet->mr);
     backlog_release(stream, &packet->reservation);
     cache_give(&stream->lane->cache, packet->records - BEFORE_RECORDS);
@@ -160,15 +162,25 @@ static size_t controls_that_fit(const struct outbox *outbox, size_t room)
     return min_u64(min_u64(outbox->control_count, WIRE_MAX_CONTROLS), room / CONTROL_SIZE);
 }
 
-/* Returns the link's status, which is LINK_DONE on success. */
-static IN_LINE int inject(struct stream *stream, const unsigned char *records, size_t size,
-                          uint32_t record_count, size_t controls)
+/* A fence needs an event to say that it has left. */
+static bool may_inject(const struct stream *stream, size_t size)
 {
-    unsigned char *place = NULL;
-    int status = outbox_begin_injection(stream, size, record_count, controls, &place);
+    return size <= stream->outbox.inject_limit && stream->outbox.inject_limit > 0 &&
+           !stream->lender.unfenced;
+}
+
+/* Returns the link's status, which is LINK_DONE on success. With no packet it has no records. */
+static IN_LINE int inject(struct stream *stream, const struct packet *packet, size_t controls)
+{
+    size_t size = packet ? packet->size + packet->tail_piece.size : 0;
+    uint32_t record_count = packet ? packet->record_count : 0;
+    unsigned char *at = NULL;
+    int status = outbox_begin_injection(stream, size, record_count, controls, &at);
     if (status < 0)
         return status;
-    wire_put_piece(place, records, size, stream->link);
+    if (packet)
+        wire_put_piece(wire_put_piece(at, packet->records, packet->size, stream->link),
+                       packet->tail_piece.data, packet->tail_piece.size, stream->link);
     status = outbox_end_injection(stream, size, record_count, controls);
     return status < 0 ? status : LINK_DONE;
 }
@@ -197,6 +209,8 @@ static int send_packet(struct packet *packet, size_t controls)
     if (status != LINK_DONE)
         stream_track(stream, &packet->posted);
     packet->is_posted = true;
+    packet->fenced = stream->lender.unfenced;
+    stream->lender.unfenced = NULL;
     packet->has_answers = controls > 0 || stream->outbox.acks_due > 0;
     stream->outbox.sending_controls += packet->has_answers;
     outbox_count_posted(stream, gathers ? PACKETS_GATHERED : PACKETS_SENT, charge_of(packet),
@@ -222,11 +236,10 @@ static bool post(struct packet *packet)
         return false;
     size_t end = min_u64(packet->capacity, stream->outbox.packet_limit - packet->tail_piece.size);
     size_t controls = controls_that_fit(&stream->outbox, end - packet->size);
-    int status = !packet->tail &&
-                         packet->size + controls * CONTROL_SIZE <= stream->outbox.inject_limit &&
-                         stream->outbox.inject_limit > 0
-                     ? inject(stream, packet->records, packet->size, packet->record_count, controls)
-                     : send_packet(packet, controls);
+    int status =
+        may_inject(stream, packet->size + packet->tail_piece.size + controls * CONTROL_SIZE)
+            ? inject(stream, packet, controls)
+            : send_packet(packet, controls);
     if (!was_accepted(stream, status))
         return false;
     if (packet->record_count > 0)
@@ -298,8 +311,8 @@ static inline bool post_answers(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
     size_t controls = controls_that_fit(outbox, outbox->packet_limit);
-    if (likely(controls * CONTROL_SIZE <= outbox->inject_limit && outbox->inject_limit > 0))
-        return was_accepted(stream, inject(stream, NULL, 0, 0, controls));
+    if (likely(may_inject(stream, controls * CONTROL_SIZE)))
+        return was_accepted(stream, inject(stream, NULL, controls));
     struct packet *packet = packet_create(stream, controls * CONTROL_SIZE);
     if (!packet)
         return stream_lacks(stream, SHORT_OF_MEMORY);
@@ -347,7 +360,8 @@ void outbox_pump(struct stream *stream)
     struct outbox *outbox = &stream->outbox;
     if ((list_empty(&outbox->queue) || outbox_post_queue(stream, NULL)) &&
         likely(stream->connection->is_resolved) &&
-        (outbox->is_urgent || (has_answers(outbox) && !delay_acks(stream))))
+        (outbox->is_urgent || stream->lender.unfenced ||
+         (has_answers(outbox) && !delay_acks(stream))))
         outbox_post_answers(stream);
 }
 

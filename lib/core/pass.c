@@ -88,8 +88,6 @@ OUT_OF_LINE static void transmit(struct lane *lane)
         if (stream->reader.has_work)
             reader_pump(stream);
         outbox_pump(stream);
-        if (unlikely(stream->lender.unfenced))
-            fence_pump(stream);
     }
 }
 

@@ -16,11 +16,9 @@ enum { MAX_READS = 64, FIRST_READS = 4, SMALLEST_PIECE = 4096 };
 
 struct read {
     struct posted posted;
-    struct list in_reader;
     struct stream *stream;
     struct fetch *fetch; /* NULL when it reads only the validity word */
     struct mr *mr;
-    unsigned attempts;
     uint64_t validity_value;
     uint64_t began; /* if it is traced */
     bool has_check; /* the validity word follows its fetch's segments */
@@ -48,7 +46,6 @@ void reader_init(struct stream *stream)
     list_init(&reader->waiting[FETCH_BLOCKING]);
     list_init(&reader->waiting[FETCH_BACKGROUND]);
     list_init(&reader->posted);
-    list_init(&reader->failed);
 }
 
 void fetch_add_range(struct fetch *fetch, struct range range)
@@ -66,7 +63,7 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
 {
     fetch->reads = 0;
     fetch->check_needed = 0;
-    fetch->was_retried = false;
+    fetch->was_retried = fetch->has_failed = false;
     stream->reader.has_work = true;
     list_append(&stream->reader.waiting[priority], &fetch->in_reader);
     stream_schedule_transmit(stream);
@@ -76,7 +73,8 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
  * they have failed. */
 static void end_if_finished(struct stream *stream, struct fetch *fetch)
 {
-    bool is_whole = fetch->range_count == 0 && fetch->check_needed <= stream->reader.checks_passed;
+    bool is_whole = fetch->range_count == 0 && !fetch->has_failed &&
+                    fetch->check_needed <= stream->reader.checks_passed;
     if (fetch->reads == 0 && (stream->is_torn_down || is_whole)) {
         list_remove(&fetch->in_reader);
         fetch->ended(fetch, stream->is_torn_down ? stream->peer->status : 0);
@@ -115,17 +113,6 @@ static void read_destroy(struct read *read)
     struct stream *stream = read->stream;
     endpoint_deregister(stream->endpoint, read->mr);
     cache_give(&stream->lane->cache, read);
-}
-
-static void read_retire(struct read *read)
-{
-    struct reader *reader = &read->stream->reader;
-    lane_count_transfer(read->stream->lane, false);
-    reader->reads--;
-    reader->bytes -= read->size;
-    if (read->fetch)
-        read->fetch->reads--;
-    read_destroy(read);
 }
 
 /* The end of a read is the only sign that a slow network is delivering, so reads start short, and
@@ -168,21 +155,33 @@ static void read_succeeded(struct read *read)
         require_check(reader, fetch);
 }
 
-static void read_finish(struct read *read)
+static void read_finish(struct read *read, int status)
 {
     struct stream *stream = read->stream;
+    struct reader *reader = &stream->reader;
     struct fetch *fetch = read->fetch;
     bool is_large = read->size >= WORTH_A_PROMPT_ACK;
-    if (!stream->is_torn_down)
+    if (fetch) {
+        fetch->was_retried |= read->posted.op.retries > 0;
+        fetch->has_failed |= status < 0;
+    }
+    if (unlikely(status < 0) && peer_lives(stream->peer))
+        peer_fail(stream->peer, "%s", stream->link->trouble.text);
+    if (status == 0 && !stream->is_torn_down)
         read_succeeded(read);
     if (unlikely(read->began) && fetch)
         stream_trace(stream,
                      (struct trace_event){TRACE_READ, .began = read->began, .size = read->size});
-    read_retire(read);
-    if (fetch)
+    lane_count_transfer(stream->lane, false);
+    reader->reads--;
+    reader->bytes -= read->size;
+    read_destroy(read);
+    if (fetch) {
+        fetch->reads--;
         end_if_finished(stream, fetch);
-    else
+    } else {
         end_finished_fetches(stream);
+    }
     if (is_large && peer_lives(stream->peer) && !stream->link->traits.has_costly_packets)
         outbox_pump(stream);
 }
@@ -191,46 +190,35 @@ static void read_ended(struct posted *posted, int status)
 {
     struct read *read = container_of(posted, struct read, posted);
     struct stream *stream = read->stream;
-    if (status < 0)
-        stream_count_link_error(stream, &read->attempts);
-    if (status < 0 && !stream->is_torn_down) {
-        stream->lane->counters.of[RETRIES]++;
-        if (read->fetch)
-            read->fetch->was_retried = true;
-        list_append(&stream->reader.failed, &read->in_reader);
-        stream->reader.has_work = true;
-        stream_retry_later(stream);
-    } else {
-        read_finish(read);
-        stream_schedule_transmit(stream);
-    }
+    read_finish(read, status);
+    stream_schedule_transmit(stream);
     stream_drop(stream);
 }
 
-/* Returns the link's status. After LINK_DONE, the caller must finish the read. */
+/* Returns the link's status. A link that needs registrations takes one segment. */
 static int post(struct read *read)
 {
     struct stream *stream = read->stream;
+    struct reader *reader = &stream->reader;
+    struct link_piece *into = &read->segments->local;
+    if (endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr) <
+        0) {
+        /* A low limit on locked memory may still allow smaller pieces. */
+        if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
+            reader->piece_size /= 2;
+        stream_lacks(stream, SHORT_IN_LINK);
+        return PARCEL_ENOMEM;
+    }
+    *into = mr_piece(read->mr, into->data, into->size);
     int status =
         stream_has_link_room(stream)
             ? stream->link->methods->read(stream->link, stream->connection->address, read->segments,
                                           read->segment_count + read->has_check, &read->posted.op)
             : PARCEL_EAGAIN;
-    if (status < 0) {
-        stream_put_off(stream, status, &stream->reader.refusals);
-        return status;
-    }
-    stream->reader.refusals = 0;
-    if (status != LINK_DONE) {
-        stream_track(stream, &read->posted);
-        stream->holds++;
-    }
-    lane_count_progress(stream->lane);
-    if (read->fetch) {
-        stream->lane->counters.of[READS]++;
-        stream->lane->counters.of[BYTES_READ] += read->size;
-        stream->reader.total += read->size;
-    }
+    if (status < 0)
+        stream_put_off(stream, status, &reader->refusals);
+    else
+        reader->refusals = 0;
     return status;
 }
 
@@ -269,7 +257,7 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->posted.ended = read_ended;
     read->stream = stream;
     read->fetch = fetch;
-    read->attempts = 0;
+    read->posted.op.retries = 0;
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
     while (read->segment_count < most && read->size < reader->piece_size) {
@@ -288,60 +276,40 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     return read;
 }
 
-/* False if it was put off. A link that needs registrations takes one segment. */
+/* False if it was put off. */
 static bool start_read(struct stream *stream, struct fetch *fetch)
 {
     struct reader *reader = &stream->reader;
+    uint64_t *counters = stream->lane->counters.of;
     struct read *read = read_create(stream, fetch);
     if (!read)
         return stream_lacks(stream, SHORT_OF_MEMORY);
-    struct link_piece *into = &read->segments->local;
-    int status =
-        endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr);
-    if (status < 0) {
-        /* A low limit on locked memory may still allow smaller pieces. */
-        if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
-            reader->piece_size /= 2;
-        stream_lacks(stream, SHORT_IN_LINK);
-    } else {
-        *into = mr_piece(read->mr, into->data, into->size);
-        status = post(read);
-    }
+    int status = post(read);
     if (status < 0) {
         read_destroy(read);
         return false;
     }
+    lane_count_progress(stream->lane);
     lane_count_transfer(stream->lane, true);
     reader->reads++;
     reader->bytes += read->size;
     reader->bytes_in_pass += read->size;
-    uint64_t *peak = &stream->lane->counters.of[READS_IN_FLIGHT_PEAK];
-    *peak = max_u64(*peak, reader->reads);
-    if (fetch) {
+    reader->total += read->size;
+    counters[READS] += fetch != NULL;
+    counters[BYTES_READ] += read->size;
+    counters[READS_IN_FLIGHT_PEAK] = max_u64(counters[READS_IN_FLIGHT_PEAK], reader->reads);
+    counters[VALIDITY_ROUND_TRIPS] += !fetch && reader->reads == 1;
+    if (fetch)
         use_up_ranges(stream, read);
-    } else {
-        stream->lane->counters.of[VALIDITY_ROUND_TRIPS] += reader->reads == 1;
-        reader->checks_posted++;
-    }
-    if (status == LINK_DONE)
-        read_finish(read);
     else
-        stream_watch(stream);
-    return true;
-}
-
-static bool post_failed_again(struct stream *stream)
-{
-    struct reader *reader = &stream->reader;
-    while (!list_empty(&reader->failed)) {
-        struct read *read = container_of(reader->failed.next, struct read, in_reader);
-        int status = post(read);
-        if (status < 0)
-            return false;
-        list_remove(&read->in_reader);
-        if (status == LINK_DONE)
-            read_finish(read);
+        reader->checks_posted++;
+    if (status == LINK_DONE) {
+        read_finish(read, 0);
+        return true;
     }
+    stream_track(stream, &read->posted);
+    stream->holds++;
+    stream_watch(stream);
     return true;
 }
 
@@ -363,7 +331,7 @@ static bool is_check_due(const struct reader *reader)
 void reader_pump(struct stream *stream)
 {
     struct reader *reader = &stream->reader;
-    bool flows = post_failed_again(stream);
+    bool flows = true;
     size_t reads = reader->reads;
     if (reader->pass != lane_pass(stream->lane))
         reader->bytes_in_pass = 0;
@@ -377,21 +345,17 @@ void reader_pump(struct stream *stream)
         start_read(stream, NULL);
     if (flows && fetch && reader->reads < MAX_READS && reader->bytes < reader->window)
         stream_schedule_transmit(stream);
-    reader->has_work = first_waiting(reader) || !list_empty(&reader->failed) ||
-                       reader->checks_wanted > reader->checks_posted;
+    reader->has_work = first_waiting(reader) || reader->checks_wanted > reader->checks_posted;
 }
 
 void reader_abandon(struct stream *stream)
 {
     struct reader *reader = &stream->reader;
-
-    while (!list_empty(&reader->failed))
-        read_retire(container_of(list_pop(&reader->failed), struct read, in_reader));
     for (int priority = 0; priority < FETCH_PRIORITIES; priority++)
         while (!list_empty(&reader->waiting[priority]))
             list_append(&reader->posted, list_pop(&reader->waiting[priority]));
-    list_each (node, &reader->posted)
-        if (fetch_at(node)->op)
-            op_settle(fetch_at(node)->op, stream->peer->status);
+    /* The user hears of the failure now, though the link may hold the buffers for long. */
+    list_each (node, &stream->fetches)
+        op_settle(container_of(node, struct op, in_stream), stream->peer->status);
     end_finished_fetches(stream);
 }

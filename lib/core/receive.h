@@ -166,13 +166,13 @@ struct range {
 struct fetch {
     struct range *ranges; /* used up as they are posted */
     size_t range_count;
-    struct op *op; /* settled if the peer is lost, perhaps long before `ended`; or NULL */
     /* Nothing more will be written. The status is 0 or the peer's. */
     void (*ended)(struct fetch *fetch, int status);
     struct list in_reader;
     size_t reads; /* in flight */
     uint64_t check_needed;
     bool was_retried; /* so its reads are out of order */
+    bool has_failed;  /* and so waits for its stream to be torn down */
 };
 
 void reader_init(struct stream *stream);

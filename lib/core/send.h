@@ -170,7 +170,7 @@ static inline enum account backlog_account_for_replies_to(const struct stream *s
 enum {
     AWAITS_ACK = 1 << 0,   /* the receiver has the parcel, and has read what it wants */
     AWAITS_TAIL = 1 << 1,  /* the link has finished with a piece that it takes from where it lies */
-    AWAITS_FENCE = 1 << 2, /* after a guest's ack, any read that it has begun is over (fence.c) */
+    AWAITS_FENCE = 1 << 2, /* after a guest's ack, any read that it has begun is over */
 };
 
 struct send {
@@ -214,12 +214,9 @@ void lend_stop_awaiting(struct send *send, unsigned what, int status);
 /* These two are false if the peer has answered what was never sent. */
 bool lend_take_acks(struct stream *stream, unsigned count);
 bool lend_take_control(struct stream *stream, const struct wire_control *control);
+/* Ends the wait of a chain of sends, which may be empty. */
+void lend_pass_fence(struct send *fenced);
 void lend_abandon(struct stream *stream);
-
-/* fence.c. The first is for a guest's send whose ack has just come. */
-void fence_hold(struct send *send);
-void fence_pump(struct stream *stream);
-void fence_abandon(struct stream *stream);
 
 /* withdraw.c */
 void withdraw_forget(struct send *send);

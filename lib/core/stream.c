@@ -1,7 +1,7 @@
 /* A stream's troubles with its link and its peer, and the events that it raises. */
 #include "core/stream.h"
 
-/* How often a post or a read is tried before its error fails the peer. */
+/* How often a post is tried before its error fails the peer. */
 enum { LINK_ATTEMPTS = 8 };
 
 /* A stream may hold no more of the link's transmits than are still free, so that a peer which has
@@ -27,12 +27,6 @@ bool stream_reject(struct stream *stream, const char *offence)
     return false;
 }
 
-void stream_count_link_error(struct stream *stream, unsigned *errors)
-{
-    if (peer_lives(stream->peer) && ++*errors == LINK_ATTEMPTS)
-        peer_fail(stream->peer, "%s", stream->link->trouble.text);
-}
-
 bool stream_lacks(struct stream *stream, enum shortage shortage)
 {
     stream->watchdog.shortage = shortage;
@@ -48,8 +42,8 @@ void stream_put_off(struct stream *stream, int status, unsigned *refusals)
         stream_trace(stream, (struct trace_event){.kind = TRACE_LINK_BUSY});
     if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
         stream->watchdog.shortage = SHORT_IN_LINK;
-    else if (status != PARCEL_EAGAIN)
-        stream_count_link_error(stream, refusals);
+    else if (status != PARCEL_EAGAIN && ++*refusals == LINK_ATTEMPTS)
+        peer_fail(stream->peer, "%s", stream->link->trouble.text);
     stream->watchdog.was_put_off = true;
     stream_watch(stream);
     stream_retry_later(stream);

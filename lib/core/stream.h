@@ -106,9 +106,8 @@ struct lender {
     void *validity_word;
     struct mr *validity_mr;
     bool has_told_validity;
-    struct send *unfenced; /* a chain of those that wait for a fence to be posted */
-    unsigned fence_refusals;
-    uint64_t unhandled; /* parcels that met no handler */
+    struct send *unfenced; /* a chain of those that wait for the next packet to be their fence */
+    uint64_t unhandled;    /* parcels that met no handler */
     parcel_action unhandled_action;
     bool has_unreported; /* no completion reported it, so the next flush must */
 };
@@ -122,7 +121,6 @@ struct reader {
     uint64_t total; /* bytes asked for */
     struct list waiting[FETCH_PRIORITIES];
     struct list posted;  /* fetches with nothing left to post */
-    struct list failed;  /* reads to post again */
     size_t reads, bytes; /* in flight */
     uint64_t read_ended_at, pass;
     size_t bytes_in_pass; /* posted in that one */
@@ -193,7 +191,6 @@ void routes_review(struct lane *lane);
 /* stream.c. A refusal is tried again on later passes. `refusals` counts the errors in a row, and
  * too many fail the peer. */
 void stream_put_off(struct stream *stream, int status, unsigned *refusals);
-void stream_count_link_error(struct stream *stream, unsigned *errors);
 /* Memory or a registration was refused: it is tried again until the watchdog gives up. False. */
 bool stream_lacks(struct stream *stream, enum shortage shortage);
 /* The peer has broken the protocol; `offence` is a phrase from the parser. False. */

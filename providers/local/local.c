@@ -68,11 +68,9 @@ static int open_one(const struct local_request *request, struct link **link, par
         .reserve = local_reserve,
         .fill = local_fill,
         .commit = local_commit,
-        .send = local_send,
         .probe = local_probe,
         .read = local_read,
         .peek = local_peek,
-
         .poll = local_poll,
         .recycle = local_recycle,
         .register_memory = local_register,
@@ -90,7 +88,6 @@ static int open_one(const struct local_request *request, struct link **link, par
                                 .name_size = sizeof local->name},
                        .polls_until_clock = 1,
                        .bypasses_cache_from = copying_should_bypass_cache() ? 32 * KIB : SIZE_MAX,
-
                        .listener = -1,
                        .bell = -1,
                        .bell_file = -1,

@@ -152,21 +152,6 @@ int local_commit(struct link *link, uint64_t to, size_t size)
     return 0;
 }
 
-int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-               struct link_op *op)
-{
-    size_t size = link_size_of(pieces, count);
-    unsigned char *at = NULL;
-    int status = local_reserve(link, to, size, &at);
-    (void)op;
-    if (status < 0)
-        return status;
-    for (size_t i = 0; i < count; at += pieces[i++].size)
-        local_fill(link, at, pieces[i].data, pieces[i].size);
-    local_commit(link, to, size);
-    return LINK_DONE;
-}
-
 /* It is answered once the consumer has taken an empty cell, or the cells that leave no room for
  * one. */
 void local_probe(struct link *link, uint64_t to)

@@ -134,8 +134,6 @@ void copy_to_share(unsigned char *to, const unsigned char *from, size_t size, bo
 int local_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet);
 void local_fill(struct link *link, unsigned char *at, const void *from, size_t size);
 int local_commit(struct link *link, uint64_t to, size_t size);
-int local_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-               struct link_op *op);
 void local_probe(struct link *link, uint64_t to);
 int local_poll(struct link *link, struct link_event *event, int most);
 void local_recycle(struct link *link, struct link_packet *packet);

@@ -81,16 +81,6 @@ static void packets_fail_over(struct link *link, uint64_t address)
     packets_after(packets_of(link), 0);
 }
 
-static int packets_read(struct link *link, uint64_t from, const struct link_rma *segments,
-                        size_t count, struct link_op *op)
-{
-    struct link *inner = packets_of(link)->inner;
-    op->resend.peer = NULL;
-    return packets_after(
-        packets_of(link),
-        inner->methods->read(inner, packets_peer_at(from)->address, segments, count, op));
-}
-
 static bool packets_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key,
                          uint64_t *word)
 {

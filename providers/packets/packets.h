@@ -1,5 +1,5 @@
-/* A link that makes another's packets arrive once and in order. It numbers them, sends a failed one
- * again, sorts them as they come, and drops repeats and those of strangers. */
+/* A link that makes another's packets arrive once and in order. It numbers them, sorts them as they
+ * come, and drops repeats and those of strangers. It posts a failed send or read again. */
 #pragma once
 
 #include "link.h"

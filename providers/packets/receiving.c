@@ -168,7 +168,7 @@ static struct link_event retry(struct packets *self)
     }
     struct link_event event = {0};
     for (size_t left = list_length(&self->failed); left > 0 && !event.op; left--)
-        event = packets_send_again(self);
+        event = packets_post_again(self);
     return event;
 }
 
@@ -177,7 +177,7 @@ static struct link_event take_event(struct packets *self, struct link_event even
     packets_after(self, event.status);
     if (event.packet)
         return (struct link_event){.packet = take(self, event.packet)};
-    return event.op && event.op->resend.peer ? packets_end_send(self, event) : event;
+    return event.op ? packets_end_op(self, event) : event;
 }
 
 static struct link_event take_ready(struct packets *self)

@@ -1,4 +1,4 @@
-/* Numbers packets as they leave, keeps them within a window, and sends failed ones again. */
+/* Numbers packets as they leave, keeps them within a window, and posts failed operations again. */
 #include "base/error.h"
 #include "packets/state.h"
 
@@ -93,17 +93,30 @@ int packets_commit(struct link *link, uint64_t to, size_t size)
 static int post(struct packets *self, struct link_op *op)
 {
     const struct link_resend *resend = &op->resend;
-    return packets_after(self, self->inner->methods->send(self->inner, resend->peer->address,
-                                                          resend->pieces, resend->piece_count, op));
+    struct link *inner = self->inner;
+    uint64_t address = resend->peer->address;
+    return packets_after(
+        self, resend->segments
+                  ? inner->methods->read(inner, address, resend->segments, resend->count, op)
+                  : inner->methods->send(inner, address, resend->pieces, resend->count, op));
+}
+
+int packets_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+                 struct link_op *op)
+{
+    op->resend = (struct link_resend){
+        .segments = segments, .peer = packets_peer_at(from), .count = (uint32_t)count};
+    op->retries = 0;
+    return post(packets_of(link), op);
 }
 
 static inline int send_pieces(struct packets *self, struct packets_peer *peer,
                               const struct link_piece *pieces, size_t count, struct link_op *op)
 {
     struct link_resend *resend = &op->resend;
-
+    op->retries = 0;
     *resend = (struct link_resend){
-        .peer = peer, .sequence = peer->connection->sent, .piece_count = (uint8_t)count};
+        .peer = peer, .sequence = peer->connection->sent, .count = (uint32_t)count};
     memcpy(resend->pieces, pieces, count * sizeof *pieces);
     resend->pieces->data = (unsigned char *)pieces->data - HEADER_SIZE;
     resend->pieces->size += HEADER_SIZE;
@@ -168,17 +181,15 @@ void packets_push(struct link *link)
 
 /* ---- Failures ---- */
 
-struct link_event packets_end_send(struct packets *self, struct link_event ended)
+struct link_event packets_end_op(struct packets *self, struct link_event ended)
 {
-    struct link_resend *resend = &ended.op->resend;
-    struct packets_peer *peer = resend->peer;
+    struct packets_peer *peer = ended.op->resend.peer;
     if (peer->bare && ended.op == &peer->bare->op) {
         peer->bare->is_posted = false;
         packets_free_if_unused(self, peer);
         return (struct link_event){0};
     }
-    if (likely(ended.status == 0) || peer->is_abandoned || resend->pieces->size == HEADER_SIZE ||
-        ++resend->attempts == ATTEMPTS)
+    if (likely(ended.status == 0) || peer->is_abandoned || ++ended.op->retries == ATTEMPTS)
         return ended;
     self->link.counters->of[RETRIES]++;
     list_append(&self->failed, &ended.op->in_link);
@@ -187,18 +198,20 @@ struct link_event packets_end_send(struct packets *self, struct link_event ended
 }
 
 /* The receiver drops a number that it has seen, so sending again never delivers twice. */
-struct link_event packets_send_again(struct packets *self)
+struct link_event packets_post_again(struct packets *self)
 {
     struct link_op *op = container_of(list_pop(&self->failed), struct link_op, in_link);
     const struct packets_peer *peer = op->resend.peer;
+    if (peer->is_abandoned)
+        return (struct link_event){.op = op, .status = PARCEL_EPEER};
     /* One that has arrived after all could be too old for the receiver to recognise. */
-    if (peer->is_abandoned || (int32_t)(peer->connection->delivered - op->resend.sequence) > 0)
+    if (!op->resend.segments && (int32_t)(peer->connection->delivered - op->resend.sequence) > 0)
         return (struct link_event){.op = op};
     int status = post(self, op);
     if (status == PARCEL_EAGAIN || status == PARCEL_ENOMEM || status == PARCEL_ESYSTEM)
         list_append(&self->failed, &op->in_link);
     else if (status != 0)
-        return packets_end_send(self,
-                                (struct link_event){.op = op, .status = status < 0 ? status : 0});
+        return packets_end_op(self,
+                              (struct link_event){.op = op, .status = status < 0 ? status : 0});
     return (struct link_event){0};
 }

@@ -41,7 +41,7 @@ struct packets {
     struct link *inner;
     struct hash_table peers; /* by slot and lane */
     struct list owing;       /* peers that are owed a header */
-    struct list failed;      /* sends to be posted again */
+    struct list failed;      /* operations to be posted again */
     struct list bare_sends;
     struct list ready;   /* packets that were early, and whose turn has come */
     struct list put_off; /* packets that wait for memory, or for their sender to be known */
@@ -55,12 +55,14 @@ int packets_reserve(struct link *link, uint64_t to, size_t size, unsigned char *
 int packets_commit(struct link *link, uint64_t to, size_t size);
 int packets_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
                  struct link_op *op);
+int packets_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
+                 struct link_op *op);
 void packets_probe(struct link *link, uint64_t to);
 void packets_push(struct link *link);
 void packets_owe(struct packets *self, struct packets_peer *peer, unsigned flags);
 /* These two return what the core should hear of an operation: its end, or only a sign of work. */
-struct link_event packets_end_send(struct packets *self, struct link_event ended);
-struct link_event packets_send_again(struct packets *self);
+struct link_event packets_end_op(struct packets *self, struct link_event ended);
+struct link_event packets_post_again(struct packets *self);
 
 /* receiving.c */
 int packets_poll(struct link *link, struct link_event *event, int most);

@@ -65,20 +65,6 @@ static int self_commit(struct link *link, uint64_t to, size_t size)
     return 0;
 }
 
-static int self_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
-                     struct link_op *op)
-{
-    unsigned char *at = NULL;
-    size_t size = link_size_of(pieces, count);
-    (void)op;
-    if (self_reserve(link, to, size, &at) < 0)
-        return PARCEL_EAGAIN;
-    for (size_t i = 0; i < count; i++)
-        at = mempcpy(at, pieces[i].data, pieces[i].size);
-    self_commit(link, to, size);
-    return LINK_DONE;
-}
-
 /* The address never left this lane, so it can be believed. */
 static int self_read(struct link *link, uint64_t from, const struct link_rma *rma, size_t count,
                      struct link_op *op)
@@ -139,7 +125,6 @@ struct link *self_link_open(void)
         .forget = self_forget,
         .reserve = self_reserve,
         .commit = self_commit,
-        .send = self_send,
         .probe = self_probe,
         .read = self_read,
         .poll = self_poll,
@@ -155,7 +140,6 @@ struct link *self_link_open(void)
         .inject_size = PACKET_SIZE,
         .packet_size = PACKET_SIZE,
         .batch_size = PACKET_SIZE,
-
         .gather_size = KIB,
         .small_chunk = 256,
         .read_size = MIB,
@@ -163,9 +147,7 @@ struct link *self_link_open(void)
         .read_ahead = 256 * KIB,
     };
     self->link.descriptor = -1;
-
     list_init(&self->spare);
     list_init(&self->arrived);
-
     return &self->link;
 }

@@ -77,6 +77,7 @@ static void choose_weather(void)
     weather->sends_by_copying = !traits->needs_local_mr && below(2);
     traits->read_segments = traits->needs_local_mr ? 0 : below(6);
     traits->loses_first_packets = below(2);
+    traits->finishes_begun_reads = below(2);
 }
 
 static void tell_of_loss(parcel_peer listener, parcel_peer lost)

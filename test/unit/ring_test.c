@@ -52,16 +52,13 @@ TestSuite(ring, .init = open_links, .fini = close_links);
 
 static int put(int to, size_t size, uint64_t seed)
 {
-    unsigned char *packet = bytes;
-    bool is_in_place = size <= links[0]->traits.inject_size && seed % 2 == 0;
-    if (is_in_place && local_reserve(links[0], addresses[to], size, &packet) < 0)
+    unsigned char *packet = NULL;
+    if (local_reserve(links[0], addresses[to], size, &packet) < 0)
         return PARCEL_EAGAIN;
-    pattern_fill(packet, size, seed);
-    if (is_in_place)
-        return local_commit(links[0], addresses[to], size);
-    int status =
-        local_send(links[0], addresses[to], &(struct link_piece){bytes, size, NULL}, 1, NULL);
-    return status == LINK_DONE ? 0 : status;
+    pattern_fill(seed % 2 ? bytes : packet, size, seed);
+    if (seed % 2)
+        local_fill(links[0], packet, bytes, size);
+    return local_commit(links[0], addresses[to], size);
 }
 
 static struct link_packet *take_packet(int at, size_t size, uint64_t seed)

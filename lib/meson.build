@@ -11,6 +11,7 @@ subdir('job/store')
 subdir('layers/collective')
 subdir('layers/rma')
 subdir('port')
+subdir('sync')
 
 # libfabric, OpenSSL and libpmix are loaded at run time, so only their headers are used here.
 support_dependencies = [openssl.partial_dependency(compile_args: true), threads, dl]

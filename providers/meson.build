@@ -5,6 +5,7 @@ provider_sources = shm_files_source + files(
   'encrypted/peers.c',
   'encrypted/reads.c',
   'encrypted/sends.c',
+  'endpoint/endpoint.c',
   'local/bells.c',
   'local/connections.c',
   'local/copying.c',

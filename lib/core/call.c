@@ -1,4 +1,4 @@
-/* The caller's side of calls. A call is in its lane's table from its acceptance until the first of:
+/* Calls and replies. A call is in its lane's table from its acceptance until the first of:
  *
  *   the reply | a control message that none will come | its deadline | cancel | the peer's end
  *
@@ -120,6 +120,33 @@ struct call *call_find(const struct stream *stream, uint64_t id)
 {
     struct call *call = find(stream->lane, id);
     return call && call->op.stream->peer == stream->peer ? call : NULL;
+}
+
+int call_reply(parcel *request, const parcel_message *reply, enum wire_reply_action action,
+               parcel_error *error)
+{
+    struct stream *stream = request->stream;
+    struct stream *replies = NULL;
+    uint64_t call = request->record.call;
+    if (!request->owes_reply)
+        return fail(error, PARCEL_ESTATE, "the parcel is not a call, or has been answered");
+    int status = stream_open(stream->lane, stream->peer->id, stream->channel, STREAM_REPLIES,
+                             &replies, error);
+    if (status < 0)
+        return status;
+    /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
+    request->owes_reply = false;
+    stream->holds++;
+    replies->backlog.account = (uint8_t)backlog_account_for_replies_to(stream);
+    status = send_on_stream(replies, reply, action, call, error);
+    if (status == 0)
+        controls_release(stream, 1);
+    else if (request->stream)
+        request->owes_reply = true;
+    else
+        controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = call});
+    stream_drop(stream);
+    return status;
 }
 
 /* A program's calls fail only with the codes that it has been promised. */

@@ -56,7 +56,8 @@ bool lane_open(struct lane *lane, struct context *context)
     cache_init(&lane->cache, context->pool, (unsigned)context->options.lanes);
     for (enum transport transport = 0; transport < TRANSPORTS; transport++) {
         struct endpoint *endpoint = &lane->endpoints[transport];
-        endpoint->lane = lane;
+        endpoint->cache = &lane->cache;
+        endpoint->log = &context->log;
         endpoint->lasting_access =
             transport != TRANSPORT_FABRIC || context->ranks > 1 ? LINK_FOR_RANKS : 0;
         list_init(&endpoint->posted);
@@ -89,7 +90,7 @@ void lane_destroy(struct lane *lane)
 {
     for (enum transport transport = 0; transport < TRANSPORTS; transport++)
         endpoint_close(&lane->endpoints[transport]);
-    handles_orphan(lane);
+    parcels_orphan(lane);
     assert(list_empty(&lane->streams));
     for (enum transport transport = 0; transport < TRANSPORTS; transport++)
         endpoint_destroy(&lane->endpoints[transport]);
@@ -121,6 +122,26 @@ bool lane_set_push_timer(struct lane *lane, uint64_t delay)
     lane->push_delay = is_set ? delay : 0;
     lane->push_at = now + delay;
     return is_set;
+}
+
+static bool write_names(const struct context *context, enum transport transport,
+                        enum wire_field field, struct bytes *record)
+{
+    struct wire_name names[MAX_LANES];
+    for (unsigned index = 0; index < context->lane_count; index++) {
+        const struct link *link = context->lanes[index].endpoints[transport].link;
+        if (!link)
+            return true;
+        names[index] = (struct wire_name){link->name, link->name_size};
+    }
+    return wire_append_names(record, field, names, context->lane_count);
+}
+
+bool lanes_write_address(const struct context *context, struct bytes *record)
+{
+    return bytes_append(record, &context->address, sizeof context->address) &&
+           write_names(context, TRANSPORT_FABRIC, WIRE_FIELD_FABRIC_NAMES, record) &&
+           write_names(context, TRANSPORT_LOCAL, WIRE_FIELD_LOCAL_NAMES, record);
 }
 
 void lanes_defer(struct context *context, enum lane_work work)

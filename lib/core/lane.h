@@ -9,10 +9,14 @@
 #include "base/ids.h"
 #include "base/options.h"
 #include "base/timers.h"
+#include "base/trace.h"
+#include "endpoint/endpoint.h"
 #include "job/peers/peers.h"
-#include "link.h"
+#include "wire/packet.h"
 
 /* ---- The context ---- */
+
+struct stream;
 
 /* What the core needs from whoever runs it: a port, or the simulator. These may be called under a
  * lane's lock. */
@@ -75,7 +79,8 @@ struct context {
     struct peers *peers;
     struct watchers watchers;
     struct actions actions;
-    struct collective *collectives;
+    struct collective *collectives; /* lib/sync's, which also takes their control messages */
+    bool (*take_collective_control)(struct stream *stream, const struct wire_control *control);
     atomic_bool takes_collectives;
     /* The rest are written while it runs. */
     struct budget_pool send_budgets[ACCOUNTS], receive_budget;
@@ -91,106 +96,6 @@ static inline void host_tell_waiters(struct host *host)
     if (unlikely(atomic_load_explicit(&host->sleeping_waiters, memory_order_relaxed)))
         host->wake_waiters(host);
 }
-
-/* ---- Endpoints: a lane's links, with their registrations and operations (endpoint.c) ---- */
-
-/* A registration, shared by the transfers that lie within it. */
-struct mr {
-    struct link_mr link;
-    uintptr_t base;
-    size_t size;
-    unsigned access;
-    unsigned users;
-};
-
-/* An operation that a link holds. `ended` runs exactly once, even if the link closes first. */
-struct posted {
-    struct link_op op;
-    struct list in_endpoint;
-    void (*ended)(struct posted *posted, int status);
-    struct stream *stream;
-};
-
-struct endpoint {
-    struct link *link; /* NULL if there is none, or it has closed */
-    struct lane *lane;
-    struct list posted;
-    size_t posted_count;
-    unsigned lasting_access; /* LINK_FOR_RANKS, if the link may reach any */
-    struct mr *arenas[POOL_MAX_ARENAS];
-    void *regions;           /* a tree of <search.h>, by address */
-    struct mr *latest;       /* made on demand, and still in use; or NULL */
-    uint64_t refused_arenas; /* a bit for each that the link would not register */
-};
-
-void endpoint_end(struct link_op *op, int status);
-/* Closes the link, and ends its operations with ECLOSED. */
-void endpoint_close(struct endpoint *endpoint);
-void endpoint_destroy(struct endpoint *endpoint);
-/* Finds a lasting registration that covers the range, or makes one for this use alone. `*mr` is
- * NULL on a link that has no registrations. A failure's reason is in the link's `trouble`. */
-int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, unsigned access,
-                      struct mr **mr);
-/* For one guest to read. It is never a lasting one, whose key would open much else. */
-int endpoint_register_for_guest(struct endpoint *endpoint, const void *data, size_t size,
-                                uint64_t guest, struct mr **mr);
-/* For memory that no peer reads, which most links need not register. */
-int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t size,
-                            unsigned access, struct mr **mr);
-/* Whether sending from there would take a call into the kernel, which costs more than a copy. */
-bool endpoint_would_pin(const struct endpoint *endpoint, const void *data, size_t size);
-/* NULL is ignored. */
-void endpoint_deregister(struct endpoint *endpoint, struct mr *mr);
-/* Fails with EEXIST for an overlap. */
-int endpoint_add_region(struct endpoint *endpoint, void *base, size_t size, unsigned access);
-/* Harmless for one that the endpoint does not have. */
-void endpoint_remove_region(struct endpoint *endpoint, const void *base, size_t size);
-/* Registers the pool arena that holds `block`, if it is not registered yet. */
-int endpoint_add_arena(struct endpoint *endpoint, const void *block);
-
-static inline struct link_piece mr_piece(const struct mr *mr, void *data, size_t size)
-{
-    return (struct link_piece){data, size, mr ? mr->link.descriptor : NULL};
-}
-
-/* ---- The trace, which port/timeline.c writes out ---- */
-
-enum trace_kind {
-    TRACE_SEND,
-    TRACE_HANDLER,
-    TRACE_LENT, /* these three are operations, until their callbacks have run */
-    TRACE_CALL,
-    TRACE_FETCH,
-    TRACE_READ,
-    TRACE_NO_CREDIT,
-    TRACE_NO_ROOM,
-    TRACE_NO_MEMORY,
-    TRACE_LINK_BUSY,
-    TRACE_BARRIER,
-    TRACE_DRAIN,
-    TRACE_KINDS
-};
-
-struct trace_event {
-    uint8_t kind;
-    uint16_t stream; /* its number on the wire */
-    parcel_action action;
-    uint64_t began; /* 0 for one that takes no time */
-    uint64_t size;
-    uint64_t ordinal;
-    /* lane_trace fills in the rest. */
-    uint64_t ended;
-    parcel_peer peer;
-    uint32_t our_slot; /* in that peer's directory */
-    int32_t thread;
-};
-
-/* A ring, in which new events overwrite old ones. */
-struct trace {
-    uint64_t count; /* so far */
-    size_t capacity;
-    struct trace_event events[];
-};
 
 /* ---- Lanes (lane.c) ---- */
 
@@ -307,7 +212,9 @@ bool lane_set_push_timer(struct lane *lane, uint64_t delay);
 /* Only for a lane that is traced. `peer` may be NULL. */
 void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *event);
 
-/* These take no lock, and so work on a lane that is stuck inside its link. */
+/* These take no lock, and so work on a lane that is stuck inside its link. The first appends the
+ * port's address record, and is false if memory is short. */
+bool lanes_write_address(const struct context *context, struct bytes *record);
 void lanes_defer(struct context *context, enum lane_work work);
 /* A bit for each lane that has had a pass since the last call. */
 uint64_t lanes_take_polled(struct context *context);

@@ -191,7 +191,7 @@ static int send_packet(struct packet *packet, size_t controls)
     unsigned char *start = packet->records - HEADER_SIZE;
     size_t controls_size = controls * CONTROL_SIZE;
     bool gathers = packet->tail != NULL;
-    if (!stream_has_link_room(stream))
+    if (!endpoint_has_room(stream->endpoint, stream->posted))
         return PARCEL_EAGAIN;
     if (!packet->mr &&
         endpoint_register_local(stream->endpoint, start - LINK_HEADROOM,
@@ -207,7 +207,7 @@ static int send_packet(struct packet *packet, size_t controls)
     if (status < 0)
         return status;
     if (status != LINK_DONE)
-        stream_track(stream, &packet->posted);
+        endpoint_track(stream->endpoint, &packet->posted, &stream->posted);
     packet->is_posted = true;
     packet->fenced = stream->lender.unfenced;
     stream->lender.unfenced = NULL;
@@ -278,7 +278,7 @@ static void catch_up(struct outbox *outbox)
 static void close_packet(struct outbox *outbox)
 {
     outbox->open = NULL;
-    outbox->room = 0;
+    outbox->end = outbox->cursor;
 }
 
 /* Returns false if the link put one off. */
@@ -447,11 +447,11 @@ void outbox_commit(struct stream *stream, size_t written, struct tail *tail, boo
     outbox->parcels++;
     catch_up(outbox);
     /* The smallest records cost the most credit for their size, so this room is safe for any. */
-    outbox->room =
-        min_u64(packet->capacity - packet->size,
-                charge_left(stream, packet) / wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
+    outbox->end = outbox->cursor + min_u64(packet->capacity - packet->size,
+                                           charge_left(stream, packet) /
+                                               wire_charge(WIRE_ALIGNMENT, 1) * WIRE_ALIGNMENT);
     if (unlikely(stream->lane->trace))
-        outbox->room = 0; /* so that no parcel takes the path that records nothing */
+        outbox->end = outbox->cursor; /* so that no parcel takes the path that records nothing */
     if (tail) {
         packet->tail_piece = tail->piece;
         packet->tail = tail;

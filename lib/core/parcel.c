@@ -295,6 +295,18 @@ void parcel_cut_off(parcel *p)
     stream_drop(stream);
 }
 
+void parcels_orphan(struct lane *lane)
+{
+    while (!list_empty(&lane->kept)) {
+        parcel *p = container_of(list_pop(&lane->kept), parcel, in_order);
+        if (p->stream)
+            stream_end_work(p->stream);
+        parcel_cut_off(p);
+        p->lane = NULL;
+        pool_hold(p->pool);
+    }
+}
+
 /* A parcel whose port has closed holds the pool itself. */
 static void free_orphan(parcel *p)
 {

@@ -33,7 +33,7 @@ static bool poll_link(struct lane *lane, struct link *link, bool may_handle)
     struct link_event event;
     bool has_event = link->methods->poll(link, &event, 1);
     if (has_event)
-        receive_events(lane, link, &event, may_handle);
+        inbox_take_events(lane, link, &event, may_handle);
     return has_event;
 }
 
@@ -132,7 +132,7 @@ static void retry(struct lane *lane)
         stream_schedule_receive(stream);
         stream_schedule_transmit(stream);
     }
-    receive_route_again(lane);
+    inbox_route_again(lane);
 }
 
 /* Those that are scheduled meanwhile wait for the next pass, so that this one ends. */
@@ -279,7 +279,7 @@ void pass_run_last(struct lane *lane)
 {
     lane_lock(lane);
     lane->armed = false;
-    receive_route_again(lane); /* which drops them */
+    inbox_route_again(lane); /* which drops them */
     parcels_return_packets(lane);
     routes_review(lane);
     for (enum transport transport = 0; transport < TRANSPORTS; transport++)

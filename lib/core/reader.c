@@ -211,7 +211,7 @@ static int post(struct read *read)
     }
     *into = mr_piece(read->mr, into->data, into->size);
     int status =
-        stream_has_link_room(stream)
+        endpoint_has_room(stream->endpoint, stream->posted)
             ? stream->link->methods->read(stream->link, stream->connection->address, read->segments,
                                           read->segment_count + read->has_check, &read->posted.op)
             : PARCEL_EAGAIN;
@@ -307,7 +307,7 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
         read_finish(read, 0);
         return true;
     }
-    stream_track(stream, &read->posted);
+    endpoint_track(stream->endpoint, &read->posted, &stream->posted);
     stream->holds++;
     stream_watch(stream);
     return true;

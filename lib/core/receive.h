@@ -85,18 +85,37 @@ struct parcel {
     struct reservation reservation, kept_reservation;
 };
 
-/* receive.c. Takes the event that a poll has given, and those that follow it. With `may_handle` it
+/* inbox.c. Takes the event that a poll has given, and those that follow it. With `may_handle` it
  * leaves the lane's lock while handlers run. */
-void receive_events(struct lane *lane, struct link *link, struct link_event *event,
-                    bool may_handle);
-void receive_route_again(struct lane *lane);
+void inbox_take_events(struct lane *lane, struct link *link, struct link_event *event,
+                       bool may_handle);
+void inbox_route_again(struct lane *lane);
+void inbox_return_buffers(struct stream *stream);
+/* Tells the peer how far its parcels have got, if a flush has asked. */
+void inbox_report_handled(struct stream *stream);
+
+static inline void packet_discard(struct lane *lane, struct link_packet *packet)
+{
+    if (likely(packet->lender))
+        packet->lender->methods->recycle(packet->lender, packet);
+    else
+        cache_give(&lane->cache, packet);
+}
+
+/* A packet is held by its reader, and by each kept parcel that borrows from it. */
+static inline void packet_drop(struct lane *lane, struct link_packet *packet)
+{
+    if (likely(--packet->holds == 0))
+        packet_discard(lane, packet);
+}
+
+/* receive.c. For a stream that has nothing waiting. */
+void receive_packet(struct stream *stream, struct link_packet *packet);
 /* Handles what can be handled of a stream's waiting parcels. */
 void receive_run(struct stream *stream);
 /* Receive budget has been freed, or collectives may now be handled. */
 void receive_resume(struct lane *lane);
 void receive_abandon(struct stream *stream);
-/* Lets go of a packet, which its reader and each kept parcel that borrows from it hold. */
-void packet_drop(struct lane *lane, struct link_packet *packet);
 
 /* parcel.c. Gives it bytes of its own; false if memory is short. Chunks that have yet to be fetched
  * may stay in the present packet until the next pass, since most are fetched before that. */
@@ -111,6 +130,8 @@ void parcel_ack_if_due(parcel *p, struct stream *stream);
 /* Returns its credit and budget, and cuts it off from its stream. Harmless if done before. */
 void parcel_cut_off(parcel *p);
 void parcel_drop(parcel *p);
+/* Cuts the lane's kept parcels loose, so that they can be released after the port. */
+void parcels_orphan(struct lane *lane);
 
 static inline struct wire_list parcel_list(const parcel *p)
 {
@@ -134,8 +155,10 @@ static inline bool parcel_make_chunks(parcel *p)
     return p->chunks || count == 0;
 }
 
-/* handle.c. Cuts the lane's kept parcels loose, so that they can be released after the port. */
-void handles_orphan(struct lane *lane);
+/* fetch.c. The places must have been checked. False if memory is short. */
+bool fetch_chunks(parcel *p, const parcel_chunk *into, const parcel_completion *completion);
+bool fetch_range(parcel *p, size_t offset, const parcel_chunk *into, size_t count,
+                 const parcel_completion *completion);
 
 /* call.c */
 struct call {

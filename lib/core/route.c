@@ -221,6 +221,16 @@ static void resolve_looked_up(struct route *route)
     }
 }
 
+static void note_for_next_flush(struct stream *stream)
+{
+    if (stream->kind == STREAM_REPLIES || stream->kind == STREAM_COLLECTIVES)
+        return;
+    if (!stream_is_flushed(stream))
+        peer_replace(&stream->lane->unflushed, stream->peer);
+    else if (!list_empty(&stream->lender.sends))
+        peer_replace(&stream->lane->unfetched, stream->peer);
+}
+
 static void tear_down(struct route *route)
 {
     struct link *link = route->endpoint->link;
@@ -233,7 +243,7 @@ static void tear_down(struct route *route)
             continue;
         route->streams[number] = NULL;
         stream->is_torn_down = true;
-        flush_abandon(stream);
+        note_for_next_flush(stream);
         calls_abandon(stream);
         lend_abandon(stream);
         reader_abandon(stream);

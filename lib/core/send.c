@@ -18,16 +18,6 @@ static inline bool leaves_at_once(const struct stream *stream, bool is_urgent)
            !stream->lane->context->options.batching;
 }
 
-/* The open packet must have the room. It is due to leave already. */
-static inline unsigned char *append(struct outbox *outbox, size_t size)
-{
-    unsigned char *record = outbox->cursor;
-    outbox->cursor += size;
-    outbox->room -= size;
-    outbox->parcels++;
-    return record;
-}
-
 /* NULL if it has to be queued. So must one that could take control messages with it. */
 static IN_LINE unsigned char *begin_injection(struct stream *stream, size_t record_size)
 {
@@ -66,8 +56,8 @@ static IN_LINE bool send_short(struct stream *stream, parcel_action action, uint
     if (unlikely(size >= stream->lane->short_limit || (!body && size > 0)))
         return false;
     size_t record_size = wire_short_size(call, size);
-    bool is_batched = record_size <= stream->outbox.room && !is_urgent;
-    unsigned char *record = is_batched ? append(&stream->outbox, record_size)
+    bool is_batched = record_size <= outbox_room(&stream->outbox) && !is_urgent;
+    unsigned char *record = is_batched ? outbox_append(&stream->outbox, record_size)
                             : leaves_at_once(stream, is_urgent)
                                 ? begin_injection(stream, record_size)
                                 : NULL;
@@ -181,7 +171,7 @@ static IN_LINE int add_record(struct stream *stream, struct wire_draft draft,
         !is_batched && !is_scattered && size >= link->traits.gather_size && send && !left;
     unsigned char *record = NULL;
     if (is_batched) {
-        record = size <= outbox->room ? append(outbox, size) : NULL;
+        record = size <= outbox_room(outbox) ? outbox_append(outbox, size) : NULL;
     } else if (link->methods->fill ? !is_scattered : !may_gather) {
         if (unlikely(outbox->open) && is_large && size <= outbox->inject_limit &&
             !is_held_up(stream))
@@ -295,100 +285,33 @@ OUT_OF_LINE static int check_and_send(struct stream *stream, const parcel_messag
     return 0;
 }
 
-/* Whether it is only a body, which is copied, and has none of `flags`. */
-static inline bool is_bare(const parcel_message *message, uint64_t flags)
-{
-    return !(message->chunk_count | (message->flags & flags) | message->reserved |
-             (uintptr_t)message->completion.done | (uintptr_t)message->completion.release);
-}
-
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error)
 {
     lanes_used_by_thread |= stream->lane->bit;
-    if (!is_bare(message, ~PARCEL_NOW) || (call && unlikely(has_many_operations(stream))) ||
+    if (!message_is_bare(message, ~PARCEL_NOW) || (call && unlikely(has_many_operations(stream))) ||
         !send_short(stream, action, call, message->body, message->body_size, message->flags))
         return check_and_send(stream, message, action, call, error);
     return 0;
 }
 
-/* These three are apart from the ways in, so that a batched parcel needs no stack. They unlock. */
-OUT_OF_LINE static int send_on_lane(struct lane *lane, const parcel_message *message,
-                                    parcel_error *error, bool has_lock)
+bool send_body(struct stream *stream, parcel_action action, const void *body, size_t size)
 {
+    bool is_sent = send_short(stream, action, 0, body, size, false);
+    lanes_used_by_thread |= stream->lane->bit;
+    lane_unlock(stream->lane);
+    return is_sent;
+}
+
+int send_message(struct context *context, const parcel_message *message, parcel_error *error)
+{
+    struct lane *lane = lane_of_channel(context, message->channel);
     struct stream *stream = NULL;
-    if (!has_lock)
-        lane_lock(lane);
+    lane_lock(lane);
     int status = stream_open(lane, message->to, message->channel, stream_kind_of(message->action),
                              &stream, error);
     if (likely(status == 0))
         status = send_on_stream(stream, message, message->action, 0, error);
     lane_unlock(lane);
     return status;
-}
-
-OUT_OF_LINE static int send_body_as_message(struct lane *lane, parcel_peer to, parcel_action action,
-                                            const void *body, size_t size, bool has_lock)
-{
-    return send_on_lane(lane, &(parcel_message){to, action, .body = body, .body_size = size}, NULL,
-                        has_lock);
-}
-
-OUT_OF_LINE static int send_body_on_stream(struct stream *stream, parcel_action action,
-                                           const void *body, size_t size)
-{
-    if (unlikely(!send_short(stream, action, 0, body, size, false)))
-        return send_body_as_message(stream->lane, stream->peer->id, action, body, size, true);
-    lanes_used_by_thread |= stream->lane->bit;
-    lane_unlock(stream->lane);
-    return 0;
-}
-
-static IN_LINE bool add_words(struct outbox *outbox, parcel_action action, const void *body,
-                              size_t size)
-{
-    if (!is_a_few_words(size) || wire_short_size(0, size) > outbox->room)
-        return false;
-    wire_write_short(append(outbox, wire_short_size(0, size)), action, 0, body, size);
-    return true;
-}
-
-/* For the owner of the lane's lock, which it leaves if it succeeds. A batch that is open has woken
- * any sleeper. */
-static IN_LINE bool add_to_batch(struct lane *lane, struct stream *stream, parcel_action action,
-                                 const void *body, size_t size)
-{
-    if (size == sizeof(uint64_t) ? !add_words(&stream->outbox, action, body, sizeof(uint64_t))
-                                 : !add_words(&stream->outbox, action, body, size))
-        return false;
-    lane->counters.of[PARCELS_SENT]++;
-    biased_lock_leave_as_owner(&lane->lock);
-    return true;
-}
-
-int send_message(struct context *context, const parcel_message *message, parcel_error *error)
-{
-    struct lane *lane = lane_of_channel(context, message->channel);
-    if (!is_bare(message, UINT64_MAX) || unlikely(!biased_lock_enter_as_owner(&lane->lock)))
-        return send_on_lane(lane, message, error, false);
-    struct stream *stream =
-        stream_find(lane, message->to, message->channel, stream_kind_of(message->action));
-    if (likely(stream && peer_lives(stream->peer) && message->body) &&
-        add_to_batch(lane, stream, message->action, message->body, message->body_size))
-        return 0;
-    return send_on_lane(lane, message, error, true);
-}
-
-int send_body(struct context *context, parcel_peer to, parcel_action action, const void *body,
-              size_t size)
-{
-    struct lane *lane = context->lanes;
-    if (unlikely(!biased_lock_enter_as_owner(&lane->lock)))
-        return send_body_as_message(lane, to, action, body, size, false);
-    struct stream *stream = stream_find(lane, to, 0, stream_kind_of(action));
-    if (unlikely(!stream || !peer_lives(stream->peer) || !body))
-        return send_body_as_message(lane, to, action, body, size, true);
-    return add_to_batch(lane, stream, action, body, size)
-               ? 0
-               : send_body_on_stream(stream, action, body, size);
 }

@@ -8,6 +8,64 @@
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error);
 
+/* Sends a short body that is copied, and leaves the lock. False if it takes send_message. */
+bool send_body(struct stream *stream, parcel_action action, const void *body, size_t size);
+
+/* Whether it is only a body, which is copied, and has none of `flags`. */
+static inline bool message_is_bare(const parcel_message *message, uint64_t flags)
+{
+    return !(message->chunk_count | (message->flags & flags) | message->reserved |
+             (uintptr_t)message->completion.done | (uintptr_t)message->completion.release);
+}
+
+static inline size_t outbox_room(const struct outbox *outbox)
+{
+    return (size_t)(outbox->end - outbox->cursor);
+}
+
+/* The open packet must have the room. It is due to leave already. */
+static inline unsigned char *outbox_append(struct outbox *outbox, size_t size)
+{
+    outbox->parcels++;
+    outbox->cursor += size;
+    return outbox->cursor - size;
+}
+
+/* Returns a living stream, with its lane's lock; or NULL, unless both are there for the taking. */
+static IN_LINE struct stream *send_enter(struct context *context, parcel_peer to, uint32_t channel,
+                                         parcel_action action)
+{
+    struct lane *lane = channel == 0 ? context->lanes : lane_of_channel(context, channel);
+    if (unlikely(!biased_lock_enter_as_owner(&lane->lock)))
+        return NULL;
+    struct stream *stream = stream_find(lane, to, channel, stream_kind_of(action));
+    if (likely(stream && peer_lives(stream->peer)))
+        return stream;
+    biased_lock_leave_as_owner(&lane->lock);
+    return NULL;
+}
+
+/* Leaves the lock if it succeeds. A batch that is open has woken any sleeper. */
+static IN_LINE bool send_words_into_batch(struct stream *stream, parcel_action action,
+                                          const void *body, size_t size)
+{
+    size_t record_size = wire_short_size(0, size);
+    if (!is_a_few_words(size) || record_size > outbox_room(&stream->outbox))
+        return false;
+    wire_write_short(outbox_append(&stream->outbox, record_size), action, 0, body, size);
+    stream->lane->counters.of[PARCELS_SENT]++;
+    biased_lock_leave_as_owner(&stream->lane->lock);
+    return true;
+}
+
+static IN_LINE bool send_into_batch(struct stream *stream, parcel_action action, const void *body,
+                                    size_t size)
+{
+    return likely(size == sizeof(uint64_t))
+               ? send_words_into_batch(stream, action, body, sizeof(uint64_t))
+               : send_words_into_batch(stream, action, body, size);
+}
+
 /* A piece that ends a packet, and is sent from where it lies. */
 struct tail {
     struct link_piece piece;

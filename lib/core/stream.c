@@ -4,22 +4,6 @@
 /* How often a post is tried before its error fails the peer. */
 enum { LINK_ATTEMPTS = 8 };
 
-/* A stream may hold no more of the link's transmits than are still free, so that a peer which has
- * stopped polling leaves some for the others. */
-bool stream_has_link_room(const struct stream *stream)
-{
-    size_t most = stream->link->traits.transmits;
-    return most == 0 || stream->posted + stream->endpoint->posted_count < most;
-}
-
-void stream_track(struct stream *stream, struct posted *posted)
-{
-    list_append(&stream->endpoint->posted, &posted->in_endpoint);
-    stream->endpoint->posted_count++;
-    posted->stream = stream;
-    stream->posted++;
-}
-
 bool stream_reject(struct stream *stream, const char *offence)
 {
     stream->lane->counters.of[PACKETS_DROPPED]++;

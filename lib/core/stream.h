@@ -3,7 +3,7 @@
 
 #include "base/hash_table.h"
 #include "core/lane.h"
-#include "core/record.h"
+#include "wire/record.h"
 
 /* A lane's streams with one peer, and its connections to that peer's lanes. */
 struct route {
@@ -32,8 +32,7 @@ struct credit {
 
 struct outbox {
     /* Parcels are appended to the open packet through these alone; the packet catches up later. */
-    unsigned char *cursor;
-    size_t room;
+    unsigned char *cursor, *end;
     uint64_t parcels;              /* accepted so far */
     uint64_t busy_pass;            /* in which a parcel last left */
     uint32_t credit_due, acks_due; /* for the next header */
@@ -195,9 +194,6 @@ void stream_put_off(struct stream *stream, int status, unsigned *refusals);
 bool stream_lacks(struct stream *stream, enum shortage shortage);
 /* The peer has broken the protocol; `offence` is a phrase from the parser. False. */
 bool stream_reject(struct stream *stream, const char *offence);
-/* Whether the link may be given one more operation; and that it has taken one. */
-bool stream_has_link_room(const struct stream *stream);
-void stream_track(struct stream *stream, struct posted *posted);
 /* It needs no memory, so none is ever dropped. Repeats are merged until it has been announced. */
 void stream_raise(struct stream *stream, parcel_event_kind kind);
 /* Tells the subscribers. It leaves the lane's lock meanwhile. */
@@ -240,6 +236,11 @@ static inline int stream_open(struct lane *lane, parcel_peer id, uint32_t channe
 static inline bool stream_is_of_teams(const struct stream *stream)
 {
     return stream->kind == STREAM_COLLECTIVES && !peer_is_guest(stream->peer);
+}
+
+static inline bool stream_is_flushed(const struct stream *stream)
+{
+    return stream->flush.confirmed == stream->outbox.parcels && !stream->lender.has_unreported;
 }
 
 static inline void stream_drop(struct stream *stream)
@@ -302,16 +303,6 @@ static inline void stream_trace(struct stream *stream, struct trace_event event)
         lane_trace(stream->lane, stream->peer, &event);
     }
 }
-
-/* flush.c. One that takes a control message is false if that breaks the protocol. */
-bool flush_take_control(struct stream *stream, const struct wire_control *control);
-/* Tells the peer how far its parcels have got, if it has asked. */
-void flush_report(struct stream *stream);
-void flush_abandon(struct stream *stream);
-
-/* barrier.c */
-bool collectives_open(struct context *context);
-bool collective_take_control(struct stream *stream, const struct wire_control *control);
 
 /* watchdog.c. Looks at each of the lane's watched streams. */
 void watchdog_tick(struct lane *lane);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/fork.h"
-#include "core/core.h"
 #include "job/boot/job.h"
 #include "job/liveness/liveness.h"
 #include "ofi/ofi.h"
+#include "port/context.h"
 #include "port/pusher.h"
 #include "port/topology.h"
 #include "port/wait.h"
@@ -172,7 +172,21 @@ struct attempt {
     parcel_error *error;
     int status;
 };
-int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms);
+/* For one that has just been refused with EAGAIN. */
+int port_wait_for_room(struct attempt *attempt, int timeout_ms);
+
+static IN_LINE int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
+{
+    if (unlikely(!port_is_running(attempt->port) || (timeout_ms != 0 && inside_callback)))
+        return timeout_ms == 0 ? port_check_running(attempt->port, attempt->error)
+                               : port_check_may_block(attempt->port, attempt->error);
+    int status = attempt->send(attempt);
+    return likely(status != PARCEL_EAGAIN) ? status : port_wait_for_room(attempt, timeout_ms);
+}
+
+/* receiving.c. As parcel_reply_error. The caller gets `code` if it is one of the library's layers.
+ */
+int port_reply_error(parcel *request, int32_t code, const char *text);
 
 /* waiting.c, sync.c and guests.c */
 int port_flush(parcel_port *port, parcel_peer peer, int timeout_ms, parcel_error *error);

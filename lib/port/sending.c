@@ -5,14 +5,6 @@
 
 #include <inttypes.h>
 
-int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
-                size_t size)
-{
-    if (unlikely(!port_is_running(port)))
-        return PARCEL_ESTATE;
-    return send_body(&port->context, to, action, body, size);
-}
-
 static bool is_answered(void *arg)
 {
     struct attempt *attempt = arg;
@@ -20,16 +12,10 @@ static bool is_answered(void *arg)
     return attempt->status != PARCEL_EAGAIN;
 }
 
-int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
+int port_wait_for_room(struct attempt *attempt, int timeout_ms)
 {
-    parcel_port *port = attempt->port;
     const parcel_message *message = attempt->message;
-    int status = timeout_ms == 0 ? port_check_running(port, attempt->error)
-                                 : port_check_may_block(port, attempt->error);
-    if (status < 0)
-        return status;
-    if (likely(is_answered(attempt)) ||
-        (timeout_ms != 0 && waiting_until(&port->waiting, is_answered, attempt, timeout_ms)))
+    if (timeout_ms != 0 && waiting_until(&attempt->port->waiting, is_answered, attempt, timeout_ms))
         return attempt->status;
     return fail_peer(attempt->error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT,
                      message->to, "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
@@ -37,30 +23,82 @@ int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
                      message->to, message->channel);
 }
 
-static int post(struct attempt *attempt)
+static inline int try_to_post(struct attempt *attempt)
 {
     return send_message(&attempt->port->context, attempt->message, attempt->error);
 }
 
-int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
-                parcel_error *error)
+OUT_OF_LINE static int post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                            parcel_error *error)
 {
-    bool may_post = port_is_running(port) && (timeout_ms == 0 || !inside_callback);
-    int status = likely(may_post) ? send_message(&port->context, message, error) : PARCEL_EAGAIN;
-    if (likely(status != PARCEL_EAGAIN))
-        return status;
-    return port_send_when_there_is_room(&(struct attempt){post, port, message, error, 0},
+    return port_send_when_there_is_room(&(struct attempt){try_to_post, port, message, error, 0},
                                         timeout_ms);
+}
+
+/* ---- Bare bodies. The rest of the way is out of line, so that a batched one needs no stack ----
+ */
+
+static IN_LINE struct stream *enter(parcel_port *port, parcel_peer to, uint32_t channel,
+                                    parcel_action action, const void *body, int timeout_ms)
+{
+    return likely(port_is_running(port) && body && (timeout_ms == 0 || !inside_callback))
+               ? send_enter(&port->context, to, channel, action)
+               : NULL;
+}
+
+OUT_OF_LINE static int post_body(parcel_port *port, parcel_peer to, parcel_action action,
+                                 const void *body, size_t size, int timeout_ms, parcel_error *error)
+{
+    return post(port, &(parcel_message){to, action, .body = body, .body_size = size}, timeout_ms,
+                error);
+}
+
+OUT_OF_LINE static int send_or_post(struct stream *stream, parcel_peer to, parcel_action action,
+                                    const void *body, size_t size, int timeout_ms,
+                                    parcel_error *error)
+{
+    parcel_port *port = container_of(stream->lane->context, parcel_port, context);
+    return likely(send_body(stream, action, body, size))
+               ? 0
+               : post_body(port, to, action, body, size, timeout_ms, error);
 }
 
 int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
                      size_t size, int timeout_ms, parcel_error *error)
 {
-    if (likely(!inside_callback && parcel_send(port, to, action, body, size) == 0))
-        return 0;
-    return parcel_post(port, &(parcel_message){to, action, .body = body, .body_size = size},
-                       timeout_ms, error);
+    struct stream *stream = enter(port, to, 0, action, body, timeout_ms);
+    if (unlikely(!stream))
+        return post_body(port, to, action, body, size, timeout_ms, error);
+    return send_into_batch(stream, action, body, size)
+               ? 0
+               : send_or_post(stream, to, action, body, size, timeout_ms, error);
 }
+
+int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                size_t size)
+{
+    struct stream *stream = enter(port, to, 0, action, body, 0);
+    if (unlikely(!stream))
+        return post_body(port, to, action, body, size, 0, NULL);
+    return send_into_batch(stream, action, body, size)
+               ? 0
+               : send_or_post(stream, to, action, body, size, 0, NULL);
+}
+
+int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
+                parcel_error *error)
+{
+    struct stream *stream =
+        message_is_bare(message, UINT64_MAX)
+            ? enter(port, message->to, message->channel, message->action, message->body, timeout_ms)
+            : NULL;
+    if (stream && (send_into_batch(stream, message->action, message->body, message->body_size) ||
+                   send_body(stream, message->action, message->body, message->body_size)))
+        return 0;
+    return post(port, message, timeout_ms, error);
+}
+
+/* ---- The rest ---- */
 
 void parcel_push(parcel_port *port)
 {

@@ -199,7 +199,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
     if (liveness_address(port->liveness))
         ours.liveness = *liveness_address(port->liveness);
     shape.incarnation = shape.host_id = 0;
-    int status = core_write_address(&port->context, &value) &&
+    int status = lanes_write_address(&port->context, &value) &&
                          wire_append_field(&value, WIRE_FIELD_RANK, &ours, sizeof ours)
                      ? job_exchange(&port->job,
                                     &(struct job_record){value.data, value.size,

@@ -2,8 +2,8 @@
  *
  * The input is a list of steps. Most packets get a true header, and many a true record with a few
  * bytes changed, so that the search reaches the state machines and not only the first check. */
-#include "core/core.h"
 #include "packets/packets.h"
+#include "port/context.h"
 
 #include <stdlib.h>
 
@@ -380,7 +380,7 @@ static void open_core(void)
             core_open(context, &(struct core_setup){0, 2, 1, false}, NULL) == 0 &&
             core_add_fabric(context, &wrapped, "fuzz", NULL) == 0);
     struct bytes record = {0};
-    require(core_write_address(context, &record) &&
+    require(lanes_write_address(context, &record) &&
             peers_introduce(context->peers, 0, record.data, record.size, NULL) == 0);
     record.data[offsetof(struct wire_address, incarnation)] = 2;
     require(peers_introduce(context->peers, 1, record.data, record.size, NULL) == 0);

@@ -437,7 +437,7 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
     struct peer *guest = NULL;
     struct bytes record = {0};
     REQUIRE(
-        core_write_address(&other->context, &record) &&
+        lanes_write_address(&other->context, &record) &&
             peers_admit(port->context.peers, record.data, record.size, 0, token, &guest, NULL) == 0,
         "a guest was refused");
     bytes_clear(&record);

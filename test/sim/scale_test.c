@@ -88,7 +88,7 @@ static void open_one_rank_of(size_t ranks)
     cr_assert(packets_wrap(&wrapped) && core_init(&one.context, &one.host) &&
               core_open(&one.context, &(struct core_setup){0, ranks, 1, false}, NULL) == 0 &&
               core_add_fabric(&one.context, &wrapped, "discarding", NULL) == 0 &&
-              core_write_address(&one.context, &record) &&
+              lanes_write_address(&one.context, &record) &&
               peers_introduce(one.context.peers, 0, record.data, record.size, NULL) == 0);
     for (parcel_peer rank = 1; rank < ranks; rank++)
         cr_assert_eq(peers_presume(one.context.peers, rank, rank), 0);
@@ -103,7 +103,7 @@ static struct cost cost_of(size_t ranks, size_t peers)
     cost = (struct cost){0};
     open_one_rank_of(ranks);
     for (parcel_peer rank = 1; rank <= peers; rank++) {
-        cr_assert_eq(send_body(&one.context, rank, 0, &rank, sizeof rank), 0);
+        cr_assert_eq(sim_send_body(&one.context, rank, &rank, sizeof rank), 0);
         cr_assert_eq(cost.packets, rank - 1);
         cr_assert_eq(peers_introduce(one.context.peers, rank, record.data, record.size, NULL), 0);
         port_pass_all(&one);

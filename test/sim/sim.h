@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "core/core.h"
 #include "pattern.h"
+#include "port/context.h"
 #include "support/replay.h"
 
 /* What goes wrong in one run. Chances are in thousandths. */
@@ -52,6 +52,12 @@ static inline uint64_t below(uint64_t bound)
 static inline bool chance(unsigned thousandths)
 {
     return thousandths > 0 && below(1000) < thousandths;
+}
+
+static inline int sim_send_body(struct context *context, parcel_peer to, const void *body,
+                                size_t size)
+{
+    return send_message(context, &(parcel_message){to, .body = body, .body_size = size}, NULL);
 }
 
 /* world.c. `configure` sets each port's options and handlers. */

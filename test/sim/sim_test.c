@@ -130,9 +130,9 @@ Test(simulation, a_large_job_takes_few_rounds_and_little_memory)
     int64_t bytes_before = allocations.bytes;
     open_calm_world(ports);
     for (size_t rank = 0; rank < ports; rank++) {
-        cr_assert_eq(send_body(&world.ports[rank].context, (rank + 1) % ports, 0, "right", 5), 0);
+        cr_assert_eq(sim_send_body(&world.ports[rank].context, (rank + 1) % ports, "right", 5), 0);
         cr_assert_eq(
-            send_body(&world.ports[rank].context, (rank + ports - 1) % ports, 0, "left", 4), 0);
+            sim_send_body(&world.ports[rank].context, (rank + ports - 1) % ports, "left", 4), 0);
     }
     uint64_t barrier_rounds = rounds_for(COLLECTIVE_BARRIER, pass_barrier);
     /* All of a port's heap is charged to its peers here, so this overstates their cost. */
@@ -157,9 +157,9 @@ static void exchange_small_parcels(int rounds)
     for (int round = 0; round < rounds; round++, world.now++)
         for (size_t rank = 0; rank < 2; rank++) {
             for (int i = 0; i < round % 50; i++)
-                REQUIRE(send_body(&world.ports[rank].context, 1 - rank, 0, &world, 8 + (size_t)i) ==
-                            0,
-                        "a send was refused");
+                REQUIRE(
+                    sim_send_body(&world.ports[rank].context, 1 - rank, &world, 8 + (size_t)i) == 0,
+                    "a send was refused");
             port_pass_all(&world.ports[rank]);
         }
 }
@@ -198,7 +198,7 @@ static bool survives(uint16_t control_kind, uint32_t record_flags)
     memcpy(memset(record, 0, 16), &head, sizeof head);
     outbox_commit(stream, 16, NULL, true);
     lane_unlock(sender->lanes);
-    cr_assert_eq(send_body(sender, 1, 0, "behind", 6), 0);
+    cr_assert_eq(sim_send_body(sender, 1, "behind", 6), 0);
     for (int round = 0; round < 8; round++, world.now++)
         port_pass_all(&world.ports[round % 2]);
     bool lives = peers_check(world.ports[1].context.peers, 0, NULL) == 0;

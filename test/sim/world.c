@@ -52,7 +52,7 @@ void world_open(uint64_t seed, size_t port_count, void (*configure)(struct sim_p
         open_port(rank, configure);
     struct bytes *records = sim_allocate(port_count * sizeof *records);
     for (size_t rank = 0; rank < port_count; rank++)
-        REQUIRE(core_write_address(&world.ports[rank].context, &records[rank]), "no memory");
+        REQUIRE(lanes_write_address(&world.ports[rank].context, &records[rank]), "no memory");
     for (size_t rank = 0; rank < port_count; rank++)
         for (size_t other = 0; other < port_count; other++)
             REQUIRE(peers_introduce(world.ports[rank].context.peers, other, records[other].data,

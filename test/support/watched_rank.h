@@ -1,9 +1,9 @@
 /* A rank that has peers and liveness, and no link: all that the liveness code needs. */
 #pragma once
 
-#include "core/core.h"
 #include "job/liveness/frames.h"
 #include "job/liveness/liveness.h"
+#include "port/context.h"
 
 struct watched_rank {
     struct context context;

@@ -1,6 +1,6 @@
 /* When a lane sets its pusher's timer: a real core that sends to itself, on a clock of our own. */
-#include "core/core.h"
 #include "local/local.h"
+#include "port/context.h"
 
 #include <criterion/criterion.h>
 
@@ -41,7 +41,7 @@ static void open_core(void)
               core_open(&context, &(struct core_setup){0, 1, 1, false}, NULL) == 0);
     cr_assert(local_open(&(struct local_request){.pool_file = -1}, &link, 1, NULL) == 0 &&
               core_add_local(&context, &link, 1, NULL) == 0);
-    cr_assert(core_write_address(&context, &record) &&
+    cr_assert(lanes_write_address(&context, &record) &&
               peers_introduce(context.peers, 0, record.data, record.size, NULL) == 0);
     bytes_clear(&record);
 }
@@ -57,7 +57,9 @@ TestSuite(pusher, .init = open_core, .fini = close_core);
 static void send_two(void)
 {
     for (int i = 0; i < 2; i++)
-        cr_assert_eq(send_body(&context, 0, 0, &now, sizeof now), 0);
+        cr_assert_eq(
+            send_message(&context, &(parcel_message){.body = &now, .body_size = sizeof now}, NULL),
+            0);
 }
 
 static void pass_after(uint64_t time)

@@ -176,7 +176,7 @@ static void begin_read(struct snoop *snoop, struct wire_iov from)
     lane_lock(stream->lane);
     OK(stream->link->methods->read(stream->link, stream->connection->address, &snoop->segment, 1,
                                    &snoop->read.op));
-    stream_track(stream, &snoop->read);
+    endpoint_track(stream->endpoint, &snoop->read, &stream->posted);
     lane_unlock(stream->lane);
 }
 

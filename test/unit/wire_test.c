@@ -1,10 +1,10 @@
 /* Properties of the packet code, over seeded random parcels. */
-#include "core/record.h"
 #include "job/peers/address.h"
 #include "packets/packets.h"
 #include "pattern.h"
 #include "support/cargo.h"
 #include "support/setting.h"
+#include "wire/record.h"
 
 #include <criterion/criterion.h>
 #include <inttypes.h>

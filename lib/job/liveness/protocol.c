@@ -155,7 +155,7 @@ static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
 static bool send_address(struct connection *connection, struct frame frame, uint64_t host_id)
 {
     struct bytes payload = {0};
-    bool is_written = core_write_address(context_of(connection), &payload);
+    bool is_written = lanes_write_address(context_of(connection), &payload);
     if (is_written) {
         struct wire_address *record = (void *)payload.data;
         record->incarnation = 0;

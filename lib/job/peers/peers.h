@@ -41,6 +41,15 @@ int peers_check(struct peers *peers, parcel_peer id, parcel_error *error);
 /* A guest is freed, and its slot reused, when the last hold goes. */
 void peer_hold(struct peer *peer);
 void peer_drop(struct peer *peer);
+/* Holds one peer in place of another. Either may be NULL. */
+static inline void peer_replace(struct peer **held, struct peer *peer)
+{
+    if (peer)
+        peer_hold(peer);
+    if (*held)
+        peer_drop(*held);
+    *held = peer;
+}
 
 bool peer_has_address(const struct peer *peer);
 /* The name of the link that one of its lanes has on its transport. */

@@ -47,7 +47,7 @@ static bool keep(struct rma *rma, parcel_peer peer, uint64_t remote, const parce
 void refusals_add(struct rma *rma, parcel *p, uint64_t remote, const parcel_error *error)
 {
     if (parcel_wants_reply(p)) {
-        handle_reply_error(p, error->code, error->text);
+        port_reply_error(p, error->code, error->text);
         return;
     }
     lock_acquire(&rma->lock);
@@ -67,7 +67,7 @@ void refusals_answer_flush(struct rma *rma, parcel *p, uint64_t remote)
     lock_release(&rma->lock);
     struct refusal *refusal = node ? container_of(node, struct refusal, in_origin) : NULL;
     if (refusal)
-        handle_reply_error(p, refusal->code, refusal->text);
+        port_reply_error(p, refusal->code, refusal->text);
     else
         parcel_reply(p, &(parcel_message){0}, NULL);
     free(refusal);

@@ -100,7 +100,7 @@ static void reply(parcel *p, const parcel_message *message)
 {
     parcel_error error;
     if (parcel_reply(p, message, &error) < 0 && error.code != PARCEL_ESTATE)
-        handle_reply_error(p, error.code, error.text);
+        port_reply_error(p, error.code, error.text);
 }
 
 static void end_get(void *arg)
@@ -114,7 +114,7 @@ static void end_put(const parcel_error *error, void *arg)
 {
     struct transfer *transfer = arg;
     if (error) {
-        handle_reply_error(transfer->kept, error->code, error->text);
+        port_reply_error(transfer->kept, error->code, error->text);
     } else {
         notify(&transfer->use, &transfer->request);
         reply(transfer->kept, &(parcel_message){0});

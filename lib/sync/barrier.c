@@ -5,7 +5,7 @@
  * When one wave's "ended" equals the next wave's "begun", nothing was under way between the two,
  * and so nothing can start again. The state lives under the lock of lane 0, which carries the
  * control messages. */
-#include "core/core.h"
+#include "sync/sync.h"
 
 #include "base/error.h"
 
@@ -38,12 +38,6 @@ struct collective {
     bool said_goodbye;
     uint64_t entered_at; /* if it is traced */
 };
-
-bool collectives_open(struct context *context)
-{
-    context->collectives = calloc(COLLECTIVE_KINDS, sizeof *context->collectives);
-    return context->collectives != NULL;
-}
 
 static parcel_peer parent_of(parcel_peer rank)
 {
@@ -83,7 +77,7 @@ static void add_wave(struct wave *sum, struct wave part)
     sum->lost = sum->lost ? sum->lost : part.lost;
 }
 
-bool collective_take_control(struct stream *stream, const struct wire_control *control)
+static bool take_control(struct stream *stream, const struct wire_control *control)
 {
     struct context *context = stream->lane->context;
     parcel_peer from = stream->peer->id;
@@ -113,6 +107,13 @@ bool collective_take_control(struct stream *stream, const struct wire_control *c
     collective->heard |= bit;
     add_wave(&collective->gathered, wave);
     return true;
+}
+
+bool collectives_open(struct context *context)
+{
+    context->take_collective_control = take_control;
+    context->collectives = calloc(COLLECTIVE_KINDS, sizeof *context->collectives);
+    return context->collectives != NULL;
 }
 
 /* False if memory is short. A lost rank counts as told. */

@@ -1,5 +1,5 @@
 /* Flush: asks receivers how many parcels they have handled, until that is all that we had sent. */
-#include "core/core.h"
+#include "sync/sync.h"
 
 #include "base/error.h"
 
@@ -12,56 +12,6 @@ struct flush_goal {
     uint32_t packets; /* that held its answers, once it has sent them */
     bool has_sent_answers;
 };
-
-static void set_held(struct peer **held, struct peer *peer)
-{
-    if (peer)
-        peer_hold(peer);
-    if (*held)
-        peer_drop(*held);
-    *held = peer;
-}
-
-bool flush_take_control(struct stream *stream, const struct wire_control *control)
-{
-    if (control->kind == WIRE_CONTROL_FLUSH)
-        stream->flush.wanted = max_u64(stream->flush.wanted, control->a);
-    else if (control->a <= stream->outbox.parcels)
-        stream->flush.confirmed = max_u64(stream->flush.confirmed, control->a);
-    else
-        return false;
-    flush_report(stream);
-    return true;
-}
-
-void flush_report(struct stream *stream)
-{
-    if (likely(stream->flush.reported >= stream->flush.wanted) ||
-        stream->flush.reported == stream->inbox.handled)
-        return;
-    if (!controls_reserve(stream, 1)) {
-        stream_lacks(stream, SHORT_OF_MEMORY);
-        return;
-    }
-    stream->flush.reported = stream->inbox.handled;
-    controls_send(stream,
-                  (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = stream->flush.reported});
-}
-
-static bool is_flushed(const struct stream *stream)
-{
-    return stream->flush.confirmed == stream->outbox.parcels && !stream->lender.has_unreported;
-}
-
-void flush_abandon(struct stream *stream)
-{
-    if (stream->kind == STREAM_REPLIES || stream->kind == STREAM_COLLECTIVES)
-        return;
-    if (!is_flushed(stream))
-        set_held(&stream->lane->unflushed, stream->peer);
-    else if (!list_empty(&stream->lender.sends))
-        set_held(&stream->lane->unfetched, stream->peer);
-}
 
 /* Where a failure should be written: only the first is kept. */
 static parcel_error *first_failure(struct flush *flush)
@@ -97,7 +47,7 @@ static bool add_goal(struct flush *flush, struct stream *stream)
 {
     uint64_t parcels = stream->outbox.parcels;
     struct flush_goal goal = {stream, .parcels = parcels};
-    if (!owes_answers(flush, &goal) && is_flushed(stream) &&
+    if (!owes_answers(flush, &goal) && stream_is_flushed(stream) &&
         !is_being_fetched(flush, stream, parcels))
         return true;
     if ((flush->goal_count & (flush->goal_count - 1)) == 0) {
@@ -139,7 +89,7 @@ static void report_once(struct flush *flush, struct peer **held)
 {
     if (*held)
         peer_explain_status(*held, first_failure(flush));
-    set_held(held, NULL);
+    peer_replace(held, NULL);
 }
 
 static void add_lane(struct flush *flush, struct lane *lane)
@@ -179,9 +129,9 @@ static bool settle_goal(struct flush *flush, struct flush_goal *goal)
     if (!is_reached && stream->kind != STREAM_REPLIES) { /* a caller that has gone wants no reply */
         peer_explain_status(stream->peer, first_failure(flush));
         if (stream->lane->unflushed == stream->peer)
-            set_held(&stream->lane->unflushed, NULL);
+            peer_replace(&stream->lane->unflushed, NULL);
         if (stream->lane->unfetched == stream->peer)
-            set_held(&stream->lane->unfetched, NULL);
+            peer_replace(&stream->lane->unfetched, NULL);
     } else if (stream->lender.has_unreported) {
         peer_explain_no_action(stream->peer->id, stream->lender.unhandled_action,
                                first_failure(flush));
@@ -209,7 +159,7 @@ static bool is_quiet(struct stream *stream)
 {
     /* Unasked, so that the peer's next flush does not take what we handled for lost. */
     stream->flush.wanted = max_u64(stream->flush.wanted, stream->inbox.handled);
-    flush_report(stream);
+    inbox_report_handled(stream);
     if (stream->work_begun != stream->work_ended || controls_are_unsent(stream))
         return false;
     /* The goodbye goes another way, and must not overtake our last control messages. */

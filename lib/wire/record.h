@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/copy.h"
-#include "core/wire.h"
 #include "link.h"
+#include "wire/packet.h"
 
 /* ---- Planning ---- */
 
@@ -324,6 +324,27 @@ static IN_LINE struct wire_chunk wire_next_chunk(struct wire_list *list)
     return size & WIRE_EAGER
                ? (struct wire_chunk){size - WIRE_EAGER, at, 0, 0}
                : (struct wire_chunk){size, NULL, wire_get(at), wire_get(at + sizeof size)};
+}
+
+/* A place in a parcel's chunks, taken as one run of bytes. */
+struct wire_position {
+    struct wire_chunk chunk;
+    struct wire_list rest;
+    size_t skipped; /* from the start of that chunk */
+};
+
+/* Moves over the part of one chunk that comes next, up to `most` bytes, and returns it. */
+static inline struct wire_chunk wire_next_part(struct wire_position *at, size_t most)
+{
+    while (at->skipped >= at->chunk.size) {
+        at->skipped -= at->chunk.size;
+        at->chunk = wire_next_chunk(&at->rest);
+    }
+    struct wire_chunk part = {min_u64(most, at->chunk.size - at->skipped),
+                              at->chunk.bytes ? at->chunk.bytes + at->skipped : NULL,
+                              at->chunk.address + at->skipped, at->chunk.key};
+    at->skipped += part.size;
+    return part;
 }
 
 /* Checks the list, and fills in `chunks`: their sizes, and if it `shows_bytes` those that are here.

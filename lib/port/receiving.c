@@ -1,7 +1,6 @@
-/* Reading, keeping and replying to received parcels. */
-#include "core/core.h"
-
+/* The public functions that read, keep and answer a received parcel. */
 #include "base/error.h"
+#include "port/port.h"
 
 parcel_peer parcel_source(const parcel *p)
 {
@@ -78,22 +77,16 @@ parcel *parcel_keep(parcel *p)
     return kept;
 }
 
-static void detach(parcel *p)
-{
-    if (!p->stream)
-        return;
-    stream_end_work(p->stream);
-    parcel_cut_off(p);
-}
-
 void parcel_detach(parcel *kept)
 {
     struct lane *lane = kept->is_lasting ? kept->lane : NULL;
     if (!lane)
         return;
     lane_lock(lane);
-    if (kept->handles > 0)
-        detach(kept);
+    if (kept->handles > 0 && kept->stream) {
+        stream_end_work(kept->stream);
+        parcel_cut_off(kept);
+    }
     lane_tell_idle_waiters(lane);
     lane_unlock(lane);
 }
@@ -121,16 +114,6 @@ void parcel_release(parcel *kept)
     lane_unlock(lane);
 }
 
-void handles_orphan(struct lane *lane)
-{
-    while (!list_empty(&lane->kept)) {
-        parcel *p = container_of(list_pop(&lane->kept), parcel, in_order);
-        detach(p);
-        p->lane = NULL;
-        pool_hold(p->pool);
-    }
-}
-
 /* ---- Replying ---- */
 
 bool parcel_wants_reply(parcel *p)
@@ -144,33 +127,6 @@ bool parcel_wants_reply(parcel *p)
     return wants_reply;
 }
 
-static int send_reply(parcel *request, const parcel_message *reply, enum wire_reply_action action,
-                      parcel_error *error)
-{
-    struct stream *stream = request->stream;
-    struct stream *replies = NULL;
-    uint64_t call = request->record.call;
-    if (!request->owes_reply)
-        return fail(error, PARCEL_ESTATE, "the parcel is not a call, or has been answered");
-    int status = stream_open(stream->lane, stream->peer->id, stream->channel, STREAM_REPLIES,
-                             &replies, error);
-    if (status < 0)
-        return status;
-    /* Sending may leave the lock, and no other thread must answer or end the call meanwhile. */
-    request->owes_reply = false;
-    stream->holds++;
-    replies->backlog.account = (uint8_t)backlog_account_for_replies_to(stream);
-    status = send_on_stream(replies, reply, action, call, error);
-    if (status == 0)
-        controls_release(stream, 1);
-    else if (request->stream)
-        request->owes_reply = true;
-    else
-        controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_NO_REPLY, .c = call});
-    stream_drop(stream);
-    return status;
-}
-
 static int answer(parcel *request, const parcel_message *reply, enum wire_reply_action action,
                   parcel_error *error)
 {
@@ -178,7 +134,7 @@ static int answer(parcel *request, const parcel_message *reply, enum wire_reply_
     if (!lane)
         return fail(error, PARCEL_ESTATE, "the parcel's port has closed");
     lane_lock(lane);
-    int status = send_reply(request, reply, action, error);
+    int status = call_reply(request, reply, action, error);
     lane_unlock(lane);
     return status;
 }
@@ -188,7 +144,7 @@ int parcel_reply(parcel *request, const parcel_message *reply, parcel_error *err
     return answer(request, reply, WIRE_REPLY, error);
 }
 
-int handle_reply_error(parcel *request, int32_t code, const char *text)
+int port_reply_error(parcel *request, int32_t code, const char *text)
 {
     struct {
         int32_t code;
@@ -202,5 +158,5 @@ int handle_reply_error(parcel *request, int32_t code, const char *text)
 
 int parcel_reply_error(parcel *request, const char *text)
 {
-    return handle_reply_error(request, PARCEL_EREMOTE, text);
+    return port_reply_error(request, PARCEL_EREMOTE, text);
 }

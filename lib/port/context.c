@@ -1,5 +1,5 @@
-/* Builds a context and its lanes from the options, and takes them down. */
-#include "core/core.h"
+/* The life of a context. */
+#include "port/context.h"
 
 #include "base/error.h"
 #include "base/text.h"
@@ -158,26 +158,6 @@ void core_destroy(struct context *context)
     if (context->peers)
         peers_destroy(context->peers);
     watchers_destroy(&context->watchers);
-}
-
-static bool write_names(const struct context *context, enum transport transport,
-                        enum wire_field field, struct bytes *record)
-{
-    struct wire_name names[MAX_LANES];
-    for (unsigned index = 0; index < context->lane_count; index++) {
-        const struct link *link = context->lanes[index].endpoints[transport].link;
-        if (!link)
-            return true;
-        names[index] = (struct wire_name){link->name, link->name_size};
-    }
-    return wire_append_names(record, field, names, context->lane_count);
-}
-
-bool core_write_address(const struct context *context, struct bytes *record)
-{
-    return bytes_append(record, &context->address, sizeof context->address) &&
-           write_names(context, TRANSPORT_FABRIC, WIRE_FIELD_FABRIC_NAMES, record) &&
-           write_names(context, TRANSPORT_LOCAL, WIRE_FIELD_LOCAL_NAMES, record);
 }
 
 static void add_counters(const struct lane *lane, struct counters *total)

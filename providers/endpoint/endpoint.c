@@ -1,17 +1,26 @@
 /* Finds or makes the registration for a transfer. */
-#include "core/stream.h"
+#include "endpoint/endpoint.h"
 
 #include "base/error.h"
 
 #include <search.h>
 #include <stdlib.h>
 
+void endpoint_track(struct endpoint *endpoint, struct posted *posted, unsigned *user_count)
+{
+    list_append(&endpoint->posted, &posted->in_endpoint);
+    posted->endpoint = endpoint;
+    posted->user_count = user_count;
+    endpoint->posted_count++;
+    ++*user_count;
+}
+
 void endpoint_end(struct link_op *op, int status)
 {
     struct posted *posted = container_of(op, struct posted, op);
     list_remove(&posted->in_endpoint);
-    posted->stream->endpoint->posted_count--;
-    posted->stream->posted--;
+    posted->endpoint->posted_count--;
+    --*posted->user_count;
     posted->ended(posted, status);
 }
 
@@ -74,7 +83,7 @@ static int make_mr(struct endpoint *endpoint, struct mr *mr, const void *base, s
         .link.guest = guest, .base = (uintptr_t)base, .size = size, .access = access, .users = 1};
     int status = link->methods->register_memory(link, without_const(base), size, access, &mr->link);
     if (status < 0) {
-        cache_give(&endpoint->lane->cache, mr);
+        cache_give(endpoint->cache, mr);
         return status;
     }
     link->counters->of[REGISTRATIONS]++;
@@ -90,18 +99,18 @@ void endpoint_deregister(struct endpoint *endpoint, struct mr *mr)
         endpoint->latest = NULL;
     if (endpoint->link)
         endpoint->link->methods->deregister_memory(endpoint->link, &mr->link);
-    cache_give(&endpoint->lane->cache, mr);
+    cache_give(endpoint->cache, mr);
 }
 
 static size_t arena_of(const struct endpoint *endpoint, const void *block)
 {
-    return pool_arena_index(endpoint->lane->cache.pool, block);
+    return pool_arena_index(endpoint->cache->pool, block);
 }
 
 static struct mr *covering(const struct endpoint *endpoint, const void *data, size_t size,
                            unsigned access)
 {
-    struct mr *mr = pool_contains(endpoint->lane->cache.pool, data)
+    struct mr *mr = pool_contains(endpoint->cache->pool, data)
                         ? endpoint->arenas[arena_of(endpoint, data)]
                         : overlapping_region(endpoint, data, 1);
     return mr && (uintptr_t)data + size <= mr->base + mr->size && (mr->access & access) == access
@@ -148,13 +157,13 @@ int endpoint_add_arena(struct endpoint *endpoint, const void *block)
      * from then on. */
     if (endpoint->refused_arenas >> index & 1)
         return PARCEL_ENOMEM;
-    struct span arena = pool_arena_of(endpoint->lane->cache.pool, block);
+    struct span arena = pool_arena_of(endpoint->cache->pool, block);
     int status = make_lasting_mr(endpoint, arena.base, arena.size, LINK_SOURCE | LINK_TARGET,
                                  &endpoint->arenas[index]);
     if (status < 0) {
         endpoint->refused_arenas |= UINT64_C(1) << index;
-        log_line(&endpoint->lane->context->log, LOG_LEVEL_WARN,
-                 "part of the pool stays unregistered: %s", endpoint->link->trouble.text);
+        log_line(endpoint->log, LOG_LEVEL_WARN, "part of the pool stays unregistered: %s",
+                 endpoint->link->trouble.text);
     }
     return status;
 }
@@ -162,8 +171,8 @@ int endpoint_add_arena(struct endpoint *endpoint, const void *block)
 static int register_on_demand(struct endpoint *endpoint, const void *data, size_t size,
                               unsigned access, uint64_t guest, struct mr **mr)
 {
-    int status = make_mr(endpoint, cache_take(&endpoint->lane->cache, sizeof **mr), data, size,
-                         access, guest, mr);
+    int status =
+        make_mr(endpoint, cache_take(endpoint->cache, sizeof **mr), data, size, access, guest, mr);
     endpoint->link->counters->of[REGISTRATIONS_ON_DEMAND] += status == 0;
     return status;
 }
@@ -184,7 +193,7 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
     if (!has_mrs(endpoint))
         return 0;
     *mr = covering(endpoint, data, size, access);
-    if (!*mr && pool_contains(endpoint->lane->cache.pool, data) &&
+    if (!*mr && pool_contains(endpoint->cache->pool, data) &&
         endpoint_add_arena(endpoint, data) == 0)
         *mr = covering(endpoint, data, size, access);
     /* Memory that is lent now cannot have been remapped, so its registration still holds. */
@@ -203,8 +212,7 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
 
 bool endpoint_would_pin(const struct endpoint *endpoint, const void *data, size_t size)
 {
-    return endpoint->link->traits.mrs_lock_pages &&
-           !pool_contains(endpoint->lane->cache.pool, data) &&
+    return endpoint->link->traits.mrs_lock_pages && !pool_contains(endpoint->cache->pool, data) &&
            !covering(endpoint, data, size, LINK_SOURCE);
 }
 

@@ -18,7 +18,7 @@ struct bias_seat {
 
 struct biased_lock {
     struct bias_seat *_Atomic owner;
-    struct bias_seat *entered_by; /* the holder's seat, or NULL if it holds `plain` */
+    struct bias_seat *entered_by; /* the owner's seat, or NULL while a thread holds `plain` */
     struct lock plain;
     const void *last_thread;
     unsigned streak, streak_needed; /* 0 is never */
@@ -44,15 +44,13 @@ void biased_lock_take_over(struct biased_lock *lock);
 static inline bool biased_lock_enter_as_owner(struct biased_lock *lock)
 {
     struct bias_seat *seat = atomic_load_explicit(&lock->owner, memory_order_acquire);
-    if (!seat || seat->thread != own_thread_pointer())
+    if (unlikely(!seat || seat->thread != own_thread_pointer()))
         return false;
     atomic_store_explicit(&seat->inside, true, memory_order_relaxed);
     /* Either a rival's membarrier shows it this store, or this load shows us the rival. */
     atomic_signal_fence(memory_order_seq_cst);
-    if (likely(atomic_load_explicit(&lock->owner, memory_order_acquire) == seat)) {
-        lock->entered_by = seat;
+    if (likely(atomic_load_explicit(&lock->owner, memory_order_acquire) == seat))
         return true;
-    }
     atomic_store_explicit(&seat->inside, false, memory_order_release);
     return false;
 }
@@ -94,10 +92,12 @@ static inline void biased_lock_leave_as_owner(struct biased_lock *lock)
 
 static inline void biased_lock_release(struct biased_lock *lock)
 {
-    if (likely(lock->entered_by))
+    if (likely(lock->entered_by)) {
         biased_lock_leave_as_owner(lock);
-    else
-        lock_release(&lock->plain);
+        return;
+    }
+    lock->entered_by = atomic_load_explicit(&lock->owner, memory_order_relaxed);
+    lock_release(&lock->plain);
 }
 
 /* For a holder that found nothing to do. A thread that only polls must not earn the bias, or every

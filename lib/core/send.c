@@ -285,22 +285,33 @@ OUT_OF_LINE static int check_and_send(struct stream *stream, const parcel_messag
     return 0;
 }
 
+OUT_OF_LINE static int send_bare(struct stream *stream, const parcel_message *message,
+                                 parcel_action action, uint64_t call, parcel_error *error)
+{
+    return send_short(stream, action, call, message->body, message->body_size, message->flags)
+               ? 0
+               : check_and_send(stream, message, action, call, error);
+}
+
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error)
 {
     lanes_used_by_thread |= stream->lane->bit;
-    if (!message_is_bare(message, ~PARCEL_NOW) || (call && unlikely(has_many_operations(stream))) ||
-        !send_short(stream, action, call, message->body, message->body_size, message->flags))
-        return check_and_send(stream, message, action, call, error);
-    return 0;
+    return message_is_bare(message, ~PARCEL_NOW) && !(call && unlikely(has_many_operations(stream)))
+               ? send_bare(stream, message, action, call, error)
+               : check_and_send(stream, message, action, call, error);
 }
 
-bool send_body(struct stream *stream, parcel_action action, const void *body, size_t size)
+int send_body(struct stream *stream, parcel_action action, const void *body, size_t size)
 {
-    bool is_sent = send_short(stream, action, 0, body, size, false);
-    lanes_used_by_thread |= stream->lane->bit;
-    lane_unlock(stream->lane);
-    return is_sent;
+    struct lane *lane = stream->lane;
+    int status = 0;
+    lanes_used_by_thread |= lane->bit;
+    if (unlikely(!send_short(stream, action, 0, body, size, false)))
+        status = check_and_send(stream, &(parcel_message){.body = body, .body_size = size}, action,
+                                0, NULL);
+    lane_unlock(lane);
+    return status;
 }
 
 int send_message(struct context *context, const parcel_message *message, parcel_error *error)

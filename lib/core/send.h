@@ -8,8 +8,8 @@
 int send_on_stream(struct stream *stream, const parcel_message *message, parcel_action action,
                    uint64_t call, parcel_error *error);
 
-/* Sends a short body that is copied, and leaves the lock. False if it takes send_message. */
-bool send_body(struct stream *stream, parcel_action action, const void *body, size_t size);
+/* Sends a body that is copied, and leaves the lock. */
+int send_body(struct stream *stream, parcel_action action, const void *body, size_t size);
 
 /* Whether it is only a body, which is copied, and has none of `flags`. */
 static inline bool message_is_bare(const parcel_message *message, uint64_t flags)

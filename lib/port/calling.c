@@ -10,7 +10,7 @@ struct call_attempt {
     parcel_call_id *id;
 };
 
-static inline int start_call(struct attempt *attempt)
+static int start_call(struct attempt *attempt)
 {
     const struct call_attempt *call = container_of(attempt, struct call_attempt, attempt);
     return call_start(&attempt->port->context, attempt->message, &call->terms, call->id,
@@ -21,8 +21,13 @@ int parcel_call(parcel_port *port, const parcel_message *request, int reply_time
                 parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
                 parcel_error *error)
 {
-    struct call_attempt call = {
-        {start_call, port, request, error, 0}, {reply_timeout_ms, handler, arg}, id};
+    struct call_terms terms = {reply_timeout_ms, handler, arg};
+    int status = port_may_send(port, timeout_ms)
+                     ? call_start(&port->context, request, &terms, id, error)
+                     : PARCEL_EAGAIN;
+    if (likely(status != PARCEL_EAGAIN))
+        return status;
+    struct call_attempt call = {{start_call, port, request, error, 0}, terms, id};
     return port_send_when_there_is_room(&call.attempt, timeout_ms);
 }
 

@@ -172,16 +172,12 @@ struct attempt {
     parcel_error *error;
     int status;
 };
-/* For one that has just been refused with EAGAIN. */
-int port_wait_for_room(struct attempt *attempt, int timeout_ms);
+int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms);
 
-static IN_LINE int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
+/* Whether a send can be tried without that, which then has only refusals to deal with. */
+static inline bool port_may_send(const parcel_port *port, int timeout_ms)
 {
-    if (unlikely(!port_is_running(attempt->port) || (timeout_ms != 0 && inside_callback)))
-        return timeout_ms == 0 ? port_check_running(attempt->port, attempt->error)
-                               : port_check_may_block(attempt->port, attempt->error);
-    int status = attempt->send(attempt);
-    return likely(status != PARCEL_EAGAIN) ? status : port_wait_for_room(attempt, timeout_ms);
+    return likely(port_is_running(port) && (timeout_ms == 0 || !inside_callback));
 }
 
 /* receiving.c. As parcel_reply_error. The caller gets `code` if it is one of the library's layers.

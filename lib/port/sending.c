@@ -12,10 +12,16 @@ static bool is_answered(void *arg)
     return attempt->status != PARCEL_EAGAIN;
 }
 
-int port_wait_for_room(struct attempt *attempt, int timeout_ms)
+int port_send_when_there_is_room(struct attempt *attempt, int timeout_ms)
 {
+    parcel_port *port = attempt->port;
     const parcel_message *message = attempt->message;
-    if (timeout_ms != 0 && waiting_until(&attempt->port->waiting, is_answered, attempt, timeout_ms))
+    int status = timeout_ms == 0 ? port_check_running(port, attempt->error)
+                                 : port_check_may_block(port, attempt->error);
+    if (status < 0)
+        return status;
+    if (timeout_ms == 0 ? is_answered(attempt)
+                        : waiting_until(&port->waiting, is_answered, attempt, timeout_ms))
         return attempt->status;
     return fail_peer(attempt->error, timeout_ms == 0 ? PARCEL_EAGAIN : PARCEL_ETIMEDOUT,
                      message->to, "%s the backlog to peer %" PRIu64 " on channel %" PRIu32,
@@ -23,27 +29,21 @@ int port_wait_for_room(struct attempt *attempt, int timeout_ms)
                      message->to, message->channel);
 }
 
-static inline int try_to_post(struct attempt *attempt)
+static int try_to_post(struct attempt *attempt)
 {
     return send_message(&attempt->port->context, attempt->message, attempt->error);
 }
 
+/* These three are out of line, so that a body which joins a batch needs no stack. */
 OUT_OF_LINE static int post(parcel_port *port, const parcel_message *message, int timeout_ms,
                             parcel_error *error)
 {
+    int status = port_may_send(port, timeout_ms) ? send_message(&port->context, message, error)
+                                                 : PARCEL_EAGAIN;
+    if (likely(status != PARCEL_EAGAIN))
+        return status;
     return port_send_when_there_is_room(&(struct attempt){try_to_post, port, message, error, 0},
                                         timeout_ms);
-}
-
-/* ---- Bare bodies. The rest of the way is out of line, so that a batched one needs no stack ----
- */
-
-static IN_LINE struct stream *enter(parcel_port *port, parcel_peer to, uint32_t channel,
-                                    parcel_action action, const void *body, int timeout_ms)
-{
-    return likely(port_is_running(port) && body && (timeout_ms == 0 || !inside_callback))
-               ? send_enter(&port->context, to, channel, action)
-               : NULL;
 }
 
 OUT_OF_LINE static int post_body(parcel_port *port, parcel_peer to, parcel_action action,
@@ -58,15 +58,26 @@ OUT_OF_LINE static int send_or_post(struct stream *stream, parcel_peer to, parce
                                     parcel_error *error)
 {
     parcel_port *port = container_of(stream->lane->context, parcel_port, context);
-    return likely(send_body(stream, action, body, size))
+    return likely(send_body(stream, action, body, size) == 0)
                ? 0
                : post_body(port, to, action, body, size, timeout_ms, error);
+}
+
+int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
+                size_t size)
+{
+    struct stream *stream =
+        port_may_send(port, 0) && body ? send_enter(&port->context, to, 0, action) : NULL;
+    if (unlikely(!stream))
+        return post_body(port, to, action, body, size, 0, NULL);
+    return send_into_batch(stream, action, body, size) ? 0 : send_body(stream, action, body, size);
 }
 
 int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
                      size_t size, int timeout_ms, parcel_error *error)
 {
-    struct stream *stream = enter(port, to, 0, action, body, timeout_ms);
+    struct stream *stream =
+        port_may_send(port, timeout_ms) && body ? send_enter(&port->context, to, 0, action) : NULL;
     if (unlikely(!stream))
         return post_body(port, to, action, body, size, timeout_ms, error);
     return send_into_batch(stream, action, body, size)
@@ -74,31 +85,18 @@ int parcel_send_wait(parcel_port *port, parcel_peer to, parcel_action action, co
                : send_or_post(stream, to, action, body, size, timeout_ms, error);
 }
 
-int parcel_send(parcel_port *port, parcel_peer to, parcel_action action, const void *body,
-                size_t size)
-{
-    struct stream *stream = enter(port, to, 0, action, body, 0);
-    if (unlikely(!stream))
-        return post_body(port, to, action, body, size, 0, NULL);
-    return send_into_batch(stream, action, body, size)
-               ? 0
-               : send_or_post(stream, to, action, body, size, 0, NULL);
-}
-
 int parcel_post(parcel_port *port, const parcel_message *message, int timeout_ms,
                 parcel_error *error)
 {
     struct stream *stream =
-        message_is_bare(message, UINT64_MAX)
-            ? enter(port, message->to, message->channel, message->action, message->body, timeout_ms)
+        message_is_bare(message, UINT64_MAX) && message->body && port_may_send(port, timeout_ms)
+            ? send_enter(&port->context, message->to, message->channel, message->action)
             : NULL;
     if (stream && (send_into_batch(stream, message->action, message->body, message->body_size) ||
-                   send_body(stream, message->action, message->body, message->body_size)))
+                   send_body(stream, message->action, message->body, message->body_size) == 0))
         return 0;
     return post(port, message, timeout_ms, error);
 }
-
-/* ---- The rest ---- */
 
 void parcel_push(parcel_port *port)
 {

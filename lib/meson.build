@@ -34,10 +34,14 @@ speed_arguments = cc.get_supported_arguments(
 # cannot do that for the static library's one object.
 link_time_arguments = []
 relinking_arguments = []
-if cc.get_id() == 'gcc' and cc.version().version_compare('>=9') and get_option('optimization') != '0' and get_option('b_sanitize') == 'none'
+is_optimised = get_option('optimization') != '0' and get_option('b_sanitize') == 'none'
+if is_optimised and cc.get_id() == 'gcc' and cc.version().version_compare('>=9')
   link_time_arguments = ['-flto=auto']
   relinking_arguments = ['-flto=auto', '-flinker-output=nolto-rel']
   speed_arguments += ['-flto=auto', '-ffat-lto-objects']
+elif is_optimised and cc.get_id() == 'clang' and cc.links('int main(void) { return 0; }', args: '-flto', name: '-flto')
+  link_time_arguments = ['-flto']
+  relinking_arguments = ['-flto']
 endif
 
 # The tests link to this, to reach what the libraries hide.
@@ -59,10 +63,26 @@ internals_dep = declare_dependency(
   dependencies: library_dependencies,
 )
 
+# An object of Clang's is either for link-time optimisation or for the tests, and never for both.
+optimised_library = internals_library
+if cc.get_id() == 'clang' and link_time_arguments != []
+  optimised_library = static_library(
+    'parcel-optimised',
+    support_sources,
+    library_sources,
+    provider_sources,
+    include_directories: private_includes,
+    dependencies: library_dependencies,
+    c_args: speed_arguments + link_time_arguments,
+    gnu_symbol_visibility: 'hidden',
+    pic: true,
+  )
+endif
+
 version_script = files('parcel.map')
 shared_parcel = shared_library(
   'parcel',
-  link_whole: internals_library,
+  objects: optimised_library.extract_all_objects(recursive: true),
   dependencies: library_dependencies,
   link_args: [
     link_time_arguments,
@@ -112,7 +132,7 @@ meson.override_dependency('parcel-flow', flow_dep)
 # Each static library is one object with its internal names made local, so that they cannot clash
 # with a program's own.
 objcopy = find_program('objcopy')
-foreach name, internals : {'parcel': internals_library, 'parcel-flow': flow_internals_library}
+foreach name, internals : {'parcel': optimised_library, 'parcel-flow': flow_internals_library}
   joined = custom_target(
     output: name + '-joined.o',
     input: internals.extract_all_objects(recursive: true),

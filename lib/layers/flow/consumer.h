@@ -56,7 +56,6 @@ struct receiver {
 struct received {
     parcel_item item;
     struct list in_queue;
-    parcel_flow *flow;
     struct receiver *receiver;
     parcel *kept; /* unless the body is here */
     uint64_t number;
@@ -97,18 +96,17 @@ static inline bool received_was_cleared(const parcel_item *item)
 
 /* Shows a parcel as an item. False if it has no trailer. It needs no lock. */
 bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer);
-/* Returns the item if it is for the caller to give to its queue's handler. */
-struct received *receivers_take_item(parcel_flow *flow, parcel *p);
+/* A handler for the port. It takes the lock itself. */
+void receivers_take_item(parcel *p, void *arg);
 void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer);
 void receiver_destroy(struct receiver *receiver);
 void receivers_flush_acks(parcel_flow *flow);
 /* Drops the waiting items that have been cleared, or all of a retired queue's. */
 void receivers_drop_waiting(parcel_queue *queue);
-/* Tells the queue's producers that it takes no more. */
-void receivers_reset(parcel_queue *queue, const char *why);
-/* The same, for those that have no unfinished item in it. */
-void receivers_reset_idle(parcel_queue *queue, int status, const char *why);
+/* Tells the queue's producers that it takes no more. Those with unfinished items in it are told
+ * only if `status` is EPEER, and the others then get EAGAIN. */
+void receivers_reset(parcel_queue *queue, int status, const char *why);
 /* Ends a taken item. It takes the lock itself. `failure` goes with a status other than 0. */
 void received_finish(const parcel_item *item, int status, const char *failure);
 
@@ -117,7 +115,7 @@ void received_finish(const parcel_item *item, int status, const char *failure);
 /* Retires them together, so that one with an unfinished item holds up no other. Takes the lock. */
 int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error);
 void queues_stop(parcel_flow *flow);
-void queues_destroy(parcel_flow *flow);
+void queue_destroy(parcel_queue *queue);
 
 /* ---- eof.c: the consumer's side of end of input ---- */
 

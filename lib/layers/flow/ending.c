@@ -88,8 +88,7 @@ int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, 
     if (status < 0)
         return status;
     advance(output, OUTPUT_ENDING);
-    if ((status = flow_await(flow, has_none_pending, output, flow_time_left(deadline), error)) <
-            0 ||
+    if ((status = flow_await_until(flow, has_none_pending, output, deadline, error)) < 0 ||
         (status = publish_end(output, text, deadline, error)) < 0)
         return status;
     advance(output, OUTPUT_ENDED);

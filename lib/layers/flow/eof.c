@@ -121,7 +121,7 @@ static void review(parcel_queue *queue)
         fail(&queue->end, PARCEL_EAGAIN, "its input ends once its items have been finished");
         return;
     } else {
-        receivers_reset_idle(queue, PARCEL_ECLOSED, "has reached the end of its input");
+        receivers_reset(queue, PARCEL_ECLOSED, "has reached the end of its input");
     }
     queue->input = INPUT_ENDED;
     list_append(&flow->ended, &queue->in_ended);

@@ -25,27 +25,6 @@ void flow_fail(parcel_flow *flow, int code, const char *why)
 
 /* ---- The port's callbacks ---- */
 
-static void on_item(parcel *p, void *arg)
-{
-    parcel_flow *flow = arg;
-    flow_lock(flow);
-    struct received *received = receivers_take_item(flow, p);
-    if (received) {
-        parcel_queue *queue = received->receiver->queue;
-        queue_enter_callback(queue);
-        queue->spec.handler(&received->item, queue->spec.arg);
-        queue_leave_callback(queue);
-    }
-    flow_unlock(flow);
-}
-
-static void on_answer(parcel *p, void *flow)
-{
-    flow_lock(flow);
-    outputs_take_answer(flow, p);
-    flow_unlock(flow);
-}
-
 static void on_control(parcel *p, void *flow)
 {
     struct control control = {0};
@@ -85,13 +64,16 @@ static void free_caches(parcel_flow *flow)
 {
     table_destroy(&flow->table);
     table_destroy(&flow->lost.serials);
-    flow_empty_free_list(flow);
+    while (flow->free_blocks)
+        free(flow_alloc(flow, BLOCK_SIZE));
 }
 
+/* It has been shut, or was never open, and so has no sender and no connection. */
 static void destroy(parcel_flow *flow)
 {
     routing_destroy(flow);
-    queues_destroy(flow);
+    list_each (node, &flow->queues)
+        queue_destroy(container_of(node, parcel_queue, in_flow));
     list_each (node, &flow->backlog)
         free(node); /* it is first in its block */
     free_caches(flow);
@@ -141,8 +123,8 @@ static void on_event(const parcel_event *event, void *arg)
 /* Once this has succeeded, only the port may free the flow. */
 static int attach(parcel_flow *flow, parcel_error *error)
 {
-    static parcel_handler *const handlers[FLOW_ACTIONS] = {on_item, on_answer, on_control,
-                                                           on_scheduled};
+    static parcel_handler *const handlers[FLOW_ACTIONS] = {receivers_take_item, senders_take_answer,
+                                                           on_control, on_scheduled};
     int status = 0;
     int count = 0;
     for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
@@ -241,7 +223,7 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
     /* Its producers would otherwise wait for news that the store cannot bring. */
     flow_lock(flow);
     list_each (node, &flow->queues)
-        receivers_reset(container_of(node, parcel_queue, in_flow), flow->error.text);
+        receivers_reset(container_of(node, parcel_queue, in_flow), PARCEL_EPEER, flow->error.text);
     flow_unlock(flow);
     parcel_push(flow->port);
     return status;
@@ -265,7 +247,7 @@ int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (status == 0)
         status = queues_retire_all(flow, deadline, error);
     if (status == 0)
-        status = flow_await(flow, has_no_backlog, flow, flow_time_left(deadline), error);
+        status = flow_await_until(flow, has_no_backlog, flow, deadline, error);
     if (status == 0)
         status = parcel_flow_flush(flow, milliseconds_until(deadline), error);
     shut(flow);

@@ -30,12 +30,6 @@ void flow_free(parcel_flow *flow, void *block, size_t size)
     flow->free_blocks = block;
 }
 
-void flow_empty_free_list(parcel_flow *flow)
-{
-    while (flow->free_blocks)
-        free(flow_alloc(flow, BLOCK_SIZE));
-}
-
 struct set *set_acquire(parcel_flow *flow, const char *name)
 {
     list_each (node, &flow->sets) {
@@ -197,29 +191,11 @@ int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_
     return PARCEL_ETIMEDOUT;
 }
 
-struct mark {
-    parcel_flow *flow;
-    int64_t value;
-};
-
-static int is_synced(void *arg, parcel_error *error)
+int flow_await_until(parcel_flow *flow, flow_attempt *attempt, void *arg, uint64_t deadline,
+                     parcel_error *error)
 {
-    const struct mark *mark = arg;
-    const parcel_flow *flow = mark->flow;
-    if (table_number(&flow->table, "marks/", flow->member) >= (uint64_t)mark->value)
-        return 0;
-    if (flow->store_error.code != 0)
-        return fail(error, PARCEL_ESTORE, "%s", flow->store_error.text);
-    return fail(error, PARCEL_EAGAIN, "the change has not come back from the store");
-}
-
-int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error)
-{
-    struct mark mark = {flow, 0};
-    int status = parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 1,
-                                  &mark.value, milliseconds_until(deadline), error);
-    return status < 0 ? status
-                      : flow_await(flow, is_synced, &mark, flow_time_left(deadline), error);
+    int left = milliseconds_until(deadline);
+    return flow_await(flow, attempt, arg, left != 0 ? left : 1, error);
 }
 
 /* ---- Names ---- */

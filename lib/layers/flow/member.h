@@ -57,7 +57,7 @@ struct parcel_flow {
     uint64_t serial; /* of this member */
     parcel_error store_error;
     pthread_t watcher;
-    struct list attempts; /* to connect; only the watcher uses the list */
+    struct list attempts; /* connections with a thread to join; only the watcher uses the list */
     bool has_watcher, has_lost_a_connection, is_closed;
     char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
 };
@@ -99,7 +99,6 @@ void flow_free(parcel_flow *flow, void *block, size_t size);
 struct set *set_acquire(parcel_flow *flow, const char *name);
 /* NULL is ignored. */
 void set_release(struct set *set);
-void flow_empty_free_list(parcel_flow *flow);
 
 static inline bool has_completion(const parcel_completion *completion)
 {
@@ -137,12 +136,9 @@ typedef int flow_attempt(void *arg, parcel_error *error);
  * becomes ETIMEDOUT unless the time-out was 0; or ENOENT, which is waited on too. */
 int flow_await(parcel_flow *flow, flow_attempt *attempt, void *arg, int timeout_ms,
                parcel_error *error);
-/* As a time-out that is never 0, which would mean not blocking. */
-static inline int flow_time_left(uint64_t deadline)
-{
-    int left = milliseconds_until(deadline);
-    return left != 0 ? left : 1;
-}
+/* The same, but it blocks even if the deadline has passed. */
+int flow_await_until(parcel_flow *flow, flow_attempt *attempt, void *arg, uint64_t deadline,
+                     parcel_error *error);
 
 /* Fails with ESTATE inside a callback, or with the flow's error. */
 int flow_check_may_block(parcel_flow *flow, parcel_error *error);

@@ -224,33 +224,6 @@ int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms
                       error);
 }
 
-/* ---- Answers ---- */
-
-void outputs_take_answer(parcel_flow *flow, parcel *p)
-{
-    struct trailer trailer;
-    parcel_item answer;
-    struct delivery *delivery = item_parse(p, &answer, &trailer)
-                                    ? senders_find_answered(flow, parcel_source(p), &trailer)
-                                    : NULL;
-    if (!delivery)
-        return;
-    struct request *request = delivery->request;
-    const parcel_output_spec *spec = &request->output->spec;
-    parcel_item item = request_item(request);
-    parcel_error error;
-    answer.key = item.key;
-    answer.hops = 0;
-    answer.flags |= delivery->is_redelivered ? PARCEL_REDELIVERED : 0;
-    request->pending++; /* so that its outcome cannot overtake the answer */
-    flow_enter_callback(flow);
-    bool is_lost = request->origin && parcel_flow_answer(request->origin, &answer, 0, &error) < 0;
-    if (!request->origin && spec->listener)
-        spec->listener(&item, &answer, NULL, spec->arg);
-    flow_leave_callback(flow);
-    request_note_outcome(request, is_lost ? &error : NULL);
-}
-
 /* ---- Flushing ---- */
 
 struct flush {

@@ -10,12 +10,14 @@
 
 /* Another member, or this one, whose queues we send to. */
 struct connection {
-    struct list in_flow;
+    struct list in_flow, in_attempts;
+    parcel_flow *flow;
     struct member_record record;
     parcel_peer peer;  /* or PARCEL_NO_PEER, for the reason in `error` */
     uint64_t retry_at; /* of connecting */
     bool is_lost;      /* its senders have still to be ended */
     bool is_connecting;
+    pthread_t thread; /* while it is among the attempts */
     unsigned users, time_outs;
     char name[NAME_SIZE];
     parcel_error error;
@@ -39,7 +41,6 @@ struct route {
     parcel_output *output;
     struct route_counters counters;
     struct route_record record;
-    uint64_t last_bound; /* its output's `updates` at that time */
     char name[NAME_SIZE];
 };
 
@@ -77,7 +78,7 @@ struct parcel_output {
     struct list in_flow, routes;
     parcel_flow *flow;
     size_t bound_count;
-    uint64_t updates;           /* of its routes */
+    bool is_paused;             /* one of its bound routes is */
     struct route *only_route;   /* unless more or fewer are bound */
     struct sender *only_sender; /* if that route leads to one queue, and is not paused */
     parcel_output_spec spec;
@@ -138,11 +139,6 @@ static inline bool sender_has_room(const struct sender *sender)
     return sender->load < sender->window && sender->is_open;
 }
 
-/* ---- outputs.c: what the port's callbacks need of the outputs ---- */
-
-/* Leaves the lock while user code runs. */
-void outputs_take_answer(parcel_flow *flow, parcel *p);
-
 /* ---- requests.c: accepted items, as their producer keeps them ---- */
 
 struct send_args {
@@ -155,8 +151,6 @@ struct send_args {
 
 /* Its deliveries are the caller's to fill in. NULL if memory is short. */
 struct request *request_create(const struct send_args *args, size_t routes);
-/* Returns the delivery, on no sender yet, of a new request that copies the item; or NULL. */
-struct delivery *request_of_one_route(parcel_output *output, const parcel_item *item);
 parcel_item request_item(const struct request *request);
 /* One of its deliveries has ended. `failure` may be NULL. */
 void request_note_outcome(struct request *request, const parcel_error *failure);
@@ -209,7 +203,6 @@ int balancer_choose(struct route *route, const parcel_item *item, struct sender 
 void sender_add(struct sender *sender, struct delivery *delivery);
 /* Opens the stream if need be, and sends what the window and the port have room for. */
 void sender_push(struct sender *sender);
-void sender_destroy(struct sender *sender);
 
 /* Moves items off lost connections, drops those that have been cleared, and pushes the rest. */
 void senders_review(parcel_flow *flow);
@@ -218,13 +211,12 @@ void senders_collect(parcel_flow *flow);
 void senders_fail_all(parcel_flow *flow);
 void senders_lose_peer(parcel_flow *flow, parcel_peer peer, const parcel_error *why);
 void senders_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
-/* The sent delivery that an answer is for, or NULL. */
-struct delivery *senders_find_answered(parcel_flow *flow, parcel_peer from,
-                                       const struct trailer *trailer);
+/* A handler for the port. It takes the lock itself. */
+void senders_take_answer(parcel *p, void *flow);
 
 /* ---- connector.c: for the watcher thread; these take the lock ---- */
 
 /* Starts the attempts that are due, and waits for none. Returns when to call it again. */
 uint64_t connector_poll(parcel_flow *flow);
-/* Waits for the attempts that are under way. */
-void connector_join_all(parcel_flow *flow);
+/* Joins the threads of the attempts that are over, or waits for all. */
+void connector_join(parcel_flow *flow, bool waits);

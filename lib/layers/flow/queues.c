@@ -47,7 +47,7 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     return 0;
 }
 
-static void queue_destroy(parcel_queue *queue)
+void queue_destroy(parcel_queue *queue)
 {
     list_each (node, &queue->receivers)
         receiver_destroy(container_of(node, struct receiver, in_queue));
@@ -103,7 +103,7 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
         return 0;
     flow_lock(flow);
     stop(made);
-    receivers_reset(made, "could not be declared");
+    receivers_reset(made, PARCEL_EPEER, "could not be declared");
     if (made->taken == 0 && made->callbacks == 0)
         queue_destroy(made);
     flow_unlock(flow);
@@ -154,7 +154,7 @@ static int withdraw(parcel_queue *queue, uint64_t deadline, parcel_error *error)
 static int drain(void *arg, parcel_error *error)
 {
     parcel_queue *queue = arg;
-    receivers_reset_idle(queue, PARCEL_EAGAIN, "has been retired");
+    receivers_reset(queue, PARCEL_EAGAIN, "has been retired");
     return queue->taken == 0
                ? 0
                : fail(error, PARCEL_EAGAIN, "%zu items taken from queue \"%s\" are unfinished",
@@ -169,9 +169,9 @@ int parcel_flow_retire(parcel_queue *queue, int timeout_ms, parcel_error *error)
     if (status < 0)
         return status;
     if ((status = withdraw(queue, deadline, error)) == 0)
-        status = flow_await(flow, drain, queue, flow_time_left(deadline), error);
+        status = flow_await_until(flow, drain, queue, deadline, error);
     flow_lock(flow);
-    receivers_reset(queue, "has been retired");
+    receivers_reset(queue, PARCEL_EPEER, "has been retired");
     flow_unlock(flow);
     return status;
 }
@@ -190,8 +190,7 @@ int parcel_flow_remove(parcel_queue *queue, int timeout_ms, parcel_error *error)
     uint64_t deadline = deadline_after(timeout_ms);
     int status = parcel_flow_retire(queue, timeout_ms, error);
     return status < 0 ? status
-                      : flow_await(queue->flow, destroy_when_unused, queue,
-                                   flow_time_left(deadline), error);
+                      : flow_await_until(queue->flow, destroy_when_unused, queue, deadline, error);
 }
 
 static parcel_queue *next_to_close(parcel_flow *flow)
@@ -224,8 +223,7 @@ int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error)
     int status = 0;
     for (parcel_queue *queue; status == 0 && (queue = next_to_close(flow)) != NULL;)
         status = withdraw(queue, deadline, error);
-    return status < 0 ? status
-                      : flow_await(flow, drain_closing, flow, flow_time_left(deadline), error);
+    return status < 0 ? status : flow_await_until(flow, drain_closing, flow, deadline, error);
 }
 
 void queues_stop(parcel_flow *flow)
@@ -234,15 +232,9 @@ void queues_stop(parcel_flow *flow)
         stop(container_of(node, parcel_queue, in_flow));
         /* After an abort, its producers will hear of that instead, and must not try elsewhere. */
         if (flow->error.code != PARCEL_EABORTED || flow->is_closed)
-            receivers_reset(container_of(node, parcel_queue, in_flow),
+            receivers_reset(container_of(node, parcel_queue, in_flow), PARCEL_EPEER,
                             flow->error.code == PARCEL_EABORTED ? flow->error.text : "has closed");
     }
-}
-
-void queues_destroy(parcel_flow *flow)
-{
-    list_each (node, &flow->queues)
-        queue_destroy(container_of(node, parcel_queue, in_flow));
 }
 
 /* ---- Items ---- */

@@ -1,5 +1,6 @@
 /* Takes producers' items in, shares each queue's depth among them, and acknowledges the items. */
 #include "base/copy.h"
+#include "base/error.h"
 #include "layers/flow/consumer.h"
 
 #include <inttypes.h>
@@ -151,7 +152,9 @@ static bool may_write(const parcel_queue *queue, const char *producer)
     return queue->writers[0] == '\0' || strstr(queue->writers, listed);
 }
 
-static void open_receiver(parcel_flow *flow, parcel_peer from, const struct control *open)
+/* Fails with the status and the text of a RESET. */
+static int open_receiver(parcel_flow *flow, parcel_peer from, const struct control *open,
+                         parcel_error *why)
 {
     char set[NAME_SIZE];
     struct receiver made = {.queue = queue_with(flow, open->first),
@@ -162,25 +165,17 @@ static void open_receiver(parcel_flow *flow, parcel_peer from, const struct cont
     snprintf(made.output, sizeof made.output, "%.63s", open->output);
     snprintf(made.producer, sizeof made.producer, "%.63s", open->producer);
     snprintf(set, sizeof set, "%.63s", open->set);
-    if (!made.queue || made.queue->is_retired) {
-        send_reset(flow, from, open->stream, PARCEL_EAGAIN, "has been retired");
-        return;
-    }
-    if (made.queue->input == INPUT_ENDED) {
-        send_reset(flow, from, open->stream, PARCEL_ECLOSED, "has reached the end of its input");
-        return;
-    }
-    if (!may_write(made.queue, made.producer)) {
-        send_reset(flow, from, open->stream, PARCEL_EREFUSED,
-                   "does not let this member write to it");
-        return;
-    }
+    if (!made.queue || made.queue->is_retired)
+        return fail(why, PARCEL_EAGAIN, "has been retired");
+    if (made.queue->input == INPUT_ENDED)
+        return fail(why, PARCEL_ECLOSED, "has reached the end of its input");
+    if (!may_write(made.queue, made.producer))
+        return fail(why, PARCEL_EREFUSED, "does not let this member write to it");
     struct receiver *receiver =
         (made.set = set_acquire(flow, set)) != NULL ? malloc(sizeof made) : NULL;
     if (!receiver) {
         set_release(made.set);
-        send_reset(flow, from, open->stream, PARCEL_EAGAIN, "is out of memory");
-        return;
+        return fail(why, PARCEL_EAGAIN, "is out of memory");
     }
     *receiver = made;
     list_init(&receiver->in_unacked);
@@ -189,13 +184,16 @@ static void open_receiver(parcel_flow *flow, parcel_peer from, const struct cont
     receiver->queue->receiver_count++;
     table_put(&flow->lost.serials, receiver->producer, NULL);
     update_windows(receiver->queue);
+    return 0;
 }
 
 void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control)
 {
     struct receiver *receiver = find(flow, from, control->stream);
-    if (control->kind == CONTROL_OPEN && !receiver) {
-        open_receiver(flow, from, control);
+    parcel_error why;
+    if (control->kind == CONTROL_OPEN && !receiver &&
+        open_receiver(flow, from, control, &why) < 0) {
+        send_reset(flow, from, control->stream, why.code, why.text);
     } else if (control->kind == CONTROL_CLOSE && receiver) {
         parcel_queue *queue = receiver->queue;
         shut(receiver);
@@ -231,28 +229,17 @@ void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
     }
 }
 
-static void reset(struct receiver *receiver, int status, const char *why)
-{
-    if (!list_linked(&receiver->in_bucket))
-        return;
-    flush_acks(receiver);
-    send_reset(receiver->queue->flow, receiver->peer, receiver->stream, status, why);
-    shut(receiver);
-}
-
-void receivers_reset(parcel_queue *queue, const char *why)
+void receivers_reset(parcel_queue *queue, int status, const char *why)
 {
     list_each (node, &queue->receivers) {
         struct receiver *receiver = container_of(node, struct receiver, in_queue);
-        reset(receiver, receiver->held > 0 ? PARCEL_EPEER : PARCEL_EAGAIN, why);
+        if (!list_linked(&receiver->in_bucket) || (receiver->held > 0 && status != PARCEL_EPEER))
+            continue;
+        flush_acks(receiver);
+        send_reset(queue->flow, receiver->peer, receiver->stream,
+                   status == PARCEL_EPEER && receiver->held == 0 ? PARCEL_EAGAIN : status, why);
+        shut(receiver);
     }
-}
-
-void receivers_reset_idle(parcel_queue *queue, int status, const char *why)
-{
-    list_each (node, &queue->receivers)
-        if (container_of(node, struct receiver, in_queue)->held == 0)
-            reset(container_of(node, struct receiver, in_queue), status, why);
 }
 
 /* ---- An item's life ---- */
@@ -280,7 +267,7 @@ static void release(struct received *received)
     struct receiver *receiver = received->receiver;
     if (received->kept)
         parcel_release(received->kept);
-    flow_free(received->flow, received, BLOCK_SIZE);
+    flow_free(receiver->queue->flow, received, BLOCK_SIZE);
     receiver->held--;
     if (--receiver->queue->counters.held == 0 && unlikely(receiver->queue->input == INPUT_DRAINING))
         flow_review_ends_soon(receiver->queue->flow);
@@ -326,7 +313,6 @@ static bool accept_item(parcel_flow *flow, struct received *received, parcel *p)
         return false;
     }
     received->item.producer = receiver->producer;
-    received->flow = flow;
     received->receiver = receiver;
     received->number = number;
     received->epoch = trailer.epoch;
@@ -335,24 +321,30 @@ static bool accept_item(parcel_flow *flow, struct received *received, parcel *p)
     return true;
 }
 
-struct received *receivers_take_item(parcel_flow *flow, parcel *p)
+static void deliver(parcel_queue *queue, struct received *received)
 {
-    struct received *received = flow_alloc(flow, BLOCK_SIZE);
-    if (unlikely(!received)) {
-        parcel_abort(flow->port, "a flow ran out of memory");
-        return NULL;
-    }
-    if (unlikely(!accept_item(flow, received, p))) {
-        flow_free(flow, received, BLOCK_SIZE);
-        return NULL;
-    }
-    parcel_queue *queue = received->receiver->queue;
     if (!queue->spec.handler) {
         list_append(&queue->waiting, &received->in_queue);
-        return NULL;
+        return;
     }
     queue->taken++;
-    return received;
+    queue_enter_callback(queue);
+    queue->spec.handler(&received->item, queue->spec.arg);
+    queue_leave_callback(queue);
+}
+
+void receivers_take_item(parcel *p, void *arg)
+{
+    parcel_flow *flow = arg;
+    flow_lock(flow);
+    struct received *received = flow_alloc(flow, BLOCK_SIZE);
+    if (unlikely(!received))
+        parcel_abort(flow->port, "a flow ran out of memory");
+    else if (likely(accept_item(flow, received, p)))
+        deliver(received->receiver->queue, received);
+    else
+        flow_free(flow, received, BLOCK_SIZE);
+    flow_unlock(flow);
 }
 
 void receivers_drop_waiting(parcel_queue *queue)
@@ -390,7 +382,7 @@ void received_finish(const parcel_item *item, int status, const char *failure)
     struct received *received = received_of(item);
     struct receiver *receiver = received->receiver;
     parcel_queue *queue = receiver->queue;
-    parcel_flow *flow = received->flow;
+    parcel_flow *flow = queue->flow;
     uint64_t number = received->number;
     flow_lock(flow);
     queue->taken--;

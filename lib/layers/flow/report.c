@@ -1,4 +1,5 @@
 /* Counters, and the wiring for people. */
+#include "base/text.h"
 #include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
 
@@ -6,65 +7,58 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef void counter_visitor(const char *name, uint64_t value, void *arg);
+/* Prints every counter to `out`, or else adds up those that have the name `wanted`. */
+struct reading {
+    FILE *out;
+    const char *wanted;
+    uint64_t sum; /* over the queues or outputs that have had the name */
+    bool is_found;
+};
 
 static void visit(const char *kind, const char *subject, const char *counter, uint64_t value,
-                  counter_visitor *visitor, void *arg)
+                  struct reading *reading)
 {
     char name[2 * NAME_SIZE];
     snprintf(name, sizeof name, "%s/%s/%s", kind, subject, counter);
-    visitor(name, value, arg);
+    if (reading->out) {
+        fprintf(reading->out, "%s %" PRIu64 "\n", name, value);
+    } else if (strcmp(name, reading->wanted) == 0) {
+        reading->sum += value;
+        reading->is_found = true;
+    }
 }
 
-static void visit_counters(parcel_flow *flow, counter_visitor *visitor, void *arg)
+static void visit_counters(parcel_flow *flow, struct reading *reading)
 {
     list_each (node, &flow->queues) {
         const parcel_queue *queue = container_of(node, parcel_queue, in_flow);
-        visit("queue", queue->name, "received", queue->counters.received, visitor, arg);
-        visit("queue", queue->name, "finished", queue->counters.finished, visitor, arg);
-        visit("queue", queue->name, "cleared", queue->counters.cleared, visitor, arg);
-        visit("queue", queue->name, "held", queue->counters.held, visitor, arg);
+        visit("queue", queue->name, "received", queue->counters.received, reading);
+        visit("queue", queue->name, "finished", queue->counters.finished, reading);
+        visit("queue", queue->name, "cleared", queue->counters.cleared, reading);
+        visit("queue", queue->name, "held", queue->counters.held, reading);
     }
     list_each (node, &flow->outputs)
         list_each (inner, &container_of(node, parcel_output, in_flow)->routes) {
             const struct route *route = container_of(inner, struct route, in_output);
             const struct route_counters *counts = &route->counters;
-            visit("route", route->name, "sent", counts->sent, visitor, arg);
-            visit("route", route->name, "finished", counts->finished, visitor, arg);
-            visit("route", route->name, "failed", counts->failed, visitor, arg);
-            visit("route", route->name, "redelivered", counts->redelivered, visitor, arg);
-            visit("route", route->name, "pending", route_pending(route), visitor, arg);
+            visit("route", route->name, "sent", counts->sent, reading);
+            visit("route", route->name, "finished", counts->finished, reading);
+            visit("route", route->name, "failed", counts->failed, reading);
+            visit("route", route->name, "redelivered", counts->redelivered, reading);
+            visit("route", route->name, "pending", route_pending(route), reading);
         }
-}
-
-struct search {
-    const char *name;
-    uint64_t sum; /* over the queues or outputs that have had the name */
-    bool is_found;
-};
-
-static void add_if_wanted(const char *name, uint64_t value, void *arg)
-{
-    struct search *search = arg;
-    if (strcmp(name, search->name) == 0)
-        *search = (struct search){search->name, search->sum + value, true};
 }
 
 int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value)
 {
-    struct search search = {name, 0, false};
+    struct reading reading = {.wanted = name};
     if (!name || !value)
         return PARCEL_EINVAL;
     flow_lock(flow);
-    visit_counters(flow, add_if_wanted, &search);
+    visit_counters(flow, &reading);
     flow_unlock(flow);
-    *value = search.sum;
-    return search.is_found ? 0 : PARCEL_EINVAL;
-}
-
-static void print_counter(const char *name, uint64_t value, void *out)
-{
-    fprintf(out, "%s %" PRIu64 "\n", name, value);
+    *value = reading.sum;
+    return reading.is_found ? 0 : PARCEL_EINVAL;
 }
 
 static void print_queue(const struct table *table, const char *name, FILE *out)
@@ -109,21 +103,12 @@ static void print_routes(const struct table *table, FILE *out)
     }
 }
 
-/* Ignores case by ASCII's rules, and not by the locale's. `topic` is in lower case. */
-static bool is_topic(const char *given, const char *topic)
-{
-    for (; *topic; given++, topic++)
-        if (*given != *topic && *given != *topic - 'a' + 'A')
-            return false;
-    return *given == '\0';
-}
-
 int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
 {
     char *text = NULL;
     size_t size = 0;
-    bool is_routes = topic && is_topic(topic, "routes");
-    if (!out || !topic || (!is_routes && !is_topic(topic, "counters")))
+    bool is_routes = topic && text_is_word(topic, "routes");
+    if (!out || !topic || (!is_routes && !text_is_word(topic, "counters")))
         return PARCEL_EINVAL;
     FILE *memory = open_memstream(&text, &size); /* a slow `out` must not hold the lock */
     if (!memory)
@@ -132,7 +117,7 @@ int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out)
     if (is_routes)
         print_routes(&flow->table, memory);
     else
-        visit_counters(flow, print_counter, memory);
+        visit_counters(flow, &(struct reading){.out = memory});
     flow_unlock(flow);
     fclose(memory);
     fwrite(text, 1, size, out);

@@ -55,16 +55,6 @@ struct request *request_create(const struct send_args *args, size_t routes)
     return request;
 }
 
-struct delivery *request_of_one_route(parcel_output *output, const parcel_item *item)
-{
-    struct request *request =
-        request_create(&(struct send_args){.output = output, .item = item}, 1);
-    if (!request)
-        return NULL;
-    request->deliveries[0] = (struct delivery){.request = request};
-    return request->deliveries;
-}
-
 /* ---- Reporting ---- */
 
 parcel_item request_item(const struct request *request)

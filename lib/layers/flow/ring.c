@@ -27,15 +27,16 @@ static bool unpack_one(struct sender *sender, uint64_t number)
     const struct entry *entry = entry_for(&sender->ring, number);
     struct trailer trailer;
     memcpy(&trailer, entry->bytes + entry->body_size, sizeof trailer);
-    struct delivery *delivery = request_of_one_route(
-        sender->route->output,
-        &(parcel_item){.key = trailer.key, .body = entry->bytes, .body_size = entry->body_size});
-    if (!delivery)
+    parcel_item item = {.key = trailer.key, .body = entry->bytes, .body_size = entry->body_size};
+    struct request *request =
+        request_create(&(struct send_args){sender->route->output, .item = &item}, 1);
+    if (!request)
         return false;
-    delivery->number = number;
-    delivery->epoch = trailer.epoch;
-    delivery->is_redelivered = trailer.is_redelivered;
-    list_append(&sender->sent, &delivery->in_sender);
+    request->deliveries[0] = (struct delivery){.request = request,
+                                               .number = number,
+                                               .epoch = trailer.epoch,
+                                               .is_redelivered = trailer.is_redelivered};
+    list_append(&sender->sent, &request->deliveries[0].in_sender);
     return true;
 }
 

@@ -24,20 +24,10 @@ void room_note_refusal(parcel_output *output, struct route *route)
     }
 }
 
-static bool is_paused(const parcel_output *output)
-{
-    list_each (node, &output->routes) {
-        const struct route *route = container_of(node, struct route, in_output);
-        if (route->is_bound && route->is_paused)
-            return true;
-    }
-    return false;
-}
-
 static void make_due(parcel_output *output)
 {
     parcel_flow *flow = output->flow;
-    if (!output->wants_room || (flow->error.code == 0 && is_paused(output)))
+    if (!output->wants_room || (flow->error.code == 0 && output->is_paused))
         return;
     output->wants_room = false;
     list_append_once(&flow->writable, &output->in_writable);

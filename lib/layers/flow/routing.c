@@ -20,6 +20,8 @@ static struct connection *connection_for(parcel_flow *flow, const char *name,
     if (!connection)
         return NULL;
     bool is_of_our_job = strcmp(record->job, flow->job) == 0;
+    list_init(&connection->in_attempts);
+    connection->flow = flow;
     connection->record = *record;
     connection->peer = is_of_our_job ? record->rank : PARCEL_NO_PEER;
     snprintf(connection->name, sizeof connection->name, "%s", name);
@@ -112,50 +114,59 @@ static bool resolve_route(struct route *route)
     return route->candidates != NULL;
 }
 
-static struct route *route_named(parcel_output *output, const char *name)
+/* False if memory is short. */
+static bool add_route(parcel_output *output, const char *name)
 {
     list_each (node, &output->routes)
         if (strcmp(container_of(node, struct route, in_output)->name, name) == 0)
-            return container_of(node, struct route, in_output);
+            return true;
     struct route *route = calloc(1, sizeof *route);
     if (route) {
         route->output = output;
         snprintf(route->name, sizeof route->name, "%s", name);
         list_append(&output->routes, &route->in_output);
     }
-    return route;
+    return route != NULL;
+}
+
+static bool leads_from(const parcel_output *output, const char *value, struct route_record *route)
+{
+    return output->state != OUTPUT_ENDED && parse_route(value, route) &&
+           strcmp(route->output, output->name) == 0;
 }
 
 static bool resolve_output(parcel_output *output)
 {
     const struct table *table = &output->flow->table;
-    bool has_memory = true;
-    output->updates++;
+    struct route_record bound;
+    for (const struct record *record = NULL;
+         (record = table_next(table, "routes/", record)) != NULL;)
+        if (leads_from(output, record->value, &bound) &&
+            !add_route(output, record->key + strlen("routes/")))
+            return false;
     output->bound_count = 0;
     output->only_route = NULL;
-    list_each (node, &output->routes)
-        container_of(node, struct route, in_output)->is_bound = false;
-    for (const struct record *record = NULL;
-         (record = table_next(table, "routes/", record)) != NULL;) {
-        struct route_record bound;
-        if (output->state == OUTPUT_ENDED || !parse_route(record->value, &bound) ||
-            strcmp(bound.output, output->name) != 0)
-            continue;
-        struct route *route = route_named(output, record->key + strlen("routes/"));
-        if (!route)
+    output->is_paused = false;
+    list_each (node, &output->routes) {
+        struct route *route = container_of(node, struct route, in_output);
+        bool was_bound = route->is_bound;
+        route->is_bound = leads_from(output, table_get(table, "routes/", route->name), &bound);
+        if (route->is_bound) {
+            route->record = bound;
+            output->only_route = output->bound_count++ == 0 ? route : NULL;
+        } else if (was_bound) { /* so that the last in the list are the ones to forget */
+            list_remove(&route->in_output);
+            list_prepend(&output->routes, &route->in_output);
+        }
+        if (!resolve_route(route))
             return false;
-        route->record = bound;
-        route->is_bound = true;
-        route->last_bound = output->updates;
-        output->only_route = output->bound_count++ == 0 ? route : NULL;
+        output->is_paused |= route->is_bound && route->is_paused;
     }
-    list_each (node, &output->routes)
-        has_memory &= resolve_route(container_of(node, struct route, in_output));
     const struct route *only = output->only_route;
     bool is_direct = only && only->policy == 0 && only->sender_count == 1 && !only->is_paused &&
                      output->state == OUTPUT_OPEN;
     output->only_sender = is_direct ? only->senders[0] : NULL;
-    return has_memory;
+    return true;
 }
 
 static void route_destroy(struct route *route)
@@ -171,18 +182,10 @@ static void route_destroy(struct route *route)
 static void forget_old_routes(parcel_output *output)
 {
     size_t unused = 0;
-    list_each (node, &output->routes)
-        unused += route_is_unused(container_of(node, struct route, in_output));
-    for (; unused > MOST_UNBOUND_ROUTES; unused--) {
-        struct route *oldest = NULL;
-        list_each (node, &output->routes) {
-            // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
-            struct route *route = container_of(node, struct route, in_output);
-            if (route_is_unused(route) && (!oldest || route->last_bound < oldest->last_bound))
-                oldest = route;
-        }
-        if (oldest)
-            route_destroy(oldest);
+    list_each (node, &output->routes) {
+        struct route *route = container_of(node, struct route, in_output);
+        if (route_is_unused(route) && ++unused > MOST_UNBOUND_ROUTES)
+            route_destroy(route);
     }
 }
 
@@ -208,10 +211,6 @@ void routing_update(parcel_flow *flow)
 
 void routing_destroy(parcel_flow *flow)
 {
-    list_each (node, &flow->senders)
-        sender_destroy(container_of(node, struct sender, in_flow));
-    list_each (node, &flow->connections)
-        free(container_of(node, struct connection, in_flow));
     list_each (node, &flow->outputs) {
         parcel_output *output = container_of(node, parcel_output, in_flow);
         list_each (inner, &output->routes)

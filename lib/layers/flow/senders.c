@@ -1,6 +1,7 @@
 /* Sends each sender's deliveries as its window allows, and moves them when its stream fails. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
 
 #include <stdlib.h>
@@ -183,15 +184,6 @@ void sender_push(struct sender *sender)
 
 /* ---- A sender's end ---- */
 
-void sender_destroy(struct sender *sender)
-{
-    sender->connection->users--;
-    set_release(sender->set);
-    list_remove(&sender->in_flow);
-    free(sender->ring.entries);
-    free(sender);
-}
-
 void senders_collect(parcel_flow *flow)
 {
     list_each (node, &flow->senders) {
@@ -203,7 +195,11 @@ void senders_collect(parcel_flow *flow)
         if (sender->is_open)
             flow_send_control(flow, sender->connection->peer,
                               &(struct control){.kind = CONTROL_CLOSE, .stream = sender->id}, 0);
-        sender_destroy(sender);
+        sender->connection->users--;
+        set_release(sender->set);
+        list_remove(&sender->in_flow);
+        free(sender->ring.entries);
+        free(sender);
     }
     /* One whose member is still there is kept, since its connection would be made again. */
     list_each (node, &flow->connections) {
@@ -240,26 +236,23 @@ static void reroute(struct sender *from, struct delivery *delivery, const parcel
     }
 }
 
-/* The sender must no longer be eligible. `why` has the status of a RESET. */
+/* The sender must no longer be eligible. `why` is ENOENT if its queue never took the items. */
 static void evacuate(struct sender *sender, const parcel_error *why)
 {
-    parcel_error retired;
-    fail(&retired, PARCEL_ENOENT, "%s", why->text);
     ring_unpack(sender);
     sender->is_open = false;
     sender->sent_count = 0;
     while (!list_empty(&sender->sent)) {
         struct delivery *delivery = delivery_at(sender->sent.next);
         delivery->is_redelivered |= why->code == PARCEL_EPEER;
-        if (why->code == PARCEL_EAGAIN ||
+        if (why->code == PARCEL_ENOENT ||
             (why->code == PARCEL_EPEER && sender->route->record.redelivers))
-            reroute(sender, delivery, why->code == PARCEL_EAGAIN ? &retired : why);
+            reroute(sender, delivery, why);
         else
             end_delivery(sender, delivery, why);
     }
     while (!list_empty(&sender->unsent))
-        reroute(sender, delivery_at(sender->unsent.next),
-                why->code == PARCEL_EAGAIN ? &retired : why);
+        reroute(sender, delivery_at(sender->unsent.next), why);
 }
 
 /* Whether a sender has no connection, and none to hope for. */
@@ -321,10 +314,8 @@ void senders_fail_all(parcel_flow *flow)
                 delivery_at((list_empty(&sender->sent) ? &sender->unsent : &sender->sent)->next),
                 &flow->error);
         sender->is_routed = false;
+        sender->route->sender_count = 0;
     }
-    list_each (node, &flow->outputs)
-        list_each (inner, &container_of(node, parcel_output, in_flow)->routes)
-            container_of(inner, struct route, in_output)->sender_count = 0;
     senders_collect(flow);
 }
 
@@ -386,22 +377,47 @@ void senders_take_control(parcel_flow *flow, parcel_peer from, const struct cont
                             control->status == PARCEL_ECLOSED
                         ? control->status
                         : PARCEL_EPEER;
-    fail_peer(&why, sender->reset == PARCEL_ECLOSED ? PARCEL_EAGAIN : sender->reset, from,
+    bool is_gone = sender->reset == PARCEL_EAGAIN || sender->reset == PARCEL_ECLOSED;
+    fail_peer(&why, is_gone ? PARCEL_ENOENT : sender->reset, is_gone ? PARCEL_NO_PEER : from,
               "queue \"%s\" %s", sender->queue, control->text);
     evacuate(sender, &why);
     senders_review(flow);
     room_note_change(flow);
 }
 
-struct delivery *senders_find_answered(parcel_flow *flow, parcel_peer from,
-                                       const struct trailer *trailer)
+static void tell_answer(const struct delivery *delivery, parcel_item answer)
 {
-    struct sender *sender = find_sender(flow, from, trailer->stream);
-    if (!sender)
-        return NULL;
-    ring_unpack(sender);
-    list_each (node, &sender->sent)
-        if (delivery_at(node)->number == trailer->key)
-            return delivery_at(node);
-    return NULL;
+    struct request *request = delivery->request;
+    parcel_output *output = request->output;
+    parcel_item item = request_item(request);
+    parcel_error error;
+    answer.key = item.key;
+    answer.hops = 0;
+    answer.flags |= delivery->is_redelivered ? PARCEL_REDELIVERED : 0;
+    request->pending++; /* so that its outcome cannot overtake the answer */
+    flow_enter_callback(output->flow);
+    bool is_lost = request->origin && parcel_flow_answer(request->origin, &answer, 0, &error) < 0;
+    if (!request->origin && output->spec.listener)
+        output->spec.listener(&item, &answer, NULL, output->spec.arg);
+    flow_leave_callback(output->flow);
+    request_note_outcome(request, is_lost ? &error : NULL);
+}
+
+void senders_take_answer(parcel *p, void *flow)
+{
+    struct trailer trailer;
+    parcel_item answer;
+    flow_lock(flow);
+    struct sender *sender = item_parse(p, &answer, &trailer)
+                                ? find_sender(flow, parcel_source(p), trailer.stream)
+                                : NULL;
+    if (sender) {
+        ring_unpack(sender);
+        list_each (node, &sender->sent)
+            if (delivery_at(node)->number == trailer.key) {
+                tell_answer(delivery_at(node), answer);
+                break;
+            }
+    }
+    flow_unlock(flow);
 }

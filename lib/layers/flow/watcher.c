@@ -2,6 +2,7 @@
  * tells the store what it has seen. It runs no callback, so it works while the application
  * computes. */
 #include "base/clock.h"
+#include "base/text.h"
 #include "base/thread.h"
 #include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
@@ -16,11 +17,6 @@ struct batch {
     bool is_locked, rewires, may_end;
 };
 
-static bool starts_with(const char *key, const char *prefix)
-{
-    return strncmp(key, prefix, strlen(prefix)) == 0;
-}
-
 /* The lock is held from a batch's first change to its last, so no item sees half of a snapshot. */
 static void take_change(const char *key, const void *value, size_t size, void *arg)
 {
@@ -33,11 +29,11 @@ static void take_change(const char *key, const void *value, size_t size, void *a
     key += strlen("flow//") + strlen(flow->name);
     if (!table_put(&flow->table, key, value))
         flow_fail(flow, PARCEL_ENOMEM, "the flow ran out of memory");
-    if (starts_with(key, "seen/") || starts_with(key, "marks/"))
+    if (text_after(key, "seen/") || text_after(key, "marks/"))
         return;
     batch->may_end = true;
-    batch->rewires |= !starts_with(key, "outputs/") && !starts_with(key, "producers/") &&
-                      !starts_with(key, "ends/");
+    batch->rewires |=
+        !text_after(key, "outputs/") && !text_after(key, "producers/") && !text_after(key, "ends/");
 }
 
 static void apply_table(parcel_flow *flow)
@@ -128,7 +124,7 @@ static void *follow_the_store(void *arg)
     flow->store_error = error;
     flow_unlock(flow);
     parcel_wake(flow->port);
-    connector_join_all(flow);
+    connector_join(flow, true);
     return NULL;
 }
 

@@ -1,4 +1,4 @@
-/* The public functions that change the wiring. */
+/* Changes the wiring, and waits until the change has been seen. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "layers/flow/consumer.h"
@@ -107,23 +107,50 @@ int parcel_flow_leave(parcel_queue *queue, const char *group, int timeout_ms, pa
     return change_group(queue, group, false, timeout_ms, error);
 }
 
-/* ---- Settling ---- */
+/* ---- Waiting for changes to be seen ---- */
 
-struct settling {
+/* A number that has been raised in the store, behind the changes. */
+struct mark {
     parcel_flow *flow;
-    int64_t revision;
+    int64_t value;
 };
+
+static int await_mark(parcel_flow *flow, const char *key, flow_attempt *is_seen, uint64_t deadline,
+                      parcel_error *error)
+{
+    struct mark mark = {flow, 0};
+    int status =
+        parcel_store_add(flow->store, key, 1, &mark.value, milliseconds_until(deadline), error);
+    return status < 0 ? status : flow_await_until(flow, is_seen, &mark, deadline, error);
+}
+
+static int is_synced(void *arg, parcel_error *error)
+{
+    const struct mark *mark = arg;
+    const parcel_flow *flow = mark->flow;
+    if (table_number(&flow->table, "marks/", flow->member) >= (uint64_t)mark->value)
+        return 0;
+    if (flow->store_error.code != 0)
+        return fail(error, PARCEL_ESTORE, "%s", flow->store_error.text);
+    return fail(error, PARCEL_EAGAIN, "the change has not come back from the store");
+}
+
+int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error)
+{
+    return await_mark(flow, flow_key(flow, "marks/%s", flow->member).text, is_synced, deadline,
+                      error);
+}
 
 /* This member is among them, so its copy has every member that came before the revision. */
 static int is_settled(void *arg, parcel_error *error)
 {
-    const struct settling *settling = arg;
-    const parcel_flow *flow = settling->flow;
+    const struct mark *revision = arg;
+    const parcel_flow *flow = revision->flow;
     int status = 0;
     for (const struct record *member = NULL;
          (member = table_next(&flow->table, "members/", member)) != NULL;) {
         const char *name = member->key + strlen("members/");
-        if (table_number(&flow->table, "seen/", name) >= (uint64_t)settling->revision)
+        if (table_number(&flow->table, "seen/", name) >= (uint64_t)revision->value)
             continue;
         if (status == 0)
             status =
@@ -138,11 +165,7 @@ static int is_settled(void *arg, parcel_error *error)
 
 static int settle(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 {
-    struct settling settling = {flow, 0};
-    int status = parcel_store_add(flow->store, flow_key(flow, "revision").text, 1,
-                                  &settling.revision, milliseconds_until(deadline), error);
-    return status < 0 ? status
-                      : flow_await(flow, is_settled, &settling, flow_time_left(deadline), error);
+    return await_mark(flow, flow_key(flow, "revision").text, is_settled, deadline, error);
 }
 
 int parcel_flow_settle(parcel_flow *flow, int timeout_ms, parcel_error *error)

@@ -7,10 +7,11 @@
 
 /* ---- Starting ---- */
 
-static int plan(const struct layout *layout, const struct request *request,
-                struct operation *operation, parcel_error *error)
+static int plan(const parcel_team *team, const struct request *request, struct operation *operation,
+                parcel_error *error)
 {
     static const parcel_reduction bytes = {PARCEL_UINT8, PARCEL_BIT_OR, NULL, 0, NULL};
+    const struct layout *layout = &team->layout;
     struct schedule *schedule = &operation->schedule;
     const parcel_reduction *reduction = &operation->reduction;
     schedule_clear(schedule);
@@ -38,7 +39,8 @@ static int plan(const struct layout *layout, const struct request *request,
     uint64_t hash = 0;
     for (size_t i = 0; i < count_of(arguments); i++)
         hash = (hash ^ hash >> 29 ^ arguments[i]) * UINT64_C(0x9e3779b97f4a7c15);
-    operation->signature = (uint32_t)(hash >> 32) | 1;
+    operation->header = team->id;
+    operation->header.signature = (uint32_t)(hash >> 32) | 1;
     return schedule->is_short ? fail_plainly(error, PARCEL_ENOMEM) : 0;
 }
 
@@ -67,7 +69,7 @@ static int add(parcel_team *team, const struct request *request,
     operation->next = operation->unwaited = operation->sends = operation->receives =
         operation->fetches = 0;
     operation->completion = completion ? *completion : (parcel_completion){0};
-    int status = is_repeat(operation, request) ? 0 : plan(&team->layout, request, operation, error);
+    int status = is_repeat(operation, request) ? 0 : plan(team, request, operation, error);
     if (status < 0)
         runner_free_operation(operation);
     else
@@ -133,8 +135,9 @@ static int explain_wait(parcel_team *team, parcel_error *error)
 static int wait_for(struct goal goal, int timeout_ms, parcel_error *error)
 {
     parcel_team *team = goal.team;
+    bool is_for_one = goal.request; /* which a later one's failure does not concern */
     int status = parcel_wait(team->teams->port, is_reached, &goal, timeout_ms, error);
-    if (likely(status == 0 && goal.refusal == 0 && team->succeeded >= goal.count))
+    if (likely(status == 0 && is_for_one && goal.refusal == 0 && team->succeeded >= goal.count))
         return 0;
     lock_acquire(&team->teams->lock);
     if (status == PARCEL_ETIMEDOUT)
@@ -151,12 +154,7 @@ int parcel_team_wait(parcel_team *team, int timeout_ms, parcel_error *error)
     uint64_t count = team->started;
     team->is_contended = true;
     lock_release(&team->teams->lock);
-    int status = wait_for((struct goal){team, .count = count}, timeout_ms, error);
-    lock_acquire(&team->teams->lock);
-    if (status == 0 && (status = team->failure.code) < 0 && error)
-        *error = team->failure;
-    lock_release(&team->teams->lock);
-    return status;
+    return wait_for((struct goal){team, .count = count}, timeout_ms, error);
 }
 
 /* ---- The operations ---- */

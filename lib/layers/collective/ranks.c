@@ -23,15 +23,15 @@ static void tell(struct teams *teams, parcel_peer rank, struct message_header he
     (void)status;
 }
 
-bool ranks_take_message(struct teams *teams, const struct message_header *header, const parcel *p)
+bool ranks_take_message(struct teams *teams, struct message_header header, const parcel *p)
 {
     parcel_peer rank = parcel_source(p);
-    if (header->serial == HOST_IS_ASKED)
+    if (header.serial == HOST_IS_ASKED)
         tell(teams, rank, (struct message_header){FAMILY_OF_RANKS, HOST_IS_TOLD, 0});
-    if (header->serial == HOST_IS_TOLD)
+    if (header.serial == HOST_IS_TOLD)
         memcpy(&teams->hosts[rank], (const struct message_header *)parcel_body(p) + 1,
-               min_u64(parcel_body_size(p) - sizeof *header, sizeof *teams->hosts));
-    return header->serial == RANK_IS_CLOSING && !atomic_exchange(&teams->is_closing[rank], true);
+               min_u64(parcel_body_size(p) - sizeof header, sizeof *teams->hosts));
+    return header.serial == RANK_IS_CLOSING && !atomic_exchange(&teams->is_closing[rank], true);
 }
 
 /* ---- Shrinks ---- */

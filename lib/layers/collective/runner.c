@@ -20,8 +20,10 @@ void runner_drop_messages(struct list *messages)
 
 void runner_free_operation(struct operation *operation)
 {
-    if (operation)
-        schedule_destroy(&operation->schedule);
+    if (!operation)
+        return;
+    free(operation->schedule.steps);
+    free(operation->schedule.scratch);
     free(operation);
 }
 
@@ -124,7 +126,7 @@ static int post_copy(struct teams *teams, parcel_peer rank, struct message_heade
                        0, error);
 }
 
-int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
+int runner_tell(struct teams *teams, struct message_header id, parcel_peer rank,
                 const parcel_error *failure)
 {
     parcel_error whole;
@@ -132,20 +134,23 @@ int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
     whole.code = failure->code;
     whole.peer = failure->peer;
     memcpy(whole.text, failure->text, strlen(failure->text));
-    return post_copy(teams, rank,
-                     (struct message_header){id.family, id.serial, SIGNATURE_OF_FAILURE}, &whole,
-                     offsetof(parcel_error, text) + strlen(whole.text), NULL);
+    id.signature = SIGNATURE_OF_FAILURE;
+    return post_copy(teams, rank, id, &whole, offsetof(parcel_error, text) + strlen(whole.text),
+                     NULL);
 }
 
 static void spread_failure(parcel_team *team)
 {
-    for (; team->members_told < team->layout.size && !team->must_retry;
-         team->members_told += !team->must_retry)
-        team->must_retry = team->needs_news[team->members_told] &&
-                           runner_tell(team->teams, team->id, team->ranks[team->members_told],
-                                       &team->failure) == PARCEL_EAGAIN;
-    team->holds += (unsigned)team->must_retry - team->is_telling;
-    team->is_telling = team->must_retry;
+    for (; team->members_told < team->layout.size; team->members_told++)
+        if (team->needs_news[team->members_told] &&
+            runner_tell(team->teams, team->id, team->ranks[team->members_told], &team->failure) ==
+                PARCEL_EAGAIN)
+            break;
+    bool is_telling = team->members_told < team->layout.size;
+    team->holds += (unsigned)is_telling - team->is_telling;
+    team->is_telling = is_telling;
+    if (is_telling)
+        list_append_once(&team->teams->retries, &team->in_retries);
 }
 
 /* ---- Messages ---- */
@@ -179,7 +184,6 @@ static void end_fetch(const parcel_error *error, void *team)
 static bool send_step(parcel_team *team, struct operation *operation, const struct step *step)
 {
     struct teams *teams = team->teams;
-    struct message_header header = {team->id.family, team->id.serial, operation->signature};
     parcel_chunk chunk = parcel_chunk_of(step->from, step->size);
     parcel_peer rank = team->ranks[step->member];
     parcel_error error;
@@ -188,24 +192,23 @@ static bool send_step(parcel_team *team, struct operation *operation, const stru
     bool is_near =
         teams->has_local_link && teams->hosts[rank] == teams->hosts[team->ranks[team->layout.own]];
     bool lends = step->size > (is_near ? LARGEST_COPIED : LARGEST_COPIED_FAR);
-    if (operation->sends == 0)
-        operation->header = header;
     parcel_message message = {
         rank,
         lends ? teams->lent : teams->copied,
         0,
         PARCEL_NOW,
         &operation->header,
-        sizeof header,
+        sizeof operation->header,
         &chunk,
         1,
         .completion = {.done = lends ? end_send : NULL, .arg = &team->layout}};
     int status = step->size <= LARGEST_COPIED
-                     ? post_copy(teams, rank, header, step->from, step->size, &error)
+                     ? post_copy(teams, rank, operation->header, step->from, step->size, &error)
                      : parcel_post(teams->port, &message, 0, &error);
     operation->sends += status == 0 && lends;
-    team->must_retry = status == PARCEL_EAGAIN;
-    if (status < 0 && !team->must_retry)
+    if (status == PARCEL_EAGAIN)
+        list_append_once(&teams->retries, &team->in_retries);
+    else if (status < 0)
         runner_break(team, &error);
     return status == 0;
 }
@@ -221,7 +224,7 @@ static void receive_step(parcel_team *team, struct operation *operation, struct 
     size_t size = bytes.size;
     parcel_error error = {0};
     step->is_matched = true;
-    if (signature != operation->signature)
+    if (signature != operation->header.signature)
         fail_peer(&error, PARCEL_EINVAL, parcel_source(p),
                   "the %s of rank %" PRIu64 " does not match what rank %" PRIu64
                   " started: they differ in kind, size, root or reduction",
@@ -243,7 +246,7 @@ static void receive_step(parcel_team *team, struct operation *operation, struct 
         runner_break(team, &error);
 }
 
-bool runner_take(parcel_team *team, const struct message_header *header, parcel *p)
+bool runner_take(parcel_team *team, uint32_t signature, parcel *p)
 {
     struct operation *operation = team_running(team);
     if (!operation || team->failure.code < 0)
@@ -252,7 +255,7 @@ bool runner_take(parcel_team *team, const struct message_header *header, parcel 
     for (struct step *step = steps + operation->unwaited; step < steps + operation->next; step++)
         if (step->kind == STEP_RECEIVE && !step->is_matched &&
             team->ranks[step->member] == parcel_source(p)) {
-            receive_step(team, operation, step, header->signature, p);
+            receive_step(team, operation, step, signature, p);
             return true;
         }
     return false;
@@ -266,7 +269,7 @@ static void begin_receive(parcel_team *team, struct operation *operation, struct
         struct message *message = container_of(node, struct message, node);
         if (parcel_source(message->kept) != team->ranks[step->member])
             continue;
-        receive_step(team, operation, step, message->header.signature, message->kept);
+        receive_step(team, operation, step, message->signature, message->kept);
         list_remove(node);
         parcel_release(message->kept);
         free(message);
@@ -344,7 +347,7 @@ static void finish(parcel_team *team, struct operation *operation)
 static void come_back(parcel_team *team)
 {
     struct teams *teams = team->teams;
-    team->must_retry = true;
+    list_append_once(&teams->retries, &team->in_retries);
     int status = parcel_send(teams->port, parcel_rank(teams->port), teams->copied, NULL, 0);
     (void)status; /* after a refusal there will be room, or the port will close */
 }
@@ -355,7 +358,6 @@ void runner_advance(parcel_team *team, bool is_in_callback)
     if (team->is_running)
         return;
     team->is_running = true;
-    team->must_retry = false;
     team->holds++;
     for (struct operation *operation;
          (operation = team_running(team)) != NULL && is_over(team, operation);) {
@@ -366,14 +368,9 @@ void runner_advance(parcel_team *team, bool is_in_callback)
         finish(team, operation);
     }
     if (unlikely(team->failure.code < 0)) {
-        bool was_due = team->must_retry;
-        team->must_retry = false;
         runner_drop_messages(&team->messages);
         spread_failure(team);
-        team->must_retry |= was_due;
     }
-    if (unlikely(team->must_retry))
-        list_append_once(&team->teams->retries, &team->in_retries);
     if (unlikely(team->is_contended && !is_in_callback))
         parcel_wake(team->teams->port);
     team->is_running = false;

@@ -22,12 +22,6 @@ void schedule_trim(struct schedule *schedule)
     schedule->scratch_size = schedule->count = 0;
 }
 
-void schedule_destroy(struct schedule *schedule)
-{
-    free(schedule->steps);
-    free(schedule->scratch);
-}
-
 unsigned char *schedule_scratch(struct schedule *schedule, size_t size)
 {
     if (size >= schedule->scratch_size) {

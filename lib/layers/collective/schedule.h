@@ -43,7 +43,6 @@ struct schedule {
 void schedule_clear(struct schedule *schedule);
 /* Clears one that has much scratch memory, and frees that. */
 void schedule_trim(struct schedule *schedule);
-void schedule_destroy(struct schedule *schedule);
 /* Once for each operation. NULL if memory is short. */
 unsigned char *schedule_scratch(struct schedule *schedule, size_t size);
 

@@ -19,15 +19,11 @@ enum {
     SIGNATURE_OF_DOUBT = 4,   /* a member has gone, so unless it has made it, it never should */
 };
 
-/* Members agree on a team's id without talking: it is a hash of what it was made from, and how many
- * such teams came before it. */
-struct team_id {
-    uint64_t family;
-    uint32_t serial;
-};
-
 /* A message's body begins with this, which leaves room for one word in a packet's first cache line.
- * Its bytes follow, or are its one chunk. */
+ * Its bytes follow, or are its one chunk.
+ *
+ * The first two fields are a team's id, on which members agree without talking: a hash of what it
+ * was made from, and how many such teams came before it. */
 struct message_header {
     uint64_t family;
     uint32_t serial;
@@ -41,6 +37,7 @@ struct teams {
     size_t rank_count;
     bool has_local_link;
     uint64_t own_host;
+    parcel_peer *all_ranks;  /* in order */
     struct lock lock;        /* for the rest, and for all of its teams */
     uint64_t *hosts;         /* of each rank; 0 until known */
     atomic_bool *is_closing; /* for each rank, as far as it has said so */
@@ -64,14 +61,14 @@ struct family {
 struct unmade_team {
     struct hash_node in_teams;
     struct list messages;
-    parcel_error *failure; /* or NULL */
+    parcel_error failure; /* its code is 0 unless the team is broken */
     bool is_of_survivors;
 };
 
 /* One that has come before its receive. */
 struct message {
     struct list node;
-    struct message_header header;
+    uint32_t signature;
     parcel *kept;
 };
 
@@ -94,8 +91,7 @@ struct operation {
     size_t next;                     /* step */
     size_t unwaited;                 /* the first step since the last wait for receives */
     size_t sends, receives, fetches; /* under way; `receives` counts the fetches too */
-    uint32_t signature;
-    struct message_header header; /* of its sends, which may borrow it */
+    struct message_header header;    /* of its sends, which may borrow it */
     parcel_reduction reduction;
     parcel_completion completion;
     /* What the schedule was made for. It serves again if the next operation is the same. */
@@ -107,7 +103,7 @@ struct parcel_team {
     struct teams *teams;
     struct list in_teams, in_retries, in_spares;
     struct hash_node by_id;
-    struct team_id id;
+    struct message_header id; /* with no signature */
     struct family *family;
     uint64_t lineage; /* which the teams that are shrunk from it keep */
     parcel_peer *ranks;
@@ -120,7 +116,6 @@ struct parcel_team {
     _Atomic uint64_t finished, succeeded;
     unsigned holds;    /* by its user, and by each thread that has left the lock to work for it */
     bool is_running;   /* a thread is carrying steps out */
-    bool must_retry;   /* a send was refused, and waits for room */
     bool is_contended; /* another thread may be waiting for that one */
     bool is_proposed;  /* by a shrink that has yet to end */
     bool is_telling;   /* it has news of its failure to send, and holds itself until then */
@@ -131,7 +126,7 @@ struct parcel_team {
     parcel_error failure;   /* its code is 0 unless the team is broken */
 };
 
-static inline uint64_t team_key(struct team_id id)
+static inline uint64_t team_key(struct message_header id)
 {
     return id.family + id.serial;
 }
@@ -173,9 +168,9 @@ void runner_break(parcel_team *team, const parcel_error *failure);
 /* Breaks the team if it waits for a member that has left. runner_advance must follow. */
 void runner_give_up_on_departed(parcel_team *team);
 /* Gives a message of the team to its receive. False if it has none yet. */
-bool runner_take(parcel_team *team, const struct message_header *header, parcel *p);
+bool runner_take(parcel_team *team, uint32_t signature, parcel *p);
 /* Tells a rank that a team has broken. Fails as parcel_post does. */
-int runner_tell(struct teams *teams, struct team_id id, parcel_peer rank,
+int runner_tell(struct teams *teams, struct message_header id, parcel_peer rank,
                 const parcel_error *failure);
 
 void runner_drop_messages(struct list *messages);
@@ -197,7 +192,7 @@ static inline bool runner_is_lent(const parcel *p)
 int ranks_ask_for_hosts(struct teams *teams, uint64_t deadline, parcel_error *error);
 
 /* The rest need the lock. This returns whether it is news that the sender is closing. */
-bool ranks_take_message(struct teams *teams, const struct message_header *header, const parcel *p);
+bool ranks_take_message(struct teams *teams, struct message_header header, const parcel *p);
 /* For a new team of survivors: makes sure that the next member hears of it, whatever its barrier.
  */
 void ranks_announce_shrink(parcel_team *team);

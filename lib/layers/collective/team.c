@@ -8,20 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int add_job_team(struct teams *teams, parcel_team **team, parcel_error *error)
-{
-    parcel_peer *ranks = malloc(teams->rank_count * sizeof *ranks);
-    if (!ranks) {
-        fail_plainly(error, PARCEL_ENOMEM);
-        return PARCEL_ENOMEM;
-    }
-    for (size_t rank = 0; rank < teams->rank_count; rank++)
-        ranks[rank] = rank;
-    int status = teams_add(teams, ranks, teams->rank_count, 0, team, error);
-    free(ranks);
-    return status;
-}
-
 /* A loss only breaks the team, since the survivors need it in order to shrink. */
 int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, parcel_error *error)
 {
@@ -32,7 +18,8 @@ int parcel_team_of_job(parcel_port *port, parcel_team **team, int timeout_ms, pa
     if (parcel_ranks(port) == 0)
         return fail(error, PARCEL_ESTATE, "the port has not been started");
     int status = teams_open(port, &teams, error);
-    if (status < 0 || (status = add_job_team(teams, &made, error)) < 0)
+    if (status < 0 ||
+        (status = teams_add(teams, teams->all_ranks, teams->rank_count, 0, &made, error)) < 0)
         return status;
     /* The allgather reads the first half of the array, so it fills the second. */
     uint64_t *hosts = teams->hosts + teams->rank_count;

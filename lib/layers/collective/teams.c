@@ -19,7 +19,7 @@ static struct family *find_family(const struct teams *teams, uint64_t id)
     return node ? container_of(node, struct family, in_teams) : NULL;
 }
 
-static struct unmade_team *find_unmade(const struct teams *teams, struct team_id id)
+static struct unmade_team *find_unmade(const struct teams *teams, struct message_header id)
 {
     struct hash_node *node = hash_table_find(&teams->unmade, team_key(id));
     return node ? container_of(node, struct unmade_team, in_teams) : NULL;
@@ -36,14 +36,13 @@ static void free_unmade(struct hash_node *node)
 {
     struct unmade_team *unmade = container_of(node, struct unmade_team, in_teams);
     runner_drop_messages(&unmade->messages);
-    free(unmade->failure);
     free(unmade);
 }
 
 /* ---- Messages ---- */
 
 /* One that has all its bytes is detached, so that it holds up no drain. */
-static bool keep(struct list *messages, const struct message_header *header, parcel *p)
+static bool keep(struct list *messages, uint32_t signature, parcel *p)
 {
     struct message *message = malloc(sizeof *message);
     parcel *kept = message ? parcel_keep(p) : NULL;
@@ -53,7 +52,7 @@ static bool keep(struct list *messages, const struct message_header *header, par
     }
     if (!runner_is_lent(kept))
         parcel_detach(kept);
-    *message = (struct message){.header = *header, .kept = kept};
+    *message = (struct message){.signature = signature, .kept = kept};
     list_append(messages, &message->node);
     return true;
 }
@@ -67,74 +66,72 @@ static parcel_error read_failure(const parcel *p)
     return error;
 }
 
-static bool is_about_shrink(const struct message_header *header)
+static bool is_about_shrink(uint32_t signature)
 {
-    return header->signature == SIGNATURE_OF_SHRINK || header->signature == SIGNATURE_OF_DOUBT;
+    return signature == SIGNATURE_OF_SHRINK || signature == SIGNATURE_OF_DOUBT;
 }
 
-static void deliver(parcel_team *team, const struct message_header *header, parcel *p)
+static void deliver(parcel_team *team, uint32_t signature, parcel *p)
 {
     parcel_error error;
-    if (is_about_shrink(header))
-        return;
-    if (header->signature == SIGNATURE_OF_FAILURE) {
+    if (signature == SIGNATURE_OF_FAILURE) {
         error = read_failure(p);
         runner_break(team, &error);
-    } else if (!runner_take(team, header, p) && !keep(&team->messages, header, p)) {
+    } else if (!is_about_shrink(signature) && !runner_take(team, signature, p) &&
+               !keep(&team->messages, signature, p)) {
         fail_plainly(&error, PARCEL_ENOMEM);
         runner_break(team, &error);
     }
+    runner_advance(team, true);
 }
 
 /* This rank may never make the team, so the news of its failure must hand back all that was lent.
  * Returns why the message was not kept, or NULL. */
-static const parcel_error *take_early(struct teams *teams, struct team_id id,
-                                      const struct message_header *header, parcel *p)
+static const parcel_error *take_early(struct teams *teams, struct message_header header, parcel *p)
 {
     static const parcel_error shortage = {PARCEL_ENOMEM, PARCEL_NO_PEER,
                                           "a member is out of memory"};
     static const parcel_error departure = {PARCEL_EPEER, PARCEL_NO_PEER, "a member has left"};
-    struct unmade_team *unmade = find_unmade(teams, id);
+    struct unmade_team *unmade = find_unmade(teams, header);
     if (!unmade) {
         if ((unmade = calloc(1, sizeof *unmade)) == NULL)
             return &shortage;
         list_init(&unmade->messages);
-        hash_table_add(&teams->unmade, &unmade->in_teams, team_key(id));
+        hash_table_add(&teams->unmade, &unmade->in_teams, team_key(header));
     }
-    if (header->signature == SIGNATURE_OF_SHRINK) {
+    if (header.signature == SIGNATURE_OF_SHRINK) {
         teams->awaited_shrinks += !unmade->is_of_survivors;
         unmade->is_of_survivors = true;
         ranks_say_if_closing(teams);
         return NULL;
     }
-    if (unmade->failure || (header->signature % 2 == 1 && keep(&unmade->messages, header, p)))
-        return unmade->failure;
-    if ((unmade->failure = malloc(sizeof *unmade->failure)) != NULL)
-        *unmade->failure = header->signature == SIGNATURE_OF_FAILURE ? read_failure(p)
-                           : header->signature == SIGNATURE_OF_DOUBT ? departure
-                                                                     : shortage;
-    const parcel_error *failure = unmade->failure ? unmade->failure : &shortage;
+    if (unmade->failure.code < 0)
+        return &unmade->failure;
+    if (header.signature % 2 == 1 && keep(&unmade->messages, header.signature, p))
+        return NULL;
+    unmade->failure = header.signature == SIGNATURE_OF_FAILURE ? read_failure(p)
+                      : header.signature == SIGNATURE_OF_DOUBT ? departure
+                                                               : shortage;
     list_each (node, &unmade->messages)
-        runner_tell(teams, id, parcel_source(container_of(node, struct message, node)->kept),
-                    failure);
+        runner_tell(teams, header, parcel_source(container_of(node, struct message, node)->kept),
+                    &unmade->failure);
     runner_drop_messages(&unmade->messages);
-    return failure;
+    return &unmade->failure;
 }
 
 /* Its team has yet to be made here, or has been freed. */
-static void take_stray(struct teams *teams, struct team_id id, const struct message_header *header,
-                       parcel *p)
+static void take_stray(struct teams *teams, struct message_header header, parcel *p)
 {
-    const struct family *family = find_family(teams, id.family);
+    const struct family *family = find_family(teams, header.family);
     parcel_peer own = parcel_rank(teams->port);
     parcel_error freed;
     const parcel_error *failure =
-        family && id.serial < family->made ? &freed : take_early(teams, id, header, p);
-    if (!failure || header->signature == SIGNATURE_OF_FAILURE ||
-        (failure == &freed && is_about_shrink(header) && !family->failure))
+        family && header.serial < family->made ? &freed : take_early(teams, header, p);
+    if (!failure || header.signature == SIGNATURE_OF_FAILURE ||
+        (failure == &freed && is_about_shrink(header.signature) && !family->failure))
         return;
     fail_peer(&freed, PARCEL_EINVAL, own, "rank %" PRIu64 " has freed the team", own);
-    runner_tell(teams, id, parcel_source(p),
+    runner_tell(teams, header, parcel_source(p),
                 failure == &freed && family->failure ? family->failure : failure);
 }
 
@@ -183,17 +180,13 @@ static void route(struct teams *teams, parcel *p)
 {
     struct message_header header;
     memcpy(&header, parcel_body(p), sizeof header);
-    struct team_id id = {header.family, header.serial};
-    struct hash_node *node = hash_table_find(&teams->by_id, team_key(id));
-    if (node) {
-        deliver(container_of(node, parcel_team, by_id), &header, p);
-        runner_advance(container_of(node, parcel_team, by_id), true);
-    } else if (id.family == FAMILY_OF_RANKS) {
-        if (ranks_take_message(teams, &header, p))
-            lose_rank(teams, parcel_source(p), NULL);
-    } else {
-        take_stray(teams, id, &header, p);
-    }
+    struct hash_node *node = hash_table_find(&teams->by_id, team_key(header));
+    if (node)
+        deliver(container_of(node, parcel_team, by_id), header.signature, p);
+    else if (header.family != FAMILY_OF_RANKS)
+        take_stray(teams, header, p);
+    else if (ranks_take_message(teams, header, p))
+        lose_rank(teams, parcel_source(p), NULL);
 }
 
 static void on_parcel(parcel *p, void *arg)
@@ -220,6 +213,7 @@ static void destroy(struct teams *teams)
     hash_table_clear(&teams->unmade, free_unmade);
     free(teams->is_closing);
     free(teams->hosts);
+    free(teams->all_ranks);
     free(teams);
 }
 
@@ -271,8 +265,12 @@ int teams_open(parcel_port *port, struct teams **teams, parcel_error *error)
     list_init(&made->spares);
     made->hosts = calloc(2 * made->rank_count, sizeof *made->hosts);
     made->is_closing = calloc(made->rank_count, sizeof *made->is_closing);
-    int status =
-        made->hosts && made->is_closing ? parcel_watch(port, on_event, made) : PARCEL_ENOMEM;
+    made->all_ranks = calloc(made->rank_count, sizeof *made->all_ranks);
+    for (size_t rank = 0; made->all_ranks && rank < made->rank_count; rank++)
+        made->all_ranks[rank] = rank;
+    int status = made->hosts && made->is_closing && made->all_ranks
+                     ? parcel_watch(port, on_event, made)
+                     : PARCEL_ENOMEM;
     if (status == 0 && (status = set_handlers(made)) < 0)
         parcel_unwatch(port, on_event, made);
     if (status < 0)
@@ -343,8 +341,8 @@ static void catch_up(parcel_team *team)
             runner_break(team, &error);
     struct unmade_team *unmade = find_unmade(team->teams, team->id);
     if (unmade) {
-        if (unmade->failure)
-            runner_break(team, unmade->failure);
+        if (unmade->failure.code < 0)
+            runner_break(team, &unmade->failure);
         team->teams->awaited_shrinks -= unmade->is_of_survivors;
         list_move(&team->messages, &unmade->messages);
         hash_table_remove(&team->teams->unmade, &unmade->in_teams);

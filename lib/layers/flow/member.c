@@ -127,7 +127,7 @@ void flow_retry_backlog(parcel_flow *flow)
 
 /* ---- Waiting ---- */
 
-int flow_check_error(const parcel_flow *flow, parcel_error *error)
+static int check_error(const parcel_flow *flow, parcel_error *error)
 {
     return flow->error.code == 0 ? 0 : fail(error, flow->error.code, "%s", flow->error.text);
 }
@@ -145,7 +145,7 @@ int flow_check_may_block(parcel_flow *flow, parcel_error *error)
             error, PARCEL_ESTATE,
             "a blocking function needs a running port, and cannot be called from a callback");
     flow_lock(flow);
-    int status = flow_check_error(flow, error);
+    int status = check_error(flow, error);
     flow_unlock(flow);
     return status;
 }
@@ -164,7 +164,7 @@ static bool is_decided(void *arg)
     parcel_flow *flow = awaited->flow;
     flow_lock(flow);
     awaited->status = likely(flow->error.code == 0) ? awaited->attempt(awaited->arg, awaited->error)
-                                                    : flow_check_error(flow, awaited->error);
+                                                    : check_error(flow, awaited->error);
     flow_unlock(flow);
     return awaited->status != PARCEL_EAGAIN && awaited->status != PARCEL_ENOENT;
 }

@@ -142,7 +142,6 @@ int flow_await_until(parcel_flow *flow, flow_attempt *attempt, void *arg, uint64
 
 /* Fails with ESTATE inside a callback, or with the flow's error. */
 int flow_check_may_block(parcel_flow *flow, parcel_error *error);
-int flow_check_error(const parcel_flow *flow, parcel_error *error);
 
 /* Copies a name without its outer space. Fails with EINVAL. */
 int flow_parse_name(const char *what, const char *given, char name[NAME_SIZE], parcel_error *error);

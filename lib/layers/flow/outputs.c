@@ -95,8 +95,8 @@ static int explain_no_room(const struct route *route, parcel_error *error)
     return fail(error, PARCEL_EAGAIN, "queue \"%s\" is full", sender->queue);
 }
 
-/* `full` is set to the route that has no room, if that is the reason for a failure. */
-static int choose_senders(const struct send_args *args, struct route **full, parcel_error *error)
+/* `last` is the last route that it came to, which after EAGAIN is the one with no room. */
+static int choose_senders(const struct send_args *args, struct route **last, parcel_error *error)
 {
     parcel_output *output = args->output;
     if (unlikely(output->state != OUTPUT_OPEN))
@@ -107,13 +107,12 @@ static int choose_senders(const struct send_args *args, struct route **full, par
         struct route *route = container_of(node, struct route, in_output);
         if (!route->is_bound)
             continue;
+        *last = route;
         int status = balancer_choose(route, args->item, &route->chosen, error);
         if (unlikely(status < 0))
             return status;
-        if (unlikely(route->is_paused || !sender_has_room(route->chosen))) {
-            *full = route;
+        if (unlikely(route->is_paused || !sender_has_room(route->chosen)))
             return explain_no_room(route, error);
-        }
     }
     return 0;
 }
@@ -133,15 +132,14 @@ static int admit(void *arg, parcel_error *error)
     const struct send_args *args = arg;
     if (args->origin && received_was_cleared(args->origin))
         return fail(error, PARCEL_ECANCELED, "the item's route was cleared");
-    struct route *full = NULL;
-    int status = choose_senders(args, &full, error);
+    struct route *last = NULL;
+    int status = choose_senders(args, &last, error);
     if (unlikely(status == PARCEL_EAGAIN || status == PARCEL_ENOENT) && !args->waits)
-        room_note_refusal(args->output, full);
+        room_note_refusal(args->output, status == PARCEL_EAGAIN ? last : NULL);
     if (status < 0)
         return status;
-    struct route *only_route = args->output->only_route;
-    if (only_route && !args->origin && ring_fits(args->item) &&
-        ring_send(only_route->chosen, args->item))
+    if (last && args->output->bound_count == 1 && !args->origin && ring_fits(args->item) &&
+        ring_send(last->chosen, args->item))
         return 0;
     struct request *request = request_create(args, args->output->bound_count);
     if (!request)

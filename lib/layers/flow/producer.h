@@ -79,8 +79,7 @@ struct parcel_output {
     parcel_flow *flow;
     size_t bound_count;
     bool is_paused;             /* one of its bound routes is */
-    struct route *only_route;   /* unless more or fewer are bound */
-    struct sender *only_sender; /* if that route leads to one queue, and is not paused */
+    struct sender *only_sender; /* if its one route leads to one queue, and is not paused */
     parcel_output_spec spec;
     enum output_state state;
     size_t producers; /* from parcel_flow_set_producers, or 0 */

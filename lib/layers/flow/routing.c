@@ -35,8 +35,7 @@ static struct connection *connection_for(parcel_flow *flow, const char *name,
         fail(&connection->error, PARCEL_EREFUSED,
              "it is of another job, and its port has no listen option");
     }
-    connection->retry_at =
-        is_of_our_job || connection->error.code == PARCEL_EREFUSED ? UINT64_MAX : 0;
+    connection->retry_at = is_of_our_job || connection->error.code == PARCEL_EREFUSED ? NEVER : 0;
     list_append(&flow->connections, &connection->in_flow);
     return connection;
 }
@@ -144,8 +143,8 @@ static bool resolve_output(parcel_output *output)
         if (leads_from(output, record->value, &bound) &&
             !add_route(output, record->key + strlen("routes/")))
             return false;
+    const struct route *only = NULL;
     output->bound_count = 0;
-    output->only_route = NULL;
     output->is_paused = false;
     list_each (node, &output->routes) {
         struct route *route = container_of(node, struct route, in_output);
@@ -153,7 +152,7 @@ static bool resolve_output(parcel_output *output)
         route->is_bound = leads_from(output, table_get(table, "routes/", route->name), &bound);
         if (route->is_bound) {
             route->record = bound;
-            output->only_route = output->bound_count++ == 0 ? route : NULL;
+            only = output->bound_count++ == 0 ? route : NULL;
         } else if (was_bound) { /* so that the last in the list are the ones to forget */
             list_remove(&route->in_output);
             list_prepend(&output->routes, &route->in_output);
@@ -162,7 +161,6 @@ static bool resolve_output(parcel_output *output)
             return false;
         output->is_paused |= route->is_bound && route->is_paused;
     }
-    const struct route *only = output->only_route;
     bool is_direct = only && only->policy == 0 && only->sender_count == 1 && !only->is_paused &&
                      output->state == OUTPUT_OPEN;
     output->only_sender = is_direct ? only->senders[0] : NULL;

@@ -246,7 +246,7 @@ static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
     int status = read_options(port, error);
     if (status == 0 && !port->has_joined)
         status = job_meet(&port->job, &port->given_job, deadline, error);
-    job_set_deadline(&port->job, deadline);
+    port->job.limit.deadline = deadline; /* a start may go on some time after the meeting */
     return status;
 }
 

@@ -55,9 +55,10 @@ static void check_accounts(struct database *database)
     struct table *tables[] = {&database->keys, &database->barriers};
     size_t size = 0;
     for (size_t i = 0; i < count_of(tables); i++)
-        for (const struct entry *entry = tables[i]->first[0]; entry; entry = entry->next[0]) {
-            require(entry->value &&
-                    (!entry->next[0] || strcmp(entry->key, entry->next[0]->key) < 0));
+        for (const struct store_entry *entry = table_seek(tables[i], ""), *next; entry;
+             entry = next) {
+            next = table_after(tables[i], entry->key);
+            require(entry->value && (!next || strcmp(entry->key, next->key) < 0));
             size += DATABASE_OVERHEAD + strlen(entry->key) + entry->size;
         }
     require(size == database->size);

@@ -40,7 +40,7 @@ static void *run_step(void *arg)
 }
 
 int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
-                   int *result, parcel_error *error)
+                   parcel_error *error)
 {
     pthread_t thread;
     call.step = step;
@@ -57,6 +57,9 @@ int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const c
     if (status == 0)
         pthread_join(thread, NULL);
     close(call.done);
-    *result = call.result;
-    return status;
+    if (status < 0 || call.result == 0)
+        return status;
+    return bootstrap->explain ? fail(error, PARCEL_EJOB, "%s failed under this launcher: %s", name,
+                                     bootstrap->explain(call.result))
+                              : fail(error, PARCEL_EJOB, "%s returned %d", name, call.result);
 }

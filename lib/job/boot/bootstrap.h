@@ -28,13 +28,14 @@ struct bootstrap {
                   parcel_error *error);
     /* Or NULL. Only after success does it say goodbye, so that the launcher sees a failure. */
     void (*close)(const struct bootstrap *bootstrap, bool has_succeeded);
-    const struct given_job *given; /* for the method that uses parcel_set_job's callback */
+    const char *(*explain)(int result); /* of its library; or NULL */
+    const struct given_job *given;      /* for the method that uses parcel_set_job's callback */
 };
 
-/* A launcher's library has no time-outs, so a thread takes the step, whose `result` comes back.
+/* A launcher's library has no time-outs, so a thread takes the step, which returns 0 or fails.
  * After a failure that thread may still be running, so no other step may follow. */
 int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
-                   int *result, parcel_error *error);
+                   parcel_error *error);
 
 /* `mine` as text; and a rank's text, which may be NULL, into its place in `all`. */
 void bootstrap_write_text(const struct gather_request *request, char text[BOOTSTRAP_TEXT_SIZE]);

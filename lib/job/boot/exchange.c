@@ -1,4 +1,5 @@
-/* Exchanges the ranks' address records: all of them, or in a large job only the nearest. */
+/* What the ranks tell each other once they have met: how they open the fabric, and then their
+ * address records, of which a large job reads only the nearest. */
 #include "base/error.h"
 #include "job/boot/job.h"
 
@@ -6,12 +7,48 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define RECORDS "parcel/records/" /* and the rank: its address record */
 /* These are claims, under this start's own name, and so leave nothing behind. */
 #define LOOKUP "parcel/lookup/%016" PRIx64 "/"
 
 enum { KEY_SIZE = 96 };
+
+/* Leaves `reason` alone if no rank has given one. */
+static int get_reason(struct job *job, const char *key, parcel_error *reason, parcel_error *error)
+{
+    void *text = NULL;
+    int status = parcel_store_get(job->store, key, &text, NULL, job_time_left(job), error);
+    if (status == 0)
+        fail(reason, 0, "%s", (const char *)text);
+    free(text);
+    return status == PARCEL_ENOENT ? 0 : status;
+}
+
+int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *error)
+{
+    if (job->has_agreed_on_fallback || !(job->spans_hosts || job->mixes_users))
+        return 0;
+    job->has_agreed_on_fallback = true;
+    int status = why->text[0] ? job_set(job, JOB_FALLBACK, why->text, strlen(why->text), error) : 0;
+    if (status < 0 || (status = job_barrier(job, "parcel/fabric", error)) < 0 || why->text[0])
+        return status;
+    return get_reason(job, JOB_FALLBACK, why, error);
+}
+
+/* Ranks are placed on hosts in too many ways for their numbers to tell. A port with no job around
+ * it goes by its pid. */
+size_t job_take_turns(struct job *job, const char *nics, size_t lanes)
+{
+    char key[192];
+    int64_t total = 0;
+    snprintf(key, sizeof key, "parcel/nics/%016" PRIx64 "/%s", job->host_id, nics);
+    if (!job->store ||
+        parcel_store_add(job->store, key, (int64_t)lanes, &total, job_time_left(job), NULL) < 0)
+        return (size_t)getpid();
+    return (size_t)total - lanes;
+}
 
 struct collection {
     const struct job *job;
@@ -37,17 +74,6 @@ static void collect(const char *key, const void *value, size_t size, void *arg)
     collection->count++;
 }
 
-static int check_for_failure(struct job *job, parcel_error *error)
-{
-    void *failure = NULL;
-    int status =
-        parcel_store_get(job->store, JOB_FAILURE, &failure, NULL, job_time_left(job), error);
-    if (status == 0)
-        status = fail(error, PARCEL_EJOB, "%s", (const char *)failure);
-    free(failure);
-    return status == PARCEL_ENOENT ? 0 : status;
-}
-
 /* Until a rank is looked up, it is taken to be like ourselves. So each says if it is not. */
 static int offer_for_lookup(struct job *job, const struct job_record *record,
                             const char *neighbours, parcel_error *error)
@@ -58,7 +84,7 @@ static int offer_for_lookup(struct job *job, const struct job_record *record,
     int status = job_claim(job, key, record->bytes, record->size, error);
     if (status < 0)
         return status;
-    snprintf(key, sizeof key, LOOKUP "shape", job->nonce);
+    snprintf(key, sizeof key, LOOKUP "shape", job->plan.nonce);
     if ((status = job_claim(job, key, &record->shape, sizeof record->shape, error)) ==
         PARCEL_EEXIST)
         status = job_get(job, key, &first_shape, sizeof first_shape, error);
@@ -67,30 +93,30 @@ static int offer_for_lookup(struct job *job, const struct job_record *record,
     return job_set(job, JOB_MIXES_SHAPES, "y", 1, error);
 }
 
-static int check_all_are_alike(struct job *job, parcel_error *error)
-{
-    int status = job_get(job, JOB_MIXES_SHAPES, &(char){0}, 1, error);
-    job->plan.is_lazy = status == PARCEL_ENOENT;
-    return status == PARCEL_ENOENT ? 0 : status;
-}
-
 int job_exchange(struct job *job, const struct job_record *record, job_receiver *receive, void *arg,
                  parcel_error *error)
 {
     char key[KEY_SIZE];
     char neighbours[KEY_SIZE];
+    parcel_error failure = {0};
     if (wait_is_aborted(job->limit))
         return fail_aborted(error);
     if (job->info.ranks == 1)
         return receive(arg, 0, record->bytes, record->size, error);
     snprintf(key, sizeof key, RECORDS "%" PRIu64, job->info.rank);
-    snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->nonce, job->host_id);
+    snprintf(neighbours, sizeof neighbours, LOOKUP "%016" PRIx64 "/", job->plan.nonce,
+             job->host_id);
     int status = job_set(job, key, record->bytes, record->size, error);
     if (status < 0 ||
         (job->plan.is_lazy && (status = offer_for_lookup(job, record, neighbours, error)) < 0) ||
         (status = job_barrier(job, "parcel/records", error)) < 0 ||
-        (status = check_for_failure(job, error)) < 0 ||
-        (job->plan.is_lazy && (status = check_all_are_alike(job, error)) < 0))
+        (status = get_reason(job, JOB_FAILURE, &failure, error)) < 0)
+        return status;
+    if (failure.text[0])
+        return fail(error, PARCEL_EJOB, "%s", failure.text);
+    if (job->plan.is_lazy && (status = job_get(job, JOB_MIXES_SHAPES, &(char){0}, 1, error)) == 0)
+        job->plan.is_lazy = false;
+    if (status < 0 && status != PARCEL_ENOENT)
         return status;
     struct collection collection = {
         job, job->plan.is_lazy ? neighbours : RECORDS, receive, arg, error, 0, 0};

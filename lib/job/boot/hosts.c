@@ -14,15 +14,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_HOST "parcel/home" /* rank 0's host id */
-#define NONCE "parcel/nonce"
 #define HOSTS "parcel/hosts/%016" PRIx64 "/" /* with the nonce; and then each host's id */
 
 static struct store_address socket_name(const struct job *job, uint64_t id)
 {
     char text[64];
     struct store_address address;
-    snprintf(text, sizeof text, "@parcel-host-%016" PRIx64 "-%" PRIx64, job->nonce, id);
+    snprintf(text, sizeof text, "@parcel-host-%016" PRIx64 "-%" PRIx64, job->plan.nonce, id);
     store_address_parse(text, &address, NULL);
     return address;
 }
@@ -42,7 +40,7 @@ static int bind_name(const struct job *job, uint64_t id)
 static bool is_this_host(const struct job *job, uint64_t id)
 {
     struct store_address name = socket_name(job, id);
-    int probe = job->nonce ? socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
+    int probe = job->plan.nonce ? socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
     bool is_found = probe >= 0 && connect(probe, &name.any, name.size) == 0;
     bool is_absent = probe >= 0 && !is_found && errno == ECONNREFUSED;
     close_if_open(probe);
@@ -54,7 +52,7 @@ static int claim_id(struct job *job, parcel_error *error)
 {
     for (;;) {
         char key[64];
-        snprintf(key, sizeof key, HOSTS "%" PRIx64, job->nonce, job->host_id);
+        snprintf(key, sizeof key, HOSTS "%" PRIx64, job->plan.nonce, job->host_id);
         int status = job_claim(job, key, "", 0, error);
         if (status != PARCEL_EEXIST)
             return status;
@@ -77,28 +75,18 @@ static int lead_if_first(struct job *job, parcel_error *error)
 
 int host_search_lead(struct job *job, parcel_error *error)
 {
-    int status = random_fill(&job->nonce, sizeof job->nonce, error);
-    if (status < 0 || (status = lead_if_first(job, error)) < 0)
-        return status;
+    int status = lead_if_first(job, error);
     if (job->host_sockets[0] < 0)
-        job->nonce = 0;
-    status = job_set(job, NONCE, &job->nonce, sizeof job->nonce, error);
-    return status < 0 ? status
-                      : job_set(job, FIRST_HOST, &job->host_id, sizeof job->host_id, error);
+        job->plan.nonce = 0;
+    return status;
 }
 
 int host_search_join(struct job *job, bool *is_with_rank_zero, parcel_error *error)
 {
-    uint64_t first = 0;
-    int status = job_get(job, NONCE, &job->nonce, sizeof job->nonce, error);
-    if (status == 0)
-        status = job_get(job, FIRST_HOST, &first, sizeof first, error);
-    if (status < 0)
-        return status;
-    *is_with_rank_zero = is_this_host(job, first);
+    *is_with_rank_zero = is_this_host(job, job->plan.host_id);
     if (*is_with_rank_zero)
-        job->host_id = first;
-    return *is_with_rank_zero || !job->nonce ? 0 : lead_if_first(job, error);
+        job->host_id = job->plan.host_id;
+    return *is_with_rank_zero || !job->plan.nonce ? 0 : lead_if_first(job, error);
 }
 
 static void adopt_if_here(const char *key, const void *value, size_t size, void *arg)
@@ -115,6 +103,6 @@ int host_search_settle(struct job *job, parcel_error *error)
     char prefix[64];
     if (is_this_host(job, job->host_id))
         return 0;
-    snprintf(prefix, sizeof prefix, HOSTS, job->nonce);
+    snprintf(prefix, sizeof prefix, HOSTS, job->plan.nonce);
     return parcel_store_list(job->store, prefix, adopt_if_here, job, job_time_left(job), error);
 }

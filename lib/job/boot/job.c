@@ -13,7 +13,6 @@
 
 #define SPANS_HOSTS "parcel/spread" /* where a rank on another host reached the store */
 #define PLAN "parcel/plan"          /* rank 0's struct job_plan */
-#define FIRST_USER "parcel/user"    /* rank 0's */
 #define MIXES_USERS "parcel/users"  /* set by a rank of another user on rank 0's host */
 #define FABRIC_SECRET "parcel/secret/%016" PRIx64 /* a claim, so it ends with the start */
 #define TIME_TO_REPORT_FAILURE SECOND
@@ -30,11 +29,6 @@ static void stop_serving(struct job *job, uint64_t deadline)
     store_server_close(job->server, deadline);
     job->server = NULL;
 }
-
-struct serving {
-    struct job *job;
-    parcel_error why_not;
-};
 
 static int open_at_first_free(struct job *job, parcel_error *error)
 {
@@ -55,28 +49,24 @@ static int open_at_first_free(struct job *job, parcel_error *error)
  * change, since names and interfaces can come late. */
 static int serve_if_ours(struct connect_request *request, parcel_error *error)
 {
-    struct serving *serving = request->arg;
-    struct job *job = serving->job;
+    struct job *job = request->arg;
     if (job->server)
         return 0;
-    int status = open_at_first_free(job, &serving->why_not);
-    if (status == 0 && (status = store_server_start(job->server, &serving->why_not)) < 0)
-        stop_serving(job, 0);
+    int status = open_at_first_free(job, &job->why_not_serving);
     if (status == PARCEL_ESYSTEM || status == PARCEL_ENOMEM)
         return fail(error, status, "rank 0 could not serve the job's store: %s",
-                    serving->why_not.text);
+                    job->why_not_serving.text);
     request->is_of_server = status == 0;
     if (status == 0)
         files_make_room(job->info.ranks);
     if (status == 0 || status == PARCEL_EAGAIN) /* the client names an unknown host too */
-        serving->why_not.code = 0;
+        job->why_not_serving.code = 0;
     return 0;
 }
 
 int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, parcel_error *error)
 {
     struct job_info *info = &job->info;
-    struct serving serving = {.job = job};
     if (info->store[0] == '\0' && job_info_invent(info, error) < 0)
         return PARCEL_ESYSTEM;
     if (info->store[0] == '.' && info->directory != file_identity("."))
@@ -95,12 +85,12 @@ int job_open_store(struct job *job, uint64_t deadline, parcel_store **store, par
                                       .needs_room = !job->has_met,
                                       .before_round =
                                           info->rank == 0 && !job->has_met ? serve_if_ours : NULL,
-                                      .arg = &serving};
+                                      .arg = job};
     if (job->server && !job->has_met)
         files_make_room(info->ranks);
     status = store_open(&request, store, error);
-    if (status == PARCEL_ETIMEDOUT && serving.why_not.code != 0)
-        error_append(error, "; and rank 0 %s", serving.why_not.text);
+    if (status == PARCEL_ETIMEDOUT && request.before_round && job->why_not_serving.code != 0)
+        error_append(error, "; and rank 0 %s", job->why_not_serving.text);
     return status;
 }
 
@@ -145,11 +135,11 @@ static int reset_keys(struct job *job, parcel_error *error)
     static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FALLBACK,
                                         JOB_FAILURE};
     int status = host_search_lead(job, error);
-    job->plan.is_lazy &= job->nonce != 0;
+    job->plan.is_lazy &= job->plan.nonce != 0;
+    job->plan.host_id = job->host_id;
+    job->plan.user = job->user;
     if (status == 0)
         status = job_set(job, PLAN, &job->plan, sizeof job->plan, error);
-    if (status == 0)
-        status = job_set(job, FIRST_USER, &job->user, sizeof job->user, error);
     for (size_t i = 0; status == 0 && i < count_of(stale); i++)
         if ((status = parcel_store_delete(job->store, stale[i], job_time_left(job), error)) ==
             PARCEL_ENOENT)
@@ -198,18 +188,12 @@ static void find_own_address(struct job *job, const union net_address *store,
 static int report_place(struct job *job, const union net_address *store, bool *is_with_rank_zero,
                         parcel_error *error)
 {
-    uint64_t first_user = job->user;
-    int status = host_search_join(job, is_with_rank_zero, error);
-    if (status == 0)
-        status = job_get(job, PLAN, &job->plan, sizeof job->plan, error);
-    if (status < 0)
+    int status = job_get(job, PLAN, &job->plan, sizeof job->plan, error);
+    if (status < 0 || (status = host_search_join(job, is_with_rank_zero, error)) < 0)
         return status;
     if (!*is_with_rank_zero)
         return job_set(job, SPANS_HOSTS, store, sizeof *store, error);
-    status = job_get(job, FIRST_USER, &first_user, sizeof first_user, error);
-    if (first_user != job->user)
-        return job_set(job, MIXES_USERS, "y", 1, error);
-    return status;
+    return job->plan.user == job->user ? 0 : job_set(job, MIXES_USERS, "y", 1, error);
 }
 
 static int survey(struct job *job, parcel_error *error)

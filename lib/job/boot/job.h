@@ -11,6 +11,8 @@ struct job_plan {
     uint64_t secret;  /* that the ranks' incarnations are made from */
     uint64_t origin;  /* the time of day that traces count from */
     uint64_t is_lazy; /* ranks on other hosts are looked up at first contact */
+    uint64_t nonce;   /* in the names of this start's sockets and claims; 0 if it has no sockets */
+    uint64_t host_id, user; /* rank 0's own */
 };
 
 struct job_record {
@@ -25,9 +27,9 @@ struct job {
     struct credentials *credentials; /* NULL while a job of one has no store */
     struct digest fabric_secret;     /* if it encrypts; see keyring.h */
     struct store_server *server;     /* if this port serves the store */
+    parcel_error why_not_serving;    /* if rank 0 has tried */
     parcel_store *store;             /* during the start */
     struct wait_limit limit;         /* of the start */
-    uint64_t nonce; /* in the names of this start's sockets and claims; 0 if it has no sockets */
     int host_sockets[2]; /* while there is a `store`; only the first rank on a host has them */
     uint64_t host_id;    /* in place of host_id(): equal for just those ranks that share a host */
     uint64_t user;       /* host_user() */
@@ -72,12 +74,6 @@ void job_leave(struct job *job, uint64_t deadline);
 #define JOB_MIXES_SHAPES "parcel/shapes" /* set by a rank whose options are not the first one's */
 #define JOB_FALLBACK "parcel/fallback"   /* why some rank is on tcp */
 #define JOB_FAILURE "parcel/excuse"      /* why a rank could not start */
-
-/* For a start that goes on some time after the meeting. */
-static inline void job_set_deadline(struct job *job, uint64_t deadline)
-{
-    job->limit.deadline = deadline;
-}
 
 static inline int job_time_left(const struct job *job)
 {

@@ -45,7 +45,8 @@ int job_info_open_server(const struct job_info *info, const char *address,
     char everywhere[32];
     bool is_everywhere = address[0] == '*';
     struct server_request request = {.address = is_everywhere ? everywhere : address,
-                                     .ports = info->given->ports};
+                                     .ports = info->given->ports,
+                                     .has_thread = true};
     int status = job_info_credentials(info, &request.credentials, error);
     if (status < 0)
         return status;
@@ -111,7 +112,7 @@ static void serve_job(const uint64_t *hosts, struct job_info *info, struct store
     if (status == 0)
         status = spans_hosts ? serve_on_network(info, server, &error)
                              : job_info_open_server(info, info->store, server, &error);
-    if (status == 0 && (status = store_server_start(*server, &error)) == 0)
+    if (status == 0)
         snprintf(contact->key, sizeof contact->key, "%.39s",
                  info->key[0] ? info->key : KEY_IS_IN_FILE);
     snprintf(contact->store, sizeof contact->store, "%.399s",
@@ -306,8 +307,8 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
     *info = (struct job_info){
         .ranks = 1, .given = given, .issuer = given->ranks ? "parcel_set_job" : "nothing"};
     if (given->ranks > 1) {
-        struct bootstrap caller = {given->rank,        given->ranks, limit,
-                                   gather_by_callback, NULL,         given};
+        struct bootstrap caller = {given->rank, given->ranks, limit, gather_by_callback,
+                                   .given = given};
         int status = send_for_info(&caller, info, server, error);
         return status < 0 ? status : choose_key(info, error);
     }

@@ -40,7 +40,7 @@ int job_info_obtain(const struct given_job *given, uint64_t deadline, struct job
                     struct store_server **server, parcel_error *error);
 int job_info_credentials(const struct job_info *info, struct credentials **credentials,
                          parcel_error *error);
-/* Opens a server with the job's key and ports; "*:port" is every interface. Fails as
+/* Starts a server with the job's key and ports; "*:port" is every interface. Fails as
  * store_server_open does. */
 int job_info_open_server(const struct job_info *info, const char *address,
                          struct store_server **server, parcel_error *error);

@@ -6,7 +6,6 @@ support_sources += files(
 library_sources += files(
   'bootstrap.c',
   'exchange.c',
-  'fabric.c',
   'hosts.c',
   'job.c',
   'job_info.c',

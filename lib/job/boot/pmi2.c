@@ -20,14 +20,6 @@ static struct {
     char key[64], value[BOOTSTRAP_TEXT_SIZE];
 } pmi2;
 
-static int call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
-                parcel_error *error)
-{
-    int result = 0;
-    int status = bootstrap_call(bootstrap, step, name, &result, error);
-    return result == 0 ? status : fail(error, PARCEL_EJOB, "%s returned %d", name, result);
-}
-
 static int init(void)
 {
     return pmi2.init(&(int){0}, &pmi2.size, &pmi2.rank, &(int){0});
@@ -51,10 +43,10 @@ static int gather(const struct bootstrap *bootstrap, const struct gather_request
     pmi2.value[0] = '\0';
     if (bootstrap->rank < request->senders)
         bootstrap_write_text(request, pmi2.value);
-    int status = call(bootstrap, put_and_fence, "PMI2_KVS_Fence", error);
+    int status = bootstrap_call(bootstrap, put_and_fence, "PMI2_KVS_Fence", error);
     for (size_t rank = 0; status == 0 && request->all && rank < request->senders; rank++) {
         snprintf(pmi2.key, sizeof pmi2.key, "parcel-%s-%zu", request->topic, rank);
-        if ((status = call(bootstrap, get, "PMI2_KVS_Get", error)) == 0)
+        if ((status = bootstrap_call(bootstrap, get, "PMI2_KVS_Get", error)) == 0)
             status = bootstrap_read_text(request, rank, pmi2.value, error);
     }
     return status;
@@ -63,7 +55,7 @@ static int gather(const struct bootstrap *bootstrap, const struct gather_request
 static void close_pmi2(const struct bootstrap *bootstrap, bool has_succeeded)
 {
     if (has_succeeded)
-        call(bootstrap, pmi2.finalize, "PMI2_Finalize", NULL);
+        bootstrap_call(bootstrap, pmi2.finalize, "PMI2_Finalize", NULL);
 }
 
 int bootstrap_open_pmi2(const char *marker, struct bootstrap *bootstrap, parcel_error *error)
@@ -83,7 +75,7 @@ int bootstrap_open_pmi2(const char *marker, struct bootstrap *bootstrap, parcel_
         return fail(error, PARCEL_EJOB,
                     "this program has MPI, which needs the launcher's PMI library: give "
                     "parcel_set_job a callback that calls MPI_Allgather");
-    int status = call(bootstrap, init, "PMI2_Init", error);
+    int status = bootstrap_call(bootstrap, init, "PMI2_Init", error);
     if (status == 0)
         *bootstrap = (struct bootstrap){(parcel_peer)pmi2.rank, (size_t)pmi2.size, bootstrap->limit,
                                         gather, .close = close_pmi2};

@@ -24,22 +24,6 @@ static struct {
     __typeof__(PMIx_Error_string) *explain;
 } pmix;
 
-static int check(const char *name, pmix_status_t result, parcel_error *error)
-{
-    if (result == PMIX_SUCCESS)
-        return 0;
-    return fail(error, PARCEL_EJOB, "%s failed under this launcher: %s", name,
-                pmix.explain(result));
-}
-
-static int call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
-                parcel_error *error)
-{
-    int result = 0;
-    int status = bootstrap_call(bootstrap, step, name, &result, error);
-    return status < 0 ? status : check(name, result, error);
-}
-
 static int init(void)
 {
     return pmix.init(&pmix.self, NULL, 0);
@@ -68,7 +52,7 @@ static int get(const struct bootstrap *bootstrap, pmix_rank_t rank, const char *
     pmix.owner = pmix.self;
     pmix.owner.rank = rank;
     snprintf(pmix.key, sizeof pmix.key, "%s", key);
-    return call(bootstrap, get_value, "PMIx_Get", error);
+    return bootstrap_call(bootstrap, get_value, "PMIx_Get", error);
 }
 
 /* Frees pmix.value. */
@@ -92,13 +76,15 @@ static int gather(const struct bootstrap *bootstrap, const struct gather_request
 {
     pmix_value_t mine = {PMIX_BYTE_OBJECT, {.bo = {without_const(request->mine), request->size}}};
     pmix_key_t key = "";
-    int status = 0;
     snprintf(key, sizeof key, "parcel.%s", request->topic);
-    if (bootstrap->rank < request->senders &&
-        (status = check("PMIx_Put", pmix.put(PMIX_GLOBAL, key, &mine), error)) == 0)
-        status = call(bootstrap, pmix.commit, "PMIx_Commit", error);
+    bool is_sender = bootstrap->rank < request->senders;
+    pmix_status_t result = is_sender ? pmix.put(PMIX_GLOBAL, key, &mine) : PMIX_SUCCESS;
+    if (result != PMIX_SUCCESS)
+        return fail(error, PARCEL_EJOB, "PMIx_Put failed under this launcher: %s",
+                    pmix.explain(result));
+    int status = is_sender ? bootstrap_call(bootstrap, pmix.commit, "PMIx_Commit", error) : 0;
     if (status == 0)
-        status = call(bootstrap, fence, "PMIx_Fence", error);
+        status = bootstrap_call(bootstrap, fence, "PMIx_Fence", error);
     for (size_t rank = 0; status == 0 && request->all && rank < request->senders; rank++)
         if ((status = get(bootstrap, (pmix_rank_t)rank, key, error)) == 0)
             status = take_value(request, rank, error);
@@ -108,7 +94,7 @@ static int gather(const struct bootstrap *bootstrap, const struct gather_request
 static void close_pmix(const struct bootstrap *bootstrap, bool has_succeeded)
 {
     if (has_succeeded)
-        call(bootstrap, finalize, "PMIx_Finalize", NULL);
+        bootstrap_call(bootstrap, finalize, "PMIx_Finalize", NULL);
 }
 
 int bootstrap_open_pmix(struct bootstrap *bootstrap, parcel_error *error)
@@ -122,11 +108,13 @@ int bootstrap_open_pmix(struct bootstrap *bootstrap, parcel_error *error)
                                                      {&pmix.explain, "PMIx_Error_string"}};
     if (!library_load_functions("libpmix.so.2", PMIX_DIRECTORY, wanted, count_of(wanted)))
         return fail(error, PARCEL_EJOB, "the launcher speaks PMIx, but: %s", dlerror());
-    int status = call(bootstrap, init, "PMIx_Init", error);
+    bootstrap->explain = pmix.explain;
+    int status = bootstrap_call(bootstrap, init, "PMIx_Init", error);
     if (status < 0 || (status = get(bootstrap, PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, error)) < 0)
         return status;
-    *bootstrap = (struct bootstrap){pmix.self.rank, pmix.value->data.uint32, bootstrap->limit,
-                                    gather, .close = close_pmix};
+    *bootstrap =
+        (struct bootstrap){pmix.self.rank, pmix.value->data.uint32, bootstrap->limit, gather,
+                           close_pmix,     .explain = pmix.explain};
     free(pmix.value);
     return 0;
 }

@@ -53,20 +53,19 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
     static const struct frame preamble = {FRAME_MAGIC, WIRE_VERSION, .kind = FRAME_HANDSHAKE};
     struct liveness *liveness = connection->liveness;
     struct join_request *request = connection->request;
+    struct credentials *guests = liveness->keys.of[KEY_OF_GUESTS];
     struct handshake_setup setup = {
         .preamble = &preamble,
         .preamble_size = sizeof preamble,
         .credentials = {[KEY_OF_JOB] = liveness->keys.of[KEY_OF_JOB],
-                        [KEY_OF_GUESTS] = request || liveness->takes_guests
-                                              ? liveness->keys.of[KEY_OF_GUESTS]
-                                              : NULL},
+                        [KEY_OF_GUESTS] = request || liveness->takes_guests ? guests : NULL},
         .is_client = connection->state != CONNECTION_STRANGER,
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
         .host = request ? request->host : NULL,
         .checks_user[KEY_OF_GUESTS] = true};
     /* Certificates may have been renewed since the last connection. */
     parcel_error why;
-    if (credentials_refresh(liveness->keys.of[KEY_OF_GUESTS], &why) < 0)
+    if (guests->method == SECURITY_CERTIFICATES && tls_context_refresh(guests->tls, &why) < 0)
         log_line(&liveness->context->log, LOG_LEVEL_WARN, "keeps its old certificates, since %s",
                  why.text);
     connection->silent_ticks = 0;

@@ -59,8 +59,7 @@ int credentials_create(const struct credentials_request *request, struct credent
 
 struct credentials *credentials_hold(struct credentials *credentials)
 {
-    if (credentials)
-        credentials->holds++;
+    credentials->holds++;
     return credentials;
 }
 
@@ -71,11 +70,4 @@ void credentials_drop(struct credentials *credentials)
     tls_context_free(credentials->tls);
     explicit_bzero(credentials, sizeof *credentials);
     munmap(credentials, sizeof *credentials);
-}
-
-int credentials_refresh(struct credentials *credentials, parcel_error *error)
-{
-    return credentials && credentials->method == SECURITY_CERTIFICATES
-               ? tls_context_refresh(credentials->tls, error)
-               : 0;
 }

@@ -36,12 +36,9 @@ struct credentials_request {
  * the heap. Fails with EINVAL, ESYSTEM or ENOMEM. */
 int credentials_create(const struct credentials_request *request, struct credentials **credentials,
                        parcel_error *error);
-/* The last drop wipes them. Both pass over NULL. */
+/* The last drop wipes them. It passes over NULL. */
 struct credentials *credentials_hold(struct credentials *credentials);
 void credentials_drop(struct credentials *credentials);
-
-/* As tls_context_refresh, if they are certificates. */
-int credentials_refresh(struct credentials *credentials, parcel_error *error);
 
 /* Whether they would keep anyone out. */
 static inline bool credentials_are_secret(const struct credentials *credentials)

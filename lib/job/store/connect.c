@@ -20,16 +20,11 @@ enum { MOST_ADDRESSES = 16 };
 /* The connections of a job's last start may still be closing. */
 #define TIME_TO_MAKE_ROOM SECOND
 
-struct candidate {
-    struct store_address address;
-    bool is_known; /* or else its name has not resolved */
-};
-
 struct search {
     struct connect_request *request;
     struct secure_socket *socket;
-    struct candidate candidates[MOST_ADDRESSES];
-    size_t count;
+    struct store_address addresses[MOST_ADDRESSES];
+    size_t named, count; /* `count` leaves out the names that have not resolved */
     uint64_t next_look_up;
     uint64_t full_since; /* NEVER unless the store's last word was that it is full */
     parcel_error why;    /* its code is EAGAIN while it is worth trying again */
@@ -139,7 +134,7 @@ static void record_unreached(struct search *search, const struct store_address *
     parcel_error why;
     bool is_absent = cause == ECONNREFUSED || cause == ENOENT;
     bool is_local = address->any.sa_family == AF_UNIX;
-    if (!is_local && search->count == 1 && net_is_loopback(&address->ip) && net_loopback_is_down())
+    if (!is_local && search->named == 1 && net_is_loopback(&address->ip) && net_loopback_is_down())
         fail(&why, PARCEL_ESYSTEM, "the loopback interface is down (ip link set lo up)");
     else
         fail(&why, is_absent && search->request->was_there ? PARCEL_ESTORE : PARCEL_EAGAIN, "%s",
@@ -147,7 +142,7 @@ static void record_unreached(struct search *search, const struct store_address *
     if (is_absent && is_local && !store_address_is_file(address))
         error_append(&why, " (an abstract socket cannot be reached from another host, or from a "
                            "container with its own network)");
-    if (is_absent && search->count == 1)
+    if (is_absent && search->named == 1)
         search->full_since = NEVER;
     record_failure(search, &why, cause);
 }
@@ -176,24 +171,23 @@ static bool attempt(struct search *search, const struct store_address *address,
 /* A scheduler may publish a name, or correct it, after it has started the job. */
 static int look_up_addresses(struct search *search, parcel_error *error)
 {
-    search->count = 0;
-    for (const char *at = search->request->addresses; search->count == 0 || *at;) {
+    search->named = search->count = 0;
+    for (const char *at = search->request->addresses; search->named == 0 || *at;) {
         char text[STORE_ADDRESS_SIZE];
         parcel_error why;
         size_t length = strcspn(at, ",");
         snprintf(text, sizeof text, "%.*s", (int)min_u64(length, sizeof text), at);
         at += length + strspn(at + length, ", \t\r\n");
-        if (search->count == MOST_ADDRESSES)
+        if (search->named++ == MOST_ADDRESSES)
             return fail(error, PARCEL_EINVAL, "a store may have %d addresses", MOST_ADDRESSES);
-        struct candidate *candidate = &search->candidates[search->count++];
-        int status = store_address_parse(text, &candidate->address, &why);
-        candidate->is_known = status == 0;
+        struct store_address *address = &search->addresses[search->count];
+        int status = store_address_parse(text, address, &why);
+        search->count += status == 0;
         if (status == PARCEL_EAGAIN)
             record_failure(search, &why, 0);
         else if (status < 0)
             return fail(error, status, "%s", why.text);
-        else if (candidate->address.any.sa_family != AF_UNIX &&
-                 candidate->address.ip.v4.sin_port == 0)
+        else if (address->any.sa_family != AF_UNIX && address->ip.v4.sin_port == 0)
             return fail(error, PARCEL_EINVAL, "\"%s\" lacks the port that the store took", text);
     }
     search->next_look_up = clock_now() + PAUSE_BETWEEN_LOOK_UPS;
@@ -204,21 +198,11 @@ static bool attempt_each(struct search *search, uint64_t turn, struct store_addr
 {
     struct wait_limit limit = search->request->limit;
     for (size_t i = 0; i < search->count && !wait_is_aborted(limit); i++) {
-        if (!search->candidates[i].is_known)
-            continue;
-        *reached = search->candidates[i].address;
-        uint64_t turn_end = search->count == 1 ? NEVER : clock_now() + turn;
+        *reached = search->addresses[i];
+        uint64_t turn_end = search->named == 1 ? NEVER : clock_now() + turn;
         if (attempt(search, reached, wait_at_most_until(limit, turn_end)))
             return true;
     }
-    return false;
-}
-
-static bool knows_any_address(const struct search *search)
-{
-    for (size_t i = 0; i < search->count; i++)
-        if (search->candidates[i].is_known)
-            return true;
     return false;
 }
 
@@ -230,7 +214,7 @@ static int judge(const struct search *search, parcel_error *error)
     int status = wait_status(request->limit);
     if (status == PARCEL_EABORTED)
         return fail_aborted(error);
-    if (status < 0 && !knows_any_address(search))
+    if (status < 0 && search->count == 0)
         return fail(error, PARCEL_EINVAL, "%s", search->why.text);
     if (search->why.code != PARCEL_EAGAIN)
         status = search->why.code;

@@ -20,7 +20,7 @@ static bool starts_with(const char *key, const char *prefix)
     return strncmp(key, prefix, strlen(prefix)) == 0;
 }
 
-static void send_entry(struct session *session, uint32_t tag, const struct entry *entry)
+static void send_entry(struct session *session, uint32_t tag, const struct store_entry *entry)
 {
     session_send(session,
                  (struct store_frame){
@@ -30,7 +30,7 @@ static void send_entry(struct session *session, uint32_t tag, const struct entry
                      entry->size});
 }
 
-static void tell_watchers(struct database *database, const struct entry *entry)
+static void tell_watchers(struct database *database, const struct store_entry *entry)
 {
     list_each (node, &database->watches) {
         const struct watch *watch = container_of(node, struct watch, in_database);
@@ -40,35 +40,27 @@ static void tell_watchers(struct database *database, const struct entry *entry)
 }
 
 /* NULL if the key has no value. */
-static struct entry *look_up(const struct session *session, const char *key)
+static struct store_entry *look_up(const struct request *request)
 {
-    struct entry *entry = table_find(&session->database->keys, key);
+    struct store_entry *entry = table_find(&request->session->database->keys, request->frame.key);
     return entry && entry->value ? entry : NULL;
 }
 
-static int write_value(struct database *database, const char *key, const void *value, size_t size,
-                       parcel_error *error)
+static int write_value(struct request *request, const void *value, size_t size)
 {
-    if (size > PARCEL_STORE_MAX_VALUE || key[0] == '\0')
-        return fail(error, PARCEL_EINVAL, "the key is empty, or the value too large");
-    struct entry *entry = database_entry(database, &database->keys, key);
-    bool fits = entry && size <= database->capacity - database->size + entry->size;
-    unsigned char *copy = fits ? malloc(size + 1) : NULL;
-    if (!copy) {
-        database_tidy(database, &database->keys, entry);
-        return database_explain_full(database, error);
-    }
-    database_drop_value(database, entry);
-    database_charge(database, size);
-    entry->value = memcpy(copy, value, size);
-    entry->value[size] = '\0';
-    entry->size = size;
+    struct database *database = request->session->database;
+    if (size > PARCEL_STORE_MAX_VALUE || request->frame.key[0] == '\0')
+        return fail(&request->error, PARCEL_EINVAL, "the key is empty, or the value too large");
+    struct store_entry *entry = database_put(database, &database->keys, request->frame.key, size);
+    if (!entry)
+        return database_explain_full(database, &request->error);
+    memcpy(entry->value, value, size);
     tell_watchers(database, entry);
     waits_note_key(entry);
     return 0;
 }
 
-static void erase(struct database *database, struct entry *entry)
+static void erase(struct database *database, struct store_entry *entry)
 {
     list_remove(&entry->in_claimant);
     database_drop_value(database, entry);
@@ -76,36 +68,35 @@ static void erase(struct database *database, struct entry *entry)
     database_tidy(database, &database->keys, entry);
 }
 
-static int explain_absence(const char *key, parcel_error *error)
+static int explain_absence(struct request *request)
 {
-    return fail(error, PARCEL_ENOENT, "the store has no key \"%.400s\"", key);
+    return fail(&request->error, PARCEL_ENOENT, "the store has no key \"%.400s\"",
+                request->frame.key);
 }
 
-int keys_set(struct session *session, const struct store_frame *request, struct store_frame *answer,
-             parcel_error *error)
+int keys_set(struct request *request)
 {
-    (void)answer;
-    bool claims = request->header.flags & STORE_CLAIMS;
-    if (claims && look_up(session, request->key))
-        return fail(error, PARCEL_EEXIST, "the store has a key \"%.400s\" already", request->key);
-    int status = write_value(session->database, request->key, request->value, request->size, error);
+    bool claims = request->frame.header.flags & STORE_CLAIMS;
+    if (claims && look_up(request))
+        return fail(&request->error, PARCEL_EEXIST, "the store has a key \"%.400s\" already",
+                    request->frame.key);
+    int status = write_value(request, request->frame.value, request->frame.size);
     if (status == 0 && claims)
-        list_append(&session->claims, &look_up(session, request->key)->in_claimant);
+        list_append(&request->session->claims, &look_up(request)->in_claimant);
     return status;
 }
 
-int keys_get(struct session *session, const struct store_frame *request, struct store_frame *answer,
-             parcel_error *error)
+int keys_get(struct request *request)
 {
-    const struct entry *entry = look_up(session, request->key);
+    const struct store_entry *entry = look_up(request);
     if (!entry)
-        return explain_absence(request->key, error);
-    answer->value = entry->value;
-    answer->size = entry->size;
+        return explain_absence(request);
+    request->answer.value = entry->value;
+    request->answer.size = entry->size;
     return 0;
 }
 
-static bool read_number(const struct entry *entry, int64_t *number)
+static bool read_number(const struct store_entry *entry, int64_t *number)
 {
     const char *text = (const char *)entry->value;
     char *end = NULL;
@@ -114,48 +105,43 @@ static bool read_number(const struct entry *entry, int64_t *number)
     return errno == 0 && end != text && end + strspn(end, " \t\r\n") == text + entry->size;
 }
 
-int keys_add(struct session *session, const struct store_frame *request, struct store_frame *answer,
-             parcel_error *error)
+int keys_add(struct request *request)
 {
-    const struct entry *entry = look_up(session, request->key);
-    int64_t *sum = &answer->header.number;
+    const struct store_entry *entry = look_up(request);
+    int64_t *sum = &request->answer.header.number;
     char text[24];
     if (entry && !read_number(entry, sum))
-        return fail(error, PARCEL_EINVAL, "key \"%.400s\" does not hold a whole number",
-                    request->key);
-    if (__builtin_add_overflow(*sum, request->header.number, sum))
-        return fail(error, PARCEL_EINVAL, "the sum in key \"%.400s\" would overflow 64 bits",
-                    request->key);
+        return fail(&request->error, PARCEL_EINVAL, "key \"%.400s\" does not hold a whole number",
+                    request->frame.key);
+    if (__builtin_add_overflow(*sum, request->frame.header.number, sum))
+        return fail(&request->error, PARCEL_EINVAL,
+                    "the sum in key \"%.400s\" would overflow 64 bits", request->frame.key);
     size_t size = (size_t)snprintf(text, sizeof text, "%" PRId64, *sum);
-    return write_value(session->database, request->key, text, size, error);
+    return write_value(request, text, size);
 }
 
-int keys_compare_set(struct session *session, const struct store_frame *request,
-                     struct store_frame *answer, parcel_error *error)
+int keys_compare_set(struct request *request)
 {
-    (void)answer;
-    const struct entry *entry = look_up(session, request->key);
-    bool expects_one = request->header.number >= 0;
-    size_t expected = expects_one ? (size_t)request->header.number : 0;
-    if (expected > request->size)
-        return fail(error, PARCEL_EINVAL, "the request contradicts itself");
+    const struct store_frame *frame = &request->frame;
+    const struct store_entry *entry = look_up(request);
+    bool expects_one = frame->header.number >= 0;
+    size_t expected = expects_one ? (size_t)frame->header.number : 0;
+    if (expected > frame->size)
+        return fail(&request->error, PARCEL_EINVAL, "the request contradicts itself");
     if (entry ? !expects_one || entry->size != expected ||
-                    memcmp(entry->value, request->value, expected) != 0
+                    memcmp(entry->value, frame->value, expected) != 0
               : expects_one)
-        return fail(error, PARCEL_EDIFFERS, "key \"%.400s\" %s", request->key,
+        return fail(&request->error, PARCEL_EDIFFERS, "key \"%.400s\" %s", frame->key,
                     entry ? "holds another value" : "is absent");
-    return write_value(session->database, request->key, (const char *)request->value + expected,
-                       request->size - expected, error);
+    return write_value(request, (const char *)frame->value + expected, frame->size - expected);
 }
 
-int keys_delete(struct session *session, const struct store_frame *request,
-                struct store_frame *answer, parcel_error *error)
+int keys_delete(struct request *request)
 {
-    (void)answer;
-    struct entry *entry = look_up(session, request->key);
+    struct store_entry *entry = look_up(request);
     if (!entry)
-        return explain_absence(request->key, error);
-    erase(session->database, entry);
+        return explain_absence(request);
+    erase(request->session->database, entry);
     return 0;
 }
 
@@ -165,11 +151,10 @@ static bool add_watch(struct session *session, const char *prefix)
         if (strcmp(container_of(node, struct watch, in_session)->prefix, prefix) == 0)
             return true;
     size_t size = strlen(prefix) + 1;
-    struct watch *watch = malloc(sizeof *watch + size);
-    if (!watch || !database_charge(session->database, DATABASE_OVERHEAD + size)) {
-        free(watch);
+    struct watch *watch =
+        database_allocate(session->database, sizeof *watch + size, DATABASE_OVERHEAD + size);
+    if (!watch)
         return false;
-    }
     watch->session = session;
     memcpy(watch->prefix, prefix, size);
     list_append(&session->database->watches, &watch->in_database);
@@ -177,24 +162,25 @@ static bool add_watch(struct session *session, const char *prefix)
     return true;
 }
 
-int keys_list(struct session *session, const struct store_frame *request,
-              struct store_frame *answer, parcel_error *error)
+int keys_list(struct request *request)
 {
-    const char *prefix = request->key;
-    const char *after = request->value;
-    bool watches = request->header.flags & STORE_WATCHES;
-    if (watches && !add_watch(session, prefix))
-        return database_explain_full(session->database, error);
+    const char *prefix = request->frame.key;
+    const char *after = request->frame.value;
+    struct table *keys = &request->session->database->keys;
+    bool watches = request->frame.header.flags & STORE_WATCHES;
+    if (watches && !add_watch(request->session, prefix))
+        return database_explain_full(request->session->database, &request->error);
     size_t sent = 0;
-    for (const struct entry *entry = table_seek(&session->database->keys, *after ? after : prefix);
-         entry && starts_with(entry->key, prefix); entry = entry->next[0]) {
-        if (!entry->value || strcmp(entry->key, after) == 0)
+    for (const struct store_entry *entry = *after ? table_after(keys, after)
+                                                  : table_seek(keys, prefix);
+         entry && starts_with(entry->key, prefix); entry = table_after(keys, entry->key)) {
+        if (!entry->value)
             continue;
-        send_entry(session, watches ? 0 : request->header.tag, entry);
-        sent += sizeof request->header + strlen(entry->key) + entry->size;
+        send_entry(request->session, watches ? 0 : request->frame.header.tag, entry);
+        sent += sizeof(struct store_header) + strlen(entry->key) + entry->size;
         if (sent >= PAGE) {
-            answer->value = entry->key;
-            answer->size = strlen(entry->key);
+            request->answer.value = entry->key;
+            request->answer.size = strlen(entry->key);
             break;
         }
     }
@@ -210,5 +196,5 @@ void keys_forget_session(struct session *session)
         free(watch);
     }
     list_each (node, &session->claims)
-        erase(session->database, container_of(node, struct entry, in_claimant));
+        erase(session->database, container_of(node, struct store_entry, in_claimant));
 }

@@ -1,10 +1,10 @@
 support_sources += files(
   'address.c',
   'database.c',
+  'entries.c',
   'keys.c',
   'protocol.c',
   'server.c',
-  'table.c',
   'waits.c',
 )
 library_sources += files(

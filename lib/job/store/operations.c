@@ -82,12 +82,11 @@ int parcel_store_serve(const char *address, const char *access_key, size_t capac
                        parcel_store **store, parcel_error *error)
 {
     struct store_server *server = NULL;
-    struct server_request request = {.address = address, .capacity = capacity};
+    struct server_request request = {.address = address, .capacity = capacity, .has_thread = true};
     int status = check_arguments(address, store, error);
     if (status == 0 && (status = read_port_range(&request.ports, error)) == 0 &&
         (status = make_credentials(address, access_key, &request.credentials, error)) == 0 &&
-        (status = open_server(&request, &server, error)) == 0 &&
-        (status = store_server_start(server, error)) == 0)
+        (status = open_server(&request, &server, error)) == 0)
         status = store_open(
             &(struct connect_request){.addresses = store_server_address(server),
                                       .credentials = request.credentials,
@@ -273,16 +272,11 @@ static int list_by_pages(parcel_store *store, const char *prefix, parcel_store_v
     return status;
 }
 
-static int check_visitor(parcel_store_visitor *visitor, parcel_error *error)
-{
-    return visitor ? 0 : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
-}
-
 int parcel_store_list(parcel_store *store, const char *prefix, parcel_store_visitor *visitor,
                       void *arg, int timeout_ms, parcel_error *error)
 {
-    int status = check_visitor(visitor, error);
-    return status < 0 ? status : list_by_pages(store, prefix, visitor, arg, timeout_ms, error);
+    return visitor ? list_by_pages(store, prefix, visitor, arg, timeout_ms, error)
+                   : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
 }
 
 /* ---- Waiting ---- */
@@ -331,9 +325,9 @@ int parcel_store_changes(parcel_store *store, parcel_store_visitor *visitor, voi
                          int timeout_ms, parcel_error *error)
 {
     struct bytes changes = {0};
-    int status = check_visitor(visitor, error);
-    if (status == 0 &&
-        (status = store_take_changes(store, deadline_after(timeout_ms), &changes, error)) == 0)
+    int status = visitor ? store_take_changes(store, deadline_after(timeout_ms), &changes, error)
+                         : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
+    if (status == 0)
         visit_all(&changes, visitor, arg);
     return status;
 }

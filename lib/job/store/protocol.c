@@ -16,6 +16,14 @@ bool store_write_frame(struct bytes *out, const struct store_frame *frame)
            bytes_append(out, frame->value, frame->size) && bytes_append(out, "", 1);
 }
 
+struct store_frame store_error_frame(enum store_op op, uint32_t tag, const parcel_error *error)
+{
+    return (struct store_frame){{.op = (uint8_t)op, .tag = tag, .status = error->code},
+                                NULL,
+                                error->text,
+                                strlen(error->text)};
+}
+
 enum store_parsing store_parse_frame(const struct bytes *in, size_t most, struct store_frame *frame)
 {
     struct store_header *header = &frame->header;

@@ -65,6 +65,8 @@ enum store_parsing { STORE_WHOLE, STORE_PARTIAL, STORE_MALFORMED };
 
 /* All of it, or nothing if memory is short. */
 bool store_write_frame(struct bytes *out, const struct store_frame *frame);
+/* An ANSWER or a DISCONNECT that has the error's code and sentence. */
+struct store_frame store_error_frame(enum store_op op, uint32_t tag, const parcel_error *error);
 /* The first frame of `in`, which it points into. Its value may have `most` bytes. */
 enum store_parsing store_parse_frame(const struct bytes *in, size_t most,
                                      struct store_frame *frame);

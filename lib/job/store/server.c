@@ -31,16 +31,15 @@ struct client {
     struct secure_socket socket;
     uint32_t events; /* that epoll watches for */
     uint64_t accepted_at;
-    bool is_pending;
 };
 
 struct store_server {
     struct database database;
     struct credentials *credentials;
-    int epoll, listener, timer, wakeup;
-    int spare; /* given up for a moment, to tell a client that there are no more */
-    struct list pending,
-        clients;   /* before and after they prove to have the key; the oldest first */
+    int epoll, listener, timer;
+    int spare;           /* given up for a moment, to tell a client that there are no more */
+    struct list pending; /* clients that have yet to prove themselves, the oldest first */
+    struct list clients;
     size_t others; /* clients that are not of this process */
     bool is_full;  /* of descriptors, so the listener is not watched */
     struct store_address address;
@@ -74,7 +73,7 @@ static void close_watched(const struct store_server *server, int socket)
 
 static void drop_client(struct store_server *server, struct client *client)
 {
-    server->others -= !client->is_pending && !client->session.is_of_server;
+    server->others -= client->session.is_trusted && !client->session.is_of_server;
     session_end(&client->session);
     list_remove(&client->in_server);
     close_watched(server, client->socket.descriptor);
@@ -82,19 +81,9 @@ static void drop_client(struct store_server *server, struct client *client)
     free(client);
 }
 
-/* With EAGAIN, the client may come again. */
-static void write_refusal(struct bytes *output, const parcel_error *why)
+static void explain_shortage(parcel_error *why)
 {
-    store_write_frame(output, &(struct store_frame){{.op = STORE_DISCONNECT, .status = why->code},
-                                                    .value = why->text,
-                                                    .size = strlen(why->text)});
-}
-
-static void explain_shortage(struct bytes *output)
-{
-    parcel_error why;
-    fail_errno(&why, PARCEL_EAGAIN, "its server has no descriptor or memory for another client");
-    write_refusal(output, &why);
+    fail_errno(why, PARCEL_EAGAIN, "its server has no descriptor or memory for another client");
 }
 
 static void receive_from(struct store_server *server, struct client *client)
@@ -102,21 +91,21 @@ static void receive_from(struct store_server *server, struct client *client)
     struct session *session = &client->session;
     parcel_error why;
     parcel_error refusal;
+    bool was_trusted = session->is_trusted;
+    size_t most = was_trusted ? 256 * KIB : PENDING_READ;
     int status = session_wants_input(session)
-                     ? secure_receive(&client->socket, &session->input,
-                                      client->is_pending ? PENDING_READ : 256 * KIB, &why)
+                     ? secure_receive(&client->socket, &session->input, most, &why)
                      : 0;
     if (status == PARCEL_ESYSTEM)
-        explain_shortage(&session->output);
-    if (status == PARCEL_EREFUSED) {
+        explain_shortage(&refusal);
+    if (status == PARCEL_EREFUSED)
         fail(&refusal, status, "it refuses a client that %.300s", why.text);
-        write_refusal(&session->output, &refusal);
-    }
+    if (status == PARCEL_ESYSTEM || status == PARCEL_EREFUSED)
+        session_disconnect(session, &refusal);
     session->is_finished |= status < 0 && status != PARCEL_EAGAIN;
     session->is_authenticated = secure_is_trusted(&client->socket);
     session_serve(session);
-    if (client->is_pending && session->is_trusted) {
-        client->is_pending = false;
+    if (!was_trusted && session->is_trusted) {
         server->others += !session->is_of_server;
         list_remove(&client->in_server);
         list_append(&server->clients, &client->in_server);
@@ -139,9 +128,9 @@ static void answer(struct store_server *server, struct client *client)
     client->events = events;
 }
 
-static void tick_later(const struct store_server *server)
+static void tick_after(const struct store_server *server, uint64_t delay)
 {
-    timerfd_settime(server->timer, 0, &(struct itimerspec){.it_value = timespec_of(TICK)}, NULL);
+    timerfd_settime(server->timer, 0, &(struct itimerspec){.it_value = timespec_of(delay)}, NULL);
 }
 
 static void take_spare(struct store_server *server)
@@ -153,8 +142,11 @@ static void take_spare(struct store_server *server)
 static void turn_away(int socket, int cause)
 {
     struct bytes bytes = {0};
+    parcel_error why;
     errno = cause;
-    explain_shortage(&bytes);
+    explain_shortage(&why);
+    struct store_frame refusal = store_error_frame(STORE_DISCONNECT, 0, &why);
+    store_write_frame(&bytes, &refusal);
     send(socket, bytes.data, bytes.size, MSG_NOSIGNAL | MSG_DONTWAIT);
     bytes_clear(&bytes);
     /* Closing with the greeting unread would reset the connection. */
@@ -190,7 +182,7 @@ static int accept_next(struct store_server *server)
         free(client);
         return ENOMEM;
     }
-    *client = (struct client){.events = EPOLLIN, .accepted_at = clock_now(), .is_pending = true};
+    *client = (struct client){.events = EPOLLIN, .accepted_at = clock_now()};
     struct handshake_setup setup =
         store_handshake(server->credentials, server->address.any.sa_family, false);
     secure_begin(&client->socket, socket, &setup); /* a server's cannot fail */
@@ -204,7 +196,7 @@ static void accept_clients(struct store_server *server)
 {
     int cause = 0;
     if (list_empty(&server->pending))
-        tick_later(server);
+        tick_after(server, TICK);
     take_spare(server);
     for (int count = 0; count < SOMAXCONN && cause == 0; count++)
         cause = accept_next(server);
@@ -231,7 +223,7 @@ static void tick(struct store_server *server)
         watch(server, EPOLL_CTL_MOD, server->listener, EPOLLIN, &server->listener);
     server->is_full = false;
     if (!list_empty(&server->pending))
-        tick_later(server);
+        tick_after(server, TICK);
 }
 
 /* Clients are freed only here, so that no event of a round can name one that has gone. */
@@ -252,8 +244,6 @@ static void run_round(struct store_server *server, int timeout_ms)
             accept_clients(server);
         else if (source == &server->timer)
             tick(server);
-        else if (source == &server->wakeup)
-            eventfd_read(server->wakeup, &(eventfd_t){0});
         else
             receive_from(server, source);
     }
@@ -288,13 +278,6 @@ static void *serve_until_closed(void *arg)
     while (server->others > 0 && clock_now() < server->closing_deadline)
         run_round(server, milliseconds_until(server->closing_deadline));
     return NULL;
-}
-
-int store_server_start(struct store_server *server, parcel_error *error)
-{
-    int status = thread_start(&server->thread, "parcel-store", serve_until_closed, server, error);
-    server->has_thread = status == 0;
-    return status;
 }
 
 /* A server that was killed leaves its socket's file behind. */
@@ -338,13 +321,11 @@ static int open_descriptors(struct store_server *server, struct port_range ports
     }
     server->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC));
     server->timer = close_on_fork(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-    server->wakeup = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     take_spare(server);
-    int *watched[] = {&server->listener, &server->timer, &server->wakeup};
-    for (size_t i = 0; i < count_of(watched); i++)
-        if (server->epoll < 0 || *watched[i] < 0 ||
-            !watch(server, EPOLL_CTL_ADD, *watched[i], EPOLLIN, watched[i]))
-            return fail_errno(error, PARCEL_ESYSTEM, "cannot make the descriptors for a store");
+    if (server->epoll < 0 || server->timer < 0 ||
+        !watch(server, EPOLL_CTL_ADD, server->listener, EPOLLIN, &server->listener) ||
+        !watch(server, EPOLL_CTL_ADD, server->timer, EPOLLIN, &server->timer))
+        return fail_errno(error, PARCEL_ESYSTEM, "cannot make the descriptors for a store");
     return 0;
 }
 
@@ -362,7 +343,6 @@ int store_server_open(const struct server_request *request, struct store_server 
     *made = (struct store_server){.credentials = credentials_hold(request->credentials),
                                   .epoll = -1,
                                   .timer = -1,
-                                  .wakeup = -1,
                                   .spare = -1,
                                   .address = where,
                                   .fork_generation = fork_generation()};
@@ -370,6 +350,9 @@ int store_server_open(const struct server_request *request, struct store_server 
     list_init(&made->pending);
     list_init(&made->clients);
     status = open_descriptors(made, request->ports, error);
+    if (status == 0 && request->has_thread)
+        status = thread_start(&made->thread, "parcel-store", serve_until_closed, made, error);
+    made->has_thread = status == 0 && request->has_thread;
     if (status < 0)
         store_server_close(made, 0);
     else
@@ -393,7 +376,7 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
         return 0;
     if (server->has_thread) {
         server->closing_deadline = max_u64(deadline, 1);
-        eventfd_write(server->wakeup, 1);
+        tick_after(server, 1); /* which wakes it */
         pthread_join(server->thread, NULL);
     }
     size_t cut_off = server->others;
@@ -406,7 +389,6 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
     credentials_drop(server->credentials);
     close_if_open(server->epoll);
     close_if_open(server->timer);
-    close_if_open(server->wakeup);
     close_if_open(server->spare);
     free(server);
     return cut_off;

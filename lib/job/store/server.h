@@ -1,5 +1,5 @@
 /* A store's sockets and event loop. Its owner either waits on the descriptor and calls
- * store_server_serve, or gives it a thread with store_server_start. */
+ * store_server_serve, or gives it a thread. */
 #pragma once
 
 #include "base/net.h"
@@ -12,6 +12,7 @@ struct server_request {
     struct credentials *credentials; /* the server holds them */
     size_t capacity;                 /* 0 for the default */
     struct port_range ports;         /* for an address whose port is 0 */
+    bool has_thread;
 };
 
 /* Fails as parcel_store_serve does; but with EAGAIN for a name that does not resolve, and with
@@ -22,7 +23,6 @@ const char *store_server_address(const struct store_server *server);
 int store_server_descriptor(const struct store_server *server);
 /* Does what can be done without waiting. */
 void store_server_serve(struct store_server *server);
-int store_server_start(struct store_server *server, parcel_error *error);
 /* With a thread, it goes on serving the clients that it has until they leave or `deadline` comes.
  * Returns how many it cut off. NULL is ignored, and so is the server of a forked child's parent. */
 size_t store_server_close(struct store_server *server, uint64_t deadline);

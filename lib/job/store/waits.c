@@ -10,7 +10,7 @@ enum presence { ABSENT, PRESENT, GAVE_UP };
 
 struct waiter {
     struct list in_entry;
-    struct entry *entry; /* NULL once it is satisfied */
+    struct store_entry *entry; /* NULL once it is satisfied */
     struct wait *wait;
 };
 
@@ -31,19 +31,16 @@ static size_t cost_of(size_t count)
 
 static struct wait *wait_create(struct session *session, uint32_t tag, size_t count)
 {
-    if (!database_charge(session->database, cost_of(count)))
+    struct wait *wait = database_allocate(
+        session->database, sizeof *wait + count * sizeof(struct waiter), cost_of(count));
+    if (!wait)
         return NULL;
-    struct wait *wait = calloc(1, sizeof *wait + count * sizeof(struct waiter));
-    if (!wait) {
-        session->database->size -= cost_of(count);
-        return NULL;
-    }
     *wait = (struct wait){.session = session, .tag = tag, .count = count};
     list_append(&session->waits, &wait->in_session);
     return wait;
 }
 
-static void enlist(struct wait *wait, struct entry *entry)
+static void enlist(struct wait *wait, struct store_entry *entry)
 {
     struct waiter *waiter = &wait->waiters[wait->pending++];
     *waiter = (struct waiter){.entry = entry, .wait = wait};
@@ -54,7 +51,7 @@ static void wait_destroy(struct wait *wait)
 {
     struct database *database = wait->session->database;
     for (struct waiter *waiter = wait->waiters; waiter < wait->waiters + wait->count; waiter++) {
-        struct entry *entry = waiter->entry;
+        struct store_entry *entry = waiter->entry;
         if (!entry)
             continue;
         list_remove(&waiter->in_entry);
@@ -69,19 +66,21 @@ static void wait_destroy(struct wait *wait)
     free(wait);
 }
 
-static void wait_end(struct wait *wait, const parcel_error *failure)
+static const parcel_error satisfied = {0};
+
+static void wait_end(struct wait *wait, const parcel_error *result)
 {
-    session_answer(wait->session, wait->tag, failure);
+    session_send(wait->session, store_error_frame(STORE_ANSWER, wait->tag, result));
     wait_destroy(wait);
 }
 
-void waits_note_key(struct entry *entry)
+void waits_note_key(struct store_entry *entry)
 {
     while (!list_empty(&entry->waiters)) {
         struct waiter *waiter = container_of(list_pop(&entry->waiters), struct waiter, in_entry);
         waiter->entry = NULL;
         if (--waiter->wait->pending == 0)
-            wait_end(waiter->wait, NULL);
+            wait_end(waiter->wait, &satisfied);
     }
 }
 
@@ -104,8 +103,8 @@ static void name_keys(const struct wait *wait, parcel_error *error)
         error_append(error, " and %zu more", wait->pending - named);
 }
 
-static void name_ranks(const struct entry *barrier, enum presence presence, const char *heading,
-                       parcel_error *error)
+static void name_ranks(const struct store_entry *barrier, enum presence presence,
+                       const char *heading, parcel_error *error)
 {
     size_t count = 0;
     for (size_t rank = 0; rank < barrier->size; rank++)
@@ -115,7 +114,7 @@ static void name_ranks(const struct entry *barrier, enum presence presence, cons
         error_append(error, " and %zu more", count - MOST_NAMED);
 }
 
-static void name_missing(const struct entry *barrier, parcel_error *error)
+static void name_missing(const struct store_entry *barrier, parcel_error *error)
 {
     name_ranks(barrier, ABSENT, "; these ranks are missing: ", error);
     name_ranks(barrier, GAVE_UP, "; these came, and gave up: ", error);
@@ -123,36 +122,34 @@ static void name_missing(const struct entry *barrier, parcel_error *error)
 
 /* ---- Requests ---- */
 
-int waits_for_keys(struct session *session, const struct store_frame *request,
-                   struct store_frame *answer, parcel_error *error)
+int waits_for_keys(struct request *request)
 {
-    (void)answer;
-    struct database *database = session->database;
-    const char *end = (const char *)request->value + request->size;
+    struct database *database = request->session->database;
+    const char *end = (const char *)request->frame.value + request->frame.size;
     size_t count = 0;
-    for (const char *key = request->value; key < end; key += strlen(key) + 1)
+    for (const char *key = request->frame.value; key < end; key += strlen(key) + 1)
         count++;
-    struct wait *wait = wait_create(session, request->header.tag, count);
+    struct wait *wait = wait_create(request->session, request->frame.header.tag, count);
     if (!wait)
-        return database_explain_full(database, error);
-    for (const char *key = request->value; key < end; key += strlen(key) + 1) {
-        struct entry *entry = database_entry(database, &database->keys, key);
+        return database_explain_full(database, &request->error);
+    for (const char *key = request->frame.value; key < end; key += strlen(key) + 1) {
+        struct store_entry *entry = database_entry(database, &database->keys, key);
         if (!entry) {
             wait_destroy(wait);
-            return database_explain_full(database, error);
+            return database_explain_full(database, &request->error);
         }
         if (!entry->value)
             enlist(wait, entry);
     }
     if (wait->pending == 0)
-        wait_end(wait, NULL);
+        wait_end(wait, &satisfied);
     return ANSWERED_ELSEWHERE;
 }
 
 /* If rank 0 never came, it is on its way to serve the next store at this address. */
 static void end_for_closing(struct wait *wait)
 {
-    const struct entry *barrier = wait->waiters->entry;
+    const struct store_entry *barrier = wait->waiters->entry;
     parcel_error error;
     fail(&error, barrier->value[0] == ABSENT ? PARCEL_EAGAIN : PARCEL_ESTORE,
          "the store closed at barrier \"%.100s\"", barrier->key);
@@ -163,31 +160,14 @@ static void end_for_closing(struct wait *wait)
 void waits_note_closing(struct database *database)
 {
     database->is_closing = true;
-    for (struct entry *barrier = database->barriers.first[0]; barrier; barrier = barrier->next[0])
+    for (struct store_entry *barrier = table_seek(&database->barriers, ""); barrier;
+         barrier = table_after(&database->barriers, barrier->key))
         list_each (node, &barrier->waiters)
             if (container_of(node, struct waiter, in_entry)->wait->needs_server)
                 end_for_closing(container_of(node, struct waiter, in_entry)->wait);
 }
 
-/* One that all have left is kept until it is passed, to remember who gave up. */
-static struct entry *barrier_for(struct database *database, const char *name, size_t ranks)
-{
-    struct entry *barrier = database_entry(database, &database->barriers, name);
-    if (!barrier || barrier->size == ranks)
-        return barrier;
-    database_drop_value(database, barrier);
-    if (database_charge(database, ranks)) {
-        barrier->size = ranks;
-        barrier->value = calloc(ranks, 1);
-    }
-    if (barrier->value)
-        return barrier;
-    database_drop_value(database, barrier);
-    database_tidy(database, &database->barriers, barrier);
-    return NULL;
-}
-
-static int check_entrant(const struct entry *barrier, size_t rank, size_t ranks,
+static int check_entrant(const struct store_entry *barrier, size_t rank, size_t ranks,
                          parcel_error *error)
 {
     if (rank >= ranks || ranks > STORE_MAX_RANKS)
@@ -204,24 +184,25 @@ static int check_entrant(const struct entry *barrier, size_t rank, size_t ranks,
     return 0;
 }
 
-int waits_at_barrier(struct session *session, const struct store_frame *request,
-                     struct store_frame *answer, parcel_error *error)
+int waits_at_barrier(struct request *request)
 {
-    (void)answer;
-    struct database *database = session->database;
-    size_t rank = (uint32_t)request->header.number;
-    size_t ranks = (uint64_t)request->header.number >> 32;
-    if (check_entrant(table_find(&database->barriers, request->key), rank, ranks, error) < 0)
+    struct database *database = request->session->database;
+    size_t rank = (uint32_t)request->frame.header.number;
+    size_t ranks = (uint64_t)request->frame.header.number >> 32;
+    struct store_entry *barrier = table_find(&database->barriers, request->frame.key);
+    if (check_entrant(barrier, rank, ranks, &request->error) < 0)
         return PARCEL_EINVAL;
-    struct wait *wait = wait_create(session, request->header.tag, 1);
-    struct entry *barrier = wait ? barrier_for(database, request->key, ranks) : NULL;
-    if (!barrier) {
+    struct wait *wait = wait_create(request->session, request->frame.header.tag, 1);
+    /* One that all have left is kept until it is passed, to remember who gave up. */
+    if (wait && (!barrier || barrier->size != ranks))
+        barrier = database_put(database, &database->barriers, request->frame.key, ranks);
+    if (!wait || !barrier) {
         if (wait)
             wait_destroy(wait);
-        return database_explain_full(database, error);
+        return database_explain_full(database, &request->error);
     }
     wait->is_barrier = true;
-    wait->needs_server = request->header.flags & STORE_NEEDS_SERVER;
+    wait->needs_server = request->frame.header.flags & STORE_NEEDS_SERVER;
     wait->rank = rank;
     enlist(wait, barrier);
     barrier->value[rank] = PRESENT;
@@ -236,22 +217,20 @@ int waits_at_barrier(struct session *session, const struct store_frame *request,
     return ANSWERED_ELSEWHERE;
 }
 
-int waits_give_up(struct session *session, const struct store_frame *request,
-                  struct store_frame *answer, parcel_error *error)
+int waits_give_up(struct request *request)
 {
-    (void)answer;
-    list_each (node, &session->waits) {
+    list_each (node, &request->session->waits) {
         struct wait *wait = container_of(node, struct wait, in_session);
-        if (wait->tag != request->header.tag)
+        if (wait->tag != request->frame.header.tag)
             continue;
         if (wait->is_barrier) {
-            fail(error, PARCEL_ETIMEDOUT, "timed out at barrier \"%.100s\"",
+            fail(&request->error, PARCEL_ETIMEDOUT, "timed out at barrier \"%.100s\"",
                  wait->waiters->entry->key);
-            name_missing(wait->waiters->entry, error);
+            name_missing(wait->waiters->entry, &request->error);
         } else {
-            name_keys(wait, error);
+            name_keys(wait, &request->error);
         }
-        wait_end(wait, error);
+        wait_end(wait, &request->error);
     }
     return ANSWERED_ELSEWHERE;
 }

@@ -38,11 +38,9 @@ int port_open_keys(parcel_port *port, parcel_error *error)
     if (options->encrypt && (port->keyring = keyring_create(&job->fabric_secret, job->info.rank,
                                                             job->info.ranks)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
-    liveness_set_keys(
-        port->liveness,
-        (struct liveness_keys){
-            {[KEY_OF_JOB] = job->credentials, [KEY_OF_GUESTS] = port->guest_credentials},
-            port->keyring});
+    port->liveness_setup = (struct liveness_setup){
+        .credentials = {[KEY_OF_JOB] = job->credentials, [KEY_OF_GUESTS] = port->guest_credentials},
+        .keyring = port->keyring};
     return 0;
 }
 

@@ -69,10 +69,11 @@ static int prepare_for_guests(parcel_port *port, parcel_error *error)
     if (most == 0 || port->has_local_link)
         return 0;
     int status = add_local(port, 0, error);
-    if (status == 0)
-        liveness_allow_overflow(port->liveness, hash_pair(host_id_of(port), most) | 1,
-                                most -
-                                    min_u64(most, port->context.ranks * port->context.lane_count));
+    if (status == 0) {
+        port->liveness_setup.fabric_room =
+            most - min_u64(most, port->context.ranks * port->context.lane_count);
+        port->liveness_setup.overflow_host_id = hash_pair(host_id_of(port), most) | 1;
+    }
     return status;
 }
 
@@ -103,8 +104,7 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         return status;
     if (fabric[0]) {
         show_sizes(options, fabric[0]);
-        if (fabric[0]->traits.can_wedge)
-            liveness_watch_for_wedges(port->liveness);
+        port->liveness_setup.can_wedge = fabric[0]->traits.can_wedge;
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
             port_fit_pool_to_locked_memory(port);
     }

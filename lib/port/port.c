@@ -62,7 +62,7 @@ parcel_port *parcel_create(void)
                           .attachment.listener = -1,
                           .fork_hook.in_child = disown};
     if (!core_init(&port->context, &port->host) ||
-        (port->liveness = liveness_create(&port->context)) == NULL) {
+        (port->liveness = liveness_create(&port->context, &port->liveness_setup)) == NULL) {
         core_destroy(&port->context);
         free(port);
         return NULL;
@@ -120,8 +120,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     int status = port_is_running(port) ? port_leave_job(port, timeout_ms, error) : 0;
     /* Ranks that have learnt of a loss in the drain all leave by agreement. */
     bool leaves_cleanly = status == 0 || status == PARCEL_EPEER;
-    if (status == PARCEL_EPEER)
-        liveness_leave_early(port->liveness);
+    port->liveness_setup.is_leaving_early = status == PARCEL_EPEER;
     if (leaves_cleanly && peers_have_guests(port->context.peers)) {
         int settled = port_settle_with_guests(port, FLUSH_ALL_GUESTS, milliseconds_until(deadline),
                                               status == 0 ? error : NULL);

@@ -55,7 +55,8 @@ struct parcel_port {
     bool has_met_all_on_host; /* ranks that are met later are on other hosts */
     struct fork_hook fork_hook;
     struct descriptor descriptor;
-    struct liveness *liveness;                   /* NULL once it has closed */
+    struct liveness *liveness; /* NULL once it has closed */
+    struct liveness_setup liveness_setup;
     char guest_address[sizeof(struct net_text)]; /* empty unless it takes guests */
     struct attachment attachment;
     struct topology topology;

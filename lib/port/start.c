@@ -166,10 +166,8 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
 static int meet_neighbour(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
                           parcel_error *error)
 {
-    struct peer *peer = peers_hold_slot(((parcel_port *)arg)->context.peers, (uint32_t)rank);
-    bool is_known = peer_has_address(peer);
-    peer_drop(peer);
-    return is_known ? 0 : meet_rank(arg, rank, value, size, error);
+    const struct peer *peer = peers_rank(((parcel_port *)arg)->context.peers, rank);
+    return peer_has_address(peer) ? 0 : meet_rank(arg, rank, value, size, error);
 }
 
 static int prepare_for_lookups(parcel_port *port, parcel_error *error)
@@ -207,7 +205,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
                                     meet_rank, port, error)
                      : fail_plainly(error, PARCEL_ENOMEM);
     if (status == 0 && port->job.plan.is_lazy) {
-        liveness_allow_lookups(port->liveness, value, meet_rank, port);
+        port->liveness_setup.lookup = (struct lookup_setup){value, meet_rank, port};
         return prepare_for_lookups(port, error);
     }
     bytes_clear(&value);

@@ -182,7 +182,7 @@ static void leave_after_a_loss(void)
     network_kill(victim);
     world_sleep(SECOND);
     process_enter(leaver);
-    liveness_leave_early(ranks[leaver].liveness);
+    ranks[leaver].setup.is_leaving_early = true;
     watched_rank_close(&ranks[leaver]);
     process_enter(DIRECTOR);
     ranks[leaver].liveness = NULL;

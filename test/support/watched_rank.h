@@ -9,6 +9,7 @@ struct watched_rank {
     struct context context;
     struct host host;
     struct liveness *liveness;
+    struct liveness_setup setup;
     struct credentials *credentials;
 };
 
@@ -61,17 +62,15 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
     own->host = (struct host){.wake = watched_rank_wake,
                               .contacted = watched_rank_contacted,
                               .peers_changed = watched_rank_review};
-    bool is_open =
-        core_init(context, &own->host) && (own->liveness = liveness_create(context)) != NULL;
+    bool is_open = core_init(context, &own->host) &&
+                   (own->liveness = liveness_create(context, &own->setup)) != NULL;
     context->options.pool_max = 64 * KIB;
     is_open = is_open &&
               core_open(context, &(struct core_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
               liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
     is_open = is_open && credentials_create(&(struct credentials_request){.key = "key"},
                                             &own->credentials, NULL) == 0;
-    if (is_open)
-        liveness_set_keys(own->liveness,
-                          (struct liveness_keys){.of = {own->credentials, own->credentials}});
+    own->setup = (struct liveness_setup){.credentials = {own->credentials, own->credentials}};
     context->address.fabric[0] = 'x';
     context->address.packet_size = WIRE_MIN_PACKET;
     struct bytes record = {0};
@@ -84,7 +83,7 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
                            : peers_presume(context->peers, other, other + 1) == 0;
     }
     if (is_open && (is_open = watched_rank_record(own, rank, &record)))
-        liveness_allow_lookups(own->liveness, record, watched_rank_meet, own);
+        own->setup.lookup = (struct lookup_setup){record, watched_rank_meet, own};
     return is_open;
 }
 

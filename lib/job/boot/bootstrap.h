@@ -32,7 +32,7 @@ struct bootstrap {
     const struct given_job *given;      /* for the method that uses parcel_set_job's callback */
 };
 
-/* A launcher's library has no time-outs, so a thread takes the step, which returns 0 or fails.
+/* A launcher's library has no time-outs, so a thread takes the step, whose result must be 0.
  * After a failure that thread may still be running, so no other step may follow. */
 int bootstrap_call(const struct bootstrap *bootstrap, int (*step)(void), const char *name,
                    parcel_error *error);

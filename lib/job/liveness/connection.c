@@ -53,11 +53,11 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
     static const struct frame preamble = {FRAME_MAGIC, WIRE_VERSION, .kind = FRAME_HANDSHAKE};
     struct liveness *liveness = connection->liveness;
     struct join_request *request = connection->request;
-    struct credentials *guests = liveness->keys.of[KEY_OF_GUESTS];
+    struct credentials *guests = liveness->setup->credentials[KEY_OF_GUESTS];
     struct handshake_setup setup = {
         .preamble = &preamble,
         .preamble_size = sizeof preamble,
-        .credentials = {[KEY_OF_JOB] = liveness->keys.of[KEY_OF_JOB],
+        .credentials = {[KEY_OF_JOB] = liveness->setup->credentials[KEY_OF_JOB],
                         [KEY_OF_GUESTS] = request || liveness->takes_guests ? guests : NULL},
         .is_client = connection->state != CONNECTION_STRANGER,
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
@@ -115,6 +115,7 @@ void connection_hold_rank(struct connection *connection, struct peer *rank, bool
 
 void connection_drop_peer(struct connection *connection)
 {
+    struct liveness *liveness = connection->liveness;
     struct rank_state *rank = connection_rank(connection);
     if (rank) {
         rank->connections -= !connection->is_temporary;
@@ -122,12 +123,14 @@ void connection_drop_peer(struct connection *connection)
     }
     if (rank && connection->useful_at != NEVER) {
         rank->is_being_asked = false;
-        connection->liveness->temporary_count--;
+        liveness->temporary_count--;
     }
-    connection->liveness->guest_count -= !rank;
-    if (!rank && connection->liveness->keys.keyring)
-        keyring_remove_guest(connection->liveness->keys.keyring, (uint32_t)connection->peer->id);
-    peer_drop(connection->peer);
+    if (!rank) {
+        liveness->guest_count--;
+        if (liveness->setup->keyring)
+            keyring_remove_guest(liveness->setup->keyring, (uint32_t)connection->peer->id);
+        peer_drop(connection->peer);
+    }
     connection->peer = NULL;
 }
 
@@ -161,7 +164,6 @@ void connection_cut(struct connection *connection)
         peer_fail(connection->peer, "the handshake was broken off");
         connection_drop_peer(connection);
     }
-    free(connection->payload);
     *connection = (struct connection){.node = connection->node,
                                       .in_strangers = connection->in_strangers,
                                       .liveness = connection->liveness,

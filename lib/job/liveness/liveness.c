@@ -106,7 +106,7 @@ static void announce_if_wedged(struct liveness *liveness)
 
 static bool may_be_wedged(struct liveness *liveness)
 {
-    return liveness->can_wedge && peers_have_news(liveness->context->peers);
+    return liveness->setup->can_wedge && peers_have_news(liveness->context->peers);
 }
 
 static void tick(struct liveness *liveness)
@@ -145,12 +145,14 @@ static void hear_last_words(struct liveness *liveness, struct peer *rank)
 
 static void handle_disconnects(struct liveness *liveness)
 {
-    liveness->has_broken = false;
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
-        if (connection->state == CONNECTION_BROKEN) {
-            hear_last_words(liveness, connection->peer);
-            connection_give_up(connection, connection->cause);
+    while (liveness->has_broken) {
+        liveness->has_broken = false;
+        list_each (node, &liveness->all) {
+            struct connection *connection = connection_at(node);
+            if (connection->state == CONNECTION_BROKEN) {
+                hear_last_words(liveness, connection->peer);
+                connection_give_up(connection, connection->cause);
+            }
         }
     }
 }
@@ -254,8 +256,7 @@ static void *serve(void *arg)
 {
     struct liveness *liveness = arg;
     uint64_t next_tick = clock_now() + TICK;
-    while (liveness->has_broken)
-        handle_disconnects(liveness);
+    handle_disconnects(liveness);
     for (uint64_t stop_at = NEVER;
          stop_at == NEVER || (clock_now() < stop_at && has_handshakes_to_finish(liveness));) {
         bool needs_ticks = !list_empty(&liveness->all) || liveness->lookups.pending_count > 0 ||
@@ -268,8 +269,7 @@ static void *serve(void *arg)
             next_tick = max_u64(next_tick + TICK, clock_now() + TICK / 2);
             tick(liveness);
         }
-        while (liveness->has_broken)
-            handle_disconnects(liveness);
+        handle_disconnects(liveness);
         if (is_tick || was_rung)
             free_the_cut(liveness);
     }
@@ -278,13 +278,13 @@ static void *serve(void *arg)
 
 /* ---- For other threads ---- */
 
-struct liveness *liveness_create(struct context *context)
+struct liveness *liveness_create(struct context *context, struct liveness_setup *setup)
 {
     struct liveness *liveness = malloc(sizeof *liveness);
     if (!liveness)
         return NULL;
-    *liveness =
-        (struct liveness){.context = context, .listener = -1, .epoll = -1, .bell = -1, .spare = -1};
+    *liveness = (struct liveness){
+        .context = context, .setup = setup, .listener = -1, .epoll = -1, .bell = -1, .spare = -1};
     list_init(&liveness->wanted);
     list_init(&liveness->lookups.wanted);
     list_init(&liveness->lookups.pending);
@@ -293,11 +293,6 @@ struct liveness *liveness_create(struct context *context)
     list_init(&liveness->all);
     list_init(&liveness->strangers);
     return liveness;
-}
-
-void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys)
-{
-    liveness->keys = keys;
 }
 
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error)
@@ -320,11 +315,6 @@ void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
 const union net_address *liveness_address(const struct liveness *liveness)
 {
     return liveness->listener >= 0 ? &liveness->address : NULL;
-}
-
-void liveness_watch_for_wedges(struct liveness *liveness)
-{
-    liveness->can_wedge = true;
 }
 
 int liveness_listen(struct liveness *liveness, const union net_address *address, bool takes_guests,
@@ -357,7 +347,6 @@ static int open_descriptors(struct liveness *liveness, parcel_error *error)
                              &liveness->listener);
         liveness_take_spare(liveness);
     }
-
     return 0;
 }
 
@@ -388,24 +377,26 @@ void liveness_greet_neighbours(struct liveness *liveness, uint64_t deadline)
         take_events(liveness, milliseconds_until(deadline));
 }
 
-static int start_thread(struct liveness *liveness, parcel_error *error)
+static void ring_and_release(struct liveness *liveness)
 {
-    int status = open_descriptors(liveness, error);
-    if (status == 0 && liveness->listener >= 0)
-        liveness_accept_strangers(liveness);
-    return status < 0 ? status
-                      : thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
+    if (liveness->is_running)
+        eventfd_write(liveness->bell, 1);
+    lock_release(&liveness->lock);
 }
 
 int liveness_start(struct liveness *liveness, parcel_error *error)
 {
+    int status = 0;
     lock_acquire(&liveness->start_lock);
-    int status = liveness->is_running ? 0 : start_thread(liveness, error);
+    if (!liveness->is_running && (status = open_descriptors(liveness, error)) == 0) {
+        if (liveness->listener >= 0)
+            liveness_accept_strangers(liveness);
+        status = thread_start(&liveness->thread, "parcel-watch", serve, liveness, error);
+    }
     lock_acquire(&liveness->lock);
     liveness->is_running = status == 0;
-    lock_release(&liveness->lock);
+    ring_and_release(liveness);
     lock_release(&liveness->start_lock);
-    liveness_review(liveness);
     return status;
 }
 
@@ -416,13 +407,6 @@ void liveness_serve_listener(struct liveness *liveness, int listener, void (*acc
     liveness->accept_others = accept_all;
     liveness_poll_socket(liveness, EPOLL_CTL_ADD, listener, EPOLLIN | EPOLLET,
                          &liveness->others_arg);
-}
-
-static void ring_and_release(struct liveness *liveness)
-{
-    if (liveness->is_running)
-        eventfd_write(liveness->bell, 1);
-    lock_release(&liveness->lock);
 }
 
 void liveness_review(struct liveness *liveness)
@@ -446,28 +430,9 @@ void liveness_watch_rank(struct liveness *liveness, const struct peer *rank, boo
     ring_and_release(liveness);
 }
 
-void liveness_leave_early(struct liveness *liveness)
-{
-    liveness->is_leaving_early = true;
-}
-
-void liveness_allow_lookups(struct liveness *liveness, struct bytes record,
-                            liveness_introducer *introduce, void *arg)
-{
-    liveness->lookups.record = record;
-    liveness->lookups.introduce = introduce;
-    liveness->lookups.arg = arg;
-}
-
 void liveness_begin_closing(struct liveness *liveness)
 {
     liveness->is_closing = true;
-}
-
-void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room)
-{
-    liveness->fabric_room = fabric_room;
-    liveness->overflow_host_id = host_id;
 }
 
 struct join_request *liveness_begin_request(struct liveness *liveness,
@@ -538,7 +503,8 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
         else if (leaves_cleanly || (connection->peer && peer_is_guest(connection->peer)))
             connection_send(
                 connection,
-                (struct frame){.kind = FRAME_LEAVING, .value = liveness->is_leaving_early}, NULL);
+                (struct frame){.kind = FRAME_LEAVING, .value = liveness->setup->is_leaving_early},
+                NULL);
         else
             connection_part(connection, true, "it closed its port with work unfinished");
         connection_hang_up(connection);
@@ -550,7 +516,7 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     close_if_open(liveness->epoll);
     close_if_open(liveness->bell);
     close_if_open(liveness->spare);
-    bytes_clear(&liveness->lookups.record);
+    bytes_clear(&liveness->setup->lookup.record);
     free(liveness->ranks);
     free(liveness);
 }

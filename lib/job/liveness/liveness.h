@@ -15,16 +15,29 @@
 struct liveness;
 struct join_request;
 
-/* What its connections are secured with. */
-struct liveness_keys {
-    struct credentials *of[KEY_KINDS]; /* a job of one has none of its own */
-    struct keyring *keyring;           /* where guests' secrets go; NULL unless the port encrypts */
+/* For finding the addresses of ranks that were only presumed (lookup.c). */
+struct lookup_setup {
+    struct bytes record; /* this port's own, which liveness_close frees */
+    int (*introduce)(void *arg, parcel_peer rank, const unsigned char *record, size_t size,
+                     parcel_error *error);
+    void *arg;
 };
 
-/* NULL if memory is short. */
-struct liveness *liveness_create(struct context *context);
-/* Must come before any connection. The keys must outlast it. */
-void liveness_set_keys(struct liveness *liveness, struct liveness_keys keys);
+/* What the port fills in as it learns it: all but the last three before any connection. */
+struct liveness_setup {
+    struct credentials *credentials[KEY_KINDS]; /* a job of one has none of its own */
+    struct keyring *keyring; /* where guests' secrets go; NULL unless the port encrypts */
+    struct lookup_setup lookup;
+    bool can_wedge; /* a link may spin for ever on a death, so the thread must announce losses */
+    /* The fabric can take only so many more addresses in all. Once the id is set, later guests get
+     * the local link, which has it. */
+    atomic_size_t fabric_room;
+    _Atomic uint64_t overflow_host_id;
+    bool is_leaving_early; /* the last drain has failed, and the ranks that go on must hear so */
+};
+
+/* `setup` must outlast it. NULL if memory is short. */
+struct liveness *liveness_create(struct context *context, struct liveness_setup *setup);
 /* Each rank's address must then be set. */
 int liveness_expect_ranks(struct liveness *liveness, size_t ranks, parcel_error *error);
 void liveness_set_rank(struct liveness *liveness, parcel_peer rank,
@@ -33,8 +46,6 @@ int liveness_listen(struct liveness *liveness, const union net_address *address,
                     parcel_error *error);
 /* Where it listens; or NULL if it does not. */
 const union net_address *liveness_address(const struct liveness *liveness);
-/* A link may spin for ever on a peer's death, and so the thread must announce losses itself. */
-void liveness_watch_for_wedges(struct liveness *liveness);
 /* All ranks do this before any of them starts its thread. Each then holds its neighbours before the
  * program can die, or use up its descriptors. */
 int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error);
@@ -47,19 +58,8 @@ int liveness_start(struct liveness *liveness, parcel_error *error);
  * until there are none. The listener must stay open until liveness_close. */
 void liveness_serve_listener(struct liveness *liveness, int listener, void (*accept_all)(void *arg),
                              void *arg);
-/* The fabric can take only so many more addresses in all. Later guests get the local link, which
- * has `host_id`. */
-void liveness_allow_overflow(struct liveness *liveness, uint64_t host_id, size_t fabric_room);
-/* Before the thread starts: the addresses of ranks that were only presumed are to be looked up
- * (lookup.c). It takes over `record`, which is this port's own. */
-typedef int liveness_introducer(void *arg, parcel_peer rank, const unsigned char *record,
-                                size_t size, parcel_error *error);
-void liveness_allow_lookups(struct liveness *liveness, struct bytes record,
-                            liveness_introducer *introduce, void *arg);
 /* The last drain has begun, so a rank that does not answer may simply have finished it. */
 void liveness_begin_closing(struct liveness *liveness);
-/* The last drain has failed, so other ranks may go on, and all must hear that this one has left. */
-void liveness_leave_early(struct liveness *liveness);
 /* Tells every peer that this port has left, or its ranks that it has failed them, and frees all. */
 void liveness_close(struct liveness *liveness, bool leaves_cleanly);
 

@@ -72,7 +72,7 @@ static void send_own(struct liveness *liveness, uint32_t target, bool is_answer,
 {
     pass_on(liveness, target,
             (struct lookup_route){(uint32_t)liveness->context->rank, is_answer, MOST_HOPS, attempt},
-            liveness->lookups.record, NULL);
+            liveness->setup->lookup.record, NULL);
 }
 
 static uint32_t rank_at(const struct liveness *liveness, struct list *node)
@@ -111,7 +111,7 @@ void lookups_tick(struct liveness *liveness)
     uint64_t timeout = liveness->context->options.peer_timeout;
     list_each (node, &liveness->lookups.pending) {
         uint32_t rank = rank_at(liveness, node);
-        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
+        struct peer *peer = peers_rank(liveness->context->peers, rank);
         uint32_t ticks = ++liveness->ranks[rank].lookup_ticks;
         uint32_t attempt = ticks / TICKS_PER_ATTEMPT;
         if (!peer_has_address(peer) && timeout > 0 && ticks * TICK > 2 * timeout + 2 * SECOND)
@@ -121,7 +121,6 @@ void lookups_tick(struct liveness *liveness)
         else if (ticks % TICKS_PER_ATTEMPT == 0 &&
                  (attempt < ATTEMPTS_AT_FULL_RATE || attempt % 4 == 0))
             send_own(liveness, rank, false, (uint16_t)attempt);
-        peer_drop(peer);
     }
     lookups_review(liveness);
 }
@@ -130,11 +129,12 @@ void lookups_take(struct connection *connection)
 {
     struct liveness *liveness = connection->liveness;
     struct context *context = liveness->context;
+    const struct lookup_setup *setup = &liveness->setup->lookup;
     struct bytes record = {.data = connection->payload, .size = connection->frame.payload_size};
     uint32_t target = connection->frame.slot;
     struct lookup_route route;
     memcpy(&route, &connection->frame.value, sizeof route);
-    if (!connection_rank(connection) || !liveness->lookups.introduce || target >= context->ranks ||
+    if (!connection_rank(connection) || !setup->introduce || target >= context->ranks ||
         route.origin >= context->ranks || route.origin == target)
         return;
     if (target != context->rank) {
@@ -142,12 +142,10 @@ void lookups_take(struct connection *connection)
         return;
     }
     parcel_error error;
-    struct peer *origin = peers_hold_slot(context->peers, route.origin);
+    struct peer *origin = peers_rank(context->peers, route.origin);
     if (!peer_has_address(origin) &&
-        liveness->lookups.introduce(liveness->lookups.arg, route.origin, record.data, record.size,
-                                    &error) < 0)
+        setup->introduce(setup->arg, route.origin, record.data, record.size, &error) < 0)
         peer_fail(origin, "%.480s", error.text);
-    peer_drop(origin);
     if (!route.is_answer)
         send_own(liveness, route.origin, true, route.attempt);
     end(liveness, &liveness->ranks[route.origin]);

@@ -60,13 +60,12 @@ void news_take(struct connection *connection)
     if (!connection_rank(connection) || rank >= context->ranks || rank == context->rank ||
         !spread(connection, rank, reason) || can_judge(liveness, rank))
         return;
-    struct peer *peer = peers_hold_slot(context->peers, rank);
+    struct peer *peer = peers_rank(context->peers, rank);
     liveness->ranks[rank].knows_its_loss = true;
     if (reason)
         peer_fail(peer, "%.480s", reason);
     else
         peer_leave(peer);
-    peer_drop(peer);
 }
 
 void news_repeat(struct connection *connection)
@@ -75,13 +74,12 @@ void news_repeat(struct connection *connection)
     if (!liveness->has_news || connection->is_temporary)
         return;
     for (uint32_t rank = 0; rank < liveness->context->ranks; rank++) {
-        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
+        struct peer *peer = peers_rank(liveness->context->peers, rank);
         const char *reason = peer_loss_reason(peer);
         if (liveness->ranks[rank].was_reported && peer->status == PARCEL_EPEER)
             connection_send_text(connection,
                                  (struct frame){.kind = FRAME_LOST, .slot = rank, .value = !reason},
                                  reason ? reason : "");
-        peer_drop(peer);
     }
 }
 

@@ -16,11 +16,10 @@ static void dial(struct liveness *liveness, size_t rank, enum role role)
     struct rank_state *state = &liveness->ranks[rank];
     if (state->connections > 0 || (is_temporary && state->is_being_asked))
         return;
-    struct peer *peer = peers_hold_slot(liveness->context->peers, (uint32_t)rank);
+    struct peer *peer = peers_rank(liveness->context->peers, rank);
     struct connection *connection = connection_create(liveness, CONNECTION_DIALLING);
     if (!connection) {
         peer_fail(peer, "this port had no memory to watch it with");
-        peer_drop(peer);
         return;
     }
     connection_hold_rank(connection, peer, is_temporary);
@@ -40,33 +39,19 @@ void overlay_open(struct liveness *liveness)
         dial(liveness, (context->rank + stride) % context->ranks, NEIGHBOUR);
 }
 
-static bool lives(struct liveness *liveness, size_t rank)
-{
-    return peers_check(liveness->context->peers, rank, NULL) == 0;
-}
-
 /* Our own rank, if there is no other. */
 static size_t living_after(struct liveness *liveness, size_t rank)
 {
     const struct context *context = liveness->context;
     do
         rank = (rank + 1) % context->ranks;
-    while (rank != context->rank && !lives(liveness, rank));
+    while (rank != context->rank && !peer_lives(peers_rank(context->peers, rank)));
     return rank;
 }
 
 size_t overlay_successor(struct liveness *liveness)
 {
     return living_after(liveness, liveness->context->rank);
-}
-
-/* The survivors always form a ring, however many are lost. Until one is, a rank that has left
- * needs no repair, since all are leaving then. */
-static void repair_ring(struct liveness *liveness)
-{
-    size_t next = overlay_successor(liveness);
-    if (next != liveness->context->rank)
-        dial(liveness, next, NEIGHBOUR);
 }
 
 static void note_who_answers(struct liveness *liveness, uint64_t patience)
@@ -106,12 +91,11 @@ static void want_those_who_must_be_told(struct liveness *liveness)
 {
     for (uint32_t rank = 0; rank < liveness->context->ranks; rank++) {
         struct rank_state *state = &liveness->ranks[rank];
-        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
+        struct peer *peer = peers_rank(liveness->context->peers, rank);
         lock_acquire(&liveness->lock);
         if (peer_loss_reason(peer) && !state->knows_its_loss)
             list_append_once(&liveness->wanted, &state->in_wanted);
         lock_release(&liveness->lock);
-        peer_drop(peer);
     }
 }
 
@@ -130,7 +114,11 @@ void overlay_review(struct liveness *liveness)
     unsigned endings = peers_ended_count(liveness->context->peers);
     if (endings != liveness->endings_reviewed &&
         peers_first_lost_rank(liveness->context->peers) != PARCEL_NO_PEER) {
-        repair_ring(liveness);
+        /* The survivors always form a ring, however many are lost. Until one is, a rank that has
+         * left needs no repair, since all are leaving then. */
+        size_t next = overlay_successor(liveness);
+        if (next != liveness->context->rank)
+            dial(liveness, next, NEIGHBOUR);
         want_those_who_must_be_told(liveness);
     }
     liveness->endings_reviewed = endings;
@@ -138,7 +126,7 @@ void overlay_review(struct liveness *liveness)
         size_t rank =
             (size_t)(container_of(list_pop(&liveness->inherited), struct rank_state, in_inherited) -
                      liveness->ranks);
-        if (lives(liveness, rank))
+        if (peer_lives(peers_rank(liveness->context->peers, rank)))
             dial(liveness, rank, NEIGHBOUR);
     }
     for (struct rank_state *rank; (rank = next_wanted(liveness)) != NULL;)
@@ -151,11 +139,10 @@ void overlay_review(struct liveness *liveness)
 static void give_up_on_job(struct liveness *liveness)
 {
     for (uint32_t rank = 0; rank < liveness->context->ranks; rank++) {
-        struct peer *peer = peers_hold_slot(liveness->context->peers, rank);
         liveness->ranks[rank].knows_its_loss = true;
         if (rank != liveness->context->rank)
-            peer_fail(peer, "this port has been cut off from all of its job (peer_timeout)");
-        peer_drop(peer);
+            peer_fail(peers_rank(liveness->context->peers, rank),
+                      "this port has been cut off from all of its job (peer_timeout)");
     }
 }
 

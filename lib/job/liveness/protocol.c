@@ -141,13 +141,13 @@ void connection_distrust(struct connection *connection, const parcel_error *why)
 
 static bool is_fabric_full(const struct liveness *liveness)
 {
-    return liveness->overflow_host_id && liveness->fabric_room < MAX_LANES;
+    return liveness->setup->overflow_host_id && liveness->setup->fabric_room < MAX_LANES;
 }
 
 static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
 {
-    return may_overflow && liveness->overflow_host_id ? liveness->overflow_host_id
-                                                      : liveness->context->address.host_id;
+    return may_overflow && liveness->setup->overflow_host_id ? liveness->setup->overflow_host_id
+                                                             : liveness->context->address.host_id;
 }
 
 /* Guests get a token of their own, and never the incarnation that the job's tokens
@@ -190,11 +190,9 @@ static void greet_rank(struct connection *connection)
     struct context *context = context_of(connection);
     struct peer *peer =
         connection->frame.slot < context->ranks && connection->frame.slot != context->rank
-            ? peers_hold_slot(context->peers, connection->frame.slot)
+            ? peers_rank(context->peers, connection->frame.slot)
             : NULL;
     if (!peer || peer->token != connection->frame.value) {
-        if (peer)
-            peer_drop(peer);
         connection_part(connection, true, "another process is at its address now");
         return;
     }
@@ -208,7 +206,7 @@ static void greet_rank(struct connection *connection)
 static bool admit(struct connection *connection, uint64_t host_id, uint64_t token)
 {
     const struct handshake *handshake = &connection->socket.handshake;
-    struct keyring *keyring = connection->liveness->keys.keyring;
+    struct keyring *keyring = connection->liveness->setup->keyring;
     parcel_error mismatch;
     if (peers_admit(context_of(connection)->peers, connection->payload,
                     connection->frame.payload_size, host_id, token, &connection->peer,
@@ -222,7 +220,7 @@ static bool admit(struct connection *connection, uint64_t host_id, uint64_t toke
         refuse(connection, "could not be recorded: out of memory");
         return false;
     }
-    atomic_size_t *room = &connection->liveness->fabric_room;
+    atomic_size_t *room = &connection->liveness->setup->fabric_room;
     if (connection->peer->transport == TRANSPORT_FABRIC)
         *room -= min_u64(*room, connection->peer->lanes);
     return true;

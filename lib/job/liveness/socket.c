@@ -68,7 +68,8 @@ static bool hear_next_frame(struct connection *connection)
     bool is_sound = frame->magic == FRAME_MAGIC && frame->payload_size <= FRAME_MAX_PAYLOAD;
     if (is_sound && unread->size < sizeof *frame + frame->payload_size)
         return false;
-    if (!is_sound || (connection->payload = calloc(1, frame->payload_size + 1)) == NULL) {
+    unsigned char *payload = is_sound ? calloc(1, frame->payload_size + 1) : NULL;
+    if (!payload) {
         if (connection->request)
             connection->request->last_errno = EPROTO;
         if (is_sound && connection->peer) /* first, since that is no news for other ranks */
@@ -76,15 +77,14 @@ static bool hear_next_frame(struct connection *connection)
         connection_lost(connection, "it sent something that is not a frame");
         return false;
     }
-    memcpy(connection->payload, unread->data + sizeof *frame, frame->payload_size);
+    connection->payload = memcpy(payload, unread->data + sizeof *frame, frame->payload_size);
     bytes_consume(unread, sizeof *frame + frame->payload_size);
     connection->silent_ticks = 0;
     connection->may_be_unaccepted &= frame->kind == FRAME_BUSY;
     if (connection_rank(connection))
         connection->liveness->ticks_unheard = 0;
     connection_hear(connection);
-    free(connection->payload);
-    connection->payload = NULL;
+    free(payload);
     return true;
 }
 

@@ -35,9 +35,6 @@ struct rank_state {
 };
 
 struct lookups {
-    struct bytes record; /* this port's own */
-    liveness_introducer *introduce;
-    void *arg;
     struct list wanted; /* under the lock */
     struct list pending;
     size_t pending_count;
@@ -45,17 +42,14 @@ struct lookups {
 
 struct liveness {
     struct context *context;
+    struct liveness_setup *setup;
     int listener, epoll, bell;
     int spare;                 /* given up for a moment, to tell a dialler that there are no more */
     union net_address address; /* the listener's */
     struct rank_state *ranks;
-    struct liveness_keys keys;
     void (*_Atomic accept_others)(void *arg); /* see liveness_serve_listener */
     void *others_arg;
-    bool takes_guests, can_wedge, is_leaving_early;
-    /* A fabric that can only ever have so many peers leaves the rest to a local link. */
-    _Atomic uint64_t overflow_host_id;
-    atomic_size_t fabric_room;
+    bool takes_guests;
 
     struct lock lock; /* for what other threads ask of this one, down to `is_running` */
     struct list new_requests;
@@ -101,7 +95,7 @@ struct connection {
     struct liveness *liveness;
     enum connection_state state;
     struct secure_socket socket;  /* its descriptor is -1 while there is none */
-    struct peer *peer;            /* held */
+    struct peer *peer;            /* held, if it is a guest */
     struct join_request *request; /* until it is over */
     uint64_t ticks, silent_ticks;
     uint64_t short_since, short_until; /* while the peer asks, and we lack descriptors */
@@ -141,9 +135,9 @@ void connection_send(struct connection *connection, struct frame frame, const vo
 void connection_send_text(struct connection *connection, struct frame frame, const char *text);
 void connection_flush(struct connection *connection);
 
-/* The first takes over the caller's hold. The last is NULL unless the peer is a rank. */
 void connection_hold_rank(struct connection *connection, struct peer *rank, bool is_temporary);
 void connection_drop_peer(struct connection *connection);
+/* NULL unless the peer is a rank. */
 struct rank_state *connection_rank(const struct connection *connection);
 
 /* The first closes the socket alone. The second also fails a peer that is still held, and

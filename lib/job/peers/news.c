@@ -1,6 +1,5 @@
 /* Says how the peers are: in answers, reports, events and errors. */
 #include "base/error.h"
-#include "job/peers/peers.h"
 #include "job/peers/state.h"
 
 #include <inttypes.h>
@@ -9,9 +8,9 @@
 
 const char *peer_loss_reason(const struct peer *peer)
 {
-    if (peer->status != PARCEL_EPEER || entry_of(peer)->has_left)
+    if (peer->status != PARCEL_EPEER || peer->has_left)
         return NULL;
-    return entry_of(peer)->reason ? entry_of(peer)->reason : "out of memory";
+    return peer->reason ? peer->reason : "out of memory";
 }
 
 bool peers_are_aborted(const struct peers *peers)
@@ -53,9 +52,9 @@ void peers_count(struct peers *peers, struct counters *counters)
 {
     lock_acquire(&peers->lock);
     for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
-        const struct entry *entry = entry_in(peers, slot);
-        if (entry && peer_lives(&entry->peer) && entry->peer.transport != TRANSPORT_SELF)
-            counters->of[entry->peer.transport == TRANSPORT_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
+        const struct peer *peer = peer_in(peers, slot);
+        if (peer && peer_lives(peer) && peer->transport != TRANSPORT_SELF)
+            counters->of[peer->transport == TRANSPORT_LOCAL ? PEERS_LOCAL : PEERS_FABRIC]++;
     }
     lock_release(&peers->lock);
     counters->of[GUESTS] = peers->guest_count;
@@ -68,17 +67,16 @@ void peers_describe(struct peers *peers, const char *provider, FILE *out)
         [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
     lock_acquire(&peers->lock);
     for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
-        const struct entry *entry = entry_in(peers, slot);
-        if (!entry)
+        const struct peer *peer = peer_in(peers, slot);
+        if (!peer)
             continue;
-        const struct peer *peer = &entry->peer;
         parcel_error state;
         if (!peer_lives(peer))
             peer_explain_status(peer, &state);
         else if (peer->transport == TRANSPORT_SELF)
             fail(&state, 0, "this port");
         else
-            fail(&state, 0, entry->was_contacted ? "alive" : "never contacted");
+            fail(&state, 0, peer->was_contacted ? "alive" : "never contacted");
         fprintf(out, "  %s: link %s, %s\n", peer_title(peer).text, links[peer->transport],
                 state.text);
     }
@@ -97,12 +95,12 @@ void peers_diagnose(struct peers *peers, struct causes *causes)
 {
     lock_acquire(&peers->lock);
     for (uint32_t slot = 0; slot < min_u64(peers->ranks, peers->slot_count); slot++) {
-        const struct entry *entry = entry_in(peers, slot);
-        if (entry && !peer_lives(&entry->peer) && peer_loss_reason(&entry->peer))
+        const struct peer *peer = peer_in(peers, slot);
+        if (peer && peer_loss_reason(peer))
             causes_add(causes, CAUSE_ROOT,
                        "has lost rank %" PRIu32
                        ", since %s; only parcel_wait_on ends a wait for a lost peer",
-                       slot, peer_loss_reason(&entry->peer));
+                       slot, peer_loss_reason(peer));
     }
     lock_release(&peers->lock);
 }
@@ -121,31 +119,30 @@ bool peers_have_news(struct peers *peers)
  * departure before its arrival has been told. */
 bool peers_announce_one(struct peers *peers, struct watchers *watchers)
 {
-    struct entry *entry = NULL;
+    struct peer *peer = NULL;
     lock_acquire(&peers->lock);
     list_each (node, &peers->news)
-        if (!entry && !container_of(node, struct entry, in_news)->is_being_announced)
-            entry = container_of(node, struct entry, in_news);
-    while (entry && entry->news) {
-        parcel_event_kind kind = entry->news & 1U << PARCEL_EVENT_PEER_JOINED
+        if (!peer && !container_of(node, struct peer, in_news)->is_being_announced)
+            peer = container_of(node, struct peer, in_news);
+    while (peer && peer->news) {
+        parcel_event_kind kind = peer->news & 1U << PARCEL_EVENT_PEER_JOINED
                                      ? PARCEL_EVENT_PEER_JOINED
-                                     : (parcel_event_kind)log2_floor(entry->news);
+                                     : (parcel_event_kind)log2_floor(peer->news);
         parcel_error error;
-        entry->news &= (uint16_t) ~(1U << kind);
-        entry->is_being_announced = true;
+        peer->news &= (uint16_t) ~(1U << kind);
+        peer->is_being_announced = true;
         lock_release(&peers->lock);
-        bool is_loss =
-            kind == PARCEL_EVENT_PEER_LOST && peer_explain_status(&entry->peer, &error) < 0;
-        watchers_tell(watchers, &(parcel_event){kind, entry->peer.id, 0, is_loss ? &error : NULL});
+        bool is_loss = kind == PARCEL_EVENT_PEER_LOST && peer_explain_status(peer, &error) < 0;
+        watchers_tell(watchers, &(parcel_event){kind, peer->id, 0, is_loss ? &error : NULL});
         lock_acquire(&peers->lock);
-        entry->is_being_announced = false;
+        peer->is_being_announced = false;
     }
-    if (entry)
-        list_remove(&entry->in_news);
+    if (peer)
+        list_remove(&peer->in_news);
     lock_release(&peers->lock);
-    if (entry)
-        peer_drop(&entry->peer);
-    return entry != NULL;
+    if (peer)
+        peer_drop(peer);
+    return peer != NULL;
 }
 
 int peers_explain_abort(const struct peers *peers, parcel_error *error)
@@ -157,7 +154,7 @@ int peer_explain_status(const struct peer *peer, parcel_error *error)
 {
     int status = atomic_load(&peer->status);
     if (status == PARCEL_EABORTED)
-        return peers_explain_abort(entry_of(peer)->peers, error);
+        return peers_explain_abort(peer->peers, error);
     if (status == PARCEL_ECLOSED)
         return fail_peer(error, status, peer->id,
                          "the port closed with work pending for peer %" PRIu64, peer->id);

@@ -1,8 +1,5 @@
 /* Adds peers to the directory, records how they end, and frees the guests that have gone. */
-#include "job/peers/peers.h"
-
 #include "base/error.h"
-#include "base/list.h"
 #include "job/peers/state.h"
 
 #include <inttypes.h>
@@ -22,19 +19,19 @@ struct peers *peers_create(const struct log *log, struct peers_callbacks callbac
     return peers;
 }
 
-static void entry_free(struct entry *entry)
+static void peer_free(struct peer *peer)
 {
-    if (entry) {
-        free(entry->reason);
-        free(entry->names);
+    if (peer) {
+        free(peer->reason);
+        free(peer->names);
     }
-    free(entry);
+    free(peer);
 }
 
 void peers_destroy(struct peers *peers)
 {
     for (size_t slot = 0; slot < peers->slot_count; slot++)
-        entry_free(peers->slots[slot].entry);
+        peer_free(peers->slots[slot].peer);
     free(peers->slots);
     free(peers);
 }
@@ -50,9 +47,30 @@ void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
 
 /* ---- Arrivals ---- */
 
-/* It is held once, for the directory. NULL on failure. */
-static struct entry *entry_create(struct peers *peers, uint64_t host_id, const unsigned char *bytes,
-                                  size_t size, parcel_error *error)
+/* It is held once, for the directory, and has no address yet. NULL if memory is short. */
+static struct peer *peer_create(struct peers *peers, const struct wire_address *record,
+                                bool is_near)
+{
+    struct peer *peer = malloc(sizeof *peer);
+    if (!peer)
+        return NULL;
+    *peer = (struct peer){.token = record->incarnation + peers->own->incarnation,
+                          .features = record->features & peers->own->features,
+                          .max_parcel = record->max_parcel,
+                          .packet_size = record->packet_size,
+                          .lanes = record->lanes,
+                          .channels = (uint16_t)min_u64(record->channels, peers->own->channels),
+                          .first_window_log2 = (uint8_t)record->window_log2,
+                          .transport = is_near ? TRANSPORT_LOCAL : TRANSPORT_FABRIC,
+                          .peers = peers,
+                          .holds = 1};
+    list_init(&peer->in_news);
+    return peer;
+}
+
+/* NULL on failure. */
+static struct peer *peer_from_record(struct peers *peers, uint64_t host_id,
+                                     const unsigned char *bytes, size_t size, parcel_error *error)
 {
     struct wire_address record;
     struct wire_address own = *peers->own;
@@ -62,28 +80,15 @@ static struct entry *entry_create(struct peers *peers, uint64_t host_id, const u
     bool is_near = wire_addresses_are_near(&record, &own);
     struct wire_name names =
         wire_address_field(bytes, size, is_near ? WIRE_FIELD_LOCAL_NAMES : WIRE_FIELD_FABRIC_NAMES);
-    struct entry *entry = malloc(sizeof *entry);
-    unsigned char *copy = entry ? malloc(names.size + 1) : NULL;
+    struct peer *peer = peer_create(peers, &record, is_near);
+    unsigned char *copy = peer ? malloc(names.size + 1) : NULL;
     if (!copy) {
-        free(entry);
+        free(peer);
         fail(error, PARCEL_ENOMEM, "could not be recorded: out of memory");
         return NULL;
     }
-    *entry = (struct entry){
-        .peer = {.token = record.incarnation + peers->own->incarnation,
-                 .features = record.features & peers->own->features,
-                 .max_parcel = record.max_parcel,
-                 .packet_size = record.packet_size,
-                 .lanes = record.lanes,
-                 .channels = (uint16_t)min_u64(record.channels, peers->own->channels),
-                 .first_window_log2 = (uint8_t)record.window_log2,
-                 .transport = is_near ? TRANSPORT_LOCAL : TRANSPORT_FABRIC},
-        .peers = peers,
-        .holds = 1,
-    };
-    list_init(&entry->in_news);
-    entry->names = memcpy(copy, names.bytes, names.size);
-    return entry;
+    peer->names = memcpy(copy, names.bytes, names.size);
+    return peer;
 }
 
 static bool grow(struct peers *peers, size_t count)
@@ -101,59 +106,55 @@ static bool grow(struct peers *peers, size_t count)
     return true;
 }
 
+/* It takes over `peer`, which is NULL if memory was short. */
+static int add_rank(struct peers *peers, parcel_peer rank, struct peer *peer, parcel_error *error)
+{
+    lock_acquire(&peers->lock);
+    bool has_slot = peer && grow(peers, peers->ranks);
+    if (has_slot) {
+        peer->id = rank;
+        peer->status = peers->ending;
+        peer->our_slot = (uint32_t)peers->rank;
+        peer->was_announced = true;
+        if (rank == peers->rank)
+            peer->transport = TRANSPORT_SELF;
+        if (peer->transport == TRANSPORT_FABRIC)
+            peers->need_fabric = true;
+        peers->slots[rank].peer = peer;
+        peers->fewest_channels = (unsigned)min_u64(peers->fewest_channels, peer->channels);
+    }
+    lock_release(&peers->lock);
+    if (!has_slot)
+        peer_free(peer);
+    return has_slot ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+}
+
 int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *record, size_t size,
                     parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct entry *entry = entry_create(peers, peers->own->host_id, record, size, &mismatch);
-    if (!entry)
+    struct peer *peer = peer_from_record(peers, peers->own->host_id, record, size, &mismatch);
+    if (!peer)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
-    struct peer *presumed = peers_hold_slot(peers, (uint32_t)rank);
-    if (presumed) {
-        entry->names = atomic_exchange(&entry_of(presumed)->names, entry->names);
-        entry_free(entry);
-        peer_drop(presumed);
-        peers->callbacks.changed(peers->callbacks.arg, false);
-        return 0;
-    }
-    entry->peer.id = rank;
-    if (rank == peers->rank)
-        entry->peer.transport = TRANSPORT_SELF;
-    if (entry->peer.transport == TRANSPORT_FABRIC)
-        peers->need_fabric = true;
-    entry->peer.our_slot = (uint32_t)peers->rank;
-    entry->was_announced = true;
-    lock_acquire(&peers->lock);
-    entry->peer.status = peers->ending;
-    bool has_slot = grow(peers, peers->ranks);
-    if (has_slot)
-        peers->slots[rank].entry = entry;
-    peers->fewest_channels = (unsigned)min_u64(peers->fewest_channels, entry->peer.channels);
-    lock_release(&peers->lock);
-    if (!has_slot)
-        entry_free(entry);
-    return has_slot ? 0 : fail_plainly(error, PARCEL_ENOMEM);
+    struct peer *presumed = peers_rank(peers, rank);
+    if (!presumed)
+        return add_rank(peers, rank, peer, error);
+    peer->names = atomic_exchange(&presumed->names, peer->names);
+    peer_free(peer);
+    peers->callbacks.changed(peers->callbacks.arg, false);
+    return 0;
 }
 
 int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation)
 {
-    const struct entry *self = entry_in(peers, (uint32_t)peers->rank);
-    if (entry_in(peers, (uint32_t)rank))
-        return 0;
-    struct entry *entry = malloc(sizeof *entry);
-    if (!entry)
-        return PARCEL_ENOMEM;
-    *entry = (struct entry){.peer = self->peer, .peers = peers, .holds = 1, .was_announced = true};
-    entry->peer.id = rank;
-    entry->peer.token = incarnation + peers->own->incarnation;
-    entry->peer.transport = TRANSPORT_FABRIC;
-    list_init(&entry->in_news);
-    peers->slots[rank].entry = entry;
-    peers->need_fabric = true;
-    return 0;
+    struct wire_address record = *peers->own;
+    record.incarnation = incarnation;
+    return peers_rank(peers, rank)
+               ? 0
+               : add_rank(peers, rank, peer_create(peers, &record, false), NULL);
 }
 
-static bool give_slot(struct peers *peers, struct entry *guest)
+static bool give_slot(struct peers *peers, struct peer *guest)
 {
     if (peers->first_free == 0) {
         if (peers->slot_count == MAX_SLOTS || !grow(peers, peers->slot_count + 1))
@@ -161,9 +162,9 @@ static bool give_slot(struct peers *peers, struct entry *guest)
         peers->first_free = (uint32_t)peers->slot_count - 1;
     }
     struct slot *slot = &peers->slots[peers->first_free];
-    guest->peer.id = (uint64_t)++slot->generation << 32 | peers->first_free;
+    guest->id = (uint64_t)++slot->generation << 32 | peers->first_free;
     peers->first_free = slot->next_free;
-    slot->entry = guest;
+    slot->peer = guest;
     peers->guest_count++;
     return true;
 }
@@ -172,44 +173,43 @@ int peers_admit(struct peers *peers, const unsigned char *record, size_t size, u
                 uint64_t token, struct peer **guest, parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct entry *entry = entry_create(peers, host_id, record, size, &mismatch);
-    if (!entry)
+    struct peer *peer = peer_from_record(peers, host_id, record, size, &mismatch);
+    if (!peer)
         return fail(error, mismatch.code, "%s", mismatch.text);
-    if (entry->peer.transport == TRANSPORT_FABRIC)
+    if (peer->transport == TRANSPORT_FABRIC)
         peers->need_fabric = true;
-    entry->peer.token = token;
-    entry->peer.first_window_log2 = WIRE_GUEST_WINDOW_LOG2;
-    entry->was_contacted = true;
-    entry->holds = 2;
+    peer->token = token;
+    peer->first_window_log2 = WIRE_GUEST_WINDOW_LOG2;
+    peer->was_contacted = true;
+    peer->holds = 2;
     lock_acquire(&peers->lock);
-    bool has_slot = peers->ending == 0 && give_slot(peers, entry);
+    bool has_slot = peers->ending == 0 && give_slot(peers, peer);
     lock_release(&peers->lock);
-    *guest = has_slot ? &entry->peer : NULL;
+    *guest = has_slot ? peer : NULL;
     if (has_slot)
         return 0;
-    entry_free(entry);
+    peer_free(peer);
     return fail(error, PARCEL_ENOMEM, "came when this port could take no more guests");
 }
 
 /* The list holds the peer. */
-static void add_news(struct entry *entry, parcel_event_kind kind)
+static void add_news(struct peer *peer, parcel_event_kind kind)
 {
-    if (!list_linked(&entry->in_news)) {
-        entry->holds++;
-        list_append(&entry->peers->news, &entry->in_news);
+    if (!list_linked(&peer->in_news)) {
+        peer->holds++;
+        list_append(&peer->peers->news, &peer->in_news);
     }
-    entry->news |= (uint16_t)(1U << kind);
+    peer->news |= (uint16_t)(1U << kind);
 }
 
 void peer_welcome(struct peer *guest, uint32_t our_slot)
 {
-    struct entry *entry = entry_of(guest);
-    struct peers *peers = entry->peers;
+    struct peers *peers = guest->peers;
     lock_acquire(&peers->lock);
     guest->our_slot = our_slot;
-    entry->was_announced = peer_lives(guest);
-    if (entry->was_announced)
-        add_news(entry, PARCEL_EVENT_PEER_JOINED);
+    guest->was_announced = peer_lives(guest);
+    if (guest->was_announced)
+        add_news(guest, PARCEL_EVENT_PEER_JOINED);
     lock_release(&peers->lock);
     peers->callbacks.changed(peers->callbacks.arg, false);
 }
@@ -218,21 +218,20 @@ void peer_welcome(struct peer *guest, uint32_t our_slot)
 
 bool peer_has_address(const struct peer *peer)
 {
-    return entry_of(peer)->names != NULL;
+    return peer->names != NULL;
 }
 
 struct wire_name peer_link_name(const struct peer *peer, unsigned lane)
 {
     return peer->transport == TRANSPORT_SELF ? (struct wire_name){0}
-                                             : wire_address_name(entry_of(peer)->names, lane);
+                                             : wire_address_name(peer->names, lane);
 }
 
 void peer_contact(struct peer *peer)
 {
-    struct entry *entry = entry_of(peer);
-    struct peers *peers = entry->peers;
-    if (peer->id == peers->rank || entry->was_contacted ||
-        atomic_exchange(&entry->was_contacted, true))
+    struct peers *peers = peer->peers;
+    if (peer->id == peers->rank || peer->was_contacted ||
+        atomic_exchange(&peer->was_contacted, true))
         return;
     log_line(peers->log, LOG_LEVEL_DEBUG, "first contact with rank %" PRIu64, peer->id);
     peers->callbacks.contacted(peers->callbacks.arg, peer, false);
@@ -240,30 +239,30 @@ void peer_contact(struct peer *peer)
 
 void peer_doubt(struct peer *peer)
 {
-    struct peers *peers = entry_of(peer)->peers;
+    struct peers *peers = peer->peers;
     if (!peer_is_guest(peer) && peer->id != peers->rank)
         peers->callbacks.contacted(peers->callbacks.arg, peer, true);
 }
 
 void peer_ask_if_polling(struct peer *peer)
 {
-    entry_of(peer)->is_asked_about = true;
+    peer->is_asked_about = true;
 }
 
 bool peer_take_question(struct peer *peer)
 {
-    return atomic_exchange(&entry_of(peer)->is_asked_about, false);
+    return atomic_exchange(&peer->is_asked_about, false);
 }
 
 void peer_add_polling_lanes(struct peer *peer, uint64_t lanes)
 {
-    entry_of(peer)->polling_lanes |= lanes;
+    peer->polling_lanes |= lanes;
 }
 
 bool peer_take_answer(struct peer *peer, unsigned lane)
 {
     uint64_t bit = UINT64_C(1) << lane % 64;
-    return atomic_fetch_and(&entry_of(peer)->polling_lanes, ~bit) & bit;
+    return atomic_fetch_and(&peer->polling_lanes, ~bit) & bit;
 }
 
 /* ---- Holding ---- */
@@ -271,19 +270,27 @@ bool peer_take_answer(struct peer *peer, unsigned lane)
 struct peer *peers_hold_slot(struct peers *peers, uint32_t slot)
 {
     lock_acquire(&peers->lock);
-    struct entry *entry = entry_in(peers, slot);
-    bool is_known = entry && entry->was_announced;
+    struct peer *peer = peer_in(peers, slot);
+    bool is_known = peer && peer->was_announced;
     if (is_known)
-        entry->holds++;
+        peer->holds++;
     lock_release(&peers->lock);
-    return is_known ? &entry->peer : NULL;
+    return is_known ? peer : NULL;
+}
+
+struct peer *peers_rank(struct peers *peers, parcel_peer rank)
+{
+    lock_acquire(&peers->lock);
+    struct peer *peer = peer_in(peers, (uint32_t)rank);
+    lock_release(&peers->lock);
+    return peer;
 }
 
 bool peers_is_joining(struct peers *peers, uint32_t slot, uint64_t token)
 {
     lock_acquire(&peers->lock);
-    const struct entry *entry = entry_in(peers, slot);
-    bool is_joining = entry && entry->peer.token == token && peer_lives(&entry->peer);
+    const struct peer *peer = peer_in(peers, slot);
+    bool is_joining = peer && peer->token == token && peer_lives(peer);
     lock_release(&peers->lock);
     return is_joining;
 }
@@ -326,19 +333,18 @@ int peers_check(struct peers *peers, parcel_peer id, parcel_error *error)
 
 void peer_hold(struct peer *peer)
 {
-    entry_of(peer)->holds++;
+    peer->holds++;
 }
 
 /* Under the lock, since a holder can appear from the directory until the peer is out of it. */
 void peer_drop(struct peer *peer)
 {
-    struct entry *entry = entry_of(peer);
-    struct peers *peers = entry->peers;
+    struct peers *peers = peer->peers;
     lock_acquire(&peers->lock);
-    bool is_last = --entry->holds == 0;
+    bool is_last = --peer->holds == 0;
     if (is_last) {
         struct slot *slot = &peers->slots[(uint32_t)peer->id];
-        slot->entry = NULL;
+        slot->peer = NULL;
         peers->guest_count--;
         if (slot->generation < INT32_MAX) { /* or else it is retired, so that no id comes twice */
             slot->next_free = peers->first_free;
@@ -347,7 +353,7 @@ void peer_drop(struct peer *peer)
     }
     lock_release(&peers->lock);
     if (is_last)
-        entry_free(entry);
+        peer_free(peer);
 }
 
 /* ---- Departures ---- */
@@ -355,23 +361,22 @@ void peer_drop(struct peer *peer)
 /* With no reason, it has left. */
 static void end(struct peer *peer, const char *reason)
 {
-    struct entry *entry = entry_of(peer);
-    struct peers *peers = entry->peers;
+    struct peers *peers = peer->peers;
     lock_acquire(&peers->lock);
     bool is_new = peer_lives(peer);
     if (is_new) {
-        entry->reason = reason ? strdup(reason) : NULL;
-        entry->has_left = !reason;
+        peer->reason = reason ? strdup(reason) : NULL;
+        peer->has_left = !reason;
         atomic_store(&peer->status, PARCEL_EPEER);
         peers->ended_count++;
-        peers->lost_count += reason && entry->was_announced;
-        if (entry->was_announced)
-            add_news(entry, reason                ? PARCEL_EVENT_PEER_LOST
-                            : peer_is_guest(peer) ? PARCEL_EVENT_PEER_LEFT
-                                                  : PARCEL_EVENT_RANK_LEFT);
+        peers->lost_count += reason && peer->was_announced;
+        if (peer->was_announced)
+            add_news(peer, reason                ? PARCEL_EVENT_PEER_LOST
+                           : peer_is_guest(peer) ? PARCEL_EVENT_PEER_LEFT
+                                                 : PARCEL_EVENT_RANK_LEFT);
         if (reason && !peer_is_guest(peer) && peers->first_lost_rank == PARCEL_NO_PEER)
             peers->first_lost_rank = peer->id;
-        entry->holds -= peer_is_guest(peer); /* the directory's; our caller has another */
+        peer->holds -= peer_is_guest(peer); /* the directory's; our caller has another */
     }
     lock_release(&peers->lock);
     if (!is_new)
@@ -402,9 +407,9 @@ static void end_all(struct peers *peers, int status)
     if (peers->ending == 0)
         peers->ending = status;
     for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
-        struct entry *entry = entry_in(peers, slot);
-        if (entry && peer_lives(&entry->peer))
-            atomic_store(&entry->peer.status, status);
+        struct peer *peer = peer_in(peers, slot);
+        if (peer && peer_lives(peer))
+            atomic_store(&peer->status, status);
     }
     lock_release(&peers->lock);
 }

@@ -4,11 +4,60 @@
 
 #include "base/causes.h"
 #include "base/counters.h"
+#include "base/list.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "job/peers/address.h"
-#include "job/peers/peer.h"
 #include "job/peers/watchers.h"
+
+#include <stdatomic.h>
+
+/* Which of a lane's links reaches a peer. A lane may lack either of the first two. */
+enum transport { TRANSPORT_FABRIC, TRANSPORT_LOCAL, TRANSPORT_SELF, TRANSPORTS };
+
+/* All that a peer costs until it is contacted. Of what other layers read, only `status` changes
+ * once it has been welcomed. */
+struct peer {
+    parcel_peer id; /* a slot in the directory, and above it a generation, which is 0 for ranks */
+    /* 0 while it lives, and then for good the code that its operations end with. */
+    atomic_int status;
+    uint32_t our_slot; /* where its directory has us */
+    uint64_t token;
+    uint64_t features; /* those that both ends have */
+    uint64_t max_parcel;
+    uint32_t packet_size;
+    uint16_t lanes, channels;
+    uint8_t first_window_log2; /* the credit that we start with */
+    uint8_t transport;
+
+    /* The rest is the directory's own. */
+    bool has_left, was_announced, is_being_announced;
+    atomic_bool is_asked_about, was_contacted;
+    uint16_t news; /* a bit for each parcel_event_kind still to announce */
+    atomic_uint holds;
+    struct peers *peers;
+    char *reason; /* this and `has_left` are written before `status` */
+    struct list in_news;
+    _Atomic uint64_t polling_lanes;
+    unsigned char *_Atomic names; /* from its address record, for our transport; NULL until known */
+};
+
+/* How the directory's news goes up. These may be called under a lane's lock. */
+struct peers_callbacks {
+    void (*contacted)(void *arg, struct peer *rank, bool is_doubted); /* it should be watched */
+    void (*changed)(void *arg, bool has_ended); /* a peer has come, or has ended */
+    void *arg;
+};
+
+static inline bool peer_lives(const struct peer *peer)
+{
+    return atomic_load_explicit(&peer->status, memory_order_acquire) == 0;
+}
+
+static inline bool peer_is_guest(const struct peer *peer)
+{
+    return peer->id >> 32 != 0;
+}
 
 /* NULL if memory is short. */
 struct peers *peers_create(const struct log *log, struct peers_callbacks callbacks);
@@ -21,17 +70,18 @@ void peers_set_job(struct peers *peers, parcel_peer rank, size_t ranks,
 int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *record, size_t size,
                     parcel_error *error);
 /* Unless it is known, adds a rank on another host that is like this one in all but its address.
- * Introducing it later gives it that. It needs this rank to be known, and no other thread. */
+ * Introducing it later gives it that. */
 int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation);
 /* Adds a guest, held for the caller. It is local if it has `host_id`. Nothing may be sent to it
- * until peer_welcome. A mismatch
- * fails with EJOB, and a sentence that lacks its subject. */
+ * until peer_welcome. A mismatch fails with EJOB, and a sentence that lacks its subject. */
 int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t host_id,
                 uint64_t token, struct peer **guest, parcel_error *error);
 void peer_welcome(struct peer *guest, uint32_t our_slot);
 
 /* The peer in a slot, held for the caller; NULL if there is none, or it has not been welcomed. */
 struct peer *peers_hold_slot(struct peers *peers, uint32_t slot);
+/* NULL until it is known. A rank lasts as long as the directory, and so needs no hold. */
+struct peer *peers_rank(struct peers *peers, parcel_peer rank);
 /* Whether the slot has a living guest with this token. */
 bool peers_is_joining(struct peers *peers, uint32_t slot, uint64_t token);
 /* Holds a living peer for the caller. Fails with EINVAL, or with how it ended. */
@@ -67,7 +117,7 @@ bool peer_take_question(struct peer *peer);
 void peer_add_polling_lanes(struct peer *peer, uint64_t lanes);
 bool peer_take_answer(struct peer *peer, unsigned lane);
 
-/* These end a peer, which the caller holds, once. Each lane ends its work with it on
+/* These end a peer, once. The caller must hold a guest. Each lane ends its work with the peer on
  * its next pass. */
 void peer_fail(struct peer *peer, const char *format, ...) PRINTF_LIKE(2, 3);
 void peer_leave(struct peer *peer);

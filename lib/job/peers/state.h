@@ -1,29 +1,11 @@
 /* The directory's state, which only this directory may include. */
 #pragma once
 
-#include "base/list.h"
 #include "base/lock.h"
-#include "base/log.h"
-#include "base/util.h"
-#include "job/peers/address.h"
-#include "job/peers/peer.h"
-
-/* All that a peer costs until it is contacted. */
-struct entry {
-    struct peer peer;
-    struct peers *peers;
-    char *reason; /* this and `has_left` are written before `status` */
-    struct list in_news;
-    _Atomic uint64_t polling_lanes;
-    atomic_uint holds;
-    atomic_bool is_asked_about, was_contacted;
-    bool has_left, was_announced, is_being_announced;
-    uint16_t news;                /* a bit for each parcel_event_kind still to announce */
-    unsigned char *_Atomic names; /* from its address record, for our transport; NULL until known */
-};
+#include "job/peers/peers.h"
 
 struct slot {
-    struct entry *entry;
+    struct peer *peer;
     uint32_t generation;
     uint32_t next_free; /* 0 for none, which is a rank's slot */
 };
@@ -47,12 +29,7 @@ struct peers {
     _Atomic parcel_peer first_lost_rank;
 };
 
-static inline struct entry *entry_of(const struct peer *peer)
+static inline struct peer *peer_in(const struct peers *peers, uint32_t slot)
 {
-    return container_of(without_const(peer), struct entry, peer);
-}
-
-static inline struct entry *entry_in(const struct peers *peers, uint32_t slot)
-{
-    return slot < peers->slot_count ? peers->slots[slot].entry : NULL;
+    return slot < peers->slot_count ? peers->slots[slot].peer : NULL;
 }

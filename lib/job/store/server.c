@@ -376,7 +376,7 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
         return 0;
     if (server->has_thread) {
         server->closing_deadline = max_u64(deadline, 1);
-        tick_after(server, 1); /* which wakes it */
+        tick_after(server, 1); /* to wake the thread */
         pthread_join(server->thread, NULL);
     }
     size_t cut_off = server->others;

@@ -272,11 +272,16 @@ static int list_by_pages(parcel_store *store, const char *prefix, parcel_store_v
     return status;
 }
 
+static int check_visitor(parcel_store_visitor *visitor, parcel_error *error)
+{
+    return visitor ? 0 : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
+}
+
 int parcel_store_list(parcel_store *store, const char *prefix, parcel_store_visitor *visitor,
                       void *arg, int timeout_ms, parcel_error *error)
 {
-    return visitor ? list_by_pages(store, prefix, visitor, arg, timeout_ms, error)
-                   : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
+    int status = check_visitor(visitor, error);
+    return status < 0 ? status : list_by_pages(store, prefix, visitor, arg, timeout_ms, error);
 }
 
 /* ---- Waiting ---- */
@@ -325,9 +330,9 @@ int parcel_store_changes(parcel_store *store, parcel_store_visitor *visitor, voi
                          int timeout_ms, parcel_error *error)
 {
     struct bytes changes = {0};
-    int status = visitor ? store_take_changes(store, deadline_after(timeout_ms), &changes, error)
-                         : fail(error, PARCEL_EINVAL, "the visitor cannot be NULL");
-    if (status == 0)
+    int status = check_visitor(visitor, error);
+    if (status == 0 &&
+        (status = store_take_changes(store, deadline_after(timeout_ms), &changes, error)) == 0)
         visit_all(&changes, visitor, arg);
     return status;
 }

@@ -16,32 +16,15 @@ PRINTF_LIKE(2, 0) static void append(parcel_error *error, const char *format, va
     text_make_printable(error->text + used);
 }
 
-static void begin(parcel_error *error, int code, parcel_peer peer)
-{
-    error->code = code;
-    error->peer = peer;
-    error->text[0] = '\0';
-}
-
-int fail(parcel_error *error, int code, const char *format, ...)
-{
-    if (!error)
-        return code;
-    va_list arguments;
-    va_start(arguments, format);
-    begin(error, code, PARCEL_NO_PEER);
-    append(error, format, arguments);
-    va_end(arguments);
-    return code;
-}
-
 int fail_peer(parcel_error *error, int code, parcel_peer peer, const char *format, ...)
 {
     if (!error)
         return code;
+    error->code = code;
+    error->peer = peer;
+    error->text[0] = '\0';
     va_list arguments;
     va_start(arguments, format);
-    begin(error, code, peer);
     append(error, format, arguments);
     va_end(arguments);
     return code;
@@ -53,16 +36,6 @@ static void append_size_limit(parcel_error *error, int resource, const char *wha
     if (getrlimit((unsigned)resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
         error_append(error, "; the limit on %s is %s (raise it with ulimit -%c)", what,
                      text_of_size(limit.rlim_cur).text, flag);
-}
-
-static void append_descriptor_limit(parcel_error *error)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-        error_append(error, "; the limit on open files is %" PRIu64 " (raise it with ulimit -n%s)",
-                     (uint64_t)limit.rlim_cur,
-                     limit.rlim_cur == limit.rlim_max ? ", as root, since it is the hard limit"
-                                                      : "");
 }
 
 /* Reading the value takes a file too, so it may have to be left out. */
@@ -80,8 +53,12 @@ static void append_system_file_limit(parcel_error *error)
 
 void error_append_limit(parcel_error *error, int cause)
 {
-    if (cause == EMFILE) {
-        append_descriptor_limit(error);
+    struct rlimit files;
+    if (cause == EMFILE && getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        error_append(error, "; the limit on open files is %" PRIu64 " (raise it with ulimit -n%s)",
+                     (uint64_t)files.rlim_cur,
+                     files.rlim_cur == files.rlim_max ? ", as root, since it is the hard limit"
+                                                      : "");
     } else if (cause == ENFILE) {
         append_system_file_limit(error);
     } else if (cause == EFBIG) {

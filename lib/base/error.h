@@ -6,9 +6,9 @@
 #include <parcel/parcel.h>
 
 /* Each takes a NULL `error`, and returns `code` so that a caller can `return fail(...)`. */
-int fail(parcel_error *error, int code, const char *format, ...) PRINTF_LIKE(3, 4);
 int fail_peer(parcel_error *error, int code, parcel_peer peer, const char *format, ...)
     PRINTF_LIKE(4, 5);
+#define fail(error, code, ...) fail_peer(error, code, PARCEL_NO_PEER, __VA_ARGS__)
 /* For codes whose static description says it all. */
 int fail_plainly(parcel_error *error, int code);
 /* "<doing>: <errno's text>", and then the limit that was met, if any. It keeps errno. */

@@ -21,12 +21,6 @@ static unsigned generation;
 static bool has_handlers;
 static struct list hooks = {&hooks, &hooks};
 
-static bool is_recorded(int descriptor)
-{
-    return descriptor >= 0 && descriptor < end_of_recorded &&
-           (recorded[descriptor / 64] >> descriptor % 64 & 1);
-}
-
 static void record(int descriptor)
 {
     if (descriptor < 0 || descriptor >= MOST_DESCRIPTORS)
@@ -39,7 +33,8 @@ static void record(int descriptor)
 /* Returns whether it was in the set. */
 static bool forget(int descriptor)
 {
-    if (!is_recorded(descriptor))
+    if (descriptor < 0 || descriptor >= end_of_recorded ||
+        !(recorded[descriptor / 64] >> descriptor % 64 & 1))
         return false;
     recorded[descriptor / 64] &= ~(UINT64_C(1) << descriptor % 64);
     return true;

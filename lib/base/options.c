@@ -115,11 +115,6 @@ static bool may_be_auto(const struct option *option)
            option->offset == offsetof(struct options, lanes);
 }
 
-static bool is_text(const struct option *option)
-{
-    return option->kind == TEXT || option->kind == SECRET;
-}
-
 static uint64_t bit_of(const struct option *option)
 {
     return UINT64_C(1) << (option - table);
@@ -185,7 +180,7 @@ static bool store(struct options *options, const struct option *option, const ch
     if (!text_trim(value, text, sizeof text) || text[0] == '\0')
         return false;
     bool is_auto = may_be_auto(option) && text_is_word(text, "auto");
-    if (is_text(option)) {
+    if (option->kind == TEXT || option->kind == SECRET) {
         bool is_none = strcmp(option->fallback, "none") == 0 && text_is_word(text, "none");
         snprintf(field, OPTION_TEXT_SIZE, "%s", is_auto ? "auto" : is_none ? "" : text);
         explicit_bzero(text, sizeof text); /* it may be a key */
@@ -255,15 +250,13 @@ int options_get(const struct options *options, const char *name, char *value, si
         return PARCEL_EINVAL;
     const char *text = (const char *)options + option->offset;
     struct words words;
-    if (is_text(option) && text[0] == '\0') {
-        text = "none";
-    } else if (option->kind == SECRET) {
-        text = "(set)";
+    if (option->kind == TEXT || option->kind == SECRET) {
+        text = text[0] == '\0' ? "none" : option->kind == SECRET ? "(set)" : text;
     } else if (option->kind == PORTS) {
         snprintf(words.text, sizeof words.text, "%u-%u", options->port_range.low,
                  options->port_range.high);
         text = options->port_range.low ? words.text : "any";
-    } else if (option->kind != TEXT) {
+    } else {
         uint64_t number;
         memcpy(&number, text, sizeof number);
         words = print_number(option->kind, number);

@@ -46,8 +46,10 @@ struct span pool_arena_of(const struct pool *pool, const void *address)
     return arena_span(pool, pool_arena_index(pool, address));
 }
 
-static void destroy(struct pool *pool)
+void pool_drop(struct pool *pool)
 {
+    if (atomic_fetch_sub(&pool->owners, 1) > 1)
+        return;
     for (unsigned index = 0; index < pool->arena_count; index++) {
         if (pool->arenas[index])
             unpoison(arena_span(pool, index).base, arena_span(pool, index).size);
@@ -88,7 +90,7 @@ struct pool *pool_create(size_t most, bool is_shared)
         pool->base = reserve(pool->size, PROT_NONE);
     pool->orders = reserve(pool->size >> POOL_MIN_ORDER, PROT_READ | PROT_WRITE);
     if (!pool->base || !pool->orders) {
-        destroy(pool);
+        pool_drop(pool);
         return NULL;
     }
     return pool;
@@ -97,12 +99,6 @@ struct pool *pool_create(size_t most, bool is_shared)
 void pool_hold(struct pool *pool)
 {
     atomic_fetch_add(&pool->owners, 1);
-}
-
-void pool_drop(struct pool *pool)
-{
-    if (atomic_fetch_sub(&pool->owners, 1) == 1)
-        destroy(pool);
 }
 
 static uint8_t *mark_of(const struct pool *pool, const unsigned char *block)

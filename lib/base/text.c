@@ -4,12 +4,14 @@
 #include "base/clock.h"
 #include "base/util.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { SPELLINGS = 4 };
+static const char spaces[] = " \t\n\v\f\r";
 
 struct unit {
     uint64_t scale;
@@ -28,16 +30,6 @@ static const struct unit duration_units[] = {{1, {"ns"}},
                                              {SECOND, {"s", "sec", "second", "seconds"}},
                                              {60 * SECOND, {"min", "minute", "minutes"}},
                                              {0}};
-
-static bool is_space(char letter)
-{
-    return letter == ' ' || (letter >= '\t' && letter <= '\r');
-}
-
-static bool is_digit(char letter)
-{
-    return letter >= '0' && letter <= '9';
-}
 
 char text_lower(char letter)
 {
@@ -65,10 +57,9 @@ bool text_is_word(const char *text, const char *word)
 
 bool text_trim(const char *text, char *trimmed, size_t size)
 {
-    while (is_space(*text))
-        text++;
+    text += strspn(text, spaces);
     size_t length = strlen(text);
-    while (length > 0 && is_space(text[length - 1]))
+    while (length > 0 && strchr(spaces, text[length - 1]))
         length--;
     if (length >= size)
         return false;
@@ -96,9 +87,9 @@ static uint64_t scale_of(const char *name, const struct unit *units)
 /* Appends the digits at *text to *value, and multiplies *weight by ten for each. */
 static bool read_digits(const char **text, uint64_t *value, uint64_t *weight)
 {
-    if (!is_digit(**text))
+    if (!isdigit((unsigned char)**text))
         return false;
-    for (; is_digit(**text); ++*text)
+    for (; isdigit((unsigned char)**text); ++*text)
         if (__builtin_mul_overflow(*value, 10U, value) ||
             __builtin_add_overflow(*value, (uint64_t)(**text - '0'), value) ||
             (weight && __builtin_mul_overflow(*weight, 10U, weight)))
@@ -157,7 +148,7 @@ bool text_parse_switch(const char *text, bool *on)
 const char *text_variable(const char *name)
 {
     const char *value = name ? getenv(name) : NULL;
-    return value && value[strspn(value, " \t\n\v\f\r")] ? value : NULL;
+    return value && value[strspn(value, spaces)] ? value : NULL;
 }
 
 uint64_t text_variable_count(const char *name, uint64_t fallback)

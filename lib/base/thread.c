@@ -69,9 +69,8 @@ static void append_cgroup_limit(parcel_error *error)
 int fail_to_spawn(parcel_error *error, const char *doing)
 {
     struct rlimit limit;
-    bool is_limited = errno == EAGAIN;
     fail_errno(error, PARCEL_ESYSTEM, doing);
-    if (!is_limited)
+    if (errno != EAGAIN)
         return PARCEL_ESYSTEM;
     append_cgroup_limit(error);
     if (getrlimit(RLIMIT_NPROC, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)

@@ -84,8 +84,8 @@ static struct encrypted_peer *decrypt(struct encrypted *self, struct link_packet
         return peer;
     /* With no peer, it may only be late, from a guest that has left. */
     self->link.counters->of[peer ? PACKETS_UNAUTHENTICATED : PACKETS_DROPPED]++;
-    if (peer)
-        encrypted_drop_if_unknown(self, peer);
+    if (peer && !peer->is_resolved && peer->receiving.number == 0) /* made only for this packet */
+        encrypted_free_peer(self, peer);
     return NULL;
 }
 
@@ -162,8 +162,9 @@ static void encrypted_close(struct link *link)
     self->inner->methods->close(self->inner);
     reads_close(self);
     encrypted_free_buffers(self);
-    encrypted_free_peers(self);
-    free(self->injected);
+    list_each (node, &self->peers)
+        encrypted_free_peer(self, container_of(node, struct encrypted_peer, in_link));
+    hash_table_clear(&self->by_slot, NULL);
     free(self);
 }
 
@@ -197,11 +198,9 @@ static struct link_traits traits_above(struct link_traits traits)
 bool encrypted_wrap(struct link **link, unsigned lane, struct keyring *keyring)
 {
     struct link *inner = *link;
-    struct encrypted *self = calloc(1, sizeof *self);
-    if (!self || (self->injected = malloc(inner->traits.inject_size + 1)) == NULL) {
-        free(self);
+    struct encrypted *self = calloc(1, sizeof *self + inner->traits.inject_size);
+    if (!self)
         return false;
-    }
     self->link = *inner; /* for its name and its descriptor */
     self->link.methods = &methods;
     self->link.traits = traits_above(inner->traits);
@@ -209,7 +208,7 @@ bool encrypted_wrap(struct link **link, unsigned lane, struct keyring *keyring)
     self->keyring = keyring;
     self->lane = lane;
     list_init(&self->peers);
-    list_init(&self->busy_buffers);
+    list_init(&self->buffers);
     for (size_t i = 0; i < BUFFER_CLASSES; i++)
         list_init(&self->spare_buffers[i]);
     list_init(&self->replying);

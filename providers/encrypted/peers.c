@@ -12,7 +12,7 @@ static uint64_t key_of(uint32_t slot, unsigned lane)
     return (uint64_t)slot << 32 | lane;
 }
 
-static void destroy(struct encrypted *self, struct encrypted_peer *peer)
+void encrypted_free_peer(struct encrypted *self, struct encrypted_peer *peer)
 {
     self->unprepared = NULL;
     hash_table_remove(&self->by_slot, &peer->by_slot);
@@ -31,7 +31,7 @@ static struct encrypted_peer *create(struct encrypted *self, uint32_t slot, unsi
     list_append(&self->peers, &peer->in_link);
     if (!cipher_open(&peer->sending, true, &secrets->sending, self->lane, lane) ||
         !cipher_open(&peer->receiving, false, &secrets->receiving, lane, self->lane)) {
-        destroy(self, peer);
+        encrypted_free_peer(self, peer);
         return NULL;
     }
     peer->sending.number = self->first_number;
@@ -57,19 +57,13 @@ struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot
     if (peer && !digests_are_equal(&peer->receiving.secret, &secrets.receiving)) {
         hash_table_remove(&self->by_slot, node);
         if (!peer->is_resolved)
-            destroy(self, peer);
+            encrypted_free_peer(self, peer);
         peer = NULL;
     }
     if (!peer)
         peer = create(self, slot, lane, &secrets);
     explicit_bzero(&secrets, sizeof secrets);
     return peer;
-}
-
-void encrypted_drop_if_unknown(struct encrypted *self, struct encrypted_peer *peer)
-{
-    if (!peer->is_resolved && peer->receiving.number == 0)
-        destroy(self, peer);
 }
 
 int encrypted_resolve(struct link *link, const struct link_peer *far, uint64_t *address)
@@ -94,7 +88,7 @@ void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer)
     if (self->inner->methods->forget)
         self->inner->methods->forget(self->inner, peer->address);
     encrypted_after(self, 0);
-    destroy(self, peer);
+    encrypted_free_peer(self, peer);
 }
 
 void encrypted_forget(struct link *link, uint64_t address)
@@ -106,11 +100,4 @@ void encrypted_forget(struct link *link, uint64_t address)
     self->first_number = max_u64(self->first_number, peer->sending.number + 1);
     hash_table_remove(&self->by_slot, &peer->by_slot);
     encrypted_release_peer(self, peer);
-}
-
-void encrypted_free_peers(struct encrypted *self)
-{
-    list_each (node, &self->peers)
-        destroy(self, container_of(node, struct encrypted_peer, in_link));
-    hash_table_clear(&self->by_slot, NULL);
 }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "encrypted/state.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -41,13 +42,14 @@ struct reply {
     bool has_failed;
 };
 
-struct read {
+/* The link beneath never sees a read's op, so this takes the place of its provider's context. */
+struct __attribute__((may_alias)) read {
     struct list node;
-    struct link_op *op;
     uint64_t id, missing;
     const struct link_rma *segments;
     size_t count;
 };
+static_assert(sizeof(struct read) <= sizeof((struct link_op *)NULL)->provider_context, "it fits");
 
 static struct read *read_at(struct list *node)
 {
@@ -115,17 +117,12 @@ int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segm
     }
     if (peer->is_abandoned) /* by one stream, a moment before the rest */
         return PARCEL_EAGAIN;
-    struct read *read = malloc(sizeof *read);
-    if (!read)
-        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
     int status = encrypted_post(self, &(struct send_request){peer, READ_REQUEST, NULL, request.id},
                                 &(struct iovec){&request, size_on_wire(&request)}, 1);
-    if (status < 0) {
-        free(read);
+    if (status < 0)
         return status;
-    }
-    *read = (struct read){.op = op,
-                          .id = request.id,
+    struct read *read = (void *)op->provider_context;
+    *read = (struct read){.id = request.id,
                           .missing = link_size_of_segments(segments, count),
                           .segments = segments,
                           .count = count};
@@ -171,10 +168,8 @@ void reads_probe_if_stuck(struct encrypted *self, struct encrypted_peer *peer)
 
 static struct link_op *end_read(struct read *read)
 {
-    struct link_op *op = read->op;
     list_remove(&read->node);
-    free(read);
-    return op;
+    return container_of(read, struct link_op, provider_context);
 }
 
 struct link_event reads_take_failed(struct encrypted *self)
@@ -347,7 +342,5 @@ void reads_close(struct encrypted *self)
 {
     list_each (node, &self->peers)
         reads_abandon(self, container_of(node, struct encrypted_peer, in_link));
-    list_each (node, &self->failed_reads)
-        free(read_at(node));
     hash_table_clear(&self->regions, free_region);
 }

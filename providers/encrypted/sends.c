@@ -9,7 +9,7 @@
 enum { SMALLEST_CLASS = 10 };
 
 struct buffer {
-    struct link_op op;
+    struct link_op op; /* whose in_link lists it while it is spare */
     struct list in_link;
     struct send_request request;
     struct link_mr mr;
@@ -20,11 +20,6 @@ struct buffer {
 static size_t size_of_class(unsigned size_class)
 {
     return ((size_t)1 << size_class) + ENCRYPTED_OVERHEAD;
-}
-
-static struct buffer *buffer_at(struct list *node)
-{
-    return container_of(node, struct buffer, in_link);
 }
 
 /* NULL on failure, with the reason in `trouble`. */
@@ -38,15 +33,19 @@ static struct buffer *make_buffer(struct encrypted *self, unsigned size_class)
         return NULL;
     }
     *buffer = (struct buffer){.size_class = size_class};
-    if (!inner->traits.needs_local_mr)
-        return buffer;
-    /* A peer could read it, so it must not show what the heap held. */
-    explicit_bzero(buffer->bytes, size);
-    if (encrypted_after(self, inner->methods->register_memory(inner, buffer->bytes, size,
-                                                              LINK_SOURCE, &buffer->mr)) == 0)
-        return buffer;
-    free(buffer);
-    return NULL;
+    int status = 0;
+    if (inner->traits.needs_local_mr) {
+        /* A peer could read it, so it must not show what the heap held. */
+        explicit_bzero(buffer->bytes, size);
+        status =
+            inner->methods->register_memory(inner, buffer->bytes, size, LINK_SOURCE, &buffer->mr);
+    }
+    if (encrypted_after(self, status) < 0) {
+        free(buffer);
+        return NULL;
+    }
+    list_append(&self->buffers, &buffer->in_link);
+    return buffer;
 }
 
 static struct buffer *take_buffer(struct encrypted *self, size_t plaintext_size)
@@ -55,18 +54,19 @@ static struct buffer *take_buffer(struct encrypted *self, size_t plaintext_size)
     if (list_empty(&self->spare_buffers[size_class]))
         return make_buffer(self, size_class);
     self->spare_bytes -= size_of_class(size_class);
-    return buffer_at(list_pop(&self->spare_buffers[size_class]));
+    return container_of(list_pop(&self->spare_buffers[size_class]), struct buffer, op.in_link);
 }
 
 static void give_buffer(struct encrypted *self, struct buffer *buffer)
 {
     if (self->spare_bytes < MOST_SPARE) {
         self->spare_bytes += size_of_class(buffer->size_class);
-        list_prepend(&self->spare_buffers[buffer->size_class], &buffer->in_link);
+        list_prepend(&self->spare_buffers[buffer->size_class], &buffer->op.in_link);
         return;
     }
     if (self->inner->traits.needs_local_mr)
         self->inner->methods->deregister_memory(self->inner, &buffer->mr);
+    list_remove(&buffer->in_link);
     free(buffer);
 }
 
@@ -110,7 +110,6 @@ static int send_in_buffer(struct encrypted *self, const struct send_request *req
         return status;
     }
     buffer->request = *request;
-    list_append(&self->busy_buffers, &buffer->in_link);
     peer->sends++;
     peer->reply_sends += request->kind == READ_REPLY;
     return 0;
@@ -137,20 +136,12 @@ struct send_request encrypted_end_send(struct encrypted *self, struct link_op *o
     struct send_request request = buffer->request;
     request.peer->sends--;
     request.peer->reply_sends -= request.kind == READ_REPLY;
-    list_remove(&buffer->in_link);
     give_buffer(self, buffer);
     return request;
 }
 
-static void free_all(struct list *buffers)
-{
-    list_each (node, buffers)
-        free(buffer_at(node));
-}
-
 void encrypted_free_buffers(struct encrypted *self)
 {
-    free_all(&self->busy_buffers);
-    for (size_t i = 0; i < BUFFER_CLASSES; i++)
-        free_all(&self->spare_buffers[i]);
+    list_each (node, &self->buffers)
+        free(container_of(node, struct buffer, in_link));
 }

@@ -36,14 +36,14 @@ struct encrypted {
     struct list peers;
     struct encrypted_peer *unprepared; /* the last to be sent a packet, until an idle moment */
     uint64_t first_number; /* beyond any that a forgotten peer was sent, in case it comes back */
-    struct list busy_buffers, spare_buffers[BUFFER_CLASSES];
+    struct list buffers, spare_buffers[BUFFER_CLASSES];
     size_t spare_bytes;
-    unsigned char *injected;   /* the plaintext between reserve and commit */
     struct hash_table regions; /* by key */
     struct random random;
     uint64_t last_read_id;
-    struct list replying;     /* peers whose requests are not all answered */
-    struct list failed_reads; /* that the core has yet to hear of */
+    struct list replying;                  /* peers whose requests are not all answered */
+    struct list failed_reads;              /* that the core has yet to hear of */
+    _Alignas(16) unsigned char injected[]; /* the plaintext between reserve and commit */
 };
 
 static inline struct encrypted *encrypted_of(struct link *link)
@@ -73,11 +73,9 @@ void encrypted_forget(struct link *link, uint64_t address);
 /* The peer that a packet claims to be from, which the core may not have resolved yet. NULL if
  * there is none. */
 struct encrypted_peer *encrypted_find_peer(struct encrypted *self, uint32_t slot, unsigned lane);
-/* Frees one that was made only for a packet which has turned out to be false. */
-void encrypted_drop_if_unknown(struct encrypted *self, struct encrypted_peer *peer);
 /* Frees a peer that is forgotten, once nothing is in flight to it. */
 void encrypted_release_peer(struct encrypted *self, struct encrypted_peer *peer);
-void encrypted_free_peers(struct encrypted *self);
+void encrypted_free_peer(struct encrypted *self, struct encrypted_peer *peer);
 
 /* ---- sends.c: encrypts packets, and sends them on the link beneath ---- */
 

@@ -18,7 +18,6 @@ provider_sources = shm_files_source + files(
   'ofi/connections.c',
   'ofi/data_path.c',
   'ofi/endpoint.c',
-  'ofi/failure.c',
   'ofi/library.c',
   'ofi/memory.c',
   'ofi/nics.c',

@@ -47,7 +47,7 @@ static void *load_as_the_program_would(const char *name)
     return handle;
 }
 
-void *library_load(const char *name, const char *directory)
+static void *load(const char *name, const char *directory)
 {
     void *handle = dlopen(name, FLAGS | RTLD_NOLOAD);
     if (!handle)
@@ -57,13 +57,21 @@ void *library_load(const char *name, const char *directory)
     return handle ? handle : dlopen(name, FLAGS);
 }
 
+static void *find(void *handle, const char *name)
+{
+    char plain[64];
+    const char *version = strchr(name, '@');
+    snprintf(plain, sizeof plain, "%.*s", (int)strcspn(name, "@"), name);
+    return version ? dlvsym(handle, plain, version + 1) : dlsym(handle, name);
+}
+
 bool library_load_functions(const char *name, const char *directory,
                             const struct library_function *wanted, size_t count)
 {
-    void *handle = library_load(name, directory);
+    void *handle = load(name, directory);
     void *function = handle;
     for (size_t i = 0; function && i < count; i++) {
-        function = dlsym(handle, wanted[i].name);
+        function = find(handle, wanted[i].name);
         memcpy(wanted[i].pointer, &function, sizeof function);
     }
     return function != NULL;

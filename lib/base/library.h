@@ -4,16 +4,13 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Takes the copy that the process has already, or else looks as the dynamic linker would for the
- * program itself: in its run path and LD_LIBRARY_PATH. Then it tries `directory`, where the build
- * found one, and last the system's. It is never unloaded. NULL on failure, as for dlopen. */
-void *library_load(const char *name, const char *directory);
-
 struct library_function {
-    void *pointer; /* to a pointer to a function */
-    const char *name;
+    void *pointer;    /* to a pointer to a function */
+    const char *name; /* or name@version */
 };
 
-/* Loads a library as above, and sets the pointers. After a failure, dlerror() says why. */
+/* Takes the copy that the process has already, or else looks as the dynamic linker would for the
+ * program itself: in its run path and LD_LIBRARY_PATH. Then it tries `directory`, where the build
+ * found one, and last the system's. It is never unloaded. After a failure, dlerror() says why. */
 bool library_load_functions(const char *name, const char *directory,
                             const struct library_function *wanted, size_t count);

@@ -82,24 +82,18 @@ static void accept_callers(void *arg)
     }
 }
 
-static int listen_at_free_name(void)
-{
-    int listener = -1;
-    for (int index = 0; index < ATTACH_MOST_PORTS && listener < 0; index++) {
-        struct sockaddr_un address;
-        socklen_t size = attach_address(&address, getpid(), index);
-        listener = net_listen((struct sockaddr *)&address, size);
-    }
-    return listener;
-}
-
 /* A port works without it, so a shortage is no error. */
 void port_allow_attaching(parcel_port *port)
 {
     struct attachment *attachment = &port->attachment;
     lock_acquire(&attachment->lock);
-    if (attachment->listener < 0 && (attachment->listener = listen_at_free_name()) >= 0)
-        liveness_serve_listener(port->liveness, attachment->listener, accept_callers, port);
+    for (int index = 0; index < ATTACH_MOST_PORTS && attachment->listener < 0; index++) {
+        struct sockaddr_un address;
+        socklen_t size = attach_address(&address, getpid(), index);
+        attachment->listener = net_listen((struct sockaddr *)&address, size);
+        if (attachment->listener >= 0)
+            liveness_serve_listener(port->liveness, attachment->listener, accept_callers, port);
+    }
     lock_release(&attachment->lock);
 }
 

@@ -30,11 +30,6 @@ unsigned thread_hint(void)
     return own.number ? own.number - 1 : (unsigned)hash_pair((uintptr_t)&own, 0);
 }
 
-void homes_summon(struct homes *homes)
-{
-    homes->is_summoned = true;
-}
-
 static const void *home_of(const struct homes *homes, unsigned lane)
 {
     return atomic_load_explicit(&homes->threads[lane], memory_order_relaxed);

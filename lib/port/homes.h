@@ -11,7 +11,7 @@
 /* All zeroes is a set of lanes with no homes. */
 struct homes {
     _Alignas(CACHE_LINE) const void *_Atomic threads[MAX_LANES]; /* seldom written */
-    atomic_bool is_summoned;
+    atomic_bool is_summoned; /* the next thread that comes serves every lane, once */
     struct {
         _Alignas(CACHE_LINE) _Atomic uint64_t pass;
         _Atomic uint64_t since;
@@ -19,8 +19,6 @@ struct homes {
 };
 
 void homes_claim(struct homes *homes, unsigned lane);
-/* Has the next thread that comes serve every lane, once. */
-void homes_summon(struct homes *homes);
 /* A bit for each lane that this thread should serve now. */
 uint64_t homes_choose(struct homes *homes, struct context *context);
 /* It found nothing to do on them, and so has time to glance at another. */

@@ -1,23 +1,158 @@
-/* Which links a port has. provider=auto takes the local one, and libfabric only once the port may
+/* Opens a port's links. provider=auto takes the local one, and libfabric only once the port may
  * have a peer elsewhere: loading it takes longer than all the rest of a start. */
 #include "base/error.h"
+#include "base/files.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "encrypted/encrypted.h"
 #include "local/local.h"
+#include "packets/packets.h"
 #include "port/port.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 
-bool port_may_use_fabric(const struct options *options)
+static bool may_use_fabric(const struct options *options)
 {
     return !text_is_word(options->provider, "local");
 }
 
 bool port_wants_local(const struct options *options)
 {
-    return strcmp(options->provider, "auto") == 0 || !port_may_use_fabric(options);
+    return strcmp(options->provider, "auto") == 0 || !may_use_fabric(options);
 }
+
+/* ---- libfabric ---- */
+
+static struct ofi_request fabric_request(const struct options *options, struct topology *topology,
+                                         size_t ranks)
+{
+    return (struct ofi_request){
+        .provider = options->provider,
+        .interface = options->interface,
+        .stays_on_host = true,
+        .peers = ranks,
+        .ports = options->port_range,
+        .packet_size = options->packet_size,
+        .read_size = options->read_size,
+        .nearness = topology_nearness,
+        .nearness_arg = topology,
+        .rails = options->rails,
+    };
+}
+
+void port_report_providers(const struct options *options, struct topology *topology, FILE *out)
+{
+    struct ofi_request request = fabric_request(options, topology, 1);
+    fprintf(out, "  local: %s\n",
+            port_wants_local(options) ? "chosen for peers on this host"
+                                      : "not the one that the provider option names");
+    if (may_use_fabric(options))
+        ofi_report(&request, out);
+}
+
+/* Each lane and rail registers the pool anew. Most of the limit is left for the provider and the
+ * user. */
+static void fit_pool_to_locked_memory(parcel_port *port)
+{
+    struct options *options = &port->context.options;
+    struct rlimit locked;
+    if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur == RLIM_INFINITY)
+        return;
+    uint64_t affordable =
+        max_u64(locked.rlim_cur / 4 / options->lanes / port->fabric.rails, 64 * KIB);
+    if (affordable >= USUAL_POOL_MAX)
+        return;
+    options->pool_max = UINT64_C(1) << log2_floor(affordable);
+    log_line(&port->context.log, LOG_LEVEL_WARN,
+             "the pool is limited to %s, since the limit on locked memory (ulimit -l) is %s",
+             text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
+}
+
+static size_t take_turns(void *job, const char *nics, size_t lanes)
+{
+    return job_take_turns(job, nics, lanes);
+}
+
+static int open_provider(parcel_port *port, const char *provider, const union net_address *own,
+                         struct link **links, struct ofi_description *description,
+                         parcel_error *error)
+{
+    struct ofi_request request =
+        fabric_request(&port->asked, &port->topology, port->job.info.ranks);
+    request.provider = provider;
+    request.address = own ? &own->any : NULL;
+    request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
+    request.packet_size += port->keyring && request.packet_size ? ENCRYPTED_OVERHEAD : 0;
+    request.take_turns = take_turns;
+    request.turns_arg = &port->job;
+    files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
+    int status = ofi_open(&request, links, port->asked.lanes, description, error);
+    if (status < 0)
+        return status;
+    /* libfabric's shm never leaves the host, and so is not encrypted. */
+    bool encrypts = port->keyring && strcmp(description->provider, "shm") != 0;
+    for (unsigned lane = 0; lane < description->links; lane++)
+        if ((encrypts && !encrypted_wrap(&links[lane], lane, port->keyring)) ||
+            !packets_wrap(&links[lane])) {
+            ofi_close_links(links, description->links);
+            return fail_plainly(error, PARCEL_ENOMEM);
+        }
+    port->fabric = *description;
+    if (description->links < port->asked.lanes) { /* only a named provider, so at the start */
+        log_line(&port->context.log, LOG_LEVEL_WARN, "provider %s allows only one lane", provider);
+        port->asked.lanes = port->context.options.lanes = description->links;
+    }
+    files_make_room(request.peers * port->asked.lanes * description->rails);
+    return 0;
+}
+
+static int fall_back(parcel_port *port, const union net_address *own, struct link **links,
+                     const char *why, parcel_error *error)
+{
+    struct ofi_description description;
+    parcel_error failure;
+    int status = open_provider(port, "tcp", own, links, &description, &failure);
+    if (status < 0)
+        return fail(error, status, "%s; and tcp cannot stand in: %s", why, failure.text);
+    fail(&port->fallback, PARCEL_EFABRIC, "%s", why);
+    log_line(&port->context.log, LOG_LEVEL_WARN, "falling back to tcp, since %s", why);
+    return 0;
+}
+
+/* Opens a link for each lane, or none. tcp stands in for a fabric that auto chose and that fails.
+ */
+static int open_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                       parcel_error *error)
+{
+    struct ofi_description tried;
+    parcel_error failure;
+    int status = open_provider(port, port->asked.provider, own, links, &tried, &failure);
+    if (status < 0 && tried.is_hardware && port_wants_local(&port->asked))
+        return fall_back(port, own, links, failure.text, error);
+    return status < 0 ? fail(error, status, "%s", failure.text) : 0;
+}
+
+/* Replaces the links, if there are any, where another rank has fallen back. */
+static int agree_on_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                           parcel_error *error)
+{
+    bool is_automatic = links[0] && port_wants_local(&port->asked);
+    bool is_on_tcp = is_automatic && !port->fabric.is_hardware;
+    parcel_error why = {0};
+    if (is_on_tcp)
+        fail(&why, 0, "rank %" PRIu64 " has no faster fabric%s%s", port->job.info.rank,
+             port->fallback.code ? ": " : "", port->fallback.text);
+    int status = job_agree_on_fallback(&port->job, &why, error);
+    bool must_follow = status == 0 && is_automatic && !is_on_tcp && why.text[0];
+    if (links[0] && (status < 0 || must_follow))
+        ofi_close_links(links, port->asked.lanes);
+    return must_follow ? fall_back(port, own, links, why.text, error) : status;
+}
+
+/* ---- All links ---- */
 
 static void show_sizes(struct options *options, const struct link *link)
 {
@@ -96,17 +231,17 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     port->asked = *options;
     setup.incarnation = hash_pair(port->job.plan.secret, setup.rank);
     bool needs_fabric =
-        port_may_use_fabric(options) &&
+        may_use_fabric(options) &&
         (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
          options->listen[0] || strcmp(options->interface, "auto") != 0);
-    int status = needs_fabric ? port_open_fabric(port, own, fabric, error) : 0;
-    if (status < 0 || (status = port_agree_on_fabric(port, own, fabric, error)) < 0)
+    int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
+    if (status < 0 || (status = agree_on_fabric(port, own, fabric, error)) < 0)
         return status;
     if (fabric[0]) {
         show_sizes(options, fabric[0]);
         port->liveness_setup.can_wedge = fabric[0]->traits.can_wedge;
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
-            port_fit_pool_to_locked_memory(port);
+            fit_pool_to_locked_memory(port);
     }
     status = core_open(context, &setup, error);
     if (status == 0)
@@ -127,7 +262,7 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
 {
     struct link *links[MAX_LANES];
     union net_address own;
-    int status = port_open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
+    int status = open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
     if (status < 0)
         return status;
     show_links(port);
@@ -140,7 +275,7 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error)
 {
     lock_acquire(&port->lock);
-    int status = port_may_use_fabric(&port->asked) && !port->fabric.provider[0]
+    int status = may_use_fabric(&port->asked) && !port->fabric.provider[0]
                      ? add_fabric_late(port, far, error)
                      : 0;
     if (status == 0 && !port->has_local_link && (status = prepare_for_guests(port, error)) == 0 &&

@@ -4,7 +4,6 @@ library_sources += files(
   'calling.c',
   'context.c',
   'descriptor.c',
-  'fabric.c',
   'fetching.c',
   'guests.c',
   'homes.c',

@@ -46,10 +46,10 @@ static void host_contacted(struct host *host, struct peer *rank, bool is_doubted
 
 static void host_peers_changed(struct host *host)
 {
-    struct liveness *liveness = container_of(host, parcel_port, host)->liveness;
-    homes_summon(&container_of(host, parcel_port, host)->waiting.homes);
-    if (liveness)
-        liveness_review(liveness);
+    parcel_port *port = container_of(host, parcel_port, host);
+    port->waiting.homes.is_summoned = true;
+    if (port->liveness)
+        liveness_review(port->liveness);
 }
 
 parcel_port *parcel_create(void)

@@ -98,20 +98,9 @@ static inline bool port_has_started(const parcel_port *port)
 int port_check_running(const parcel_port *port, parcel_error *error);
 int port_check_may_block(const parcel_port *port, parcel_error *error);
 
-/* fabric.c. What some options ask of libfabric, for a port that stays on its host. */
-struct ofi_request port_fabric_request(const struct options *options, struct topology *topology,
-                                       size_t ranks);
-/* These two open a link for each lane, or none. `own` is as for port_open_links. The second takes
- * what the first has opened, if anything, and replaces it if another rank has fallen back. */
-int port_open_fabric(parcel_port *port, const union net_address *own, struct link **links,
-                     parcel_error *error);
-int port_agree_on_fabric(parcel_port *port, const union net_address *own, struct link **links,
-                         parcel_error *error);
-void port_fit_pool_to_locked_memory(parcel_port *port);
-
 /* links.c */
 bool port_wants_local(const struct options *options);
-bool port_may_use_fabric(const struct options *options);
+void port_report_providers(const struct options *options, struct topology *topology, FILE *out);
 /* Opens the core and its links. `own` is our address on the way to our peers, or NULL. */
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
@@ -140,7 +129,7 @@ void port_stop_answering(parcel_port *port);
 struct counters port_read_counters(parcel_port *port);
 
 /* reports.c. From outside, it can also tell whether the program is making progress. */
-int port_report(parcel_port *port, const char *topic, bool is_from_outside, FILE *out);
+int port_report(parcel_port *port, const char *name, bool is_from_outside, FILE *out);
 
 /* state.c. False, with the lock not taken, if the lane's thread is stuck with it held. The others
  * take the lanes' locks, and leave out such a lane. */

@@ -69,58 +69,49 @@ static void report_trace(parcel_port *port, FILE *out)
         fprintf(out, "  the events so far are in %s\n", port->trace_path);
 }
 
-enum live_topic { STATE, CAUSES, RANKED_CAUSES, PEERS, ADVICE, JSON, TRACE, LIVE_TOPICS };
-
-static void report_live(parcel_port *port, enum live_topic topic, bool is_from_outside, FILE *out)
-{
-    const char *provider = peers_need_fabric(port->context.peers) ? port->fabric.provider : "";
-    if (topic == STATE || topic == CAUSES || topic == RANKED_CAUSES)
-        report_causes(port, is_from_outside, topic == RANKED_CAUSES, out);
-    if (topic == STATE || topic == PEERS)
-        peers_describe(port->context.peers, provider, out);
-    if (topic == STATE)
-        inspect_describe_lanes(&port->context, out);
-    if (topic == ADVICE)
-        port_report_advice(port, out);
-    if (topic == JSON)
-        inspect_write_json(&port->context, provider, out);
-    if (topic == TRACE)
-        report_trace(port, out);
-}
+/* From STATE on, they need a port that has started. */
+enum topic {
+    OPTIONS,
+    COUNTERS,
+    PROVIDERS,
+    TOPOLOGY,
+    STATE,
+    CAUSES,
+    RANKED_CAUSES,
+    PEERS,
+    ADVICE,
+    JSON,
+    TRACE,
+    TOPICS
+};
 
 /* It is written to memory first, since it is made under locks that a slow `out` must not hold. */
-static int report_if_live(parcel_port *port, const char *name, bool is_from_outside, FILE *out)
+static void report_live(parcel_port *port, enum topic topic, bool is_from_outside, FILE *out)
 {
-    static const char *const names[] = {"state", "causes", ATTACH_RANKED_CAUSES, "peers", "advice",
-                                        "json",  "trace"};
-    enum live_topic topic = 0;
     char *text = NULL;
     size_t size = 0;
-    while (topic < LIVE_TOPICS && !text_is_word(name, names[topic]))
-        topic++;
-    if (topic == LIVE_TOPICS || (topic == RANKED_CAUSES && !is_from_outside))
-        return PARCEL_EINVAL;
     FILE *memory = port_has_started(port) ? open_memstream(&text, &size) : NULL;
     if (!memory) {
         fprintf(out, topic == JSON ? "{\"error\": \"%s\"}\n" : "  %s\n",
                 port_has_started(port) ? "out of memory" : "the port has not started");
-        return 0;
+        return;
     }
-    report_live(port, topic, is_from_outside, memory);
+    const char *provider = peers_need_fabric(port->context.peers) ? port->fabric.provider : "";
+    if (topic == STATE || topic == CAUSES || topic == RANKED_CAUSES)
+        report_causes(port, is_from_outside, topic == RANKED_CAUSES, memory);
+    if (topic == STATE || topic == PEERS)
+        peers_describe(port->context.peers, provider, memory);
+    if (topic == STATE)
+        inspect_describe_lanes(&port->context, memory);
+    if (topic == ADVICE)
+        port_report_advice(port, memory);
+    if (topic == JSON)
+        inspect_write_json(&port->context, provider, memory);
+    if (topic == TRACE)
+        report_trace(port, memory);
     fclose(memory);
     fwrite(text, 1, size, out);
     free(text);
-    return 0;
-}
-
-static void report_providers(const struct options *options, const struct ofi_request *request,
-                             FILE *out)
-{
-    fprintf(out, "  local: %s\n",
-            port_wants_local(options) ? "chosen for peers on this host"
-                                      : "not the one that the provider option names");
-    if (port_may_use_fabric(options))
-        ofi_report(request, out);
 }
 
 /* A port that has not started has no topology yet, so the report loads its own. */
@@ -130,33 +121,38 @@ static void report_machine(parcel_port *port, const struct options *options, boo
     struct topology loaded = {0};
     struct topology *topology = port_has_started(port) ? &port->topology : &loaded;
     parcel_error error;
-    struct ofi_request request = port_fabric_request(options, topology, 1);
     if (topology == &loaded && topology_load(&loaded, (unsigned)options->pollers, &error) < 0)
         fprintf(out, "  %s\n", error.text);
     else if (providers)
-        report_providers(options, &request, out);
+        port_report_providers(options, topology, out);
     else
         topology_report(topology, out);
     topology_destroy(&loaded);
 }
 
-int port_report(parcel_port *port, const char *topic, bool is_from_outside, FILE *out)
+int port_report(parcel_port *port, const char *name, bool is_from_outside, FILE *out)
 {
+    static const char *const names[] = {
+        "options", "counters", "providers", "topology", "state", "causes", ATTACH_RANKED_CAUSES,
+        "peers",   "advice",   "json",      "trace"};
+    enum topic topic = 0;
+    while (topic < TOPICS && !text_is_word(name, names[topic]))
+        topic++;
+    if (topic == TOPICS || (topic == RANKED_CAUSES && !is_from_outside))
+        return PARCEL_EINVAL;
     lock_acquire(&port->lock);
-    struct options options = port->context.options;
     /* The providers are chosen from what was asked for, which "local+tcp" is not. */
-    if (text_is_word(topic, "providers") && port_has_started(port))
-        options = port->asked;
+    struct options options =
+        topic == PROVIDERS && port_has_started(port) ? port->asked : port->context.options;
     lock_release(&port->lock);
-    if (text_is_word(topic, "options"))
+    if (topic == OPTIONS)
         options_report(&options, out);
-    else if (text_is_word(topic, "counters"))
+    else if (topic == COUNTERS)
         report_counters(port, out);
-
-    else if (text_is_word(topic, "providers") || text_is_word(topic, "topology"))
-        report_machine(port, &options, text_is_word(topic, "providers"), out);
+    else if (topic < STATE)
+        report_machine(port, &options, topic == PROVIDERS, out);
     else
-        return report_if_live(port, topic, is_from_outside, out);
+        report_live(port, topic, is_from_outside, out);
     return 0;
 }
 

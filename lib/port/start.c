@@ -128,17 +128,6 @@ struct rank_info {
     union net_address liveness;
 };
 
-static int read_rank_info(parcel_peer rank, const unsigned char *value, size_t size,
-                          struct rank_info *info, parcel_error *error)
-{
-    struct wire_name field = wire_address_field(value, size, WIRE_FIELD_RANK);
-    if (field.size < sizeof *info)
-        return fail_peer(error, PARCEL_EJOB, rank, "rank %" PRIu64 " sent a malformed address",
-                         rank);
-    memcpy(info, field.bytes, sizeof *info);
-    return 0;
-}
-
 /* The directory comes last, since other threads go by that. */
 static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, size_t size,
                      parcel_error *error)
@@ -149,8 +138,11 @@ static int meet_rank(void *arg, parcel_peer rank, const unsigned char *value, si
     if (rank == port->context.rank || wire_parse_address(value, size, &port->context.address,
                                                          &(struct wire_address){0}, NULL) < 0)
         return peers_introduce(port->context.peers, rank, value, size, error);
-    if (read_rank_info(rank, value, size, &theirs, error) < 0)
-        return PARCEL_EJOB;
+    struct wire_name field = wire_address_field(value, size, WIRE_FIELD_RANK);
+    if (field.size < sizeof theirs)
+        return fail_peer(error, PARCEL_EJOB, rank, "rank %" PRIu64 " sent a malformed address",
+                         rank);
+    memcpy(&theirs, field.bytes, sizeof theirs);
     if (theirs.host_id != port->job.host_id && net_same_host(&theirs.liveness.any, &ours->any))
         return fail_peer(error, PARCEL_EJOB, rank,
                          "rank %" PRIu64 " is at %s on another host, and cannot be reached from %s "
@@ -214,7 +206,7 @@ static int exchange_addresses(parcel_port *port, parcel_error *error)
 
 /* Other threads may read the options meanwhile, so they change only under the lock. That is never
  * held while waiting for other ranks, or in the user's `gather`. */
-static int read_options(parcel_port *port, parcel_error *error)
+static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
 {
     struct options *options = &port->context.options;
     lock_acquire(&port->lock);
@@ -228,6 +220,9 @@ static int read_options(parcel_port *port, parcel_error *error)
     }
     port->given_job.is_aborted = &port->is_start_aborted;
     lock_release(&port->lock);
+    if (status == 0 && !port->has_joined)
+        status = job_meet(&port->job, &port->given_job, deadline, error);
+    port->job.limit.deadline = deadline; /* a start may go on some time after the meeting */
     return status;
 }
 
@@ -236,15 +231,6 @@ int port_start_watching(parcel_port *port, parcel_error *error)
     int status = liveness_start(port->liveness, error);
     if (status == 0 && port->context.options.attach)
         port_allow_attaching(port);
-    return status;
-}
-
-static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
-{
-    int status = read_options(port, error);
-    if (status == 0 && !port->has_joined)
-        status = job_meet(&port->job, &port->given_job, deadline, error);
-    port->job.limit.deadline = deadline; /* a start may go on some time after the meeting */
     return status;
 }
 

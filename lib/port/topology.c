@@ -22,9 +22,8 @@ static void add_cpus_of(pid_t thread, unsigned long all[MOST_CPU_WORDS])
 }
 
 /* Those of any thread, since a runtime may have pinned each to one. */
-static int find_cpus(hwloc_bitmap_t cpus)
+static void find_cpus(unsigned long all[MOST_CPU_WORDS])
 {
-    unsigned long all[MOST_CPU_WORDS] = {0};
     add_cpus_of(0, all);
     DIR *threads = opendir("/proc/self/task");
     for (const struct dirent *entry; threads && (entry = readdir(threads)) != NULL;)
@@ -32,46 +31,40 @@ static int find_cpus(hwloc_bitmap_t cpus)
             add_cpus_of((pid_t)strtol(entry->d_name, NULL, 10), all);
     if (threads)
         closedir(threads);
-    return hwloc_bitmap_from_ulongs(cpus, MOST_CPU_WORDS, all);
 }
 
-/* NULL if it cannot be read. hwloc and its plug-ins take longer than all the rest of a start, and
+/* False if it cannot be read. hwloc and its plug-ins take longer than all the rest of a start, and
  * the PCI bus longer again, so each waits until there is something to place. */
-static hwloc_topology_t read_machine(bool with_devices)
+static bool load_once(hwloc_topology_t *machine, bool with_devices)
 {
-    hwloc_topology_t machine = NULL;
-    if (hwloc_topology_init(&machine) != 0)
-        return NULL;
+    hwloc_topology_t loaded = NULL;
+    if (*machine || hwloc_topology_init(&loaded) != 0)
+        return *machine != NULL;
 
 #if HWLOC_API_VERSION >= 0x00020500
-    hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    hwloc_topology_set_flags(loaded, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
 #endif
 
     if (with_devices)
-        hwloc_topology_set_type_filter(machine, HWLOC_OBJ_PCI_DEVICE,
+        hwloc_topology_set_type_filter(loaded, HWLOC_OBJ_PCI_DEVICE,
                                        HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-    if (hwloc_topology_load(machine) == 0)
-        return machine;
-    hwloc_topology_destroy(machine);
-    return NULL;
-}
-
-static bool load_once(hwloc_topology_t *machine, bool with_devices)
-{
-    if (!*machine)
-        *machine = read_machine(with_devices);
+    if (hwloc_topology_load(loaded) == 0)
+        *machine = loaded;
+    else
+        hwloc_topology_destroy(loaded);
     return *machine != NULL;
 }
 
 int topology_load(struct topology *topology, unsigned pollers, parcel_error *error)
 {
+    unsigned long cpus[MOST_CPU_WORDS] = {0};
+    find_cpus(cpus);
     *topology = (struct topology){.cpus = hwloc_bitmap_alloc(), .load = 1 + pollers};
-    if (!topology->cpus || find_cpus(topology->cpus) != 0)
+    if (!topology->cpus || hwloc_bitmap_from_ulongs(topology->cpus, MOST_CPU_WORDS, cpus) != 0)
         return fail_plainly(error, PARCEL_ENOMEM);
     topology->footprint = (struct footprint){.host = host_kernel(), .threads = 1 + pollers};
-    for (int cpu = hwloc_bitmap_first(topology->cpus); cpu >= 0;
-         cpu = hwloc_bitmap_next(topology->cpus, cpu))
-        topology->footprint.cpus[cpu / 64 % FOOTPRINT_WORDS] |= UINT64_C(1) << cpu % 64;
+    for (size_t word = 0; word < MOST_CPU_WORDS; word++)
+        topology->footprint.cpus[word % FOOTPRINT_WORDS] |= cpus[word];
     return 0;
 }
 
@@ -114,16 +107,15 @@ bool topology_is_oversubscribed(const struct topology *topology)
     return topology->load > hwloc_bitmap_weight(topology->cpus) + 0.01;
 }
 
-int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
-                      unsigned function)
+int topology_nearness(void *arg, unsigned domain, unsigned bus, unsigned device, unsigned function)
 {
+    struct topology *topology = arg;
     hwloc_obj_t nic =
         load_once(&topology->devices, true)
             ? hwloc_get_pcidev_by_busid(topology->devices, domain, bus, device, function)
             : NULL;
     if (!nic)
         return 0;
-    /* The share of our cpus that sit beside it, in percent. */
     hwloc_const_cpuset_t beside = hwloc_get_non_io_ancestor_obj(topology->devices, nic)->cpuset;
     int near = 0;
     for (int cpu = hwloc_bitmap_first(topology->cpus); cpu >= 0;
@@ -167,10 +159,10 @@ int topology_bind_poller(struct topology *topology, pthread_t thread, unsigned i
 
 void topology_report(const struct topology *topology, FILE *out)
 {
-    hwloc_topology_t machine = read_machine(false);
+    hwloc_topology_t machine = NULL;
     char cpus[256];
     hwloc_bitmap_list_snprintf(cpus, sizeof cpus, topology->cpus);
-    if (machine) {
+    if (load_once(&machine, false)) {
         fprintf(out, "  packages %d, NUMA nodes %d, cores %d, hardware threads %d\n",
                 hwloc_get_nbobjs_by_type(machine, HWLOC_OBJ_PACKAGE),
                 hwloc_get_nbobjs_by_type(machine, HWLOC_OBJ_NUMANODE),

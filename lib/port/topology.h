@@ -31,9 +31,8 @@ void topology_add_rank(struct topology *topology, const struct footprint *other,
 unsigned topology_cpu_count(const struct topology *topology);
 bool topology_is_oversubscribed(const struct topology *topology);
 
-/* Higher is nearer; 0 for a device that is not near our cpus, or not known. */
-int topology_nearness(struct topology *topology, unsigned domain, unsigned bus, unsigned device,
-                      unsigned function);
+/* The percentage of a topology's cpus that sit beside a PCI device; 0 if that is not known. */
+int topology_nearness(void *arg, unsigned domain, unsigned bus, unsigned device, unsigned function);
 /* Asks that the range be placed in memory near our cpus. */
 void topology_place_memory(struct topology *topology, void *base, size_t size);
 /* Gives a polling thread a core of its own, if there is one to spare. Returns its index, or -1. */

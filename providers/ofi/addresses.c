@@ -16,38 +16,32 @@ struct address {
     unsigned users;
 };
 
-static struct address *find(const struct ofi_link *ofi, const unsigned char *name)
-{
-    struct hash_node *node =
-        hash_table_find(&ofi->addresses_by_name, hash_bytes(name, OFI_MAX_NAME));
-    while (node &&
-           memcmp(container_of(node, struct address, by_name)->name, name, OFI_MAX_NAME) != 0)
-        node = hash_table_find_next(node);
-    return node ? container_of(node, struct address, by_name) : NULL;
-}
-
 int ofi_resolve(struct link *link, const struct link_peer *peer, uint64_t *address)
 {
     struct ofi_link *ofi = ofi_link_of(link);
-    struct address *entry = calloc(1, sizeof *entry);
+    struct address wanted = {.users = 1};
+    struct link_peer home = rails_home_of(peer);
+    memcpy(wanted.name, home.name, min_u64(home.name_size, OFI_MAX_NAME));
+    uint64_t hash = hash_bytes(wanted.name, OFI_MAX_NAME);
+    for (struct hash_node *node = hash_table_find(&ofi->addresses_by_name, hash); node;
+         node = hash_table_find_next(node)) {
+        struct address *known = container_of(node, struct address, by_name);
+        if (memcmp(known->name, wanted.name, OFI_MAX_NAME) == 0) {
+            known->users++;
+            *address = known->by_number.key;
+            return 0;
+        }
+    }
+    struct address *entry = malloc(sizeof *entry);
     if (!entry)
         return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    struct link_peer home = rails_home_of(peer);
-    memcpy(entry->name, home.name, min_u64(home.name_size, OFI_MAX_NAME));
-    struct address *known = find(ofi, entry->name);
-    if (known) {
-        free(entry);
-        known->users++;
-        *address = known->by_number.key;
-        return 0;
-    }
+    *entry = wanted;
     int result = fi_av_insert(ofi->av, entry->name, 1, address, 0, NULL);
     if (result != 1) {
         free(entry);
-        return ofi_fail(ofi, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
+        return ofi_check(ofi, "fi_av_insert", result < 0 ? result : -FI_EADDRNOTAVAIL);
     }
-    entry->users = 1;
-    hash_table_add(&ofi->addresses_by_name, &entry->by_name, hash_bytes(entry->name, OFI_MAX_NAME));
+    hash_table_add(&ofi->addresses_by_name, &entry->by_name, hash);
     hash_table_add(&ofi->addresses_by_number, &entry->by_number, *address);
     return 0;
 }

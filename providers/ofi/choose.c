@@ -7,9 +7,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
+/* Below 1.18, efa does not use its device's reads. The structs are those of 1.17 until 1.20. */
+struct fi_info *ofi_getinfo(uint64_t flags, const struct fi_info *hints)
 {
     struct fi_info *found = NULL;
+    uint32_t api = (uint32_t)min_u64(ofi_library.version, FI_VERSION(1, 18));
+    ofi_library.getinfo(api, NULL, NULL, flags, hints, &found);
+    return found;
+}
+
+struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
+{
     struct fi_info *hints = ofi_library.dupinfo(NULL);
     if (!hints)
         return NULL;
@@ -25,19 +33,12 @@ struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
-    if (!provider || hints->fabric_attr->prov_name)
-        ofi_library.getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
+    struct fi_info *found =
+        !provider || hints->fabric_attr->prov_name ? ofi_getinfo(0, hints) : NULL;
     if (!found && provider && ofi_profile_for(provider)->asks_for_shared_receives &&
         ofi_library_forgo_sharing())
-        ofi_library.getinfo(ofi_library_api(), NULL, NULL, 0, hints, &found);
+        found = ofi_getinfo(0, hints);
     ofi_library.freeinfo(hints);
-    return found;
-}
-
-struct fi_info *ofi_query_installed(void)
-{
-    struct fi_info *found = NULL;
-    ofi_library.getinfo(ofi_library_api(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &found);
     return found;
 }
 
@@ -105,7 +106,7 @@ static int refuse_provider(const char *name, parcel_error *error)
         append_once(&usable, public_name ? public_name : info->fabric_attr->prov_name);
     }
     ofi_library.freeinfo(all);
-    struct fi_info *installed = ofi_query_installed();
+    struct fi_info *installed = ofi_getinfo(FI_PROV_ATTR_ONLY, NULL);
     const char *why = "libfabric offers no such provider on this host";
     append_once(&usable, "local");
     if (strcmp(name, "auto") == 0)
@@ -188,10 +189,11 @@ void ofi_describe(const struct fi_info *const *nics, size_t count,
         error_append(&names, "%s%s", i ? "," : "", nics[i]->domain_attr->name);
     const char *provider = info->fabric_attr->prov_name;
     const struct ofi_profile *profile = ofi_profile_for(provider);
-    uint32_t version = ofi_library_version();
-    description->stays_on_host = nic_is_loopback(info) || profile->uses_shared_memory_files;
-    description->max_peers = profile->max_peers;
+    uint32_t version = ofi_library.version;
     description->address = nic_address(info);
+    description->stays_on_host =
+        net_is_loopback(&description->address) || profile->uses_shared_memory_files;
+    description->max_peers = profile->max_peers;
     description->is_hardware = profile->is_hardware;
     snprintf(description->provider, sizeof description->provider, "%s",
              profile->public_name ? profile->public_name : provider);

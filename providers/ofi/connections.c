@@ -325,21 +325,19 @@ static int listen_within(struct ofi_link *ofi, struct port_range ports)
     }
     if (result < 0 && !files_have_room(1)) /* which the provider reports as EIO */
         return fail_errno(&ofi->link.trouble, PARCEL_ESYSTEM, "the fabric cannot listen");
-    return result < 0 ? ofi_fail(ofi, "fi_listen", result) : 0;
+    return ofi_check(ofi, "fi_listen", result);
 }
 
 int cm_open(struct ofi_link *ofi, struct port_range ports)
 {
     ofi->listening_socket = -1;
-    int result = fi_srx_context(ofi->domain, ofi->info->rx_attr, &ofi->ep, NULL);
-    if (result < 0)
-        return ofi_fail(ofi, "fi_srx_context", result);
-    int status = listen_within(ofi, ports);
-    if (status < 0)
-        return status;
     ofi->link.name_size = sizeof(union net_address);
-    if ((result = fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
-        return ofi_fail(ofi, "fi_getname", result);
+    if (ofi_check(ofi, "fi_srx_context",
+                  fi_srx_context(ofi->domain, ofi->info->rx_attr, &ofi->ep, NULL)) < 0 ||
+        listen_within(ofi, ports) < 0 ||
+        ofi_check(ofi, "fi_getname",
+                  fi_getname(&ofi->listener->fid, ofi->link.name, &ofi->link.name_size)) < 0)
+        return ofi->link.trouble.code;
     /* A child that held it would keep its port in use, long after this process had gone. */
     union net_address name = {.v6 = {0}};
     memcpy(&name, ofi->link.name, ofi->link.name_size);

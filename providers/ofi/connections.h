@@ -21,7 +21,7 @@ struct ofi_connection {
     struct hash_node by_token;
     struct connection_request ours;
     union net_address name;
-    unsigned users;
+    unsigned users; /* two if the port is its own guest */
     unsigned failed_dials;
     uint64_t dial_at;
     bool is_abandoned;

@@ -17,7 +17,7 @@ static int status_of(struct ofi_link *ofi, const char *call, ssize_t result)
 {
     if (likely(result == 0))
         return 0;
-    return result == -FI_EAGAIN ? PARCEL_EAGAIN : ofi_fail(ofi, call, result);
+    return result == -FI_EAGAIN ? PARCEL_EAGAIN : ofi_check(ofi, call, -labs(result));
 }
 
 /* The endpoint to post to; or NULL, with the post's status in *status. */
@@ -121,14 +121,6 @@ void ofi_recycle(struct link *link, struct link_packet *packet)
     receives_recycle(ofi, container_of(packet, struct receive_buffer, packet));
 }
 
-static struct link_event operation_ended(struct ofi_link *ofi, struct link_op *op, uint64_t flags,
-                                         int status)
-{
-    if (flags & FI_READ && ofi->profile->reads_fail_anonymously)
-        list_remove(&op->in_link);
-    return (struct link_event){.op = op, .status = status};
-}
-
 static int take_error(struct ofi_link *ofi, struct link_event *event)
 {
     char details[256];
@@ -142,39 +134,17 @@ static int take_error(struct ofi_link *ofi, struct link_event *event)
         receives_post_again(ofi, receive);
         return 0;
     }
-    int status = ofi_fail(ofi, "a transfer", -labs(entry.err));
+    int status = ofi_check(ofi, "a transfer", entry.err ? -labs(entry.err) : -FI_EOTHER);
     if (!entry.op_context) {
         ofi->is_broken |= labs(entry.err) == FI_EOVERRUN;
         ofi->has_failed_reads = ofi->profile->reads_fail_anonymously;
         return 0;
     }
-    uint64_t flags = 0;
+    *event = (struct link_event){.op = entry.op_context, .status = status};
     list_each (node, &ofi->reads)
-        if (node == &((struct link_op *)entry.op_context)->in_link)
-            flags = FI_READ;
-    *event = operation_ended(ofi, entry.op_context, flags, status);
+        if (node == &event->op->in_link)
+            list_remove(node);
     return 1;
-}
-
-/* Such reads finish inside their call, so any still open when the queue is empty have failed. */
-static int take_failed_read(struct ofi_link *ofi, struct link_event *event)
-{
-    ofi->has_failed_reads = !list_empty(&ofi->reads);
-    if (!ofi->has_failed_reads)
-        return 0;
-    *event = operation_ended(ofi, container_of(ofi->reads.next, struct link_op, in_link), FI_READ,
-                             PARCEL_EFABRIC);
-    return 1;
-}
-
-/* Most of an RDM endpoint's errors concern a peer's read, and that peer learns of them by itself.
- */
-static void empty_event_queue(struct ofi_link *ofi)
-{
-    struct fi_eq_err_entry entry = {0};
-    for (; fi_eq_readerr(ofi->eq, &entry, 0) > 0; entry = (struct fi_eq_err_entry){0})
-        if (labs(entry.err) == FI_ENOBUFS || labs(entry.err) == FI_ENOMEM)
-            ofi_break(ofi, "the endpoint", -labs(entry.err));
 }
 
 static inline bool are_events_due(struct ofi_link *ofi)
@@ -191,7 +161,11 @@ __attribute__((noinline)) static struct link_packet *read_events(struct ofi_link
     ofi->events_read_at = clock_roughly_now();
     if (ofi->listener)
         return cm_poll(ofi);
-    empty_event_queue(ofi);
+    /* Most of an RDM endpoint's errors concern a peer's read, and that peer learns of them. */
+    struct fi_eq_err_entry entry = {0};
+    for (; fi_eq_readerr(ofi->eq, &entry, 0) > 0; entry = (struct fi_eq_err_entry){0})
+        if (labs(entry.err) == FI_ENOBUFS || labs(entry.err) == FI_ENOMEM)
+            ofi_break(ofi, "the endpoint", -labs(entry.err));
     return NULL;
 }
 
@@ -199,8 +173,16 @@ static int after_empty_read(struct ofi_link *ofi, ssize_t result, struct link_ev
 {
     if (unlikely(result != -FI_EAGAIN && result != -FI_EAVAIL && result < 0))
         ofi_break(ofi, "fi_cq_read", result);
-    return unlikely(ofi->has_failed_reads) && result == -FI_EAGAIN ? take_failed_read(ofi, event)
-                                                                   : 0;
+    if (likely(!ofi->has_failed_reads) || result != -FI_EAGAIN)
+        return 0;
+    /* Such reads finish inside their call, so any still open when the queue is empty have failed.
+     */
+    ofi->has_failed_reads = !list_empty(&ofi->reads);
+    if (ofi->has_failed_reads)
+        *event =
+            (struct link_event){.op = container_of(list_pop(&ofi->reads), struct link_op, in_link),
+                                .status = PARCEL_EFABRIC};
+    return ofi->has_failed_reads;
 }
 
 static ssize_t read_queue(struct ofi_link *ofi, struct fi_cq_msg_entry *entries, size_t most)
@@ -221,7 +203,10 @@ static int take_entries(struct ofi_link *ofi, const struct fi_cq_msg_entry *entr
             packets++;
             events[taken++] = (struct link_event){.packet = &receive->packet};
         } else if (entry->op_context) {
-            events[taken++] = operation_ended(ofi, entry->op_context, entry->flags, 0);
+            struct link_op *op = entry->op_context;
+            if (entry->flags & FI_READ && ofi->profile->reads_fail_anonymously)
+                list_remove(&op->in_link);
+            events[taken++] = (struct link_event){.op = op};
         }
     }
     receives_count_filled(ofi, packets);

@@ -1,5 +1,6 @@
-/* Opens and closes a libfabric link on one NIC. */
+/* Opens and closes a libfabric link on one NIC, and says why a call on it has failed. */
 #include "base/error.h"
+#include "base/text.h"
 #include "ofi/connections.h"
 #include "ofi/setup.h"
 #include "ofi/shm_files.h"
@@ -7,15 +8,35 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 enum { LEAST_SENDS = 1024, MOST_SENDS = 16384 };
 
 /* FI_OPT_CXI_SET_PROV_KEY_CACHE, whose header is installed only with that provider. */
 enum { CXI_SET_PROV_KEY_CACHE = -(0xccc << 16) + 7 };
 
-static int check(struct ofi_link *ofi, const char *call, long result)
+int ofi_check(struct ofi_link *ofi, const char *call, long result)
 {
-    return result < 0 ? ofi_fail(ofi, call, result) : 0;
+    if (result >= 0)
+        return 0;
+    parcel_error *trouble = &ofi->link.trouble;
+    bool lacks_memory = result == -FI_ENOMEM;
+    fail(trouble, lacks_memory ? PARCEL_ENOMEM : PARCEL_EFABRIC, "%s failed on provider %s: %s",
+         call, ofi->info->fabric_attr->prov_name, ofi_library.strerror((int)-result));
+    struct rlimit locked;
+    if ((lacks_memory || result == -FI_EPERM) && ofi->link.traits.mrs_lock_pages &&
+        getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)
+        error_append(trouble, "; the limit on locked memory (ulimit -l) is %s",
+                     text_of_size(locked.rlim_cur).text);
+    else
+        error_append_limit(trouble, (int)-result);
+    return trouble->code;
+}
+
+void ofi_break(struct ofi_link *ofi, const char *call, long result)
+{
+    ofi_check(ofi, call, result);
+    ofi->is_broken = true;
 }
 
 #define CLOSE(object) ((object) ? (void)fi_close(&(object)->fid) : (void)0)
@@ -52,11 +73,11 @@ static int open_connection_queue(struct ofi_link *ofi)
     struct fi_eq_attr attr = {.wait_obj = FI_WAIT_FD};
     if (ofi->profile->waiting == OFI_WAITS_BY_WAITSET) {
         struct fi_wait_attr wait = {.wait_obj = FI_WAIT_FD};
-        if (check(ofi, "fi_wait_open", fi_wait_open(ofi->fabric, &wait, &ofi->waitset)) < 0)
+        if (ofi_check(ofi, "fi_wait_open", fi_wait_open(ofi->fabric, &wait, &ofi->waitset)) < 0)
             return ofi->link.trouble.code;
         attr = (struct fi_eq_attr){.wait_obj = FI_WAIT_SET, .wait_set = ofi->waitset};
     }
-    if (check(ofi, "fi_eq_open", fi_eq_open(ofi->fabric, &attr, &ofi->eq, NULL)) < 0)
+    if (ofi_check(ofi, "fi_eq_open", fi_eq_open(ofi->fabric, &attr, &ofi->eq, NULL)) < 0)
         return ofi->link.trouble.code;
     struct fid *owner = ofi->waitset ? &ofi->waitset->fid : &ofi->eq->fid;
     ofi->link.needs_naps = fi_control(owner, FI_GETWAIT, &ofi->link.descriptor) != 0;
@@ -80,7 +101,7 @@ static int open_queue(struct ofi_link *ofi)
     attr.wait_obj = FI_WAIT_NONE;
     ofi->cq = NULL;
     ofi->link.needs_naps = true;
-    return check(ofi, "fi_cq_open", fi_cq_open(ofi->domain, &attr, &ofi->cq, NULL));
+    return ofi_check(ofi, "fi_cq_open", fi_cq_open(ofi->domain, &attr, &ofi->cq, NULL));
 }
 
 /* The default name is made of the pid, which two containers may share. */
@@ -92,7 +113,7 @@ static int name_shared_memory_file(struct ofi_link *ofi)
         return PARCEL_ESYSTEM;
     shm_files_sweep();
     shm_files_name(name, sizeof name, unique);
-    return check(ofi, "fi_setname", fi_setname(&ofi->ep->fid, name, strlen(name) + 1));
+    return ofi_check(ofi, "fi_setname", fi_setname(&ofi->ep->fid, name, strlen(name) + 1));
 }
 
 /* Providers that take none refuse one of these calls, and need none. */
@@ -113,9 +134,9 @@ static int open_domain(struct ofi_link *ofi)
     /* This should change nothing, but without it opx 1.17 completes no read. */
     ofi->info->tx_attr->op_flags |= FI_COMPLETION;
     bool opened =
-        check(ofi, "fi_fabric", ofi_library.fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) ==
-            0 &&
-        check(ofi, "fi_domain", fi_domain(ofi->fabric, ofi->info, &ofi->domain, NULL)) == 0;
+        ofi_check(ofi, "fi_fabric",
+                  ofi_library.fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) == 0 &&
+        ofi_check(ofi, "fi_domain", fi_domain(ofi->fabric, ofi->info, &ofi->domain, NULL)) == 0;
     /* It fails only where the provider does not choose keys, and so has no such cache. */
     if (opened && ofi->profile->has_writable_key_cache)
         fi_control(&ofi->domain->fid, CXI_SET_PROV_KEY_CACHE, &(bool){false});
@@ -128,25 +149,25 @@ static int enable(struct ofi_link *ofi)
     int result = fi_enable(ofi->ep);
     if (result == -FI_ENOMEM && ofi->profile->is_wrecked_by_a_failed_enable)
         ofi->ep = NULL;
-    return check(ofi, "fi_enable", result);
+    return ofi_check(ofi, "fi_enable", result);
 }
 
 static int open_rdm_endpoint(struct ofi_link *ofi, size_t peers)
 {
     struct fi_av_attr av_attr = {.type = ofi->info->domain_attr->av_type, .count = peers};
-    if (check(ofi, "fi_av_open", fi_av_open(ofi->domain, &av_attr, &ofi->av, NULL)) < 0 ||
-        check(ofi, "fi_endpoint", fi_endpoint(ofi->domain, ofi->info, &ofi->ep, NULL)) < 0)
+    if (ofi_check(ofi, "fi_av_open", fi_av_open(ofi->domain, &av_attr, &ofi->av, NULL)) < 0 ||
+        ofi_check(ofi, "fi_endpoint", fi_endpoint(ofi->domain, ofi->info, &ofi->ep, NULL)) < 0)
         return ofi->link.trouble.code;
     if (ofi->profile->wants_event_queue)
         offer_event_queue(ofi);
     ofi->link.name_size = OFI_MAX_NAME;
-    bool enabled =
-        (!ofi->profile->uses_shared_memory_files || name_shared_memory_file(ofi) == 0) &&
-        check(ofi, "fi_ep_bind", fi_ep_bind(ofi->ep, &ofi->av->fid, 0)) == 0 &&
-        check(ofi, "fi_ep_bind", fi_ep_bind(ofi->ep, &ofi->cq->fid, FI_TRANSMIT | FI_RECV)) == 0 &&
-        enable(ofi) == 0 &&
-        check(ofi, "fi_getname", fi_getname(&ofi->ep->fid, ofi->link.name, &ofi->link.name_size)) ==
-            0;
+    bool enabled = (!ofi->profile->uses_shared_memory_files || name_shared_memory_file(ofi) == 0) &&
+                   ofi_check(ofi, "fi_ep_bind", fi_ep_bind(ofi->ep, &ofi->av->fid, 0)) == 0 &&
+                   ofi_check(ofi, "fi_ep_bind",
+                             fi_ep_bind(ofi->ep, &ofi->cq->fid, FI_TRANSMIT | FI_RECV)) == 0 &&
+                   enable(ofi) == 0 &&
+                   ofi_check(ofi, "fi_getname",
+                             fi_getname(&ofi->ep->fid, ofi->link.name, &ofi->link.name_size)) == 0;
     return enabled ? 0 : ofi->link.trouble.code;
 }
 
@@ -159,14 +180,6 @@ static const struct link_methods rdm_methods = {
     .resolve = ofi_resolve, .forget = ofi_forget, DATA_METHODS};
 static const struct link_methods connected_methods = {
     .resolve = cm_resolve, .forget = cm_forget, .abandon = cm_abandon, DATA_METHODS};
-
-static int open_endpoints(struct ofi_link *ofi, const struct ofi_request *request)
-{
-    if (!ofi->profile->is_connected)
-        return open_rdm_endpoint(ofi, request->peers);
-    int status = open_connection_queue(ofi);
-    return status < 0 ? status : cm_open(ofi, request->ports);
-}
 
 int ofi_open_link(const struct fi_info *info, const struct ofi_request *request, struct link **link,
                   parcel_error *error)
@@ -190,8 +203,10 @@ int ofi_open_link(const struct fi_info *info, const struct ofi_request *request,
     list_init(&ofi->callers);
 
     int status = open_domain(ofi);
-    if (status == 0)
-        status = open_endpoints(ofi, request);
+    if (status == 0 && !ofi->profile->is_connected)
+        status = open_rdm_endpoint(ofi, request->peers);
+    else if (status == 0 && (status = open_connection_queue(ofi)) == 0)
+        status = cm_open(ofi, request->ports);
     if (status == 0)
         status = receives_open(ofi);
     if (status < 0) {

@@ -9,7 +9,6 @@
 #include <glob.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -22,42 +21,6 @@ static struct sigaction dispositions[count_of(guarded_signals)];
 static sigset_t signal_mask;
 
 struct ofi_library ofi_library;
-static _Atomic uint32_t loaded_version;
-
-uint32_t ofi_library_version(void)
-{
-    return loaded_version;
-}
-
-/* Below 1.18, efa does not use its device's reads. The structs are those of 1.17 until 1.20. */
-uint32_t ofi_library_api(void)
-{
-    return (uint32_t)min_u64(loaded_version, FI_VERSION(1, 18));
-}
-
-/* The symbol versions are those of 1.17. A later default would pass structs
- * laid out differently. */
-static bool find_functions(void *handle)
-{
-    const struct {
-        void *place;
-        const char *name, *version;
-    } wanted[] = {
-        {&ofi_library.version, "fi_version", "FABRIC_1.0"},
-        {&ofi_library.getinfo, "fi_getinfo", "FABRIC_1.3"},
-        {&ofi_library.dupinfo, "fi_dupinfo", "FABRIC_1.3"},
-        {&ofi_library.freeinfo, "fi_freeinfo", "FABRIC_1.3"},
-        {&ofi_library.fabric, "fi_fabric", "FABRIC_1.1"},
-        {&ofi_library.strerror, "fi_strerror", "FABRIC_1.0"},
-    };
-    for (size_t i = 0; i < count_of(wanted); i++) {
-        void *function = dlvsym(handle, wanted[i].name, wanted[i].version);
-        if (!function)
-            return false;
-        memcpy(wanted[i].place, &function, sizeof function);
-    }
-    return true;
-}
 
 static size_t count_paths(const char *pattern)
 {
@@ -69,7 +32,9 @@ static size_t count_paths(const char *pattern)
 
 /* ---- Variables ---- */
 
-/* libfabric reads these once, in its first call.
+static bool has_asked_for_sharing;
+
+/* libfabric reads the last of these at each set-up, and the rest once, in its first call.
  *
  * FI_TCP_MAX_RX_SIZE: the provider would clear 16 MiB for each lane, in buffers that we never use.
  * FI_UNIVERSE_SIZE: rxm gives its completion queue 256 entries for each of that many peers. Too few
@@ -77,8 +42,10 @@ static size_t count_paths(const char *pattern)
  * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
  * FI_MR_CACHE_MAX_COUNT: on verbs the cache lets peers write to every region, keeps keys alive
  * after they are closed, and cannot register read-only memory. Without it, cxi pins every packet.
- * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for. */
-static void suggest_for_first_call(const char *provider, size_t peers)
+ * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for.
+ * FI_OFI_RXM_USE_SRX: without a shared receive queue, rxm can crash as a connection closes. It
+ * posts the buffer of a late packet to the endpoint that it has just freed. */
+static void suggest_variables(const char *provider, size_t peers)
 {
     static char universe[48];
     size_t devices = count_paths("/sys/class/infiniband/*");
@@ -87,6 +54,7 @@ static void suggest_for_first_call(const char *provider, size_t peers)
     variables_suggest("HFI_NO_BACKTRACE=1");
     variables_suggest("FI_TCP_MAX_RX_SIZE=128");
     variables_suggest("FI_PSM3_NAME_SERVER=0");
+    has_asked_for_sharing = devices > 0 && variables_suggest("FI_OFI_RXM_USE_SRX=1");
     if (devices == 0)
         return;
     bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;
@@ -97,16 +65,6 @@ static void suggest_for_first_call(const char *provider, size_t peers)
     if (!text_is_word(provider, "cxi") &&
         !(text_is_word(provider, "auto") && count_paths("/sys/class/cxi/*") > 0))
         variables_suggest("FI_MR_CACHE_MAX_COUNT=0");
-}
-
-/* Without a shared receive queue, rxm can crash as a connection closes: it posts the buffer of a
- * late packet to the endpoint that it has just freed. It reads this variable at each set-up. */
-static bool has_asked_for_sharing;
-
-static void ask_for_sharing(void)
-{
-    has_asked_for_sharing =
-        count_paths("/sys/class/infiniband/*") > 0 && variables_suggest("FI_OFI_RXM_USE_SRX=1");
 }
 
 bool ofi_library_forgo_sharing(void)
@@ -158,18 +116,29 @@ static void restore_handlers(void)
 
 static int load(parcel_error *error)
 {
-    /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
-    void *handle = library_load("libfabric.so.1", LIBFABRIC_DIRECTORY);
-    restore_handlers();
+    /* The versions are those of 1.17. A later default would pass structs laid out differently. */
+    static uint32_t (*get_version)(void);
+    static const struct library_function wanted[] = {
+        {&get_version, "fi_version@FABRIC_1.0"},
+        {&ofi_library.getinfo, "fi_getinfo@FABRIC_1.3"},
+        {&ofi_library.dupinfo, "fi_dupinfo@FABRIC_1.3"},
+        {&ofi_library.freeinfo, "fi_freeinfo@FABRIC_1.3"},
+        {&ofi_library.fabric, "fi_fabric@FABRIC_1.1"},
+        {&ofi_library.strerror, "fi_strerror@FABRIC_1.0"},
+    };
     /* Only the first entry writes the functions, since links call them with no lock. */
-    if (!loaded_version && (!handle || !find_functions(handle)))
-        return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
-    uint32_t version = ofi_library.version();
-    loaded_version = version;
-    if (FI_VERSION_LT(version, FI_VERSION(1, 17)))
+    if (!ofi_library.version) {
+        /* Never unloaded: its providers leave hooks in the C library's mapping functions. */
+        if (!library_load_functions("libfabric.so.1", LIBFABRIC_DIRECTORY, wanted,
+                                    count_of(wanted)))
+            return fail(error, PARCEL_EFABRIC, "cannot load libfabric: %s", dlerror());
+        restore_handlers();
+        ofi_library.version = get_version();
+    }
+    if (FI_VERSION_LT(ofi_library.version, FI_VERSION(1, 17)))
         return fail(error, PARCEL_EFABRIC,
-                    "libfabric is version %u.%u, but 1.17 or later is needed", FI_MAJOR(version),
-                    FI_MINOR(version));
+                    "libfabric is version %u.%u, but 1.17 or later is needed",
+                    FI_MAJOR(ofi_library.version), FI_MINOR(ofi_library.version));
     return 0;
 }
 
@@ -178,8 +147,7 @@ int ofi_library_enter(const char *provider, size_t peers, parcel_error *error)
     pthread_mutex_lock(&setup_lock);
     guard_signals();
     variables_begin();
-    suggest_for_first_call(provider, peers);
-    ask_for_sharing();
+    suggest_variables(provider, peers);
     int status = load(error);
     if (status < 0)
         ofi_library_leave();

@@ -8,7 +8,7 @@
 #include <rdma/fabric.h>
 
 extern struct ofi_library {
-    uint32_t (*version)(void);
+    uint32_t version; /* 0 until it is loaded */
     int (*getinfo)(uint32_t version, const char *node, const char *service, uint64_t flags,
                    const struct fi_info *hints, struct fi_info **info);
     struct fi_info *(*dupinfo)(const struct fi_info *info);
@@ -21,9 +21,6 @@ extern struct ofi_library {
  * must follow a successful entry. The functions stay valid afterwards. */
 int ofi_library_enter(const char *provider, size_t peers, parcel_error *error);
 void ofi_library_leave(void);
-/* The release that is loaded, or 0 before the first entry; and the one that it should behave as. */
-uint32_t ofi_library_version(void);
-uint32_t ofi_library_api(void);
 /* Stops asking rxm for a shared receive queue, which some devices lack. False if none was asked
  * for. Only between the two above. */
 bool ofi_library_forgo_sharing(void);

@@ -26,48 +26,37 @@ static bool choose_key(struct ofi_link *ofi, uint64_t *key)
     return true;
 }
 
-static int bind_region(struct ofi_link *ofi, struct fid_mr *mr)
+static void close_region(struct region *region)
 {
-    int result = fi_mr_bind(mr, &ofi->ep->fid, 0);
-    return result < 0 ? result : fi_mr_enable(mr);
-}
-
-/* NULL on failure, with the reason in `trouble`. */
-static struct fid_mr *open_region(struct ofi_link *ofi, void *base, size_t size, uint64_t access)
-{
-    struct fid_mr *mr = NULL;
-    int result = -FI_ENOKEY;
-    uint64_t key;
-    for (int attempt = 0; attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(ofi, &key);
-         attempt++)
-        result = fi_mr_reg(ofi->domain, base, size, access, 0, key, 0, &mr, NULL);
-    if (result < 0) {
-        ofi_fail(ofi, "fi_mr_reg", result);
-        return NULL;
-    }
-    if (ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT && (result = bind_region(ofi, mr)) < 0) {
-        fi_close(&mr->fid);
-        ofi_fail(ofi, "binding a region to its endpoint", result);
-        return NULL;
-    }
-    return mr;
+    list_remove(&region->in_endpoint);
+    fi_close(&region->mr->fid);
+    free(region);
 }
 
 int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_access,
                      struct link_mr *mr)
 {
-    struct region *region = calloc(1, sizeof *region);
+    int mode = ofi->info->domain_attr->mr_mode;
+    struct region *region = malloc(sizeof *region);
     if (!region)
         return fail_plainly(&ofi->link.trouble, PARCEL_ENOMEM);
-    region->mr = open_region(ofi, base, size, fi_access);
-    if (!region->mr) {
+    int result = -FI_ENOKEY;
+    uint64_t key;
+    for (int attempt = 0; attempt < KEY_ATTEMPTS && result == -FI_ENOKEY && choose_key(ofi, &key);
+         attempt++)
+        result = fi_mr_reg(ofi->domain, base, size, fi_access, 0, key, 0, &region->mr, NULL);
+    if (result < 0) {
         free(region);
-        return ofi->link.trouble.code;
+        return ofi_check(ofi, "fi_mr_reg", result);
     }
     list_append(&ofi->regions, &region->in_endpoint);
-    bool by_address = ofi->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
+    if (mode & FI_MR_ENDPOINT && ((result = fi_mr_bind(region->mr, &ofi->ep->fid, 0)) < 0 ||
+                                  (result = fi_mr_enable(region->mr)) < 0)) {
+        close_region(region);
+        return ofi_check(ofi, "binding a region to its endpoint", result);
+    }
     *mr = (struct link_mr){region, fi_mr_desc(region->mr), fi_mr_key(region->mr),
-                           by_address ? 0 : (uintptr_t)base, 0};
+                           mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)base, 0};
     return 0;
 }
 
@@ -78,13 +67,6 @@ int ofi_register(struct link *link, void *base, size_t size, unsigned access, st
                          (access & LINK_FOR_PEERS ? FI_REMOTE_READ : 0) |
                          (access & LINK_TARGET ? FI_READ : 0);
     return ofi_register_for(ofi_link_of(link), base, size, fi_access, mr);
-}
-
-static void close_region(struct region *region)
-{
-    list_remove(&region->in_endpoint);
-    fi_close(&region->mr->fid);
-    free(region);
 }
 
 void ofi_deregister(struct link *link, struct link_mr *mr)

@@ -25,31 +25,6 @@ static bool is_ip(const struct fi_info *info)
            info->addr_format == FI_SOCKADDR_IN6;
 }
 
-static enum reach reach_of(const struct fi_info *info)
-{
-    const struct sockaddr_in *v4 = info->src_addr;
-    const struct sockaddr_in6 *v6 = info->src_addr;
-    if (is_ip(info) && v4 && v4->sin_family == AF_INET)
-        return ntohl(v4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET ? REACHES_HOST
-                                                                                : REACHES_NETWORK;
-    if (!is_ip(info) || !v6 || v6->sin6_family != AF_INET6)
-        return REACHES_NETWORK;
-    if (IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr))
-        return REACHES_HOST_BY_IPV6;
-    return IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr) ? REACHES_LINK : REACHES_NETWORK_BY_IPV6;
-}
-
-static bool has_host_address(const struct fi_info *info, const struct sockaddr *wanted)
-{
-    const struct sockaddr *own = is_ip(info) ? info->src_addr : NULL;
-    return own && wanted && net_same_host(own, wanted);
-}
-
-bool nic_is_loopback(const struct fi_info *info)
-{
-    return reach_of(info) >= REACHES_HOST_BY_IPV6;
-}
-
 union net_address nic_address(const struct fi_info *info)
 {
     union net_address address = {.v6 = {0}};
@@ -58,14 +33,25 @@ union net_address nic_address(const struct fi_info *info)
     return address;
 }
 
+static enum reach reach_of(const union net_address *address)
+{
+    bool is_v6 = address->any.sa_family == AF_INET6;
+    if (net_is_loopback(address))
+        return is_v6 ? REACHES_HOST_BY_IPV6 : REACHES_HOST;
+    if (net_is_link_local(address))
+        return REACHES_LINK;
+    return is_v6 ? REACHES_NETWORK_BY_IPV6 : REACHES_NETWORK;
+}
+
 /* The address that leads to our peers is the best, and then one of the right reach. */
 static int merit_of_address(const struct fi_info *info, const struct ofi_request *request)
 {
-    int reach = (int)reach_of(info);
-    if (has_host_address(info, request->address))
+    union net_address address = nic_address(info);
+    int reach = (int)reach_of(&address);
+    if (request->address && net_same_host(&address.any, request->address))
         return REACHES_HOST + 1;
     /* libfabric lists both loopback addresses, whether or not the host has them. */
-    if (nic_is_loopback(info) && (!request->stays_on_host || !net_is_own(info->src_addr)))
+    if (net_is_loopback(&address) && (!request->stays_on_host || !net_is_own(&address)))
         reach -= REACHES_HOST + 1;
     return reach;
 }
@@ -80,10 +66,11 @@ static const struct fi_pci_attr *pci_of(const struct fi_info *info)
 
 static bool has_address_of(const struct fi_info *info, const char *interface)
 {
+    union net_address own = nic_address(info);
     union net_address addresses[16];
     unsigned index = if_nametoindex(interface);
     int count = index ? interfaces_list_routable(index, addresses, count_of(addresses)) : 0;
-    while (count > 0 && !has_host_address(info, &addresses[count - 1].any))
+    while (count > 0 && !net_same_host(&own.any, &addresses[count - 1].any))
         count--;
     return count > 0;
 }
@@ -185,39 +172,29 @@ size_t nics_consider(const struct fi_info *nics[MAX_NICS], size_t count, const s
     return count + (index == count);
 }
 
-/* Compared in order; higher is better. */
-struct merit {
-    int64_t of[3];
-};
-
 static bool is_hardware(const struct fi_info *info)
 {
     return ofi_profile_for(info->fabric_attr->prov_name)->is_hardware;
 }
 
 /* A host's IP interfaces lead to different networks. A fabric's NICs, or those that the user has
- * listed, are taken to lead to the same peers. */
-static struct merit merit_of(const struct fi_info *info, const struct ofi_request *request)
+ * listed, are taken to lead to the same peers. The address counts first, then the speed, and then
+ * the nearness. */
+static int64_t merit_of(const struct fi_info *info, const struct ofi_request *request)
 {
+    const int64_t top_speed = INT64_C(1) << 50;
     const struct fi_pci_attr *pci = pci_of(info);
-    struct merit merit = {{merit_of_address(info, request)}};
+    int64_t merit = merit_of_address(info, request);
     if (is_hardware(info) || !is_automatic(request))
-        merit.of[0] = merit.of[0] > REACHES_LINK;
+        merit = merit > REACHES_LINK;
+    merit *= top_speed + 1;
     if (is_hardware(info) && is_automatic(request) && info->nic && info->nic->link_attr)
-        merit.of[1] = (int64_t)info->nic->link_attr->speed;
+        merit += (int64_t)min_u64(info->nic->link_attr->speed, (uint64_t)top_speed);
+    merit *= OFI_NEAREST + 1;
     if (pci)
-        merit.of[2] = request->nearness(
-            request->nearness_arg,
-            (struct pci_address){pci->domain_id, pci->bus_id, pci->device_id, pci->function_id});
+        merit += request->nearness(request->nearness_arg, pci->domain_id, pci->bus_id,
+                                   pci->device_id, pci->function_id);
     return merit;
-}
-
-static int compare_merits(struct merit a, struct merit b)
-{
-    size_t i = 0;
-    while (i < count_of(a.of) - 1 && a.of[i] == b.of[i])
-        i++;
-    return (a.of[i] > b.of[i]) - (a.of[i] < b.of[i]);
 }
 
 static bool comes_before(const struct fi_info *a, const struct fi_info *b,
@@ -231,7 +208,7 @@ size_t nics_keep_best(const struct fi_info **nics, size_t count, const struct of
 {
     const struct fi_info *best = nics[0];
     for (size_t i = 1; i < count; i++)
-        if (compare_merits(merit_of(nics[i], request), merit_of(best, request)) > 0)
+        if (merit_of(nics[i], request) > merit_of(best, request))
             best = nics[i];
     bool keeps_equals = is_hardware(best) || !is_automatic(request);
     size_t kept = 0;
@@ -239,7 +216,7 @@ size_t nics_keep_best(const struct fi_info **nics, size_t count, const struct of
         const struct fi_info *nic = nics[i];
         if (nic != best &&
             (!keeps_equals || nic_address(nic).any.sa_family != nic_address(best).any.sa_family ||
-             compare_merits(merit_of(nic, request), merit_of(best, request)) != 0))
+             merit_of(nic, request) != merit_of(best, request)))
             continue;
         size_t place = kept++;
         for (; place > 0 && comes_before(nic, nics[place - 1], request); place--)

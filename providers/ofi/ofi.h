@@ -4,9 +4,7 @@
 #include "base/net.h"
 #include "link.h"
 
-struct pci_address {
-    unsigned domain, bus, device, function;
-};
+enum { OFI_NEAREST = 100 };
 
 struct ofi_request {
     const char *provider, *interface; /* the options of those names */
@@ -15,8 +13,8 @@ struct ofi_request {
     size_t peers;                     /* addresses to expect */
     struct port_range ports;          /* to listen at */
     size_t packet_size, read_size;    /* or 0 for the profile's */
-    /* How close a NIC is to this process: higher is nearer. */
-    int (*nearness)(void *arg, struct pci_address address);
+    /* How close the NIC at a PCI address is to this process, from 0 to OFI_NEAREST. */
+    int (*nearness)(void *arg, unsigned domain, unsigned bus, unsigned device, unsigned function);
     void *nearness_arg;
     size_t rails; /* the most NICs for one link */
     /* How many lanes of this host have been given one of these NICs before our `lanes`. */

@@ -42,21 +42,19 @@ static int open_lane(const struct ofi_choice *choice, const struct ofi_request *
     struct link *rails[MAX_RAILS];
     size_t count = 0;
     size_t home = 0;
-    for (size_t nic = 0; nic < choice->count; nic++) {
+    int status = 0;
+    for (size_t nic = 0; status == 0 && nic < choice->count; nic++) {
         if ((nic + choice->count - first) % choice->count >= min_u64(request->rails, MAX_RAILS))
             continue;
-        int status = ofi_open_link(choice->nics[nic], request, &rails[count], error);
-        if (status < 0) {
-            ofi_close_links(rails, count);
-            return status;
-        }
         home = nic == first ? count : home;
-        count++;
+        status = ofi_open_link(choice->nics[nic], request, &rails[count], error);
+        count += status == 0;
     }
-    if (count != 1)
-        return rails_open(rails, count, home, link, error);
-    *link = rails[0];
-    return 0;
+    if (status == 0 && count == 1)
+        *link = rails[0];
+    else if (status < 0 || (status = rails_open(rails, count, home, link, error)) < 0)
+        ofi_close_links(rails, count);
+    return status;
 }
 
 static int open_lanes(const struct ofi_choice *choice, const struct ofi_request *request,

@@ -79,6 +79,7 @@ static const struct ofi_profile profiles[] = {
     EFA_PROFILE(0, 8 * KIB),
     /* Its fi_trywait is a null pointer. */
     {.provider = "opx",
+     .verdict = "only on request: a late read from a lost peer can crash it",
      .traits = {EAGER_TRAITS(16, 8 * KIB), .gather_size = SIZE_MAX, .read_size = MIB,
                 .transmits = 1024, .can_wedge = true},
      .receive_buffers = 128,
@@ -89,6 +90,7 @@ static const struct ofi_profile profiles[] = {
     /* Only its own polling signals its descriptor. It sends each piece of a gather as a message,
      * and splits a read up within the call. It chooses among its NICs by itself. */
     {.provider = "psm3",
+     .verdict = "only on request: it aborts the process if a peer does not poll for 10 s",
      .traits = {EAGER_TRAITS(64, 16000), .gather_size = SIZE_MAX, .read_size = 64 * KIB,
                 .transmits = 1024, .can_wedge = true},
      .has_one_lane = true,
@@ -100,6 +102,7 @@ static const struct ofi_profile profiles[] = {
     /* An unanswered send above 4 KiB holds up those to other peers. A read is a copy made with a
      * lock held, so it is kept short. */
     {.provider = "shm",
+     .verdict = "only on request: it cannot sleep, and a killed peer can wedge it",
      .traits = {.inject_size = OFI_MAX_INJECT,
                 .packet_size = 4 * KIB,
                 .batch_size = 4 * KIB,
@@ -114,15 +117,9 @@ static const struct ofi_profile profiles[] = {
      .cannot_forget_peers = true,
      .uses_shared_memory_files = true,
      .reads_fail_anonymously = true},
-    {.traits = {.inject_size = 256,
-                .packet_size = 8 * KIB,
-                .batch_size = 8 * KIB,
-                .packet_cost = 16 * KIB,
-                .gather_size = 2 * KIB,
-                .small_chunk = 2 * KIB,
-                .read_size = MIB,
-                .transmits = SIZE_MAX,
-                .loses_first_packets = true},
+    {.verdict = "only on request: it is neither RDMA hardware nor tcp",
+     .traits = {EAGER_TRAITS(256, 8 * KIB), .gather_size = 2 * KIB, .read_size = MIB,
+                .transmits = SIZE_MAX},
      .receive_buffers = 128,
      .cannot_forget_peers = true,
      .has_fixed_packets = true,
@@ -134,7 +131,7 @@ const struct ofi_profile *ofi_profile_for(const char *provider)
 {
     const struct ofi_profile *profile = profiles;
     while (profile->provider &&
-           (strcmp(profile->provider, provider) != 0 || profile->since > ofi_library_version()))
+           (strcmp(profile->provider, provider) != 0 || profile->since > ofi_library.version))
         profile++;
     return profile;
 }
@@ -150,17 +147,6 @@ const char *const *ofi_candidates_for(const char *name)
     if (strcmp(name, "tcp") == 0)
         return tcp;
     return strcmp(name, "verbs") == 0 ? verbs : NULL;
-}
-
-const char *ofi_why_only_on_request(const char *provider)
-{
-    if (strcmp(provider, "shm") == 0)
-        return "only on request: it cannot sleep, and a killed peer can wedge it";
-    if (strcmp(provider, "opx") == 0)
-        return "only on request: a late read from a lost peer can crash it";
-    if (strcmp(provider, "psm3") == 0)
-        return "only on request: it aborts the process if a peer does not poll for 10 s";
-    return "only on request: it is neither RDMA hardware nor tcp";
 }
 
 const char *ofi_why_unusable(const char *provider)

@@ -14,6 +14,7 @@ enum ofi_waiting {
 struct ofi_profile {
     const char *provider;      /* libfabric's name; NULL matches any */
     const char *public_name;   /* ours, if it differs */
+    const char *verdict;       /* why auto never chooses it, for those that it does not */
     struct link_traits traits; /* ceilings, which the provider's own limits may lower */
     size_t receive_buffers;
     size_t max_peers; /* or 0 */
@@ -42,7 +43,5 @@ const struct ofi_profile *ofi_profile_for(const char *provider);
 
 /* libfabric's names for one of ours, best first and ended by NULL; or NULL if it is not ours. */
 const char *const *ofi_candidates_for(const char *name);
-/* For a provider that auto never chooses. */
-const char *ofi_why_only_on_request(const char *provider);
-/* For one that is installed, and has no answer to our hints. */
+/* For a provider that is installed, and has no answer to our hints. */
 const char *ofi_why_unusable(const char *provider);

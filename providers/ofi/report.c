@@ -21,7 +21,7 @@ static const char *verdict_on(const char *provider, const struct fi_info *chosen
         return "not the one that the provider option names";
     if (is_candidate("auto", provider))
         return chosen ? "a faster one is available" : "it lacks the interface asked for";
-    return ofi_why_only_on_request(provider);
+    return ofi_profile_for(provider)->verdict;
 }
 
 /* The first entry of a provider's that is on `domain`, or on any for NULL. NULL if there is none.
@@ -54,7 +54,7 @@ static void report_usable(const struct fi_info *first, const char *verdict,
 
 static void report_unusable(const struct fi_info *usable, FILE *out)
 {
-    struct fi_info *installed = ofi_query_installed();
+    struct fi_info *installed = ofi_getinfo(FI_PROV_ATTR_ONLY, NULL);
     for (const struct fi_info *info = installed; info; info = info->next) {
         const char *name = info->fabric_attr->prov_name;
         bool is_layer = strncmp(name, "ofi_", 4) == 0 || strncmp(name, "off_", 4) == 0;

@@ -19,7 +19,6 @@ int nics_check_names(const struct fi_info *const *nics, size_t count,
 /* Keeps the best and its equals, in an order that other hosts share. Returns how many. */
 size_t nics_keep_best(const struct fi_info **nics, size_t count, const struct ofi_request *request);
 
-bool nic_is_loopback(const struct fi_info *info);
 /* AF_UNSPEC if it is not an IP address. */
 union net_address nic_address(const struct fi_info *info);
 
@@ -27,8 +26,8 @@ union net_address nic_address(const struct fi_info *info);
 
 /* Everything of `provider`'s (or anyone's, for NULL) that meets our needs; NULL if nothing does. */
 struct fi_info *ofi_query(const char *provider, enum fi_ep_type type);
-/* The installed providers, usable or not. */
-struct fi_info *ofi_query_installed(void);
+/* With FI_PROV_ATTR_ONLY and no hints, it lists the installed providers, usable or not. */
+struct fi_info *ofi_getinfo(uint64_t flags, const struct fi_info *hints);
 /* Whether any entry has the same core provider, which is the part of a name before any ";". */
 bool ofi_has_core_provider(const struct fi_info *list, const char *name);
 

@@ -70,10 +70,10 @@ static inline void ofi_explain_hang_ups_in_advance(void)
     errno = ECONNRESET;
 }
 
-/* ---- failure.c ---- */
+/* ---- endpoint.c ---- */
 
-/* Writes the link's `trouble` for a libfabric call's negative result, and returns our code. */
-int ofi_fail(struct ofi_link *ofi, const char *call, long result);
+/* Returns our code for a libfabric call's result, and writes `trouble` if that is negative. */
+int ofi_check(struct ofi_link *ofi, const char *call, long result);
 /* The same, for an endpoint that can no longer be trusted. Its next posts fail their peers. */
 void ofi_break(struct ofi_link *ofi, const char *call, long result);
 

@@ -19,12 +19,6 @@ static bool is_device(const char *link)
     return readlink(link, target, sizeof target - 1) > 0 && strcmp(target, prefix) == 0;
 }
 
-/* The kernel checks who opened the file before it finds the command too short. */
-static bool is_inherited(int descriptor)
-{
-    return write(descriptor, "", 0) < 0 && errno == EACCES;
-}
-
 /* Nothing tells which are libfabric's. */
 static bool are_all_inherited(void)
 {
@@ -36,7 +30,9 @@ static bool are_all_inherited(void)
         if (!is_device(links.gl_pathv[i]))
             continue;
         devices++;
-        inherited += is_inherited((int)strtol(strrchr(links.gl_pathv[i], '/') + 1, NULL, 10));
+        int descriptor = (int)strtol(strrchr(links.gl_pathv[i], '/') + 1, NULL, 10);
+        /* The kernel checks who opened the file before it finds the command too short. */
+        inherited += write(descriptor, "", 0) < 0 && errno == EACCES;
     }
     globfree(&links);
     return devices > 0 && inherited == devices;

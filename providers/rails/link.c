@@ -109,18 +109,14 @@ static bool rails_arm(struct link *link)
     return may_sleep;
 }
 
-static void close_all(struct link **links, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        links[i]->methods->close(links[i]);
-}
-
 static void rails_close(struct link *link)
 {
     struct rails *rails = rails_of(link);
-    close_all(rails->rails, rails->count);
+    for (unsigned index = 0; index < rails->count; index++)
+        rails->rails[index]->methods->close(rails->rails[index]);
     close_if_open(link->descriptor);
-    rails_free_regions(rails);
+    list_each (node, &rails->regions) /* whose registrations have closed with the rails */
+        free(container_of(node, struct region, in_link));
     list_each (node, &rails->peers)
         free(container_of(node, struct rails_peer, in_link));
     free(rails);
@@ -157,7 +153,7 @@ static struct link_traits common_traits(struct link **links, size_t count)
     return traits;
 }
 
-static int watch_rails(struct rails *rails)
+static int prepare(struct rails *rails)
 {
     struct link *link = &rails->link;
     bool is_watching = (link->descriptor = epoll_create1(EPOLL_CLOEXEC)) >= 0;
@@ -168,34 +164,22 @@ static int watch_rails(struct rails *rails)
             rail->descriptor < 0 || epoll_ctl(link->descriptor, EPOLL_CTL_ADD, rail->descriptor,
                                               &(struct epoll_event){.events = EPOLLIN}) == 0;
     }
-    return is_watching ? 0 : fail_errno(&link->trouble, PARCEL_ESYSTEM, "cannot watch the rails");
-}
-
-static int prepare(struct rails *rails)
-{
-    struct link *link = &rails->link;
-    int status = watch_rails(rails);
-    if (status < 0 ||
-        (status = rails_register(link, rails->directory, sizeof rails->directory,
-                                 LINK_SOURCE | LINK_FOR_RANKS, &rails->directory_mr)) < 0 ||
-        (status = rails_register(link, rails->stripes, sizeof rails->stripes, LINK_TARGET,
-                                 &rails->stripes_mr)) < 0)
-        return status;
-    return rails_write_name(rails)
-               ? 0
-               : fail(&link->trouble, PARCEL_EFABRIC,
-                      "the addresses of %u NICs are too long together: lower the rails option",
-                      rails->count);
+    if (!is_watching)
+        return fail_errno(&link->trouble, PARCEL_ESYSTEM, "cannot watch the rails");
+    int status = rails_register(link, rails->directory, sizeof rails->directory,
+                                LINK_SOURCE | LINK_FOR_RANKS, &rails->directory_mr);
+    if (status == 0)
+        status = rails_register(link, rails->stripes, sizeof rails->stripes, LINK_TARGET,
+                                &rails->stripes_mr);
+    return status < 0 ? status : rails_write_name(rails);
 }
 
 int rails_open(struct link **links, size_t count, size_t home, struct link **link,
                parcel_error *error)
 {
     struct rails *rails = calloc(1, sizeof *rails);
-    if (!rails) {
-        close_all(links, count);
+    if (!rails)
         return fail_plainly(error, PARCEL_ENOMEM);
-    }
     rails->link.methods = &methods;
     rails->link.traits = common_traits(links, count);
     rails->home = (unsigned)home;
@@ -210,6 +194,7 @@ int rails_open(struct link **links, size_t count, size_t home, struct link **lin
     int status = prepare(rails);
     if (status < 0) {
         fail(error, status, "%s", rails->link.trouble.text);
+        rails->count = 0;
         rails_close(&rails->link);
         return status;
     }

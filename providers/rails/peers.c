@@ -16,7 +16,7 @@ struct name_head {
     uint8_t sizes[MAX_RAILS];
 };
 
-bool rails_write_name(struct rails *rails)
+int rails_write_name(struct rails *rails)
 {
     struct link *link = &rails->link;
     struct name_head head = {NAME_MAGIC,
@@ -29,12 +29,14 @@ bool rails_write_name(struct rails *rails)
     for (unsigned i = 0; i < rails->count; i++) {
         const struct link *rail = rails->rails[i];
         if (rail->name_size > min_u64(UINT8_MAX, sizeof link->name - link->name_size))
-            return false;
+            return fail(&link->trouble, PARCEL_EFABRIC,
+                        "the addresses of %u NICs are too long together: lower the rails option",
+                        rails->count);
         memcpy(link->name + link->name_size, rail->name, rail->name_size);
         link->name_size += head.sizes[i] = (uint8_t)rail->name_size;
     }
     memcpy(link->name, &head, sizeof head);
-    return true;
+    return 0;
 }
 
 /* False for the name of a link that has no rails. */

@@ -9,8 +9,8 @@
 
 enum { MAX_RAILS = 8 };
 
-/* Takes over `links`, which are of one provider, even if it fails. Their order should be the same
- * on every host, since rail i talks to a peer's rail i. */
+/* Takes over `links`, which are of one provider, unless it fails: they must then be closed. Their
+ * order should be the same on every host, since rail i talks to a peer's rail i. */
 int rails_open(struct link **links, size_t count, size_t home, struct link **link,
                parcel_error *error);
 

@@ -5,17 +5,7 @@
 
 #include <stdlib.h>
 
-struct region {
-    struct list in_link;
-    void *base;
-    size_t size;
-    unsigned access;
-    unsigned registered;           /* a bit for each rail */
-    struct directory_entry *entry; /* or NULL */
-    struct link_mr on[MAX_RAILS];
-};
-
-static size_t bucket_index(uint64_t home_key)
+size_t directory_bucket_of(uint64_t home_key)
 {
     return hash_pair(home_key, 0) % DIRECTORY_BUCKETS;
 }
@@ -23,11 +13,6 @@ static size_t bucket_index(uint64_t home_key)
 static uint64_t tag_of(uint64_t home_key)
 {
     return hash_pair(home_key, 0) >> 32;
-}
-
-size_t directory_offset_of(uint64_t home_key)
-{
-    return bucket_index(home_key) * sizeof(struct bucket);
 }
 
 bool directory_find_key(const struct bucket *bucket, const struct link_rma *segment, unsigned rail,
@@ -47,19 +32,18 @@ bool directory_find_key(const struct bucket *bucket, const struct link_rma *segm
 static int register_on(struct rails *rails, struct region *region, unsigned index)
 {
     struct link *rail = rails->rails[index];
-    if (region->registered >> index & 1)
-        return 0;
-    int status = rail->methods->register_memory(rail, region->base, region->size, region->access,
-                                                &region->on[index]);
-    region->registered |= (unsigned)(status == 0) << index;
-    return rails_after(rails, index, status);
+    struct link_mr *mr = &region->on[index];
+    return mr->handle ? 0
+                      : rails_after(rails, index,
+                                    rail->methods->register_memory(rail, region->base, region->size,
+                                                                   region->access, mr));
 }
 
 /* A region that cannot be listed is read through the home alone. */
 static void list_in_directory(struct rails *rails, struct region *region)
 {
     const struct link_mr *home = &region->on[rails->home];
-    struct directory_entry *entry = rails->directory[bucket_index(home->key)].entries;
+    struct directory_entry *entry = rails->directory[directory_bucket_of(home->key)].entries;
     const struct directory_entry *end = entry + BUCKET_ENTRIES;
     while (entry < end && entry->size > 0)
         entry++;
@@ -103,17 +87,11 @@ void rails_deregister(struct link *link, struct link_mr *mr)
     if (region->entry)
         *region->entry = (struct directory_entry){0};
     for (unsigned index = 0; index < rails->count; index++)
-        if (region->registered >> index & 1)
+        if (region->on[index].handle)
             rails->rails[index]->methods->deregister_memory(rails->rails[index],
                                                             &region->on[index]);
     list_remove(&region->in_link);
     free(region);
-}
-
-void rails_free_regions(struct rails *rails)
-{
-    list_each (node, &rails->regions)
-        free(container_of(node, struct region, in_link));
 }
 
 int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece)

@@ -18,6 +18,15 @@ struct bucket {
     struct directory_entry entries[BUCKET_ENTRIES];
 };
 
+struct region {
+    struct list in_link;
+    void *base;
+    size_t size;
+    unsigned access;
+    struct directory_entry *entry; /* or NULL */
+    struct link_mr on[MAX_RAILS];  /* each has no handle until it is registered */
+};
+
 /* One of our rails, and one of the peer's. */
 struct path {
     uint8_t ours, theirs;
@@ -91,8 +100,8 @@ static inline int rails_after_post(struct rails *rails, unsigned rail, int statu
 
 /* ---- peers.c: names, and the paths between two links' rails ---- */
 
-/* Fills in the link's name. False if its rails' names do not fit. */
-bool rails_write_name(struct rails *rails);
+/* Fills in the link's name. Fails if its rails' names do not fit. */
+int rails_write_name(struct rails *rails);
 
 int rails_resolve(struct link *link, const struct link_peer *far, uint64_t *address);
 void rails_forget(struct link *link, uint64_t address);
@@ -105,14 +114,12 @@ void rails_give_up_path(struct rails *rails, struct path *path);
 
 int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
 void rails_deregister(struct link *link, struct link_mr *mr);
-/* After the rails have closed, and their registrations with them. */
-void rails_free_regions(struct rails *rails);
 
 /* Gives a piece its descriptor for one rail, in place of the one from rails_register. */
 int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece);
 
-/* Where, in its owner's directory, the bucket for a key lies. */
-size_t directory_offset_of(uint64_t home_key);
+/* The index of a key's bucket in its owner's directory. */
+size_t directory_bucket_of(uint64_t home_key);
 /* The key of `segment` on one of its owner's rails. False if the bucket does not say. */
 bool directory_find_key(const struct bucket *bucket, const struct link_rma *segment, unsigned rail,
                         uint64_t *key);

@@ -48,7 +48,7 @@ static int look_up(struct rails *rails, struct stripe *stripe)
     const struct rails_peer *peer = stripe->peer;
     struct link_rma bucket = {
         {&stripe->bucket, sizeof stripe->bucket, rails->stripes_mr.descriptor},
-        peer->directory_address + directory_offset_of(stripe->segment.key),
+        peer->directory_address + directory_bucket_of(stripe->segment.key) * sizeof stripe->bucket,
         peer->directory_key};
     return read_on(rails, peer->home, bucket, &stripe->op);
 }

@@ -11,10 +11,10 @@ struct card {
     const char *address;
 };
 
-static int nearness(void *arg, struct pci_address address)
+static int nearness(void *arg, unsigned domain, unsigned bus, unsigned device, unsigned function)
 {
-    (void)arg;
-    return address.bus >= 0x80 ? 100 : 0;
+    (void)arg, (void)domain, (void)device, (void)function;
+    return bus >= 0x80 ? 100 : 0;
 }
 
 static const struct card cards[] = {

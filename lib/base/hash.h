@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* FNV-1a */
 static inline uint64_t hash_bytes(const void *bytes, size_t size)
@@ -15,6 +16,7 @@ static inline uint64_t hash_bytes(const void *bytes, size_t size)
 
 static inline uint64_t hash_pair(uint64_t first, uint64_t second)
 {
-    const uint64_t both[] = {first, second};
+    unsigned char both[2 * sizeof first];
+    memcpy(both, (uint64_t[]){first, second}, sizeof both);
     return hash_bytes(both, sizeof both);
 }

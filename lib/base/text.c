@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/util.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,6 +29,11 @@ static const struct unit duration_units[] = {{1, {"ns"}},
                                              {SECOND, {"s", "sec", "second", "seconds"}},
                                              {60 * SECOND, {"min", "minute", "minutes"}},
                                              {0}};
+
+static bool is_digit(char letter)
+{
+    return letter >= '0' && letter <= '9';
+}
 
 char text_lower(char letter)
 {
@@ -87,9 +91,9 @@ static uint64_t scale_of(const char *name, const struct unit *units)
 /* Appends the digits at *text to *value, and multiplies *weight by ten for each. */
 static bool read_digits(const char **text, uint64_t *value, uint64_t *weight)
 {
-    if (!isdigit((unsigned char)**text))
+    if (!is_digit(**text))
         return false;
-    for (; isdigit((unsigned char)**text); ++*text)
+    for (; is_digit(**text); ++*text)
         if (__builtin_mul_overflow(*value, 10U, value) ||
             __builtin_add_overflow(*value, (uint64_t)(**text - '0'), value) ||
             (weight && __builtin_mul_overflow(*weight, 10U, weight)))

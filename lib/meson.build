@@ -12,6 +12,7 @@ subdir('layers/collective')
 subdir('layers/rma')
 subdir('port')
 subdir('sync')
+subdir('wire')
 
 # libfabric, OpenSSL and libpmix are loaded at run time, so only their headers are used here.
 support_dependencies = [openssl.partial_dependency(compile_args: true), threads, dl]

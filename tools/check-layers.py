@@ -22,7 +22,7 @@ MAY_INCLUDE: dict[str, list[str]] = {
     "job/security": [],
     "job/store": ["job/security"],
     "job/boot": ["job/security", "job/store"],
-    "job/peers": [],
+    "job/peers": ["wire"],
     "core": ["link.h", "wire", "endpoint", "self", "job/peers"],
     "sync": ["core"],
     "job/liveness": ["job/security", "job/peers", "core"],

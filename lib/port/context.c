@@ -21,7 +21,7 @@ static void peers_changed(void *arg, bool has_ended)
         context->host->peers_changed(context->host);
 }
 
-bool core_init(struct context *context, struct host *host)
+bool context_init(struct context *context, struct host *host)
 {
     *context = (struct context){.host = host};
     options_init(&context->options);
@@ -50,7 +50,7 @@ static int choose_first_window(struct context *context, parcel_error *error)
     return 0;
 }
 
-static void fill_address(struct context *context, const struct core_setup *setup)
+static void fill_address(struct context *context, const struct context_setup *setup)
 {
     struct wire_address *record = &context->address;
     record->magic = WIRE_ADDRESS_MAGIC;
@@ -73,7 +73,7 @@ static void set_budgets(struct context *context)
     context->window_growth = options->receive_budget / 4;
 }
 
-int core_open(struct context *context, const struct core_setup *setup, parcel_error *error)
+int context_open(struct context *context, const struct context_setup *setup, parcel_error *error)
 {
     struct options *options = &context->options;
     context->rank = setup->rank;
@@ -122,21 +122,21 @@ static int add_links(struct context *context, enum transport transport, struct l
     return status;
 }
 
-int core_add_fabric(struct context *context, struct link **links, const char *protocol,
-                    parcel_error *error)
+int context_add_fabric(struct context *context, struct link **links, const char *protocol,
+                       parcel_error *error)
 {
     snprintf(context->address.fabric, sizeof context->address.fabric, "%s", protocol);
     return add_links(context, TRANSPORT_FABRIC, links, error);
 }
 
-int core_add_local(struct context *context, struct link **links, uint64_t host_id,
-                   parcel_error *error)
+int context_add_local(struct context *context, struct link **links, uint64_t host_id,
+                      parcel_error *error)
 {
     context->address.host_id = host_id;
     return add_links(context, TRANSPORT_LOCAL, links, error);
 }
 
-void core_shut(struct context *context)
+void context_shut(struct context *context)
 {
     if (context->peers)
         peers_close(context->peers);
@@ -145,9 +145,9 @@ void core_shut(struct context *context)
         pass_run_last(&context->lanes[index]);
 }
 
-void core_destroy(struct context *context)
+void context_destroy(struct context *context)
 {
-    core_shut(context);
+    context_shut(context);
     for (unsigned index = 0; index < context->lane_count; index++)
         lane_destroy(&context->lanes[index]);
     free(context->lanes);
@@ -170,7 +170,7 @@ static void add_counters(const struct lane *lane, struct counters *total)
     total->of[POOL_MISSES] += lane->cache.misses;
 }
 
-void core_read_counters(struct context *context, struct counters *total)
+void context_read_counters(struct context *context, struct counters *total)
 {
     *total = (struct counters){0};
     uint64_t cached = 0;

@@ -3,7 +3,7 @@
 
 #include "sync/sync.h"
 
-struct core_setup {
+struct context_setup {
     parcel_peer rank;
     size_t ranks;
     uint64_t incarnation;
@@ -11,18 +11,18 @@ struct core_setup {
 };
 
 /* After this, options, handlers and watchers may be set. False if memory is short, and
- * core_destroy must follow either way. */
-bool core_init(struct context *context, struct host *host);
+ * context_destroy must follow either way. */
+bool context_init(struct context *context, struct host *host);
 /* Builds the lanes. They then need links, and every rank an introduction (peers.h). */
-int core_open(struct context *context, const struct core_setup *setup, parcel_error *error);
+int context_open(struct context *context, const struct context_setup *setup, parcel_error *error);
 /* Each takes a link for every lane, and owns them even if it fails. A fabric may also be added
  * later, while no guest is shaking hands. */
-int core_add_fabric(struct context *context, struct link **links, const char *protocol,
-                    parcel_error *error);
-int core_add_local(struct context *context, struct link **links, uint64_t host_id,
-                   parcel_error *error);
+int context_add_fabric(struct context *context, struct link **links, const char *protocol,
+                       parcel_error *error);
+int context_add_local(struct context *context, struct link **links, uint64_t host_id,
+                      parcel_error *error);
 /* Fails whatever is left, and runs the last completions. */
-void core_shut(struct context *context);
+void context_shut(struct context *context);
 /* Shuts it, if that has not been done, and frees everything. */
-void core_destroy(struct context *context);
-void core_read_counters(struct context *context, struct counters *total);
+void context_destroy(struct context *context);
+void context_read_counters(struct context *context, struct counters *total);

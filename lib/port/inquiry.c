@@ -57,7 +57,7 @@ struct counters port_read_counters(parcel_port *port)
 {
     struct counters counters = {0};
     if (port_has_started(port) && port->state != PORT_INHERITED)
-        core_read_counters(&port->context, &counters);
+        context_read_counters(&port->context, &counters);
     return counters;
 }
 

@@ -95,7 +95,7 @@ void inspect_write_json(struct context *context, const char *provider, FILE *out
         has_all &= collect(&context->lanes[index], &rows, sizes);
         lane_unlock(&context->lanes[index]);
     }
-    core_read_counters(context, &counters); /* afterwards, so that its total covers the sizes */
+    context_read_counters(context, &counters); /* afterwards, so that its total covers the sizes */
     fprintf(out, "{\"rank\": %" PRIu64 ", \"counters\": {", context->rank);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         fprintf(out, "%s\"%s\": %" PRIu64, counter ? ", " : "", counter_names[counter].name,

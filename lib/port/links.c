@@ -188,7 +188,7 @@ static int add_local(parcel_port *port, uint64_t host_id, parcel_error *error)
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     if (!port->job.spans_hosts && host_id)
         show_sizes(&context->options, links[0]);
-    return core_add_local(context, links, host_id, error);
+    return context_add_local(context, links, host_id, error);
 }
 
 static uint64_t host_id_of(const parcel_port *port)
@@ -225,9 +225,9 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     struct context *context = &port->context;
     struct options *options = &context->options;
     struct link *fabric[MAX_LANES] = {NULL};
-    struct core_setup setup = {.rank = port->job.info.rank,
-                               .ranks = port->job.info.ranks,
-                               .shares_pool = port_wants_local(options)};
+    struct context_setup setup = {.rank = port->job.info.rank,
+                                  .ranks = port->job.info.ranks,
+                                  .shares_pool = port_wants_local(options)};
     port->asked = *options;
     setup.incarnation = hash_pair(port->job.plan.secret, setup.rank);
     bool needs_fabric =
@@ -243,13 +243,13 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
             fit_pool_to_locked_memory(port);
     }
-    status = core_open(context, &setup, error);
+    status = context_open(context, &setup, error);
     if (status == 0)
         status = pusher_open(&port->pusher, context, error);
     if (status < 0 && fabric[0])
         ofi_close_links(fabric, options->lanes);
     if (status == 0 && fabric[0])
-        status = core_add_fabric(context, fabric, port->fabric.protocol, error);
+        status = context_add_fabric(context, fabric, port->fabric.protocol, error);
     if (status == 0 && setup.shares_pool)
         status = add_local(port, host_id_of(port), error);
     if (status == 0 && options->listen[0])
@@ -266,7 +266,7 @@ static int add_fabric_late(parcel_port *port, const union net_address *far, parc
     if (status < 0)
         return status;
     show_links(port);
-    status = core_add_fabric(&port->context, links, port->fabric.protocol, error);
+    status = context_add_fabric(&port->context, links, port->fabric.protocol, error);
     if (status == 0)
         status = watch_new_links(port, error);
     return status < 0 ? status : port_register_regions(port, error);

@@ -61,9 +61,9 @@ parcel_port *parcel_create(void)
                                    host_contacted, host_peers_changed},
                           .attachment.listener = -1,
                           .fork_hook.in_child = disown};
-    if (!core_init(&port->context, &port->host) ||
+    if (!context_init(&port->context, &port->host) ||
         (port->liveness = liveness_create(&port->context, &port->liveness_setup)) == NULL) {
-        core_destroy(&port->context);
+        context_destroy(&port->context);
         free(port);
         return NULL;
     }
@@ -144,11 +144,11 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     if (port_is_running(port))
         port->state = PORT_CLOSING;
     descriptor_close(&port->descriptor, &port->waiting);
-    core_shut(&port->context);
+    context_shut(&port->context);
     announce(port, PARCEL_EVENT_CLOSED);
     if (port->rma)
         port->free_rma(port);
-    core_destroy(&port->context);
+    context_destroy(&port->context);
     port_free_regions(port);
     waiting_destroy(&port->waiting);
     topology_destroy(&port->topology);

@@ -366,7 +366,7 @@ static void open_core(void)
                                             .read_ahead = 32 * KIB,
                                             .reads_in_order = next_byte() % 2};
     fuzz.host = (struct host){.now = host_now, .wake = host_wake};
-    require(core_init(context, &fuzz.host));
+    require(context_init(context, &fuzz.host));
     context->options.channels = CHANNELS;
     context->options.max_parcel = MAX_PARCEL;
     context->options.receive_budget = 256 * KIB;
@@ -377,8 +377,8 @@ static void open_core(void)
     actions_set(context, 1, on_parcel, NULL, true);
     struct link *wrapped = &fuzz.link;
     require(packets_wrap(&wrapped) &&
-            core_open(context, &(struct core_setup){0, 2, 1, false}, NULL) == 0 &&
-            core_add_fabric(context, &wrapped, "fuzz", NULL) == 0);
+            context_open(context, &(struct context_setup){0, 2, 1, false}, NULL) == 0 &&
+            context_add_fabric(context, &wrapped, "fuzz", NULL) == 0);
     struct bytes record = {0};
     require(lanes_write_address(context, &record) &&
             peers_introduce(context->peers, 0, record.data, record.size, NULL) == 0);
@@ -399,7 +399,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size)
     while (fuzz.input < fuzz.end)
         take_step();
     progress();
-    core_destroy(&fuzz.context);
+    context_destroy(&fuzz.context);
     require(fuzz.open_operations == 0);
     for (int slot = 0; slot < MOST_KEPT; slot++)
         parcel_release(fuzz.kept[slot]);

@@ -85,9 +85,9 @@ static void open_one_rank_of(size_t ranks)
     link = (struct link){
         &methods, {256, 16 * KIB, 16 * KIB, 16 * KIB, .read_ahead = 1}, -1, .name_size = 16};
     one = (struct sim_port){.host = {.now = now, .wake = wake}};
-    cr_assert(packets_wrap(&wrapped) && core_init(&one.context, &one.host) &&
-              core_open(&one.context, &(struct core_setup){0, ranks, 1, false}, NULL) == 0 &&
-              core_add_fabric(&one.context, &wrapped, "discarding", NULL) == 0 &&
+    cr_assert(packets_wrap(&wrapped) && context_init(&one.context, &one.host) &&
+              context_open(&one.context, &(struct context_setup){0, ranks, 1, false}, NULL) == 0 &&
+              context_add_fabric(&one.context, &wrapped, "discarding", NULL) == 0 &&
               lanes_write_address(&one.context, &record) &&
               peers_introduce(one.context.peers, 0, record.data, record.size, NULL) == 0);
     for (parcel_peer rank = 1; rank < ranks; rank++)

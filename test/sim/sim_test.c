@@ -170,10 +170,10 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     struct counters after;
     open_calm_world(2);
     exchange_small_parcels(300); /* until a window has grown, which takes a control message */
-    core_read_counters(&world.ports[0].context, &before);
+    context_read_counters(&world.ports[0].context, &before);
     uint64_t calls = allocations.calls;
     exchange_small_parcels(1000);
-    core_read_counters(&world.ports[0].context, &after);
+    context_read_counters(&world.ports[0].context, &after);
     cr_assert_gt(handled, 50000);
     cr_assert_eq(allocations.calls, calls);
     cr_assert(after.of[REGISTRATIONS] == before.of[REGISTRATIONS] &&

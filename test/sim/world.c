@@ -27,15 +27,15 @@ static void open_port(size_t rank, void (*configure)(struct sim_port *port))
     struct link *links[count_of(port->links)];
     parcel_error error;
     port->host = (struct host){.now = host_now, .wake = host_wake};
-    REQUIRE(core_init(&port->context, &port->host), "no memory");
+    REQUIRE(context_init(&port->context, &port->host), "no memory");
     configure(port);
     for (unsigned lane = 0; lane < port->context.options.lanes; lane++) {
         port->links[lane] = sim_link_open(rank, lane);
         links[lane] = sim_link_wrapped(port->links[lane]);
     }
-    struct core_setup setup = {rank, world.port_count, below(UINT64_MAX), false};
-    REQUIRE(core_open(&port->context, &setup, &error) == 0 &&
-                core_add_fabric(&port->context, links, "simulated", &error) == 0,
+    struct context_setup setup = {rank, world.port_count, below(UINT64_MAX), false};
+    REQUIRE(context_open(&port->context, &setup, &error) == 0 &&
+                context_add_fabric(&port->context, links, "simulated", &error) == 0,
             "%s", error.text);
     port->is_open = true;
 }
@@ -69,12 +69,12 @@ void world_close_port(struct sim_port *port)
     struct counters counters;
     uint64_t open;
     uint64_t used;
-    core_read_counters(&port->context, &counters);
+    context_read_counters(&port->context, &counters);
     for (int counter = 0; counter < COUNTER_COUNT; counter++)
         world.totals.of[counter] += counters.of[counter];
     port->is_open = false;
     pool_hold(pool);
-    core_destroy(&port->context);
+    context_destroy(&port->context);
     pool_usage(pool, &open, &used);
     REQUIRE(used == 0 || pool->owners > 1, "%" PRIu64 " bytes of the pool have leaked", used);
     pool_drop(pool);

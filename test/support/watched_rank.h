@@ -62,12 +62,13 @@ static inline bool watched_rank_open(struct watched_rank *own, size_t rank, size
     own->host = (struct host){.wake = watched_rank_wake,
                               .contacted = watched_rank_contacted,
                               .peers_changed = watched_rank_review};
-    bool is_open = core_init(context, &own->host) &&
+    bool is_open = context_init(context, &own->host) &&
                    (own->liveness = liveness_create(context, &own->setup)) != NULL;
     context->options.pool_max = 64 * KIB;
-    is_open = is_open &&
-              core_open(context, &(struct core_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
-              liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
+    is_open =
+        is_open &&
+        context_open(context, &(struct context_setup){rank, ranks, rank + 1, false}, NULL) == 0 &&
+        liveness_expect_ranks(own->liveness, ranks, NULL) == 0;
     is_open = is_open && credentials_create(&(struct credentials_request){.key = "key"},
                                             &own->credentials, NULL) == 0;
     own->setup = (struct liveness_setup){.credentials = {own->credentials, own->credentials}};
@@ -91,6 +92,6 @@ static inline void watched_rank_close(struct watched_rank *own)
 {
     own->host.peers_changed = NULL;
     liveness_close(own->liveness, true);
-    core_destroy(&own->context);
+    context_destroy(&own->context);
     credentials_drop(own->credentials);
 }

@@ -37,10 +37,10 @@ static void open_core(void)
     static struct host host = {host_now, host_wake, .push_after = host_push_after};
     struct bytes record = {0};
     struct link *link = NULL;
-    cr_assert(core_init(&context, &host) && actions_set(&context, 0, count, NULL, false) == 0 &&
-              core_open(&context, &(struct core_setup){0, 1, 1, false}, NULL) == 0);
+    cr_assert(context_init(&context, &host) && actions_set(&context, 0, count, NULL, false) == 0 &&
+              context_open(&context, &(struct context_setup){0, 1, 1, false}, NULL) == 0);
     cr_assert(local_open(&(struct local_request){.pool_file = -1}, &link, 1, NULL) == 0 &&
-              core_add_local(&context, &link, 1, NULL) == 0);
+              context_add_local(&context, &link, 1, NULL) == 0);
     cr_assert(lanes_write_address(&context, &record) &&
               peers_introduce(context.peers, 0, record.data, record.size, NULL) == 0);
     bytes_clear(&record);
@@ -48,7 +48,7 @@ static void open_core(void)
 
 static void close_core(void)
 {
-    core_destroy(&context);
+    context_destroy(&context);
 }
 
 TestSuite(pusher, .init = open_core, .fini = close_core);

@@ -1,9 +1,9 @@
 /* Properties of the packet code, over seeded random parcels. */
-#include "job/peers/address.h"
 #include "packets/packets.h"
 #include "pattern.h"
 #include "support/cargo.h"
 #include "support/setting.h"
+#include "wire/address.h"
 #include "wire/record.h"
 
 #include <criterion/criterion.h>

@@ -1,5 +1,4 @@
 library_sources += files(
-  'address.c',
   'news.c',
   'peers.c',
   'watchers.c',

@@ -7,8 +7,8 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "job/peers/address.h"
 #include "job/peers/watchers.h"
+#include "wire/address.h"
 
 #include <stdatomic.h>
 

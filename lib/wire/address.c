@@ -1,5 +1,5 @@
 /* Writes and checks address records. */
-#include "job/peers/address.h"
+#include "wire/address.h"
 
 #include "base/error.h"
 

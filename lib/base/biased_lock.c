@@ -8,7 +8,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Each revocation doubles the streak needed, until the system calls are lost in the noise. */
+/* Each revocation doubles the streak needed, until the system calls are lost in the noise. A bias
+ * that has lasted this long has paid for its own, and so the doubling starts again. */
+#define LASTING_BIAS (500 * MICROSECOND)
 enum {
     FIRST_STREAK = 64,
     LONGEST_STREAK = 1 << 14,
@@ -36,7 +38,10 @@ static void nap(uint64_t nanoseconds)
 static void revoke_bias(struct biased_lock *lock, const struct bias_seat *seat)
 {
     atomic_store(&lock->owner, NULL);
-    lock->streak_needed = (unsigned)min_u64(2 * (uint64_t)lock->streak_needed, LONGEST_STREAK);
+    lock->streak_needed =
+        clock_now() - lock->granted_at > LASTING_BIAS
+            ? FIRST_STREAK
+            : (unsigned)min_u64(2 * (uint64_t)lock->streak_needed, LONGEST_STREAK);
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
         /* A sandbox has forbidden it since. No store stays in a processor's buffer this long. */
         lock->streak_needed = 0;
@@ -62,6 +67,7 @@ static void grant_bias(struct biased_lock *lock, const void *thread)
         return;
     if (!seat->thread)
         seat->thread = thread;
+    lock->granted_at = clock_now();
     atomic_store_explicit(&lock->owner, seat, memory_order_release);
 }
 

@@ -22,6 +22,7 @@ struct biased_lock {
     struct lock plain;
     const void *last_thread;
     unsigned streak, streak_needed; /* 0 is never */
+    uint64_t granted_at;
     struct bias_seat seats[BIAS_SEATS];
 };
 

@@ -8,7 +8,7 @@
 /* A read costs three trips through the kernel's network stack, so packets are large. Replies to
  * reads share one socket, which keeps them in order.  */
 #define NATIVE_TCP_TRAITS                                                                          \
-    .inject_size = 128, .packet_size = 256 * KIB + 512, .batch_size = 256 * KIB,                         \
+    .inject_size = 128, .packet_size = 256 * KIB + 512, .batch_size = 256 * KIB,                   \
     .packet_cost = 16 * KIB, .gather_size = 4 * KIB, .small_chunk = 8 * KIB, .read_size = MIB / 2, \
     .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS,       \
     .finishes_begun_reads = true

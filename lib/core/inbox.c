@@ -75,7 +75,7 @@ static IN_LINE bool take_header(struct stream *stream, struct link_packet *packe
     size_t size = packet->size - sizeof header - header.control_count * sizeof(struct wire_control);
     uint32_t charge = wire_charge(size, header.record_count);
     stream->bytes_received += packet->size;
-    if (unlikely(size > packet->size || (size > 0) != (header.record_count > 0)))
+    if (unlikely(size > packet->size) || (header.record_count == 0 ? size > 0 : size == 0))
         return stream_reject(stream, "a packet whose header contradicts its size");
     if (unlikely(charge > stream->credit.limit - stream->credit.arrived))
         return stream_reject(stream, "more than its credit allows");
@@ -83,7 +83,7 @@ static IN_LINE bool take_header(struct stream *stream, struct link_packet *packe
     packet->size = sizeof header + size;
     packet->charge = charge;
     packet->record_count = header.record_count;
-    if (header.control_count | header.credit | header.acks)
+    if (wire_get((const void *)&header) & WIRE_HEADER_ANSWERS)
         take_answers(stream, header, packet->data + packet->size);
     return size > 0;
 }

@@ -57,37 +57,34 @@ static inline bool is_plain_next(const struct inbox *inbox, const struct wire_cu
 static IN_LINE bool handle_plain_run(struct stream *stream)
 {
     struct inbox *inbox = &stream->inbox;
-    struct lane *lane = stream->lane;
-    struct host *host = lane->host;
-    struct wire_cursor records = inbox->records;
     struct wire_head head;
     struct action action;
     parcel p;
     uint32_t count = 0;
-    if (!is_plain_next(inbox, &records, &head) ||
+    if (!is_plain_next(inbox, &inbox->records, &head) ||
         !actions_find(inbox->plain_actions, head.action, &action))
         return false;
     begin_parcel(stream, &p);
     p.record.flags = p.record.chunk_count = 0;
-    lane_leave_for_callback(lane);
+    lane_leave_for_callback(p.lane);
     do {
+        struct host *host = p.lane->host;
         size_t stride = wire_record_size(head.shape);
-        const unsigned char *last = records.end - stride;
+        const unsigned char *at = inbox->records.at;
+        const unsigned char *last = inbox->records.end - stride;
         p.record.action = head.action;
         p.record.body_size = head.shape;
         do { /* for as long as they are alike */
-            p.record.body = records.at + sizeof head;
+            p.record.body = at + sizeof head;
             action.handler(&p, action.arg);
             host_tell_waiters(host);
-            records.at += stride;
+            at += stride;
             count++;
-        } while (records.at <= last && memcmp(records.at, &head, sizeof head) == 0 &&
-                 action_is_current(&action));
-    } while (is_plain_next(inbox, &records, &head) &&
-             ((head.action == p.record.action && action_is_current(&action)) ||
-              actions_find(inbox->plain_actions, head.action, &action)));
-    lane_return_from_callback(lane);
-    inbox->records.at = records.at;
+        } while (at <= last && memcmp(at, &head, sizeof head) == 0 && action_is_current(&action));
+        inbox->records.at = at;
+    } while (is_plain_next(inbox, &inbox->records, &head) &&
+             actions_find(inbox->plain_actions, head.action, &action));
+    lane_return_from_callback(p.lane);
     count_taken(stream, count);
     count_handled(stream, count);
     return true;

@@ -53,6 +53,9 @@ struct wire_header {
     uint16_t acks; /* the oldest WIRE_COUNTED parcels with no answer have reached their handlers */
 };
 
+/* The bits of `control_count`, `credit` and `acks`. */
+#define WIRE_HEADER_ANSWERS UINT64_C(0xffffffff0000fe00)
+
 enum wire_record_flag {
     WIRE_TAGGED = 1 << 0,  /* every other flag needs this one */
     WIRE_COUNTED = 1 << 1, /* it is all here, and its sender wants to know of its delivery */

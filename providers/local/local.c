@@ -39,7 +39,7 @@ static bool local_arm(struct link *link)
     link->is_disarmed = false;
     link->has_woken_a_peer = false;
     link->needs_naps = local->is_short || local->has_early_call || !list_empty(&local->waiting);
-    local->polls_until_clock = 1;
+    local->polls_until_clock = 0;
     local->polls_until_look = 0;
     local->idle_polls = 0;
     return list_empty(&local->finished) && bells_arm(local);
@@ -86,7 +86,6 @@ static int open_one(const struct local_request *request, struct link **link, par
                                 .traits = traits_for(request),
                                 .descriptor = -1,
                                 .name_size = sizeof local->name},
-                       .polls_until_clock = 1,
                        .bypasses_cache_from = copying_should_bypass_cache() ? 32 * KIB : SIZE_MAX,
                        .listener = -1,
                        .bell = -1,

@@ -204,24 +204,70 @@ void local_recycle(struct link *link, struct link_packet *packet)
                               memory_order_release);
 }
 
-/* Points the packet at its bytes, whose first lines can cross to our cache while the core finds
- * their handler. An impossible packet is passed on empty, to be refused. False if memory is short.
- */
-OUT_OF_LINE static bool take_bytes(struct local *local, struct inbound *inbound,
-                                   struct local_packet *packet, size_t size)
+/* The next poll starts with an inbound that has had work, until it has had a fair turn. */
+static inline void start_from(struct local *local, struct list *node)
+{
+    if (likely(local->hot_count == 1) || node == &local->hot)
+        return;
+    list_remove(&local->hot);
+    list_insert_before(node, &local->hot);
+}
+
+static inline void end_turn(struct local *local, struct inbound *inbound)
+{
+    local->polls_until_clock--;
+    start_from(local, inbound->in_polled.next);
+}
+
+/* Makes an event of the first spare packet, which has the bytes of the inbound's cell. */
+static IN_LINE int finish_cell(struct local *local, struct inbound *inbound, size_t size,
+                               struct link_event *event)
+{
+    struct local_packet *packet = local->spare;
+    struct segment *segment = inbound->segment;
+    uint32_t taken = ++inbound->cells_taken;
+    packet->packet.size = size;
+    packet->packet.from = inbound->connection;
+    inbound->cell = &segment->cells[taken % SEGMENT_CELLS];
+    atomic_store_explicit(&segment->cells_taken, taken, memory_order_release);
+    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
+    /* A packet that ends a spell of idle polls is seldom followed. */
+    *event = (struct link_event){&packet->packet,
+                                 .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
+    local->spare = packet->next_spare;
+    local->idle_polls = 0;
+    if (unlikely(taken % CELLS_PER_TURN == 0))
+        end_turn(local, inbound);
+    else
+        start_from(local, &inbound->in_polled);
+    return 1;
+}
+
+/* The packet's first lines cross to our cache while the core finds their handler. In a stream, so
+ * do the cells that follow. */
+static inline void prefetch_packet(const struct local *local, const struct inbound *inbound,
+                                   const unsigned char *bytes, size_t size)
+{
+    size_t ahead = min_u64(size, PREFETCHED);
+    for (uint32_t later = 1; later <= 2 && local->idle_polls == 0; later++)
+        __builtin_prefetch(
+            &inbound->segment->cells[(inbound->cells_taken + later) % SEGMENT_CELLS]);
+#pragma GCC unroll 4
+    for (size_t offset = 0; offset < ahead; offset += CACHE_LINE)
+        __builtin_prefetch(bytes + offset);
+}
+
+/* For a packet that is not in its cell. An impossible one is passed on empty, to be refused. */
+OUT_OF_LINE static int take_bytes(struct local *local, struct inbound *inbound, size_t size,
+                                  struct link_event *event)
 {
     uint32_t place = atomic_load_explicit(&inbound->cell->place, memory_order_relaxed);
     unsigned char *bytes = inbound->segment->bytes + place % SEGMENT_BYTES;
     bool is_in_ring = place % CACHE_LINE == 0 && place % SEGMENT_BYTES + size <= SEGMENT_BYTES;
-    if (unlikely(size > LOCAL_MAX_PACKET || (!is_in_ring && place != OVERFLOW_PLACE))) {
-        packet->packet.size = 0;
-        return true;
-    }
+    if (unlikely(size > LOCAL_MAX_PACKET || (!is_in_ring && place != OVERFLOW_PLACE)))
+        return finish_cell(local, inbound, 0, event);
     if (likely(is_in_ring)) {
-        size_t ahead = min_u64(size, PREFETCHED);
-#pragma GCC unroll 4
-        for (size_t offset = 0; offset < ahead; offset += CACHE_LINE)
-            __builtin_prefetch(bytes + offset);
+        prefetch_packet(local, inbound, bytes, size);
         inbound->lent++;
         inbound->bytes_seen = segment_after(place, size);
         local->expected = inbound->segment->bytes + inbound->bytes_seen % SEGMENT_BYTES;
@@ -229,132 +275,99 @@ OUT_OF_LINE static bool take_bytes(struct local *local, struct inbound *inbound,
     } else if ((bytes = malloc(size)) != NULL) {
         memcpy(bytes, inbound->segment->overflow, size);
     } else {
-        return false;
+        return 0;
     }
-    packet->inbound = is_in_ring ? inbound : NULL;
-    packet->packet.data = bytes;
-    return true;
-}
-
-OUT_OF_LINE static bool add_spare(struct local *local)
-{
-    struct local_packet *packet = malloc(sizeof *packet);
-    if (packet)
-        *packet = (struct local_packet){.packet.data = packet->bytes};
-    local->spare = packet;
-    return packet != NULL;
+    local->spare->inbound = is_in_ring ? inbound : NULL;
+    local->spare->packet.data = bytes;
+    return finish_cell(local, inbound, size, event);
 }
 
 /* A small packet is copied, so that a slow handler never holds the cells up. */
-static IN_LINE bool take_cell(struct local *local, struct inbound *inbound, size_t size,
-                              struct link_event *event)
+static IN_LINE int take_cell(struct local *local, struct inbound *inbound, size_t size,
+                             struct link_event *event)
 {
-    if (unlikely(!local->spare) && !add_spare(local))
-        return false;
-    struct local_packet *packet = local->spare;
-    packet->packet.size = size;
-    packet->packet.from = inbound->connection;
-    if (size <= FIRST_LINE_BYTES)
-        memcpy(packet->bytes, inbound->cell->bytes, FIRST_LINE_BYTES);
+    if (likely(size <= FIRST_LINE_BYTES))
+        memcpy(local->spare->bytes, inbound->cell->bytes, FIRST_LINE_BYTES);
     else if (size <= CELL_BYTES)
-        memcpy(packet->bytes, inbound->cell->bytes, CELL_BYTES);
-    else if (!take_bytes(local, inbound, packet, size))
-        return false;
-    atomic_store_explicit(&local->link.has_woken_a_peer, false, memory_order_relaxed);
-    struct segment *segment = inbound->segment;
-    uint32_t taken = ++inbound->cells_taken;
-    inbound->cell = &segment->cells[taken % SEGMENT_CELLS];
-    atomic_store_explicit(&segment->cells_taken, taken, memory_order_release);
-    /* A packet that ends a spell of idle polls is seldom followed. */
-    *event = (struct link_event){size > 0 ? &packet->packet : NULL,
-                                 .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
-    local->spare = size > 0 ? packet->next_spare : packet;
-    local->idle_polls = 0;
-    return true;
+        memcpy(local->spare->bytes, inbound->cell->bytes, CELL_BYTES);
+    else
+        return take_bytes(local, inbound, size, event);
+    return finish_cell(local, inbound, size, event);
 }
 
-/* The next poll starts with an inbound that has had work, until it has had a fair turn. */
-static void start_from(struct local *local, struct list *node)
+/* For a read to serve, a probe, or a packet that has no spare. Returns 0 if memory is short. */
+OUT_OF_LINE static int take_slowly(struct local *local, struct inbound *inbound, uint64_t mark,
+                                   struct link_event *event)
 {
-    if (node == &local->hot)
-        return;
-    list_remove(&local->hot);
-    list_insert_before(node, &local->hot);
-}
-
-static int poll_inbounds(struct local *local, struct link_event *event)
-{
-    for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
-        struct inbound *inbound = container_of(node, struct inbound, in_polled);
-        uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
-        bool has_served = unlikely(is_asked_to_serve(inbound));
-        if (has_served) {
-            serving_answer(local, inbound);
-            *event = (struct link_event){0};
-        }
-        if ((has_come(inbound, mark) && take_cell(local, inbound, mark >> 32, event)) ||
-            has_served) {
-            if (local->hot_count > 1)
-                start_from(local, has_served || inbound->cells_taken % CELLS_PER_TURN == 0
-                                      ? node->next
-                                      : node);
-            return 1;
-        }
+    bool serves = is_asked_to_serve(inbound);
+    *event = (struct link_event){0};
+    if (serves)
+        serving_answer(local, inbound);
+    if (!local->spare && (local->spare = calloc(1, sizeof *local->spare)) != NULL)
+        local->spare->packet.data = local->spare->bytes;
+    bool has_taken =
+        has_come(inbound, mark) && local->spare && take_cell(local, inbound, mark >> 32, event);
+    if (has_taken && mark >> 32 == 0) {
+        local_recycle(&local->link, event->packet);
+        event->packet = NULL;
     }
-    return 0;
+    end_turn(local, inbound);
+    return serves || has_taken;
 }
 
-/* The clock is for callers that poll seldom. */
-OUT_OF_LINE static int look_if_due(struct local *local, struct link_event *event)
+static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
 {
-    bool is_late = clock_roughly_now() != local->looked_at;
-    local->polls_until_look -= min_u64(local->polls_until_look, POLLS_PER_CLOCK_READING);
-    local->polls_until_clock = POLLS_PER_CLOCK_READING;
-    if (likely(!is_late && local->polls_until_look > 0))
-        return 0;
-    connections_look(local);
-    local->expected_size = 0;
-    if (is_late || local->polls_until_look == 0)
-        local->polls_until_clock = 1;
-    return poll_inbounds(local, event);
-}
-
-/* Reads and packets take turns to go first. */
-OUT_OF_LINE static int poll_everything(struct local *local, struct link_event *event)
-{
-    if (--local->polls_until_clock == 0 && look_if_due(local, event))
-        return 1;
-    if (likely(!local->has_reads))
-        return poll_inbounds(local, event);
-    local->reads_go_first = !local->reads_go_first;
-    if (!local->reads_go_first)
-        return poll_inbounds(local, event) || local_advance_reads(local, event);
-    return local_advance_reads(local, event) || poll_inbounds(local, event);
-}
-
-/* With no call for the usual cases: nothing, or a small packet from the only busy peer. */
-int local_poll(struct link *link, struct link_event *event, int most)
-{
-    struct local *local = local_of(link);
-    (void)most;
-    if (unlikely(local->has_reads))
-        return poll_everything(local, event);
     for (struct list *node = local->hot.next; node != &local->hot; node = node->next) {
         struct inbound *inbound = container_of(node, struct inbound, in_polled);
         uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
-        size_t size = mark >> 32;
         if (unlikely(is_asked_to_serve(inbound)))
-            return poll_everything(local, event);
-        if (!has_come(inbound, mark))
-            continue;
-        if (likely(size > 0 && size <= FIRST_LINE_BYTES && local->spare && local->hot_count == 1 &&
-                   mark % CELLS_PER_TURN != 0))
-            return take_cell(local, inbound, size, event);
-        return poll_everything(local, event);
+            return take_slowly(local, inbound, mark, event);
+        if (has_come(inbound, mark))
+            return likely(local->spare && mark >> 32 > 0)
+                       ? take_cell(local, inbound, mark >> 32, event)
+                       : take_slowly(local, inbound, mark, event);
     }
     /* The expected packet's lines then cross together with its cell, and not after it. */
     for (size_t offset = 0; offset < local->expected_size; offset += CACHE_LINE)
         __builtin_prefetch(local->expected + offset);
-    local->idle_polls++;
-    return --local->polls_until_clock > 0 ? 0 : look_if_due(local, event);
+    local->idle_polls += !local->has_reads;
+    local->polls_until_clock--;
+    return 0;
+}
+
+/* Reads and packets take turns to go first. */
+OUT_OF_LINE static int poll_with_reads(struct local *local, struct link_event *event)
+{
+    local->reads_go_first = !local->reads_go_first;
+    return (local->reads_go_first && local_advance_reads(local, event)) ||
+           poll_inbounds(local, event) ||
+           (!local->reads_go_first && local_advance_reads(local, event));
+}
+
+static IN_LINE int poll_all(struct local *local, struct link_event *event)
+{
+    return unlikely(local->has_reads) ? poll_with_reads(local, event) : poll_inbounds(local, event);
+}
+
+/* The clock is for callers that poll seldom. */
+OUT_OF_LINE static int look_if_due_and_poll(struct local *local, struct link_event *event)
+{
+    bool is_late = clock_roughly_now() != local->looked_at;
+    local->polls_until_look -= min_u64(local->polls_until_look, POLLS_PER_CLOCK_READING);
+    local->polls_until_clock = POLLS_PER_CLOCK_READING;
+    if (unlikely(is_late || local->polls_until_look == 0)) {
+        connections_look(local);
+        local->expected_size = 0;
+        if (is_late || local->polls_until_look == 0)
+            local->polls_until_clock = 0;
+    }
+    return poll_all(local, event);
+}
+
+int local_poll(struct link *link, struct link_event *event, int most)
+{
+    struct local *local = local_of(link);
+    (void)most;
+    return unlikely(local->polls_until_clock <= 0) ? look_if_due_and_poll(local, event)
+                                                   : poll_all(local, event);
 }

@@ -72,7 +72,8 @@ struct local {
     struct link link;
     struct list hot; /* inbounds that are polled */
     struct local_packet *spare;
-    size_t polls_until_clock, polls_until_look, idle_polls;
+    int polls_until_clock; /* idle ones, or turns of a busy inbound */
+    size_t polls_until_look, idle_polls;
     bool reads_go_first;
     /* Where the last packet's successor will be, if that was just too large for a cell. It is only
      * prefetched, and so may outlast its segment. */

@@ -133,7 +133,7 @@ static void send_reset(parcel_flow *flow, parcel_peer peer, uint32_t stream, int
                        const char *why)
 {
     struct control end = {.kind = CONTROL_RESET, .stream = stream, .status = status};
-    snprintf(end.text, sizeof end.text, "%s", why);
+    snprintf(end.text, sizeof end.text, "%.*s", (int)sizeof end.text - 1, why);
     flow_send_control(flow, peer, &end, PARCEL_NOW);
 }
 

@@ -38,8 +38,9 @@ struct link_traits {
     size_t read_window;     /* the bytes of one stream's reads in flight, or copied in one pass */
     size_t read_ahead;      /* how much to read for parcels that wait their turn; at least 1 */
     size_t transmits;       /* how many sends and reads it holds for all peers together; 0 is any */
-    bool needs_local_mr;    /* for what it sends from and reads into */
-    bool mrs_lock_pages;    /* and so count against RLIMIT_MEMLOCK */
+    uint64_t filled_key_bit; /* set in the key of bytes that `fill` has copied for a read */
+    bool needs_local_mr;     /* for what it sends from and reads into */
+    bool mrs_lock_pages;     /* and so count against RLIMIT_MEMLOCK */
 
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
@@ -181,7 +182,8 @@ struct link_methods {
     /* Room for a packet of up to inject_size, aligned to 8, to be written in place. Only `fill` may
      * come before `commit`, which sends the packet. There is no event even if that is lost. */
     int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);
-    /* Copies a large piece to `at`, in the way that reaches the far end fastest. May be NULL. */
+    /* Copies a large piece to `at`, in the way that reaches the far end fastest. It needs no lock,
+     * and may be NULL. */
     void (*fill)(struct link *link, unsigned char *at, const void *from, size_t size);
     int (*commit)(struct link *link, uint64_t to, size_t size);
     /* May be NULL, for a link that can inject any packet. */

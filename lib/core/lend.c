@@ -224,12 +224,14 @@ static void copy_pieces(const struct send *send, const struct wire_draft *draft,
 {
     unsigned char *at = send->staging + wire_padded(left->spill.list.size);
     struct wire_iov *iov = left->pieces;
+    struct link *link = send->op.stream->link;
     for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
         struct link_piece bytes = wire_piece(draft->message, piece);
         if (!wire_piece_stays(draft, piece, bytes.size))
             continue;
-        *iov++ = iov_of(send->mrs[0], at, bytes.size);
-        at = wire_pad(wire_put_piece(at, bytes.data, bytes.size, NULL),
+        *iov = iov_of(send->mrs[0], at, bytes.size);
+        iov++->key |= link->traits.filled_key_bit;
+        at = wire_pad(wire_put_piece(at, bytes.data, bytes.size, link),
                       -bytes.size % WIRE_ALIGNMENT);
     }
 }

@@ -163,7 +163,9 @@ static IN_LINE int add_record(struct stream *stream, struct wire_draft draft,
     struct outbox *outbox = &stream->outbox;
     struct link *link = stream->link;
     size_t size = draft.record_size;
-    bool is_large = size > link->traits.largest_batched;
+    /* A receiver should be reading one copy while we make the next. */
+    bool is_large =
+        size > link->traits.largest_batched || (left && send->staging && link->methods->fill);
     bool is_batched = !is_large && !leaves_at_once(stream, draft.message->flags & PARCEL_NOW);
     bool is_scattered = link->methods->fill && is_of_many_pieces(draft.message, size);
     /* A gathered piece ends its batch, which costs more than a copy if others could follow. */

@@ -21,7 +21,8 @@ static struct link_traits traits_for(const struct local_request *request)
                                 .read_size = request->read_size ? request->read_size : MIB,
                                 .read_window = 2 * MIB,
                                 .read_segments = LINK_MAX_SEGMENTS,
-                                .read_ahead = 256 * KIB};
+                                .read_ahead = 256 * KIB,
+                                .filled_key_bit = FILLED_KEY_BIT};
 }
 
 static void local_abandon(struct link *link, uint64_t address)

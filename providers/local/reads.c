@@ -1,7 +1,8 @@
 /* Reads a peer's memory. The fastest way for a large read is to have the peer copy it into the
  * segment's bounce buffers while we copy it out. That needs the peer's progress. So if the peer
  * does not answer, we read its pool through our mapping, and other memory by the kernel's
- * cross-memory attach (CMA). */
+ * cross-memory attach (CMA). A copy that the peer has already made for us is always read in place.
+ */
 #include "base/clock.h"
 #include "base/error.h"
 #include "local/state.h"
@@ -93,7 +94,7 @@ static bool copy_rest(struct outbound *outbound, const struct local_op *read)
         const unsigned char *mapping = mapping_of(inbound, next.address, next.local.size);
         offset += next.local.size;
         if (mapping) {
-            copy_chunk(next.local.data, mapping, next.local.size);
+            copy_to_share(next.local.data, mapping, next.local.size, false);
             continue;
         }
         if (!inbound->pid)
@@ -255,7 +256,8 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
         return PARCEL_EAGAIN;
     *read = (struct local_op){.segments = segments, .size = link_size_of_segments(segments, count)};
     atomic_thread_fence(memory_order_acquire); /* a validity word follows what it vouches for */
-    read->is_shared = read->size >= WORTH_BOUNCING && is_likely_to_answer(outbound);
+    read->is_shared = read->size >= WORTH_BOUNCING && !(segments->key & FILLED_KEY_BIT) &&
+                      is_likely_to_answer(outbound);
     if (!read->is_shared && copy_rest(outbound, read))
         return LINK_DONE;
     int status = outbound->segment ? 0 : connections_dial(local_of(link), outbound);

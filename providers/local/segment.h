@@ -11,6 +11,8 @@
 #define LOCAL_MAX_PACKET (64 * KIB + 512)
 #define SEGMENT_BYTES (2 * MIB) /* of which most producers use only the start */
 #define BOUNCE_SIZE (64 * KIB)
+/* No id has it. */
+#define FILLED_KEY_BIT (UINT64_C(1) << 31)
 /* The place of a packet that is in `overflow`. */
 #define OVERFLOW_PLACE 1U
 

@@ -20,7 +20,7 @@ void local_deregister(struct link *link, struct link_mr *mr)
 /* NULL unless a registration allows it. The request must be our own copy. */
 static void *source_of(struct local *local, struct copy_request request)
 {
-    const struct link_mr *mr = ids_find(&local->mrs, request.key);
+    const struct link_mr *mr = ids_find(&local->mrs, request.key & ~FILLED_KEY_BIT);
     if (!mr)
         return NULL;
     uint64_t offset = request.address - (uintptr_t)mr->handle;

@@ -298,10 +298,12 @@ bool outbox_post_queue(struct stream *stream, const struct packet *stop)
         if (!post(packet))
             return false;
         outbox->busy_pass = lane_pass(stream->lane);
-        if (was_open)
-            close_packet(outbox);
-        if (was_open && was_roomy && outbox->batch_size > SMALLEST_BATCH)
+        if (!was_open)
+            continue;
+        close_packet(outbox);
+        if (was_roomy && !outbox->has_outgrown_batch && outbox->batch_size > SMALLEST_BATCH)
             outbox->batch_size /= 2;
+        outbox->has_outgrown_batch = false;
     }
     return true;
 }
@@ -398,6 +400,7 @@ static size_t next_block_size(struct stream *stream, size_t record_size)
     size_t needed = pool_block_size(BEFORE_RECORDS + record_size);
     size_t wanted = 0;
     if (stream->lane->context->options.batching) {
+        outbox->has_outgrown_batch = outbox->open;
         if (outbox->open && outbox->batch_size < stream->link->traits.batch_size)
             outbox->batch_size *= 2;
         wanted = min_u64(outbox->batch_size, stream->credit.window / CREDIT_PARTS);

@@ -55,6 +55,7 @@ struct outbox {
     bool is_urgent;           /* there is more to tell than acks */
     bool is_to_self;
     bool delays_acks; /* since a parcel has been following them closely */
+    bool has_outgrown_batch; /* since an open packet last left */
     bool lacks_credit;
 };
 

@@ -43,6 +43,10 @@ static bool take_control(struct stream *stream, const struct wire_control *contr
         if (control->a <= stream->outbox.parcels)
             stream->flush.confirmed = max_u64(stream->flush.confirmed, control->a);
         return control->a <= stream->outbox.parcels;
+    case WIRE_CONTROL_HOLD_ACKS:
+        stream->outbox.holds_acks = control->a;
+        stream_schedule_transmit(stream);
+        return true;
     case WIRE_CONTROL_GATHER:
     case WIRE_CONTROL_RESULT:
     case WIRE_CONTROL_GOODBYE:

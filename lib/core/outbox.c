@@ -13,6 +13,7 @@ enum {
     BEFORE_RECORDS = LINK_HEADROOM + HEADER_SIZE,
     SMALLEST_BATCH = 512,
     MOST_DELAYED_ACKS = 2,
+    SHORTEST_BURST = 4, /* parcels */
     /* Far more than an honest peer can cause: each answers a send in its backlog. */
     MAX_WAITING_CONTROLS = 1 << 22,
 };
@@ -332,6 +333,8 @@ static bool delay_acks(struct stream *stream)
     struct lane *lane = stream->lane;
     if (!stream->link->traits.has_costly_packets)
         return false;
+    if (outbox->holds_acks && outbox->control_count == 0)
+        return true;
     outbox->delays_acks |=
         outbox->lone_ack_pass > 0 && outbox->busy_pass - outbox->lone_ack_pass <= 1;
     if (outbox->delays_acks && outbox->control_count + outbox->acks_due <= MOST_DELAYED_ACKS &&
@@ -360,6 +363,9 @@ void outbox_post_answers(struct stream *stream)
 void outbox_pump(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
+    if (unlikely(outbox->has_acks_held))
+        controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_HOLD_ACKS});
+    outbox->has_acks_held = false;
     if ((list_empty(&outbox->queue) || outbox_post_queue(stream, NULL)) &&
         likely(stream->connection->is_resolved) &&
         (outbox->is_urgent || stream->lender.unfenced ||
@@ -442,6 +448,20 @@ int outbox_reserve(struct stream *stream, size_t record_size, size_t written,
     return 0;
 }
 
+/* One who sends packet after packet has no use for acks until its next pass. */
+static void hold_acks_for_burst(struct stream *stream)
+{
+    struct outbox *outbox = &stream->outbox;
+    const struct list *unacked = &stream->lender.counted;
+    if (outbox->has_acks_held || outbox->busy_pass != lane_pass(stream->lane) ||
+        list_empty(unacked) || outbox->parcels - send_at(unacked->next)->ordinal < SHORTEST_BURST ||
+        !stream->link->traits.has_costly_packets || !controls_reserve(stream, 2))
+        return;
+    outbox->has_acks_held = true;
+    controls_send(stream, (struct wire_control){WIRE_CONTROL_HOLD_ACKS, .a = true});
+    stream_push_soon(stream, false);
+}
+
 void outbox_commit(struct stream *stream, size_t written, struct tail *tail, bool leaves_at_once)
 {
     struct outbox *outbox = &stream->outbox;
@@ -460,6 +480,8 @@ void outbox_commit(struct stream *stream, size_t written, struct tail *tail, boo
         packet->tail = tail;
         tail->packet = packet;
     }
+    if (packet->size + packet->tail_piece.size > outbox->packet_limit / 4)
+        hold_acks_for_burst(stream);
     if (tail || !stream->lane->context->options.batching)
         close_packet(outbox);
     if (leaves_at_once || !list_linked(&stream->in_retry))

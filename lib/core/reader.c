@@ -127,8 +127,8 @@ static void pace(struct stream *stream, size_t size)
         start_slowly(reader, traits);
     } else if (now - reader->read_ended_at < 10 * MILLISECOND) {
         reader->window = min_u64(reader->window + size, traits->read_window);
-        if (size == reader->piece_size)
-            reader->piece_size = min_u64(2 * size, traits->read_size);
+        if (size > reader->piece_size / 2)
+            reader->piece_size = min_u64(2 * reader->piece_size, traits->read_size);
     }
     reader->read_ended_at = now;
 }
@@ -262,11 +262,17 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->size = read->segment_count = 0;
     while (read->segment_count < most && read->size < reader->piece_size) {
         const struct range *range = &fetch->ranges[read->segment_count];
-        size_t size = min_u64(range->from.size, reader->piece_size - read->size);
+        size_t room = reader->piece_size - read->size;
+        /* The last two share what is left, since a short read costs nearly as much as a long one.
+         */
+        size_t size =
+            range->from.size <= room ? range->from.size : min_u64(room, (range->from.size + 1) / 2);
         read->segments[read->segment_count++] =
             (struct link_rma){{range->into, size, NULL}, range->from.address, range->from.key};
         read->size += size;
         ranges -= size == range->from.size;
+        if (size < range->from.size)
+            break;
     }
     read->has_check = !fetch || (may_check && ranges == 0);
     read->segments[read->segment_count] =

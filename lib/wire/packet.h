@@ -104,6 +104,7 @@ enum wire_control_kind {
     WIRE_CONTROL_RETURN,    /* a: the credit given back; b: whether the window was made smaller */
     WIRE_CONTROL_FLUSH,     /* a: report progress until this many parcels are handled */
     WIRE_CONTROL_HANDLED,   /* a: parcels handled so far */
+    WIRE_CONTROL_HOLD_ACKS, /* a: whether acks should wait for a packet to travel with */
     WIRE_CONTROL_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
     WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
     WIRE_CONTROL_GOODBYE,

@@ -57,10 +57,8 @@ static void in_child(void)
     for (int descriptor = 0; descriptor < end_of_recorded; descriptor++)
         if (forget(descriptor))
             close(descriptor);
-    list_each (node, &hooks) {
-        struct fork_hook *hook = container_of(node, struct fork_hook, node);
+    list_each (struct fork_hook, hook, &hooks, node)
         hook->in_child(hook);
-    }
     has_handlers = true;
     generation++;
     unlock();

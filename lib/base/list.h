@@ -85,9 +85,18 @@ static inline size_t list_length(const struct list *list)
     return length;
 }
 
-/* The body may remove the node that it is visiting, but no other. */
-// NOLINTBEGIN(bugprone-macro-parentheses): `node` is declared here
-#define list_each(node, head)                                                                      \
-    for (struct list *node = (head)->next, *node##_after = node->next; node != (head);             \
-         node = node##_after, node##_after = node->next)
+/* The struct that has the node after `node` at `offset`; or NULL at the list's end. */
+static inline void *list_item_after(const struct list *list, const struct list *node, size_t offset)
+{
+    return node->next == list ? NULL : (char *)node->next - offset;
+}
+
+/* Visits each `type` on a list, whose node is its `member`. The body may remove the one that it is
+ * visiting, but no other. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here
+#define list_each(type, item, list, member)                                                        \
+    for (type *item = list_item_after(list, list, offsetof(type, member)), *item##_after;          \
+         item &&                                                                                   \
+         (item##_after = list_item_after(list, &item->member, offsetof(type, member)), true);      \
+         item = item##_after)
 // NOLINTEND(bugprone-macro-parentheses)

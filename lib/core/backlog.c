@@ -135,9 +135,9 @@ static bool has_room(const struct stream *stream)
 
 void backlog_offer_room(struct lane *lane)
 {
-    list_each (node, &lane->want_room)
-        if (has_room(stream_at(node, backlog.in_lane)))
-            stop_waiting(stream_at(node, backlog.in_lane));
+    list_each (struct stream, stream, &lane->want_room, backlog.in_lane)
+        if (has_room(stream))
+            stop_waiting(stream);
 }
 
 /* The sender is told to try again, and then learns of the loss. */

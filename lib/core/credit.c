@@ -81,8 +81,7 @@ void credit_reclaim(struct lane *lane)
     if (now - lane->reclaimed_at < TIME_BETWEEN_RECLAIMS)
         return;
     lane->reclaimed_at = now;
-    list_each (node, &lane->grown) {
-        struct stream *stream = stream_at(node, credit.in_grown);
+    list_each (struct stream, stream, &lane->grown, credit.in_grown) {
         struct credit *credit = &stream->credit;
         bool is_idle = credit->consumed == credit->consumed_at_reclaim && credit->held == 0;
         credit->consumed_at_reclaim = credit->consumed;

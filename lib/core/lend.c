@@ -134,10 +134,10 @@ void lend_abandon(struct stream *stream)
     if (lender->validity_word)
         atomic_store((_Atomic uint64_t *)lender->validity_word, 0);
     cpu_fence_for_devices();
-    list_each (node, &lender->counted)
-        lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
-    list_each (node, &lender->sends)
-        lend_stop_awaiting(send_at(node), AWAITS_ACK, stream->peer->status);
+    list_each (struct send, send, &lender->counted, op.in_stream)
+        lend_stop_awaiting(send, AWAITS_ACK, stream->peer->status);
+    list_each (struct send, send, &lender->sends, op.in_stream)
+        lend_stop_awaiting(send, AWAITS_ACK, stream->peer->status);
     lend_pass_fence(lender->unfenced);
     lender->unfenced = NULL;
 }

@@ -144,8 +144,7 @@ void parcel_stop_borrowing(parcel *p)
 void parcels_return_packets(struct lane *lane)
 {
     lane->work &= ~(unsigned)WORK_RETURN_PACKETS;
-    list_each (node, &lane->borrowing) {
-        parcel *p = container_of(node, parcel, in_waiting);
+    list_each (parcel, p, &lane->borrowing, in_waiting) {
         size_t start = p->record.body_size;
         copy_chunk((unsigned char *)p->own_bytes + start, p->list_base + start,
                    p->record.size - start);

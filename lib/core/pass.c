@@ -152,12 +152,10 @@ static void receive(struct lane *lane)
 /* Forgets the streams that need no more pushing. */
 static bool has_streams_to_push(struct lane *lane)
 {
-    list_each (node, &lane->to_push) {
-        const struct stream *stream = stream_at(node, in_push);
+    list_each (struct stream, stream, &lane->to_push, in_push)
         if (list_empty(&stream->outbox.queue) && list_empty(&stream->lender.sends) &&
             !controls_are_unsent(stream) && stream->posted == 0)
-            list_remove(node);
-    }
+            list_remove(&stream->in_push);
     return !list_empty(&lane->to_push);
 }
 
@@ -251,8 +249,8 @@ OUT_OF_LINE bool pass_run_with_work(struct lane *lane)
 
 void pass_push(struct lane *lane)
 {
-    list_each (node, &lane->to_retry)
-        stream_schedule_transmit(stream_at(node, in_retry));
+    list_each (struct stream, stream, &lane->to_retry, in_retry)
+        stream_schedule_transmit(stream);
     transmit(lane);
     controls_end_delays(lane);
     transmit(lane);

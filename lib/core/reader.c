@@ -26,11 +26,6 @@ struct read {
     struct link_rma segments[];
 };
 
-static struct fetch *fetch_at(struct list *node)
-{
-    return container_of(node, struct fetch, in_reader);
-}
-
 /* As for a network of unknown speed. */
 static void start_slowly(struct reader *reader, const struct link_traits *traits)
 {
@@ -83,8 +78,8 @@ static void end_if_finished(struct stream *stream, struct fetch *fetch)
 
 static void end_finished_fetches(struct stream *stream)
 {
-    list_each (node, &stream->reader.posted)
-        end_if_finished(stream, fetch_at(node));
+    list_each (struct fetch, fetch, &stream->reader.posted, in_reader)
+        end_if_finished(stream, fetch);
 }
 
 /* The fetch's bytes so far will be good once a validity read posted from now on has come back. */
@@ -323,7 +318,7 @@ static struct fetch *first_waiting(struct reader *reader)
 {
     for (int priority = 0; priority < FETCH_PRIORITIES; priority++)
         if (!list_empty(&reader->waiting[priority]))
-            return fetch_at(reader->waiting[priority].next);
+            return container_of(reader->waiting[priority].next, struct fetch, in_reader);
     return NULL;
 }
 
@@ -361,7 +356,7 @@ void reader_abandon(struct stream *stream)
         while (!list_empty(&reader->waiting[priority]))
             list_append(&reader->posted, list_pop(&reader->waiting[priority]));
     /* The user hears of the failure now, though the link may hold the buffers for long. */
-    list_each (node, &stream->fetches)
-        op_settle(container_of(node, struct op, in_stream), stream->peer->status);
+    list_each (struct op, op, &stream->fetches, in_stream)
+        op_settle(op, stream->peer->status);
     end_finished_fetches(stream);
 }

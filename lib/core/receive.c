@@ -375,14 +375,14 @@ static inline void complete_fetches(struct stream *stream)
     struct list due;
     list_move(&due, &stream->inbox.fetched);
     lane_leave_for_callback(lane);
-    list_each (node, &due) {
-        completion_run(&container_of(node, parcel, in_fetched)->completion);
+    list_each (parcel, p, &due, in_fetched) {
+        completion_run(&p->completion);
         host_tell_waiters(lane->host);
     }
     lane_return_from_callback(lane);
-    list_each (node, &due) {
+    list_each (parcel, p, &due, in_fetched) {
         stream_end_work(stream);
-        end_parcel(container_of(node, parcel, in_fetched));
+        end_parcel(p);
     }
 }
 

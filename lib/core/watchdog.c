@@ -96,9 +96,9 @@ static void tick(struct stream *stream)
 
 void watchdog_tick(struct lane *lane)
 {
-    list_each (node, &lane->watched)
-        if (peer_lives(stream_at(node, watchdog.in_lane)->peer))
-            tick(stream_at(node, watchdog.in_lane));
+    list_each (struct stream, stream, &lane->watched, watchdog.in_lane)
+        if (peer_lives(stream->peer))
+            tick(stream);
         else
-            list_remove(node);
+            list_remove(&stream->watchdog.in_lane);
 }

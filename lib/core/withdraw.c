@@ -116,8 +116,7 @@ int withdraw_sends(struct context *context, parcel_peer peer, const void *arg, i
 
 void withdraw_tick(struct lane *lane, uint64_t now)
 {
-    list_each (node, &lane->withdrawals) {
-        struct withdrawal *withdrawal = container_of(node, struct withdrawal, in_lane);
+    list_each (struct withdrawal, withdrawal, &lane->withdrawals, in_lane) {
         struct stream *stream = withdrawal->send->op.stream;
         if (!peer_lives(stream->peer))
             continue;

@@ -25,9 +25,7 @@ static int by_peer(const void *a, const void *b)
 static bool collect(struct lane *lane, struct bytes *rows, uint64_t sizes[LANE_SIZE_CLASSES])
 {
     bool has_all = true;
-    list_each (node, &lane->streams) {
-        struct stream *stream = stream_at(node, in_lane);
-
+    list_each (struct stream, stream, &lane->streams, in_lane) {
         struct row row = {stream->peer->id,
                           stream->peer->transport,
                           {stream->outbox.parcels, stream->inbox.handled, stream->bytes_sent,

@@ -101,10 +101,9 @@ static int add_to_lanes(struct context *context, enum transport transport,
 int port_register_regions(parcel_port *port, parcel_error *error)
 {
     int status = 0;
-    list_each (node, &port->regions)
+    list_each (parcel_region, region, &port->regions, in_port)
         if (status == 0)
-            status = add_to_lanes(&port->context, TRANSPORT_FABRIC,
-                                  container_of(node, parcel_region, in_port), error);
+            status = add_to_lanes(&port->context, TRANSPORT_FABRIC, region, error);
     return status;
 }
 
@@ -158,6 +157,6 @@ void parcel_deregister(parcel_port *port, parcel_region *region)
 
 void port_free_regions(parcel_port *port)
 {
-    list_each (node, &port->regions)
-        free(container_of(node, parcel_region, in_port));
+    list_each (parcel_region, region, &port->regions, in_port)
+        free(region);
 }

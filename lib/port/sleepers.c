@@ -5,11 +5,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-static struct sleeper *sleeper_at(struct list *node)
-{
-    return container_of(node, struct sleeper, node);
-}
-
 void sleepers_init(struct sleepers *sleepers, atomic_uint *interested)
 {
     *sleepers = (struct sleepers){0};
@@ -20,9 +15,9 @@ void sleepers_init(struct sleepers *sleepers, atomic_uint *interested)
 
 void sleepers_destroy(struct sleepers *sleepers)
 {
-    list_each (node, &sleepers->spare) {
-        close(sleeper_at(node)->bell);
-        free(sleeper_at(node));
+    list_each (struct sleeper, sleeper, &sleepers->spare, node) {
+        close(sleeper->bell);
+        free(sleeper);
     }
 }
 
@@ -48,8 +43,9 @@ void sleepers_stock(struct sleepers *sleepers, size_t count)
 struct sleeper *sleepers_take(struct sleepers *sleepers)
 {
     lock_acquire(&sleepers->lock);
-    struct sleeper *sleeper =
-        list_empty(&sleepers->spare) ? NULL : sleeper_at(list_pop(&sleepers->spare));
+    struct sleeper *sleeper = list_empty(&sleepers->spare)
+                                  ? NULL
+                                  : container_of(list_pop(&sleepers->spare), struct sleeper, node);
     lock_release(&sleepers->lock);
     return sleeper ? sleeper : sleeper_create();
 }
@@ -114,9 +110,9 @@ bool sleepers_take_promotion(struct sleepers *sleepers, struct sleeper *sleeper)
 static void pass_the_lead(struct sleepers *sleepers)
 {
     sleepers->leader = NULL;
-    list_each (node, &sleepers->asleep)
-        if (!sleepers->leader && sleeper_at(node)->may_follow)
-            sleepers->leader = sleeper_at(node);
+    list_each (struct sleeper, sleeper, &sleepers->asleep, node)
+        if (!sleepers->leader && sleeper->may_follow)
+            sleepers->leader = sleeper;
     if (!sleepers->leader)
         return;
     sleepers->leader->was_promoted = true;
@@ -146,10 +142,10 @@ static bool is_news(const struct sleepers *sleepers, const struct sleeper *sleep
 void sleepers_ring_slowly(struct sleepers *sleepers, enum ringing ringing)
 {
     lock_acquire(&sleepers->lock);
-    list_each (node, &sleepers->asleep)
-        if (is_news(sleepers, sleeper_at(node), ringing)) {
-            strike_off(sleepers, sleeper_at(node));
-            ring(sleeper_at(node));
+    list_each (struct sleeper, sleeper, &sleepers->asleep, node)
+        if (is_news(sleepers, sleeper, ringing)) {
+            strike_off(sleepers, sleeper);
+            ring(sleeper);
         }
     lock_release(&sleepers->lock);
 }

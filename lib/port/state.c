@@ -24,8 +24,7 @@ static size_t oldest_ops(const struct stream *stream, const struct op *oldest[OL
                                   &stream->fetches};
     size_t count = 0;
     for (size_t i = 0; i < count_of(lists); i++)
-        list_each (node, lists[i]) {
-            const struct op *op = container_of(node, struct op, in_stream);
+        list_each (const struct op, op, lists[i], in_stream) {
             size_t place = min_u64(count++, OLDEST_SHOWN);
             for (; place > 0 && oldest[place - 1]->begun > op->begun; place--)
                 if (place < OLDEST_SHOWN)
@@ -126,8 +125,7 @@ struct holdings {
 static struct holdings holdings_of(const struct stream *stream)
 {
     struct holdings held = {0};
-    list_each (node, &stream->lane->kept) {
-        const parcel *p = container_of(node, parcel, in_order);
+    list_each (const parcel, p, &stream->lane->kept, in_order) {
         if (p->stream != stream)
             continue;
         if (held.parcels++ == 0)
@@ -238,8 +236,7 @@ void inspect_diagnose(struct context *context, struct causes *causes)
         }
         if (index == 0)
             is_draining = collectives_diagnose(context, causes);
-        list_each (node, &lane->streams) {
-            struct stream *stream = stream_at(node, in_lane);
+        list_each (struct stream, stream, &lane->streams, in_lane) {
             if (!peer_lives(stream->peer))
                 continue;
             diagnose_receiving(stream, is_draining, causes);

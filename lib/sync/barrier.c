@@ -163,8 +163,7 @@ static uint64_t count_work(struct context *context, struct wave *wave)
     uint64_t open = 0;
     for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
         lane_lock(lane);
-        list_each (node, &lane->streams) {
-            struct stream *stream = stream_at(node, in_lane);
+        list_each (struct stream, stream, &lane->streams, in_lane) {
             if (stream->is_torn_down || peer_is_guest(stream->peer))
                 continue;
             wave->begun += stream->outbox.parcels + stream->work_begun;

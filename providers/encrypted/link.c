@@ -162,8 +162,8 @@ static void encrypted_close(struct link *link)
     self->inner->methods->close(self->inner);
     reads_close(self);
     encrypted_free_buffers(self);
-    list_each (node, &self->peers)
-        encrypted_free_peer(self, container_of(node, struct encrypted_peer, in_link));
+    list_each (struct encrypted_peer, peer, &self->peers, in_link)
+        encrypted_free_peer(self, peer);
     hash_table_clear(&self->by_slot, NULL);
     free(self);
 }

@@ -51,11 +51,6 @@ struct __attribute__((may_alias)) read {
 };
 static_assert(sizeof(struct read) <= sizeof((struct link_op *)NULL)->provider_context, "it fits");
 
-static struct read *read_at(struct list *node)
-{
-    return container_of(node, struct read, node);
-}
-
 static size_t size_on_wire(const struct request *request)
 {
     return offsetof(struct request, segments) + request->count * sizeof *request->segments;
@@ -135,9 +130,9 @@ int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segm
 /* NULL for one that has failed since. */
 static struct read *find_read(struct encrypted_peer *peer, uint64_t id)
 {
-    list_each (node, &peer->reads)
-        if (read_at(node)->id == id)
-            return read_at(node);
+    list_each (struct read, read, &peer->reads, node)
+        if (read->id == id)
+            return read;
     return NULL;
 }
 
@@ -150,9 +145,9 @@ static void fail_read(struct encrypted *self, struct read *read)
 
 static void fail_reads_up_to(struct encrypted *self, struct encrypted_peer *peer, uint64_t id)
 {
-    list_each (node, &peer->reads)
-        if (read_at(node)->id <= id)
-            fail_read(self, read_at(node));
+    list_each (struct read, read, &peer->reads, node)
+        if (read->id <= id)
+            fail_read(self, read);
 }
 
 void reads_probe_if_stuck(struct encrypted *self, struct encrypted_peer *peer)
@@ -175,7 +170,7 @@ static struct link_op *end_read(struct read *read)
 struct link_event reads_take_failed(struct encrypted *self)
 {
     return (struct link_event){
-        .op = end_read(read_at(self->failed_reads.next)),
+        .op = end_read(container_of(self->failed_reads.next, struct read, node)),
         .status = fail(&self->link.trouble, PARCEL_EFABRIC, "the peer did not serve a read")};
 }
 
@@ -286,8 +281,7 @@ bool reads_send_replies(struct encrypted *self)
 {
     unsigned most = most_reply_sends(&self->link.traits);
     bool is_unhindered = true;
-    list_each (node, &self->replying) {
-        struct encrypted_peer *peer = container_of(node, struct encrypted_peer, in_replying);
+    list_each (struct encrypted_peer, peer, &self->replying, in_replying) {
         int status = 0;
         while (status >= 0 && peer->reply_count > 0 && peer->reply_sends < most)
             status = send_next_piece(self, peer);
@@ -340,7 +334,7 @@ void reads_abandon(struct encrypted *self, struct encrypted_peer *peer)
 
 void reads_close(struct encrypted *self)
 {
-    list_each (node, &self->peers)
-        reads_abandon(self, container_of(node, struct encrypted_peer, in_link));
+    list_each (struct encrypted_peer, peer, &self->peers, in_link)
+        reads_abandon(self, peer);
     hash_table_clear(&self->regions, free_region);
 }

@@ -142,6 +142,6 @@ struct send_request encrypted_end_send(struct encrypted *self, struct link_op *o
 
 void encrypted_free_buffers(struct encrypted *self)
 {
-    list_each (node, &self->buffers)
-        free(container_of(node, struct buffer, in_link));
+    list_each (struct buffer, buffer, &self->buffers, in_link)
+        free(buffer);
 }

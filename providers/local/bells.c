@@ -56,11 +56,6 @@ void bells_ring(const struct outbound *outbound)
         page->rung_at = answers; /* only now, since a producer may die at any moment */
 }
 
-static struct inbound *inbound_at(struct list *node)
-{
-    return container_of(node, struct inbound, in_polled);
-}
-
 void bells_forget(struct local *local, struct inbound *inbound)
 {
     local->hot_count -= inbound->is_hot;
@@ -82,9 +77,9 @@ void bells_answer(struct local *local)
     for (int count = 0; count < RINGS_PER_ANSWER && recv(local->bell, &(char){0}, 1, 0) >= 0;)
         count++;
     local->bell_page->answers++;
-    list_each (node, &local->cold)
-        if (!atomic_load(&inbound_at(node)->segment->wants_bell) || ring_has_work(inbound_at(node)))
-            bells_heat(local, inbound_at(node));
+    list_each (struct inbound, inbound, &local->cold, in_polled)
+        if (!atomic_load(&inbound->segment->wants_bell) || ring_has_work(inbound))
+            bells_heat(local, inbound);
 }
 
 /* Returns whether the producer can be trusted to have seen the request by `now`. */
@@ -102,12 +97,11 @@ void bells_cool_the_quiet(struct local *local)
     if (local->looked_at - local->cooled_at < TIME_TO_COOL)
         return;
     local->cooled_at = local->looked_at;
-    list_each (node, &local->hot) {
-        struct inbound *inbound = inbound_at(node);
+    list_each (struct inbound, inbound, &local->hot, in_polled) {
         if (local->hot_count > ALWAYS_HOT && inbound->cells_taken == inbound->cells_at_last_look &&
             ask_for_bell(inbound, local->looked_at) && !ring_has_work(inbound)) {
             bells_forget(local, inbound);
-            list_append(&local->cold, node);
+            list_append(&local->cold, &inbound->in_polled);
         }
         inbound->cells_at_last_look = inbound->cells_taken;
     }
@@ -116,10 +110,10 @@ void bells_cool_the_quiet(struct local *local)
 bool bells_arm(struct local *local)
 {
     uint64_t now = clock_now();
-    list_each (node, &local->hot) {
-        if (ring_has_work(inbound_at(node)))
+    list_each (struct inbound, inbound, &local->hot, in_polled) {
+        if (ring_has_work(inbound))
             return false;
-        local->link.needs_naps |= !ask_for_bell(inbound_at(node), now);
+        local->link.needs_naps |= !ask_for_bell(inbound, now);
     }
     return true;
 }

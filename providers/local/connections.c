@@ -75,8 +75,7 @@ int connections_listen(struct local *local, parcel_error *error)
 /* False if the core has not resolved the peer. */
 static bool pair_up(struct local *local, struct inbound *inbound)
 {
-    list_each (node, &local->outbounds) {
-        struct outbound *outbound = container_of(node, struct outbound, in_link);
+    list_each (struct outbound, outbound, &local->outbounds, in_link) {
         if (outbound->token != inbound->hello.token || outbound->inbound ||
             outbound->is_abandoned ||
             memcmp(&outbound->name, &inbound->hello.from, sizeof outbound->name) != 0)
@@ -319,9 +318,9 @@ static void accept_connections(struct local *local)
 static void try_sockets_again(struct local *local)
 {
     local->is_short = false;
-    list_each (node, &local->callers)
-        if (!container_of(node, struct inbound, in_link)->segment)
-            watch_and_hear(local, container_of(node, struct inbound, in_link));
+    list_each (struct inbound, inbound, &local->callers, in_link)
+        if (!inbound->segment)
+            watch_and_hear(local, inbound);
     accept_connections(local);
     bells_answer(local);
     local->link.is_disarmed = true;
@@ -330,9 +329,9 @@ static void try_sockets_again(struct local *local)
 static void introduce_early_callers(struct local *local)
 {
     local->has_early_call = false;
-    list_each (node, &local->callers)
-        if (container_of(node, struct inbound, in_link)->segment)
-            introduce(local, container_of(node, struct inbound, in_link));
+    list_each (struct inbound, inbound, &local->callers, in_link)
+        if (inbound->segment)
+            introduce(local, inbound);
 }
 
 void connections_look(struct local *local)
@@ -363,10 +362,10 @@ void connections_look(struct local *local)
 
 void connections_close(struct local *local)
 {
-    list_each (node, &local->callers)
-        destroy_inbound(local, container_of(node, struct inbound, in_link));
-    list_each (node, &local->outbounds)
-        local_forget(&local->link, (uintptr_t)container_of(node, struct outbound, in_link));
+    list_each (struct inbound, inbound, &local->callers, in_link)
+        destroy_inbound(local, inbound);
+    list_each (struct outbound, outbound, &local->outbounds, in_link)
+        local_forget(&local->link, (uintptr_t)outbound);
     hang_up(local->listener);
     close_if_open(local->bell);
     close_if_open(local->bell_file);

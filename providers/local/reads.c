@@ -135,15 +135,14 @@ static void ask(struct outbound *outbound)
 {
     struct segment *segment = outbound->segment;
     uint32_t before = outbound->bounces_asked;
-    list_each (node, &outbound->bounced) {
-        struct local_op *read = local_op_of(op_at(node));
+    list_each (struct link_op, op, &outbound->bounced, in_link) {
+        struct local_op *read = local_op_of(op);
         while (read->asked < read->size &&
                outbound->bounces_asked - outbound->bounces_taken < BOUNCES) {
             uint32_t slot = outbound->bounces_asked++ % BOUNCES;
             struct link_rma next = segment_from(read, read->asked, next_bounce_size(read));
             read->asked += next.local.size;
-            outbound->bounces[slot] =
-                (struct bounce){op_at(node), next.local.data, next.local.size};
+            outbound->bounces[slot] = (struct bounce){op, next.local.data, next.local.size};
             segment->bounce_requests[slot] =
                 (struct copy_request){next.address, next.key, next.local.size};
         }
@@ -226,10 +225,10 @@ static bool advance_bounces(struct outbound *outbound)
     if (!has_moved && now - outbound->bounced_at < patience_with(outbound))
         return false;
     if (!has_moved)
-        list_each (node, &outbound->bounced)
-            if (copy_rest(outbound, local_op_of(op_at(node)))) {
-                give_up_bounces(outbound, op_at(node));
-                finish(outbound->local, op_at(node), 0);
+        list_each (struct link_op, op, &outbound->bounced, in_link)
+            if (copy_rest(outbound, local_op_of(op))) {
+                give_up_bounces(outbound, op);
+                finish(outbound->local, op, 0);
             }
     outbound->bounced_at = now;
     return has_moved;
@@ -287,12 +286,11 @@ static bool advance_probe(struct outbound *outbound)
 bool local_advance_reads(struct local *local, struct link_event *event)
 {
     bool has_moved = false;
-    list_each (node, &local->waiting) {
-        struct outbound *outbound = container_of(node, struct outbound, in_waiting);
+    list_each (struct outbound, outbound, &local->waiting, in_waiting) {
         has_moved |= outbound->is_probing && advance_probe(outbound);
         has_moved |= !list_empty(&outbound->bounced) && advance_bounces(outbound);
         if (!outbound->is_probing && list_empty(&outbound->bounced))
-            list_remove(node);
+            list_remove(&outbound->in_waiting);
     }
     struct link_op *op = list_empty(&local->finished) ? NULL : op_at(list_pop(&local->finished));
     *event = (struct link_event){.op = op,
@@ -304,9 +302,9 @@ bool local_advance_reads(struct local *local, struct link_event *event)
 
 void local_abandon_reads(struct outbound *outbound)
 {
-    list_each (node, &outbound->bounced) {
-        give_up_bounces(outbound, op_at(node));
-        finish(outbound->local, op_at(node), ECANCELED);
+    list_each (struct link_op, op, &outbound->bounced, in_link) {
+        give_up_bounces(outbound, op);
+        finish(outbound->local, op, ECANCELED);
     }
     outbound->is_probing = false;
 }

@@ -228,8 +228,7 @@ static struct ofi_connection *create(struct ofi_link *ofi, const struct link_pee
     memcpy(&connection->ours.name, ofi->link.name, ofi->link.name_size);
     hash_table_add(&ofi->connections, &connection->by_token, peer->token);
     ofi_expect_peers(ofi, ofi->connections.count);
-    list_each (node, &ofi->callers) {
-        struct caller *caller = container_of(node, struct caller, in_link);
+    list_each (struct caller, caller, &ofi->callers, in_link) {
         if (caller->info && find(ofi, caller->request.token, &caller->request.name) == connection) {
             answer(ofi, connection, caller->info);
             caller->info = NULL;
@@ -360,8 +359,8 @@ void cm_shut(struct ofi_link *ofi)
         return;
     while (cm_poll(ofi))
         continue;
-    list_each (node, &ofi->callers)
-        cm_recycle_greeting(ofi, &container_of(node, struct caller, in_link)->packet);
+    list_each (struct caller, caller, &ofi->callers, in_link)
+        cm_recycle_greeting(ofi, &caller->packet);
     hash_table_clear(&ofi->connections, destroy);
     if (ofi->listening_socket >= 0)
         keep_on_fork(ofi->listening_socket);

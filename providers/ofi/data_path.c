@@ -141,9 +141,9 @@ static int take_error(struct ofi_link *ofi, struct link_event *event)
         return 0;
     }
     *event = (struct link_event){.op = entry.op_context, .status = status};
-    list_each (node, &ofi->reads)
-        if (node == &event->op->in_link)
-            list_remove(node);
+    list_each (struct link_op, read, &ofi->reads, in_link)
+        if (read == event->op)
+            list_remove(&read->in_link);
     return 1;
 }
 

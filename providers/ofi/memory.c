@@ -77,6 +77,6 @@ void ofi_deregister(struct link *link, struct link_mr *mr)
 
 void ofi_deregister_all(struct ofi_link *ofi)
 {
-    list_each (node, &ofi->regions)
-        close_region(container_of(node, struct region, in_endpoint));
+    list_each (struct region, region, &ofi->regions, in_endpoint)
+        close_region(region);
 }

@@ -137,8 +137,7 @@ static void packets_close(struct link *link)
         if (self->next_event->packet)
             inner->methods->recycle(inner, self->next_event->packet);
     inner->methods->close(inner);
-    list_each (node, &self->bare_sends) {
-        struct bare_send *bare = container_of(node, struct bare_send, in_link);
+    list_each (struct bare_send, bare, &self->bare_sends, in_link) {
         if (bare->is_posted && !bare->op.resend.peer->connection)
             free(bare->op.resend.peer);
         free(bare);

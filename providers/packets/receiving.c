@@ -43,10 +43,10 @@ void packets_recycle(struct link *link, struct link_packet *packet)
 void packets_drop_from(struct packets *self, struct list *packets,
                        const struct link_connection *connection)
 {
-    list_each (node, packets)
-        if (!connection || packet_at(node)->from == connection) {
-            list_remove(node);
-            packets_recycle(&self->link, packet_at(node));
+    list_each (struct link_packet, packet, packets, node)
+        if (!connection || packet->from == connection) {
+            list_remove(&packet->node);
+            packets_recycle(&self->link, packet);
         }
 }
 

@@ -173,8 +173,8 @@ void packets_probe(struct link *link, uint64_t to)
 void packets_push(struct link *link)
 {
     struct packets *self = packets_of(link);
-    list_each (node, &self->owing)
-        send_header(self, container_of(node, struct packets_peer, in_owing));
+    list_each (struct packets_peer, peer, &self->owing, in_owing)
+        send_header(self, peer);
     link->owes = !list_empty(&self->owing);
     link->is_disarmed |= link->owes;
 }

@@ -115,10 +115,11 @@ static void rails_close(struct link *link)
     for (unsigned index = 0; index < rails->count; index++)
         rails->rails[index]->methods->close(rails->rails[index]);
     close_if_open(link->descriptor);
-    list_each (node, &rails->regions) /* whose registrations have closed with the rails */
-        free(container_of(node, struct region, in_link));
-    list_each (node, &rails->peers)
-        free(container_of(node, struct rails_peer, in_link));
+    list_each (struct region, region, &rails->regions,
+               in_link) /* whose registrations have closed with the rails */
+        free(region);
+    list_each (struct rails_peer, peer, &rails->peers, in_link)
+        free(peer);
     free(rails);
 }
 

@@ -105,13 +105,12 @@ struct link_event stripe_ended(struct rails *rails, struct stripe *stripe, int s
 
 bool stripes_post_waiting(struct rails *rails, struct link_event *failure)
 {
-    list_each (node, &rails->waiting_stripes) {
-        struct stripe *stripe = container_of(node, struct stripe, in_link);
+    list_each (struct stripe, stripe, &rails->waiting_stripes, in_link) {
         int status = stripe->peer->is_abandoned ? fail_plainly(&rails->link.trouble, PARCEL_EPEER)
                                                 : post(rails, stripe);
         if (status == PARCEL_EAGAIN)
             continue;
-        list_remove(node);
+        list_remove(&stripe->in_link);
         if (status < 0) {
             *failure = retire(rails, stripe, status);
             return true;

@@ -44,8 +44,8 @@ void port_kill(parcel_port *port)
 
 static void drop_all(struct list *parcels)
 {
-    list_each (node, parcels)
-        free(node);
+    list_each (parcel, p, parcels, node)
+        free(p);
     list_init(parcels);
 }
 

@@ -93,8 +93,8 @@ int parcel_store_close(parcel_store *store, int timeout_ms, parcel_error *error)
         return 0;
     store_cut(store);
     store->port->store = NULL;
-    list_each (node, &store->changes)
-        free(node);
+    list_each (struct change, change, &store->changes, node)
+        free(change);
     table_destroy(&store->claims);
     free(store);
     return 0;

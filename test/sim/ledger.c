@@ -445,8 +445,8 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
     for (size_t channel = 0; channel < CHANNELS; channel++) {
         struct line *line = &lines[rank_of(port)][rank_of(other)][channel];
         line->next = line->entries.previous;
-        list_each (node, &line->entries)
-            entry_at(node)->is_handled = true;
+        list_each (struct entry, entry, &line->entries, in_line)
+            entry->is_handled = true;
     }
     return guest;
 }
@@ -478,9 +478,9 @@ struct marks ledger_marks(const struct sim_port *port)
 
 static bool is_handled_up_to(struct line *line, uint64_t place)
 {
-    list_each (node, &line->entries)
-        if (entry_at(node)->place <= place && entry_at(node)->action != UNKNOWN &&
-            !entry_at(node)->is_handled && !entry_at(node)->was_withdrawn)
+    list_each (struct entry, entry, &line->entries, in_line)
+        if (entry->place <= place && entry->action != UNKNOWN && !entry->is_handled &&
+            !entry->was_withdrawn)
             return false;
     return true;
 }
@@ -534,6 +534,6 @@ void ledger_close(void)
         while (ledger_use_kept(&world.ports[rank]))
             continue;
     for (size_t number = 0; number < sizeof lines / sizeof(struct line); number++)
-        list_each (node, &line_number(number)->entries)
-            free(entry_at(node));
+        list_each (struct entry, entry, &line_number(number)->entries, in_line)
+            free(entry);
 }

@@ -74,11 +74,6 @@ static struct transfer *transfer_at(struct list *node)
     return container_of(node, struct transfer, node);
 }
 
-static struct region *region_at(struct list *node)
-{
-    return container_of(node, struct region, node);
-}
-
 /* NULL once its port has closed. */
 static struct sim_link *link_at(uint64_t address)
 {
@@ -101,8 +96,7 @@ static bool is_refusing(struct sim_link *link)
 static void check_piece(struct sim_link *link, const struct link_piece *piece, unsigned access)
 {
     bool is_covered = !link->link.traits.needs_local_mr;
-    list_each (node, &link->regions) {
-        const struct region *region = region_at(node);
+    list_each (const struct region, region, &link->regions, node) {
         const unsigned char *data = piece->data;
         is_covered |= region == piece->descriptor && region->access & access &&
                       data >= region->base && data + piece->size <= region->base + region->size;
@@ -197,8 +191,8 @@ static void perform(struct sim_link *link, struct transfer *transfer);
 
 static int post(struct sim_link *link, struct transfer wanted, uint64_t due)
 {
-    list_each (node, &link->transfers)
-        REQUIRE(transfer_at(node)->op != wanted.op, "an operation was posted twice");
+    list_each (struct transfer, transfer, &link->transfers, node)
+        REQUIRE(transfer->op != wanted.op, "an operation was posted twice");
     if (is_refusing(link))
         return PARCEL_EAGAIN;
     /* A send that fails may have been delivered, so it cannot be refused. */
@@ -256,9 +250,9 @@ static const struct region *region_with(struct sim_link *link, uint64_t key)
 {
     if (!link)
         return NULL;
-    list_each (node, &link->regions)
-        if (region_at(node)->key == key)
-            return region_at(node);
+    list_each (struct region, region, &link->regions, node)
+        if (region->key == key)
+            return region;
     return NULL;
 }
 
@@ -433,11 +427,11 @@ static bool touches(const struct transfer *transfer, const void *data, size_t si
 void sim_links_must_not_hold(const struct sim_port *port, const void *data, size_t size)
 {
     for (size_t lane = 0; lane < count_of(port->links) && port->links[lane]; lane++) {
-        list_each (node, &port->links[lane]->transfers)
-            REQUIRE(!touches(transfer_at(node), data, size),
+        list_each (struct transfer, transfer, &port->links[lane]->transfers, node)
+            REQUIRE(!touches(transfer, data, size),
                     "a buffer was handed back while the link had it");
-        list_each (node, &port->links[lane]->regions)
-            REQUIRE(!overlap(region_at(node)->base, region_at(node)->size, data, size),
+        list_each (struct region, region, &port->links[lane]->regions, node)
+            REQUIRE(!overlap(region->base, region->size, data, size),
                     "a buffer was handed back while still registered");
     }
 }
@@ -461,12 +455,12 @@ static void sim_close(struct link *base)
     memcpy(&address, base->name, sizeof address);
     world.ports[link->port].links[address & 0xff] = NULL;
     REQUIRE(link->lent_count == 0, "the core still has a receive buffer");
-    list_each (node, &link->arriving)
-        free(flying_at(node));
-    list_each (node, &link->transfers)
-        free(transfer_at(node));
-    list_each (node, &link->regions)
-        free(region_at(node));
+    list_each (struct flying, flying, &link->arriving, node)
+        free(flying);
+    list_each (struct transfer, transfer, &link->transfers, node)
+        free(transfer);
+    list_each (struct region, region, &link->regions, node)
+        free(region);
     free(link);
 }
 

@@ -149,8 +149,8 @@ static void check_memory(struct sim_port *port)
         held += its->receive_budget.used;
         backlog +=
             its->send_budgets[ACCOUNT_ORDINARY].used + its->send_budgets[ACCOUNT_OVERDRAFT].used;
-        list_each (node, &its->streams)
-            held += stream_at(node, in_lane)->credit.held;
+        list_each (struct stream, stream, &its->streams, in_lane)
+            held += stream->credit.held;
     }
     REQUIRE(held <= options->receive_budget + (uint64_t)world.port_count * CHANNELS *
                                                   peers_may_be_lost() * CREDIT_MEMORY_FACTOR *

@@ -34,9 +34,8 @@ static int region_close(struct fid *fid)
 {
     struct region *region = region_of(fid);
     struct domain *domain = strict_enter(region->domain);
-    list_each (node, &domain->in_flight)
-        domain->lost_a_busy_region |=
-            container_of(node, struct operation, in_domain)->region == region;
+    list_each (struct operation, operation, &domain->in_flight, in_domain)
+        domain->lost_a_busy_region |= operation->region == region;
     list_remove(&region->in_domain);
     int result = fi_close(&region->inner->fid);
     free(region);
@@ -203,10 +202,10 @@ static int endpoint_close(struct fid *fid)
                    "regions must be closed before their endpoint");
     int result = fi_close(&domain->inner_ep->fid);
     domain->inner_ep = NULL;
-    list_each (node, &domain->in_flight)
-        free(container_of(node, struct operation, in_domain));
-    list_each (node, &domain->completed)
-        free(container_of(node, struct operation, in_domain));
+    list_each (struct operation, operation, &domain->in_flight, in_domain)
+        free(operation);
+    list_each (struct operation, operation, &domain->completed, in_domain)
+        free(operation);
     list_init(&domain->in_flight);
     return (int)strict_leave(domain, result);
 }

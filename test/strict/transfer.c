@@ -23,8 +23,8 @@ static const struct region *check_descriptor(struct domain *domain, const void *
     const struct region *region = NULL;
     if (!(persona->mr_mode & FI_MR_LOCAL))
         return NULL;
-    list_each (node, &domain->regions)
-        if (container_of(node, struct region, in_domain) == descriptor)
+    list_each (struct region, other, &domain->regions, in_domain)
+        if (other == descriptor)
             region = descriptor;
     strict_require(region && region->is_enabled,
                    "a buffer needs the descriptor of an enabled region of this domain");
@@ -40,9 +40,8 @@ static struct operation *begin(struct domain *domain, void *context, const struc
                                bool is_receive)
 {
     strict_require(context, "every operation needs a context");
-    list_each (node, &domain->in_flight)
-        strict_require(container_of(node, struct operation, in_domain)->context != context,
-                       "a context serves one operation at a time");
+    list_each (struct operation, operation, &domain->in_flight, in_domain)
+        strict_require(operation->context != context, "a context serves one operation at a time");
     if (is_receive ? domain->receives == persona->receives
                    : domain->transmits == persona->transmits)
         return NULL;

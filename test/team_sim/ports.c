@@ -97,21 +97,18 @@ static bool advance_with(parcel_peer other)
 {
     parcel_peer own = parcel_rank(self);
     bool is_first_flying = true;
-    list_each (node, &self->parcels) {
-        parcel *p = container_of(node, parcel, in_all);
+    list_each (parcel, p, &self->parcels, in_all) {
         if (p->from == other && advance(p, is_first_flying))
             return true;
         is_first_flying &= p->from != other || p->state != FLYING;
         if (p->state == LET_GO && !p->sent.done && p->holds == 0) {
-            list_remove(node);
+            list_remove(&p->in_all);
             free(p);
         }
     }
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
-    list_each (node, &ports[other].parcels)
-
-        if (container_of(node, parcel, in_all)->from == own &&
-            advance(container_of(node, parcel, in_all), false))
+    list_each (parcel, p, &ports[other].parcels, in_all)
+        if (p->from == own && advance(p, false))
             return true;
     if (!ports[other].is_dead || self->has_lost[other] || !self->watcher)
         return false;
@@ -217,9 +214,9 @@ void world_run(void (*program)(parcel_port *port))
     for (parcel_port *port = ports; port < ports + world.ranks; port++)
         close_port(port);
     for (parcel_port *port = ports; port < ports + world.ranks; port++)
-        list_each (node, &port->parcels) {
-            REQUIRE(container_of(node, parcel, in_all)->holds == 0, "a parcel was never released");
-            free(container_of(node, parcel, in_all));
+        list_each (parcel, p, &port->parcels, in_all) {
+            REQUIRE(p->holds == 0, "a parcel was never released");
+            free(p);
         }
 }
 

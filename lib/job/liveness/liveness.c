@@ -111,9 +111,9 @@ static bool may_be_wedged(struct liveness *liveness)
 
 static void tick(struct liveness *liveness)
 {
-    list_each (node, &liveness->all)
-        if (connection_at(node)->state < CONNECTION_BROKEN)
-            tick_one(connection_at(node));
+    list_each (struct connection, connection, &liveness->all, node)
+        if (connection->state < CONNECTION_BROKEN)
+            tick_one(connection);
     overlay_tick(liveness);
     lookups_tick(liveness);
     if (may_be_wedged(liveness))
@@ -132,8 +132,7 @@ static void hear_last_words(struct liveness *liveness, struct peer *rank)
 {
     bool has_left = false;
     liveness_accept_strangers(liveness);
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
+    list_each (struct connection, connection, &liveness->all, node) {
         if (connection->state == CONNECTION_STRANGER ||
             (connection->state == CONNECTION_HOLDING && connection->peer == rank))
             connection_read(connection, MOST_LAST_READS);
@@ -147,8 +146,7 @@ static void handle_disconnects(struct liveness *liveness)
 {
     while (liveness->has_broken) {
         liveness->has_broken = false;
-        list_each (node, &liveness->all) {
-            struct connection *connection = connection_at(node);
+        list_each (struct connection, connection, &liveness->all, node) {
             if (connection->state == CONNECTION_BROKEN) {
                 hear_last_words(liveness, connection->peer);
                 connection_give_up(connection, connection->cause);
@@ -180,9 +178,9 @@ static bool take_requests(struct liveness *liveness)
         connection->request = request;
         connection_dial(connection);
     }
-    list_each (node, &liveness->all)
-        if (connection_at(node)->state != CONNECTION_DIALLING)
-            connection_review(connection_at(node));
+    list_each (struct connection, other, &liveness->all, node)
+        if (other->state != CONNECTION_DIALLING)
+            connection_review(other);
     overlay_review(liveness);
     lookups_review(liveness);
     return !must_stop;
@@ -190,15 +188,14 @@ static bool take_requests(struct liveness *liveness)
 
 static void free_the_cut(struct liveness *liveness)
 {
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
+    list_each (struct connection, connection, &liveness->all, node) {
         if (connection->request && connection->request->is_abandoned) {
             connection_report_request(connection, &(parcel_error){0});
             connection_review(connection);
             connection_cut(connection);
         }
         if (connection->state == CONNECTION_CUT) {
-            list_remove(node);
+            list_remove(&connection->node);
             free(connection);
         }
     }
@@ -243,12 +240,10 @@ static bool take_events(struct liveness *liveness, int timeout_ms)
 /* Last words can be said only after a handshake. A peer that is silent is not waited for. */
 static bool has_handshakes_to_finish(struct liveness *liveness)
 {
-    list_each (node, &liveness->all) {
-        const struct connection *connection = connection_at(node);
+    list_each (const struct connection, connection, &liveness->all, node)
         if (secure_is_in_handshake(&connection->socket) && !connection->request &&
             connection->silent_ticks * TICK < TIME_TO_FINISH_HANDSHAKES)
             return true;
-    }
     return false;
 }
 
@@ -360,12 +355,10 @@ int liveness_dial_neighbours(struct liveness *liveness, parcel_error *error)
 
 static bool has_unfinished_greetings(struct liveness *liveness)
 {
-    list_each (node, &liveness->all) {
-        const struct connection *connection = connection_at(node);
+    list_each (const struct connection, connection, &liveness->all, node)
         if (connection->state == CONNECTION_STRANGER ||
             (connection->state < CONNECTION_BROKEN && secure_is_in_handshake(&connection->socket)))
             return true;
-    }
     return false;
 }
 
@@ -495,8 +488,7 @@ void liveness_close(struct liveness *liveness, bool leaves_cleanly)
     if (was_running && liveness->listener >= 0)
         liveness_accept_strangers(liveness);
     peers_close(liveness->context->peers);
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
+    list_each (struct connection, connection, &liveness->all, node) {
         if (peers_are_aborted(liveness->context->peers))
             connection_part(connection, true, "it aborted: %s",
                             peers_abort_reason(liveness->context->peers));

@@ -41,8 +41,7 @@ static struct connection *next_hop(struct liveness *liveness, uint32_t target,
 {
     struct connection *best = NULL;
     uint64_t least = UINT64_MAX;
-    list_each (node, &liveness->all) {
-        struct connection *other = connection_at(node);
+    list_each (struct connection, other, &liveness->all, node) {
         if (other->state != CONNECTION_HOLDING || !connection_rank(other) || other->is_temporary)
             continue;
         uint64_t cost = other->peer == previous
@@ -75,11 +74,6 @@ static void send_own(struct liveness *liveness, uint32_t target, bool is_answer,
             liveness->setup->lookup.record, NULL);
 }
 
-static uint32_t rank_at(const struct liveness *liveness, struct list *node)
-{
-    return (uint32_t)(container_of(node, struct rank_state, in_lookups) - liveness->ranks);
-}
-
 static void end(struct liveness *liveness, struct rank_state *rank)
 {
     if (rank->lookup_ticks == 0)
@@ -100,8 +94,9 @@ void lookups_review(struct liveness *liveness)
             return;
         list_append(&lookups->pending, node);
         lookups->pending_count++;
-        liveness->ranks[rank_at(liveness, node)].lookup_ticks = 1;
-        send_own(liveness, rank_at(liveness, node), false, 0);
+        struct rank_state *state = container_of(node, struct rank_state, in_lookups);
+        state->lookup_ticks = 1;
+        send_own(liveness, (uint32_t)(state - liveness->ranks), false, 0);
     }
 }
 
@@ -109,15 +104,15 @@ void lookups_review(struct liveness *liveness)
 void lookups_tick(struct liveness *liveness)
 {
     uint64_t timeout = liveness->context->options.peer_timeout;
-    list_each (node, &liveness->lookups.pending) {
-        uint32_t rank = rank_at(liveness, node);
+    list_each (struct rank_state, state, &liveness->lookups.pending, in_lookups) {
+        uint32_t rank = (uint32_t)(state - liveness->ranks);
         struct peer *peer = peers_rank(liveness->context->peers, rank);
-        uint32_t ticks = ++liveness->ranks[rank].lookup_ticks;
+        uint32_t ticks = ++state->lookup_ticks;
         uint32_t attempt = ticks / TICKS_PER_ATTEMPT;
         if (!peer_has_address(peer) && timeout > 0 && ticks * TICK > 2 * timeout + 2 * SECOND)
             peer_fail(peer, "no rank that is left has a way to it, to ask for its address");
         if (peer_has_address(peer) || !peer_lives(peer))
-            end(liveness, &liveness->ranks[rank]);
+            end(liveness, state);
         else if (ticks % TICKS_PER_ATTEMPT == 0 &&
                  (attempt < ATTEMPTS_AT_FULL_RATE || attempt % 4 == 0))
             send_own(liveness, rank, false, (uint16_t)attempt);

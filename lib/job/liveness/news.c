@@ -6,12 +6,10 @@
 
 static void tell_neighbours(const struct connection *source, struct frame frame, const char *text)
 {
-    list_each (node, &source->liveness->all) {
-        struct connection *other = connection_at(node);
+    list_each (struct connection, other, &source->liveness->all, node)
         if (other != source && other->state == CONNECTION_HOLDING && connection_rank(other) &&
             !other->is_temporary && other->peer->id != frame.slot)
             connection_send_text(other, frame, text);
-    }
 }
 
 /* Returns false if it is old news. */
@@ -41,12 +39,10 @@ void news_of_loss(struct connection *connection, const char *reason)
 
 static bool can_judge(const struct liveness *liveness, uint32_t rank)
 {
-    list_each (node, &liveness->all) {
-        const struct connection *connection = connection_at(node);
+    list_each (const struct connection, connection, &liveness->all, node)
         if (connection->peer && connection->peer->id == rank && !connection->is_temporary &&
             connection->socket.descriptor >= 0 && !connection->may_be_unaccepted)
             return true;
-    }
     return false;
 }
 

@@ -57,8 +57,7 @@ size_t overlay_successor(struct liveness *liveness)
 static void note_who_answers(struct liveness *liveness, uint64_t patience)
 {
     liveness->ticks++;
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
+    list_each (struct connection, connection, &liveness->all, node) {
         struct rank_state *rank = connection_rank(connection);
         if (!rank || connection->is_temporary)
             continue;
@@ -156,8 +155,7 @@ void overlay_tick(struct liveness *liveness)
         note_who_answers(liveness, max_u64(timeout / TICK / 2, 3));
         look_past_the_silent(liveness);
     }
-    list_each (node, &liveness->all) {
-        struct connection *connection = connection_at(node);
+    list_each (struct connection, connection, &liveness->all, node) {
         if (connection->state == CONNECTION_HOLDING && connection->useful_at != NEVER &&
             connection->ticks > connection->useful_at + TICKS_TO_RELEASE) {
             connection_send(connection, (struct frame){.kind = FRAME_RELEASE}, NULL);

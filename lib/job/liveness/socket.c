@@ -146,8 +146,7 @@ static bool turn_away_next(struct liveness *liveness)
  */
 static void turn_away_oldest(struct liveness *liveness, size_t most)
 {
-    list_each (node, &liveness->strangers) {
-        struct connection *stranger = container_of(node, struct connection, in_strangers);
+    list_each (struct connection, stranger, &liveness->strangers, in_strangers) {
         if (liveness->stranger_count <= most)
             return;
         if (connection_may_be_of_rank(stranger))

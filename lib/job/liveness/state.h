@@ -110,11 +110,6 @@ struct connection {
     unsigned char *payload;
 };
 
-static inline struct connection *connection_at(struct list *node)
-{
-    return container_of(node, struct connection, node);
-}
-
 /* ---- connection.c: one connection's life, and the frames that it sends ---- */
 
 /* As epoll_ctl, on the thread's set. */

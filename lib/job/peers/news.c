@@ -121,9 +121,9 @@ bool peers_announce_one(struct peers *peers, struct watchers *watchers)
 {
     struct peer *peer = NULL;
     lock_acquire(&peers->lock);
-    list_each (node, &peers->news)
-        if (!peer && !container_of(node, struct peer, in_news)->is_being_announced)
-            peer = container_of(node, struct peer, in_news);
+    list_each (struct peer, other, &peers->news, in_news)
+        if (!peer && !other->is_being_announced)
+            peer = other;
     while (peer && peer->news) {
         parcel_event_kind kind = peer->news & 1U << PARCEL_EVENT_PEER_JOINED
                                      ? PARCEL_EVENT_PEER_JOINED

@@ -74,11 +74,9 @@ static void end_connection(parcel_store *store, int code, const char *why)
 
 static struct store_call *call_with(parcel_store *store, uint32_t tag)
 {
-    list_each (node, &store->calls) {
-        struct store_call *call = container_of(node, struct store_call, in_store);
+    list_each (struct store_call, call, &store->calls, in_store)
         if (call->request.header.tag == tag && !call->is_answered)
             return call;
-    }
     return NULL;
 }
 

@@ -32,11 +32,9 @@ static void send_entry(struct session *session, uint32_t tag, const struct store
 
 static void tell_watchers(struct database *database, const struct store_entry *entry)
 {
-    list_each (node, &database->watches) {
-        const struct watch *watch = container_of(node, struct watch, in_database);
+    list_each (const struct watch, watch, &database->watches, in_database)
         if (starts_with(entry->key, watch->prefix))
             send_entry(watch->session, 0, entry);
-    }
 }
 
 /* NULL if the key has no value. */
@@ -147,8 +145,8 @@ int keys_delete(struct request *request)
 
 static bool add_watch(struct session *session, const char *prefix)
 {
-    list_each (node, &session->watches)
-        if (strcmp(container_of(node, struct watch, in_session)->prefix, prefix) == 0)
+    list_each (struct watch, watch, &session->watches, in_session)
+        if (strcmp(watch->prefix, prefix) == 0)
             return true;
     size_t size = strlen(prefix) + 1;
     struct watch *watch =
@@ -189,12 +187,11 @@ int keys_list(struct request *request)
 
 void keys_forget_session(struct session *session)
 {
-    list_each (node, &session->watches) {
-        struct watch *watch = container_of(node, struct watch, in_session);
+    list_each (struct watch, watch, &session->watches, in_session) {
         session->database->size -= DATABASE_OVERHEAD + strlen(watch->prefix) + 1;
         list_remove(&watch->in_database);
         free(watch);
     }
-    list_each (node, &session->claims)
-        erase(session->database, container_of(node, struct store_entry, in_claimant));
+    list_each (struct store_entry, entry, &session->claims, in_claimant)
+        erase(session->database, entry);
 }

@@ -58,11 +58,6 @@ static bool watch(const struct store_server *server, int operation, int file, ui
                      &(struct epoll_event){events, {.ptr = what}}) == 0;
 }
 
-static struct client *client_at(struct list *node)
-{
-    return container_of(node, struct client, in_server);
-}
-
 /* ---- Clients ---- */
 
 static void close_watched(const struct store_server *server, int socket)
@@ -212,8 +207,7 @@ static void tick(struct store_server *server)
     uint64_t patience = server->is_full ? TIME_TO_GREET_WHEN_FULL : TIME_TO_GREET;
     if (read(server->timer, &ticks, sizeof ticks) < 0)
         return;
-    list_each (node, &server->pending) {
-        struct client *client = client_at(node);
+    list_each (struct client, client, &server->pending, in_server) {
         if (now - client->accepted_at < patience)
             break;
         client->session.is_finished = true;
@@ -381,10 +375,10 @@ size_t store_server_close(struct store_server *server, uint64_t deadline)
     }
     size_t cut_off = server->others;
     stop_listening(server);
-    list_each (node, &server->pending)
-        drop_client(server, client_at(node));
-    list_each (node, &server->clients)
-        drop_client(server, client_at(node));
+    list_each (struct client, client, &server->pending, in_server)
+        drop_client(server, client);
+    list_each (struct client, client, &server->clients, in_server)
+        drop_client(server, client);
     database_destroy(&server->database);
     credentials_drop(server->credentials);
     close_if_open(server->epoll);

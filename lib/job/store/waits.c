@@ -86,8 +86,8 @@ void waits_note_key(struct store_entry *entry)
 
 void waits_forget_session(struct session *session)
 {
-    list_each (node, &session->waits)
-        wait_destroy(container_of(node, struct wait, in_session));
+    list_each (struct wait, wait, &session->waits, in_session)
+        wait_destroy(wait);
 }
 
 /* ---- Naming who is missing ---- */
@@ -162,9 +162,9 @@ void waits_note_closing(struct database *database)
     database->is_closing = true;
     for (struct store_entry *barrier = table_seek(&database->barriers, ""); barrier;
          barrier = table_after(&database->barriers, barrier->key))
-        list_each (node, &barrier->waiters)
-            if (container_of(node, struct waiter, in_entry)->wait->needs_server)
-                end_for_closing(container_of(node, struct waiter, in_entry)->wait);
+        list_each (struct waiter, waiter, &barrier->waiters, in_entry)
+            if (waiter->wait->needs_server)
+                end_for_closing(waiter->wait);
 }
 
 static int check_entrant(const struct store_entry *barrier, size_t rank, size_t ranks,
@@ -219,8 +219,7 @@ int waits_at_barrier(struct request *request)
 
 int waits_give_up(struct request *request)
 {
-    list_each (node, &request->session->waits) {
-        struct wait *wait = container_of(node, struct wait, in_session);
+    list_each (struct wait, wait, &request->session->waits, in_session) {
         if (wait->tag != request->frame.header.tag)
             continue;
         if (wait->is_barrier) {

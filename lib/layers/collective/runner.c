@@ -265,12 +265,11 @@ static void begin_receive(parcel_team *team, struct operation *operation, struct
 {
     operation->receives++;
     step->is_matched = false;
-    list_each (node, &team->messages) {
-        struct message *message = container_of(node, struct message, node);
+    list_each (struct message, message, &team->messages, node) {
         if (parcel_source(message->kept) != team->ranks[step->member])
             continue;
         receive_step(team, operation, step, message->signature, message->kept);
-        list_remove(node);
+        list_remove(&message->node);
         parcel_release(message->kept);
         free(message);
         return;

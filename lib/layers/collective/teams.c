@@ -8,11 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static parcel_team *team_at(struct list *node)
-{
-    return container_of(node, parcel_team, in_teams);
-}
-
 static struct family *find_family(const struct teams *teams, uint64_t id)
 {
     struct hash_node *node = hash_table_find(&teams->families, id);
@@ -112,9 +107,8 @@ static const parcel_error *take_early(struct teams *teams, struct message_header
     unmade->failure = header.signature == SIGNATURE_OF_FAILURE ? read_failure(p)
                       : header.signature == SIGNATURE_OF_DOUBT ? departure
                                                                : shortage;
-    list_each (node, &unmade->messages)
-        runner_tell(teams, header, parcel_source(container_of(node, struct message, node)->kept),
-                    &unmade->failure);
+    list_each (struct message, message, &unmade->messages, node)
+        runner_tell(teams, header, parcel_source(message->kept), &unmade->failure);
     runner_drop_messages(&unmade->messages);
     return &unmade->failure;
 }
@@ -161,8 +155,7 @@ static bool has_rank(const parcel_team *team, parcel_peer rank)
 /* With no `failure`, it has left in good order, or is closing. PARCEL_NO_PEER is every rank. */
 static void lose_rank(struct teams *teams, parcel_peer rank, const parcel_error *failure)
 {
-    list_each (node, &teams->live) {
-        parcel_team *team = team_at(node);
+    list_each (parcel_team, team, &teams->live, in_teams) {
         if (rank != PARCEL_NO_PEER && !has_rank(team, rank))
             continue;
         if (failure)
@@ -204,9 +197,9 @@ static void on_parcel(parcel *p, void *arg)
 
 static void destroy(struct teams *teams)
 {
-    list_each (node, &teams->live) {
-        team_at(node)->holds = 1;
-        runner_drop(team_at(node));
+    list_each (parcel_team, team, &teams->live, in_teams) {
+        team->holds = 1;
+        runner_drop(team);
     }
     hash_table_clear(&teams->by_id, NULL);
     hash_table_clear(&teams->families, free_family);

@@ -61,8 +61,7 @@ static void start_attempt(parcel_flow *flow, struct connection *connection)
 void connector_join(parcel_flow *flow, bool waits)
 {
     flow_lock(flow);
-    list_each (node, &flow->attempts) {
-        struct connection *connection = container_of(node, struct connection, in_attempts);
+    list_each (struct connection, connection, &flow->attempts, in_attempts) {
         if (connection->is_connecting && !waits)
             continue;
         flow_unlock(flow);
@@ -81,8 +80,7 @@ uint64_t connector_poll(parcel_flow *flow)
     flow_lock(flow);
     uint64_t now = clock_now();
     uint64_t due = NEVER;
-    list_each (node, &flow->connections) {
-        struct connection *connection = container_of(node, struct connection, in_flow);
+    list_each (struct connection, connection, &flow->connections, in_flow) {
         if (connection->peer != PARCEL_NO_PEER || connection->users == 0 ||
             list_linked(&connection->in_attempts) || flow->error.code != 0)
             continue;

@@ -35,12 +35,10 @@ int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_m
 static int has_none_pending(void *arg, parcel_error *error)
 {
     const parcel_output *output = arg;
-    list_each (node, &output->routes) {
-        const struct route *route = container_of(node, struct route, in_output);
+    list_each (const struct route, route, &output->routes, in_output)
         if (route_pending(route) > 0)
             return fail(error, PARCEL_EAGAIN, "%" PRIu64 " items on route \"%s\" are unfinished",
                         route_pending(route), route->name);
-    }
     return 0;
 }
 

@@ -100,11 +100,9 @@ static int check_outputs(const parcel_queue *queue, parcel_error *result)
     if (!has_route)
         return fail(result, PARCEL_EAGAIN, "no route leads to it");
     /* A route that has been bound elsewhere may still have items on their way here. */
-    list_each (node, &queue->receivers) {
-        const struct receiver *receiver = container_of(node, struct receiver, in_queue);
+    list_each (const struct receiver, receiver, &queue->receivers, in_queue)
         if (list_linked(&receiver->in_bucket))
             check_output(flow, receiver->output, result);
-    }
     return result->code;
 }
 
@@ -132,9 +130,9 @@ void eof_review(parcel_flow *flow)
     if (likely(!flow->must_review_ends))
         return;
     flow->must_review_ends = false;
-    list_each (node, &flow->queues)
-        if (queue_awaits_end(container_of(node, parcel_queue, in_flow)))
-            review(container_of(node, parcel_queue, in_flow));
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        if (queue_awaits_end(queue))
+            review(queue);
     while (!list_empty(&flow->ended)) {
         parcel_queue *queue = container_of(list_pop(&flow->ended), parcel_queue, in_ended);
         parcel_end_handler *handler = queue->end_handler;
@@ -152,8 +150,8 @@ void eof_note_change(parcel_flow *flow)
     for (size_t i = lost->count; i-- > 0;)
         if (!table_get(&flow->table, "members/", lost->all[i].key))
             table_put(lost, lost->all[i].key, NULL);
-    list_each (node, &flow->queues)
-        if (queue_awaits_end(container_of(node, parcel_queue, in_flow)))
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        if (queue_awaits_end(queue))
             flow_review_ends_soon(flow);
 }
 

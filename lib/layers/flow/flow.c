@@ -72,10 +72,10 @@ static void free_caches(parcel_flow *flow)
 static void destroy(parcel_flow *flow)
 {
     routing_destroy(flow);
-    list_each (node, &flow->queues)
-        queue_destroy(container_of(node, parcel_queue, in_flow));
-    list_each (node, &flow->backlog)
-        free(node); /* it is first in its block */
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        queue_destroy(queue);
+    while (!list_empty(&flow->backlog))
+        free(list_pop(&flow->backlog)); /* it is first in its block */
     free_caches(flow);
     free(flow);
 }
@@ -222,8 +222,8 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
         return 0;
     /* Its producers would otherwise wait for news that the store cannot bring. */
     flow_lock(flow);
-    list_each (node, &flow->queues)
-        receivers_reset(container_of(node, parcel_queue, in_flow), PARCEL_EPEER, flow->error.text);
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        receivers_reset(queue, PARCEL_EPEER, flow->error.text);
     flow_unlock(flow);
     parcel_push(flow->port);
     return status;

@@ -32,8 +32,7 @@ void flow_free(parcel_flow *flow, void *block, size_t size)
 
 struct set *set_acquire(parcel_flow *flow, const char *name)
 {
-    list_each (node, &flow->sets) {
-        struct set *set = container_of(node, struct set, in_flow);
+    list_each (struct set, set, &flow->sets, in_flow) {
         if (strcmp(set->name, name) == 0) {
             set->references++;
             return set;
@@ -115,11 +114,10 @@ void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *
 
 void flow_retry_backlog(parcel_flow *flow)
 {
-    list_each (node, &flow->backlog) {
-        struct pending_control *pending = container_of(node, struct pending_control, in_flow);
-        if (!is_backlogged_before(flow, node, pending->to) &&
+    list_each (struct pending_control, pending, &flow->backlog, in_flow) {
+        if (!is_backlogged_before(flow, &pending->in_flow, pending->to) &&
             post(flow, pending->to, &pending->control, 0)) {
-            list_remove(node);
+            list_remove(&pending->in_flow);
             free(pending);
         }
     }

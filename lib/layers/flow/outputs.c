@@ -17,8 +17,7 @@ enum { MOST_CHUNKS = 1 << 28 };
 static int add_output(parcel_flow *flow, const parcel_output *made, parcel_output **output,
                       parcel_error *error)
 {
-    list_each (node, &flow->outputs) {
-        parcel_output *known = container_of(node, parcel_output, in_flow);
+    list_each (parcel_output, known, &flow->outputs, in_flow) {
         if (strcmp(known->name, made->name) != 0)
             continue;
         if (!known->is_abandoned)
@@ -103,8 +102,7 @@ static int choose_senders(const struct send_args *args, struct route **last, par
         return fail(error, PARCEL_ESTATE, "output \"%s\" has been ended", output->name);
     if (unlikely(output->bound_count == 0))
         return fail(error, PARCEL_ENOENT, "output \"%s\" is not bound to any route", output->name);
-    list_each (node, &output->routes) {
-        struct route *route = container_of(node, struct route, in_output);
+    list_each (struct route, route, &output->routes, in_output) {
         if (!route->is_bound)
             continue;
         *last = route;
@@ -145,8 +143,7 @@ static int admit(void *arg, parcel_error *error)
     if (!request)
         return fail_plainly(error, PARCEL_ENOMEM);
     struct delivery *delivery = request->deliveries;
-    list_each (node, &args->output->routes) {
-        struct route *route = container_of(node, struct route, in_output);
+    list_each (struct route, route, &args->output->routes, in_output) {
         if (!route->is_bound)
             continue;
         *delivery = (struct delivery){.request = request,
@@ -237,11 +234,9 @@ static int is_flushed(void *arg, parcel_error *error)
         container_of(flow->requests.next, struct request, in_flow)->serial > flush->last_request)
         return 0;
     fail(error, PARCEL_EAGAIN, "items are unfinished");
-    list_each (node, &flow->senders) {
-        const struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (const struct sender, sender, &flow->senders, in_flow)
         if (sender->load > 0)
             error_append(error, ", %zu in queue \"%s\"", sender->load, sender->queue);
-    }
     return PARCEL_EAGAIN;
 }
 
@@ -251,8 +246,8 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (status < 0)
         return status;
     flow_lock(flow);
-    list_each (node, &flow->senders)
-        ring_unpack(container_of(node, struct sender, in_flow));
+    list_each (struct sender, sender, &flow->senders, in_flow)
+        ring_unpack(sender);
     struct flush flush = {flow, flow->last_request};
     flow_unlock(flow);
     if ((status = flow_await(flow, is_flushed, &flush, timeout_ms ? timeout_ms : 1, error)) < 0)

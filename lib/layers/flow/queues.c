@@ -49,8 +49,8 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
 
 void queue_destroy(parcel_queue *queue)
 {
-    list_each (node, &queue->receivers)
-        receiver_destroy(container_of(node, struct receiver, in_queue));
+    list_each (struct receiver, receiver, &queue->receivers, in_queue)
+        receiver_destroy(receiver);
     list_remove(&queue->in_flow);
     list_remove(&queue->in_ended);
     free(queue);
@@ -197,9 +197,9 @@ static parcel_queue *next_to_close(parcel_flow *flow)
 {
     parcel_queue *next = NULL;
     flow_lock(flow);
-    list_each (node, &flow->queues)
-        if (!next && !container_of(node, parcel_queue, in_flow)->is_retired)
-            next = container_of(node, parcel_queue, in_flow);
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        if (!next && !queue->is_retired)
+            next = queue;
     if (next)
         next->is_closing = true;
     flow_unlock(flow);
@@ -210,11 +210,9 @@ static int drain_closing(void *arg, parcel_error *error)
 {
     const parcel_flow *flow = arg;
     int status = 0;
-    list_each (node, &flow->queues) {
-        parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
         if (queue->is_closing && drain(queue, status == 0 ? error : NULL) < 0)
             status = PARCEL_EAGAIN;
-    }
     return status;
 }
 
@@ -228,11 +226,11 @@ int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 
 void queues_stop(parcel_flow *flow)
 {
-    list_each (node, &flow->queues) {
-        stop(container_of(node, parcel_queue, in_flow));
+    list_each (parcel_queue, queue, &flow->queues, in_flow) {
+        stop(queue);
         /* After an abort, its producers will hear of that instead, and must not try elsewhere. */
         if (flow->error.code != PARCEL_EABORTED || flow->is_closed)
-            receivers_reset(container_of(node, parcel_queue, in_flow), PARCEL_EPEER,
+            receivers_reset(queue, PARCEL_EPEER,
                             flow->error.code == PARCEL_EABORTED ? flow->error.text : "has closed");
     }
 }

@@ -19,11 +19,9 @@ static struct receiver *find(parcel_flow *flow, parcel_peer peer, uint32_t strea
     struct receiver *last = flow->last_receiver;
     if (likely(last && last->peer == peer && last->stream == stream))
         return last;
-    list_each (node, bucket_for(flow, peer, stream)) {
-        struct receiver *receiver = container_of(node, struct receiver, in_bucket);
+    list_each (struct receiver, receiver, bucket_for(flow, peer, stream), in_bucket)
         if (receiver->peer == peer && receiver->stream == stream)
             return flow->last_receiver = receiver;
-    }
     return NULL;
 }
 
@@ -91,11 +89,9 @@ static void ack_later(struct receiver *receiver, uint64_t number)
 static void update_windows(parcel_queue *queue)
 {
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
-    list_each (node, &queue->receivers) {
-        struct receiver *receiver = container_of(node, struct receiver, in_queue);
+    list_each (struct receiver, receiver, &queue->receivers, in_queue)
         if (list_linked(&receiver->in_bucket) && window_for(receiver) != receiver->window)
             send_ack(receiver, 0, 0, 0, NULL);
-    }
 }
 
 /* ---- A receiver's life ---- */
@@ -139,9 +135,9 @@ static void send_reset(parcel_flow *flow, parcel_peer peer, uint32_t stream, int
 
 static parcel_queue *queue_with(parcel_flow *flow, uint64_t serial)
 {
-    list_each (node, &flow->queues)
-        if (container_of(node, parcel_queue, in_flow)->serial == serial)
-            return container_of(node, parcel_queue, in_flow);
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        if (queue->serial == serial)
+            return queue;
     return NULL;
 }
 
@@ -215,10 +211,8 @@ static void note_lost_producer(parcel_flow *flow, const struct receiver *receive
 
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
 {
-    list_each (node, &flow->queues) {
-        parcel_queue *queue = container_of(node, parcel_queue, in_flow);
-        list_each (inner, &queue->receivers) {
-            struct receiver *receiver = container_of(inner, struct receiver, in_queue);
+    list_each (parcel_queue, queue, &flow->queues, in_flow) {
+        list_each (struct receiver, receiver, &queue->receivers, in_queue) {
             if (receiver->peer == peer && list_linked(&receiver->in_bucket)) {
                 note_lost_producer(flow, receiver);
                 shut(receiver);
@@ -231,8 +225,7 @@ void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
 
 void receivers_reset(parcel_queue *queue, int status, const char *why)
 {
-    list_each (node, &queue->receivers) {
-        struct receiver *receiver = container_of(node, struct receiver, in_queue);
+    list_each (struct receiver, receiver, &queue->receivers, in_queue) {
         if (!list_linked(&receiver->in_bucket) || (receiver->held > 0 && status != PARCEL_EPEER))
             continue;
         flush_acks(receiver);
@@ -349,14 +342,13 @@ void receivers_take_item(parcel *p, void *arg)
 
 void receivers_drop_waiting(parcel_queue *queue)
 {
-    list_each (node, &queue->waiting) {
-        struct received *received = container_of(node, struct received, in_queue);
+    list_each (struct received, received, &queue->waiting, in_queue) {
         struct receiver *receiver = received->receiver;
         uint64_t number = received->number;
         bool was_cleared = received_was_cleared(&received->item);
         if (!was_cleared && !queue->is_retired)
             continue;
-        list_remove(node);
+        list_remove(&received->in_queue);
         release(received);
         queue->counters.cleared += was_cleared;
         if (was_cleared)

@@ -30,16 +30,14 @@ static void visit(const char *kind, const char *subject, const char *counter, ui
 
 static void visit_counters(parcel_flow *flow, struct reading *reading)
 {
-    list_each (node, &flow->queues) {
-        const parcel_queue *queue = container_of(node, parcel_queue, in_flow);
+    list_each (const parcel_queue, queue, &flow->queues, in_flow) {
         visit("queue", queue->name, "received", queue->counters.received, reading);
         visit("queue", queue->name, "finished", queue->counters.finished, reading);
         visit("queue", queue->name, "cleared", queue->counters.cleared, reading);
         visit("queue", queue->name, "held", queue->counters.held, reading);
     }
-    list_each (node, &flow->outputs)
-        list_each (inner, &container_of(node, parcel_output, in_flow)->routes) {
-            const struct route *route = container_of(inner, struct route, in_output);
+    list_each (parcel_output, output, &flow->outputs, in_flow)
+        list_each (const struct route, route, &output->routes, in_output) {
             const struct route_counters *counts = &route->counters;
             visit("route", route->name, "sent", counts->sent, reading);
             visit("route", route->name, "finished", counts->finished, reading);

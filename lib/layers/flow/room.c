@@ -42,8 +42,8 @@ void room_note_sender(struct sender *sender)
 
 void room_note_change(parcel_flow *flow)
 {
-    list_each (node, &flow->outputs)
-        make_due(container_of(node, parcel_output, in_flow));
+    list_each (parcel_output, output, &flow->outputs, in_flow)
+        make_due(output);
 }
 
 void room_report(parcel_flow *flow)

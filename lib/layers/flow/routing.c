@@ -13,9 +13,9 @@ enum { MOST_UNBOUND_ROUTES = 64 };
 static struct connection *connection_for(parcel_flow *flow, const char *name,
                                          const struct member_record *record)
 {
-    list_each (node, &flow->connections)
-        if (container_of(node, struct connection, in_flow)->record.serial == record->serial)
-            return container_of(node, struct connection, in_flow);
+    list_each (struct connection, connection, &flow->connections, in_flow)
+        if (connection->record.serial == record->serial)
+            return connection;
     struct connection *connection = calloc(1, sizeof *connection);
     if (!connection)
         return NULL;
@@ -44,11 +44,9 @@ static struct sender *sender_for(struct route *route, struct connection *connect
                                  const char *queue, uint64_t serial)
 {
     parcel_flow *flow = route->output->flow;
-    list_each (node, &flow->senders) {
-        struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (struct sender, sender, &flow->senders, in_flow)
         if (sender->route == route && sender->serial == serial && sender->set == route->set)
             return sender;
-    }
     struct sender *sender = malloc(sizeof *sender);
     if (!sender)
         return NULL;
@@ -116,8 +114,8 @@ static bool resolve_route(struct route *route)
 /* False if memory is short. */
 static bool add_route(parcel_output *output, const char *name)
 {
-    list_each (node, &output->routes)
-        if (strcmp(container_of(node, struct route, in_output)->name, name) == 0)
+    list_each (struct route, route, &output->routes, in_output)
+        if (strcmp(route->name, name) == 0)
             return true;
     struct route *route = calloc(1, sizeof *route);
     if (route) {
@@ -146,8 +144,7 @@ static bool resolve_output(parcel_output *output)
     const struct route *only = NULL;
     output->bound_count = 0;
     output->is_paused = false;
-    list_each (node, &output->routes) {
-        struct route *route = container_of(node, struct route, in_output);
+    list_each (struct route, route, &output->routes, in_output) {
         bool was_bound = route->is_bound;
         route->is_bound = leads_from(output, table_get(table, "routes/", route->name), &bound);
         if (route->is_bound) {
@@ -180,23 +177,21 @@ static void route_destroy(struct route *route)
 static void forget_old_routes(parcel_output *output)
 {
     size_t unused = 0;
-    list_each (node, &output->routes) {
-        struct route *route = container_of(node, struct route, in_output);
+    list_each (struct route, route, &output->routes, in_output)
         if (route_is_unused(route) && ++unused > MOST_UNBOUND_ROUTES)
             route_destroy(route);
-    }
 }
 
 static bool update_outputs(parcel_flow *flow)
 {
-    list_each (node, &flow->senders)
-        container_of(node, struct sender, in_flow)->is_routed = false;
-    list_each (node, &flow->outputs)
-        if (!resolve_output(container_of(node, parcel_output, in_flow)))
+    list_each (struct sender, sender, &flow->senders, in_flow)
+        sender->is_routed = false;
+    list_each (parcel_output, output, &flow->outputs, in_flow)
+        if (!resolve_output(output))
             return false;
     senders_review(flow);
-    list_each (node, &flow->outputs)
-        forget_old_routes(container_of(node, parcel_output, in_flow));
+    list_each (parcel_output, output, &flow->outputs, in_flow)
+        forget_old_routes(output);
     room_note_change(flow);
     return true;
 }
@@ -209,10 +204,9 @@ void routing_update(parcel_flow *flow)
 
 void routing_destroy(parcel_flow *flow)
 {
-    list_each (node, &flow->outputs) {
-        parcel_output *output = container_of(node, parcel_output, in_flow);
-        list_each (inner, &output->routes)
-            route_destroy(container_of(inner, struct route, in_output));
+    list_each (parcel_output, output, &flow->outputs, in_flow) {
+        list_each (struct route, route, &output->routes, in_output)
+            route_destroy(route);
         free(output);
     }
 }

@@ -155,14 +155,14 @@ static void steal_rerouted(struct sender *to)
     struct route *route = to->route;
     for (size_t i = 0; i < route->sender_count; i++) {
         struct sender *from = route->senders[i];
-        list_each (node, &from->unsent) {
+        list_each (struct delivery, delivery, &from->unsent, in_sender) {
             if (!sender_has_room(to))
                 return;
-            if (from == to || !delivery_at(node)->is_rerouted)
+            if (from == to || !delivery->is_rerouted)
                 continue;
-            list_remove(node);
+            list_remove(&delivery->in_sender);
             from->load--;
-            sender_add(to, delivery_at(node));
+            sender_add(to, delivery);
         }
     }
     route->has_rerouted = !list_empty(&to->unsent);
@@ -186,8 +186,7 @@ void sender_push(struct sender *sender)
 
 void senders_collect(parcel_flow *flow)
 {
-    list_each (node, &flow->senders) {
-        struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (struct sender, sender, &flow->senders, in_flow) {
         if (route_is_unused(sender->route))
             sender->route->sender_count = 0;
         else if (sender->is_routed || sender->load > 0)
@@ -202,14 +201,13 @@ void senders_collect(parcel_flow *flow)
         free(sender);
     }
     /* One whose member is still there is kept, since its connection would be made again. */
-    list_each (node, &flow->connections) {
-        struct connection *connection = container_of(node, struct connection, in_flow);
+    list_each (struct connection, connection, &flow->connections, in_flow) {
         struct member_record now;
         if (connection->users > 0 ||
             (parse_member(table_get(&flow->table, "members/", connection->name), &now) &&
              now.serial == connection->record.serial))
             continue;
-        list_remove(node);
+        list_remove(&connection->in_flow);
         free(connection);
     }
 }
@@ -268,8 +266,7 @@ void senders_review(parcel_flow *flow)
 {
     parcel_error error;
     flow->has_lost_a_connection = false;
-    list_each (node, &flow->senders) {
-        struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (struct sender, sender, &flow->senders, in_flow) {
         if (is_unreachable(sender) && (sender->is_open || sender->load > 0)) {
             error = sender->connection->error;
             if (error.code != PARCEL_EPEER)
@@ -277,12 +274,11 @@ void senders_review(parcel_flow *flow)
                      sender->connection->name, sender->connection->error.text);
             evacuate(sender, &error);
         }
-        list_each (inner, &sender->unsent)
-            if (set_has_cleared(sender->set, delivery_at(inner)->epoch))
-                end_delivery(sender, delivery_at(inner), explain_clearing(sender, &error));
+        list_each (struct delivery, delivery, &sender->unsent, in_sender)
+            if (set_has_cleared(sender->set, delivery->epoch))
+                end_delivery(sender, delivery, explain_clearing(sender, &error));
     }
-    list_each (node, &flow->connections) {
-        struct connection *connection = container_of(node, struct connection, in_flow);
+    list_each (struct connection, connection, &flow->connections, in_flow) {
         if (connection->is_lost && connection->retry_at != NEVER)
             connection->retry_at = clock_now() + TIME_TO_RECONNECT;
         if (connection->is_lost)
@@ -290,23 +286,21 @@ void senders_review(parcel_flow *flow)
         connection->peer = connection->is_lost ? PARCEL_NO_PEER : connection->peer;
         connection->is_lost = false;
     }
-    list_each (node, &flow->senders)
-        sender_push(container_of(node, struct sender, in_flow));
+    list_each (struct sender, other, &flow->senders, in_flow)
+        sender_push(other);
     senders_collect(flow);
 }
 
 void senders_lose_peer(parcel_flow *flow, parcel_peer peer, const parcel_error *why)
 {
-    list_each (node, &flow->connections)
-        if (container_of(node, struct connection, in_flow)->peer == peer)
-            lose_connection(flow, container_of(node, struct connection, in_flow),
-                            why ? why->text : "it has left");
+    list_each (struct connection, connection, &flow->connections, in_flow)
+        if (connection->peer == peer)
+            lose_connection(flow, connection, why ? why->text : "it has left");
 }
 
 void senders_fail_all(parcel_flow *flow)
 {
-    list_each (node, &flow->senders) {
-        struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (struct sender, sender, &flow->senders, in_flow) {
         ring_unpack(sender);
         while (sender->load > 0)
             end_delivery(
@@ -324,11 +318,10 @@ void senders_fail_all(parcel_flow *flow)
 /* The one found moves to the front, where the busy ones gather. */
 static struct sender *find_sender(parcel_flow *flow, parcel_peer from, uint32_t id)
 {
-    list_each (node, &flow->senders) {
-        struct sender *sender = container_of(node, struct sender, in_flow);
+    list_each (struct sender, sender, &flow->senders, in_flow) {
         if (sender->is_open && sender->id == id && sender->connection->peer == from) {
-            list_remove(node);
-            list_prepend(&flow->senders, node);
+            list_remove(&sender->in_flow);
+            list_prepend(&flow->senders, &sender->in_flow);
             return sender;
         }
     }
@@ -348,8 +341,7 @@ static void take_ack(struct sender *sender, const struct control *control)
         fail_peer(&failure, PARCEL_EREMOTE, sender->connection->peer,
                   "queue \"%s\" failed the item: %s", sender->queue, control->text);
     ring_take_ack(sender, control);
-    list_each (node, &sender->sent) {
-        struct delivery *delivery = delivery_at(node);
+    list_each (struct delivery, delivery, &sender->sent, in_sender) {
         if (delivery->number >= control->first + control->count)
             break;
         if (delivery->number >= control->first) {
@@ -413,9 +405,9 @@ void senders_take_answer(parcel *p, void *flow)
                                 : NULL;
     if (sender) {
         ring_unpack(sender);
-        list_each (node, &sender->sent)
-            if (delivery_at(node)->number == trailer.key) {
-                tell_answer(delivery_at(node), answer);
+        list_each (struct delivery, delivery, &sender->sent, in_sender)
+            if (delivery->number == trailer.key) {
+                tell_answer(delivery, answer);
                 break;
             }
     }

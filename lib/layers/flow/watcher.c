@@ -41,12 +41,10 @@ static void apply_table(parcel_flow *flow)
     const char *reason = table_get(&flow->table, "abort", "");
     if (reason)
         flow_fail(flow, PARCEL_EABORTED, reason);
-    list_each (node, &flow->sets) {
-        struct set *set = container_of(node, struct set, in_flow);
+    list_each (struct set, set, &flow->sets, in_flow)
         set->epoch = (uint16_t)table_number(&flow->table, "epochs/", set->name);
-    }
-    list_each (node, &flow->queues)
-        receivers_drop_waiting(container_of(node, parcel_queue, in_flow));
+    list_each (parcel_queue, queue, &flow->queues, in_flow)
+        receivers_drop_waiting(queue);
     routing_update(flow);
 }
 

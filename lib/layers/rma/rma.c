@@ -8,10 +8,10 @@
 static void destroy(parcel_port *port)
 {
     struct rma *rma = port->rma;
-    list_each (node, &rma->windows)
-        rma_destroy_window(container_of(node, parcel_window, in_rma));
-    list_each (node, &rma->remotes)
-        origin_drop(container_of(node, parcel_remote, in_rma));
+    list_each (parcel_window, window, &rma->windows, in_rma)
+        rma_destroy_window(window);
+    list_each (parcel_remote, remote, &rma->remotes, in_rma)
+        origin_drop(remote);
     refusals_close(rma);
     segments_close(rma);
     hash_table_clear(&rma->mappings, NULL);

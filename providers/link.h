@@ -73,14 +73,6 @@ struct link_piece {
     void *descriptor; /* from a registration, if the link needs local ones */
 };
 
-static inline size_t link_size_of(const struct link_piece *pieces, size_t count)
-{
-    size_t size = 0;
-    for (size_t i = 0; i < count; i++)
-        size += pieces[i].size;
-    return size;
-}
-
 /* One segment of an access to a peer's registered memory. */
 struct link_rma {
     struct link_piece local; /* for a read, the payload's destination */

@@ -39,7 +39,7 @@ static void revoke_bias(struct biased_lock *lock, const struct bias_seat *seat)
 {
     atomic_store(&lock->owner, NULL);
     lock->streak_needed =
-        clock_now() - lock->granted_at > LASTING_BIAS
+        time_until(clock_now(), lock->granted_at) > LASTING_BIAS
             ? FIRST_STREAK
             : (unsigned)min_u64(2 * (uint64_t)lock->streak_needed, LONGEST_STREAK);
     if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {

@@ -1,22 +1,7 @@
 /* Adds and removes handlers. */
 #include "core/core.h"
 
-#include "base/hash.h"
-
 #include <stdlib.h>
-#include <string.h>
-
-parcel_action parcel_action_named(const char *name)
-{
-    uint64_t hash = hash_bytes(name, strlen(name));
-    parcel_action action = (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
-    if (strcmp(name, "parcel/collective") == 0)
-        return WIRE_LAYER_ACTIONS;
-    if (strncmp(name, "parcel/", strlen("parcel/")) == 0)
-        return WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS +
-               action % (UINT32_MAX - WIRE_LAYER_ACTIONS - WIRE_COLLECTIVE_ACTIONS);
-    return action_is_of_library(action) ? action ^ UINT32_C(1) << 30 : action;
-}
 
 static int add(struct action_entry *_Atomic *bucket, parcel_action id, struct action wanted)
 {

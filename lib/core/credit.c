@@ -52,17 +52,12 @@ void credit_init(struct stream *stream)
     credit->until_review = (int32_t)(credit->limit / REVIEWS_PER_WINDOW);
 }
 
-static void give_up_growth(struct stream *stream)
+void credit_give_up_growth(struct stream *stream)
 {
     size_t growth = own_window(stream) - ((size_t)1 << first_own_window(stream));
     stream->lane->context->window_growth += CREDIT_MEMORY_FACTOR * growth;
     set_own_window(stream, first_own_window(stream));
     list_remove(&stream->credit.in_grown);
-}
-
-void credit_destroy(struct stream *stream)
-{
-    give_up_growth(stream);
 }
 
 static void tell_window(struct stream *stream)
@@ -125,7 +120,7 @@ static bool take_returned_credit(struct stream *stream, uint64_t surplus, bool h
     credit->until_review = 0;
     if (has_agreed && credit->held == 0 &&
         credit->limit - credit->consumed <= UINT32_C(1) << first_own_window(stream))
-        give_up_growth(stream);
+        credit_give_up_growth(stream);
     tell_window(stream);
     credit_review(stream);
     return true;

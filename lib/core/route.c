@@ -194,7 +194,7 @@ void stream_destroy(struct stream *stream)
                             &stream->watchdog.in_lane};
     for (size_t i = 0; i < count_of(nodes); i++)
         list_remove(nodes[i]);
-    credit_destroy(stream);
+    credit_give_up_growth(stream);
     withdraw_close_stream(stream);
     endpoint_deregister(stream->endpoint, stream->lender.validity_mr);
     cache_give(&stream->lane->cache, stream->lender.validity_word);

@@ -193,7 +193,7 @@ enum {
 unsigned credit_first_window(const struct context *context, const struct peer *peer,
                              enum stream_kind kind);
 void credit_init(struct stream *stream);
-void credit_destroy(struct stream *stream);
+void credit_give_up_growth(struct stream *stream);
 bool credit_take_control(struct stream *stream, const struct wire_control *control);
 /* Asks the lane's idle peers for their credit. */
 void credit_reclaim(struct lane *lane);

@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "core/core.h"
+#include "base/hash.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -172,6 +172,18 @@ size_t parcel_ranks(const parcel_port *port)
     return port_has_started(port)                           ? port->context.ranks
            : port->state != PORT_FAILED && port->has_joined ? port->job.info.ranks
                                                             : 0;
+}
+
+parcel_action parcel_action_named(const char *name)
+{
+    uint64_t hash = hash_bytes(name, strlen(name));
+    parcel_action action = (parcel_action)(hash ^ hash >> 32) | UINT32_C(1) << 31;
+    if (strcmp(name, "parcel/collective") == 0)
+        return WIRE_LAYER_ACTIONS;
+    if (strncmp(name, "parcel/", strlen("parcel/")) == 0)
+        return WIRE_LAYER_ACTIONS + WIRE_COLLECTIVE_ACTIONS +
+               action % (UINT32_MAX - WIRE_LAYER_ACTIONS - WIRE_COLLECTIVE_ACTIONS);
+    return action_is_of_library(action) ? action ^ UINT32_C(1) << 30 : action;
 }
 
 int parcel_on(parcel_port *port, parcel_action action, parcel_handler *handler, void *arg)

@@ -4,6 +4,7 @@
  * bytes changed, so that the search reaches the state machines and not only the first check. */
 #include "packets/packets.h"
 #include "port/context.h"
+#include "support/pieces.h"
 
 #include <stdlib.h>
 

@@ -160,6 +160,24 @@ SCENARIO(pool_chunk_of_a_stopped_sender_is_read_from_a_mapping)
     CHECK_EQUAL(counter("bytes_read_mapped"), rank * 3 * MIB);
 }
 
+/* Relaying it would be a third copy. */
+SCENARIO(copied_chunk_is_read_in_place_though_its_sender_polls)
+{
+    static unsigned char bytes[MIB];
+    uint64_t seed = 1;
+    create("spin=1s");
+    OK(parcel_on(port, CHECKED, check_chunk, NULL));
+    start();
+    barrier();
+    pattern_fill(bytes, sizeof bytes, seed);
+    if (rank == 0)
+        post((parcel_message){1, CHECKED, .body = &seed, .body_size = sizeof seed,
+                              .chunks = &(parcel_chunk){.data = bytes, .size = sizeof bytes},
+                              .chunk_count = 1});
+    drain();
+    CHECK_EQUAL(counter("bytes_read_mapped"), rank * sizeof bytes);
+}
+
 /* No process ever writes to another's memory, which could outlast the buffer's loan. */
 SCENARIO(chunks_are_never_written_across)
 {

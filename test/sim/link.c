@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "packets/packets.h"
+#include "support/pieces.h"
 
 #include <stdlib.h>
 

@@ -182,6 +182,64 @@ Test(simulation, small_parcels_need_no_allocation_or_registration)
     world_close();
 }
 
+static uint64_t packets_from(size_t rank)
+{
+    struct counters counters;
+    context_read_counters(&world.ports[rank].context, &counters);
+    return counters.of[PACKETS_INJECTED] + counters.of[PACKETS_SENT] +
+           counters.of[PACKETS_GATHERED];
+}
+
+static void take_turns(int rounds)
+{
+    for (int round = 0; round < 2 * rounds; round++, world.now++)
+        port_pass_all(&world.ports[round % 2]);
+}
+
+/* It is just too long for a batch of 1 KiB, so that the first of 2 KiB is nearly empty. */
+Test(simulation, a_burst_that_is_repeated_comes_to_need_one_batch)
+{
+    enum { BURST = 66, ROUNDS_TO_LEARN = 4, ROUNDS = 10 };
+    uint64_t before = 0;
+    open_calm_world(2);
+    for (int round = 0; round < ROUNDS_TO_LEARN + ROUNDS; round++) {
+        before = round == ROUNDS_TO_LEARN ? packets_from(0) : before;
+        for (int i = 0; i < BURST; i++)
+            cr_assert_eq(sim_send_body(&world.ports[0].context, 1, &world, 8), 0);
+        take_turns(3);
+    }
+    cr_assert_eq(packets_from(0) - before, 2 * ROUNDS); /* the first parcel leaves by itself */
+    rounds_for(COLLECTIVE_CLOSE, drain_and_close);
+    world_close();
+}
+
+static void count_outcome(const parcel_error *error, void *count)
+{
+    cr_assert_null(error);
+    ++*(unsigned *)count;
+}
+
+Test(simulation, acks_of_a_burst_wait_for_its_senders_next_pass)
+{
+    enum { BURST = 24 };
+    static char bytes[3000];
+    unsigned completed = 0;
+    parcel_message message = {1, .body = bytes, .body_size = sizeof bytes,
+                              .completion = {.done = count_outcome, .arg = &completed}};
+    open_calm_world(2);
+    world.weather.sends_by_copying = true;
+    for (int i = 0; i < BURST; i++, world.now++) {
+        cr_assert_eq(send_message(&world.ports[0].context, &message, NULL), 0);
+        port_pass_all(&world.ports[1]);
+    }
+    cr_assert_eq(handled, BURST - 1);
+    cr_assert_lt(packets_from(1), BURST / 4);
+    take_turns(3);
+    cr_assert_eq(completed, BURST);
+    rounds_for(COLLECTIVE_CLOSE, drain_and_close);
+    world_close();
+}
+
 /* Returns whether rank 1 lives on to handle a parcel that follows these. */
 static bool survives(uint16_t control_kind, uint32_t record_flags)
 {
@@ -199,8 +257,7 @@ static bool survives(uint16_t control_kind, uint32_t record_flags)
     outbox_commit(stream, 16, NULL, true);
     lane_unlock(sender->lanes);
     cr_assert_eq(sim_send_body(sender, 1, "behind", 6), 0);
-    for (int round = 0; round < 8; round++, world.now++)
-        port_pass_all(&world.ports[round % 2]);
+    take_turns(4);
     bool lives = peers_check(world.ports[1].context.peers, 0, NULL) == 0;
     cr_assert_eq(handled, lives ? 2 : 0);
     if (lives)

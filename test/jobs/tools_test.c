@@ -296,6 +296,7 @@ Test(parcel_bench, has_a_bare_baseline)
 
 SCENARIO_TEST(local, forbidden_cross_copies_are_relayed, 2)
 SCENARIO_TEST(local, copied_chunk_is_read_in_place_though_its_sender_polls, 2)
+SCENARIO_TEST(local, copied_chunk_that_is_out_of_reach_is_relayed, 2)
 SCENARIO_TEST(local, chunks_are_never_written_across, 2)
 SCENARIO_TEST(local, cross_copies_forbidden_later_are_relayed, 2)
 SCENARIO_TEST(local, sender_whose_first_thread_has_ended_is_still_read, 2)

@@ -160,12 +160,11 @@ SCENARIO(pool_chunk_of_a_stopped_sender_is_read_from_a_mapping)
     CHECK_EQUAL(counter("bytes_read_mapped"), rank * 3 * MIB);
 }
 
-/* Relaying it would be a third copy. */
-SCENARIO(copied_chunk_is_read_in_place_though_its_sender_polls)
+static void send_copied_chunk(const char *settings, const char *way)
 {
-    static unsigned char bytes[MIB];
+    static unsigned char bytes[2 * MIB];
     uint64_t seed = 1;
-    create("spin=1s");
+    create(settings);
     OK(parcel_on(port, CHECKED, check_chunk, NULL));
     start();
     barrier();
@@ -175,7 +174,18 @@ SCENARIO(copied_chunk_is_read_in_place_though_its_sender_polls)
                               .chunks = &(parcel_chunk){.data = bytes, .size = sizeof bytes},
                               .chunk_count = 1});
     drain();
-    CHECK_EQUAL(counter("bytes_read_mapped"), rank * sizeof bytes);
+    CHECK_EQUAL(counter(way), rank * sizeof bytes);
+}
+
+/* Relaying it would be a third copy. */
+SCENARIO(copied_chunk_is_read_in_place_though_its_sender_polls)
+{
+    send_copied_chunk("spin=1s", "bytes_read_mapped");
+}
+
+SCENARIO(copied_chunk_that_is_out_of_reach_is_relayed)
+{
+    send_copied_chunk("pool_max=1M,cross_memory=off", "bytes_read_relayed");
 }
 
 /* No process ever writes to another's memory, which could outlast the buffer's loan. */

@@ -314,7 +314,9 @@ static void perform(struct sim_link *link, struct transfer *transfer)
     if (transfer->piece_count == 0) {
         for (size_t i = 0; i < transfer->segment_count && transfer->status == 0; i++)
             transfer->status = perform_read(link, transfer->peer, &transfer->segments[i]);
-        if (chance(world.weather.read_failure)) {
+        bool must_fail = world.weather.next_reads_fail > 0;
+        world.weather.next_reads_fail -= must_fail;
+        if (must_fail || chance(world.weather.read_failure)) {
             memset(transfer->segments->local.data, 0xbb, transfer->segments->local.size);
             transfer->status = break_down(link, "read");
         }

@@ -17,7 +17,8 @@ struct weather {
     bool is_lockstep;      /* everything takes one round, for counting rounds */
     unsigned refusal, send_failure, read_failure, mr_failure, allocation_failure, stall;
     unsigned done_at_once;
-    unsigned loss, death; /* after which peers may be lost */
+    unsigned next_reads_fail; /* how many, whatever the chance */
+    unsigned loss, death;     /* after which peers may be lost */
     size_t receive_buffers;
     struct link_traits traits;
 };

@@ -240,6 +240,42 @@ Test(simulation, acks_of_a_burst_wait_for_its_senders_next_pass)
     world_close();
 }
 
+static void note_outcome(const parcel_error *error, void *code)
+{
+    *(int *)code = error ? error->code : 0;
+}
+
+static void fetch_and_note(parcel *p, void *code)
+{
+    static char place[8 * KIB];
+    cr_assert_eq(parcel_fetch(p, &(parcel_chunk){.data = place, .size = sizeof place}, 1,
+                              &(parcel_completion){.done = note_outcome, .arg = code}, NULL),
+                 0);
+}
+
+static int outcome_of_fetch(unsigned failures)
+{
+    static char bytes[8 * KIB];
+    int code = 1;
+    open_calm_world(2);
+    world.weather.next_reads_fail = failures;
+    actions_set(&world.ports[1].context, 1, fetch_and_note, &code, true);
+    parcel_message message = {1, 1, .chunks = &(parcel_chunk){.data = bytes, .size = sizeof bytes},
+                              .chunk_count = 1};
+    cr_assert_eq(send_message(&world.ports[0].context, &message, NULL), 0);
+    take_turns(40);
+    for (int rank = 0; rank < 2; rank++)
+        world_close_port(&world.ports[rank]);
+    world_close();
+    return code;
+}
+
+Test(simulation, a_read_is_tried_eight_times_and_then_its_peer_is_lost)
+{
+    cr_assert_eq(outcome_of_fetch(7), 0);
+    cr_assert_eq(outcome_of_fetch(8), PARCEL_EPEER);
+}
+
 /* Returns whether rank 1 lives on to handle a parcel that follows these. */
 static bool survives(uint16_t control_kind, uint32_t record_flags)
 {

@@ -37,7 +37,7 @@ static IN_LINE bool pass_run(struct lane *lane)
     if (!lane->first_link->methods->poll(lane->first_link, &event, 1))
         return unlikely(pass_has_work(lane)) && pass_finish(lane, lane_progress(lane));
     lane->first_link_busy_at = lane_pass(lane);
-    inbox_take_events(lane, lane->first_link, &event, true);
+    receive_events(lane, lane->first_link, &event, true);
     if (pass_has_work(lane))
         pass_finish(lane, lane_progress(lane) - 1);
     return true;

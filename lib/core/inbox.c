@@ -1,8 +1,6 @@
-/* Takes packets in from the links. It checks each against its stream's credit, acts on its control
- * messages, and then passes it to receive.c, or queues it until its stream's turn. */
+/* What a packet brings besides parcels that can be handled at once: it acts on control messages,
+ * makes the stream for a first packet, and keeps the packets that have to wait. */
 #include "core/receive.h"
-
-enum { EVENTS_PER_PASS = 32 };
 
 void inbox_report_handled(struct stream *stream)
 {
@@ -56,8 +54,8 @@ static bool take_control(struct stream *stream, const struct wire_control *contr
     }
 }
 
-OUT_OF_LINE static void take_answers(struct stream *stream, struct wire_header header,
-                                     const unsigned char *controls)
+void inbox_take_answers(struct stream *stream, struct wire_header header,
+                        const unsigned char *controls)
 {
     bool is_sound = true;
     for (unsigned index = 0; is_sound && index < header.control_count; index++) {
@@ -70,26 +68,6 @@ OUT_OF_LINE static void take_answers(struct stream *stream, struct wire_header h
     stream->credit.left += header.credit * (uint32_t)WIRE_CREDIT_UNIT;
     if (header.credit > 0 && stream->outbox.lacks_credit)
         stream_schedule_transmit(stream);
-}
-
-/* Returns whether the packet has parcels. If so, its size then leaves out the control messages. */
-static IN_LINE bool take_header(struct stream *stream, struct link_packet *packet,
-                                struct wire_header header)
-{
-    size_t size = packet->size - sizeof header - header.control_count * sizeof(struct wire_control);
-    uint32_t charge = wire_charge(size, header.record_count);
-    stream->bytes_received += packet->size;
-    if (unlikely(size > packet->size) || (header.record_count == 0 ? size > 0 : size == 0))
-        return stream_reject(stream, "a packet whose header contradicts its size");
-    if (unlikely(charge > stream->credit.limit - stream->credit.arrived))
-        return stream_reject(stream, "more than its credit allows");
-    stream->credit.arrived += charge;
-    packet->size = sizeof header + size;
-    packet->charge = charge;
-    packet->record_count = header.record_count;
-    if (wire_get((const void *)&header) & WIRE_HEADER_ANSWERS)
-        take_answers(stream, header, packet->data + packet->size);
-    return size > 0;
 }
 
 /* Copies the packets that have to wait, so that a slow stream never holds the buffers that the
@@ -118,7 +96,7 @@ void inbox_return_buffers(struct stream *stream)
     }
 }
 
-static void queue_packet(struct stream *stream, struct link_packet *packet)
+void inbox_queue_packet(struct stream *stream, struct link_packet *packet)
 {
     struct inbox *inbox = &stream->inbox;
     list_append(&inbox->packets, &packet->node);
@@ -145,8 +123,8 @@ OUT_OF_LINE static bool route(struct lane *lane, struct link_packet *packet)
     if (status < 0 && peer_lives(peer))
         peer_fail(peer, "it sent a packet for no stream");
     lane->counters.of[PACKETS_DROPPED] += status < 0;
-    if (status == 0 && take_header(stream, packet, header))
-        queue_packet(stream, packet);
+    if (status == 0 && inbox_take_header(stream, packet, header))
+        inbox_queue_packet(stream, packet);
     else
         packet_discard(lane, packet);
     return true;
@@ -161,50 +139,4 @@ void inbox_route_again(struct lane *lane)
         route_drop(held);
     }
     lane->work &= ~(unsigned)WORK_ROUTE;
-}
-
-static IN_LINE void take_packet(struct lane *lane, struct link_packet *packet, bool may_handle)
-{
-    struct route *from = packet->from->route;
-    struct wire_header header = {0};
-    struct stream *stream = NULL;
-    lane->counters.of[PACKETS_RECEIVED]++;
-    lane->counters.of[BYTES_RECEIVED] += packet->size;
-    if (likely(packet->size >= sizeof header && !(lane->work & WORK_ROUTE))) {
-        memcpy(&header, packet->data, sizeof header);
-        stream = likely(header.stream < from->stream_count) ? from->streams[header.stream] : NULL;
-    }
-    if (unlikely(!stream)) {
-        from->holds++;
-        list_append(&lane->unrouted, &packet->node);
-        lane->work |= WORK_ROUTE;
-        inbox_route_again(lane);
-    } else if (!take_header(stream, packet, header)) {
-        packet_discard(lane, packet);
-    } else if (likely(may_handle && stream->inbox.state == INBOX_IDLE && !lane_deferred(lane) &&
-                      peer_lives(stream->peer))) {
-        receive_packet(stream, packet);
-    } else { /* deferred work goes first, so that a guest is announced before its first parcel */
-        queue_packet(stream, packet);
-        if (!may_handle && stream->link->traits.has_costly_packets)
-            inbox_return_buffers(stream); /* no pass may come for long */
-    }
-}
-
-OUT_OF_LINE void inbox_take_events(struct lane *lane, struct link *link, struct link_event *event,
-                                   bool may_handle)
-{
-    int left = EVENTS_PER_PASS;
-    do {
-        lane_count_progress(lane);
-        if (likely(event->packet)) {
-            event->packet->lender = link;
-            event->packet->is_alone = event->is_alone;
-            take_packet(lane, event->packet, may_handle);
-        } else if (event->op) {
-            endpoint_end(event->op, event->status);
-        }
-    } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
-    if (unlikely(link->owes))
-        lane->work |= WORK_PUSH_FABRIC;
 }

@@ -172,16 +172,6 @@ static bool has_retries(const struct lane *lane)
     return lane->work & (WORK_RETRY | WORK_ROUTE);
 }
 
-/* A large transfer raises no event until it ends, and waking for each part would slow its sender.
- * A peer may take longer to wake than we spin, and two such would then sleep at every parcel. */
-bool lane_expects_traffic(struct lane *lane, bool counts_woken_peers)
-{
-    struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
-    return atomic_load_explicit(&lane->transfers, memory_order_relaxed) > 0 ||
-           (local && counts_woken_peers &&
-            atomic_load_explicit(&local->has_woken_a_peer, memory_order_relaxed));
-}
-
 static bool arm(struct lane *lane, struct rest *rest)
 {
     if (has_work(lane))

@@ -218,8 +218,6 @@ bool lanes_write_address(const struct context *context, struct bytes *record);
 void lanes_defer(struct context *context, enum lane_work work);
 /* A bit for each lane that has had a pass since the last call. */
 uint64_t lanes_take_polled(struct context *context);
-/* Whether an answer is likely soon, so that a waiter should spin for longer. */
-bool lane_expects_traffic(struct lane *lane, bool counts_woken_peers);
 
 /* Whether this thread is inside one of the user's callbacks, for any port. */
 extern _Thread_local bool inside_callback __attribute__((tls_model("initial-exec")));

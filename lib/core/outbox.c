@@ -333,8 +333,10 @@ static bool delay_acks(struct stream *stream)
     struct lane *lane = stream->lane;
     if (!stream->link->traits.has_costly_packets)
         return false;
-    if (outbox->holds_acks && outbox->control_count == 0)
+    if (outbox->holds_acks && outbox->control_count == 0 && lane_ask_for_pusher(lane)) {
+        stream_push_soon(stream, true); /* the end of the burst may find us away */
         return true;
+    }
     outbox->delays_acks |=
         outbox->lone_ack_pass > 0 && outbox->busy_pass - outbox->lone_ack_pass <= 1;
     if (outbox->delays_acks && outbox->control_count + outbox->acks_due <= MOST_DELAYED_ACKS &&
@@ -363,9 +365,9 @@ void outbox_post_answers(struct stream *stream)
 void outbox_pump(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
-    if (unlikely(outbox->has_acks_held))
+    if (unlikely(outbox->is_in_burst))
         controls_send(stream, (struct wire_control){.kind = WIRE_CONTROL_HOLD_ACKS});
-    outbox->has_acks_held = false;
+    outbox->is_in_burst = false;
     if ((list_empty(&outbox->queue) || outbox_post_queue(stream, NULL)) &&
         likely(stream->connection->is_resolved) &&
         (outbox->is_urgent || stream->lender.unfenced ||
@@ -453,11 +455,11 @@ static void hold_acks_for_burst(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
     const struct list *unacked = &stream->lender.counted;
-    if (outbox->has_acks_held || outbox->busy_pass != lane_pass(stream->lane) ||
+    if (outbox->is_in_burst || outbox->busy_pass != lane_pass(stream->lane) ||
         list_empty(unacked) || outbox->parcels - send_at(unacked->next)->ordinal < SHORTEST_BURST ||
         !stream->link->traits.has_costly_packets || !controls_reserve(stream, 2))
         return;
-    outbox->has_acks_held = true;
+    outbox->is_in_burst = true;
     controls_send(stream, (struct wire_control){WIRE_CONTROL_HOLD_ACKS, .a = true});
     stream_push_soon(stream, false);
 }
@@ -530,15 +532,6 @@ void controls_send(struct stream *stream, struct wire_control control)
 bool controls_are_unsent(const struct stream *stream)
 {
     return has_answers(&stream->outbox) || stream->outbox.sending_controls > 0;
-}
-
-bool controls_of_kinds_are_unsent(const struct stream *stream, unsigned first)
-{
-    const struct outbox *outbox = &stream->outbox;
-    for (size_t i = 0; i < outbox->control_count; i++)
-        if (outbox->controls[outbox->first_control + i].kind >= first)
-            return true;
-    return outbox->sending_controls > 0;
 }
 
 void controls_end_delays(struct lane *lane)

@@ -33,7 +33,7 @@ static bool poll_link(struct lane *lane, struct link *link, bool may_handle)
     struct link_event event;
     bool has_event = link->methods->poll(link, &event, 1);
     if (has_event)
-        inbox_take_events(lane, link, &event, may_handle);
+        receive_events(lane, link, &event, may_handle);
     return has_event;
 }
 

@@ -1,4 +1,4 @@
-/* Runs the handlers of the parcels that have come: for each stream one at a time, in order, on
+/* Takes packets in, and runs their parcels' handlers: for each stream one at a time, in order, on
  * whichever thread gets there first.
  *
  * A parcel is handled where the link put it, while nothing is ahead of it. Behind one that has to
@@ -9,6 +9,7 @@
 
 /* Beyond this a stream's packets wait unread, and so hold credit even where its parcels do not. */
 enum { MOST_QUEUED = 4096 };
+enum { EVENTS_PER_PASS = 32 };
 /* A record this large takes longer to reach our cache than its ack does to write. */
 #define WORTH_AN_EARLY_ACK (2 * KIB)
 
@@ -401,7 +402,8 @@ static inline void end_turn(struct stream *stream)
     stream_drop(stream);
 }
 
-void receive_packet(struct stream *stream, struct link_packet *packet)
+/* For a stream that has nothing waiting. */
+static IN_LINE void handle_packet(struct stream *stream, struct link_packet *packet)
 {
     struct inbox *inbox = &stream->inbox;
     uint32_t end = stream->credit.arrived;
@@ -454,4 +456,52 @@ void receive_abandon(struct stream *stream)
         dequeue(stream, p);
         parcel_drop(p);
     }
+}
+
+/* ---- Packets as they come ---- */
+
+static IN_LINE void take_packet(struct lane *lane, struct link_packet *packet, bool may_handle)
+{
+    struct route *from = packet->from->route;
+    struct wire_header header = {0};
+    struct stream *stream = NULL;
+    lane->counters.of[PACKETS_RECEIVED]++;
+    lane->counters.of[BYTES_RECEIVED] += packet->size;
+    if (likely(packet->size >= sizeof header && !(lane->work & WORK_ROUTE))) {
+        memcpy(&header, packet->data, sizeof header);
+        stream = likely(header.stream < from->stream_count) ? from->streams[header.stream] : NULL;
+    }
+    if (unlikely(!stream)) {
+        from->holds++;
+        list_append(&lane->unrouted, &packet->node);
+        lane->work |= WORK_ROUTE;
+        inbox_route_again(lane);
+    } else if (!inbox_take_header(stream, packet, header)) {
+        packet_discard(lane, packet);
+    } else if (likely(may_handle && stream->inbox.state == INBOX_IDLE && !lane_deferred(lane) &&
+                      peer_lives(stream->peer))) {
+        handle_packet(stream, packet);
+    } else { /* deferred work goes first, so that a guest is announced before its first parcel */
+        inbox_queue_packet(stream, packet);
+        if (!may_handle && stream->link->traits.has_costly_packets)
+            inbox_return_buffers(stream); /* no pass may come for long */
+    }
+}
+
+OUT_OF_LINE void receive_events(struct lane *lane, struct link *link, struct link_event *event,
+                                bool may_handle)
+{
+    int left = EVENTS_PER_PASS;
+    do {
+        lane_count_progress(lane);
+        if (likely(event->packet)) {
+            event->packet->lender = link;
+            event->packet->is_alone = event->is_alone;
+            take_packet(lane, event->packet, may_handle);
+        } else if (event->op) {
+            endpoint_end(event->op, event->status);
+        }
+    } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
+    if (unlikely(link->owes))
+        lane->work |= WORK_PUSH_FABRIC;
 }

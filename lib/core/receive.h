@@ -85,14 +85,34 @@ struct parcel {
     struct reservation reservation, kept_reservation;
 };
 
-/* inbox.c. Takes the event that a poll has given, and those that follow it. With `may_handle` it
- * leaves the lane's lock while handlers run. */
-void inbox_take_events(struct lane *lane, struct link *link, struct link_event *event,
-                       bool may_handle);
+/* inbox.c */
+void inbox_take_answers(struct stream *stream, struct wire_header header,
+                        const unsigned char *controls);
+void inbox_queue_packet(struct stream *stream, struct link_packet *packet);
 void inbox_route_again(struct lane *lane);
 void inbox_return_buffers(struct stream *stream);
 /* Tells the peer how far its parcels have got, if a flush has asked. */
 void inbox_report_handled(struct stream *stream);
+
+/* Returns whether the packet has parcels. If so, its size then leaves out the control messages. */
+static IN_LINE bool inbox_take_header(struct stream *stream, struct link_packet *packet,
+                                      struct wire_header header)
+{
+    size_t size = packet->size - sizeof header - header.control_count * sizeof(struct wire_control);
+    uint32_t charge = wire_charge(size, header.record_count);
+    stream->bytes_received += packet->size;
+    if (unlikely(size > packet->size) || (header.record_count == 0 ? size > 0 : size == 0))
+        return stream_reject(stream, "a packet whose header contradicts its size");
+    if (unlikely(charge > stream->credit.limit - stream->credit.arrived))
+        return stream_reject(stream, "more than its credit allows");
+    stream->credit.arrived += charge;
+    packet->size = sizeof header + size;
+    packet->charge = charge;
+    packet->record_count = header.record_count;
+    if (wire_get((const void *)&header) & WIRE_HEADER_ANSWERS)
+        inbox_take_answers(stream, header, packet->data + packet->size);
+    return size > 0;
+}
 
 static inline void packet_discard(struct lane *lane, struct link_packet *packet)
 {
@@ -109,8 +129,10 @@ static inline void packet_drop(struct lane *lane, struct link_packet *packet)
         packet_discard(lane, packet);
 }
 
-/* receive.c. For a stream that has nothing waiting. */
-void receive_packet(struct stream *stream, struct link_packet *packet);
+/* receive.c. Takes the event that a poll has given, and those that follow it. With `may_handle` it
+ * leaves the lane's lock while handlers run. */
+void receive_events(struct lane *lane, struct link *link, struct link_event *event,
+                    bool may_handle);
 /* Handles what can be handled of a stream's waiting parcels. */
 void receive_run(struct stream *stream);
 /* Receive budget has been freed, or collectives may now be handled. */

@@ -7,7 +7,7 @@
 
 #include <inttypes.h>
 
-enum { MANY_OPERATIONS = 32768, SENDS_PER_PASS = 256 };
+enum { MANY_OPERATIONS = 32768, SENDS_PER_PASS = 256, CALLS_PER_BATCH = 512 };
 
 /* ---- Room for a record ---- */
 
@@ -263,15 +263,19 @@ OUT_OF_LINE static bool must_await_pass(struct stream *stream)
     return true;
 }
 
+/* Those that are allowed, and that make no difference to its record. */
+static inline uint64_t simple_flags(const struct stream *stream, uint64_t call)
+{
+    return PARCEL_NOW | (call && stream->kind != STREAM_REPLIES ? PARCEL_FETCH_REPLY : 0);
+}
+
 OUT_OF_LINE static int check_and_send(struct stream *stream, const parcel_message *message,
                                       parcel_action action, uint64_t call, parcel_error *error)
 {
     struct lane *lane = stream->lane;
     uint64_t began = lane_trace_time(lane);
     uint64_t size = 0;
-    uint64_t allowed = PARCEL_NOW | PARCEL_GIVE |
-                       (call && stream->kind != STREAM_REPLIES ? PARCEL_FETCH_REPLY : 0);
-    if (unlikely(message->flags & ~allowed || message->reserved))
+    if (unlikely(message->flags & ~(PARCEL_GIVE | simple_flags(stream, call)) || message->reserved))
         return fail(error, PARCEL_EINVAL, "the message has unknown flags, or was not zeroed first");
     if (unlikely(has_many_operations(stream)) &&
         (call || completion_is_wanted(&message->completion)) && must_await_pass(stream))
@@ -287,10 +291,16 @@ OUT_OF_LINE static int check_and_send(struct stream *stream, const parcel_messag
     return 0;
 }
 
+/* Calls take so long to make and to serve that the two ends should work on batches side by side. */
 OUT_OF_LINE static int send_bare(struct stream *stream, const parcel_message *message,
                                  parcel_action action, uint64_t call, parcel_error *error)
 {
-    return send_short(stream, action, call, message->body, message->body_size, message->flags)
+    const struct outbox *outbox = &stream->outbox;
+    if (outbox->open && call && outbox->parcels - outbox->parcels_before >= CALLS_PER_BATCH &&
+        !is_held_up(stream))
+        outbox_post_queue(stream, NULL);
+    return send_short(stream, action, call, message->body, message->body_size,
+                      message->flags & PARCEL_NOW)
                ? 0
                : check_and_send(stream, message, action, call, error);
 }
@@ -299,7 +309,8 @@ int send_on_stream(struct stream *stream, const parcel_message *message, parcel_
                    uint64_t call, parcel_error *error)
 {
     lanes_used_by_thread |= stream->lane->bit;
-    return message_is_bare(message, ~PARCEL_NOW) && !(call && unlikely(has_many_operations(stream)))
+    return message_is_bare(message, ~simple_flags(stream, call)) &&
+                   !(call && unlikely(has_many_operations(stream)))
                ? send_bare(stream, message, action, call, error)
                : check_and_send(stream, message, action, call, error);
 }

@@ -97,10 +97,8 @@ bool outbox_confirm_delivery(struct stream *stream, uint32_t packets);
  * then used by controls_send, or released. */
 bool controls_make_room(struct stream *stream, size_t count);
 void controls_send(struct stream *stream, struct wire_control control);
-/* Whether any ack or control message is queued, or is still with the link. The second counts only
- * the kinds from `first` on, of those that are queued. */
+/* Whether any ack or control message is queued, or is still with the link. */
 bool controls_are_unsent(const struct stream *stream);
-bool controls_of_kinds_are_unsent(const struct stream *stream, unsigned first);
 /* Schedules the acks that have been waiting for a parcel to travel with. */
 void controls_end_delays(struct lane *lane);
 

@@ -54,9 +54,10 @@ struct outbox {
     unsigned refusals;        /* posts in a row that ended in an error */
     bool is_urgent;           /* there is more to tell than acks */
     bool is_to_self;
-    bool delays_acks;               /* since a parcel has been following them closely */
-    bool has_outgrown_batch;        /* since an open packet last left */
-    bool holds_acks, has_acks_held; /* at the peer's request; and the peer at ours */
+    bool delays_acks;        /* since a parcel has been following them closely */
+    bool has_outgrown_batch; /* since an open packet last left */
+    bool is_in_burst;        /* and has asked the peer to hold its acks */
+    bool holds_acks;         /* for the peer's burst */
     bool lacks_credit;
 };
 

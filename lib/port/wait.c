@@ -155,11 +155,21 @@ static bool sleep_unless_done(struct waiting *waiting, const struct wait *wait, 
     return is_done;
 }
 
+/* A large transfer raises no event until it ends, and waking for each part would slow its sender.
+ * A peer may take longer to wake than we spin, and two such would then sleep at every parcel. */
+static bool expects_traffic(struct lane *lane, bool counts_woken_peers)
+{
+    struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
+    return atomic_load_explicit(&lane->transfers, memory_order_relaxed) > 0 ||
+           (local && counts_woken_peers &&
+            atomic_load_explicit(&local->has_woken_a_peer, memory_order_relaxed));
+}
+
 static uint64_t spin_time(const struct waiting *waiting, struct lane_set lanes)
 {
     const struct context *context = waiting->context;
     for (unsigned index = lanes.first; index < context->lane_count; index += lanes.step)
-        if (lane_expects_traffic(&context->lanes[index], !waiting->is_oversubscribed))
+        if (expects_traffic(&context->lanes[index], !waiting->is_oversubscribed))
             return context->options.spin * SPINS_PER_TRANSFER;
     return context->options.spin;
 }

@@ -144,8 +144,13 @@ static struct wire_control control_of(enum wire_control_kind what, enum collecti
 static bool is_telling(struct context *context, parcel_peer rank)
 {
     const struct stream *stream = stream_find(context->lanes, rank, 0, STREAM_PARCELS);
-    return stream && peer_lives(stream->peer) &&
-           controls_of_kinds_are_unsent(stream, WIRE_CONTROL_GATHER);
+    if (!stream || !peer_lives(stream->peer))
+        return false;
+    const struct outbox *outbox = &stream->outbox;
+    for (size_t i = 0; i < outbox->control_count; i++)
+        if (outbox->controls[outbox->first_control + i].kind >= WIRE_CONTROL_GATHER)
+            return true;
+    return outbox->sending_controls > 0;
 }
 
 static parcel_peer first_being_told(struct context *context)

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* Enough to keep a NIC busy while the next piece is encrypted, and to stay in the cache. */
-#define REPLY_BYTES_IN_FLIGHT (512 * KIB)
+#define REPLY_BYTES_IN_FLIGHT (768 * KIB)
 #define TIME_TO_SUSPECT_A_LOSS SECOND
 #define IS_PROBE (UINT64_C(1) << 63) /* in an id, whose other bits are the last read's */
 enum { MOST_REPLY_SENDS = 32, MOST_REQUESTS = 1 << 15 };

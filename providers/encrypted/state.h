@@ -109,7 +109,7 @@ int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segm
  * NULL. */
 struct link_op *reads_take_packet(struct encrypted *self, struct encrypted_peer *peer,
                                   enum packet_kind kind, const struct link_packet *packet);
-/* A request or a reply may not have arrived, so its read is to fail. The core will repeat it. */
+/* A request or a reply may not have arrived, so its read is to fail. It is then posted again. */
 void reads_take_failed_send(struct encrypted *self, const struct send_request *request);
 /* Sends what replies it can. False if some must wait for something that makes no event. */
 bool reads_send_replies(struct encrypted *self);

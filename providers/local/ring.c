@@ -275,6 +275,7 @@ OUT_OF_LINE static int take_bytes(struct local *local, struct inbound *inbound, 
     } else if ((bytes = malloc(size)) != NULL) {
         memcpy(bytes, inbound->segment->overflow, size);
     } else {
+        end_turn(local, inbound);
         return 0;
     }
     local->spare->inbound = is_in_ring ? inbound : NULL;

@@ -68,7 +68,7 @@ int rails_read(struct link *link, uint64_t from, const struct link_rma *segments
     struct rails *rails = rails_of(link);
     struct rails_peer *peer = rails_peer_at(from);
     (void)count; /* which its traits keep to 1 */
-    if (segments->local.size < link->traits.read_size || list_empty(&rails->free_stripes))
+    if (segments->local.size <= link->traits.read_size / 2 || list_empty(&rails->free_stripes))
         return read_on(rails, peer->home, *segments, op);
     struct stripe *stripe = container_of(list_pop(&rails->free_stripes), struct stripe, in_link);
     stripe->core_op = op;

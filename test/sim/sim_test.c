@@ -219,6 +219,16 @@ static void count_outcome(const parcel_error *error, void *count)
     ++*(unsigned *)count;
 }
 
+static bool is_push_due;
+
+static bool set_push_timer(struct host *host, unsigned lane, uint64_t delay)
+{
+    (void)host, (void)lane;
+    is_push_due = delay > 0;
+    return true;
+}
+
+/* By then their receiver has gone away, and only its pusher is left. */
 Test(simulation, acks_of_a_burst_wait_for_its_senders_next_pass)
 {
     enum { BURST = 24 };
@@ -228,13 +238,22 @@ Test(simulation, acks_of_a_burst_wait_for_its_senders_next_pass)
                               .completion = {.done = count_outcome, .arg = &completed}};
     open_calm_world(2);
     world.weather.sends_by_copying = true;
+    world.ports[1].host.push_after = set_push_timer;
     for (int i = 0; i < BURST; i++, world.now++) {
         cr_assert_eq(send_message(&world.ports[0].context, &message, NULL), 0);
         port_pass_all(&world.ports[1]);
     }
-    cr_assert_eq(handled, BURST - 1);
+    port_pass_all(&world.ports[1]);
+    cr_assert_eq(handled, BURST);
     cr_assert_lt(packets_from(1), BURST / 4);
-    take_turns(3);
+    for (int round = 0; round < 4; round++, world.now++) {
+        struct lane *away = world.ports[1].context.lanes;
+        port_pass_all(&world.ports[0]);
+        lane_lock(away);
+        if (is_push_due)
+            pass_push_alone(away);
+        lane_unlock(away);
+    }
     cr_assert_eq(completed, BURST);
     rounds_for(COLLECTIVE_CLOSE, drain_and_close);
     world_close();

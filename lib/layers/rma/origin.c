@@ -50,7 +50,7 @@ static void report(struct pending *pending)
 static void stop_awaiting(void *arg)
 {
     struct pending *pending = arg;
-    if (--pending->awaited > 0)
+    if (pending->awaited > 1 && --pending->awaited > 0)
         return;
     if (!pending->was_reported)
         report(pending);

@@ -164,34 +164,43 @@ static void copy_in(const struct order *order)
         memcpy(order->window->memory + extent_at(order, i).offset, from, extent_at(order, i).size);
 }
 
+/* For what takes long, or runs the window's handler. */
 static int carry_out(parcel *p, const struct order *order, struct use *use, parcel_error *error)
 {
-    const struct rma_request *request = &order->request;
-    unsigned char *first =
-        order->window->memory + (request->extent_count > 0 ? extent_at(order, 0).offset : 0);
-    uint64_t old = 0;
-    if (request->kind < RMA_PUT) {
-        old = rma_apply(first, request->kind, request->operand, request->expected);
-        reply(p, &(parcel_message){.body = &old, .body_size = sizeof old});
-    } else if (request->kind == RMA_GET && request->extent_count <= 1 &&
-               order->size <= RMA_MOST_INLINE) {
-        reply(p, &(parcel_message){.body = first, .body_size = order->size});
-    } else if (request->kind == RMA_GET || parcel_chunk_count(p) > 0) {
+    if (order->request.kind == RMA_GET || parcel_chunk_count(p) > 0)
         return start_transfer(p, order, use, error);
-    } else {
-        copy_in(order);
-        notify(use, request);
-        if (!(request->flags & RMA_NO_REPLY))
-            reply(p, &(parcel_message){0});
-    }
+    copy_in(order);
+    notify(use, &order->request);
+    if (!(order->request.flags & RMA_NO_REPLY))
+        reply(p, &(parcel_message){0});
     return 0;
 }
 
-/* The commonest request is done while the lock is held anyway. */
-static bool is_plain_small_put(const parcel *p, const struct order *order)
+/* The commonest requests are done while the lock is held anyway. False for any other. */
+static bool do_at_once(const parcel *p, const struct order *order, unsigned char *answer)
 {
-    return order->request.kind == RMA_PUT && order->request.flags == RMA_NO_REPLY &&
-           parcel_chunk_count(p) == 0 && order->size <= RMA_MOST_INLINE;
+    const struct rma_request *request = &order->request;
+    if (order->size > RMA_MOST_INLINE && request->kind >= RMA_PUT)
+        return false;
+    if (request->kind == RMA_PUT) {
+        if (request->flags & ~RMA_NO_REPLY || parcel_chunk_count(p) > 0)
+            return false;
+        copy_in(order);
+    } else if (request->kind != RMA_GET) {
+        uint64_t old = rma_apply(order->window->memory + extent_at(order, 0).offset, request->kind,
+                                 request->operand, request->expected);
+        memcpy(answer, &old, sizeof old);
+    } else if (request->extent_count == 1) {
+        memcpy(answer, order->window->memory + extent_at(order, 0).offset, order->size);
+    }
+    return request->kind != RMA_GET || request->extent_count <= 1;
+}
+
+static size_t answer_size(const struct order *order)
+{
+    if (order->request.kind < RMA_PUT)
+        return sizeof(uint64_t);
+    return order->request.kind == RMA_GET ? order->size : 0;
 }
 
 void target_serve(parcel *p, void *arg)
@@ -199,6 +208,7 @@ void target_serve(parcel *p, void *arg)
     struct rma *rma = arg;
     struct order order = {0};
     struct use use = {.origin = parcel_source(p)};
+    unsigned char answer[RMA_MOST_INLINE];
     parcel_error error;
     if (parcel_body_size(p) < sizeof order.request || !peer_lives(p->stream->peer))
         return;
@@ -209,16 +219,16 @@ void target_serve(parcel *p, void *arg)
         return;
     lock_acquire(&rma->lock);
     int status = check(rma, p, &order, &error);
-    if (status == 0 && is_plain_small_put(p, &order))
-        copy_in(&order);
-    else if (status == 0)
+    if (status == 0 && !do_at_once(p, &order, answer)) {
         use.window = order.window;
-    if (use.window)
         list_append(&use.window->uses, &use.in_window);
+    }
     lock_release(&rma->lock);
     if (use.window) {
         status = carry_out(p, &order, &use, &error);
         end_use(&use);
+    } else if (status == 0 && !(order.request.flags & RMA_NO_REPLY)) {
+        reply(p, &(parcel_message){.body = answer, .body_size = answer_size(&order)});
     }
     if (status < 0)
         refusals_add(rma, p, order.request.remote, &error);

@@ -88,6 +88,7 @@ static inline size_t list_length(const struct list *list)
 /* The struct that has the node after `node` at `offset`; or NULL at the list's end. */
 static inline void *list_item_after(const struct list *list, const struct list *node, size_t offset)
 {
+    // NOLINTNEXTLINE(*unix.Malloc): it cannot tell that an item leaves its list before it is freed
     return node->next == list ? NULL : (char *)node->next - offset;
 }
 

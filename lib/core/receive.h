@@ -158,7 +158,7 @@ void parcels_orphan(struct lane *lane);
 static inline struct wire_list parcel_list(const parcel *p)
 {
     return p->record.chunk_count > 0 ? wire_list_of(&p->record, p->list_base)
-                                     : (struct wire_list){0};
+                                     : (struct wire_list){p->record.body, p->record.body};
 }
 
 /* Frees one that holds nothing else. */

@@ -54,13 +54,13 @@ static int check(struct rma *rma, const parcel *p, struct order *order, parcel_e
     const struct rma_request *request = &order->request;
     parcel_window *window = order->window = ids_find(&rma->exposed, request->id);
     bool is_atomic = request->kind < RMA_PUT;
+    order->extents = (const unsigned char *)parcel_body(p) + sizeof *request;
     if (!window || window->key.secret != request->secret)
         return rma_refuse_stale(error);
     if (request->kind < RMA_FETCH_ADD || request->kind > RMA_GET ||
         (is_atomic && request->extent_count != 1) || (request->kind != RMA_PUT && request->flags) ||
         request->extent_count > (parcel_body_size(p) - sizeof *request) / sizeof(struct rma_extent))
         return refuse_malformed(error);
-    order->extents = (const unsigned char *)parcel_body(p) + sizeof *request;
     order->bytes = order->extents + request->extent_count * sizeof(struct rma_extent);
     int status = rma_check_access(&window->key, request->kind, error);
     for (size_t i = 0; status == 0 && i < request->extent_count; i++) {

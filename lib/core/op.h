@@ -30,7 +30,7 @@ static inline bool completion_is_wanted(const parcel_completion *callbacks)
 }
 
 /* Word by word, since a wider load of what the caller has just stored waits for all our stores. */
-static inline void completion_copy(parcel_completion *to, const parcel_completion *from)
+static inline void completion_copy(parcel_completion *to, const volatile parcel_completion *from)
 {
     to->done = from->done;
     to->release = from->release;

@@ -252,7 +252,7 @@ static inline void prefetch_packet(const struct local *local, const struct inbou
     for (uint32_t later = 1; later <= 2 && local->idle_polls == 0; later++)
         __builtin_prefetch(
             &inbound->segment->cells[(inbound->cells_taken + later) % SEGMENT_CELLS]);
-#pragma GCC unroll 4
+#pragma GCC unroll 1 /* unrolled, as Clang would have it, a stream is up to a sixth slower */
     for (size_t offset = 0; offset < ahead; offset += CACHE_LINE)
         __builtin_prefetch(bytes + offset);
 }

@@ -41,11 +41,8 @@ static void be_the_source(uint64_t count)
                            PATIENCE_MS, &error));
     check(parcel_flow_output(flow, &(parcel_output_spec){.name = "numbers"}, &numbers, PATIENCE_MS,
                              &error));
-    /* With a count, the later stages hear of it if this one dies. */
-    check(parcel_flow_set_producers(numbers, 1, PATIENCE_MS, &error));
     for (uint64_t number = 0; number < count; number++)
         check(parcel_flow_send(numbers, &(parcel_item){.key = number}, PATIENCE_MS, &error));
-    check(parcel_flow_flush(flow, PATIENCE_MS, &error));
     check(parcel_flow_end(numbers, NULL, PATIENCE_MS, &error));
 }
 

@@ -102,6 +102,7 @@ subdir('layers/flow')
 flow_sources += files(
   'base/biased_lock.c',
   'base/error.c',
+  'base/hash_table.c',
   'base/lock.c',
   'base/text.c',
   'base/thread.c',

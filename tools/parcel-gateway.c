@@ -17,7 +17,7 @@ static const char usage[] =
     "\n"
     "Declares each QUEUE, and forwards its items along the routes of its OUTPUT, which by default\n"
     "has the same name. An item stays unfinished until its last consumer has finished it.\n"
-    "At the end of a queue's input, it ends the output.\n"
+    "It ends an output once the inputs of all its queues have ended.\n"
     "It prints \"ready\", and runs until SIGTERM or SIGINT, or until the flow is aborted.\n"
     "Both ports use the store's key as their access_key, unless they have their own.\n"
     "\n"
@@ -46,9 +46,15 @@ static struct {
     _Atomic uint64_t give_up_at; /* on items that cannot go on; 0 until it is stopping */
 } gateway = {.name = "gateway", .options = {NULL, ""}, .depth = 64, .timeout_ms = 30000};
 
+struct outlet {
+    char name[128];
+    parcel_output *output;
+    _Atomic unsigned open_queues;
+};
+
 struct relay {
     parcel_queue *queue;
-    parcel_output *output;
+    struct outlet *outlet; /* which others may share */
     pthread_t thread, retirer;
     parcel_error failure; /* of retiring; its code is 0 if there was none */
 };
@@ -105,19 +111,20 @@ static void forward(const struct relay *relay, parcel_item *item)
     parcel_error error;
     int status;
     do
-        status = parcel_flow_forward(relay->output, item, SLICE_MS, &error);
+        status = parcel_flow_forward(relay->outlet->output, item, SLICE_MS, &error);
     while ((status == PARCEL_ETIMEDOUT || status == PARCEL_ENOENT) &&
            (gateway.give_up_at == 0 || clock_now() < gateway.give_up_at));
     if (status < 0)
         parcel_flow_finish(item, error.text);
 }
 
-static void pass_end_on(const struct relay *relay, const char *failure)
+/* Its consumers find any failure upstream for themselves, through parcel_flow_feed. */
+static void pass_end_on(const struct relay *relay)
 {
     parcel_error error;
     int status;
     do
-        status = parcel_flow_end(relay->output, failure, gateway.timeout_ms, &error);
+        status = parcel_flow_end(relay->outlet->output, NULL, gateway.timeout_ms, &error);
     while (status == PARCEL_ETIMEDOUT && gateway.give_up_at == 0);
     if (status < 0)
         tool_warn("cannot pass the end of input on: %s", error.text);
@@ -125,7 +132,8 @@ static void pass_end_on(const struct relay *relay, const char *failure)
 
 static bool is_end(int status)
 {
-    return status == PARCEL_END_OF_INPUT || status == PARCEL_EPEER || status == PARCEL_EREMOTE;
+    return status == PARCEL_END_OF_INPUT || status == PARCEL_EPEER || status == PARCEL_EREMOTE ||
+           status == PARCEL_ESTORE;
 }
 
 /* For a queue whose input has ended: whether it has been retired, or the flow has failed. */
@@ -144,7 +152,8 @@ static void *run_relay(void *arg)
     while ((status = parcel_flow_pop(relay->queue, &item, PARCEL_FOREVER, &error)) == 0)
         forward(relay, item);
     if (is_end(status)) {
-        pass_end_on(relay, status < 0 ? error.text : NULL);
+        if (--relay->outlet->open_queues == 0)
+            pass_end_on(relay);
         parcel_wait(gateway.ports[IN], has_stopped, relay->queue, PARCEL_FOREVER, NULL);
         status = parcel_flow_pop(relay->queue, &item, 0, NULL);
     }
@@ -153,24 +162,40 @@ static void *run_relay(void *arg)
     return NULL;
 }
 
-static void open_relay(struct relay *relay, char *output)
+/* `outlets` has room for one more, and all after those in use are zeroes. */
+static struct outlet *outlet_for(struct outlet *outlets, const char *given)
 {
-    parcel_error error = {.text = "cannot start a thread"};
+    parcel_error error;
+    char name[sizeof outlets->name];
+    if (!text_trim(given, name, sizeof name))
+        tool_fail(STATUS_USAGE, "\"%.80s...\" is too long to name an output", given);
+    while (outlets->output && strcmp(outlets->name, name) != 0)
+        outlets++;
+    if (!outlets->output)
+        check(parcel_flow_output(gateway.flows[OUT],
+                                 &(parcel_output_spec){name, .max_hops = gateway.max_hops},
+                                 &outlets->output, gateway.timeout_ms, &error),
+              &error);
+    memcpy(outlets->name, name, sizeof name);
+    outlets->open_queues++;
+    return outlets;
+}
+
+static void open_relay(struct relay *relay, struct outlet *outlets, char *output)
+{
+    parcel_error error;
     const char *queue = strsep(&output, "=");
-    check(parcel_flow_output(
-              gateway.flows[OUT],
-              &(parcel_output_spec){output ? output : queue, .max_hops = gateway.max_hops},
-              &relay->output, gateway.timeout_ms, &error),
-          &error);
+    relay->outlet = outlet_for(outlets, output ? output : queue);
     check(parcel_flow_declare(gateway.flows[IN],
                               &(parcel_queue_spec){queue, .depth = gateway.depth}, &relay->queue,
                               gateway.timeout_ms, &error),
+          &error);
+    check(parcel_flow_feed(relay->queue, relay->outlet->output, gateway.timeout_ms, &error),
           &error);
     if (gateway.group)
         check(parcel_flow_join(relay->queue, gateway.group, gateway.timeout_ms, &error), &error);
     if (!gateway.ignores_end)
         check(parcel_flow_expect_end(relay->queue, NULL, NULL, gateway.timeout_ms, &error), &error);
-    check(-pthread_create(&relay->thread, NULL, run_relay, relay), &error);
 }
 
 static void ignore_change(const char *key, const void *value, size_t size, void *arg)
@@ -265,10 +290,14 @@ int main(int argc, char **argv)
         open_side(side, store, key);
     int count = argc - optind;
     struct relay *relays = calloc((size_t)count, sizeof *relays);
-    if (!relays)
+    struct outlet *outlets = calloc((size_t)count, sizeof *outlets);
+    if (!relays || !outlets)
         tool_fail(1, "out of memory");
     for (int i = 0; i < count; i++)
-        open_relay(&relays[i], argv[optind + i]);
+        open_relay(&relays[i], outlets, argv[optind + i]);
+    for (int i = 0; i < count; i++)
+        if (pthread_create(&relays[i].thread, NULL, run_relay, &relays[i]) != 0)
+            tool_fail(1, "cannot start a thread");
     pthread_t reporter;
     if (pthread_create(&reporter, NULL, report_lost_store, store) != 0)
         tool_fail(1, "cannot start a thread");
@@ -278,6 +307,7 @@ int main(int argc, char **argv)
     parcel_store_close(store, 0, NULL);
     int status = stop(relays, count, &error);
     free(relays);
+    free(outlets);
     check(status, &error);
     return 0;
 }

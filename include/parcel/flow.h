@@ -160,41 +160,51 @@ typedef void parcel_room_handler(parcel_output *output, void *arg);
  * call under way on another thread may still finish. */
 void parcel_flow_on_room(parcel_output *output, parcel_room_handler *handler, void *arg);
 
-/* Returns once this member's earlier items have been finished or have failed. Fails with the first
+/* Returns once this member's earlier items have been finished or have failed. Fails with a
  * failure since the last flush that no completion or listener was there to hear of; a clear is
  * none. */
 int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error);
 
 /* ---- End of input ----
  *
- * The members that have an output of one name are its *producers*. The output has ended once one of
- * them has called parcel_flow_end, and each of the others has too, or has closed or been lost. A
- * queue's input has ended once a route leads to it, the outputs of all such routes have ended, and
- * its items have been finished. The end is kept in the store, so later queues get it too. */
+ * A clean end means that nothing is missing: every item that a source upstream had accepted has
+ * reached its last queue, or its failure has been reported. Any other end names the member at
+ * fault. Once the sources have ended or are lost, the end comes within about peer_timeout.
+ *
+ * The members that have an output of one name are its *producers*. One that is lost fails the end,
+ * unless it only forwarded items, or finished them from the completions of its sends. */
 
-/* Says that this member is one of `count` producers, each of which must say so before it sends. The
- * output then ends when that many have come and all are gone, even if none has called
- * parcel_flow_end; and if fewer than `count` have, its consumers get EPEER.
- * Fails with ESTORE, or with ESTATE after parcel_flow_end. */
+/* Says that this member is one of `count` producers, so that consumers wait for those that start
+ * late. Each must say so before it sends. Fails with ESTORE, or with ESTATE after parcel_flow_end.
+ */
 int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_ms,
                               parcel_error *error);
 
+/* Says that `queue` feeds `output`, which may belong to another member of the same flow, as in a
+ * gateway. Without this, an output is taken to be fed by all the queues of its own member.
+ * Fails with EINVAL for two flows, or with ESTORE. */
+int parcel_flow_feed(parcel_queue *queue, parcel_output *output, int timeout_ms,
+                     parcel_error *error);
+
 /* Waits until the output's items have been finished or have failed, and then tells its consumers
- * that this member sends no more. With a `failure`, they get EREMOTE and that text. Sends fail with
- * ESTATE from the first call on. After ETIMEDOUT it may be called again. Also fails with ESTORE. */
+ * that this member sends no more. They get EREMOTE if there is a `failure`, if this member's own
+ * input has failed, or if an item has failed and no completion, listener or flush was told; this
+ * call then fails as that item did. Sends fail with ESTATE from the first call on. After ETIMEDOUT
+ * it may be called again. Also fails with ESTORE. */
 int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms,
                     parcel_error *error);
 
 /* What parcel_flow_pop returns, with no item, at the end of a complete input. */
 #define PARCEL_END_OF_INPUT 1
 
-/* `failure` is NULL for a complete input, or else EPEER or EREMOTE, or the error that the flow has
- * failed with. It lasts for the call. */
+/* `failure` is NULL for a complete input, or else what a pop would fail with. It lasts for the
+ * call. */
 typedef void parcel_end_handler(const parcel_error *failure, void *arg);
 
 /* Lets a queue's input end; without this it never does. At the end, `handler` runs once unless it
  * is NULL or the queue has been retired. From then on the queue takes no item, and pops return
- * PARCEL_END_OF_INPUT, or fail with EPEER or EREMOTE.
+ * PARCEL_END_OF_INPUT, or fail with EPEER, EREMOTE or ESTORE; or with ESTATE, if a queue of this
+ * name has had this very end before.
  * Fails with ESTORE, or with ESTATE if the queue expects an end already or has been retired. */
 int parcel_flow_expect_end(parcel_queue *queue, parcel_end_handler *handler, void *arg,
                            int timeout_ms, parcel_error *error);
@@ -234,7 +244,8 @@ int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy,
 int parcel_flow_join(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error);
 int parcel_flow_leave(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error);
 
-/* Returns once every member has seen all the changes so far, or else names those that have not. */
+/* Returns once every member that is not lost has seen all the changes so far, or else names those
+ * that have not. */
 int parcel_flow_settle(parcel_flow *flow, int timeout_ms, parcel_error *error);
 
 /* ---- Pausing and clearing. Each acts on the routes of a set, and then settles. ---- */
@@ -252,8 +263,8 @@ int parcel_flow_resume(parcel_flow *flow, const char *set, int timeout_ms, parce
  * route last until 64 more have been unbound from its output. Fails with EINVAL. */
 int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value);
 
-/* Prints a topic for people: "routes", with their groups and queues, or this member's "counters".
- * Fails with EINVAL or ENOMEM. */
+/* Prints a topic for people: "routes", with their queues and producers, or this member's
+ * "counters". Fails with EINVAL or ENOMEM. */
 int parcel_flow_report(parcel_flow *flow, const char *topic, FILE *out);
 
 #pragma GCC visibility pop

@@ -22,6 +22,7 @@ static struct ledger {
     } sources[SOURCES];
     struct consumer sink, audit;
     unsigned troubles, working; /* the threads that still need the others' ports */
+    bool is_steady; /* the stage that never goes is known to all, so that no item lacks a queue */
     bool has_failed_source, has_forwarded[MOST_MEMBERS];
 } ledger;
 static uint64_t complete_ends, failed_ends, removals, retries, redeliveries;
@@ -46,6 +47,8 @@ static void *leave(parcel_port *port, parcel_flow *flow)
     parcel_error error;
     MUST(parcel_flow_close(flow, PARCEL_FOREVER, &error));
     ledger.working--;
+    for (size_t index = 0; index < MOST_MEMBERS; index++)
+        parcel_wake(&world.ports[index]);
     parcel_wait(port, none_is_working, NULL, PARCEL_FOREVER, NULL);
     return NULL;
 }
@@ -91,8 +94,10 @@ static void send_all(parcel_port *port, parcel_output *output, struct source *so
                 error.text);
         sent += status == 0;
         retries += status < 0;
-        parcel_wait(port, status < 0 ? is_set : NULL, &source->may_retry,
-                    status < 0 ? PARCEL_FOREVER : 0, NULL);
+        if (status < 0)
+            parcel_wait(port, is_set, &source->may_retry, PARCEL_FOREVER, NULL);
+        else
+            port_spin(port, 0);
     }
 }
 
@@ -102,7 +107,7 @@ static void *be_a_source(void *arg)
     struct source *source = &ledger.sources[port->index];
     parcel_output *output = NULL;
     parcel_error error;
-    parcel_wait(port, NULL, NULL, (int)(below(2) * below(400)), NULL);
+    port_spin(port, (below(2) * below(400)));
     parcel_flow *flow = world_join(port, names[port->index]);
     MUST(parcel_flow_output(flow, &(parcel_output_spec){.name = "out"}, &output, PARCEL_FOREVER,
                             &error));
@@ -155,12 +160,16 @@ static void *be_a_stage(void *arg)
     parcel_item *item = NULL;
     parcel_error error;
     int status = 0;
-    parcel_wait(port, NULL, NULL, port->index == STEADY ? 0 : (int)below(600), NULL);
+    port_spin(port, port->index == STEADY ? 0 : below(600));
     parcel_flow *flow = world_join(port, names[port->index]);
     if (flow)
         MUST(parcel_flow_output(flow, &(parcel_output_spec){.name = "onward"}, &output,
                                 PARCEL_FOREVER, &error));
     parcel_queue *queue = output ? open_stage(port, flow) : NULL;
+    if (port->index == STEADY) {
+        MUST(parcel_flow_settle(flow, PARCEL_FOREVER, &error));
+        ledger.is_steady = true;
+    }
     while (queue && !port->is_dead &&
            (status = parcel_flow_pop(queue, &item, PARCEL_FOREVER, &error)) == 0) {
         status = parcel_flow_forward(output, item, PARCEL_FOREVER, &error);
@@ -168,7 +177,7 @@ static void *be_a_stage(void *arg)
         ledger.has_forwarded[port->index] = true;
         if (status < 0)
             parcel_flow_finish(item, "it has died");
-        if (ledger.troubles & REMOVES && port->index != STEADY && below(4) == 0)
+        if (ledger.troubles & REMOVES && ledger.is_steady && port->index != STEADY && below(4) == 0)
             queue = replace_queue(port, flow, queue);
     }
     if (!port->is_dead) {
@@ -206,6 +215,13 @@ static bool has_ended(void *consumer)
     return ((struct consumer *)consumer)->ends > 0;
 }
 
+/* The run lasts while the sink does, so that a late stage has its end too. */
+static bool is_the_last(void *arg)
+{
+    (void)arg;
+    return ledger.working == 1;
+}
+
 static void *be_the_sink(void *arg)
 {
     parcel_port *port = arg;
@@ -220,6 +236,7 @@ static void *be_the_sink(void *arg)
         MUST(parcel_flow_declare(flow, &spec, &queues[i], PARCEL_FOREVER, &error));
         MUST(parcel_flow_expect_end(queues[i], take_end, consumers[i], PARCEL_FOREVER, &error));
     }
+    MUST(parcel_wait(port, is_the_last, NULL, PARCEL_FOREVER, &error));
     for (size_t i = 0; i < 2; i++) {
         MUST(parcel_wait(port, has_ended, consumers[i], PARCEL_FOREVER, &error));
         MUST(parcel_flow_remove(queues[i], PARCEL_FOREVER, &error));
@@ -242,10 +259,11 @@ static void make_trouble(parcel_port *port, parcel_flow *flow)
 {
     unsigned trouble = ledger.troubles & 1U << below(3);
     size_t stage = STEADY + 1 + below(STAGES - 1);
-    parcel_wait(port, NULL, NULL, (int)below(40), NULL);
+    port_spin(port, below(40));
     if (trouble == REBINDS)
         bind_route(port, flow, "work", "out", below(2) ? "keyed" : "loaded");
-    if (trouble == KILLS_STAGES && (ledger.has_forwarded[stage] || below(16) == 0))
+    if (trouble == KILLS_STAGES && ledger.is_steady &&
+        (ledger.has_forwarded[stage] || below(16) == 0))
         port_kill(&world.ports[stage]);
     if (trouble == KILLS_SOURCE && ledger.sources[MORTAL_SOURCE].is_counted && below(4) == 0)
         port_kill(&world.ports[MORTAL_SOURCE]);

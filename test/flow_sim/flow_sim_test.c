@@ -91,7 +91,7 @@ static void *produce(void *arg)
         REQUIRE(parcel_flow_send(output, &sent, PARCEL_FOREVER, &error) == 0, "%s", error.text);
         REQUIRE(!ledger.is_paused, "a paused route took an item");
         item->accepted_at = world.turns;
-        parcel_wait(port, NULL, NULL, (int)below(3), NULL);
+        port_spin(port, below(3));
     }
     REQUIRE(parcel_flow_flush(flow, PARCEL_FOREVER, &error) == 0, "%s", error.text);
     for (size_t key = port->index * ITEMS_EACH; key < (port->index + 1) * ITEMS_EACH; key++)
@@ -143,7 +143,7 @@ static void serve(parcel_port *port, parcel_queue *queue, bool pops)
            (!port->is_dead && !ledger.must_retire[port->index] && ledger.producers_left > 0)) {
         if (pops && count < MOST_HELD && parcel_flow_pop(queue, &held[count], 0, NULL) == 0)
             note_taking(port, held[count++]);
-        parcel_wait(port, NULL, NULL, 0, NULL);
+        port_spin(port, 0);
         if (count > 0 && below(2)) {
             size_t chosen = below(count--);
             finish(port, held[chosen]);
@@ -157,7 +157,7 @@ static void *work(void *arg)
     parcel_port *port = arg;
     parcel_queue *queue = NULL;
     parcel_error error;
-    parcel_wait(port, NULL, NULL, port->index == STEADY ? 0 : (int)below(100), NULL);
+    port_spin(port, port->index == STEADY ? 0 : below(100));
     parcel_flow *flow = world_join(port, names[port->index]);
     parcel_queue_spec spec = {names[port->index], 1 + below(12),
                               .handler = below(2) ? handle : NULL, .arg = port};
@@ -168,7 +168,7 @@ static void *work(void *arg)
     REQUIRE(parcel_flow_close(flow, PARCEL_FOREVER, &error) == 0 || port->is_dead, "%s",
             error.text);
     while (ledger.producers_left > 0 && !port->is_dead) /* as parcel_close would flush its guests */
-        parcel_wait(port, NULL, NULL, 0, NULL);
+        port_spin(port, 0);
     return NULL;
 }
 
@@ -211,7 +211,7 @@ static void direct(parcel_port *port)
     while (status == 0 && ledger.producers_left > 0) {
         unsigned trouble = troubles & 1U << below(4);
         size_t victim = STEADY + 1 + below(WORKERS - 1);
-        parcel_wait(port, NULL, NULL, (int)below(40), NULL);
+        port_spin(port, below(40));
         ledger.must_retire[victim] |= trouble == 4;
         ledger.deaths += trouble == 8;
         if (trouble == 8)

@@ -3,7 +3,7 @@
 
 #include <criterion/criterion.h>
 
-enum { PRODUCER, FIRST, SECOND, THIRD, ITEMS = 12 };
+enum { PRODUCER, FIRST, NEXT, LAST, ITEMS = 12 };
 
 static struct cast {
     parcel_flow *flows[MOST_MEMBERS];
@@ -61,7 +61,7 @@ static void progress_all_but(size_t busy)
 {
     for (size_t index = 0; index < MOST_MEMBERS; index++)
         if (cast.flows[index] && index != busy)
-            parcel_wait(&world.ports[index], NULL, NULL, 0, NULL);
+            port_spin(&world.ports[index], 0);
 }
 
 static void send_items(parcel_output *output, unsigned count)
@@ -117,9 +117,9 @@ static void freeze_before_a_reroute(uint64_t seed)
     parcel_queue *retiring = add_queue(FIRST, "retiring", NULL);
     join_group(retiring);
     send_items(add_output("out"), ITEMS);
-    join_group(add_queue(SECOND, "frozen", handle));
-    join_group(add_queue(THIRD, "healthy", handle));
-    world.ports[SECOND].is_frozen = true;
+    join_group(add_queue(NEXT, "frozen", handle));
+    join_group(add_queue(LAST, "healthy", handle));
+    world.ports[NEXT].is_frozen = true;
     MUST(parcel_flow_settle(cast.flows[FIRST], PARCEL_FOREVER, &error));
     MUST(parcel_flow_retire(retiring, PARCEL_FOREVER, &error));
     await_finished(ITEMS - 1, MOST_MEMBERS);
@@ -153,7 +153,7 @@ static void close_with_an_item_unfinished(uint64_t seed)
     join_group(add_queue(FIRST, "waiting", NULL));
     send_items(add_output("out"), ITEMS);
     await_held(FIRST, "queue/waiting/held", ITEMS);
-    join_group(add_queue(SECOND, "healthy", handle));
+    join_group(add_queue(NEXT, "healthy", handle));
     MUST(parcel_flow_settle(cast.flows[PRODUCER], PARCEL_FOREVER, &error));
     pthread_t closer = world_spawn(close_flow, FIRST);
     await_finished(ITEMS, FIRST);

@@ -4,6 +4,8 @@ flow_simulator = executable(
   'flow_sim_test.c',
   'frozen_test.c',
   'ports.c',
+  'pipeline.c',
+  'rules_test.c',
   'store.c',
   'threads.c',
   'world.c',
@@ -12,6 +14,6 @@ flow_simulator = executable(
   include_directories: test_includes,
   link_with: flow_internals_library,
   dependencies: [criterion, threads],
-  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create', '-Wl,--wrap=pthread_join'],
+  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create,--wrap=pthread_join,--wrap=clock_gettime'],
 )
 test('flow simulation', flow_simulator, suite: 'simulation', timeout: 0, verbose: true)

@@ -8,14 +8,15 @@
 void world_begin(uint64_t seed)
 {
     threads_begin(seed);
+    world.traces = setting("TEST_TRACE", 0);
     world.refusal = below(2) ? 0 : (unsigned)below(400);
-    for (size_t index = 0; index < MOST_MEMBERS; index++)
+    for (size_t index = 0; index < MOST_PORTS; index++)
         port_open(index);
 }
 
 void world_end(void)
 {
-    for (size_t index = 0; index < MOST_MEMBERS; index++)
+    for (size_t index = 0; index < MOST_PORTS; index++)
         port_close(&world.ports[index]);
     store_clear();
 }
@@ -32,6 +33,7 @@ parcel_flow *world_join(parcel_port *port, const char *member)
 pthread_t world_spawn(void *(*run)(void *), size_t port)
 {
     pthread_t thread;
+    threads_give_next_to(&world.ports[port]);
     REQUIRE(pthread_create(&thread, NULL, run, &world.ports[port]) == 0, "no thread");
     return thread;
 }

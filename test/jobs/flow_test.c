@@ -105,7 +105,7 @@ Test(gateway, passes_on_that_a_producer_was_lost)
                 "$p sink 10000000 >sink & sink=$!; $p source 10000000 & await 'so far' sink; kill "
                 "-9 $!; "
                 "wait $worker; wait $sink; status=$?; kill $gateway; wait $gateway; exit $status"),
-        1, "output \"door\" ended with a failure: member \"source\" was lost");
+        1, "output \"squares\" ended with a failure: member \"source\" was lost");
 }
 
 Test(gateway, serves_on_if_it_ignores_the_end)

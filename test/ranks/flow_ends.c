@@ -350,7 +350,7 @@ SCENARIO(member_of_another_version_is_refused)
     OK(parcel_store_set(store, "flow/test/names/q", queue, strlen(queue), PATIENCE_MS, &error));
     bind_route("r", "out", "q", NULL);
     FAILS(send_key(output_named("out", NULL), 0, 0), PARCEL_EREFUSED,
-          "member \"old\" cannot be reached: it speaks flow version 1, and not version 2");
+          "member \"old\" cannot be reached: it speaks flow version 1, and not version 3");
     close_flow();
 }
 

@@ -4,16 +4,16 @@
 #include "base/thread.h"
 #include "layers/flow/producer.h"
 
-enum { CONNECT_MS = 1000, MOST_TIME_OUTS = 10 };
+#define LONGEST_ATTEMPT SECOND
 #define TIME_TO_RETRY (500 * MILLISECOND)
 
 /* One that was lost stays out of its groups until it has been reached again. */
 static void note_attempt(struct connection *connection, int status, const char *why)
 {
-    connection->time_outs = status == PARCEL_ETIMEDOUT ? connection->time_outs + 1 : 0;
     if (status == 0) {
         fail(&connection->error, 0, "its port has no room");
-    } else if (connection->time_outs == MOST_TIME_OUTS) {
+    } else if (status == PARCEL_ETIMEDOUT && connection->error.code != PARCEL_EPEER &&
+               clock_now() >= connection->give_up_at) {
         fail(&connection->error, PARCEL_EPEER, "%s", why);
         connection->is_lost = connection->flow->has_lost_a_connection = true;
     } else if (connection->error.code != PARCEL_EPEER) {
@@ -28,8 +28,11 @@ static void *run_attempt(void *arg)
     parcel_flow *flow = connection->flow;
     parcel_peer peer = PARCEL_NO_PEER;
     parcel_error error;
+    uint64_t deadline = clock_now() + LONGEST_ATTEMPT;
+    if (connection->give_up_at > clock_now())
+        deadline = min_u64(deadline, connection->give_up_at);
     int status = parcel_connect(flow->port, connection->record.address, PARCEL_NO_PROGRESS, &peer,
-                                CONNECT_MS, &error);
+                                milliseconds_until(deadline), &error);
     flow_lock(flow);
     connection->is_connecting = false;
     connection->peer = status == 0 ? peer : PARCEL_NO_PEER;
@@ -49,6 +52,8 @@ static void start_attempt(parcel_flow *flow, struct connection *connection)
 {
     parcel_error error;
     connection->retry_at = clock_now() + TIME_TO_RETRY;
+    if (connection->give_up_at == 0)
+        connection->give_up_at = flow->peer_timeout ? clock_now() + flow->peer_timeout : NEVER;
     if (thread_start(&connection->thread, "parcel-connect", run_attempt, connection, &error) == 0) {
         connection->users++;
         connection->is_connecting = true;

@@ -19,6 +19,7 @@ enum input_state {
 
 struct parcel_queue {
     struct list in_flow;
+    struct hash_node by_serial, in_awaiting;
     parcel_flow *flow;
     struct list waiting, receivers;
     size_t receiver_count; /* of those whose producers are there */
@@ -29,7 +30,9 @@ struct parcel_queue {
     unsigned callbacks; /* that are running */
     enum input_state input;
     parcel_queue_spec spec;
-    struct list in_ended;
+    struct list in_review;                 /* among the unreviewed, and then among the ended */
+    uint64_t expected_at, undecided_since; /* when it asked for an end; see eof.c */
+    char feeds[NAME_SIZE];                 /* the last output that it was said to feed */
     parcel_end_handler *end_handler;
     void *end_arg;
     parcel_error end; /* how the input has ended, or with EAGAIN why it has not */
@@ -40,7 +43,8 @@ struct parcel_queue {
 
 /* The consumer's end of a stream. */
 struct receiver {
-    struct list in_bucket, in_queue, in_unacked;
+    struct hash_node by_stream; /* while it is open */
+    struct list in_queue, in_unacked;
     parcel_queue *queue;
     struct set *set;
     parcel_peer peer;
@@ -48,8 +52,7 @@ struct receiver {
     uint64_t next_number;
     uint64_t unacked_first, unacked_count; /* finished, and not yet acknowledged */
     size_t held, window;
-    uint64_t producer_serial;
-    char producer[NAME_SIZE], output[NAME_SIZE];
+    char producer[NAME_SIZE];
 };
 
 /* One block: this, and then a small body. */
@@ -63,9 +66,15 @@ struct received {
     _Alignas(PARCEL_ALIGNMENT) unsigned char body[];
 };
 
-static inline bool queue_awaits_end(const parcel_queue *queue)
+static inline bool receiver_is_open(const struct receiver *receiver)
 {
-    return queue->input == INPUT_OPEN || queue->input == INPUT_DRAINING;
+    return receiver->by_stream.link != NULL;
+}
+
+static inline parcel_queue *queue_with(const parcel_flow *flow, uint64_t serial)
+{
+    struct hash_node *node = hash_table_find(&flow->queues_by_serial, serial);
+    return node ? container_of(node, parcel_queue, by_serial) : NULL;
 }
 
 /* As flow_enter_callback and flow_leave_callback. The queue cannot be removed in between. */
@@ -117,9 +126,30 @@ int queues_retire_all(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 void queues_stop(parcel_flow *flow);
 void queue_destroy(parcel_queue *queue);
 
-/* ---- eof.c: the consumer's side of end of input ---- */
+/* ---- inputs.c, eof.c and runs.c: the consumer's side of end of input ---- */
 
-/* For any change of the table that may end an output, or lead one to a queue. */
-void eof_note_change(parcel_flow *flow);
+/* What a queue's end waits for, unless it is the name_key of an output. */
+enum { AWAITS_ANYTHING, AWAITS_ROUTE };
+
+/* These have the next progress look at some queues' ends again. */
+void inputs_wake_queue(parcel_queue *queue);
+void inputs_wake(parcel_flow *flow, uint64_t awaited);
+void inputs_wake_all(parcel_flow *flow);
+/* For a route that now leads to a queue of any member, or for a join that has ended. */
+void inputs_note_wiring(parcel_flow *flow, const char *queue, bool is_added);
 /* Ends the inputs that are due and runs their handlers, and leaves the lock meanwhile. */
-void eof_review(parcel_flow *flow);
+void inputs_review(parcel_flow *flow);
+/* Records that a queue is fed through its own name or a group. It takes the lock itself. */
+int inputs_publish(parcel_queue *queue, const char *target, uint64_t deadline, parcel_error *error);
+/* For a queue that leaves a group or is withdrawn. */
+void inputs_note_leaving(parcel_queue *queue);
+
+/* Sets the queue's `end`, and returns what that waits for. */
+uint64_t eof_check(parcel_queue *queue);
+
+/* Records that a queue has had the end of all that is upstream of it. */
+void runs_note_heard(const parcel_queue *queue);
+/* Whether a queue of this name has had the end of all the output's producers already. */
+bool runs_has_heard(const parcel_queue *queue, const char *output);
+/* Whether it had no part in the output's last run, and has waited in vain for the next. */
+bool runs_has_missed(const parcel_queue *queue, const char *output);

@@ -1,18 +1,87 @@
-/* The producer's side of end of input. It goes through the store, and only once the output's items
- * have had their outcomes, so that no item can be redelivered behind it. eof.c reads it. */
+/* The producer's side of end of input: what eof.c reads in the store. Each fact is written before
+ * the item that makes it true is accepted or acknowledged, since a loss can come at any time. */
 #include "base/error.h"
+#include "base/text.h"
+#include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-static int write_producer(const parcel_output *output, size_t count, const char *state,
-                          uint64_t deadline, parcel_error *error)
+/* ---- Whose items they are ---- */
+
+void ending_note_send(parcel_flow *flow, const parcel_item *item)
 {
-    char value[48];
-    size_t size = (size_t)snprintf(value, sizeof value, "%zu %s", count, state);
-    return parcel_store_set(output->flow->store, output_key(output, "producers").text, value, size,
-                            milliseconds_until(deadline), error);
+    if (flow->taken == 0)
+        flow_note(flow, FACT_SOURCE);
+    flow_note(flow,
+              item->completion.done && flow->taken > flow->finished ? FACT_RELAYS : FACT_OWNS);
+}
+
+void ending_note_finish(parcel_flow *flow)
+{
+    if (!request_being_reported())
+        flow_note(flow, flow->pending_sends > 0 ? FACT_OWNS : FACT_CONSUMES);
+}
+
+/* It takes each lock in turn. False if the output's member cannot see the queue's in its flow. */
+static bool note_feed(parcel_queue *queue, parcel_output *output)
+{
+    parcel_flow *flow = output->flow;
+    const parcel_flow *from = queue->flow;
+    flow_lock(queue->flow);
+    memcpy(queue->feeds, output->name, NAME_SIZE);
+    flow_unlock(queue->flow);
+    flow_lock(flow);
+    bool is_seen = strcmp(from->name, flow->name) == 0 &&
+                   table_has_prefix(&flow->table, "inputs/%s/%s/", from->id, queue->name);
+    if (is_seen && !table_get(&flow->table, "feeds/%s/%s/%s/%s", flow->id, output->name, from->id,
+                              queue->name))
+        flow_record(flow, "", "feeds/%s/%s/%s/%s", flow->id, output->name, from->id, queue->name);
+    flow_unlock(flow);
+    return is_seen;
+}
+
+void ending_note_forward(parcel_output *output, const parcel_item *item)
+{
+    parcel_flow *flow = output->flow;
+    parcel_queue *queue = received_of(item)->receiver->queue;
+    uint64_t feed = (uintptr_t)queue + (queue->serial << 48);
+    if (output->last_feed == feed)
+        return;
+    bool is_traced = queue->flow == flow || note_feed(queue, output);
+    flow_lock(flow);
+    flow_note(flow, is_traced ? FACT_RELAYS : FACT_OWNS);
+    flow_unlock(flow);
+    output->last_feed = feed;
+}
+
+int parcel_flow_feed(parcel_queue *queue, parcel_output *output, int timeout_ms,
+                     parcel_error *error)
+{
+    uint64_t deadline = deadline_after(timeout_ms);
+    int status = flow_check_may_block(output->flow, error);
+    if (status < 0 || (status = flow_sync(output->flow, deadline, error)) < 0)
+        return status;
+    if (!note_feed(queue, output))
+        return fail(error, PARCEL_EINVAL, "queue \"%s\" is not in the flow of output \"%s\"",
+                    queue->name, output->name);
+    return flow_sync(output->flow, deadline, error);
+}
+
+/* ---- An output's record ---- */
+
+int ending_publish(parcel_output *output, const char *state, uint64_t deadline, parcel_error *error)
+{
+    parcel_flow *flow = output->flow;
+    char value[TEXT_SIZE + 32];
+    flow_lock(flow);
+    snprintf(value, sizeof value, "%s %zu %s", state ? state : "", output->producers,
+             output->failure);
+    flow_unlock(flow);
+    text_make_printable(value);
+    return flow_write(flow, flow_key(flow, "outputs/%s/%s", output->name, flow->id),
+                      state ? value : NULL, deadline, error);
 }
 
 int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_ms,
@@ -28,7 +97,7 @@ int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_m
     if (is_open)
         output->producers = count;
     flow_unlock(output->flow);
-    return is_open ? write_producer(output, count, "open", deadline_after(timeout_ms), error)
+    return is_open ? ending_publish(output, "open", deadline_after(timeout_ms), error)
                    : fail(error, PARCEL_ESTATE, "output \"%s\" has been ended", output->name);
 }
 
@@ -39,57 +108,47 @@ static int has_none_pending(void *arg, parcel_error *error)
         if (route_pending(route) > 0)
             return fail(error, PARCEL_EAGAIN, "%" PRIu64 " items on route \"%s\" are unfinished",
                         route_pending(route), route->name);
-    return 0;
+    return output->requests == 0 ? 0 : fail(error, PARCEL_EAGAIN, "a completion has not run");
 }
 
-/* An empty `failure` is none. The claim goes last: a consumer that sees it gone must see why. */
-static int publish_end(const parcel_output *output, const char *failure, uint64_t deadline,
-                       parcel_error *error)
+/* The first failure stays. */
+static void advance(parcel_output *output, enum output_state state, const char *failure)
 {
-    parcel_flow *flow = output->flow;
-    struct store_key key = flow_key(flow, "ends/%s", output->name);
-    int status = 0;
-    if (failure[0]) {
-        status = parcel_store_set(flow->store, key.text, failure, strlen(failure),
-                                  milliseconds_until(deadline), error);
-    } else { /* another producer's failure stays */
-        status = parcel_store_compare_set(flow->store, key.text, NULL, 0, "", 0,
-                                          milliseconds_until(deadline), error);
-        status = status == PARCEL_EDIFFERS ? 0 : status;
-    }
-    if (status == 0 && output->producers > 0)
-        status = write_producer(output, output->producers, "ended", deadline, error);
-    if (status == 0)
-        status = parcel_store_delete(flow->store, output_key(output, "outputs").text,
-                                     milliseconds_until(deadline), error);
-    return status == PARCEL_ENOENT ? 0 : status;
+    if (failure && !output->failure[0])
+        snprintf(output->failure, sizeof output->failure, "%.300s",
+                 failure[0] ? failure : "no reason was given");
+    output->state = output->state < state ? state : output->state;
+    routing_note_output(output);
+    routing_update(output->flow);
 }
 
-static void advance(parcel_output *output, enum output_state state)
-{
-    flow_lock(output->flow);
-    if (output->state < state) {
-        output->state = state;
-        routing_update(output->flow);
-    }
-    flow_unlock(output->flow);
-}
-
+/* The streams close before the store is told, since that is all the news if it has gone. */
 int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, parcel_error *error)
 {
     parcel_flow *flow = output->flow;
     uint64_t deadline = deadline_after(timeout_ms);
-    char text[TEXT_SIZE] = ""; /* a copy, since `failure` may be in `error` */
-    if (failure)
-        snprintf(text, sizeof text, "%.300s (from \"%s\")", failure, flow->member);
-    int status = flow_check_may_block(flow, error);
+    int status = flow_check_may_block(flow, NULL);
     if (status < 0)
+        return flow_check_may_block(flow, error);
+    flow_lock(flow);
+    advance(output, OUTPUT_ENDING, failure);
+    flow_unlock(flow);
+    if ((status = flow_await_until(flow, has_none_pending, output, deadline, error)) < 0)
         return status;
-    advance(output, OUTPUT_ENDING);
-    if ((status = flow_await_until(flow, has_none_pending, output, deadline, error)) < 0 ||
-        (status = publish_end(output, text, deadline, error)) < 0)
-        return status;
-    advance(output, OUTPUT_ENDED);
+    flow_lock(flow);
+    parcel_error unheard = output->unheard;
+    bool has_feeds = table_has_prefix(&flow->table, "feeds/%s/%s/", flow->id, output->name);
+    const parcel_error *cause = unheard.code != 0 || has_feeds ? &unheard : &flow->input_failure;
+    advance(output, OUTPUT_ENDED, cause->code != 0 ? cause->text : NULL);
+    /* A stage that ends before its input does may have a successor. */
+    bool is_early = !flow->has_ended_input && !(flow->facts & FACT_SOURCE);
+    const char *state = has_feeds || is_early ? "left" : "ended";
+    flow_unlock(flow);
     parcel_push(flow->port);
-    return 0;
+    if ((status = ending_publish(output, state, deadline, error)) < 0 || unheard.code == 0)
+        return status;
+    flow_lock(flow);
+    output->unheard.code = 0;
+    flow_unlock(flow);
+    return fail_peer(error, unheard.code, unheard.peer, "%s", unheard.text);
 }

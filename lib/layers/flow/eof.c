@@ -1,184 +1,242 @@
 /* Works out from the table whether a queue's input has ended. ending.c writes what it reads.
  *
- * Each check returns EAGAIN while more may come, 0 for a complete input, or how it has failed. */
+ * This is Dijkstra and Scholten's termination detection. A stage finishes an item only once what it
+ * made of it has been finished, so a source with no pending item has none anywhere downstream. So a
+ * stage that has gone matters only for what is upstream of it, unless it had items of its own. */
 #include "base/error.h"
 #include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
+#include "layers/flow/upstream.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
-static bool is_lost(const parcel_flow *flow, const char *member, const char *serial)
+/* Members start in any order, so a queue is slow to conclude from what it does not find. */
+#define TIME_TO_WIRE SECOND
+
+struct search {
+    struct walk walk;
+    parcel_queue *queue;
+    struct feed feed;  /* that is being checked */
+    parcel_error end;  /* EAGAIN while more may come, 0 so far, or how the input has failed */
+    parcel_error loss; /* of a stage: the result, if no producer at all has ended */
+    uint64_t awaited;
+    bool is_spare, has_end, has_loop;
+};
+
+/* Where to put a result: a wait outweighs a failure, and the first failure the later ones. */
+static parcel_error *place_for_failure(struct search *search)
 {
-    const struct lost_producers *lost = &flow->lost;
-    const char *lost_serial = table_get(&lost->serials, "", member);
-    return lost_serial && strcmp(lost_serial, serial) == 0 && lost->synced_count == lost->count &&
-           table_number(&flow->table, "marks/", flow->member) >= lost->mark;
+    return search->end.code == 0 ? &search->end : NULL;
 }
 
-static int check_open_producers(const parcel_flow *flow, const char *output, parcel_error *error)
+static bool is_stage(const struct table *table, const char *id, const char *output)
 {
-    char prefix[2 * NAME_SIZE];
-    size_t length = (size_t)snprintf(prefix, sizeof prefix, "outputs/%s/", output);
-    for (const struct record *open = NULL;
-         (open = table_next(&flow->table, prefix, open)) != NULL;) {
-        if (!is_lost(flow, open->key + length, open->value))
-            return fail(error, PARCEL_EAGAIN, "member \"%s\" has not ended output \"%s\"",
-                        open->key + length, output);
+    return !member_has(table, id, FACT_SOURCE) &&
+           (member_has(table, id, FACT_QUEUE) ||
+            table_has_prefix(table, "feeds/%s/%s/", id, output));
+}
+
+/* Whether all that it has accepted is covered by unfinished items upstream. */
+static bool only_relays(const struct table *table, const char *id, const char *output)
+{
+    return is_stage(table, id, output) && !member_has(table, id, FACT_OWNS) &&
+           (member_has(table, id, FACT_RELAYS) || !member_has(table, id, FACT_CONSUMES));
+}
+
+/* Whether a stage's input comes from its own output: through any members, or else through live
+ * relays that have one queue each, of which none would be the first to end. */
+static bool is_in_loop(const struct table *table, const char *id, const char *output, bool of_any)
+{
+    struct walk walk = {.table = table};
+    size_t most_queues = of_any ? SIZE_MAX : 1;
+    bool is_certain = walk_add_producer(&walk, id, output, false) <= most_queues;
+    bool is_back = false;
+    for (struct feed feed; is_certain && !is_back && walk_next(&walk, &feed);) {
+        if (feed.kind == FEED_FORMER)
+            continue;
+        is_back = strcmp(feed.output, output) == 0;
+        table_each (at, table, "outputs/%s/", feed.output)
+            if (!is_back && (of_any || (parse_producer(at.name, at.value).is_open &&
+                                        member_is_live(table, at.name) &&
+                                        only_relays(table, at.name, feed.output))))
+                is_certain &= walk_add_producer(&walk, at.name, feed.output, false) <= most_queues;
     }
-    return 0;
+    walk_end(&walk);
+    return is_back;
 }
 
-/* None of the producers is open. */
-static int check_count(const parcel_flow *flow, const char *output, parcel_error *error)
+/* Goes on to the outputs that feed a producer, unless it collects the results of its own items,
+ * since those wait for this end. False if it has a queue that no route has ever led to. */
+static bool look_behind(struct search *search, const char *id, bool needs_some)
 {
-    char prefix[2 * NAME_SIZE];
-    size_t length = (size_t)snprintf(prefix, sizeof prefix, "producers/%s/", output);
-    uint64_t expected = 0;
-    uint64_t come = 0;
-    uint64_t ended = 0;
-    const char *gone = "";
-    for (const struct record *record = NULL;
-         (record = table_next(&flow->table, prefix, record)) != NULL; come++) {
-        char *state = NULL;
-        expected = max_u64(expected, strtoull(record->value, &state, 10));
-        if (strcmp(state, " ended") == 0)
-            ended++;
-        else
-            gone = record->key + length;
-    }
-    if (come == 0 && !table_get(&flow->table, "ends/", output))
-        return fail(error, PARCEL_EAGAIN, "no member has ended output \"%s\"", output);
-    if (come < expected)
-        return fail(error, PARCEL_EAGAIN,
-                    "only %" PRIu64 " of the %" PRIu64 " producers of output \"%s\" have come",
-                    come, expected, output);
-    if (ended < expected)
-        return fail(error, PARCEL_EPEER,
-                    "member \"%s\" was lost, or closed, before it ended output \"%s\"", gone,
-                    output);
-    return 0;
+    struct walk *walk = &search->walk;
+    walk->queues = walk->feeds = 0;
+    if (!member_has(walk->table, id, FACT_OWNS) ||
+        !is_in_loop(walk->table, id, search->feed.output, true))
+        walk_add_producer(walk, id, search->feed.output, needs_some);
+    return walk->queues == 0 || walk->feeds > 0;
 }
 
-/* Adds an output to a queue's result, in which EAGAIN outweighs a failure. */
-static void check_output(const parcel_flow *flow, const char *output, parcel_error *result)
+/* Whether a member has seen the last change of the wiring, and has nothing pending from before. */
+static bool has_drained(parcel_flow *flow, const char *id)
 {
-    parcel_error error;
-    if (result->code == PARCEL_EAGAIN)
+    if (table_number(&flow->table, "revision") == flow->rewired_at)
+        flow_raise(flow, "revision", flow->rewired_at, flow_brief_timeout(flow), NULL);
+    return parse_number(strchr(table_get(&flow->table, "seen/%s", id), ' ')) > flow->rewired_at;
+}
+
+/* The next stage is left to end its own output, since it may still have a last word to send. */
+static void check_live(struct search *search, const char *id, const struct producer_record *record)
+{
+    const struct table *table = search->walk.table;
+    const struct feed *feed = &search->feed;
+    if (feed->kind == FEED_FORMER && !search->has_loop && has_drained(search->queue->flow, id))
         return;
-    const char *failure = table_get(&flow->table, "ends/", output);
-    int status = check_open_producers(flow, output, &error);
-    if (status == 0)
-        status = check_count(flow, output, &error);
-    if (status != PARCEL_EAGAIN && failure && failure[0])
-        status =
-            fail(&error, PARCEL_EREMOTE, "output \"%s\" ended with a failure: %s", output, failure);
-    if (status == PARCEL_EAGAIN || (status < 0 && result->code == 0))
-        *result = error;
+    if (feed->kind != FEED_FORMER && record->count == 0 && only_relays(table, id, feed->output) &&
+        (feed->kind == FEED_INDIRECT || is_in_loop(table, id, feed->output, false))) {
+        search->has_loop |= feed->kind == FEED_DIRECT;
+        if (look_behind(search, id, true) || search->is_spare)
+            return;
+    }
+    fail(&search->end, PARCEL_EAGAIN, "member \"%s\" has not ended output \"%s\"", record->member,
+         feed->output);
 }
 
-static bool leads_to(const struct table *table, const char *target, const parcel_queue *queue)
+static void check_gone(struct search *search, const char *id, const struct producer_record *record)
 {
-    char joins[2 * NAME_SIZE];
-    snprintf(joins, sizeof joins, "joins/%s/", target);
-    return strcmp(target, queue->name) == 0 || table_get(table, joins, queue->name);
+    const struct table *table = search->walk.table;
+    const struct feed *feed = &search->feed;
+    const char *closed = table_get(table, "facts/%s/%d", id, FACT_CLOSED);
+    bool is_whole = closed && !closed[0];
+    bool is_harmless = (is_whole ? is_stage : only_relays)(table, id, feed->output);
+    if (is_whole && feed->kind == FEED_FORMER)
+        return;
+    fail(&search->loss, PARCEL_EPEER, "member \"%s\" %s before it ended output \"%s\"%s%s",
+         record->member, closed ? "closed" : "was lost", feed->output,
+         closed && closed[0] ? ": " : "", closed ? closed : "");
+    if (is_harmless)
+        look_behind(search, id, true);
+    else
+        fail(place_for_failure(search), PARCEL_EPEER, "%s", search->loss.text);
 }
 
-static int check_outputs(const parcel_queue *queue, parcel_error *result)
+static void check_ended(struct search *search, const char *id, const struct producer_record *record)
+{
+    if (record->failure[0])
+        fail(place_for_failure(search), PARCEL_EREMOTE,
+             "output \"%s\" ended with a failure: %.300s (from \"%s\")", search->feed.output,
+             record->failure, record->member);
+    else if (!record->has_left || look_behind(search, id, false))
+        search->has_end = true;
+    else
+        fail(&search->loss, PARCEL_EPEER, "member \"%s\" ended output \"%s\", and had no input",
+             record->member, search->feed.output);
+}
+
+static void check_feed(struct search *search)
+{
+    const struct table *table = search->walk.table;
+    const char *output = search->feed.output;
+    const parcel_queue *queue = search->queue;
+    size_t expected = 1;
+    size_t counted = 0;
+    size_t come = 0;
+    size_t gone = 0;
+    table_each (at, table, "outputs/%s/", output) {
+        struct producer_record record = parse_producer(at.name, at.value);
+        bool is_gone = record.is_open && !member_is_live(table, at.name);
+        (is_gone          ? check_gone
+         : record.is_open ? check_live
+                          : check_ended)(search, at.name, &record);
+        if (search->end.code == PARCEL_EAGAIN)
+            return;
+        expected = max_u64(expected, record.count);
+        counted += record.count > 0 && !is_gone;
+        gone += is_gone && (record.count > 0 || !is_stage(table, at.name, output));
+        come++;
+    }
+    if (search->feed.kind == FEED_FORMER)
+        return;
+    if (come == 0 && runs_has_missed(queue, output))
+        fail(place_for_failure(search), PARCEL_ESTATE,
+             "output \"%s\" had ended, and its run was over, before queue \"%s\" came", output,
+             queue->name);
+    else if (come == 0)
+        fail(&search->end, PARCEL_EAGAIN, "no member has opened output \"%s\"", output);
+    else if (expected > 1 && counted + gone < expected)
+        fail(&search->end, PARCEL_EAGAIN,
+             "only %zu of the %zu producers of output \"%s\" have come", counted + gone, expected,
+             output);
+    else if (gone > 0 && counted < expected)
+        fail(place_for_failure(search), PARCEL_EPEER, "%s", search->loss.text);
+    else if (search->feed.kind == FEED_DIRECT && list_empty(&queue->flow->outputs) &&
+             !queue->feeds[0] && runs_has_heard(queue, output))
+        fail(
+            place_for_failure(search), PARCEL_ESTATE,
+            "queue \"%s\" has had the end of output \"%s\" before, in a run that still has members",
+            queue->name, output);
+}
+
+/* A stage that no route leads to would hold up its consumers. It ends with their other sources. */
+static bool add_spare(struct search *search)
+{
+    const parcel_queue *queue = search->queue;
+    const parcel_flow *flow = queue->flow;
+    if (queue->feeds[0])
+        walk_add(&search->walk, queue->feeds, FEED_INDIRECT);
+    else if (flow->queues_by_serial.count == 1 && !(flow->facts & FACT_SOURCE))
+        list_each (const parcel_output, output, &flow->outputs, in_flow)
+            if (output->state == OUTPUT_OPEN)
+                walk_add(&search->walk, output->name, FEED_INDIRECT);
+    return search->walk.due.count > 0;
+}
+
+static void check_feeds(struct search *search)
+{
+    parcel_queue *queue = search->queue;
+    walk_add_queue(&search->walk, queue->flow->id, queue->name);
+    search->is_spare = search->walk.feeds == 0;
+    if (!search->is_spare || add_spare(search))
+        search->awaited = AWAITS_ANYTHING;
+    while (search->end.code != PARCEL_EAGAIN && walk_next(&search->walk, &search->feed))
+        check_feed(search);
+    if (search->end.code == PARCEL_EAGAIN && search->feed.kind == FEED_DIRECT)
+        search->awaited = name_key(search->feed.output);
+    bool is_undecided = search->end.code == 0 && !search->has_end;
+    uint64_t now = clock_now();
+    queue->undecided_since = is_undecided ? min_u64(queue->undecided_since, now) : NEVER;
+    if (search->is_spare && (is_undecided || search->end.code == PARCEL_EAGAIN ||
+                             now < queue->expected_at + TIME_TO_WIRE))
+        fail(&search->end, PARCEL_EAGAIN, "no route leads to it");
+    else if (is_undecided)
+        fail(&search->end,
+             now < queue->undecided_since + TIME_TO_WIRE ? PARCEL_EAGAIN : search->loss.code, "%s",
+             search->loss.text);
+}
+
+/* With no store, the streams tell when no more is coming, unless they are those of a loop. */
+static bool may_get_more(const parcel_queue *queue)
 {
     const parcel_flow *flow = queue->flow;
-    bool has_route = false;
-    result->code = 0;
-    for (const struct record *record = NULL;
-         (record = table_next(&flow->table, "routes/", record)) != NULL;) {
-        struct route_record route;
-        if (parse_route(record->value, &route) && leads_to(&flow->table, route.target, queue)) {
-            has_route = true;
-            check_output(flow, route.output, result);
-        }
-    }
-    if (!has_route)
-        return fail(result, PARCEL_EAGAIN, "no route leads to it");
-    /* A route that has been bound elsewhere may still have items on their way here. */
-    list_each (const struct receiver, receiver, &queue->receivers, in_queue)
-        if (list_linked(&receiver->in_bucket))
-            check_output(flow, receiver->output, result);
-    return result->code;
+    if (flow->queues_by_serial.count == 1)
+        list_each (const parcel_output, output, &flow->outputs, in_flow)
+            if (!(flow->facts & FACT_OWNS) &&
+                is_in_loop(&flow->table, flow->id, output->name, false))
+                return false;
+    return queue->receiver_count > 0;
 }
 
-static void review(parcel_queue *queue)
+uint64_t eof_check(parcel_queue *queue)
 {
     parcel_flow *flow = queue->flow;
-    if (flow->error.code != 0) {
-        queue->end = flow->error;
-    } else if (queue->is_retired || check_outputs(queue, &queue->end) == PARCEL_EAGAIN) {
-        queue->input = INPUT_OPEN;
-        return;
-    } else if (queue->counters.held > 0) {
-        queue->input = INPUT_DRAINING;
-        fail(&queue->end, PARCEL_EAGAIN, "its input ends once its items have been finished");
-        return;
-    } else {
-        receivers_reset(queue, PARCEL_ECLOSED, "has reached the end of its input");
-    }
-    queue->input = INPUT_ENDED;
-    list_append(&flow->ended, &queue->in_ended);
-}
-
-void eof_review(parcel_flow *flow)
-{
-    if (likely(!flow->must_review_ends))
-        return;
-    flow->must_review_ends = false;
-    list_each (parcel_queue, queue, &flow->queues, in_flow)
-        if (queue_awaits_end(queue))
-            review(queue);
-    while (!list_empty(&flow->ended)) {
-        parcel_queue *queue = container_of(list_pop(&flow->ended), parcel_queue, in_ended);
-        parcel_end_handler *handler = queue->end_handler;
-        if (!handler || flow->is_closed)
-            continue;
-        queue_enter_callback(queue);
-        handler(queue->end.code != 0 ? &queue->end : NULL, queue->end_arg);
-        queue_leave_callback(queue);
-    }
-}
-
-void eof_note_change(parcel_flow *flow)
-{
-    struct table *lost = &flow->lost.serials;
-    for (size_t i = lost->count; i-- > 0;)
-        if (!table_get(&flow->table, "members/", lost->all[i].key))
-            table_put(lost, lost->all[i].key, NULL);
-    list_each (parcel_queue, queue, &flow->queues, in_flow)
-        if (queue_awaits_end(queue))
-            flow_review_ends_soon(flow);
-}
-
-int parcel_flow_expect_end(parcel_queue *queue, parcel_end_handler *handler, void *arg,
-                           int timeout_ms, parcel_error *error)
-{
-    parcel_flow *flow = queue->flow;
-    int status = flow_check_may_block(flow, error);
-    if (status < 0)
-        return status;
-    flow_lock(flow);
-    flow->expects_ends = true;
-    flow_unlock(flow);
-    /* Routes that were bound before this call must count. It also wakes the watcher. */
-    if ((status = flow_sync(flow, deadline_after(timeout_ms), error)) < 0)
-        return status;
-    flow_lock(flow);
-    if (queue->is_retired || queue->input != INPUT_ENDLESS) {
-        status = fail(error, PARCEL_ESTATE, "queue \"%s\" %s", queue->name,
-                      queue->is_retired ? "has been retired" : "expects an end already");
-    } else {
-        queue->input = INPUT_OPEN;
-        queue->end_handler = handler;
-        queue->end_arg = arg;
-        fail(&queue->end, PARCEL_EAGAIN, "the port has made no progress");
-        flow_review_ends_soon(flow);
-    }
-    flow_unlock(flow);
-    return status;
+    struct search search = {.walk.table = &flow->table, .queue = queue, .awaited = AWAITS_ROUTE};
+    fail(&search.loss, PARCEL_EAGAIN, "no source has ended");
+    check_feeds(&search);
+    if (search.end.code == PARCEL_EAGAIN && flow->store_error.code != 0 && !may_get_more(queue))
+        fail(&search.end, PARCEL_ESTORE, "%.300s, so queue \"%s\" cannot tell that all has come",
+             flow->store_error.text, queue->name);
+    queue->end = search.end;
+    if (!walk_end(&search.walk))
+        fail_plainly(&queue->end, PARCEL_ENOMEM);
+    return search.awaited;
 }

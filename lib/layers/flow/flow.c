@@ -4,6 +4,7 @@
  * producers away, and is freed with the port. */
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
 
@@ -19,7 +20,7 @@ void flow_fail(parcel_flow *flow, int code, const char *why)
     senders_fail_all(flow);
     queues_stop(flow);
     room_note_change(flow);
-    eof_note_change(flow);
+    inputs_wake_all(flow);
     parcel_wake(flow->port);
 }
 
@@ -46,7 +47,7 @@ static void do_deferred_work(parcel_flow *flow, bool reviews)
         senders_review(flow);
     requests_report(flow);
     room_report(flow);
-    eof_review(flow);
+    inputs_review(flow);
 }
 
 static void on_scheduled(parcel *p, void *arg)
@@ -63,7 +64,6 @@ static void on_scheduled(parcel *p, void *arg)
 static void free_caches(parcel_flow *flow)
 {
     table_destroy(&flow->table);
-    table_destroy(&flow->lost.serials);
     while (flow->free_blocks)
         free(flow_alloc(flow, BLOCK_SIZE));
 }
@@ -77,6 +77,10 @@ static void destroy(parcel_flow *flow)
     while (!list_empty(&flow->backlog))
         free(list_pop(&flow->backlog)); /* it is first in its block */
     free_caches(flow);
+    struct hash_table *tables[] = {&flow->outputs_by_name, &flow->senders_by_id, &flow->awaiting,
+                                   &flow->queues_by_serial, &flow->receivers};
+    for (size_t i = 0; i < count_of(tables); i++)
+        hash_table_clear(tables[i], NULL);
     free(flow);
 }
 
@@ -142,22 +146,26 @@ static int attach(parcel_flow *flow, parcel_error *error)
                : fail_plainly(error, status);
 }
 
+/* It answers ticks before it is seen, or else nobody would find it silent. */
 static int claim_name(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 {
-    static const char *const kinds[] = {"members", "seen", "marks"};
     char address[128] = "-";
     char value[256];
     int64_t serial = 0;
     parcel_get(flow->port, "address", address, sizeof address);
     int status = parcel_store_add(flow->store, flow_key(flow, "serial").text, 1, &serial,
                                   milliseconds_until(deadline), error);
-    flow->serial = (uint64_t)serial;
+    snprintf(flow->id, sizeof flow->id, "%s,%" PRId64, flow->member, serial);
     snprintf(value, sizeof value, "%d %s %" PRIu64 " %s %" PRId64, FLOW_VERSION, flow->job,
              parcel_rank(flow->port), address, serial);
-    for (size_t i = 0; status == 0 && i < count_of(kinds); i++)
+    const char *const claims[][3] = {
+        {"members", flow->member, value}, {"seen", flow->id, "0 0"}, {"marks", flow->member, "0"}};
+    if (status == 0)
+        status = pulse_begin(flow, deadline, error);
+    for (size_t i = 0; status == 0 && i < count_of(claims); i++)
         status = parcel_store_claim(
-            flow->store, flow_key(flow, "%s/%s", kinds[i], flow->member).text, i == 0 ? value : "0",
-            i == 0 ? strlen(value) : 1, milliseconds_until(deadline), error);
+            flow->store, flow_key(flow, "%s/%s", claims[i][0], claims[i][1]).text, claims[i][2],
+            strlen(claims[i][2]), milliseconds_until(deadline), error);
     return status == PARCEL_EEXIST ? fail(error, status, "flow \"%s\" has a member \"%s\" already",
                                           flow->name, flow->member)
                                    : status;
@@ -168,15 +176,18 @@ static parcel_flow *create(parcel_port *port)
     parcel_flow *flow = calloc(1, sizeof *flow);
     if (!flow)
         return NULL;
-    struct list *lists[] = {&flow->sets,    &flow->backlog,  &flow->outputs,   &flow->connections,
-                            &flow->senders, &flow->requests, &flow->completed, &flow->queues,
-                            &flow->unacked, &flow->attempts, &flow->ended,     &flow->writable};
+    struct list *lists[] = {
+        &flow->sets,     &flow->backlog,   &flow->outputs,      &flow->connections, &flow->senders,
+        &flow->requests, &flow->completed, &flow->queues,       &flow->unacked,     &flow->attempts,
+        &flow->ended,    &flow->writable,  &flow->stale_routes, &flow->unreviewed};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
-    for (size_t i = 0; i < RECEIVER_BUCKETS; i++)
-        list_init(&flow->receivers[i]);
     biased_lock_allow(&flow->lock);
     flow->port = port;
+    flow->litter = SIZE_MAX / 2;
+    char timeout[64] = "0";
+    parcel_get(port, "peer_timeout", timeout, sizeof timeout);
+    text_parse_duration(timeout, &flow->peer_timeout);
     parcel_get(port, "job", flow->job, sizeof flow->job);
     return flow;
 }
@@ -226,7 +237,7 @@ int parcel_flow_abort(parcel_flow *flow, const char *reason, parcel_error *error
         receivers_reset(queue, PARCEL_EPEER, flow->error.text);
     flow_unlock(flow);
     parcel_push(flow->port);
-    return status;
+    return flow_blame_store(flow, status, error);
 }
 
 static int has_no_backlog(void *flow, parcel_error *error)
@@ -239,8 +250,10 @@ static int has_no_backlog(void *flow, parcel_error *error)
 int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
 {
     uint64_t deadline = deadline_after(timeout_ms);
+    parcel_error own = {0};
     if (!flow)
         return 0;
+    error = error ? error : &own;
     int status = flow_check_may_block(flow, error);
     if (status == PARCEL_ESTATE)
         return status;
@@ -250,6 +263,10 @@ int parcel_flow_close(parcel_flow *flow, int timeout_ms, parcel_error *error)
         status = flow_await_until(flow, has_no_backlog, flow, deadline, error);
     if (status == 0)
         status = parcel_flow_flush(flow, milliseconds_until(deadline), error);
+    flow_lock(flow);
+    if (!list_empty(&flow->outputs))
+        flow_record(flow, status < 0 ? error->text : "", "facts/%s/%d", flow->id, FACT_CLOSED);
+    flow_unlock(flow);
     shut(flow);
     parcel_push(flow->port);
     return status;

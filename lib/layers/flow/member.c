@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,7 +43,7 @@ struct set *set_acquire(parcel_flow *flow, const char *name)
     if (set) {
         snprintf(set->name, sizeof set->name, "%s", name);
         set->references = 1;
-        set->epoch = (uint16_t)table_number(&flow->table, "epochs/", name);
+        set->epoch = (uint16_t)table_number(&flow->table, "epochs/%s", name);
         list_append(&flow->sets, &set->in_flow);
     }
     return set;
@@ -217,13 +218,70 @@ int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error)
     return fail(error, PARCEL_EINVAL, "the struct was not zeroed first");
 }
 
-struct store_key flow_key(const parcel_flow *flow, const char *format, ...)
+/* ---- The store ---- */
+
+static struct store_key format_key(const parcel_flow *flow, const char *format, va_list arguments)
 {
     struct store_key key;
     size_t used = (size_t)snprintf(key.text, sizeof key.text, "flow/%s/", flow->name);
+    vsnprintf(key.text + used, sizeof key.text - used, format, arguments);
+    return key;
+}
+
+struct store_key flow_key(const parcel_flow *flow, const char *format, ...)
+{
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(key.text + used, sizeof key.text - used, format, arguments);
+    struct store_key key = format_key(flow, format, arguments);
     va_end(arguments);
     return key;
+}
+
+int flow_blame_store(const parcel_flow *flow, int status, parcel_error *error)
+{
+    return status == PARCEL_ECLOSED ? fail(error, PARCEL_ESTORE, "%s", flow->store_error.text)
+                                    : status;
+}
+
+int flow_write(parcel_flow *flow, struct store_key key, const char *value, uint64_t deadline,
+               parcel_error *error)
+{
+    int left = milliseconds_until(deadline);
+    int status = value ? parcel_store_set(flow->store, key.text, value, strlen(value), left, error)
+                       : parcel_store_delete(flow->store, key.text, left, error);
+    return status == PARCEL_ENOENT ? 0 : flow_blame_store(flow, status, error);
+}
+
+void flow_record(parcel_flow *flow, const char *value, const char *key, ...)
+{
+    va_list arguments;
+    va_start(arguments, key);
+    int timeout_ms = flow_brief_timeout(flow);
+    int status = flow->error.code != 0 ? 0
+                                       : flow_write(flow, format_key(flow, key, arguments), value,
+                                                    deadline_after(timeout_ms), NULL);
+    va_end(arguments);
+    flow->unanswered += status == PARCEL_ETIMEDOUT && timeout_ms > 0;
+    /* A store that is full must not be left to tell only a part of the truth. */
+    if (status == PARCEL_ENOMEM)
+        flow_fail(flow, status, "the store is full");
+}
+
+void flow_note(parcel_flow *flow, enum fact fact)
+{
+    if (!(flow->facts & fact))
+        flow_record(flow, "", "facts/%s/%d", flow->id, fact);
+    flow->facts |= fact;
+}
+
+int flow_raise(parcel_flow *flow, const char *key, uint64_t from, int timeout_ms,
+               parcel_error *error)
+{
+    char old[24];
+    char new[24];
+    size_t old_size = (size_t)snprintf(old, sizeof old, "%" PRIu64, from);
+    size_t new_size = (size_t)snprintf(new, sizeof new, "%" PRIu64, from + 1);
+    return parcel_store_compare_set(flow->store, flow_key(flow, "%s", key).text,
+                                    from > 0 ? old : NULL, from > 0 ? old_size : 0, new, new_size,
+                                    timeout_ms, error);
 }

@@ -8,6 +8,8 @@
 
 #include "base/biased_lock.h"
 #include "base/clock.h"
+#include "base/hash.h"
+#include "base/hash_table.h"
 #include "base/list.h"
 #include "layers/flow/messages.h"
 #include "layers/flow/table.h"
@@ -15,14 +17,17 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { RECEIVER_BUCKETS = 256, BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
+enum { BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
 
-/* Producers that are still in the store, though the port has lost them. One may have ended an
- * output first, so they count as lost only once the table has caught up with the store since. */
-struct lost_producers {
-    struct table serials;         /* by name */
-    uint64_t count, synced_count; /* of losses: in all, and before the watcher raised `mark` */
-    uint64_t mark;
+/* What the store keeps of a member, so that its consumers can judge its loss. */
+enum fact {
+    FACT_QUEUE = 1,  /* it has declared a queue */
+    FACT_RELAYS = 2, /* it has forwarded an item, or sent one with a completion while it held one */
+    FACT_CONSUMES = 4, /* it has finished an item without that */
+    FACT_OWNS = 8,     /* it has sent an item that no other member would send again */
+    FACT_SOURCE = 16,  /* and did so before it had taken any */
+    FACT_CLOSED = 32,  /* its value is empty, or says why that failed */
+    FACT_SILENT = 64   /* another member says so, and it has not answered since */
 };
 
 struct parcel_flow {
@@ -38,28 +43,35 @@ struct parcel_flow {
     struct list sets, backlog;
 
     struct list outputs, connections, senders;
+    struct hash_table outputs_by_name, senders_by_id;
+    struct list stale_routes;
     uint32_t last_stream;
     struct list requests;  /* unreported, the oldest first */
     struct list completed; /* requests with a callback to run */
     struct list writable;  /* outputs whose room handler is due */
     uint64_t last_request;
-    parcel_error unreported; /* the first failure for the next flush */
+    size_t pending_sends; /* the unreported requests that are not forwards */
+    unsigned facts;
 
     struct list queues;
-    struct list receivers[RECEIVER_BUCKETS];
+    struct hash_table queues_by_serial, receivers;
     struct receiver *last_receiver; /* to be found there, or NULL */
     struct list unacked;            /* receivers with ACKs to send */
-    struct lost_producers lost;
-    struct list ended; /* queues whose end handler is due */
-    bool expects_ends, must_review_ends;
+    uint64_t taken, finished;       /* items, from all the queues */
+    struct hash_table awaiting;     /* queues, by what their end waits for */
+    struct list unreviewed, ended;  /* queues whose end may have come; whose handler is due */
+    bool has_ended_input;           /* and has left none since */
+    parcel_error input_failure;     /* the first that an input has ended with */
 
     parcel_store *store;
-    uint64_t serial; /* of this member */
     parcel_error store_error;
+    uint64_t peer_timeout, rewired_at; /* the revision, when a route last led elsewhere */
+    _Atomic unsigned unanswered;       /* requests to the store, in a row */
+    size_t litter;                     /* how much may have been left there, by a rough count */
     pthread_t watcher;
     struct list attempts; /* connections with a thread to join; only the watcher uses the list */
     bool has_watcher, has_lost_a_connection, is_closed;
-    char name[NAME_SIZE], member[NAME_SIZE], job[NAME_SIZE];
+    char name[NAME_SIZE], member[NAME_SIZE], id[ID_SIZE], job[NAME_SIZE];
 };
 
 /* A set of routes. It lasts while a route, a sender or a receiver refers to it. */
@@ -113,11 +125,31 @@ static inline bool set_has_cleared(const struct set *set, uint16_t epoch)
 /* Has the next progress do what cannot be done here: run callbacks, and send batched ACKs. */
 void flow_schedule(parcel_flow *flow);
 
-static inline void flow_review_ends_soon(parcel_flow *flow)
+static inline uint64_t name_key(const char *name)
 {
-    flow->must_review_ends = true;
-    flow_schedule(flow);
+    return hash_bytes(name, strlen(name));
 }
+
+static inline bool member_has(const struct table *table, const char *id, enum fact fact)
+{
+    return table_get(table, "facts/%s/%d", id, fact) != NULL;
+}
+
+static inline bool member_is_live(const struct table *table, const char *id)
+{
+    return table_get(table, "seen/%s", id) && !member_has(table, id, FACT_SILENT);
+}
+
+/* For a write that is made with the lock held, and so comes before whatever follows it. After this
+ * time-out it is still on its way. */
+static inline int flow_brief_timeout(const parcel_flow *flow)
+{
+    return flow->unanswered > 0 ? 0 : 100;
+}
+
+/* Such a write. Only the first of each fact costs anything. */
+void flow_record(parcel_flow *flow, const char *value, const char *key, ...) PRINTF_LIKE(3, 4);
+void flow_note(parcel_flow *flow, enum fact fact);
 
 /* Sends a control message now or, if there is no room, as soon as there is. */
 void flow_send_control(parcel_flow *flow, parcel_peer to, const struct control *control,
@@ -155,11 +187,34 @@ static inline bool flow_is_zeroed(const uint64_t reserved[4])
 int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error);
 
 struct store_key {
-    char text[256];
+    char text[KEY_SIZE];
 };
 struct store_key flow_key(const parcel_flow *flow, const char *format, ...) PRINTF_LIKE(2, 3);
+/* The watcher aborts the connection to a silent store. This makes ESTORE of what a call then says.
+ */
+int flow_blame_store(const parcel_flow *flow, int status, parcel_error *error);
+/* Sets a key to a text, or deletes it for NULL. */
+int flow_write(parcel_flow *flow, struct store_key key, const char *value, uint64_t deadline,
+               parcel_error *error);
+/* Adds 1 to a number in the store, if it is still `from`. */
+int flow_raise(parcel_flow *flow, const char *key, uint64_t from, int timeout_ms,
+               parcel_error *error);
 /* Waits until this member's copy has all that the store has now. */
 int flow_sync(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+
+/* Deletes what finished runs have left in the store. `output` is about to be opened, or is "". */
+int runs_sweep(parcel_flow *flow, const char *output, uint64_t deadline, parcel_error *error);
+
+/* Only the watcher thread uses this. */
+struct pulse {
+    uint64_t tick, next_tick_at;
+};
+/* Answers the last tick, and makes the next if it is due. Fails if the store is lost or silent. */
+int pulse_poll(parcel_flow *flow, struct pulse *pulse, parcel_error *error);
+int pulse_begin(parcel_flow *flow, uint64_t deadline, parcel_error *error);
+/* For the watcher's requests: their time-out, and their result with a time-out forgiven. */
+int pulse_timeout(const parcel_flow *flow);
+int pulse_note_answer(parcel_flow *flow, int status, parcel_error *error);
 
 /* The first reads the wiring as it is now. */
 int watcher_start(parcel_flow *flow, uint64_t deadline, parcel_error *error);

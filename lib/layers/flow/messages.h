@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-enum { FLOW_VERSION = 2, NAME_SIZE = 64, TEXT_SIZE = 400 };
+enum { FLOW_VERSION = 3, NAME_SIZE = 64, TEXT_SIZE = 400 };
 
 enum flow_action { ACTION_ITEM, ACTION_ANSWER, ACTION_CONTROL, ACTION_SCHEDULED, FLOW_ACTIONS };
 
@@ -26,16 +26,16 @@ enum control_kind { CONTROL_OPEN = 1, CONTROL_CLOSE, CONTROL_ACK, CONTROL_RESET 
 
 struct control {
     uint32_t kind, stream;
-    uint64_t first, count; /* ACK. For OPEN, the queue's serial number and the member's */
+    uint64_t first, count; /* ACK. For OPEN, `first` is the queue's serial number */
     uint32_t window;       /* ACK: how many unfinished items the stream may have from now on */
-    /* ACK: 0, ECANCELED or EREMOTE. RESET, of the items that have had none: EAGAIN if they were
-     * never taken, ECLOSED if that is because the input has ended, EPEER if some may have been
-     * taken, or EREFUSED. */
+    /* ACK: 0, ECANCELED, EREMOTE, or EPEER if it was passed on and its next member was lost.
+     * RESET, of the items that have had none: EAGAIN if they were never taken, ECLOSED if that is
+     * because the input has ended, EPEER if some may have been taken, or EREFUSED. */
     int32_t status;
     union { /* sent only if needed */
         char text[TEXT_SIZE];
         struct {
-            char producer[NAME_SIZE], set[NAME_SIZE], output[NAME_SIZE];
+            char producer[NAME_SIZE], set[NAME_SIZE];
         };
     };
 };

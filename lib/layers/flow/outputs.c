@@ -14,44 +14,42 @@ enum { MOST_CHUNKS = 1 << 28 };
 
 /* ---- Opening ---- */
 
-static int add_output(parcel_flow *flow, const parcel_output *made, parcel_output **output,
-                      parcel_error *error)
+/* It is known by name at once, so that no other thread can open it too, and has routes later. */
+static int add_output(const parcel_output *made, parcel_output **output, parcel_error *error)
 {
-    list_each (parcel_output, known, &flow->outputs, in_flow) {
-        if (strcmp(known->name, made->name) != 0)
-            continue;
-        if (!known->is_abandoned)
-            return fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already",
-                        made->name);
-        known->is_abandoned = false;
-        known->spec = made->spec;
-        *output = known;
-        return 0;
-    }
-    *output = malloc(sizeof *made);
-    if (!*output)
+    parcel_flow *flow = made->flow;
+    if (routing_find_output(flow, made->name))
+        return fail(error, PARCEL_EEXIST, "this member has an output \"%s\" already", made->name);
+    if ((*output = malloc(sizeof *made)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
     **output = *made;
     list_init(&(*output)->routes);
     list_init(&(*output)->in_writable);
-    list_append(&flow->outputs, &(*output)->in_flow);
-    routing_update(flow);
+    hash_table_add(&flow->outputs_by_name, &(*output)->by_name, name_key(made->name));
     return 0;
 }
 
-/* The change also wakes the watcher, which has the members of its queues to connect to. */
-static int publish(const parcel_output *output, uint64_t deadline, parcel_error *error)
+static int publish(parcel_output *output, uint64_t deadline, parcel_error *error)
 {
     parcel_flow *flow = output->flow;
-    char serial[24];
-    size_t size = (size_t)snprintf(serial, sizeof serial, "%" PRIu64, flow->serial);
-    int status = parcel_store_claim(flow->store, output_key(output, "outputs").text, serial, size,
-                                    milliseconds_until(deadline), error);
-    if (status == 0 || status == PARCEL_EEXIST) /* left by a call that timed out */
+    int status = runs_sweep(flow, output->name, deadline, error);
+    if (status == 0 && (status = ending_publish(output, "open", deadline, error)) == 0)
         status = flow_sync(flow, deadline, error);
     if (status < 0)
-        parcel_store_delete(flow->store, output_key(output, "outputs").text, CLEANUP_TIMEOUT_MS,
-                            NULL);
+        ending_publish(output, NULL, deadline_after(CLEANUP_TIMEOUT_MS), NULL);
+    flow_lock(flow);
+    if (status < 0) {
+        hash_table_remove(&flow->outputs_by_name, &output->by_name);
+    } else {
+        output->state = OUTPUT_OPEN;
+        list_append(&flow->outputs, &output->in_flow);
+        routing_note_output(output);
+        routing_update(flow);
+        /* Only the store can wake the watcher, which has its queues' members to connect to. */
+        parcel_store_add(flow->store, flow_key(flow, "marks/%s", flow->member).text, 0, NULL, 0,
+                         NULL);
+    }
+    flow_unlock(flow);
     return status;
 }
 
@@ -70,12 +68,10 @@ int parcel_flow_output(parcel_flow *flow, const parcel_output_spec *spec, parcel
     if (status < 0)
         return status;
     flow_lock(flow);
-    status = add_output(flow, &made, output, error);
+    status = add_output(&made, output, error);
     flow_unlock(flow);
     if (*output && (status = publish(*output, deadline_after(timeout_ms), error)) < 0) {
-        flow_lock(flow);
-        (*output)->is_abandoned = true;
-        flow_unlock(flow);
+        free(*output);
         *output = NULL;
     }
     return status;
@@ -131,6 +127,8 @@ static int admit(void *arg, parcel_error *error)
     if (args->origin && received_was_cleared(args->origin))
         return fail(error, PARCEL_ECANCELED, "the item's route was cleared");
     struct route *last = NULL;
+    if (!args->origin && !(args->output->flow->facts & FACT_OWNS))
+        ending_note_send(args->output->flow, args->item);
     int status = choose_senders(args, &last, error);
     if (unlikely(status == PARCEL_EAGAIN || status == PARCEL_ENOENT) && !args->waits)
         room_note_refusal(args->output, status == PARCEL_EAGAIN ? last : NULL);
@@ -179,7 +177,7 @@ static bool send_fast(parcel_output *output, const parcel_item *item)
 {
     parcel_flow *flow = output->flow;
     flow_lock(flow);
-    struct sender *sender = flow->error.code == 0 ? output->only_sender : NULL;
+    struct sender *sender = flow->facts & FACT_OWNS ? output->only_sender : NULL;
     bool is_sent = sender && sender_has_room(sender) && ring_send(sender, item);
     flow_unlock(flow);
     return is_sent;
@@ -214,6 +212,7 @@ int parcel_flow_forward(parcel_output *output, parcel_item *item, int timeout_ms
                     "the item has been forwarded %" PRIu64
                     " times, the limit of output \"%s\": do the routes form a loop?",
                     item->hops, output->name);
+    ending_note_forward(output, item);
     return flow_await(output->flow, admit,
                       &(struct send_args){output, item, item, 0, timeout_ms != 0}, timeout_ms,
                       error);
@@ -253,10 +252,11 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if ((status = flow_await(flow, is_flushed, &flush, timeout_ms ? timeout_ms : 1, error)) < 0)
         return status;
     flow_lock(flow);
-    status = flow->unreported.code;
-    if (status < 0 && error)
-        *error = flow->unreported;
-    flow->unreported.code = 0;
+    list_each (parcel_output, output, &flow->outputs, in_flow) {
+        if (status == 0 && (status = output->unheard.code) < 0 && error)
+            *error = output->unheard;
+        output->unheard.code = 0;
+    }
     flow_unlock(flow);
     return status;
 }

@@ -13,12 +13,12 @@ struct connection {
     struct list in_flow, in_attempts;
     parcel_flow *flow;
     struct member_record record;
-    parcel_peer peer;  /* or PARCEL_NO_PEER, for the reason in `error` */
-    uint64_t retry_at; /* of connecting */
-    bool is_lost;      /* its senders have still to be ended */
+    parcel_peer peer;              /* or PARCEL_NO_PEER, for the reason in `error` */
+    uint64_t retry_at, give_up_at; /* of connecting */
+    bool is_lost;                  /* its senders have still to be ended */
     bool is_connecting;
     pthread_t thread; /* while it is among the attempts */
-    unsigned users, time_outs;
+    unsigned users;
     char name[NAME_SIZE];
     parcel_error error;
 };
@@ -29,7 +29,8 @@ struct route_counters {
 
 /* Once unbound, it keeps its last target for its unfinished items, and its counters for a while. */
 struct route {
-    struct list in_output;
+    struct list in_output, in_stale;
+    struct list streams; /* all its senders, and not only those that it leads to now */
     bool is_bound, is_paused;
     bool has_rerouted; /* items that may still be waiting for room at their new queue */
     int policy;        /* 0 for a single queue */
@@ -65,17 +66,17 @@ struct sender {
     bool has_refused;           /* an item, for want of room */
     int reset;                  /* the status of its RESET, or 0 */
     uint64_t serial, name_hash; /* its queue's */
-    struct list in_flow;
+    struct list in_flow, in_route;
+    struct hash_node by_id;
     char queue[NAME_SIZE];
 };
 
-/* From parcel_flow_end on it takes no item, and once its consumers have been told it has no routes.
- */
-enum output_state { OUTPUT_OPEN, OUTPUT_ENDING, OUTPUT_ENDED };
+/* From parcel_flow_end on it takes no item, and once none is pending it has no routes. */
+enum output_state { OUTPUT_OPENING, OUTPUT_OPEN, OUTPUT_ENDING, OUTPUT_ENDED };
 
 struct parcel_output {
-    bool is_abandoned; /* left by a parcel_flow_output that failed, for the next to take */
     struct list in_flow, routes;
+    struct hash_node by_name;
     parcel_flow *flow;
     size_t bound_count;
     bool is_paused;             /* one of its bound routes is */
@@ -83,7 +84,12 @@ struct parcel_output {
     parcel_output_spec spec;
     enum output_state state;
     size_t producers; /* from parcel_flow_set_producers, or 0 */
-    bool wants_room;  /* it has refused an item since its room handler last became due */
+    size_t requests;  /* unreported */
+    parcel_error
+        unheard; /* the first failure that no listener, completion or flush has been given */
+    char failure[TEXT_SIZE];    /* that it ends with */
+    _Atomic uint64_t last_feed; /* stands for the queue that it last forwarded from */
+    bool wants_room;            /* it has refused an item since its room handler last became due */
     struct list in_writable;
     parcel_room_handler *room_handler;
     void *room_arg;
@@ -95,6 +101,7 @@ struct delivery {
     struct request *request;
     uint64_t number;
     uint16_t epoch;
+    uint8_t retries;
     bool is_redelivered, is_rerouted;
 };
 
@@ -116,12 +123,6 @@ struct request {
     bool leaves_now, is_reported;
     struct delivery deliveries[];
 };
-
-/* This member's key of a kind that each of an output's producers has. */
-static inline struct store_key output_key(const parcel_output *output, const char *kind)
-{
-    return flow_key(output->flow, "%s/%s/%s", kind, output->name, output->flow->member);
-}
 
 static inline uint64_t route_pending(const struct route *route)
 {
@@ -156,6 +157,8 @@ void request_note_outcome(struct request *request, const parcel_error *failure);
 void request_release(struct request *request);
 /* Runs the callbacks of completed requests, and leaves the lock meanwhile. */
 void requests_report(parcel_flow *flow);
+/* The request whose callbacks this thread is running, or NULL. It needs no lock. */
+const struct request *request_being_reported(void);
 
 /* ---- ring.c: a sender's small items that have not been acknowledged ---- */
 
@@ -182,12 +185,19 @@ void room_note_refusal(parcel_output *output, struct route *route);
 void room_note_sender(struct sender *sender);
 /* For a change of the wiring, of a connection, or of the flow's error. */
 void room_note_change(parcel_flow *flow);
+void room_note_output(parcel_output *output);
 /* Runs the handlers that are due, and leaves the lock meanwhile. */
 void room_report(parcel_flow *flow);
 
 /* ---- routing.c: turns the wiring into each output's routes, senders and connections ---- */
 
-/* Brings them into line with the table. If memory is short, the flow fails. */
+parcel_output *routing_find_output(const parcel_flow *flow, const char *name);
+/* These mark routes as stale: one, those to a queue or a group, those of an output, or all. */
+void routing_note_route(parcel_flow *flow, const char *route, const char *output);
+void routing_note_target(parcel_flow *flow, const char *target);
+void routing_note_output(parcel_output *output);
+void routing_note_all(parcel_flow *flow);
+/* Brings the stale routes into line with the table. If memory is short, the flow fails. */
 void routing_update(parcel_flow *flow);
 void routing_destroy(parcel_flow *flow);
 
@@ -205,6 +215,7 @@ void sender_push(struct sender *sender);
 
 /* Moves items off lost connections, drops those that have been cleared, and pushes the rest. */
 void senders_review(parcel_flow *flow);
+void senders_review_route(struct route *route);
 /* Frees the senders and connections that have no more use. */
 void senders_collect(parcel_flow *flow);
 void senders_fail_all(parcel_flow *flow);
@@ -212,6 +223,15 @@ void senders_lose_peer(parcel_flow *flow, parcel_peer peer, const parcel_error *
 void senders_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
 /* A handler for the port. It takes the lock itself. */
 void senders_take_answer(parcel *p, void *flow);
+
+/* ---- ending.c: what a producer tells its consumers through the store ---- */
+
+/* These two take the lock themselves. */
+int ending_publish(parcel_output *output, const char *state, uint64_t deadline,
+                   parcel_error *error);
+void ending_note_forward(parcel_output *output, const parcel_item *item);
+void ending_note_send(parcel_flow *flow, const parcel_item *item);
+void ending_note_finish(parcel_flow *flow);
 
 /* ---- connector.c: for the watcher thread; these take the lock ---- */
 

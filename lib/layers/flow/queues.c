@@ -36,7 +36,7 @@ static int queue_create(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     queue->spec = *spec;
     list_init(&queue->waiting);
     list_init(&queue->receivers);
-    list_init(&queue->in_ended);
+    list_init(&queue->in_review);
     if (flow_check_zeroed(spec->reserved, error) < 0 ||
         flow_parse_name("a queue", spec->name, queue->name, error) < 0 ||
         (spec->writers && list_writers(spec->writers, queue->writers, error) < 0))
@@ -52,25 +52,30 @@ void queue_destroy(parcel_queue *queue)
     list_each (struct receiver, receiver, &queue->receivers, in_queue)
         receiver_destroy(receiver);
     list_remove(&queue->in_flow);
-    list_remove(&queue->in_ended);
+    list_remove(&queue->in_review);
+    hash_table_remove(&queue->flow->queues_by_serial, &queue->by_serial);
+    hash_table_remove(&queue->flow->awaiting, &queue->in_awaiting);
     free(queue);
 }
 
+/* Its input is recorded first, so that whatever it takes can be traced if this member is lost. */
 static int publish(parcel_queue *queue, uint64_t deadline, parcel_error *error)
 {
     parcel_flow *flow = queue->flow;
+    struct store_key key = flow_key(flow, "names/%s", queue->name);
     char value[256];
     size_t size = (size_t)snprintf(value, sizeof value, "queue %s %zu %" PRIu64, flow->member,
                                    queue->spec.depth, queue->serial);
-    int status = parcel_store_claim(flow->store, flow_key(flow, "names/%s", queue->name).text,
-                                    value, size, milliseconds_until(deadline), error);
+    int status = inputs_publish(queue, queue->name, deadline, error);
+    if (status == 0)
+        status = parcel_store_claim(flow->store, key.text, value, size,
+                                    milliseconds_until(deadline), error);
     if (status == PARCEL_EEXIST)
         return fail(error, status, "flow \"%s\" has a queue or a group \"%s\" already", flow->name,
                     queue->name);
     if (status == 0 && (status = flow_sync(flow, deadline, error)) < 0)
-        parcel_store_delete(flow->store, flow_key(flow, "names/%s", queue->name).text,
-                            CLEANUP_TIMEOUT_MS, NULL);
-    return status;
+        flow_write(flow, key, NULL, deadline_after(CLEANUP_TIMEOUT_MS), NULL);
+    return flow_blame_store(flow, status, error);
 }
 
 static void stop(parcel_queue *queue)
@@ -89,14 +94,16 @@ int parcel_flow_declare(parcel_flow *flow, const parcel_queue_spec *spec, parcel
     int status = flow_check_may_block(flow, error);
     *queue = NULL;
     if (status < 0 || (status = queue_create(flow, spec, &made, error)) < 0 || !made ||
+        (status = runs_sweep(flow, "", deadline, error)) < 0 ||
         (status = parcel_store_add(flow->store, flow_key(flow, "serial").text, 1, &serial,
                                    timeout_ms, error)) < 0) {
         free(made);
-        return status;
+        return flow_blame_store(flow, status, error);
     }
     made->serial = (uint64_t)serial;
     flow_lock(flow);
     list_append(&flow->queues, &made->in_flow);
+    hash_table_add(&flow->queues_by_serial, &made->by_serial, made->serial);
     flow_unlock(flow);
     *queue = made; /* its handler may run before this returns */
     if ((status = publish(made, deadline, error)) == 0)
@@ -121,13 +128,11 @@ static struct store_key next_key_of(parcel_queue *queue)
     struct store_key key = {""};
     struct queue_record record;
     flow_lock(flow);
-    if (parse_queue(table_get(&flow->table, "names/", queue->name), &record) &&
+    if (parse_queue(table_get(&flow->table, "names/%s", queue->name), &record) &&
         record.serial == queue->serial) {
         key = flow_key(flow, "names/%s", queue->name);
-        for (const struct record *join = NULL;
-             (join = table_next(&flow->table, "joins/", join)) != NULL;)
-            if (strcmp(strrchr(join->key, '/') + 1, queue->name) == 0)
-                key = flow_key(flow, "%s", join->key);
+        table_each (group, &flow->table, "groups/%s/", queue->name)
+            key = flow_key(flow, "joins/%s/%s", group.name, queue->name);
     }
     flow_unlock(flow);
     return key;
@@ -139,13 +144,14 @@ static int withdraw(parcel_queue *queue, uint64_t deadline, parcel_error *error)
     parcel_flow *flow = queue->flow;
     int status = 0;
     for (struct store_key key; status == 0 && (key = next_key_of(queue)).text[0];)
-        if ((status = parcel_store_delete(flow->store, key.text, milliseconds_until(deadline),
-                                          error)) == 0 ||
-            status == PARCEL_ENOENT)
+        if ((status = flow_write(flow, key, NULL, deadline, error)) == 0)
             status = flow_sync(flow, deadline, error);
     flow_lock(flow);
+    bool was_retired = queue->is_retired;
     queue->end_handler = NULL;
     stop(queue);
+    if (!was_retired)
+        inputs_note_leaving(queue);
     flow_unlock(flow);
     return status == PARCEL_ESTORE ? 0 : status; /* a store that has gone has no keys to withdraw */
 }
@@ -193,15 +199,17 @@ int parcel_flow_remove(parcel_queue *queue, int timeout_ms, parcel_error *error)
                       : flow_await_until(queue->flow, destroy_when_unused, queue, deadline, error);
 }
 
+/* Each moves to the back, so those that have had their turn are not passed again and again. */
 static parcel_queue *next_to_close(parcel_flow *flow)
 {
     parcel_queue *next = NULL;
     flow_lock(flow);
-    list_each (parcel_queue, queue, &flow->queues, in_flow)
-        if (!next && !queue->is_retired)
-            next = queue;
-    if (next)
-        next->is_closing = true;
+    for (size_t left = flow->queues_by_serial.count; left > 0 && !next; left--) {
+        parcel_queue *queue = container_of(list_pop(&flow->queues), parcel_queue, in_flow);
+        list_append(&flow->queues, &queue->in_flow);
+        queue->is_closing |= !queue->is_retired;
+        next = queue->is_retired ? NULL : queue;
+    }
     flow_unlock(flow);
     return next;
 }
@@ -263,6 +271,7 @@ static int take_first(void *arg, parcel_error *error)
         return explain_no_item(queue, error);
     *popping->item = &container_of(list_pop(&queue->waiting), struct received, in_queue)->item;
     queue->taken++;
+    queue->flow->taken++;
     return 0;
 }
 

@@ -2,6 +2,7 @@
 #include "base/copy.h"
 #include "base/error.h"
 #include "layers/flow/consumer.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -9,19 +10,20 @@
 
 enum { ACKS_PER_WINDOW = 8 };
 
-static struct list *bucket_for(parcel_flow *flow, parcel_peer peer, uint32_t stream)
+static uint64_t stream_key(parcel_peer peer, uint32_t stream)
 {
-    return &flow->receivers[(peer * 31 + stream) % RECEIVER_BUCKETS];
+    return peer * UINT64_C(0x9e3779b97f4a7c15) + stream;
 }
 
 static struct receiver *find(parcel_flow *flow, parcel_peer peer, uint32_t stream)
 {
-    struct receiver *last = flow->last_receiver;
-    if (likely(last && last->peer == peer && last->stream == stream))
-        return last;
-    list_each (struct receiver, receiver, bucket_for(flow, peer, stream), in_bucket)
-        if (receiver->peer == peer && receiver->stream == stream)
-            return flow->last_receiver = receiver;
+    struct receiver *found = flow->last_receiver;
+    if (likely(found && found->peer == peer && found->stream == stream))
+        return found;
+    for (struct hash_node *node = hash_table_find(&flow->receivers, stream_key(peer, stream)); node;
+         node = hash_table_find_next(node))
+        if ((found = container_of(node, struct receiver, by_stream))->peer == peer)
+            return flow->last_receiver = found;
     return NULL;
 }
 
@@ -39,7 +41,7 @@ static size_t window_for(const struct receiver *receiver)
 static void send_ack(struct receiver *receiver, uint64_t first, uint64_t count, int status,
                      const char *text)
 {
-    if (!list_linked(&receiver->in_bucket))
+    if (!receiver_is_open(receiver))
         return;
     struct control ack;
     memset(&ack, 0, text ? sizeof ack : offsetof(struct control, text) + 1);
@@ -86,24 +88,22 @@ static void ack_later(struct receiver *receiver, uint64_t number)
     }
 }
 
+/* Among more producers than the depth, each has a window of 1 whoever comes or goes. */
 static void update_windows(parcel_queue *queue)
 {
+    if (queue->receiver_count > queue->spec.depth)
+        return;
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): what was freed had left the list
     list_each (struct receiver, receiver, &queue->receivers, in_queue)
-        if (list_linked(&receiver->in_bucket) && window_for(receiver) != receiver->window)
+        if (receiver_is_open(receiver) && window_for(receiver) != receiver->window)
             send_ack(receiver, 0, 0, 0, NULL);
 }
 
 /* ---- A receiver's life ---- */
 
-static void review_end_soon(const parcel_queue *queue)
-{
-    if (queue_awaits_end(queue))
-        flow_review_ends_soon(queue->flow);
-}
-
 void receiver_destroy(struct receiver *receiver)
 {
+    hash_table_remove(&receiver->queue->flow->receivers, &receiver->by_stream);
     list_remove(&receiver->in_queue);
     list_remove(&receiver->in_unacked);
     set_release(receiver->set);
@@ -112,16 +112,18 @@ void receiver_destroy(struct receiver *receiver)
 
 static void free_if_unused(struct receiver *receiver)
 {
-    if (receiver->held == 0 && !list_linked(&receiver->in_bucket))
+    if (receiver->held == 0 && !receiver_is_open(receiver))
         receiver_destroy(receiver);
 }
 
 /* Its items stay in the queue. */
 static void shut(struct receiver *receiver)
 {
-    list_remove(&receiver->in_bucket);
-    receiver->queue->flow->last_receiver = NULL;
-    receiver->queue->receiver_count--;
+    parcel_queue *queue = receiver->queue;
+    hash_table_remove(&queue->flow->receivers, &receiver->by_stream);
+    queue->flow->last_receiver = NULL;
+    if (--queue->receiver_count == 0)
+        inputs_wake_queue(queue);
     free_if_unused(receiver);
 }
 
@@ -131,14 +133,6 @@ static void send_reset(parcel_flow *flow, parcel_peer peer, uint32_t stream, int
     struct control end = {.kind = CONTROL_RESET, .stream = stream, .status = status};
     snprintf(end.text, sizeof end.text, "%.*s", (int)sizeof end.text - 1, why);
     flow_send_control(flow, peer, &end, PARCEL_NOW);
-}
-
-static parcel_queue *queue_with(parcel_flow *flow, uint64_t serial)
-{
-    list_each (parcel_queue, queue, &flow->queues, in_flow)
-        if (queue->serial == serial)
-            return queue;
-    return NULL;
 }
 
 static bool may_write(const parcel_queue *queue, const char *producer)
@@ -153,12 +147,8 @@ static int open_receiver(parcel_flow *flow, parcel_peer from, const struct contr
                          parcel_error *why)
 {
     char set[NAME_SIZE];
-    struct receiver made = {.queue = queue_with(flow, open->first),
-                            .peer = from,
-                            .stream = open->stream,
-                            .window = 1,
-                            .producer_serial = open->count};
-    snprintf(made.output, sizeof made.output, "%.63s", open->output);
+    struct receiver made = {
+        .queue = queue_with(flow, open->first), .peer = from, .stream = open->stream, .window = 1};
     snprintf(made.producer, sizeof made.producer, "%.63s", open->producer);
     snprintf(set, sizeof set, "%.63s", open->set);
     if (!made.queue || made.queue->is_retired)
@@ -175,10 +165,9 @@ static int open_receiver(parcel_flow *flow, parcel_peer from, const struct contr
     }
     *receiver = made;
     list_init(&receiver->in_unacked);
-    list_append(bucket_for(flow, from, open->stream), &receiver->in_bucket);
+    hash_table_add(&flow->receivers, &receiver->by_stream, stream_key(from, open->stream));
     list_append(&receiver->queue->receivers, &receiver->in_queue);
     receiver->queue->receiver_count++;
-    table_put(&flow->lost.serials, receiver->producer, NULL);
     update_windows(receiver->queue);
     return 0;
 }
@@ -194,39 +183,23 @@ void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct co
         parcel_queue *queue = receiver->queue;
         shut(receiver);
         update_windows(queue);
-        review_end_soon(queue);
     }
-}
-
-/* A frozen producer stays in the store, and would hold up the end of input for ever. */
-static void note_lost_producer(parcel_flow *flow, const struct receiver *receiver)
-{
-    char serial[24];
-    snprintf(serial, sizeof serial, "%" PRIu64, receiver->producer_serial);
-    flow->lost.count++;
-    if (table_get(&flow->table, "members/", receiver->producer) &&
-        !table_put(&flow->lost.serials, receiver->producer, serial))
-        parcel_abort(flow->port, "a flow ran out of memory");
 }
 
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer)
 {
     list_each (parcel_queue, queue, &flow->queues, in_flow) {
-        list_each (struct receiver, receiver, &queue->receivers, in_queue) {
-            if (receiver->peer == peer && list_linked(&receiver->in_bucket)) {
-                note_lost_producer(flow, receiver);
+        list_each (struct receiver, receiver, &queue->receivers, in_queue)
+            if (receiver->peer == peer && receiver_is_open(receiver))
                 shut(receiver);
-            }
-        }
         update_windows(queue);
-        review_end_soon(queue);
     }
 }
 
 void receivers_reset(parcel_queue *queue, int status, const char *why)
 {
     list_each (struct receiver, receiver, &queue->receivers, in_queue) {
-        if (!list_linked(&receiver->in_bucket) || (receiver->held > 0 && status != PARCEL_EPEER))
+        if (!receiver_is_open(receiver) || (receiver->held > 0 && status != PARCEL_EPEER))
             continue;
         flush_acks(receiver);
         send_reset(queue->flow, receiver->peer, receiver->stream,
@@ -263,7 +236,7 @@ static void release(struct received *received)
     flow_free(receiver->queue->flow, received, BLOCK_SIZE);
     receiver->held--;
     if (--receiver->queue->counters.held == 0 && unlikely(receiver->queue->input == INPUT_DRAINING))
-        flow_review_ends_soon(receiver->queue->flow);
+        inputs_wake_queue(receiver->queue);
 }
 
 /* The parcel is detached: the depth bounds it, and the channel's credit is for other queues too. */
@@ -321,6 +294,7 @@ static void deliver(parcel_queue *queue, struct received *received)
         return;
     }
     queue->taken++;
+    queue->flow->taken++;
     queue_enter_callback(queue);
     queue->spec.handler(&received->item, queue->spec.arg);
     queue_leave_callback(queue);
@@ -365,8 +339,11 @@ __attribute__((noinline)) static void release_as_failed(struct received *receive
     bool was_cleared = status == PARCEL_ECANCELED || received_was_cleared(&received->item);
     char text[TEXT_SIZE];
     snprintf(text, sizeof text, "%s", failure); /* it may be in the item */
+    const struct request *result = request_being_reported();
+    bool is_lost = result && result->status == PARCEL_EPEER;
     release(received);
-    send_ack(receiver, number, 1, was_cleared ? PARCEL_ECANCELED : PARCEL_EREMOTE, text);
+    status = is_lost ? PARCEL_EPEER : PARCEL_EREMOTE;
+    send_ack(receiver, number, 1, was_cleared ? PARCEL_ECANCELED : status, text);
 }
 
 void received_finish(const parcel_item *item, int status, const char *failure)
@@ -379,7 +356,10 @@ void received_finish(const parcel_item *item, int status, const char *failure)
     flow_lock(flow);
     queue->taken--;
     queue->counters.finished++;
+    flow->finished++;
     if (likely(status == 0)) {
+        if (!list_empty(&flow->outputs) && !(flow->facts & FACT_OWNS))
+            ending_note_finish(flow);
         release(received);
         ack_later(receiver, number);
     } else {

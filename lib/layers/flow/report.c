@@ -62,7 +62,7 @@ int parcel_flow_counter(parcel_flow *flow, const char *name, uint64_t *value)
 static void print_queue(const struct table *table, const char *name, FILE *out)
 {
     struct queue_record queue;
-    if (parse_queue(table_get(table, "names/", name), &queue))
+    if (parse_queue(table_get(table, "names/%s", name), &queue))
         fprintf(out, "    queue %s: depth %" PRIu64 ", of member %s\n", name, queue.depth,
                 queue.member);
     else
@@ -71,33 +71,43 @@ static void print_queue(const struct table *table, const char *name, FILE *out)
 
 static void print_target(const struct table *table, const char *name, FILE *out)
 {
-    char joins[2 * NAME_SIZE];
-    int policy = parse_group(table_get(table, "names/", name));
+    int policy = parse_group(table_get(table, "names/%s", name));
     if (policy == 0) {
         print_queue(table, name, out);
         return;
     }
-    snprintf(joins, sizeof joins, "joins/%s/", name);
     fprintf(out, "    %s%s\n", format_group(policy),
-            table_next(table, joins, NULL) ? ":" : ", with no members");
-    for (const struct record *join = NULL; (join = table_next(table, joins, join)) != NULL;)
-        print_queue(table, join->key + strlen(joins), out);
+            table_has_prefix(table, "joins/%s/", name) ? ":" : ", with no members");
+    table_each (join, table, "joins/%s/", name)
+        print_queue(table, join.name, out);
+}
+
+static void print_producers(const struct table *table, const char *output, FILE *out)
+{
+    table_each (at, table, "outputs/%s/", output) {
+        struct producer_record producer = parse_producer(at.name, at.value);
+        const char *gone = member_has(table, at.name, FACT_CLOSED) ? "closed" : "lost";
+        const char *open = member_is_live(table, at.name) ? "open" : gone;
+        fprintf(out, "    producer %s: %s%s%s\n", producer.member,
+                producer.is_open ? open : "ended", producer.failure[0] ? " with a failure: " : "",
+                producer.failure);
+    }
 }
 
 static void print_routes(const struct table *table, FILE *out)
 {
-    if (!table_next(table, "routes/", NULL))
+    if (!table_has_prefix(table, "routes/"))
         fputs("no routes are bound\n", out);
-    for (const struct record *record = NULL;
-         (record = table_next(table, "routes/", record)) != NULL;) {
+    table_each (at, table, "routes/") {
         struct route_record route;
-        if (!parse_route(record->value, &route))
+        if (!parse_route(at.value, &route))
             continue;
-        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", record->key + strlen("routes/"),
-                route.output, route.target, route.redelivers ? "redeliver" : "fail",
+        fprintf(out, "route %s: %s -> %s; on a loss, %s%s%s%s\n", at.name, route.output,
+                route.target, route.redelivers ? "redeliver" : "fail",
                 route.set[0] ? "; in set " : "", route.set,
-                table_get(table, "paused/", route.set) ? ", paused" : "");
+                table_get(table, "paused/%s", route.set) ? ", paused" : "");
         print_target(table, route.target, out);
+        print_producers(table, route.output, out);
     }
 }
 

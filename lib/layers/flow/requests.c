@@ -49,6 +49,8 @@ struct request *request_create(const struct send_args *args, size_t routes)
                                 .leaves_now = item->flags & PARCEL_NOW};
     list_init(&request->in_completed);
     list_append(&flow->requests, &request->in_flow);
+    args->output->requests++;
+    flow->pending_sends += !args->origin;
     if (item->body_size > 0)
         memcpy(request->body, item->body, item->body_size);
     copy_chunks(request, args, block + copies_at);
@@ -69,9 +71,25 @@ parcel_item request_item(const struct request *request)
                          .hops = request->hops};
 }
 
+static _Thread_local const struct request *being_reported;
+
+const struct request *request_being_reported(void)
+{
+    return being_reported;
+}
+
+static void note_reported(struct request *request)
+{
+    if (!list_linked(&request->in_flow))
+        return;
+    list_remove(&request->in_flow);
+    request->output->requests--;
+    request->output->flow->pending_sends -= !request->origin;
+}
+
 static void request_destroy(struct request *request)
 {
-    list_remove(&request->in_flow);
+    note_reported(request);
     if (request->failure)
         free(request->failure);
     flow_free(request->output->flow, request, request->size);
@@ -137,17 +155,19 @@ static void report(parcel_flow *flow, struct request *request)
     bool has_recipient =
         request->output->spec.listener || request->completion.done || request->origin;
     if (is_first && failure && !has_recipient && failure->code != PARCEL_ECANCELED &&
-        flow->unreported.code == 0)
-        flow->unreported = *failure;
+        request->output->unheard.code == 0)
+        request->output->unheard = *failure;
     request->is_reported = true;
     request->references++;
     flow_enter_callback(flow);
+    being_reported = request;
     if (is_first)
         tell_outcome(request, failure);
     if (is_last && request->completion.release)
         request->completion.release(request->completion.arg);
+    being_reported = NULL;
     flow_leave_callback(flow);
-    list_remove(&request->in_flow);
+    note_reported(request);
     if (is_last)
         request_destroy(request);
     else

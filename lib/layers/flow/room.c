@@ -24,7 +24,7 @@ void room_note_refusal(parcel_output *output, struct route *route)
     }
 }
 
-static void make_due(parcel_output *output)
+void room_note_output(parcel_output *output)
 {
     parcel_flow *flow = output->flow;
     if (!output->wants_room || (flow->error.code == 0 && output->is_paused))
@@ -37,13 +37,13 @@ static void make_due(parcel_output *output)
 void room_note_sender(struct sender *sender)
 {
     sender->has_refused = false;
-    make_due(sender->route->output);
+    room_note_output(sender->route->output);
 }
 
 void room_note_change(parcel_flow *flow)
 {
     list_each (parcel_output, output, &flow->outputs, in_flow)
-        make_due(output);
+        room_note_output(output);
 }
 
 void room_report(parcel_flow *flow)

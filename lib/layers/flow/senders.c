@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define TIME_TO_RECONNECT (200 * MILLISECOND)
+enum { MOST_RETRIES = 8 }; /* of an item that stages take, and then cannot pass on */
 
 /* The port borrows the body along with the chunks, and each delivery's has a trailer of its own. */
 struct zero_copy {
@@ -106,14 +107,11 @@ static int post(struct sender *sender, const struct delivery *delivery, parcel_e
 static void open_sender(struct sender *sender)
 {
     parcel_flow *flow = sender->flow;
-    struct control open = {.kind = CONTROL_OPEN,
-                           .stream = flow->last_stream + 1,
-                           .first = sender->serial,
-                           .count = flow->serial};
+    struct control open = {
+        .kind = CONTROL_OPEN, .stream = flow->last_stream + 1, .first = sender->serial};
     parcel_error error;
     memcpy(open.producer, flow->member, NAME_SIZE);
     memcpy(open.set, sender->set->name, NAME_SIZE);
-    memcpy(open.output, sender->route->output->name, NAME_SIZE);
     int status =
         parcel_post(flow->port,
                     &(parcel_message){sender->connection->peer, flow->actions[ACTION_CONTROL],
@@ -124,6 +122,8 @@ static void open_sender(struct sender *sender)
     if (status < 0)
         return;
     sender->id = ++flow->last_stream;
+    hash_table_remove(&flow->senders_by_id, &sender->by_id);
+    hash_table_add(&flow->senders_by_id, &sender->by_id, sender->id);
     sender->is_open = true;
     sender->window = 1;
     sender->next_number = 0;
@@ -184,27 +184,33 @@ void sender_push(struct sender *sender)
 
 /* ---- A sender's end ---- */
 
+static void collect(struct sender *sender)
+{
+    if (route_is_unused(sender->route))
+        sender->route->sender_count = 0;
+    else if (sender->is_routed || sender->load > 0)
+        return;
+    if (sender->is_open)
+        flow_send_control(sender->flow, sender->connection->peer,
+                          &(struct control){.kind = CONTROL_CLOSE, .stream = sender->id}, 0);
+    sender->connection->users--;
+    set_release(sender->set);
+    hash_table_remove(&sender->flow->senders_by_id, &sender->by_id);
+    list_remove(&sender->in_flow);
+    list_remove(&sender->in_route);
+    free(sender->ring.entries);
+    free(sender);
+}
+
 void senders_collect(parcel_flow *flow)
 {
-    list_each (struct sender, sender, &flow->senders, in_flow) {
-        if (route_is_unused(sender->route))
-            sender->route->sender_count = 0;
-        else if (sender->is_routed || sender->load > 0)
-            continue;
-        if (sender->is_open)
-            flow_send_control(flow, sender->connection->peer,
-                              &(struct control){.kind = CONTROL_CLOSE, .stream = sender->id}, 0);
-        sender->connection->users--;
-        set_release(sender->set);
-        list_remove(&sender->in_flow);
-        free(sender->ring.entries);
-        free(sender);
-    }
+    list_each (struct sender, sender, &flow->senders, in_flow)
+        collect(sender);
     /* One whose member is still there is kept, since its connection would be made again. */
     list_each (struct connection, connection, &flow->connections, in_flow) {
         struct member_record now;
         if (connection->users > 0 ||
-            (parse_member(table_get(&flow->table, "members/", connection->name), &now) &&
+            (parse_member(table_get(&flow->table, "members/%s", connection->name), &now) &&
              now.serial == connection->record.serial))
             continue;
         list_remove(&connection->in_flow);
@@ -262,30 +268,45 @@ static bool is_unreachable(const struct sender *sender)
             (!sender->is_routed || connection->error.code == PARCEL_EREFUSED));
 }
 
-void senders_review(parcel_flow *flow)
+static void review(struct sender *sender)
 {
     parcel_error error;
-    flow->has_lost_a_connection = false;
-    list_each (struct sender, sender, &flow->senders, in_flow) {
-        if (is_unreachable(sender) && (sender->is_open || sender->load > 0)) {
-            error = sender->connection->error;
-            if (error.code != PARCEL_EPEER)
-                fail(&error, PARCEL_EPEER, "member \"%s\" was never reached: %s",
-                     sender->connection->name, sender->connection->error.text);
-            evacuate(sender, &error);
-        }
-        list_each (struct delivery, delivery, &sender->unsent, in_sender)
-            if (set_has_cleared(sender->set, delivery->epoch))
-                end_delivery(sender, delivery, explain_clearing(sender, &error));
+    if (is_unreachable(sender) && (sender->is_open || sender->load > 0)) {
+        error = sender->connection->error;
+        if (error.code != PARCEL_EPEER)
+            fail(&error, PARCEL_EPEER, "member \"%s\" was never reached: %s",
+                 sender->connection->name, sender->connection->error.text);
+        evacuate(sender, &error);
     }
+    list_each (struct delivery, delivery, &sender->unsent, in_sender)
+        if (set_has_cleared(sender->set, delivery->epoch))
+            end_delivery(sender, delivery, explain_clearing(sender, &error));
+}
+
+void senders_review_route(struct route *route)
+{
+    list_each (struct sender, sender, &route->streams, in_route)
+        review(sender);
+    list_each (struct sender, sender, &route->streams, in_route)
+        sender_push(sender);
+    list_each (struct sender, sender, &route->streams, in_route)
+        collect(sender);
+}
+
+void senders_review(parcel_flow *flow)
+{
+    bool has_lost = flow->has_lost_a_connection;
+    flow->has_lost_a_connection = false;
+    list_each (struct sender, sender, &flow->senders, in_flow)
+        review(sender);
     list_each (struct connection, connection, &flow->connections, in_flow) {
         if (connection->is_lost && connection->retry_at != NEVER)
             connection->retry_at = clock_now() + TIME_TO_RECONNECT;
-        if (connection->is_lost)
-            room_note_change(flow);
         connection->peer = connection->is_lost ? PARCEL_NO_PEER : connection->peer;
         connection->is_lost = false;
     }
+    if (has_lost)
+        room_note_change(flow);
     list_each (struct sender, other, &flow->senders, in_flow)
         sender_push(other);
     senders_collect(flow);
@@ -309,23 +330,18 @@ void senders_fail_all(parcel_flow *flow)
                 &flow->error);
         sender->is_routed = false;
         sender->route->sender_count = 0;
+        sender->route->output->only_sender = NULL;
     }
     senders_collect(flow);
 }
 
 /* ---- What consumers say ---- */
 
-/* The one found moves to the front, where the busy ones gather. */
 static struct sender *find_sender(parcel_flow *flow, parcel_peer from, uint32_t id)
 {
-    list_each (struct sender, sender, &flow->senders, in_flow) {
-        if (sender->is_open && sender->id == id && sender->connection->peer == from) {
-            list_remove(&sender->in_flow);
-            list_prepend(&flow->senders, &sender->in_flow);
-            return sender;
-        }
-    }
-    return NULL;
+    struct hash_node *node = hash_table_find(&flow->senders_by_id, id);
+    struct sender *sender = node ? container_of(node, struct sender, by_id) : NULL;
+    return sender && sender->is_open && sender->connection->peer == from ? sender : NULL;
 }
 
 static void take_ack(struct sender *sender, const struct control *control)
@@ -340,19 +356,24 @@ static void take_ack(struct sender *sender, const struct control *control)
     else if (control->status != 0)
         fail_peer(&failure, PARCEL_EREMOTE, sender->connection->peer,
                   "queue \"%s\" failed the item: %s", sender->queue, control->text);
+    bool retries = control->status == PARCEL_EPEER && sender->route->record.redelivers;
     ring_take_ack(sender, control);
     list_each (struct delivery, delivery, &sender->sent, in_sender) {
         if (delivery->number >= control->first + control->count)
             break;
-        if (delivery->number >= control->first) {
-            sender->sent_count--;
+        if (delivery->number < control->first)
+            continue;
+        sender->sent_count--;
+        delivery->is_redelivered |= retries;
+        if (retries && delivery->retries++ < MOST_RETRIES)
+            reroute(sender, delivery, &failure);
+        else
             end_delivery(sender, delivery, control->status ? &failure : NULL);
-        }
     }
     sender->window = max_u64(control->window, 1);
     sender_push(sender);
-    if (!sender->is_routed || route_is_unused(sender->route))
-        senders_collect(sender->flow);
+    if (retries || !sender->is_routed || !sender->route->is_bound)
+        senders_review_route(sender->route);
 }
 
 void senders_take_control(parcel_flow *flow, parcel_peer from, const struct control *control)
@@ -373,8 +394,8 @@ void senders_take_control(parcel_flow *flow, parcel_peer from, const struct cont
     fail_peer(&why, is_gone ? PARCEL_ENOENT : sender->reset, is_gone ? PARCEL_NO_PEER : from,
               "queue \"%s\" %s", sender->queue, control->text);
     evacuate(sender, &why);
-    senders_review(flow);
-    room_note_change(flow);
+    room_note_output(sender->route->output);
+    senders_review_route(sender->route);
 }
 
 static void tell_answer(const struct delivery *delivery, parcel_item answer)

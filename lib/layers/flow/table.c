@@ -1,82 +1,102 @@
-/* Keeps the table sorted, and reads their words. */
+/* The table, and the words of its values. */
 #include "layers/flow/table.h"
 
+#include <inttypes.h>
 #include <parcel/flow.h>
+#include <search.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
-static size_t place_of(const struct table *table, const char *key)
+/* Fills an array from a function's last argument and those that follow. */
+#define FORMAT(text, format)                                                                       \
+    va_list arguments;                                                                             \
+    va_start(arguments, format);                                                                   \
+    vsnprintf(text, sizeof(text), format, arguments);                                              \
+    va_end(arguments)
+
+/* A record is a key and then its value, each with a NUL. */
+static int compare(const void *a, const void *b)
 {
-    size_t low = 0;
-    for (size_t high = table->count; low < high;) {
-        size_t middle = (low + high) / 2;
-        if (strcmp(table->all[middle].key, key) < 0)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return strcmp(a, b);
 }
 
-static bool is_at(const struct table *table, size_t place, const char *key)
+static char *find(const struct table *table, const char *key)
 {
-    return place < table->count && strcmp(table->all[place].key, key) == 0;
+    char **found = tfind(key, &table->root, compare);
+    return found ? *found : NULL;
 }
 
-bool table_put(struct table *table, const char *key, const char *value)
+void table_put(struct table *table, const char *value, const char *key, ...)
 {
-    size_t place = place_of(table, key);
-    if (is_at(table, place, key)) {
-        free(table->all[place].key);
-        memmove(table->all + place, table->all + place + 1,
-                (--table->count - place) * sizeof *table->all);
-    }
-    if (!value)
-        return true;
-    if (table->count == table->capacity) {
-        struct record *all = realloc(table->all, (2 * table->count + 16) * sizeof *all);
-        if (!all)
-            return false;
-        *table = (struct table){all, table->count, 2 * table->count + 16};
-    }
-    char *both = NULL;
-    if (asprintf(&both, "%s%c%s", key, '\0', value) < 0)
-        return false;
-    memmove(table->all + place + 1, table->all + place,
-            (table->count++ - place) * sizeof *table->all);
-    table->all[place] = (struct record){both, both + strlen(key) + 1};
-    return true;
+    char text[KEY_SIZE];
+    FORMAT(text, key);
+    char *old = find(table, text);
+    char *record = NULL;
+    table->count -= tdelete(text, &table->root, compare) != NULL;
+    if (value && asprintf(&record, "%s%c%s", text, '\0', value) < 0)
+        record = NULL;
+    bool is_added = record && tsearch(record, &table->root, compare);
+    table->count += is_added;
+    table->is_short_of_memory |= value && !is_added;
+    free(is_added ? NULL : record);
+    free(old);
+}
+
+const char *table_get(const struct table *table, const char *key, ...)
+{
+    char text[KEY_SIZE];
+    FORMAT(text, key);
+    const char *record = find(table, text);
+    return record ? record + strlen(record) + 1 : NULL;
 }
 
 void table_destroy(struct table *table)
 {
-    for (size_t i = 0; i < table->count; i++)
-        free(table->all[i].key);
-    free(table->all);
+    tdestroy(table->root, free);
     *table = (struct table){0};
 }
 
-const char *table_get(const struct table *table, const char *prefix, const char *name)
+struct cursor cursor_open(const struct table *table, const char *prefix, ...)
 {
-    char key[256];
-    snprintf(key, sizeof key, "%s%s", prefix, name);
-    size_t place = place_of(table, key);
-    return is_at(table, place, key) ? table->all[place].value : NULL;
+    struct cursor cursor = {.table = table};
+    FORMAT(cursor.key, prefix);
+    cursor.prefix_length = strlen(cursor.key);
+    return cursor;
 }
 
-uint64_t table_number(const struct table *table, const char *prefix, const char *name)
+/* It never reports a match, so the last record at which the search turns left is the next. */
+static int note_if_after(const void *arg, const void *record)
 {
-    const char *value = table_get(table, prefix, name);
+    struct cursor *cursor = without_const(arg);
+    if (strcmp(cursor->key, record) >= 0)
+        return 1;
+    cursor->value = record;
+    return -1;
+}
+
+bool cursor_advance(struct cursor *cursor)
+{
+    cursor->value = NULL;
+    tfind(cursor, &cursor->table->root, note_if_after);
+    if (!cursor->value || strncmp(cursor->value, cursor->key, cursor->prefix_length) != 0)
+        return false;
+    cursor->value += stpcpy(cursor->key, cursor->value) - cursor->key + 1;
+    cursor->name = cursor->key + cursor->prefix_length;
+    return true;
+}
+
+bool table_has_prefix(const struct table *table, const char *prefix, ...)
+{
+    struct cursor cursor = {.table = table};
+    FORMAT(cursor.key, prefix);
+    cursor.prefix_length = strlen(cursor.key);
+    return cursor_advance(&cursor);
+}
+
+uint64_t parse_number(const char *value)
+{
     return value ? strtoull(value, NULL, 10) : 0;
-}
-
-const struct record *table_next(const struct table *table, const char *prefix,
-                                const struct record *after)
-{
-    size_t place = after ? (size_t)(after - table->all) + 1 : place_of(table, prefix);
-    return place < table->count && strncmp(table->all[place].key, prefix, strlen(prefix)) == 0
-               ? &table->all[place]
-               : NULL;
 }
 
 bool parse_route(const char *value, struct route_record *route)
@@ -89,27 +109,29 @@ bool parse_route(const char *value, struct route_record *route)
     return is_route;
 }
 
+// NOLINTBEGIN(cert-err34-c): only members write these numbers
 bool parse_queue(const char *value, struct queue_record *queue)
 {
-    char numbers[2][24];
-    if (!value || sscanf(value, "queue %63s %23s %23s", queue->member, numbers[0], numbers[1]) != 3)
-        return false;
-    queue->depth = strtoull(numbers[0], NULL, 10);
-    queue->serial = strtoull(numbers[1], NULL, 10);
-    return true;
+    return value && sscanf(value, "queue %63s %" SCNu64 " %" SCNu64, queue->member, &queue->depth,
+                           &queue->serial) == 3;
 }
 
 bool parse_member(const char *value, struct member_record *member)
 {
-    char numbers[3][24];
-    if (!value || sscanf(value, "%23s %63s %23s %127s %23s", numbers[0], member->job, numbers[1],
-                         member->address, numbers[2]) != 5)
-        return false;
-    member->version = strtoull(numbers[0], NULL, 10);
-    member->rank = strtoull(numbers[1], NULL, 10);
-    member->serial = strtoull(numbers[2], NULL, 10);
-    return true;
+    return value && sscanf(value, "%" SCNu64 " %63s %" SCNu64 " %127s %" SCNu64, &member->version,
+                           member->job, &member->rank, member->address, &member->serial) == 5;
 }
+
+struct producer_record parse_producer(const char *id, const char *value)
+{
+    struct producer_record producer = {.is_open = value[0] == 'o', .has_left = value[0] == 'l'};
+    int length = 0;
+    sscanf(id, "%63[^,],%" SCNu64, producer.member, &producer.serial);
+    sscanf(value, "%*s %" SCNu64 " %n", &producer.count, &length);
+    producer.failure = value + length;
+    return producer;
+}
+// NOLINTEND(cert-err34-c)
 
 const char *format_group(int policy)
 {

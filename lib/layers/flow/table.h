@@ -1,67 +1,93 @@
-/* A member's copy of the flow's keys in the store, less their common prefix. Values are words.
+/* A member's copy of the flow's keys in the store, less their common prefix. Values are words. An
+ * ID is a member's name, a comma and its serial, so one that is restarted has another.
  *
- *   members/M      version, job, rank, address or -, serial     ends with its member
- *   names/N        queue, member, depth, serial                 ends with its member
- *                  group, policy
- *   joins/G/Q                                                   ends with its member
- *   routes/R       output, target, redeliver or fail, [set]
- *   outputs/O/M    M's serial, while M may send from O          ends with its member
- *   producers/O/M  how many producers O has, and open or ended
- *   ends/O         there once a producer has ended O: empty, or a failure
- *   paused/S       there while the set is paused
- *   epochs/S       how often the set has been cleared
- *   revision       raised to settle; each member then writes it to seen/M
- *   marks/M        raised by a member, to learn when its own copy has caught up
- *   serial         the last one given out
- *   abort          the reason */
+ * These go with their member:
+ *   members/M         version, job, rank, address or -, serial
+ *   seen/ID           the revision that it has seen, and the last whose old routes it has drained
+ *   marks/M           raised by a member, to learn when its own copy has caught up
+ *   names/Q           queue, member, depth, serial
+ *   joins/G/Q
+ * These stay until runs.c deletes them:
+ *   outputs/O/ID      open, ended or left; how many producers O has, or 0; [a failure]
+ *   inputs/ID/Q/T     T is queue Q, or a group that it has joined: "ends" if Q expects an end
+ *   feeds/ID/O/ID/Q   from parcel_flow_feed
+ *   facts/ID/FACT     see enum fact
+ *   former/T/O        a route used to lead from O to T
+ *   heard/O/Q         Q has had O's end: the highest serial among O's producers then. Once
+ *                     their run is over, and until the next is, this is past/O/Q
+ * These stay:
+ *   names/G           group, policy
+ *   routes/R          output, target, redeliver or fail, [set]
+ *   paused/S, epochs/S       whether set S is paused, and how often it has been cleared
+ *   revision, tick, serial   raised to settle, to find silent members, and to number things
+ *   abort             the reason
+ * These are only in the copy, as indexes:
+ *   from/O/R, to/T/R, groups/Q/G */
 #pragma once
 
 #include "base/util.h"
+#include "layers/flow/messages.h"
 
 #include <stdbool.h>
 
-struct record {
-    char *key;
-    const char *value; /* in the same block */
-};
+enum { ID_SIZE = NAME_SIZE + 24, KEY_SIZE = 400 };
 
-/* In the order of the keys. All zeroes is an empty one. */
+/* Strings in the order of their keys. All zeroes is an empty one. */
 struct table {
-    struct record *all;
-    size_t count, capacity;
+    void *root; /* for tsearch */
+    size_t count;
+    bool is_short_of_memory; /* so a put has been lost */
 };
 
-/* A NULL value deletes. False if memory is short. */
-bool table_put(struct table *table, const char *key, const char *value);
+/* Keys are given as formats. A NULL value deletes, and an absent number is 0. */
+void table_put(struct table *table, const char *value, const char *key, ...) PRINTF_LIKE(3, 4);
+const char *table_get(const struct table *table, const char *key, ...) PRINTF_LIKE(2, 3);
+#define table_number(table, ...) parse_number(table_get(table, __VA_ARGS__))
 void table_destroy(struct table *table);
 
-/* The value of `prefix` + `name`, or NULL; and the same as a number, or 0. */
-const char *table_get(const struct table *table, const char *prefix, const char *name);
-uint64_t table_number(const struct table *table, const char *prefix, const char *name);
-/* The first record under `prefix`, or with `after` the next; or NULL. */
-const struct record *table_next(const struct table *table, const char *prefix,
-                                const struct record *after);
+struct cursor {
+    const struct table *table;
+    size_t prefix_length;
+    const char *name, *value; /* `name` is what follows the prefix */
+    char key[KEY_SIZE];
+};
+
+struct cursor cursor_open(const struct table *table, const char *prefix, ...) PRINTF_LIKE(2, 3);
+bool cursor_advance(struct cursor *cursor);
+bool table_has_prefix(const struct table *table, const char *prefix, ...) PRINTF_LIKE(2, 3);
+
+/* Visits the keys that have a prefix. The body may change the table. */
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `at` is declared here
+#define table_each(at, ...) for (struct cursor at = cursor_open(__VA_ARGS__); cursor_advance(&at);)
 
 struct route_record {
-    char output[64], target[64], set[64];
+    char output[NAME_SIZE], target[NAME_SIZE], set[NAME_SIZE];
     bool redelivers;
 };
 
 struct queue_record {
-    char member[64];
+    char member[NAME_SIZE];
     uint64_t depth, serial;
 };
 
 struct member_record {
-    char job[64], address[128];
+    char job[NAME_SIZE], address[128];
     uint64_t version, rank, serial;
 };
 
-/* Each is false for NULL, and for a value of another kind. */
+struct producer_record {
+    char member[NAME_SIZE];
+    uint64_t serial, count;
+    bool is_open, has_left; /* it has left if it ended before its own input did */
+    const char *failure;    /* or empty */
+};
+
+/* Each is false or 0 for NULL, and for a value of another kind. */
+uint64_t parse_number(const char *value);
 bool parse_route(const char *value, struct route_record *route);
 bool parse_queue(const char *value, struct queue_record *queue);
 bool parse_member(const char *value, struct member_record *member);
-/* A parcel_policy, or 0. */
 int parse_group(const char *value);
-/* NULL for a number that is no policy. */
+/* NULL for a number that is no parcel_policy. */
 const char *format_group(int policy);
+struct producer_record parse_producer(const char *id, const char *value);

@@ -13,6 +13,25 @@ static int begin(parcel_flow *flow, const char *what, const char *given, char na
     return status < 0 ? status : flow_parse_name(what, given, name, error);
 }
 
+/* A route's queues, and those behind them, must not forget where their items have come from. */
+static int replace_route(parcel_flow *flow, const char *name, const char *value, uint64_t deadline,
+                         parcel_error *error)
+{
+    struct route_record old;
+    int status = flow_sync(flow, deadline, error);
+    flow_lock(flow);
+    bool was_bound = parse_route(table_get(&flow->table, "routes/%s", name), &old);
+    flow_unlock(flow);
+    if (status == 0 && !was_bound && !value)
+        return fail(error, PARCEL_ENOENT, "flow \"%s\" has no route \"%s\"", flow->name, name);
+    if (status == 0 && was_bound)
+        status = flow_write(flow, flow_key(flow, "former/%s/%s", old.target, old.output), "",
+                            deadline, error);
+    if (status == 0)
+        status = flow_write(flow, flow_key(flow, "routes/%s", name), value, deadline, error);
+    return status < 0 ? status : flow_sync(flow, deadline, error);
+}
+
 int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_ms,
                      parcel_error *error)
 {
@@ -30,25 +49,16 @@ int parcel_flow_bind(parcel_flow *flow, const parcel_route *route, int timeout_m
         return PARCEL_EINVAL;
     if (route->flags & ~PARCEL_REDELIVER)
         return fail(error, PARCEL_EINVAL, "route \"%s\" has unknown flags", name);
-    size_t size =
-        (size_t)snprintf(value, sizeof value, "%s %s %s %s", record.output, record.target,
-                         route->flags & PARCEL_REDELIVER ? "redeliver" : "fail", record.set);
-    status = parcel_store_set(flow->store, flow_key(flow, "routes/%s", name).text, value, size,
-                              timeout_ms, error);
-    return status < 0 ? status : flow_sync(flow, deadline, error);
+    snprintf(value, sizeof value, "%s %s %s %s", record.output, record.target,
+             route->flags & PARCEL_REDELIVER ? "redeliver" : "fail", record.set);
+    return replace_route(flow, name, value, deadline, error);
 }
 
 int parcel_flow_unbind(parcel_flow *flow, const char *route, int timeout_ms, parcel_error *error)
 {
-    uint64_t deadline = deadline_after(timeout_ms);
     char name[NAME_SIZE];
     int status = begin(flow, "a route", route, name, error);
-    if (status == 0)
-        status = parcel_store_delete(flow->store, flow_key(flow, "routes/%s", name).text,
-                                     timeout_ms, error);
-    if (status == PARCEL_ENOENT)
-        return fail(error, status, "flow \"%s\" has no route \"%s\"", flow->name, name);
-    return status < 0 ? status : flow_sync(flow, deadline, error);
+    return status < 0 ? status : replace_route(flow, name, NULL, deadline_after(timeout_ms), error);
 }
 
 int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy, int timeout_ms,
@@ -71,7 +81,7 @@ int parcel_flow_group(parcel_flow *flow, const char *name, parcel_policy policy,
         return fail(error, PARCEL_EEXIST,
                     "flow \"%s\" has a queue, or a group with another policy, named \"%s\"",
                     flow->name, group);
-    return status < 0 ? status : flow_sync(flow, deadline, error);
+    return status < 0 ? flow_blame_store(flow, status, error) : flow_sync(flow, deadline, error);
 }
 
 static int change_group(parcel_queue *queue, const char *group, bool joins, int timeout_ms,
@@ -85,16 +95,20 @@ static int change_group(parcel_queue *queue, const char *group, bool joins, int 
         return status;
     flow_lock(flow);
     bool is_retired = queue->is_retired;
+    if (!joins && !is_retired)
+        inputs_note_leaving(queue);
     flow_unlock(flow);
     if (is_retired)
         return fail(error, PARCEL_ESTATE, "queue \"%s\" has been retired", queue->name);
+    if (joins && (status = inputs_publish(queue, name, deadline, error)) < 0)
+        return status;
     struct store_key key = flow_key(flow, "joins/%s/%s", name, queue->name);
     status = joins ? parcel_store_claim(flow->store, key.text, "", 0, timeout_ms, error)
                    : parcel_store_delete(flow->store, key.text, timeout_ms, error);
     if (status == PARCEL_EEXIST || status == PARCEL_ENOENT)
         return fail(error, status, "queue \"%s\" is %s group \"%s\"", queue->name,
                     joins ? "already in" : "not in", name);
-    return status < 0 ? status : flow_sync(flow, deadline, error);
+    return status < 0 ? flow_blame_store(flow, status, error) : flow_sync(flow, deadline, error);
 }
 
 int parcel_flow_join(parcel_queue *queue, const char *group, int timeout_ms, parcel_error *error)
@@ -121,14 +135,15 @@ static int await_mark(parcel_flow *flow, const char *key, flow_attempt *is_seen,
     struct mark mark = {flow, 0};
     int status =
         parcel_store_add(flow->store, key, 1, &mark.value, milliseconds_until(deadline), error);
-    return status < 0 ? status : flow_await_until(flow, is_seen, &mark, deadline, error);
+    return status < 0 ? flow_blame_store(flow, status, error)
+                      : flow_await_until(flow, is_seen, &mark, deadline, error);
 }
 
 static int is_synced(void *arg, parcel_error *error)
 {
     const struct mark *mark = arg;
     const parcel_flow *flow = mark->flow;
-    if (table_number(&flow->table, "marks/", flow->member) >= (uint64_t)mark->value)
+    if (table_number(&flow->table, "marks/%s", flow->member) >= (uint64_t)mark->value)
         return 0;
     if (flow->store_error.code != 0)
         return fail(error, PARCEL_ESTORE, "%s", flow->store_error.text);
@@ -147,16 +162,14 @@ static int is_settled(void *arg, parcel_error *error)
     const struct mark *revision = arg;
     const parcel_flow *flow = revision->flow;
     int status = 0;
-    for (const struct record *member = NULL;
-         (member = table_next(&flow->table, "members/", member)) != NULL;) {
-        const char *name = member->key + strlen("members/");
-        if (table_number(&flow->table, "seen/", name) >= (uint64_t)revision->value)
+    table_each (seen, &flow->table, "seen/") {
+        if (parse_number(seen.value) >= (uint64_t)revision->value ||
+            (member_has(&flow->table, seen.name, FACT_SILENT) && strcmp(seen.name, flow->id) != 0))
             continue;
         if (status == 0)
-            status =
-                fail(error, PARCEL_EAGAIN, "these members have not seen the changes: %s", name);
-        else
-            error_append(error, ", %s", name);
+            fail(error, PARCEL_EAGAIN, "these members have not seen the changes:");
+        error_append(error, "%s %.*s", status ? "," : "", (int)strcspn(seen.name, ","), seen.name);
+        status = PARCEL_EAGAIN;
     }
     return status < 0 && flow->store_error.code != 0
                ? fail(error, PARCEL_ESTORE, "%s", flow->store_error.text)
@@ -188,7 +201,8 @@ static int take_step(parcel_flow *flow, const char *set, enum step step, int tim
     status = step == STEP_RESUME
                  ? parcel_store_delete(flow->store, key.text, timeout_ms, error)
                  : parcel_store_add(flow->store, key.text, 1, NULL, timeout_ms, error);
-    return status < 0 && status != PARCEL_ENOENT ? status : settle(flow, deadline, error);
+    return status < 0 && status != PARCEL_ENOENT ? flow_blame_store(flow, status, error)
+                                                 : settle(flow, deadline, error);
 }
 
 int parcel_flow_pause(parcel_flow *flow, const char *set, int timeout_ms, parcel_error *error)

@@ -1,0 +1,100 @@
+/* Finds the outputs that feed a queue, directly or through stages. */
+#include "layers/flow/upstream.h"
+
+#include "base/hash.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* The order is scrambled, so that outputs which end in the order of their names are not each in
+ * turn the first one that a queue waits for. */
+void walk_add(struct walk *walk, const char *output, enum feed_kind kind)
+{
+    walk->feeds++;
+    if (table_get(&walk->met, "outputs/%s/%c", output, kind))
+        return;
+    table_put(&walk->met, "", "outputs/%s/%c", output, kind);
+    table_put(&walk->due, output, "%c%" PRIx64 "%s", kind,
+              hash_bytes(output, strlen(output)) * UINT64_C(0x9e3779b97f4a7c15), output);
+}
+
+/* The joins of a member that has gone have gone with it, so all of another's count as current. */
+static bool is_current(const struct table *table, const char *queue, const char *target,
+                       enum feed_kind kind)
+{
+    return kind != FEED_DIRECT || strcmp(queue, target) == 0 ||
+           table_get(table, "joins/%s/%s", target, queue);
+}
+
+static void add_feeds(struct walk *walk, const char *id, const char *queue, enum feed_kind kind)
+{
+    const struct table *table = walk->table;
+    enum feed_kind former = FEED_INDIRECT;
+    walk->queues++;
+    table_put(&walk->met, "", "members/%s", id);
+    table_each (input, table, "inputs/%s/%s/", id, queue)
+        if (is_current(table, queue, input.name, kind) &&
+            table_has_prefix(table, "to/%s/", input.name))
+            former = FEED_FORMER;
+    table_each (input, table, "inputs/%s/%s/", id, queue) {
+        table_each (route, table, "to/%s/", input.name)
+            walk_add(walk, route.value, is_current(table, queue, input.name, kind) ? kind : former);
+        table_each (output, table, "former/%s/", input.name) {
+            table_put(&walk->met, "", "%s", output.key);
+            walk_add(walk, output.name, former);
+        }
+    }
+}
+
+void walk_add_queue(struct walk *walk, const char *id, const char *queue)
+{
+    add_feeds(walk, id, queue, FEED_DIRECT);
+}
+
+/* `scope` is an id, or an id and a queue. Returns how many queues there were. */
+static size_t add_queues(struct walk *walk, const char *scope, bool needs_some)
+{
+    char id[ID_SIZE];
+    char queue[NAME_SIZE];
+    char last[NAME_SIZE] = "";
+    size_t count = 0;
+    for (int pass = 0; pass <= needs_some && count == 0; pass++)
+        table_each (input, walk->table, "inputs/%s/", scope)
+            if ((input.value[0] || pass == 1) &&
+                sscanf(input.key, "inputs/%87[^/]/%63[^/]", id, queue) == 2 &&
+                strcmp(queue, last) != 0) {
+                add_feeds(walk, id, memcpy(last, queue, sizeof last), FEED_INDIRECT);
+                count++;
+            }
+    return count;
+}
+
+size_t walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some)
+{
+    table_put(&walk->met, "", "members/%s", id);
+    if (!table_has_prefix(walk->table, "feeds/%s/%s/", id, output))
+        return add_queues(walk, id, needs_some);
+    table_each (feed, walk->table, "feeds/%s/%s/", id, output)
+        add_queues(walk, feed.name, needs_some);
+    return 0;
+}
+
+bool walk_next(struct walk *walk, struct feed *feed)
+{
+    struct cursor first = {.table = &walk->due};
+    if (!cursor_advance(&first))
+        return false;
+    feed->kind = first.key[0];
+    snprintf(feed->output, sizeof feed->output, "%s", first.value);
+    table_put(&walk->due, NULL, "%s", first.key);
+    return true;
+}
+
+bool walk_end(struct walk *walk)
+{
+    bool is_whole = !walk->due.is_short_of_memory && !walk->met.is_short_of_memory;
+    table_destroy(&walk->due);
+    table_destroy(&walk->met);
+    return is_whole;
+}

@@ -1,0 +1,36 @@
+/* A walk against the stream, from queues to the outputs that feed them, and from those through
+ * their producers to more queues. It reads only the table, so it passes through members that have
+ * gone. */
+#pragma once
+
+#include "layers/flow/table.h"
+
+enum feed_kind {
+    FEED_DIRECT = 'd',   /* a route leads from it to the queue where the walk began */
+    FEED_INDIRECT = 'i', /* to a later one; or it is a former feed of a queue that has no other */
+    FEED_FORMER = 'f'    /* a route used to */
+};
+
+struct feed {
+    char output[NAME_SIZE];
+    char kind;
+};
+
+struct walk {
+    const struct table *table;
+    size_t queues, feeds; /* that have been added, new or not */
+    struct table due;
+    struct table met; /* outputs/O/KIND, members/ID, and former/T/O */
+};
+
+void walk_add(struct walk *walk, const char *output, enum feed_kind kind);
+/* Adds the feeds of one of this member's queues. */
+void walk_add_queue(struct walk *walk, const char *id, const char *queue);
+/* Adds the feeds of the queues that feed a member's output, or with "" any of its outputs. Those
+ * that expect no end are left out, unless none does and `needs_some`. Returns how many queues may
+ * feed it, or 0 if the member has said which do. */
+size_t walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some);
+/* Gives each feed once. */
+bool walk_next(struct walk *walk, struct feed *feed);
+/* False if it has missed a feed, for want of memory. */
+bool walk_end(struct walk *walk);

@@ -12,6 +12,7 @@ scenarios = executable(
   'ranks/delivery.c',
   'ranks/failure.c',
   'ranks/flow_ends.c',
+  'ranks/flow_runs.c',
   'ranks/flow_support.c',
   'ranks/flows.c',
   'ranks/guests.c',

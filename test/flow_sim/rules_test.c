@@ -10,6 +10,7 @@
 #define PEER_TIMEOUT (8 * SECOND)
 /* A silent member is found at a tick, and a spare stage or a lost connection at the next look. */
 #define TIME_TO_HEAR (PEER_TIMEOUT + PEER_TIMEOUT / 8 + SECOND)
+#define LONGEST_SCHEDULE (300 * PEER_TIMEOUT)
 
 enum trouble {
     KILL,
@@ -118,13 +119,16 @@ static bool check_deadline(void)
             waiting = member;
         is_over &= (member->role == SINK || member->role == AUDITOR) && member->has_heard;
     }
-    if (waiting && world.now > pipeline.last_event + TIME_TO_HEAR) {
+    bool is_late = waiting && world.now > pipeline.last_event + TIME_TO_HEAR;
+    if (is_late || world.now > LONGEST_SCHEDULE)
         each_member (member)
-            if (is_there(member) && member->queue && !member->has_heard)
-                fprintf(stderr, "%s: %s\n", member->name, member->queue->end.text);
-        REQUIRE(false, "%s has not heard of the end in time: %s", waiting->name,
-                waiting->queue->end.text);
-    }
+            if (is_there(member))
+                fprintf(stderr, "%s%s: %s\n", member->name, member->is_sending ? " is sending" : "",
+                        member->is_ready && member->queue && !member->has_heard
+                            ? member->queue->end.text
+                            : "");
+    REQUIRE(!is_late, "%s has not heard of the end in time", waiting->name);
+    REQUIRE(world.now <= LONGEST_SCHEDULE, "a member hangs");
     return is_over;
 }
 
@@ -228,6 +232,7 @@ static void make_trouble(void)
     } else if (victim && trouble == SCALE) {
         if (!victim->has_heard) /* in a loop, its end would wait for items in its own queue */
             victim->exit = pipeline.has_loop ? REMOVES_AND_ENDS : (enum exit)(1 + below(EXITS - 1));
+        pipeline.may_fail |= victim->exit == ONLY_CLOSES && victim->role >= SENDER;
         pipeline_wake_all();
         port_spin(director.self->port, below(200));
         if (below(2))

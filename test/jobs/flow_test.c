@@ -122,6 +122,17 @@ Test(gateway, serves_on_if_it_ignores_the_end)
         0, "passed");
 }
 
+Test(gateway, ends_a_shared_output_after_all_its_queues)
+{
+    expect(run(WITH_STORE("") "export TEST_STORE=$at PARCEL_ACCESS_KEY=key; "
+                              "parcel-gateway --store $at --flow test --in listen=127.0.0.1:0 "
+                              "a=results 'b= results' >log & gateway=$!; await ready log; "
+                              "PARCEL_KEY= $BUILD/test/scenarios "
+                              "end_crosses_a_gateway_whose_queues_share_an_output && echo passed; "
+                              "kill $gateway; wait $gateway"),
+           0, "passed");
+}
+
 Test(gateway, reports_a_lost_store_and_runs_on)
 {
     expect(run(WITH_STORE("") "trap - EXIT; store=$!; parcel-gateway --store $at --flow f --in "
@@ -179,6 +190,27 @@ Test(end_of_input, input_fails_when_its_producer_freezes)
                "input_fails_when_its_producer_freezes"),
            137, "survived");
 }
+
+/* For a scenario that starts the flow's other members itself. */
+#define PROCESSES_TEST(name)                                                                       \
+    Test(end_of_input, name)                                                                       \
+    {                                                                                              \
+        expect(run("$BUILD/test/scenarios " #name " && echo passed"), 0, "passed");                \
+    }
+
+PROCESSES_TEST(failure_that_nobody_has_heard_of_fails_the_end)
+PROCESSES_TEST(lost_source_fails_the_end_with_no_count)
+PROCESSES_TEST(lost_stage_with_results_of_its_own_fails_the_end)
+PROCESSES_TEST(end_waits_for_the_source_while_no_stage_is_left)
+PROCESSES_TEST(bypassed_and_spare_stages_hold_up_no_end)
+PROCESSES_TEST(stage_that_resumes_works_again_and_fails_no_end)
+PROCESSES_TEST(frozen_member_that_was_never_reached_holds_up_nothing)
+PROCESSES_TEST(end_comes_when_the_store_is_killed)
+PROCESSES_TEST(end_comes_when_the_store_is_frozen)
+PROCESSES_TEST(each_run_on_a_store_has_its_own_end)
+PROCESSES_TEST(forwards_whose_consumer_is_lost_are_redelivered)
+PROCESSES_TEST(unbound_route_holds_up_the_end_only_for_its_items)
+SCENARIO_TEST(end_of_input, many_outputs_each_end_their_own_queue, 1)
 
 SCENARIO_TEST(one_member, room_handler_runs_once_a_refused_output_can_send, 1)
 SCENARIO_TEST(one_member, removed_queue_hands_its_items_back_and_frees_its_name, 1)

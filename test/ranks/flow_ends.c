@@ -253,19 +253,6 @@ SCENARIO(remove_waits_for_a_running_handler)
     close_flow();
 }
 
-static bool report_has(const char *topic, const char *words)
-{
-    char *text = NULL;
-    size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
-    CHECK(out);
-    OK(parcel_flow_report(flow, topic, out));
-    fclose(out);
-    bool has = strstr(text, words) != NULL;
-    free(text);
-    return has;
-}
-
 SCENARIO(report_topics_ignore_case)
 {
     open_flow();

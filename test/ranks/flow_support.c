@@ -86,6 +86,19 @@ uint64_t flow_counter(const char *name)
     return value;
 }
 
+bool report_has(const char *topic, const char *words)
+{
+    char *text = NULL;
+    size_t size = 0;
+    FILE *out = open_memstream(&text, &size);
+    CHECK(out);
+    OK(parcel_flow_report(flow, topic, out));
+    fclose(out);
+    bool has = strstr(text, words) != NULL;
+    free(text);
+    return has;
+}
+
 void count_item(parcel_item *item, void *count)
 {
     ++*(atomic_ulong *)count;

@@ -29,6 +29,7 @@ void send_keys(parcel_output *output, uint64_t first, uint64_t count);
 void flush(void);
 parcel_item *pop(parcel_queue *queue);
 uint64_t flow_counter(const char *name);
+bool report_has(const char *topic, const char *words);
 void count_item(parcel_item *item, void *count);
 void send_cargoes(parcel_output *output, uint64_t count);
 void check_and_answer(parcel_item *item, void *arg);

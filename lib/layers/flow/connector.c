@@ -7,6 +7,13 @@
 #define LONGEST_ATTEMPT SECOND
 #define TIME_TO_RETRY (500 * MILLISECOND)
 
+static void give_up(struct connection *connection, const char *why)
+{
+    fail(&connection->error, PARCEL_EPEER, "member \"%s\" was never reached: %s", connection->name,
+         why);
+    connection->is_lost = connection->flow->has_lost_a_connection = true;
+}
+
 /* One that was lost stays out of its groups until it has been reached again. */
 static void note_attempt(struct connection *connection, int status, const char *why)
 {
@@ -14,8 +21,7 @@ static void note_attempt(struct connection *connection, int status, const char *
         fail(&connection->error, 0, "its port has no room");
     } else if (status == PARCEL_ETIMEDOUT && connection->error.code != PARCEL_EPEER &&
                clock_now() >= connection->give_up_at) {
-        fail(&connection->error, PARCEL_EPEER, "%s", why);
-        connection->is_lost = connection->flow->has_lost_a_connection = true;
+        give_up(connection, why);
     } else if (connection->error.code != PARCEL_EPEER) {
         fail(&connection->error, status == PARCEL_ETIMEDOUT ? PARCEL_EAGAIN : PARCEL_EREFUSED, "%s",
              why);
@@ -42,8 +48,7 @@ static void *run_attempt(void *arg)
         room_note_change(flow);
     senders_review(flow);
     flow_unlock(flow);
-    parcel_push(flow->port);
-    parcel_wake(flow->port);
+    flow_wake(flow);
     return NULL;
 }
 
@@ -63,7 +68,7 @@ static void start_attempt(parcel_flow *flow, struct connection *connection)
     }
 }
 
-void connector_join(parcel_flow *flow, bool waits)
+static void join_attempts(parcel_flow *flow, bool waits)
 {
     flow_lock(flow);
     list_each (struct connection, connection, &flow->attempts, in_attempts) {
@@ -81,7 +86,7 @@ void connector_join(parcel_flow *flow, bool waits)
 
 uint64_t connector_poll(parcel_flow *flow)
 {
-    connector_join(flow, false);
+    join_attempts(flow, false);
     flow_lock(flow);
     uint64_t now = clock_now();
     uint64_t due = NEVER;
@@ -95,4 +100,16 @@ uint64_t connector_poll(parcel_flow *flow)
     }
     flow_unlock(flow);
     return list_empty(&flow->attempts) ? due : min_u64(due, now + TIME_TO_RETRY);
+}
+
+void connector_stop(parcel_flow *flow)
+{
+    join_attempts(flow, true);
+    flow_lock(flow);
+    list_each (struct connection, connection, &flow->connections, in_flow)
+        if (connection->error.code == PARCEL_EAGAIN && connection->peer == PARCEL_NO_PEER)
+            give_up(connection, "it had not been reached when the store was lost");
+    senders_review(flow);
+    flow_unlock(flow);
+    flow_wake(flow);
 }

@@ -30,9 +30,10 @@ struct parcel_queue {
     unsigned callbacks; /* that are running */
     enum input_state input;
     parcel_queue_spec spec;
-    struct list in_review;                 /* among the unreviewed, and then among the ended */
-    uint64_t expected_at, undecided_since; /* when it asked for an end; see eof.c */
-    char feeds[NAME_SIZE];                 /* the last output that it was said to feed */
+    struct list in_review;            /* among the unreviewed, and then among the ended */
+    uint64_t expected_at, first_tick; /* when it asked for an end */
+    uint64_t undecided_since;         /* its search has found no source, and nothing to wait for */
+    char feeds[NAME_SIZE];            /* the last output that it was said to feed */
     parcel_end_handler *end_handler;
     void *end_arg;
     parcel_error end; /* how the input has ended, or with EAGAIN why it has not */

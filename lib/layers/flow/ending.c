@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "layers/flow/consumer.h"
 #include "layers/flow/producer.h"
+#include "layers/flow/upstream.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -122,6 +123,16 @@ static void advance(parcel_output *output, enum output_state state, const char *
     routing_update(output->flow);
 }
 
+/* A stage that ends before its input does may have a successor. A source may have sent nothing. */
+static bool is_early(const parcel_output *output)
+{
+    const parcel_flow *flow = output->flow;
+    if (flow->facts & FACT_SOURCE || flow->last_input == AN_INPUT_HAS_ENDED)
+        return false;
+    return flow->last_input == AN_INPUT_WAS_LEFT || flow->taken > 0 ||
+           !is_in_loop(&flow->table, flow->id, output->name, true);
+}
+
 /* The streams close before the store is told, since that is all the news if it has gone. */
 int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, parcel_error *error)
 {
@@ -140,9 +151,7 @@ int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, 
     bool has_feeds = table_has_prefix(&flow->table, "feeds/%s/%s/", flow->id, output->name);
     const parcel_error *cause = unheard.code != 0 || has_feeds ? &unheard : &flow->input_failure;
     advance(output, OUTPUT_ENDED, cause->code != 0 ? cause->text : NULL);
-    /* A stage that ends before its input does may have a successor. */
-    bool is_early = !flow->has_ended_input && !(flow->facts & FACT_SOURCE);
-    const char *state = has_feeds || is_early ? "left" : "ended";
+    const char *state = has_feeds || is_early(output) ? "left" : "ended";
     flow_unlock(flow);
     parcel_push(flow->port);
     if ((status = ending_publish(output, state, deadline, error)) < 0 || unheard.code == 0)

@@ -20,49 +20,15 @@ struct search {
     parcel_error end;  /* EAGAIN while more may come, 0 so far, or how the input has failed */
     parcel_error loss; /* of a stage: the result, if no producer at all has ended */
     uint64_t awaited;
-    bool is_spare, has_end, has_loop;
+    bool is_spare, has_loop;
+    bool has_end;        /* of a source, or of a stage whose own input had ended */
+    bool has_live_stage; /* which may yet turn out to be a source */
 };
 
 /* Where to put a result: a wait outweighs a failure, and the first failure the later ones. */
 static parcel_error *place_for_failure(struct search *search)
 {
     return search->end.code == 0 ? &search->end : NULL;
-}
-
-static bool is_stage(const struct table *table, const char *id, const char *output)
-{
-    return !member_has(table, id, FACT_SOURCE) &&
-           (member_has(table, id, FACT_QUEUE) ||
-            table_has_prefix(table, "feeds/%s/%s/", id, output));
-}
-
-/* Whether all that it has accepted is covered by unfinished items upstream. */
-static bool only_relays(const struct table *table, const char *id, const char *output)
-{
-    return is_stage(table, id, output) && !member_has(table, id, FACT_OWNS) &&
-           (member_has(table, id, FACT_RELAYS) || !member_has(table, id, FACT_CONSUMES));
-}
-
-/* Whether a stage's input comes from its own output: through any members, or else through live
- * relays that have one queue each, of which none would be the first to end. */
-static bool is_in_loop(const struct table *table, const char *id, const char *output, bool of_any)
-{
-    struct walk walk = {.table = table};
-    size_t most_queues = of_any ? SIZE_MAX : 1;
-    bool is_certain = walk_add_producer(&walk, id, output, false) <= most_queues;
-    bool is_back = false;
-    for (struct feed feed; is_certain && !is_back && walk_next(&walk, &feed);) {
-        if (feed.kind == FEED_FORMER)
-            continue;
-        is_back = strcmp(feed.output, output) == 0;
-        table_each (at, table, "outputs/%s/", feed.output)
-            if (!is_back && (of_any || (parse_producer(at.name, at.value).is_open &&
-                                        member_is_live(table, at.name) &&
-                                        only_relays(table, at.name, feed.output))))
-                is_certain &= walk_add_producer(&walk, at.name, feed.output, false) <= most_queues;
-    }
-    walk_end(&walk);
-    return is_back;
 }
 
 /* Goes on to the outputs that feed a producer, unless it collects the results of its own items,
@@ -95,6 +61,7 @@ static void check_live(struct search *search, const char *id, const struct produ
     if (feed->kind != FEED_FORMER && record->count == 0 && only_relays(table, id, feed->output) &&
         (feed->kind == FEED_INDIRECT || is_in_loop(table, id, feed->output, false))) {
         search->has_loop |= feed->kind == FEED_DIRECT;
+        search->has_live_stage = true;
         if (look_behind(search, id, true) || search->is_spare)
             return;
     }
@@ -126,11 +93,11 @@ static void check_ended(struct search *search, const char *id, const struct prod
         fail(place_for_failure(search), PARCEL_EREMOTE,
              "output \"%s\" ended with a failure: %.300s (from \"%s\")", search->feed.output,
              record->failure, record->member);
-    else if (!record->has_left || look_behind(search, id, false))
-        search->has_end = true;
-    else
+    else if (record->has_left && !look_behind(search, id, false))
         fail(&search->loss, PARCEL_EPEER, "member \"%s\" ended output \"%s\", and had no input",
              record->member, search->feed.output);
+    else
+        search->has_end |= !record->has_left || search->walk.queues == 0;
 }
 
 static void check_feed(struct search *search)
@@ -208,6 +175,8 @@ static void check_feeds(struct search *search)
     if (search->is_spare && (is_undecided || search->end.code == PARCEL_EAGAIN ||
                              now < queue->expected_at + TIME_TO_WIRE))
         fail(&search->end, PARCEL_EAGAIN, "no route leads to it");
+    else if (is_undecided && search->has_live_stage)
+        fail(&search->end, PARCEL_EAGAIN, "no source has ended");
     else if (is_undecided)
         fail(&search->end,
              now < queue->undecided_since + TIME_TO_WIRE ? PARCEL_EAGAIN : search->loss.code, "%s",
@@ -220,8 +189,7 @@ static bool may_get_more(const parcel_queue *queue)
     const parcel_flow *flow = queue->flow;
     if (flow->queues_by_serial.count == 1)
         list_each (const parcel_output, output, &flow->outputs, in_flow)
-            if (!(flow->facts & FACT_OWNS) &&
-                is_in_loop(&flow->table, flow->id, output->name, false))
+            if (is_in_loop(&flow->table, flow->id, output->name, false))
                 return false;
     return queue->receiver_count > 0;
 }

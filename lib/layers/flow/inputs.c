@@ -56,7 +56,7 @@ static void review(parcel_queue *queue)
     queue->input = INPUT_ENDED;
     if (flow->input_failure.code == 0)
         flow->input_failure = queue->end;
-    flow->has_ended_input = true;
+    flow->last_input = AN_INPUT_HAS_ENDED;
     list_remove(&queue->in_review);
     list_append(&flow->ended, &queue->in_review);
 }
@@ -103,7 +103,7 @@ void inputs_note_leaving(parcel_queue *queue)
         queue->input != INPUT_ENDLESS && (queue->feeds[0] || !list_empty(&flow->outputs));
     bool is_complete = queue->input == INPUT_ENDED && queue->end.code == 0;
     if (queue->input == INPUT_OPEN || queue->input == INPUT_DRAINING)
-        flow->has_ended_input = false;
+        flow->last_input = AN_INPUT_WAS_LEFT;
     flow->litter += queue->input == INPUT_ENDED ? flow->table.count : 1;
     table_each (input, &flow->table, "inputs/%s/%s/", flow->id, queue->name)
         if (queue->is_retired && !queue->is_closing &&
@@ -130,6 +130,7 @@ int parcel_flow_expect_end(parcel_queue *queue, parcel_end_handler *handler, voi
         queue->end_handler = handler;
         queue->end_arg = arg;
         queue->expected_at = clock_now();
+        queue->first_tick = table_number(&flow->table, "tick");
         queue->undecided_since = NEVER;
         fail(&queue->end, PARCEL_EAGAIN, "the port has made no progress");
         inputs_wake_queue(queue);

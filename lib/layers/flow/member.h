@@ -17,7 +17,7 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000 };
+enum { BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
 
 /* What the store keeps of a member, so that its consumers can judge its loss. */
 enum fact {
@@ -60,8 +60,8 @@ struct parcel_flow {
     uint64_t taken, finished;       /* items, from all the queues */
     struct hash_table awaiting;     /* queues, by what their end waits for */
     struct list unreviewed, ended;  /* queues whose end may have come; whose handler is due */
-    bool has_ended_input;           /* and has left none since */
-    parcel_error input_failure;     /* the first that an input has ended with */
+    enum { NO_INPUT_IS_OVER, AN_INPUT_HAS_ENDED, AN_INPUT_WAS_LEFT } last_input;
+    parcel_error input_failure; /* the first that an input has ended with */
 
     parcel_store *store;
     parcel_error store_error;
@@ -160,6 +160,13 @@ void flow_retry_backlog(parcel_flow *flow);
 void flow_fail(parcel_flow *flow, int code, const char *why);
 
 /* The rest take the lock themselves, or need none. */
+
+/* For a thread of the flow's own, whose parcels would otherwise wait in their batch. */
+static inline void flow_wake(parcel_flow *flow)
+{
+    parcel_push(flow->port);
+    parcel_wake(flow->port);
+}
 
 /* Fills `error` and returns 0, or a code other than EAGAIN, to end the wait. `error`
  * may be NULL. */

@@ -237,5 +237,5 @@ void ending_note_finish(parcel_flow *flow);
 
 /* Starts the attempts that are due, and waits for none. Returns when to call it again. */
 uint64_t connector_poll(parcel_flow *flow);
-/* Joins the threads of the attempts that are over, or waits for all. */
-void connector_join(parcel_flow *flow, bool waits);
+/* Waits for the attempts under way, and gives up on the members that have not been reached. */
+void connector_stop(parcel_flow *flow);

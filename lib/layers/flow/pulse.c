@@ -10,8 +10,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { TICKS_PER_TIMEOUT = 8 };
-
 static struct store_key answer_key(const parcel_flow *flow, const char *id)
 {
     struct store_key key;

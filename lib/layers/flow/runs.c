@@ -28,8 +28,7 @@ bool runs_has_heard(const parcel_queue *queue, const char *output)
 bool runs_has_missed(const parcel_queue *queue, const char *output)
 {
     const parcel_flow *flow = queue->flow;
-    return flow->peer_timeout > 0 && flow->unanswered == 0 && flow->store_error.code == 0 &&
-           clock_now() >= queue->expected_at + flow->peer_timeout &&
+    return table_number(&flow->table, "tick") >= queue->first_tick + TICKS_PER_TIMEOUT &&
            table_has_prefix(&flow->table, "past/%s/", output) &&
            !table_get(&flow->table, "past/%s/%s", output, queue->name);
 }
@@ -46,11 +45,14 @@ static struct key_parts parts_of(const char *key)
     return parts;
 }
 
-static void walk_to_the_sources(struct walk *walk)
+/* A stage that has ended with its input has seen to what is upstream of it. */
+static void walk_to_the_sources(struct walk *walk, bool passes_all)
 {
     for (struct feed feed; walk_next(walk, &feed);)
         table_each (at, walk->table, "outputs/%s/", feed.output)
-            walk_add_producer(walk, at.name, feed.output, true);
+            if (passes_all ||
+                (at.value[0] != 'e' && !member_has(walk->table, at.name, FACT_SOURCE)))
+                walk_add_producer(walk, at.name, feed.output, true);
 }
 
 /* What a stage that has missed its run passes on must not reach the next run. */
@@ -59,7 +61,7 @@ void runs_note_heard(const parcel_queue *queue)
     parcel_flow *flow = queue->flow;
     struct walk walk = {.table = &flow->table};
     walk_add_queue(&walk, flow->id, queue->name);
-    walk_to_the_sources(&walk);
+    walk_to_the_sources(&walk, false);
     if (queue->end.code == PARCEL_ESTATE && queue->feeds[0])
         walk_add(&walk, queue->feeds, FEED_INDIRECT);
     else if (queue->end.code == PARCEL_ESTATE)
@@ -106,7 +108,7 @@ static void mark_what_lives(struct walk *walk, const char *opening)
               have_all_ended(table, record.first))))
             walk_add(walk, record.first, FEED_INDIRECT);
     }
-    walk_to_the_sources(walk);
+    walk_to_the_sources(walk, true);
 }
 
 static bool is_litter(const struct walk *walk, const char *kind, const char *key)

@@ -7,6 +7,19 @@
 #include <stdio.h>
 #include <string.h>
 
+bool is_stage(const struct table *table, const char *id, const char *output)
+{
+    return !member_has(table, id, FACT_SOURCE) &&
+           (member_has(table, id, FACT_QUEUE) ||
+            table_has_prefix(table, "feeds/%s/%s/", id, output));
+}
+
+bool only_relays(const struct table *table, const char *id, const char *output)
+{
+    return is_stage(table, id, output) && !member_has(table, id, FACT_OWNS) &&
+           (member_has(table, id, FACT_RELAYS) || !member_has(table, id, FACT_CONSUMES));
+}
+
 /* The order is scrambled, so that outputs which end in the order of their names are not each in
  * turn the first one that a queue waits for. */
 void walk_add(struct walk *walk, const char *output, enum feed_kind kind)
@@ -31,7 +44,6 @@ static void add_feeds(struct walk *walk, const char *id, const char *queue, enum
 {
     const struct table *table = walk->table;
     enum feed_kind former = FEED_INDIRECT;
-    walk->queues++;
     table_put(&walk->met, "", "members/%s", id);
     table_each (input, table, "inputs/%s/%s/", id, queue)
         if (is_current(table, queue, input.name, kind) &&
@@ -52,32 +64,65 @@ void walk_add_queue(struct walk *walk, const char *id, const char *queue)
     add_feeds(walk, id, queue, FEED_DIRECT);
 }
 
-/* `scope` is an id, or an id and a queue. Returns how many queues there were. */
-static size_t add_queues(struct walk *walk, const char *scope, bool needs_some)
+/* `scope` is an id, or an id and a queue. A member may have thousands of outputs and queues, so
+ * each scope is read once, and only its counts are added again. */
+static void add_queues(struct walk *walk, const char *scope, bool needs_some)
 {
     char id[ID_SIZE];
     char queue[NAME_SIZE];
     char last[NAME_SIZE] = "";
-    size_t count = 0;
-    for (int pass = 0; pass <= needs_some && count == 0; pass++)
+    const char *known = table_get(&walk->met, "queues/%s/%d", scope, needs_some);
+    size_t feeds = walk->feeds;
+    for (int pass = 0; !known && pass <= needs_some && !last[0]; pass++)
         table_each (input, walk->table, "inputs/%s/", scope)
             if ((input.value[0] || pass == 1) &&
                 sscanf(input.key, "inputs/%87[^/]/%63[^/]", id, queue) == 2 &&
-                strcmp(queue, last) != 0) {
+                strcmp(queue, last) != 0)
                 add_feeds(walk, id, memcpy(last, queue, sizeof last), FEED_INDIRECT);
-                count++;
-            }
-    return count;
+    const char *found = known ? known : walk->feeds > feeds ? "feeds" : last[0] ? "queues" : "";
+    walk->queues += found[0] != '\0';
+    walk->feeds += found[0] == 'f';
+    table_put(&walk->met, found, "queues/%s/%d", scope, needs_some);
 }
 
-size_t walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some)
+void walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some)
 {
     table_put(&walk->met, "", "members/%s", id);
     if (!table_has_prefix(walk->table, "feeds/%s/%s/", id, output))
-        return add_queues(walk, id, needs_some);
+        add_queues(walk, id, needs_some);
     table_each (feed, walk->table, "feeds/%s/%s/", id, output)
         add_queues(walk, feed.name, needs_some);
-    return 0;
+}
+
+/* So it is certain which of its queues feed the output. */
+static bool is_plain_relay(const struct table *table, const char *id, const char *output)
+{
+    struct cursor first = cursor_open(table, "inputs/%s/", id);
+    bool has_one_queue = cursor_advance(&first);
+    if (has_one_queue) {
+        stpcpy(strrchr(first.key, '/'), "/\xff"); /* which skips the queue's other inputs */
+        has_one_queue = !cursor_advance(&first);
+    }
+    return member_is_live(table, id) && only_relays(table, id, output) &&
+           (has_one_queue || table_has_prefix(table, "feeds/%s/%s/", id, output));
+}
+
+bool is_in_loop(const struct table *table, const char *id, const char *output, bool of_any)
+{
+    struct walk walk = {.table = table};
+    bool is_back = false;
+    if (of_any || is_plain_relay(table, id, output))
+        walk_add_producer(&walk, id, output, false);
+    for (struct feed feed; !is_back && walk_next(&walk, &feed);) {
+        is_back = feed.kind != FEED_FORMER && strcmp(feed.output, output) == 0;
+        table_each (at, table, "outputs/%s/", feed.output)
+            if (!is_back && feed.kind != FEED_FORMER &&
+                (of_any || (parse_producer(at.name, at.value).is_open &&
+                            is_plain_relay(table, at.name, feed.output))))
+                walk_add_producer(&walk, at.name, feed.output, false);
+    }
+    walk_end(&walk);
+    return is_back;
 }
 
 bool walk_next(struct walk *walk, struct feed *feed)

@@ -3,7 +3,7 @@
  * gone. */
 #pragma once
 
-#include "layers/flow/table.h"
+#include "layers/flow/member.h"
 
 enum feed_kind {
     FEED_DIRECT = 'd',   /* a route leads from it to the queue where the walk began */
@@ -20,16 +20,23 @@ struct walk {
     const struct table *table;
     size_t queues, feeds; /* that have been added, new or not */
     struct table due;
-    struct table met; /* outputs/O/KIND, members/ID, and former/T/O */
+    struct table met; /* outputs/O/KIND, members/ID, former/T/O and queues/SCOPE */
 };
+
+/* Whether a producer takes items in; and whether unfinished ones upstream cover all that it sent.
+ */
+bool is_stage(const struct table *table, const char *id, const char *output);
+bool only_relays(const struct table *table, const char *id, const char *output);
 
 void walk_add(struct walk *walk, const char *output, enum feed_kind kind);
 /* Adds the feeds of one of this member's queues. */
 void walk_add_queue(struct walk *walk, const char *id, const char *queue);
-/* Adds the feeds of the queues that feed a member's output, or with "" any of its outputs. Those
- * that expect no end are left out, unless none does and `needs_some`. Returns how many queues may
- * feed it, or 0 if the member has said which do. */
-size_t walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some);
+/* Adds the feeds of the queues that feed a member's output. Those that expect no end are left out,
+ * unless none does and `needs_some`. */
+void walk_add_producer(struct walk *walk, const char *id, const char *output, bool needs_some);
+/* Whether a stage's input comes from its own output: through any members, or else through live
+ * relays that have one queue each, of which none would be the first to end. */
+bool is_in_loop(const struct table *table, const char *id, const char *output, bool of_any);
 /* Gives each feed once. */
 bool walk_next(struct walk *walk, struct feed *feed);
 /* False if it has missed a feed, for want of memory. */

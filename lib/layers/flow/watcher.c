@@ -114,10 +114,8 @@ static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
     inputs_wake(flow, AWAITS_ANYTHING);
     bool has_news = batch.is_locked || flow->is_scheduled;
     flow_unlock(flow);
-    if (has_news) {
-        parcel_push(flow->port);
-        parcel_wake(flow->port);
-    }
+    if (has_news)
+        flow_wake(flow);
     return status == PARCEL_ETIMEDOUT ? 0 : status;
 }
 
@@ -173,9 +171,8 @@ static void *follow_the_store(void *arg)
     inputs_wake_all(flow);
     flow_unlock(flow);
     parcel_store_abort(flow->store);
-    parcel_push(flow->port);
-    parcel_wake(flow->port);
-    connector_join(flow, true);
+    flow_wake(flow);
+    connector_stop(flow);
     return NULL;
 }
 

@@ -31,6 +31,7 @@ parcel_bench_bare = executable(
 
 executable('parcel-bench-limits', 'limits.c', link_with: bench_common, dependencies: tool_dep)
 executable('parcel-bench-objects', 'objects.c', dependencies: [tool_dep, parcel_dep])
+executable('parcel-bench-wiring', 'wiring.c', dependencies: [tool_dep, flow_dep])
 executable('parcel-bench-encrypted-limit', 'encrypted_limit.c', link_with: bench_common, dependencies: tool_dep)
 foreach name, mpi : mpis
   executable('parcel-bench-' + name, 'mpi.c', 'mpi_many.c', 'mpi_one_sided.c', link_with: bench_common, dependencies: [tool_dep, mpi])

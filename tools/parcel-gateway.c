@@ -133,7 +133,7 @@ static void pass_end_on(const struct relay *relay)
 static bool is_end(int status)
 {
     return status == PARCEL_END_OF_INPUT || status == PARCEL_EPEER || status == PARCEL_EREMOTE ||
-           status == PARCEL_ESTORE;
+           status == PARCEL_ESTORE || status == PARCEL_ESTATE;
 }
 
 /* For a queue whose input has ended: whether it has been retired, or the flow has failed. */

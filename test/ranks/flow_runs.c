@@ -453,6 +453,76 @@ SCENARIO(unbound_route_holds_up_the_end_only_for_its_items)
     leave_after(source, 0);
 }
 
+/* It collects the results of its own jobs, but is killed before it has sent one. */
+static void be_an_idle_master(void)
+{
+    await_outside(own_name);
+    be_the_source_too(0);
+    say_ready();
+    await_inside("never");
+}
+
+SCENARIO(master_that_is_lost_before_it_sends_fails_the_end)
+{
+    pid_t worker = hire("worker", relay);
+    pid_t master = hire("master", be_an_idle_master);
+    start_member("master");
+    start_member("worker");
+    kill_and_reap(master, SIGKILL);
+    reap(worker);
+    kill_and_reap(store_process, SIGKILL);
+}
+
+/* Each rank's queue is fed by all the ranks' outputs, so one that has not sent looks like a stage.
+ */
+SCENARIO(shuffle_waits_for_a_rank_that_has_yet_to_send)
+{
+    open_flow();
+    parcel_output *output = open_output("shuffle");
+    parcel_queue_spec spec = {rank ? "b" : "a", ITEMS, .handler = count_item, .arg = &consumed};
+    parcel_queue *queue = declare(spec);
+    OK(parcel_flow_group(flow, "all", PARCEL_BY_KEY, PATIENCE_MS, &error));
+    OK(parcel_flow_join(queue, "all", PATIENCE_MS, &error));
+    bind_route("shuffle", "shuffle", "all", NULL);
+    OK(parcel_flow_expect_end(queue, note_end, NULL, PATIENCE_MS, &error));
+    barrier();
+    if (rank == 0)
+        end(output);
+    settle();
+    settle();
+    CHECK_EQUAL(ends, 0);
+    barrier();
+    if (rank == 1) {
+        send_keys(output, 0, ITEMS);
+        end(output);
+    }
+    expect_end(0, NULL);
+    close_flow();
+}
+
+/* One member is the source and the sink of both, and the first fails. */
+SCENARIO(later_phase_knows_nothing_of_an_earlier_failure)
+{
+    open_flow();
+    OK(parcel_flow_group(flow, "group", PARCEL_BY_KEY, PATIENCE_MS, &error));
+    for (char name[] = "1"; name[0] <= '2'; name[0]++) {
+        parcel_output *output = open_output(name);
+        parcel_queue *queue =
+            declare((parcel_queue_spec){name, 1, .handler = count_item, .arg = &consumed});
+        ends = 0;
+        OK(parcel_flow_join(queue, "group", PATIENCE_MS, &error));
+        OK(parcel_flow_expect_end(queue, note_end, NULL, PATIENCE_MS, &error));
+        bind_route("route", name, "group", NULL);
+        send_and_flush(output);
+        CHECK_EQUAL(ends, 0);
+        OK(parcel_flow_end(output, name[0] == '1' ? "no luck" : NULL, PATIENCE_MS, &error));
+        expect_end(name[0] == '1' ? PARCEL_EREMOTE : 0, NULL);
+        OK(parcel_flow_unbind(flow, "route", PATIENCE_MS, &error));
+        OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    }
+    close_flow();
+}
+
 SCENARIO(many_outputs_each_end_their_own_queue)
 {
     enum { COUNT = 1000 };

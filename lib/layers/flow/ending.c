@@ -15,8 +15,8 @@ void ending_note_send(parcel_flow *flow, const parcel_item *item)
 {
     if (flow->taken == 0)
         flow_note(flow, FACT_SOURCE);
-    flow_note(flow,
-              item->completion.done && flow->taken > flow->finished ? FACT_RELAYS : FACT_OWNS);
+    if (!item->completion.done || flow->taken == flow->finished)
+        flow_note(flow, FACT_OWNS);
 }
 
 void ending_note_finish(parcel_flow *flow)
@@ -52,7 +52,7 @@ void ending_note_forward(parcel_output *output, const parcel_item *item)
         return;
     bool is_traced = queue->flow == flow || note_feed(queue, output);
     flow_lock(flow);
-    flow_note(flow, is_traced ? FACT_RELAYS : FACT_OWNS);
+    flow_note(flow, is_traced ? FACT_FORWARDS : FACT_OWNS);
     flow_unlock(flow);
     output->last_feed = feed;
 }
@@ -83,6 +83,14 @@ int ending_publish(parcel_output *output, const char *state, uint64_t deadline, 
     text_make_printable(value);
     return flow_write(flow, flow_key(flow, "outputs/%s/%s", output->name, flow->id),
                       state ? value : NULL, deadline, error);
+}
+
+void ending_restore(parcel_flow *flow)
+{
+    list_each (const parcel_output, output, &flow->outputs, in_flow)
+        if (output->state != OUTPUT_ENDED &&
+            !table_get(&flow->table, "outputs/%s/%s", output->name, flow->id))
+            flow_record(flow, "open 0", "outputs/%s/%s", output->name, flow->id);
 }
 
 int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_ms,
@@ -127,10 +135,10 @@ static void advance(parcel_output *output, enum output_state state, const char *
 static bool is_early(const parcel_output *output)
 {
     const parcel_flow *flow = output->flow;
-    if (flow->facts & FACT_SOURCE || flow->last_input == AN_INPUT_HAS_ENDED)
-        return false;
-    return flow->last_input == AN_INPUT_WAS_LEFT || flow->taken > 0 ||
-           !is_in_loop(&flow->table, flow->id, output->name, true);
+    if (flow->last_input != NO_INPUT_IS_OVER)
+        return flow->last_input == AN_INPUT_WAS_LEFT;
+    return !(flow->facts & FACT_SOURCE) &&
+           (flow->taken > 0 || !is_in_loop(&flow->table, flow->id, output->name, true));
 }
 
 /* The streams close before the store is told, since that is all the news if it has gone. */
@@ -138,26 +146,26 @@ int parcel_flow_end(parcel_output *output, const char *failure, int timeout_ms, 
 {
     parcel_flow *flow = output->flow;
     uint64_t deadline = deadline_after(timeout_ms);
-    int status = flow_check_may_block(flow, NULL);
+    int status = flow_check_may_block(flow, error);
     if (status < 0)
-        return flow_check_may_block(flow, error);
+        return status;
     flow_lock(flow);
     advance(output, OUTPUT_ENDING, failure);
     flow_unlock(flow);
     if ((status = flow_await_until(flow, has_none_pending, output, deadline, error)) < 0)
         return status;
     flow_lock(flow);
-    parcel_error unheard = output->unheard;
     bool has_feeds = table_has_prefix(&flow->table, "feeds/%s/%s/", flow->id, output->name);
-    const parcel_error *cause = unheard.code != 0 || has_feeds ? &unheard : &flow->input_failure;
+    bool inherits =
+        output->unheard.code == 0 && !has_feeds && output->ordinal < flow->failed_outputs;
+    const parcel_error *cause = inherits ? &flow->input_failure : &output->unheard;
     advance(output, OUTPUT_ENDED, cause->code != 0 ? cause->text : NULL);
     const char *state = has_feeds || is_early(output) ? "left" : "ended";
     flow_unlock(flow);
     parcel_push(flow->port);
-    if ((status = ending_publish(output, state, deadline, error)) < 0 || unheard.code == 0)
-        return status;
+    status = ending_publish(output, state, deadline, error);
     flow_lock(flow);
-    output->unheard.code = 0;
+    status = status < 0 ? status : output_take_unheard(output, error);
     flow_unlock(flow);
-    return fail_peer(error, unheard.code, unheard.peer, "%s", unheard.text);
+    return status;
 }

@@ -23,6 +23,7 @@ struct search {
     bool is_spare, has_loop;
     bool has_end;        /* of a source, or of a stage whose own input had ended */
     bool has_live_stage; /* which may yet turn out to be a source */
+    bool has_orphan;     /* an output whose producers have all gone without ending it */
 };
 
 /* Where to put a result: a wait outweighs a failure, and the first failure the later ones. */
@@ -109,6 +110,7 @@ static void check_feed(struct search *search)
     size_t counted = 0;
     size_t come = 0;
     size_t gone = 0;
+    size_t missed = 0; /* of those gone, the ones that count */
     table_each (at, table, "outputs/%s/", output) {
         struct producer_record record = parse_producer(at.name, at.value);
         bool is_gone = record.is_open && !member_is_live(table, at.name);
@@ -119,22 +121,24 @@ static void check_feed(struct search *search)
             return;
         expected = max_u64(expected, record.count);
         counted += record.count > 0 && !is_gone;
-        gone += is_gone && (record.count > 0 || !is_stage(table, at.name, output));
+        gone += is_gone;
+        missed += is_gone && (record.count > 0 || !is_stage(table, at.name, output));
         come++;
     }
     if (search->feed.kind == FEED_FORMER)
         return;
+    search->has_orphan |= gone == come;
     if (come == 0 && runs_has_missed(queue, output))
         fail(place_for_failure(search), PARCEL_ESTATE,
              "output \"%s\" had ended, and its run was over, before queue \"%s\" came", output,
              queue->name);
     else if (come == 0)
         fail(&search->end, PARCEL_EAGAIN, "no member has opened output \"%s\"", output);
-    else if (expected > 1 && counted + gone < expected)
+    else if (expected > 1 && counted + missed < expected)
         fail(&search->end, PARCEL_EAGAIN,
-             "only %zu of the %zu producers of output \"%s\" have come", counted + gone, expected,
+             "only %zu of the %zu producers of output \"%s\" have come", counted + missed, expected,
              output);
-    else if (gone > 0 && counted < expected)
+    else if (missed > 0 && counted < expected)
         fail(place_for_failure(search), PARCEL_EPEER, "%s", search->loss.text);
     else if (search->feed.kind == FEED_DIRECT && list_empty(&queue->flow->outputs) &&
              !queue->feeds[0] && runs_has_heard(queue, output))
@@ -145,17 +149,28 @@ static void check_feed(struct search *search)
 }
 
 /* A stage that no route leads to would hold up its consumers. It ends with their other sources. */
-static bool add_spare(struct search *search)
+static void add_spare(struct search *search)
 {
     const parcel_queue *queue = search->queue;
     const parcel_flow *flow = queue->flow;
     if (queue->feeds[0])
         walk_add(&search->walk, queue->feeds, FEED_INDIRECT);
-    else if (flow->queues_by_serial.count == 1 && !(flow->facts & FACT_SOURCE))
+    else if (flow->expected_ends == 1 && !(flow->facts & FACT_SOURCE))
         list_each (const parcel_output, output, &flow->outputs, in_flow)
             if (output->state == OUTPUT_OPEN)
                 walk_add(&search->walk, output->name, FEED_INDIRECT);
-    return search->walk.due.count > 0;
+}
+
+/* The members of a loop may all be sources, of which some have yet to send. */
+static bool has_end_outside_loop(const struct walk *walk)
+{
+    char output[NAME_SIZE];
+    table_each (feed, &walk->met, "outputs/")
+        if (sscanf(feed.name, "%63[^/]", output) == 1)
+            table_each (at, walk->table, "outputs/%s/", output)
+                if (at.value[0] == 'e' && !is_in_loop(walk->table, at.name, output, true))
+                    return true;
+    return false;
 }
 
 static void check_feeds(struct search *search)
@@ -163,31 +178,34 @@ static void check_feeds(struct search *search)
     parcel_queue *queue = search->queue;
     walk_add_queue(&search->walk, queue->flow->id, queue->name);
     search->is_spare = search->walk.feeds == 0;
-    if (!search->is_spare || add_spare(search))
-        search->awaited = AWAITS_ANYTHING;
+    search->awaited = search->is_spare ? AWAITS_ROUTE : AWAITS_ANYTHING;
+    if (search->is_spare)
+        add_spare(search);
     while (search->end.code != PARCEL_EAGAIN && walk_next(&search->walk, &search->feed))
         check_feed(search);
     if (search->end.code == PARCEL_EAGAIN && search->feed.kind == FEED_DIRECT)
         search->awaited = name_key(search->feed.output);
-    bool is_undecided = search->end.code == 0 && !search->has_end;
+    bool is_undecided =
+        search->end.code == 0 &&
+        (!search->has_end || (search->has_loop && !has_end_outside_loop(&search->walk)));
     uint64_t now = clock_now();
-    queue->undecided_since = is_undecided ? min_u64(queue->undecided_since, now) : NEVER;
+    queue->undecided_since = is_undecided && (search->has_orphan || !search->has_live_stage)
+                                 ? min_u64(queue->undecided_since, now)
+                                 : NEVER;
     if (search->is_spare && (is_undecided || search->end.code == PARCEL_EAGAIN ||
                              now < queue->expected_at + TIME_TO_WIRE))
         fail(&search->end, PARCEL_EAGAIN, "no route leads to it");
-    else if (is_undecided && search->has_live_stage)
+    else if (is_undecided && time_until(now, queue->undecided_since) < TIME_TO_WIRE)
         fail(&search->end, PARCEL_EAGAIN, "no source has ended");
     else if (is_undecided)
-        fail(&search->end,
-             now < queue->undecided_since + TIME_TO_WIRE ? PARCEL_EAGAIN : search->loss.code, "%s",
-             search->loss.text);
+        search->end = search->loss;
 }
 
 /* With no store, the streams tell when no more is coming, unless they are those of a loop. */
 static bool may_get_more(const parcel_queue *queue)
 {
     const parcel_flow *flow = queue->flow;
-    if (flow->queues_by_serial.count == 1)
+    if (flow->expected_ends == 1)
         list_each (const parcel_output, output, &flow->outputs, in_flow)
             if (is_in_loop(&flow->table, flow->id, output->name, false))
                 return false;
@@ -197,7 +215,7 @@ static bool may_get_more(const parcel_queue *queue)
 uint64_t eof_check(parcel_queue *queue)
 {
     parcel_flow *flow = queue->flow;
-    struct search search = {.walk.table = &flow->table, .queue = queue, .awaited = AWAITS_ROUTE};
+    struct search search = {.walk = {&flow->table, .since = queue->serial}, .queue = queue};
     fail(&search.loss, PARCEL_EAGAIN, "no source has ended");
     check_feeds(&search);
     if (search.end.code == PARCEL_EAGAIN && flow->store_error.code != 0 && !may_get_more(queue))

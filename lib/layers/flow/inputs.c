@@ -3,6 +3,8 @@
 #include "base/error.h"
 #include "layers/flow/consumer.h"
 
+enum { REVIEWS_AT_ONCE = 64 }; /* so that the watcher gets the lock, and answers its ticks */
+
 void inputs_wake_queue(parcel_queue *queue)
 {
     if (queue->input != INPUT_OPEN && queue->input != INPUT_DRAINING)
@@ -54,8 +56,10 @@ static void review(parcel_queue *queue)
         runs_note_heard(queue);
     }
     queue->input = INPUT_ENDED;
-    if (flow->input_failure.code == 0)
+    if (queue->end.code != 0) {
         flow->input_failure = queue->end;
+        flow->failed_outputs = flow->outputs_by_name.count;
+    }
     flow->last_input = AN_INPUT_HAS_ENDED;
     list_remove(&queue->in_review);
     list_append(&flow->ended, &queue->in_review);
@@ -63,8 +67,10 @@ static void review(parcel_queue *queue)
 
 void inputs_review(parcel_flow *flow)
 {
-    while (!list_empty(&flow->unreviewed))
+    for (int count = 0; count < REVIEWS_AT_ONCE && !list_empty(&flow->unreviewed); count++)
         review(container_of(list_pop(&flow->unreviewed), parcel_queue, in_review));
+    if (!list_empty(&flow->unreviewed))
+        flow_schedule(flow);
     while (!list_empty(&flow->ended)) {
         parcel_queue *queue = container_of(list_pop(&flow->ended), parcel_queue, in_review);
         parcel_end_handler *handler = queue->end_handler;
@@ -104,6 +110,7 @@ void inputs_note_leaving(parcel_queue *queue)
     bool is_complete = queue->input == INPUT_ENDED && queue->end.code == 0;
     if (queue->input == INPUT_OPEN || queue->input == INPUT_DRAINING)
         flow->last_input = AN_INPUT_WAS_LEFT;
+    flow->expected_ends -= queue->is_retired && queue->input != INPUT_ENDLESS;
     flow->litter += queue->input == INPUT_ENDED ? flow->table.count : 1;
     table_each (input, &flow->table, "inputs/%s/%s/", flow->id, queue->name)
         if (queue->is_retired && !queue->is_closing &&
@@ -126,6 +133,7 @@ int parcel_flow_expect_end(parcel_queue *queue, parcel_end_handler *handler, voi
     } else {
         table_each (input, &flow->table, "inputs/%s/%s/", flow->id, queue->name)
             flow_record(flow, "ends", "%s", input.key);
+        flow->expected_ends++;
         queue->input = INPUT_OPEN;
         queue->end_handler = handler;
         queue->end_arg = arg;

@@ -21,9 +21,9 @@ enum { BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
 
 /* What the store keeps of a member, so that its consumers can judge its loss. */
 enum fact {
-    FACT_QUEUE = 1,  /* it has declared a queue */
-    FACT_RELAYS = 2, /* it has forwarded an item, or sent one with a completion while it held one */
-    FACT_CONSUMES = 4, /* it has finished an item without that */
+    FACT_QUEUE = 1,    /* it has declared a queue */
+    FACT_FORWARDS = 2, /* it has forwarded an item, so those that it finishes itself are dropped */
+    FACT_CONSUMES = 4, /* it has finished an item outside a completion, and may have kept a copy */
     FACT_OWNS = 8,     /* it has sent an item that no other member would send again */
     FACT_SOURCE = 16,  /* and did so before it had taken any */
     FACT_CLOSED = 32,  /* its value is empty, or says why that failed */
@@ -61,7 +61,9 @@ struct parcel_flow {
     struct hash_table awaiting;     /* queues, by what their end waits for */
     struct list unreviewed, ended;  /* queues whose end may have come; whose handler is due */
     enum { NO_INPUT_IS_OVER, AN_INPUT_HAS_ENDED, AN_INPUT_WAS_LEFT } last_input;
-    parcel_error input_failure; /* the first that an input has ended with */
+    size_t expected_ends;       /* of queues that have not been retired */
+    parcel_error input_failure; /* the last that an input has ended with, */
+    size_t failed_outputs;      /* and how many outputs had been opened by then */
 
     parcel_store *store;
     parcel_error store_error;

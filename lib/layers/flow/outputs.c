@@ -23,6 +23,7 @@ static int add_output(const parcel_output *made, parcel_output **output, parcel_
     if ((*output = malloc(sizeof *made)) == NULL)
         return fail_plainly(error, PARCEL_ENOMEM);
     **output = *made;
+    (*output)->ordinal = flow->outputs_by_name.count;
     list_init(&(*output)->routes);
     list_init(&(*output)->in_writable);
     hash_table_add(&flow->outputs_by_name, &(*output)->by_name, name_key(made->name));
@@ -239,6 +240,15 @@ static int is_flushed(void *arg, parcel_error *error)
     return PARCEL_EAGAIN;
 }
 
+int output_take_unheard(parcel_output *output, parcel_error *error)
+{
+    int status = output->unheard.code;
+    if (status < 0 && error)
+        *error = output->unheard;
+    output->unheard.code = 0;
+    return status;
+}
+
 int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
 {
     int status = flow_check_may_block(flow, error);
@@ -252,11 +262,9 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if ((status = flow_await(flow, is_flushed, &flush, timeout_ms ? timeout_ms : 1, error)) < 0)
         return status;
     flow_lock(flow);
-    list_each (parcel_output, output, &flow->outputs, in_flow) {
-        if (status == 0 && (status = output->unheard.code) < 0 && error)
-            *error = output->unheard;
-        output->unheard.code = 0;
-    }
+    list_each (parcel_output, output, &flow->outputs, in_flow)
+        if (status == 0)
+            status = output_take_unheard(output, error);
     flow_unlock(flow);
     return status;
 }

@@ -84,6 +84,7 @@ struct parcel_output {
     parcel_output_spec spec;
     enum output_state state;
     size_t producers; /* from parcel_flow_set_producers, or 0 */
+    size_t ordinal;   /* how many its member had opened before */
     size_t requests;  /* unreported */
     parcel_error
         unheard; /* the first failure that no listener, completion or flush has been given */
@@ -138,6 +139,9 @@ static inline bool sender_has_room(const struct sender *sender)
 {
     return sender->load < sender->window && sender->is_open;
 }
+
+/* Gives the failure that nobody has been told of, once; or 0. */
+int output_take_unheard(parcel_output *output, parcel_error *error);
 
 /* ---- requests.c: accepted items, as their producer keeps them ---- */
 
@@ -232,6 +236,8 @@ int ending_publish(parcel_output *output, const char *state, uint64_t deadline,
 void ending_note_forward(parcel_output *output, const parcel_item *item);
 void ending_note_send(parcel_flow *flow, const parcel_item *item);
 void ending_note_finish(parcel_flow *flow);
+/* For a member that was taken for lost, whose run may have been swept away meanwhile. */
+void ending_restore(parcel_flow *flow);
 
 /* ---- connector.c: for the watcher thread; these take the lock ---- */
 

@@ -5,7 +5,7 @@
  * Ticks and not seconds are counted, so that a pause of the judge or the store blames nobody. */
 #include "base/error.h"
 #include "base/text.h"
-#include "layers/flow/member.h"
+#include "layers/flow/producer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -72,6 +72,8 @@ int pulse_poll(parcel_flow *flow, struct pulse *pulse, parcel_error *error)
     flow_lock(flow);
     uint64_t tick = table_number(&flow->table, "tick");
     bool is_silent = member_has(&flow->table, flow->id, FACT_SILENT);
+    if (is_silent)
+        ending_restore(flow);
     flow_unlock(flow);
     if (tick != pulse->tick || pulse->next_tick_at == 0) {
         *pulse = (struct pulse){tick, deadline_after(timeout_ms)};

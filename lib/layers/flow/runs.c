@@ -7,22 +7,16 @@
 #include "layers/flow/producer.h"
 #include "layers/flow/upstream.h"
 
-#include <inttypes.h>
 #include <string.h>
-
-static uint64_t newest_producer(const struct table *table, const char *output)
-{
-    uint64_t newest = 0;
-    table_each (at, table, "outputs/%s/", output)
-        newest = max_u64(newest, parse_producer(at.name, at.value).serial);
-    return newest;
-}
 
 bool runs_has_heard(const parcel_queue *queue, const char *output)
 {
     const struct table *table = &queue->flow->table;
     const char *heard = table_get(table, "heard/%s/%s", output, queue->name);
-    return heard && parse_number(heard) == newest_producer(table, output);
+    table_each (at, table, "outputs/%s/", output)
+        if (!heard || parse_producer(at.name, at.value).serial > parse_number(heard))
+            return false;
+    return heard != NULL;
 }
 
 bool runs_has_missed(const parcel_queue *queue, const char *output)
@@ -67,25 +61,24 @@ void runs_note_heard(const parcel_queue *queue)
     else if (queue->end.code == PARCEL_ESTATE)
         list_each (const parcel_output, output, &flow->outputs, in_flow)
             walk_add(&walk, output->name, FEED_INDIRECT);
-    table_each (at, &walk.met, "outputs/") {
-        struct key_parts feed = parts_of(at.key);
-        char newest[24];
-        snprintf(newest, sizeof newest, "%" PRIu64, newest_producer(&flow->table, feed.first));
-        flow_record(flow, newest, "heard/%s/%s", feed.first, queue->name);
-    }
+    table_each (at, &walk.met, "outputs/")
+        flow_record(flow, table_get(&flow->table, "serial"), "heard/%s/%s", parts_of(at.key).first,
+                    queue->name);
     walk_end(&walk);
 }
 
-static bool have_all_ended(const struct table *table, const char *output)
+static bool have_all_ended_well(const struct table *table, const char *output)
 {
     table_each (at, table, "outputs/%s/", output)
-        if (parse_producer(at.name, at.value).is_open)
+        if (parse_producer(at.name, at.value).is_open ||
+            parse_producer(at.name, at.value).failure[0])
             return false;
     return true;
 }
 
-/* An end that nobody has had waits for a late consumer. So does a loss, unless nobody is left and
- * there were consumers, or a producer is starting the output again: then the whole run has failed.
+/* An end that nobody has had waits for a late consumer. So does a failure, unless nobody is left
+ * and there were consumers, or a producer is starting the output again: then the whole run has
+ * failed.
  */
 static void mark_what_lives(struct walk *walk, const char *opening)
 {
@@ -105,7 +98,7 @@ static void mark_what_lives(struct walk *walk, const char *opening)
         if (member_is_live(table, record.second) ||
             (!table_has_prefix(table, "heard/%s/", record.first) &&
              (has_members || (!had_consumers && strcmp(record.first, opening) != 0) ||
-              have_all_ended(table, record.first))))
+              have_all_ended_well(table, record.first))))
             walk_add(walk, record.first, FEED_INDIRECT);
     }
     walk_to_the_sources(walk, true);

@@ -86,14 +86,6 @@ bool cursor_advance(struct cursor *cursor)
     return true;
 }
 
-bool table_has_prefix(const struct table *table, const char *prefix, ...)
-{
-    struct cursor cursor = {.table = table};
-    FORMAT(cursor.key, prefix);
-    cursor.prefix_length = strlen(cursor.key);
-    return cursor_advance(&cursor);
-}
-
 uint64_t parse_number(const char *value)
 {
     return value ? strtoull(value, NULL, 10) : 0;

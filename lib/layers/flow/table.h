@@ -13,7 +13,7 @@
  *   feeds/ID/O/ID/Q   from parcel_flow_feed
  *   facts/ID/FACT     see enum fact
  *   former/T/O        a route used to lead from O to T
- *   heard/O/Q         Q has had O's end: the highest serial among O's producers then. Once
+ *   heard/O/Q         Q has had O's end: the last serial at the time. Once
  *                     their run is over, and until the next is, this is past/O/Q
  * These stay:
  *   names/G           group, policy
@@ -54,7 +54,7 @@ struct cursor {
 
 struct cursor cursor_open(const struct table *table, const char *prefix, ...) PRINTF_LIKE(2, 3);
 bool cursor_advance(struct cursor *cursor);
-bool table_has_prefix(const struct table *table, const char *prefix, ...) PRINTF_LIKE(2, 3);
+#define table_has_prefix(...) cursor_advance((struct cursor[]){cursor_open(__VA_ARGS__)})
 
 /* Visits the keys that have a prefix. The body may change the table. */
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `at` is declared here

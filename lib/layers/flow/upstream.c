@@ -17,7 +17,7 @@ bool is_stage(const struct table *table, const char *id, const char *output)
 bool only_relays(const struct table *table, const char *id, const char *output)
 {
     return is_stage(table, id, output) && !member_has(table, id, FACT_OWNS) &&
-           (member_has(table, id, FACT_RELAYS) || !member_has(table, id, FACT_CONSUMES));
+           (member_has(table, id, FACT_FORWARDS) || !member_has(table, id, FACT_CONSUMES));
 }
 
 /* The order is scrambled, so that outputs which end in the order of their names are not each in
@@ -40,6 +40,14 @@ static bool is_current(const struct table *table, const char *queue, const char 
            table_get(table, "joins/%s/%s", target, queue);
 }
 
+static bool is_of_earlier_run(const struct walk *walk, const char *output)
+{
+    table_each (heard, walk->table, "heard/%s/", output)
+        if (parse_number(heard.value) < walk->since)
+            return true;
+    return false;
+}
+
 static void add_feeds(struct walk *walk, const char *id, const char *queue, enum feed_kind kind)
 {
     const struct table *table = walk->table;
@@ -54,7 +62,8 @@ static void add_feeds(struct walk *walk, const char *id, const char *queue, enum
             walk_add(walk, route.value, is_current(table, queue, input.name, kind) ? kind : former);
         table_each (output, table, "former/%s/", input.name) {
             table_put(&walk->met, "", "%s", output.key);
-            walk_add(walk, output.name, former);
+            if (!is_of_earlier_run(walk, output.name))
+                walk_add(walk, output.name, former);
         }
     }
 }
@@ -112,14 +121,14 @@ bool is_in_loop(const struct table *table, const char *id, const char *output, b
     struct walk walk = {.table = table};
     bool is_back = false;
     if (of_any || is_plain_relay(table, id, output))
-        walk_add_producer(&walk, id, output, false);
+        walk_add_producer(&walk, id, output, !of_any);
     for (struct feed feed; !is_back && walk_next(&walk, &feed);) {
         is_back = feed.kind != FEED_FORMER && strcmp(feed.output, output) == 0;
         table_each (at, table, "outputs/%s/", feed.output)
             if (!is_back && feed.kind != FEED_FORMER &&
                 (of_any || (parse_producer(at.name, at.value).is_open &&
                             is_plain_relay(table, at.name, feed.output))))
-                walk_add_producer(&walk, at.name, feed.output, false);
+                walk_add_producer(&walk, at.name, feed.output, !of_any);
     }
     walk_end(&walk);
     return is_back;

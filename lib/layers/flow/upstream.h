@@ -18,6 +18,7 @@ struct feed {
 
 struct walk {
     const struct table *table;
+    uint64_t since; /* former feeds whose end was heard before this serial are of an earlier run */
     size_t queues, feeds; /* that have been added, new or not */
     struct table due;
     struct table met; /* outputs/O/KIND, members/ID, former/T/O and queues/SCOPE */

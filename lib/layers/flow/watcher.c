@@ -112,6 +112,8 @@ static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (batch.touches_ends)
         inputs_wake_all(flow);
     inputs_wake(flow, AWAITS_ANYTHING);
+    if (!batch.is_locked)
+        inputs_wake(flow, AWAITS_ROUTE);
     bool has_news = batch.is_locked || flow->is_scheduled;
     flow_unlock(flow);
     if (has_news)

@@ -27,7 +27,7 @@ struct parcel_queue {
     uint64_t serial;
     bool is_retired;
     bool is_closing;    /* retired by parcel_flow_close, which waits for it */
-    unsigned callbacks; /* that are running */
+    unsigned callbacks; /* that are running, during which it cannot be removed */
     enum input_state input;
     parcel_queue_spec spec;
     struct list in_review;            /* among the unreviewed, and then among the ended */
@@ -61,6 +61,8 @@ struct received {
     parcel_item item;
     struct list in_queue;
     struct receiver *receiver;
+    parcel_queue *queue; /* these two save a finish from following pointers */
+    parcel_flow *flow;
     parcel *kept; /* unless the body is here */
     uint64_t number;
     uint16_t epoch;
@@ -76,19 +78,6 @@ static inline parcel_queue *queue_with(const parcel_flow *flow, uint64_t serial)
 {
     struct hash_node *node = hash_table_find(&flow->queues_by_serial, serial);
     return node ? container_of(node, parcel_queue, by_serial) : NULL;
-}
-
-/* As flow_enter_callback and flow_leave_callback. The queue cannot be removed in between. */
-static inline void queue_enter_callback(parcel_queue *queue)
-{
-    queue->callbacks++;
-    flow_enter_callback(queue->flow);
-}
-
-static inline void queue_leave_callback(parcel_queue *queue)
-{
-    flow_leave_callback(queue->flow);
-    queue->callbacks--;
 }
 
 static inline struct received *received_of(const parcel_item *item)

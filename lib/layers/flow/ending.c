@@ -11,11 +11,19 @@
 
 /* ---- Whose items they are ---- */
 
+static bool has_finished_any(const parcel_flow *flow)
+{
+    list_each (const parcel_queue, queue, &flow->queues, in_flow)
+        if (queue->counters.finished > 0)
+            return true;
+    return flow->facts & (FACT_FORWARDS | FACT_CONSUMES);
+}
+
 void ending_note_send(parcel_flow *flow, const parcel_item *item)
 {
-    if (flow->taken == 0)
+    if (flow->taken == 0 && !has_finished_any(flow))
         flow_note(flow, FACT_SOURCE);
-    if (!item->completion.done || flow->taken == flow->finished)
+    if (!item->completion.done || flow->taken == 0)
         flow_note(flow, FACT_OWNS);
 }
 
@@ -46,7 +54,7 @@ static bool note_feed(parcel_queue *queue, parcel_output *output)
 void ending_note_forward(parcel_output *output, const parcel_item *item)
 {
     parcel_flow *flow = output->flow;
-    parcel_queue *queue = received_of(item)->receiver->queue;
+    parcel_queue *queue = received_of(item)->queue;
     uint64_t feed = (uintptr_t)queue + (queue->serial << 48);
     if (output->last_feed == feed)
         return;
@@ -138,7 +146,7 @@ static bool is_early(const parcel_output *output)
     if (flow->last_input != NO_INPUT_IS_OVER)
         return flow->last_input == AN_INPUT_WAS_LEFT;
     return !(flow->facts & FACT_SOURCE) &&
-           (flow->taken > 0 || !is_in_loop(&flow->table, flow->id, output->name, true));
+           (flow->taken > 0 || has_finished_any(flow) || !is_in_loop(&flow->table, flow->id, output->name, true));
 }
 
 /* The streams close before the store is told, since that is all the news if it has gone. */

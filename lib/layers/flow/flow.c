@@ -84,13 +84,21 @@ static void destroy(parcel_flow *flow)
     free(flow);
 }
 
+static bool runs_callbacks(const parcel_flow *flow)
+{
+    list_each (const parcel_queue, queue, &flow->queues, in_flow)
+        if (queue->callbacks > 0)
+            return true;
+    return flow->callbacks > 0;
+}
+
 static void shut(parcel_flow *flow)
 {
     flow_lock(flow);
     flow->is_closed = true;
     flow_fail(flow, PARCEL_ECLOSED, "the flow has closed");
     requests_report(flow);
-    while (flow->callbacks > 0) { /* on other threads, whose arguments the caller will free next */
+    while (runs_callbacks(flow)) { /* on other threads, whose arguments the caller will free next */
         flow_unlock(flow);
         sched_yield();
         flow_lock(flow);

@@ -76,9 +76,11 @@ void inputs_review(parcel_flow *flow)
         parcel_end_handler *handler = queue->end_handler;
         if (!handler || flow->is_closed)
             continue;
-        queue_enter_callback(queue);
+        queue->callbacks++;
+        flow_unlock(flow);
         handler(queue->end.code != 0 ? &queue->end : NULL, queue->end_arg);
-        queue_leave_callback(queue);
+        flow_lock(flow);
+        queue->callbacks--;
     }
 }
 

@@ -17,7 +17,7 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { BLOCK_SIZE = 256, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
+enum { BLOCK_SIZE = 288, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
 
 /* What the store keeps of a member, so that its consumers can judge its loss. */
 enum fact {
@@ -35,7 +35,7 @@ struct parcel_flow {
     parcel_port *port;
     parcel_action actions[FLOW_ACTIONS];
     bool is_scheduled;
-    unsigned callbacks; /* that are running */
+    unsigned callbacks; /* that are running, apart from those of queues */
     parcel_error error; /* its code is 0 until the flow is aborted or closed */
     void *free_blocks;  /* blocks of BLOCK_SIZE */
 
@@ -57,7 +57,7 @@ struct parcel_flow {
     struct hash_table queues_by_serial, receivers;
     struct receiver *last_receiver; /* to be found there, or NULL */
     struct list unacked;            /* receivers with ACKs to send */
-    uint64_t taken, finished;       /* items, from all the queues */
+    size_t taken;       /* items, of all the queues, that are unfinished */
     struct hash_table awaiting;     /* queues, by what their end waits for */
     struct list unreviewed, ended;  /* queues whose end may have come; whose handler is due */
     enum { NO_INPUT_IS_OVER, AN_INPUT_HAS_ENDED, AN_INPUT_WAS_LEFT } last_input;
@@ -84,12 +84,12 @@ struct set {
     char name[NAME_SIZE];
 };
 
-static inline void flow_lock(parcel_flow *flow)
+static IN_LINE void flow_lock(parcel_flow *flow)
 {
     biased_lock_acquire(&flow->lock);
 }
 
-static inline void flow_unlock(parcel_flow *flow)
+static IN_LINE void flow_unlock(parcel_flow *flow)
 {
     biased_lock_release(&flow->lock);
 }

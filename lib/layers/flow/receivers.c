@@ -15,7 +15,7 @@ static uint64_t stream_key(parcel_peer peer, uint32_t stream)
     return peer * UINT64_C(0x9e3779b97f4a7c15) + stream;
 }
 
-static struct receiver *find(parcel_flow *flow, parcel_peer peer, uint32_t stream)
+static IN_LINE struct receiver *find(parcel_flow *flow, parcel_peer peer, uint32_t stream)
 {
     struct receiver *found = flow->last_receiver;
     if (likely(found && found->peer == peer && found->stream == stream))
@@ -72,9 +72,8 @@ void receivers_flush_acks(parcel_flow *flow)
 }
 
 /* A handler's ACKs wait for the next progress. A thread that pops may make none for long. */
-static void ack_later(struct receiver *receiver, uint64_t number)
+static IN_LINE void ack_later(struct receiver *receiver, parcel_queue *queue, uint64_t number)
 {
-    parcel_queue *queue = receiver->queue;
     if (receiver->unacked_count > 0 && receiver->unacked_first + receiver->unacked_count != number)
         flush_acks(receiver);
     if (receiver->unacked_count++ == 0)
@@ -210,7 +209,7 @@ void receivers_reset(parcel_queue *queue, int status, const char *why)
 
 /* ---- An item's life ---- */
 
-bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer)
+static IN_LINE bool parse(const parcel *p, parcel_item *item, struct trailer *trailer)
 {
     const unsigned char *body = parcel_body(p);
     size_t size = parcel_body_size(p);
@@ -228,89 +227,93 @@ bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer)
     return true;
 }
 
-static void release(struct received *received)
+bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer)
 {
-    struct receiver *receiver = received->receiver;
+    return parse(p, item, trailer);
+}
+
+static IN_LINE void release(parcel_flow *flow, parcel_queue *queue, struct receiver *receiver,
+                            struct received *received)
+{
     if (received->kept)
         parcel_release(received->kept);
-    flow_free(receiver->queue->flow, received, BLOCK_SIZE);
+    flow_free(flow, received, BLOCK_SIZE);
     receiver->held--;
-    if (--receiver->queue->counters.held == 0 && unlikely(receiver->queue->input == INPUT_DRAINING))
-        inputs_wake_queue(receiver->queue);
+    if (--queue->counters.held == 0 && unlikely(queue->input == INPUT_DRAINING))
+        inputs_wake_queue(queue);
 }
 
 /* The parcel is detached: the depth bounds it, and the channel's credit is for other queues too. */
-static bool keep(struct received *received, parcel *p)
+OUT_OF_LINE static bool keep_parcel(struct received *received, parcel *p)
 {
-    parcel_item *item = &received->item;
     struct trailer trailer;
-    received->kept = NULL;
-    if (likely(item->chunk_count == 0 && item->body_size <= BLOCK_SIZE - sizeof *received)) {
-        copy_small(received->body, item->body, item->body_size);
-        item->body = received->body;
-        return true;
-    }
     if ((received->kept = parcel_keep(p)) == NULL)
         return false;
     parcel_detach(received->kept);
-    return item_parse(received->kept, item, &trailer);
+    return item_parse(received->kept, &received->item, &trailer);
 }
 
-/* False if the item goes no further. */
-static bool accept_item(parcel_flow *flow, struct received *received, parcel *p)
+static IN_LINE bool keep(struct received *received, const parcel_item *item, parcel *p)
 {
-    struct trailer trailer;
-    struct receiver *receiver = item_parse(p, &received->item, &trailer)
-                                    ? find(flow, parcel_source(p), trailer.stream)
-                                    : NULL;
-    if (unlikely(!receiver || receiver->queue->is_retired))
-        return false; /* its RESET says what has become of it */
-    parcel_queue *queue = receiver->queue;
-    uint64_t number = receiver->next_number++;
-    queue->counters.received++;
-    if (unlikely(set_has_cleared(receiver->set, trailer.epoch))) {
-        queue->counters.cleared++;
-        send_ack(receiver, number, 1, PARCEL_ECANCELED, NULL);
-        return false;
-    }
-    /* No window is more than the depth, so only a broken producer has more than that here. */
-    if (unlikely(receiver->held >= queue->spec.depth || !keep(received, p))) {
-        send_ack(receiver, number, 1, PARCEL_EREMOTE, "there was no room for it");
-        return false;
-    }
-    received->item.producer = receiver->producer;
-    received->receiver = receiver;
-    received->number = number;
-    received->epoch = trailer.epoch;
-    receiver->held++;
-    queue->counters.held++;
+    if (unlikely(item->chunk_count > 0 || item->body_size > BLOCK_SIZE - sizeof *received))
+        return keep_parcel(received, p);
+    copy_small(received->body, item->body, item->body_size);
+    received->item = (parcel_item){item->key, item->flags, received->body, item->body_size, .hops = item->hops};
+    received->kept = NULL;
     return true;
 }
 
-static void deliver(parcel_queue *queue, struct received *received)
+/* NULL if the item goes no further. No window is more than the depth, so only a broken producer has
+ * more than that here. */
+static IN_LINE struct received *accept_item(parcel_flow *flow, parcel_queue *queue, struct receiver *receiver,
+                                            const parcel_item *item, uint16_t epoch, parcel *p)
 {
-    if (!queue->spec.handler) {
-        list_append(&queue->waiting, &received->in_queue);
-        return;
+    bool was_cleared = set_has_cleared(receiver->set, epoch);
+    bool has_room = receiver->held < queue->spec.depth;
+    uint64_t number = receiver->next_number++;
+    struct received *received = !was_cleared && has_room ? flow_alloc(flow, BLOCK_SIZE) : NULL;
+    queue->counters.received++;
+    if (unlikely(!received || !keep(received, item, p))) {
+        free(received);
+        queue->counters.cleared += was_cleared;
+        send_ack(receiver, number, 1, was_cleared ? PARCEL_ECANCELED : PARCEL_EREMOTE, "there was no room for it");
+        return NULL;
     }
-    queue->taken++;
-    queue->flow->taken++;
-    queue_enter_callback(queue);
-    queue->spec.handler(&received->item, queue->spec.arg);
-    queue_leave_callback(queue);
+    received->item.producer = receiver->producer;
+    received->receiver = receiver;
+    received->queue = queue;
+    received->flow = flow;
+    received->number = number;
+    received->epoch = epoch;
+    receiver->held++;
+    queue->counters.held++;
+    return received;
 }
 
+/* An item that meets no open receiver is covered by its stream's RESET. */
 void receivers_take_item(parcel *p, void *arg)
 {
     parcel_flow *flow = arg;
+    parcel_peer source = parcel_source(p);
+    parcel_item item;
+    struct trailer trailer;
+    if (unlikely(!parse(p, &item, &trailer)))
+        return;
     flow_lock(flow);
-    struct received *received = flow_alloc(flow, BLOCK_SIZE);
-    if (unlikely(!received))
-        parcel_abort(flow->port, "a flow ran out of memory");
-    else if (likely(accept_item(flow, received, p)))
-        deliver(received->receiver->queue, received);
-    else
-        flow_free(flow, received, BLOCK_SIZE);
+    struct receiver *receiver = find(flow, source, trailer.stream);
+    parcel_queue *queue = receiver ? receiver->queue : NULL;
+    struct received *received = likely(queue && !queue->is_retired) ? accept_item(flow, queue, receiver, &item, trailer.epoch, p) : NULL;
+    if (received && !queue->spec.handler) {
+        list_append(&queue->waiting, &received->in_queue);
+    } else if (received) {
+        queue->taken++;
+        flow->taken++;
+        queue->callbacks++;
+        flow_unlock(flow);
+        queue->spec.handler(&received->item, queue->spec.arg);
+        flow_lock(flow);
+        queue->callbacks--;
+    }
     flow_unlock(flow);
 }
 
@@ -323,7 +326,7 @@ void receivers_drop_waiting(parcel_queue *queue)
         if (!was_cleared && !queue->is_retired)
             continue;
         list_remove(&received->in_queue);
-        release(received);
+        release(queue->flow, queue, receiver, received);
         queue->counters.cleared += was_cleared;
         if (was_cleared)
             send_ack(receiver, number, 1, PARCEL_ECANCELED, NULL);
@@ -341,7 +344,7 @@ __attribute__((noinline)) static void release_as_failed(struct received *receive
     snprintf(text, sizeof text, "%s", failure); /* it may be in the item */
     const struct request *result = request_being_reported();
     bool is_lost = result && result->status == PARCEL_EPEER;
-    release(received);
+    release(received->flow, received->queue, receiver, received);
     status = is_lost ? PARCEL_EPEER : PARCEL_EREMOTE;
     send_ack(receiver, number, 1, was_cleared ? PARCEL_ECANCELED : status, text);
 }
@@ -350,18 +353,18 @@ void received_finish(const parcel_item *item, int status, const char *failure)
 {
     struct received *received = received_of(item);
     struct receiver *receiver = received->receiver;
-    parcel_queue *queue = receiver->queue;
-    parcel_flow *flow = queue->flow;
+    parcel_queue *queue = received->queue;
+    parcel_flow *flow = received->flow;
     uint64_t number = received->number;
     flow_lock(flow);
     queue->taken--;
     queue->counters.finished++;
-    flow->finished++;
+    flow->taken--;
     if (likely(status == 0)) {
         if (!list_empty(&flow->outputs) && !(flow->facts & FACT_OWNS))
             ending_note_finish(flow);
-        release(received);
-        ack_later(receiver, number);
+        release(flow, queue, receiver, received);
+        ack_later(receiver, queue, number);
     } else {
         release_as_failed(received, status, failure);
     }

@@ -18,7 +18,8 @@ static struct ledger {
     } items[PRODUCERS * ITEMS_EACH];
     uint64_t cleared_before; /* the turn at which the last completed clear began */
     unsigned producers_left, deaths, clears;
-    uint64_t plainness; /* in quarters of the items */
+    uint64_t most_depth; /* a deep queue gets its small items in batches */
+    uint64_t plainness;  /* in quarters of the items */
     bool redelivers, is_paused, must_retire[MOST_MEMBERS];
 } ledger;
 static uint64_t outcomes_by_code[32], redeliveries;
@@ -85,13 +86,14 @@ static void *produce(void *arg)
                             .completion = {on_outcome, on_release, item}};
         item->is_plain = below(4) < ledger.plainness;
         if (item->is_plain) {
-            sent = (parcel_item){key, .body = item->bytes, .body_size = below(120)};
+            sent = (parcel_item){key, .body = item->bytes, .body_size = below(2) ? 8 : below(120)};
             pattern_fill(item->bytes, sent.body_size, key);
         }
         REQUIRE(parcel_flow_send(output, &sent, PARCEL_FOREVER, &error) == 0, "%s", error.text);
         REQUIRE(!ledger.is_paused, "a paused route took an item");
         item->accepted_at = world.turns;
-        port_spin(port, below(3));
+        if (ledger.most_depth < ITEMS_EACH || key % ITEMS_EACH == 0 || below(ITEMS_EACH) == 0)
+            port_spin(port, below(ledger.most_depth));
     }
     REQUIRE(parcel_flow_flush(flow, PARCEL_FOREVER, &error) == 0, "%s", error.text);
     for (size_t key = port->index * ITEMS_EACH; key < (port->index + 1) * ITEMS_EACH; key++)
@@ -159,7 +161,7 @@ static void *work(void *arg)
     parcel_error error;
     port_spin(port, port->index == STEADY ? 0 : below(100));
     parcel_flow *flow = world_join(port, names[port->index]);
-    parcel_queue_spec spec = {names[port->index], 1 + below(12),
+    parcel_queue_spec spec = {names[port->index], 1 + below(ledger.most_depth),
                               .handler = below(2) ? handle : NULL, .arg = port};
     if (flow && parcel_flow_declare(flow, &spec, &queue, PARCEL_FOREVER, NULL) == 0 &&
         parcel_flow_join(queue, "keyed", PARCEL_FOREVER, NULL) == 0 &&
@@ -225,8 +227,10 @@ static void run_schedule(uint64_t seed)
 {
     pthread_t threads[DIRECTOR];
     world_begin(seed);
-    ledger = (struct ledger){
-        .producers_left = PRODUCERS, .redelivers = below(3) > 0, .plainness = below(5)};
+    ledger = (struct ledger){.producers_left = PRODUCERS,
+                             .redelivers = below(3) > 0,
+                             .plainness = below(5),
+                             .most_depth = below(3) ? 12 : 4 * ITEMS_EACH};
     for (size_t index = 0; index < DIRECTOR; index++)
         threads[index] = world_spawn(index < PRODUCERS ? produce : work, index);
     direct(&world.ports[DIRECTOR]);

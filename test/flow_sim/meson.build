@@ -14,6 +14,6 @@ flow_simulator = executable(
   include_directories: test_includes,
   link_with: flow_internals_library,
   dependencies: [criterion, threads],
-  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create,--wrap=pthread_join,--wrap=clock_gettime'],
+  link_args: ['-fno-lto', '-Wl,--wrap=pthread_create,--wrap=pthread_join,--wrap=clock_gettime,--wrap=nanosleep'],
 )
 test('flow simulation', flow_simulator, suite: 'simulation', timeout: 0, verbose: true)

@@ -1,5 +1,5 @@
 /* Passes one baton among the threads, and keeps the time. The linker sends pthread_create,
- * pthread_join and clock_gettime here. */
+ * pthread_join, clock_gettime and nanosleep here. */
 #include "world.h"
 
 #include "pattern.h"
@@ -143,6 +143,14 @@ int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *attributes, void 
 int __real_pthread_join(pthread_t id, void **result);
 int __wrap_pthread_join(pthread_t id, void **result);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time);
+int __wrap_nanosleep(const struct timespec *time, struct timespec *left);
+
+int __wrap_nanosleep(const struct timespec *time, struct timespec *left)
+{
+    (void)left;
+    threads_wait(NULL, NULL, world.now + (uint64_t)time->tv_nsec);
+    return 0;
+}
 
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
 {
@@ -169,7 +177,8 @@ int __wrap_pthread_join(pthread_t id, void **result)
     struct thread *thread = threads + 1;
     while (thread->is_joined || !pthread_equal(thread->id, id))
         thread++;
-    threads_wait(has_ended, thread, NEVER);
+    if (thread->lives) /* or else its joiner may hold a lock */
+        threads_wait(has_ended, thread, NEVER);
     int status = __real_pthread_join(id, result);
     thread->is_joined = true;
     return status;

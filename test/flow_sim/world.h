@@ -10,7 +10,7 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { MOST_MEMBERS = 8, MOST_PORTS = 64, MOST_ACTIONS = 4 };
+enum { MOST_MEMBERS = 8, MOST_PORTS = 64, MOST_ACTIONS = 5 };
 
 struct parcel_port {
     size_t index;

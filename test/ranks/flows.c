@@ -153,6 +153,70 @@ SCENARIO(nothing_from_before_a_clear_appears_after_it)
     close_flow();
 }
 
+/* ---- Small items that share a parcel ---- */
+
+enum { BURST = 100, STUCK_AT = 50 };
+
+static void take_in_order(parcel_item *item, void *stops)
+{
+    CHECK(item->key == consumed && item->body_size == item->key / 10 * 11 &&
+          pattern_holds(item->body, item->body_size, item->key));
+    if (stops && item->key == STUCK_AT) {
+        signal_outside("stuck");
+        await_outside("cleared");
+    }
+    consumed++;
+    parcel_flow_finish(item, item->key % 7 == 6 ? "it was unlucky" : NULL);
+}
+
+/* The first item opens the window, and the producer makes no progress after that. */
+static void send_burst(void *stops)
+{
+    unsigned char body[BURST];
+    open_flow();
+    parcel_output *output = rank == 0 ? output_named("out", NULL) : NULL;
+    if (rank == 1)
+        declare((parcel_queue_spec){"q", 1000, .handler = take_in_order, .arg = stops});
+    bind_route("r", "out", "q", "set");
+    for (uint64_t key = 0; key < BURST; key++) {
+        parcel_item item = {key, .body = body, .body_size = key / 10 * 11};
+        pattern_fill(body, item.body_size, key);
+        if (rank == 0)
+            OK(parcel_flow_send(output, &item, key == 0 ? PATIENCE_MS : 0, &error));
+        if (key == 0) {
+            flush();
+            barrier();
+        }
+    }
+}
+
+SCENARIO(batched_items_leave_while_their_producer_computes)
+{
+    send_burst(NULL);
+    if (rank == 1) {
+        await_count(&consumed, BURST);
+        signal_outside("all have come");
+    }
+    await_outside("all have come");
+    flush();
+    CHECK(rank == 1 || (failed == BURST / 7 && flow_counter("route/r/finished") == BURST - failed));
+    close_flow();
+}
+
+SCENARIO(clear_stops_a_batch_in_the_middle)
+{
+    send_burst(&consumed);
+    if (rank == 0) {
+        await_inside("stuck");
+        OK(parcel_flow_clear(flow, "set", PATIENCE_MS, &error));
+        signal_outside("cleared");
+        flush();
+        CHECK_EQUAL(failed, STUCK_AT / 7 + BURST - STUCK_AT - 1);
+    }
+    close_flow();
+    CHECK_EQUAL(consumed, rank == 1 ? STUCK_AT + 1 : 0);
+}
+
 /* ---- Failure ---- */
 
 SCENARIO(abort_wakes_every_member_with_the_reason)

@@ -93,19 +93,29 @@ static inline bool received_was_cleared(const parcel_item *item)
 
 /* ---- receivers.c: the consumer's ends of the streams ---- */
 
-/* Shows a parcel as an item. False if it has no trailer. It needs no lock. */
-bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer);
-/* A handler for the port. It takes the lock itself. */
-void receivers_take_item(parcel *p, void *arg);
+struct receiver *receiver_find(parcel_flow *flow, parcel_peer peer, uint32_t stream);
+void receiver_free_if_unused(struct receiver *receiver);
+void receiver_destroy(struct receiver *receiver);
+void receiver_ack(struct receiver *receiver, uint64_t first, uint64_t count, int status,
+                  const char *text);
+void receiver_ack_later(struct receiver *receiver, parcel_queue *queue, uint64_t number,
+                        size_t count);
+void receivers_flush_acks(parcel_flow *flow);
 void receivers_take_control(parcel_flow *flow, parcel_peer from, const struct control *control);
 void receivers_lose_peer(parcel_flow *flow, parcel_peer peer);
-void receiver_destroy(struct receiver *receiver);
-void receivers_flush_acks(parcel_flow *flow);
-/* Drops the waiting items that have been cleared, or all of a retired queue's. */
-void receivers_drop_waiting(parcel_queue *queue);
 /* Tells the queue's producers that it takes no more. Those with unfinished items in it are told
  * only if `status` is EPEER, and the others then get EAGAIN. */
 void receivers_reset(parcel_queue *queue, int status, const char *why);
+
+/* ---- items.c: received items ---- */
+
+/* Shows a parcel as an item. False if it has no trailer. It needs no lock. */
+bool item_parse(const parcel *p, parcel_item *item, struct trailer *trailer);
+/* Handlers for the port. They take the lock themselves. */
+void items_take(parcel *p, void *arg);
+void items_take_batch(parcel *p, void *arg);
+/* Drops the waiting items that have been cleared, or all of a retired queue's. */
+void items_drop_waiting(parcel_queue *queue);
 /* Ends a taken item. It takes the lock itself. `failure` goes with a status other than 0. */
 void received_finish(const parcel_item *item, int status, const char *failure);
 

@@ -146,7 +146,8 @@ static bool is_early(const parcel_output *output)
     if (flow->last_input != NO_INPUT_IS_OVER)
         return flow->last_input == AN_INPUT_WAS_LEFT;
     return !(flow->facts & FACT_SOURCE) &&
-           (flow->taken > 0 || has_finished_any(flow) || !is_in_loop(&flow->table, flow->id, output->name, true));
+           (flow->taken > 0 || has_finished_any(flow) ||
+            !is_in_loop(&flow->table, flow->id, output->name, true));
 }
 
 /* The streams close before the store is told, since that is all the news if it has gone. */

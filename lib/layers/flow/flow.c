@@ -42,6 +42,7 @@ static void on_control(parcel *p, void *flow)
 static void do_deferred_work(parcel_flow *flow, bool reviews)
 {
     flow_retry_backlog(flow);
+    batches_send(flow);
     receivers_flush_acks(flow);
     if (reviews || flow->has_lost_a_connection)
         senders_review(flow);
@@ -105,6 +106,7 @@ static void shut(parcel_flow *flow)
     }
     flow_unlock(flow);
     watcher_stop(flow);
+    batches_stop(flow);
     flow_lock(flow);
     free_caches(flow);
     senders_collect(flow);
@@ -135,8 +137,8 @@ static void on_event(const parcel_event *event, void *arg)
 /* Once this has succeeded, only the port may free the flow. */
 static int attach(parcel_flow *flow, parcel_error *error)
 {
-    static parcel_handler *const handlers[FLOW_ACTIONS] = {receivers_take_item, senders_take_answer,
-                                                           on_control, on_scheduled};
+    static parcel_handler *const handlers[FLOW_ACTIONS] = {
+        items_take, items_take_batch, senders_take_answer, on_control, on_scheduled};
     int status = 0;
     int count = 0;
     for (; status == 0 && count < FLOW_ACTIONS; count += status == 0) {
@@ -184,10 +186,11 @@ static parcel_flow *create(parcel_port *port)
     parcel_flow *flow = calloc(1, sizeof *flow);
     if (!flow)
         return NULL;
-    struct list *lists[] = {
-        &flow->sets,     &flow->backlog,   &flow->outputs,      &flow->connections, &flow->senders,
-        &flow->requests, &flow->completed, &flow->queues,       &flow->unacked,     &flow->attempts,
-        &flow->ended,    &flow->writable,  &flow->stale_routes, &flow->unreviewed};
+    struct list *lists[] = {&flow->sets,         &flow->backlog,    &flow->outputs,
+                            &flow->connections,  &flow->senders,    &flow->requests,
+                            &flow->completed,    &flow->queues,     &flow->unacked,
+                            &flow->attempts,     &flow->ended,      &flow->writable,
+                            &flow->stale_routes, &flow->unreviewed, &flow->batching};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     biased_lock_allow(&flow->lock);

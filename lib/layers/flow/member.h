@@ -1,7 +1,7 @@
 /* A member of a flow: its lock, its copy of the wiring, and the waiting and posting that producers
  * and consumers share. Unless it says otherwise, every function in lib/layers/flow needs the lock.
  *
- * An item goes   outputs.c -> senders.c -> the port -> receivers.c -> queues.c -> its consumer.
+ * An item goes   outputs.c -> senders.c -> the port -> items.c -> queues.c -> its consumer.
  * Its producer keeps it in requests.c or ring.c meanwhile. routing.c turns the wiring into senders,
  * and watcher.c is the thread that follows the store. */
 #pragma once
@@ -17,7 +17,7 @@
 #include <parcel/flow.h>
 #include <pthread.h>
 
-enum { BLOCK_SIZE = 288, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
+enum { BLOCK_SIZE = 304, CLEANUP_TIMEOUT_MS = 1000, TICKS_PER_TIMEOUT = 8 };
 
 /* What the store keeps of a member, so that its consumers can judge its loss. */
 enum fact {
@@ -53,11 +53,17 @@ struct parcel_flow {
     size_t pending_sends; /* the unreported requests that are not forwards */
     unsigned facts;
 
+    struct list batching;         /* senders whose small items wait to share a parcel */
+    _Atomic uint64_t batch_round; /* changes whenever that list fills or empties */
+    pthread_t pusher;
+    bool has_pusher, is_pusher_running;
+    atomic_bool stops_batching;
+
     struct list queues;
     struct hash_table queues_by_serial, receivers;
     struct receiver *last_receiver; /* to be found there, or NULL */
     struct list unacked;            /* receivers with ACKs to send */
-    size_t taken;       /* items, of all the queues, that are unfinished */
+    size_t taken;                   /* items, of all the queues, that are unfinished */
     struct hash_table awaiting;     /* queues, by what their end waits for */
     struct list unreviewed, ended;  /* queues whose end may have come; whose handler is due */
     enum { NO_INPUT_IS_OVER, AN_INPUT_HAS_ENDED, AN_INPUT_WAS_LEFT } last_input;

@@ -1,10 +1,12 @@
 flow_sources = files(
   'balancer.c',
+  'batches.c',
   'connector.c',
   'ending.c',
   'eof.c',
   'flow.c',
   'inputs.c',
+  'items.c',
   'member.c',
   'outputs.c',
   'pulse.c',

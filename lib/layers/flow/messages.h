@@ -11,11 +11,21 @@
 
 enum { FLOW_VERSION = 3, NAME_SIZE = 64, TEXT_SIZE = 400 };
 
-enum flow_action { ACTION_ITEM, ACTION_ANSWER, ACTION_CONTROL, ACTION_SCHEDULED, FLOW_ACTIONS };
+enum flow_action {
+    ACTION_ITEM,
+    ACTION_BATCH,
+    ACTION_ANSWER,
+    ACTION_CONTROL,
+    ACTION_SCHEDULED,
+    FLOW_ACTIONS
+};
+
+/* A batch is items of one size, each a body and a key, and then one trailer. */
+enum { MOST_BATCHED = 32, MOST_BATCHED_BODY = 104 };
 
 /* It follows the body of an item or an answer, which so keeps its alignment. */
 struct trailer {
-    uint64_t key; /* for an answer, the number of its item */
+    uint64_t key; /* for an answer, the number of its item; for a batch, the size of a body */
     uint32_t stream;
     uint16_t epoch; /* how often the route's set had been cleared */
     uint8_t hops;

@@ -255,6 +255,7 @@ int parcel_flow_flush(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (status < 0)
         return status;
     flow_lock(flow);
+    batches_send(flow);
     list_each (struct sender, sender, &flow->senders, in_flow)
         ring_unpack(sender);
     struct flush flush = {flow, flow->last_request};

@@ -49,6 +49,7 @@ struct route {
 struct ring {
     struct entry *entries;
     size_t capacity, count;
+    size_t batched; /* the last of them, which count as sent but have not left yet */
 };
 
 /* The producer's end of a stream. */
@@ -66,7 +67,7 @@ struct sender {
     bool has_refused;           /* an item, for want of room */
     int reset;                  /* the status of its RESET, or 0 */
     uint64_t serial, name_hash; /* its queue's */
-    struct list in_flow, in_route;
+    struct list in_flow, in_route, in_batching;
     struct hash_node by_id;
     char queue[NAME_SIZE];
 };
@@ -166,20 +167,27 @@ const struct request *request_being_reported(void);
 
 /* ---- ring.c: a sender's small items that have not been acknowledged ---- */
 
-enum { RING_BODY = 104 };
-
 static inline bool ring_fits(const parcel_item *item)
 {
-    return item->chunk_count == 0 && item->body_size <= RING_BODY && !(item->flags & PARCEL_NOW) &&
-           !has_completion(&item->completion);
+    return item->chunk_count == 0 && item->body_size <= MOST_BATCHED_BODY &&
+           !(item->flags & PARCEL_NOW) && !has_completion(&item->completion);
 }
 
 /* The sender must have room. False if the item needs a request after all. */
 bool ring_send(struct sender *sender, const parcel_item *item);
 /* Ends the items that it can, and leaves the ACK's others on the `sent` list. */
 void ring_take_ack(struct sender *sender, const struct control *ack);
-/* Moves all to the `sent` list. */
+/* Moves all to the `sent` list, or those that are batched to the `unsent` one. */
 void ring_unpack(struct sender *sender);
+void ring_send_batch(struct sender *sender);
+
+/* ---- batches.c: sees to it that batched items leave ---- */
+
+/* False if the sender may not batch. */
+bool batches_begin(struct sender *sender);
+void batches_send(parcel_flow *flow);
+/* For a flow that has failed. It needs no lock. */
+void batches_stop(parcel_flow *flow);
 
 /* ---- room.c: tells an output that has refused an item when to try again ---- */
 

@@ -81,7 +81,7 @@ static int publish(parcel_queue *queue, uint64_t deadline, parcel_error *error)
 static void stop(parcel_queue *queue)
 {
     queue->is_retired = true;
-    receivers_drop_waiting(queue);
+    items_drop_waiting(queue);
     parcel_wake(queue->flow->port);
 }
 
@@ -281,11 +281,6 @@ int parcel_flow_pop(parcel_queue *queue, parcel_item **item, int timeout_ms, par
     if (queue->spec.handler)
         return fail(error, PARCEL_EINVAL, "queue \"%s\" gives its items to a handler", queue->name);
     return flow_await(queue->flow, take_first, &(struct popping){queue, item}, timeout_ms, error);
-}
-
-__attribute__((flatten)) void parcel_flow_finish(parcel_item *item, const char *failure)
-{
-    received_finish(item, failure ? PARCEL_EREMOTE : 0, failure);
 }
 
 int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int timeout_ms,

@@ -6,10 +6,11 @@
 #include <stdlib.h>
 
 enum { LEAST_ENTRIES = 16, MOST_ENTRIES = 16384 };
+enum { PLENTY = 16 }; /* of unfinished items, so that the next need not hurry */
 
 struct entry {
     uint64_t body_size;
-    unsigned char bytes[RING_BODY + sizeof(struct trailer)];
+    unsigned char bytes[MOST_BATCHED_BODY + sizeof(struct trailer)];
 };
 
 static struct entry *entry_for(const struct ring *ring, uint64_t number)
@@ -22,7 +23,7 @@ static uint64_t first_number(const struct sender *sender)
     return sender->next_number - sender->ring.count;
 }
 
-static bool unpack_one(struct sender *sender, uint64_t number)
+static bool unpack_one(struct sender *sender, uint64_t number, struct list *list)
 {
     const struct entry *entry = entry_for(&sender->ring, number);
     struct trailer trailer;
@@ -36,7 +37,7 @@ static bool unpack_one(struct sender *sender, uint64_t number)
                                                .number = number,
                                                .epoch = trailer.epoch,
                                                .is_redelivered = trailer.is_redelivered};
-    list_append(&sender->sent, &request->deliveries[0].in_sender);
+    list_append(list, &request->deliveries[0].in_sender);
     return true;
 }
 
@@ -51,18 +52,24 @@ static void forget(struct sender *sender, size_t count, uint64_t *counter)
 void ring_unpack(struct sender *sender)
 {
     struct ring *ring = &sender->ring;
-    while (ring->count > 0 && unpack_one(sender, first_number(sender)))
+    while (ring->count > 0 &&
+           unpack_one(sender, first_number(sender),
+                      ring->count > ring->batched ? &sender->sent : &sender->unsent))
         ring->count--;
-    if (ring->count == 0)
-        return;
-    parcel_abort(sender->flow->port, "a flow ran out of memory");
-    forget(sender, ring->count, &sender->route->counters.failed);
+    if (ring->count > 0) {
+        parcel_abort(sender->flow->port, "a flow ran out of memory");
+        forget(sender, ring->count, &sender->route->counters.failed);
+    } else {
+        sender->next_number -= ring->batched;
+        sender->sent_count -= ring->batched;
+    }
+    ring->batched = 0;
 }
 
 void ring_take_ack(struct sender *sender, const struct control *ack)
 {
     uint64_t first = first_number(sender);
-    uint64_t end = min_u64(ack->first + ack->count, sender->next_number);
+    uint64_t end = min_u64(ack->first + ack->count, sender->next_number - sender->ring.batched);
     if (end <= first)
         return;
     if (ack->status == 0 && ack->first <= first)
@@ -71,24 +78,53 @@ void ring_take_ack(struct sender *sender, const struct control *ack)
         ring_unpack(sender);
 }
 
-__attribute__((noinline)) static bool make_room(struct sender *sender)
+/* What the port will not take now goes the way of any other item. */
+OUT_OF_LINE void ring_send_batch(struct sender *sender)
+{
+    struct ring *ring = &sender->ring;
+    while (ring->batched > 0) {
+        unsigned char batch[KIB];
+        uint64_t number = sender->next_number - ring->batched;
+        const struct entry *first = entry_for(ring, number);
+        size_t stride = first->body_size + sizeof(uint64_t);
+        size_t most = min_u64(ring->batched, (sizeof batch - sizeof(struct trailer)) / stride);
+        size_t count = 0;
+        for (const struct entry *entry;
+             count < most &&
+             (entry = entry_for(ring, number + count))->body_size == first->body_size &&
+             memcmp(entry->bytes + stride, first->bytes + stride, sizeof(uint64_t)) == 0;
+             count++)
+            copy_small(batch + count * stride, entry->bytes, stride);
+        memcpy(batch + count * stride, &first->body_size, sizeof(uint64_t));
+        memcpy(batch + count * stride + sizeof(uint64_t), first->bytes + stride, sizeof(uint64_t));
+        if (parcel_send(sender->flow->port, sender->connection->peer,
+                        sender->flow->actions[ACTION_BATCH], batch,
+                        count * stride + sizeof(struct trailer)) == 0)
+            ring->batched -= count;
+        else
+            ring_unpack(sender);
+    }
+}
+
+OUT_OF_LINE static bool make_room(struct sender *sender)
 {
     struct ring *ring = &sender->ring;
     size_t capacity = max_u64(2 * ring->capacity, LEAST_ENTRIES);
+    ring_send_batch(sender);
     ring_unpack(sender);
     struct entry *entries = capacity <= MOST_ENTRIES ? malloc(capacity * sizeof *entries) : NULL;
     if (entries) {
         free(ring->entries);
-        *ring = (struct ring){entries, capacity, 0};
+        *ring = (struct ring){entries, .capacity = capacity};
     }
-    return ring->capacity > 0;
+    return ring->capacity > 0 && list_empty(&sender->unsent);
 }
 
 bool ring_send(struct sender *sender, const parcel_item *item)
 {
     struct ring *ring = &sender->ring;
     struct route *route = sender->route;
-    const parcel_flow *flow = sender->flow;
+    parcel_flow *flow = sender->flow;
     if (!list_empty(&sender->unsent) ||
         (unlikely(ring->count == ring->capacity) && !make_room(sender)))
         return false;
@@ -99,13 +135,17 @@ bool ring_send(struct sender *sender, const parcel_item *item)
     entry->body_size = item->body_size;
     copy_small(entry->bytes, item->body, item->body_size);
     memcpy(entry->bytes + item->body_size, &trailer, sizeof trailer);
-    if (parcel_send(flow->port, sender->connection->peer, flow->actions[ACTION_ITEM], entry->bytes,
-                    item->body_size + sizeof trailer) < 0)
+    if (ring->batched > 0 || (sender->sent_count >= PLENTY && batches_begin(sender)))
+        ring->batched++;
+    else if (parcel_send(flow->port, sender->connection->peer, flow->actions[ACTION_ITEM],
+                         entry->bytes, item->body_size + sizeof trailer) < 0)
         return false;
     ring->count++;
     sender->next_number++;
     sender->sent_count++;
     sender->load++;
     route->counters.sent++;
+    if (unlikely(ring->batched == MOST_BATCHED))
+        batches_send(flow);
     return true;
 }

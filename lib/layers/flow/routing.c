@@ -62,6 +62,7 @@ static struct sender *sender_for(struct route *route, struct connection *connect
     snprintf(sender->queue, sizeof sender->queue, "%s", queue);
     list_init(&sender->unsent);
     list_init(&sender->sent);
+    list_init(&sender->in_batching);
     list_append(&flow->senders, &sender->in_flow);
     list_append(&route->streams, &sender->in_route);
     connection->users++;

@@ -198,6 +198,7 @@ static void collect(struct sender *sender)
     hash_table_remove(&sender->flow->senders_by_id, &sender->by_id);
     list_remove(&sender->in_flow);
     list_remove(&sender->in_route);
+    list_remove(&sender->in_batching);
     free(sender->ring.entries);
     free(sender);
 }

@@ -90,7 +90,7 @@ static void apply_table(parcel_flow *flow)
     list_each (struct set, set, &flow->sets, in_flow)
         set->epoch = (uint16_t)table_number(&flow->table, "epochs/%s", set->name);
     list_each (parcel_queue, queue, &flow->queues, in_flow)
-        receivers_drop_waiting(queue);
+        items_drop_waiting(queue);
     routing_note_all(flow);
     routing_update(flow);
     senders_collect(flow);

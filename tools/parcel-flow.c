@@ -10,7 +10,7 @@
 static const char usage[] =
     "usage: parcel-flow [FLAG...] FLOW COMMAND [ARGUMENT...]\n"
     "\n"
-    "  routes                     print the routes, with their groups and queues\n"
+    "  routes                     print the routes, with their queues and their producers' ends\n"
     "  bind ROUTE OUTPUT TARGET   add a route to a queue or a group, or replace it\n"
     "  unbind ROUTE\n"
     "  group NAME POLICY          by-key, least-loaded or by-chooser\n"

@@ -98,7 +98,7 @@ int parcel_flow_answer(const parcel_item *item, const parcel_item *answer, int t
                        parcel_error *error);
 
 /* Ends a received item, before parcel_close. With a `failure`, its producer gets EREMOTE and that
- * text. */
+ * text. In a quick handler, it may take effect only once the next few items have been handled. */
 void parcel_flow_finish(parcel_item *item, const char *failure);
 
 /* ---- Outputs ---- */

@@ -171,6 +171,7 @@ Test(parcel_flow, tools_explain_a_bad_command_line)
 
 SCENARIO_TEST(batches, batched_items_leave_while_their_producer_computes, 2)
 SCENARIO_TEST(batches, clear_stops_a_batch_in_the_middle, 2)
+SCENARIO_TEST(batches, abort_stops_a_batch_in_the_middle, 2)
 SCENARIO_TEST(lost_store, items_go_on_without_the_store, 2)
 SCENARIO_TEST(one_member, groups_follow_their_policies, 1)
 SCENARIO_TEST(one_member, close_after_an_abort_waits_for_a_running_handler, 1)

@@ -157,26 +157,40 @@ SCENARIO(nothing_from_before_a_clear_appears_after_it)
 
 enum { BURST = 100, STUCK_AT = 50 };
 
-static void take_in_order(parcel_item *item, void *stops)
+static void (*interruption)(void);
+
+static void await_a_clear(void)
 {
+    signal_outside("stuck");
+    await_outside("cleared");
+}
+
+static void abort_the_flow(void)
+{
+    await_outside("sent");
+    OK(parcel_flow_abort(flow, "enough", &error));
+}
+
+static void take_in_order(parcel_item *item, void *arg)
+{
+    (void)arg;
     CHECK(item->key == consumed && item->body_size == item->key / 10 * 11 &&
           pattern_holds(item->body, item->body_size, item->key));
-    if (stops && item->key == STUCK_AT) {
-        signal_outside("stuck");
-        await_outside("cleared");
-    }
+    if (interruption && item->key == STUCK_AT)
+        interruption();
     consumed++;
     parcel_flow_finish(item, item->key % 7 == 6 ? "it was unlucky" : NULL);
 }
 
 /* The first item opens the window, and the producer makes no progress after that. */
-static void send_burst(void *stops)
+static void send_burst(void (*in_the_middle)(void))
 {
     unsigned char body[BURST];
+    interruption = in_the_middle;
     open_flow();
     parcel_output *output = rank == 0 ? output_named("out", NULL) : NULL;
     if (rank == 1)
-        declare((parcel_queue_spec){"q", 1000, .handler = take_in_order, .arg = stops});
+        declare((parcel_queue_spec){"q", 1000, .handler = take_in_order});
     bind_route("r", "out", "q", "set");
     for (uint64_t key = 0; key < BURST; key++) {
         parcel_item item = {key, .body = body, .body_size = key / 10 * 11};
@@ -188,6 +202,8 @@ static void send_burst(void *stops)
             barrier();
         }
     }
+    if (rank == 0)
+        signal_outside("sent");
 }
 
 SCENARIO(batched_items_leave_while_their_producer_computes)
@@ -205,7 +221,7 @@ SCENARIO(batched_items_leave_while_their_producer_computes)
 
 SCENARIO(clear_stops_a_batch_in_the_middle)
 {
-    send_burst(&consumed);
+    send_burst(await_a_clear);
     if (rank == 0) {
         await_inside("stuck");
         OK(parcel_flow_clear(flow, "set", PATIENCE_MS, &error));
@@ -213,7 +229,19 @@ SCENARIO(clear_stops_a_batch_in_the_middle)
         flush();
         CHECK_EQUAL(failed, STUCK_AT / 7 + BURST - STUCK_AT - 1);
     }
+    barrier();
+    CHECK(rank == 0 ||
+          (consumed == STUCK_AT + 1 && flow_counter("queue/q/cleared") == BURST - consumed));
     close_flow();
+}
+
+SCENARIO(abort_stops_a_batch_in_the_middle)
+{
+    send_burst(abort_the_flow);
+    if (rank == 1)
+        await_count(&consumed, STUCK_AT + 1);
+    drain();
+    parcel_flow_close(flow, PATIENCE_MS, NULL);
     CHECK_EQUAL(consumed, rank == 1 ? STUCK_AT + 1 : 0);
 }
 

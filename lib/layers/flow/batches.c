@@ -74,6 +74,8 @@ OUT_OF_LINE bool batches_begin(struct sender *sender)
 
 void batches_stop(parcel_flow *flow)
 {
+    flow_lock(flow);
     flow->stops_batching = true;
+    flow_unlock(flow);
     join_pusher(flow);
 }

@@ -25,7 +25,8 @@ struct parcel_queue {
     size_t receiver_count; /* of those whose producers are there */
     size_t taken;
     uint64_t serial;
-    bool is_retired;
+    atomic_bool is_retired;
+    bool is_quick;      /* its handler was, with the last batch */
     bool is_closing;    /* retired by parcel_flow_close, which waits for it */
     unsigned callbacks; /* that are running, during which it cannot be removed */
     enum input_state input;

@@ -80,17 +80,23 @@ int parcel_flow_feed(parcel_queue *queue, parcel_output *output, int timeout_ms,
 
 /* ---- An output's record ---- */
 
+static struct store_key format_record(const parcel_output *output, const char *state)
+{
+    struct store_key value;
+    snprintf(value.text, sizeof value.text, "%s %zu %.300s", state, output->producers,
+             output->failure);
+    text_make_printable(value.text);
+    return value;
+}
+
 int ending_publish(parcel_output *output, const char *state, uint64_t deadline, parcel_error *error)
 {
     parcel_flow *flow = output->flow;
-    char value[TEXT_SIZE + 32];
     flow_lock(flow);
-    snprintf(value, sizeof value, "%s %zu %s", state ? state : "", output->producers,
-             output->failure);
+    struct store_key value = format_record(output, state ? state : "");
     flow_unlock(flow);
-    text_make_printable(value);
     return flow_write(flow, flow_key(flow, "outputs/%s/%s", output->name, flow->id),
-                      state ? value : NULL, deadline, error);
+                      state ? value.text : NULL, deadline, error);
 }
 
 void ending_restore(parcel_flow *flow)
@@ -98,7 +104,8 @@ void ending_restore(parcel_flow *flow)
     list_each (const parcel_output, output, &flow->outputs, in_flow)
         if (output->state != OUTPUT_ENDED &&
             !table_get(&flow->table, "outputs/%s/%s", output->name, flow->id))
-            flow_record(flow, "open 0", "outputs/%s/%s", output->name, flow->id);
+            flow_record(flow, format_record(output, "open").text, "outputs/%s/%s", output->name,
+                        flow->id);
 }
 
 int parcel_flow_set_producers(parcel_output *output, size_t count, int timeout_ms,

@@ -123,6 +123,8 @@ static void on_event(const parcel_event *event, void *arg)
         destroy(flow);
         return;
     }
+    if (event->kind == PARCEL_EVENT_CLOSING)
+        batches_stop(flow);
     flow_lock(flow);
     if (event->kind == PARCEL_EVENT_PEER_LOST || event->kind == PARCEL_EVENT_PEER_LEFT) {
         senders_lose_peer(flow, event->peer, event->error);

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define QUICK_BATCH (200 * MICROSECOND)
+
 _Static_assert(sizeof(struct received) + MOST_BATCHED_BODY <= BLOCK_SIZE,
                "a batched item is copied");
 
@@ -143,34 +145,50 @@ static void count_finished(parcel_flow *flow, parcel_queue *queue, struct receiv
         parcel_wake(flow->port);
 }
 
-/* The item of a batch that this thread's handler has, until the handler finishes it. */
-static _Thread_local const parcel_item *being_handled __attribute__((tls_model("initial-exec")));
+/* The item of a batch that this thread's handler has, until the handler finishes it. Its block may
+ * be finished elsewhere and used again meanwhile, so the address would not do. */
+static _Thread_local struct {
+    const struct receiver *receiver;
+    uint64_t number;
+} being_handled __attribute__((tls_model("initial-exec")));
 
-/* The lock is left once, and the items that their own handlers finish are ended together. */
+/* The lock is left once. While the handler is quick, the items that it finishes are ended together.
+ * Those that a clear or a retirement overtakes go back to the queue, to be dropped there. */
 static void handle_batch(parcel_flow *flow, parcel_queue *queue, struct receiver *receiver,
                          struct received **all, size_t count)
 {
+    const struct receiver *deferring = queue->is_quick ? receiver : NULL;
+    uint64_t began = clock_now();
     size_t finished = 0;
+    size_t next = 0;
     queue->taken += count;
     flow->taken += count;
     queue->callbacks++;
     flow_unlock(flow);
-    for (size_t i = 0; i < count; i++) {
-        being_handled = &all[i]->item;
-        if (unlikely(set_has_cleared(receiver->set, all[i]->epoch)))
-            received_finish(&all[i]->item, PARCEL_ECANCELED, "");
-        else
-            queue->spec.handler(&all[i]->item, queue->spec.arg);
-        all[finished] = all[i];
-        finished += !being_handled;
+    for (; next < count && !queue->is_retired && !set_has_cleared(receiver->set, all[next]->epoch);
+         next++) {
+        being_handled.receiver = deferring;
+        being_handled.number = all[next]->number;
+        queue->spec.handler(&all[next]->item, queue->spec.arg);
+        all[finished] = all[next];
+        finished += being_handled.receiver != deferring;
     }
-    being_handled = NULL;
+    being_handled.receiver = NULL;
     flow_lock(flow);
     queue->callbacks--;
+    queue->is_quick = clock_now() - began < QUICK_BATCH;
     if (finished > 0) {
         finish_well(flow, queue, receiver, all, finished);
         count_finished(flow, queue, receiver, finished);
     }
+    if (next == count)
+        return;
+    queue->taken -= count - next;
+    flow->taken -= count - next;
+    while (next < count)
+        list_append(&queue->waiting, &all[next++]->in_queue);
+    items_drop_waiting(queue);
+    parcel_wake(flow->port);
 }
 
 __attribute__((flatten)) void items_take_batch(parcel *p, void *arg)
@@ -251,8 +269,10 @@ __attribute__((flatten)) void received_finish(const parcel_item *item, int statu
 
 void parcel_flow_finish(parcel_item *item, const char *failure)
 {
-    if (item == being_handled && !failure)
-        being_handled = NULL;
+    const struct received *received = received_of(item);
+    if (received->receiver == being_handled.receiver && received->number == being_handled.number &&
+        !failure)
+        being_handled.receiver = NULL;
     else
         received_finish(item, failure ? PARCEL_EREMOTE : 0, failure);
 }

@@ -186,7 +186,7 @@ void ring_send_batch(struct sender *sender);
 /* False if the sender may not batch. */
 bool batches_begin(struct sender *sender);
 void batches_send(parcel_flow *flow);
-/* For a flow that has failed. It needs no lock. */
+/* Sends what is batched, and batches no more. It takes the lock itself. */
 void batches_stop(parcel_flow *flow);
 
 /* ---- room.c: tells an output that has refused an item when to try again ---- */

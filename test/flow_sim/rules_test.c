@@ -213,6 +213,10 @@ static void bind_route(const char *output, const char *target, uint64_t flags)
 
 static void rewire(const struct member *stage)
 {
+    /* Nothing can tell the sink of its sources, unless some stage has been between them. */
+    each_member (member)
+        if (member->is_first && !member->is_ready)
+            return;
     const char *group = below(2) ? "keyed" : "loaded";
     bind_route("jobs", stage && stage->level == 0 && below(2) ? stage->name : group,
                director.flags);

@@ -13,10 +13,7 @@ bool runs_has_heard(const parcel_queue *queue, const char *output)
 {
     const struct table *table = &queue->flow->table;
     const char *heard = table_get(table, "heard/%s/%s", output, queue->name);
-    table_each (at, table, "outputs/%s/", output)
-        if (!heard || parse_producer(at.name, at.value).serial > parse_number(heard))
-            return false;
-    return heard != NULL;
+    return heard && covers_all_producers(table, output, parse_number(heard));
 }
 
 bool runs_has_missed(const parcel_queue *queue, const char *output)

@@ -40,11 +40,19 @@ static bool is_current(const struct table *table, const char *queue, const char 
            table_get(table, "joins/%s/%s", target, queue);
 }
 
+bool covers_all_producers(const struct table *table, const char *output, uint64_t serial)
+{
+    table_each (at, table, "outputs/%s/", output)
+        if (parse_producer(at.name, at.value).serial > serial)
+            return false;
+    return true;
+}
+
 static bool is_of_earlier_run(const struct walk *walk, const char *output)
 {
     table_each (heard, walk->table, "heard/%s/", output)
         if (parse_number(heard.value) < walk->since)
-            return true;
+            return covers_all_producers(walk->table, output, parse_number(heard.value));
     return false;
 }
 

@@ -29,6 +29,9 @@ struct walk {
 bool is_stage(const struct table *table, const char *id, const char *output);
 bool only_relays(const struct table *table, const char *id, const char *output);
 
+/* Whether they had all joined by the time of that serial. */
+bool covers_all_producers(const struct table *table, const char *output, uint64_t serial);
+
 void walk_add(struct walk *walk, const char *output, enum feed_kind kind);
 /* Adds the feeds of one of this member's queues. */
 void walk_add_queue(struct walk *walk, const char *id, const char *queue);

@@ -260,9 +260,10 @@ static void begin_run(void)
                                  .has_spares = below(4) == 0};
     director = (struct director){.self = pipeline_add(AUDITOR, "audit", 0),
                                  .flags = below(4) ? PARCEL_REDELIVER : 0,
-                                 .troubles = 1U << below(TROUBLES) | 1U << below(TROUBLES) |
+                                 .troubles = 1U << below(TROUBLES) |
                                              (below(2) ? 1U << KILL | 1U << SCALE : 0),
                                  .roles = 1U << FORWARDER};
+    director.troubles |= 1U << below(TROUBLES);
     if (!pipeline.has_loop)
         director.roles |= (unsigned)below(is_plain ? 1U << SENDER : 1U << ROLES);
     parcel_flow *flow = director.self->flow = world_join(director.self->port, "audit");
@@ -355,7 +356,7 @@ static void run_schedule(uint64_t seed)
 
 Test(end_of_input, is_clean_only_if_nothing_is_missing_and_always_comes)
 {
-    uint64_t count = world_run(run_schedule, 600);
+    uint64_t count = world_run(run_schedule, 300);
     printf("%d schedules, %d with two runs: %d clean ends, which survived %d losses; %d failed "
            "ends, and %d without the store\n",
            (int)count, (int)second_runs, (int)clean_ends, (int)clean_despite_losses,

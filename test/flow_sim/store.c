@@ -196,9 +196,10 @@ int parcel_store_delete(parcel_store *store, const char *key, int timeout_ms, pa
 int parcel_store_get(parcel_store *store, const char *key, void **value, size_t *size,
                      int timeout_ms, parcel_error *error)
 {
-    REQUIRE(!size, "the stand-in gives no size");
     int status = take_turn(store, timeout_ms, error);
     const char *found = status == 0 ? table_get(&values, "%s", key) : NULL;
+    if (size)
+        *size = found ? strlen(found) : 0;
     *value = found ? strdup(found) : NULL;
     return status == 0 && !found ? fail_plainly(error, PARCEL_ENOENT) : status;
 }

@@ -122,7 +122,62 @@ SCENARIO(end_waits_for_items_and_is_final)
     FAILS(parcel_flow_close(flow, PATIENCE_MS, &error), PARCEL_EABORTED, "enough");
 }
 
-/* A frozen producer stays in the store, so only its consumer's port can tell that it is lost. */
+/* The producer's member stays, so this is no new run, and a second clean end would be an empty one.
+ */
+SCENARIO(queue_does_not_have_one_end_twice)
+{
+    open_flow();
+    bind_route("r", "out", "q", NULL);
+    if (rank == 1)
+        end(output_named("out", NULL), NULL);
+    for (int turn = 0; rank == 0 && turn < 2; turn++) {
+        parcel_queue *queue = declare_with_end((parcel_queue_spec){"q", .depth = 1});
+        FAILS(pop_nothing(queue, PATIENCE_MS), turn == 0 ? PARCEL_END_OF_INPUT : PARCEL_ESTATE,
+              NULL);
+        OK(parcel_flow_remove(queue, PATIENCE_MS, &error));
+    }
+    close_flow();
+}
+
+static void refuse_item(parcel_item *item, void *arg)
+{
+    (void)arg;
+    parcel_flow_finish(item, "no luck");
+}
+
+SCENARIO(flush_excuses_only_the_failure_that_it_returns)
+{
+    parcel_output *outputs[2];
+    open_flow();
+    declare((parcel_queue_spec){"q", 2, .handler = refuse_item});
+    for (char name[] = "0"; name[0] < '2'; name[0]++) {
+        bind_route(name, name, "q", NULL);
+        OK(parcel_flow_output(flow, &(parcel_output_spec){.name = name}, &outputs[name[0] - '0'],
+                              PATIENCE_MS, &error));
+        send_keys(outputs[name[0] - '0'], 0, 1);
+    }
+    FAILS(parcel_flow_flush(flow, PATIENCE_MS, &error), PARCEL_EREMOTE, "no luck");
+    end(outputs[0], NULL);
+    FAILS(parcel_flow_end(outputs[1], NULL, PATIENCE_MS, &error), PARCEL_EREMOTE, "no luck");
+    close_flow();
+}
+
+SCENARIO(queue_cannot_feed_an_output_of_another_flow)
+{
+    parcel_flow *other = NULL;
+    parcel_output *output = NULL;
+    open_flow();
+    parcel_queue *queue = declare((parcel_queue_spec){"q", .depth = 1});
+    OK(parcel_flow_feed(queue, output_named("out", NULL), PATIENCE_MS, &error));
+    OK(parcel_flow_open(port, store, "other", "rank0", &other, PATIENCE_MS, &error));
+    OK(parcel_flow_output(other, &(parcel_output_spec){.name = "out"}, &output, PATIENCE_MS,
+                          &error));
+    FAILS(parcel_flow_feed(queue, output, PATIENCE_MS, &error), PARCEL_EINVAL,
+          "is not in the flow");
+    OK(parcel_flow_close(other, PATIENCE_MS, &error));
+    close_flow();
+}
+
 SCENARIO(input_fails_when_its_producer_freezes)
 {
     open_flow();

@@ -220,6 +220,7 @@ int flow_check_zeroed(const uint64_t reserved[4], parcel_error *error)
 
 /* ---- The store ---- */
 
+PRINTF_LIKE(2, 0)
 static struct store_key format_key(const parcel_flow *flow, const char *format, va_list arguments)
 {
     struct store_key key;

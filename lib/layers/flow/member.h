@@ -30,6 +30,7 @@ enum fact {
     FACT_SILENT = 64   /* another member says so, and it has not answered since */
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): there are few, so it goes by topic
 struct parcel_flow {
     struct biased_lock lock;
     parcel_port *port;

@@ -134,6 +134,7 @@ static void leave_in_good_order(void)
     parcel_output *results = NULL;
     OK(parcel_flow_remove(open_stage(&results), PATIENCE_MS, &error));
     end(results);
+    signal_outside("has left");
     leave();
 }
 
@@ -256,11 +257,11 @@ SCENARIO(end_waits_for_the_source_while_no_stage_is_left)
     pid_t doomed = hire("doomed", relay);
     pid_t heir = hire("heir", relay);
     parcel_output *jobs = be_the_source_too(PARCEL_REDELIVER);
+    start_member("leaver");
+    await_inside("has left");
+    settle();
     start_member("doomed");
     send_and_flush(jobs);
-    start_member("leaver");
-    await_count(&peers_left, 1);
-    reap(leaver);
     kill_and_reap(doomed, SIGKILL);
     settle();
     start_member("heir");
@@ -269,7 +270,7 @@ SCENARIO(end_waits_for_the_source_while_no_stage_is_left)
     end(jobs);
     expect_end(0, NULL);
     CHECK_EQUAL(consumed, 2 * ITEMS);
-    leave_after(heir, 0);
+    leave_after(leaver, heir);
 }
 
 SCENARIO(bypassed_and_spare_stages_hold_up_no_end)

@@ -129,14 +129,14 @@ bool is_in_loop(const struct table *table, const char *id, const char *output, b
     struct walk walk = {.table = table};
     bool is_back = false;
     if (of_any || is_plain_relay(table, id, output))
-        walk_add_producer(&walk, id, output, !of_any);
+        walk_add_producer(&walk, id, output, true);
     for (struct feed feed; !is_back && walk_next(&walk, &feed);) {
         is_back = feed.kind != FEED_FORMER && strcmp(feed.output, output) == 0;
         table_each (at, table, "outputs/%s/", feed.output)
             if (!is_back && feed.kind != FEED_FORMER &&
                 (of_any || (parse_producer(at.name, at.value).is_open &&
                             is_plain_relay(table, at.name, feed.output))))
-                walk_add_producer(&walk, at.name, feed.output, !of_any);
+                walk_add_producer(&walk, at.name, feed.output, true);
     }
     walk_end(&walk);
     return is_back;

@@ -153,6 +153,7 @@ static void add_spare(struct search *search)
 {
     const parcel_queue *queue = search->queue;
     const parcel_flow *flow = queue->flow;
+    search->walk.since = 0; /* their run is this one, however late it has come */
     if (queue->feeds[0])
         walk_add(&search->walk, queue->feeds, FEED_INDIRECT);
     else if (flow->expected_ends == 1 && !(flow->facts & FACT_SOURCE))

@@ -183,7 +183,9 @@ static void check_feeds(struct search *search)
     if (search->is_spare)
         add_spare(search);
     while (search->end.code != PARCEL_EAGAIN && walk_next(&search->walk, &search->feed))
-        check_feed(search);
+        if (search->feed.kind != FEED_FORMER ||
+            !table_get(&search->walk.met, "outputs/%s/%c", search->feed.output, FEED_DIRECT))
+            check_feed(search);
     if (search->end.code == PARCEL_EAGAIN && search->feed.kind == FEED_DIRECT)
         search->awaited = name_key(search->feed.output);
     bool is_undecided =

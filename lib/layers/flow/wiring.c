@@ -18,13 +18,16 @@ static int replace_route(parcel_flow *flow, const char *name, const char *value,
                          parcel_error *error)
 {
     struct route_record old;
+    struct route_record new;
     int status = flow_sync(flow, deadline, error);
     flow_lock(flow);
     bool was_bound = parse_route(table_get(&flow->table, "routes/%s", name), &old);
     flow_unlock(flow);
     if (status == 0 && !was_bound && !value)
         return fail(error, PARCEL_ENOENT, "flow \"%s\" has no route \"%s\"", flow->name, name);
-    if (status == 0 && was_bound)
+    bool stays = was_bound && parse_route(value, &new) && strcmp(new.output, old.output) == 0 &&
+                 strcmp(new.target, old.target) == 0;
+    if (status == 0 && was_bound && !stays)
         status = flow_write(flow, flow_key(flow, "former/%s/%s", old.target, old.output), "",
                             deadline, error);
     if (status == 0)

@@ -126,7 +126,10 @@ static bool settle_goal(struct flush *flush, struct flush_goal *goal)
         stream->flush.confirmed >= goal->parcels && !is_being_fetched(flush, stream, goal->parcels);
     if (!stream->is_torn_down && (!is_reached || owes_answers(flush, goal)))
         return false;
-    if (!is_reached && stream->kind != STREAM_REPLIES) { /* a caller that has gone wants no reply */
+    /* A caller that has gone wants no reply, and a layer has told the program what a loss cost. */
+    bool is_excused = stream->kind == STREAM_REPLIES ||
+                      (stream->kind == STREAM_LAYERS && flush->peer == FLUSH_ALL_GUESTS);
+    if (!is_reached && !is_excused) {
         peer_explain_status(stream->peer, first_failure(flush));
         if (stream->lane->unflushed == stream->peer)
             peer_replace(&stream->lane->unflushed, NULL);

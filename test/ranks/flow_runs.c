@@ -396,6 +396,21 @@ SCENARIO(each_run_on_a_store_has_its_own_end)
     kill_and_reap(store_process, SIGKILL);
 }
 
+/* The loss is found only during the close, when the flow's last words to it go unconfirmed. */
+SCENARIO(source_closes_cleanly_though_its_consumer_has_just_frozen)
+{
+    pid_t frozen = hire("frozen", consume);
+    join_as("source");
+    start_member("frozen");
+    parcel_output *results = open_output("results");
+    send_and_flush(results);
+    stop_process(frozen);
+    end(results);
+    leave();
+    kill_and_reap(frozen, SIGKILL);
+    kill_and_reap(store_process, SIGKILL);
+}
+
 static void die_with_all_items(void)
 {
     begin_work();

@@ -73,10 +73,8 @@ static bool have_all_ended_well(const struct table *table, const char *output)
     return true;
 }
 
-/* An end that nobody has had waits for a late consumer. So does a failure, unless nobody is left
- * and there were consumers, or a producer is starting the output again: then the whole run has
- * failed.
- */
+/* An end that nobody has had waits for a late consumer. So does a failure, unless the whole run has
+ * failed: nobody is left, and either there were consumers or the output is being opened again. */
 static void mark_what_lives(struct walk *walk, const char *opening)
 {
     const struct table *table = walk->table;

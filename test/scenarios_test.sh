@@ -5,8 +5,8 @@ export LC_ALL=C
 cd "$(dirname "$0")"
 
 defined=$(grep -hoP '^SCENARIO\(\K\w+' ranks/*.c | sort)
-# A comment or the title of a Test starts nothing, so only SCENARIO_TEST and strings count.
-named=$(grep -hzoP '(?s)(/\*.*?\*/|//\N*)(*SKIP)(*FAIL)|SCENARIO_TEST\(\s*\w+,\s*\K\w+|"(\\.|[^"\\\n])*"' \
+# A comment or the title of a Test starts nothing, so only the two macros and strings count.
+named=$(grep -hzoP '(?s)(/\*.*?\*/|//\N*)(*SKIP)(*FAIL)|(SCENARIO_TEST\(\s*\w+,\s*|\nPROCESSES_TEST\()\K\w+|"(\\.|[^"\\\n])*"' \
     jobs/*.c | tr -cs '[:alnum:]_' '\n' | sort -u)
 
 unused=$(comm -23 - <(echo "$named") <<<"$defined")

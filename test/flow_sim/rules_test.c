@@ -249,7 +249,7 @@ static void make_trouble(void)
 
 /* ---- A run ---- */
 
-static void begin_run(void)
+static void wire_and_start_sink(void)
 {
     bool is_plain = below(2);
     pipeline = (struct pipeline){.port_count = pipeline.port_count,
@@ -281,6 +281,10 @@ static void begin_run(void)
         parcel_flow_unbind(flow, "retry", PARCEL_FOREVER, NULL);
     pipeline_open_consumer(director.self);
     pipeline_start(pipeline_add(SINK, "sink", 0));
+}
+
+static void start_stages_and_sources(void)
+{
     for (unsigned level = 0; level < pipeline.levels; level++)
         for (uint64_t count = 0, more = below(3); count <= more; count++)
             start_stage(level, NULL)->is_first = count == 0;
@@ -288,9 +292,34 @@ static void begin_run(void)
     pipeline_start(pipeline_add(SOURCE, "p1", 0));
 }
 
+static void finish_run(void)
+{
+    parcel_port *port = director.self->port;
+    for (bool is_over = false; !is_over;) {
+        parcel_wait(port, NULL, NULL, 500, NULL);
+        bool will_resume = resume_those_due();
+        is_over = check_deadline() && !will_resume;
+    }
+    pipeline.is_over = true;
+    pipeline_wake_all();
+    each_member (member)
+        if (is_stopped(member)) {
+            port_kill(member->port);
+            port_kill(member->out_port);
+        }
+    if (world.store == STORE_IS_UP)
+        bind_route("jobs", "keyed", director.flags);
+    parcel_flow_close(director.self->flow, PARCEL_FOREVER, NULL);
+    port_kill(port);
+    each_member (member)
+        if (member != director.self)
+            pthread_join(member->thread, NULL);
+}
+
 static void run(bool loses_store)
 {
-    begin_run();
+    wire_and_start_sink();
+    start_stages_and_sources();
     parcel_port *port = director.self->port;
     uint64_t troubles = below(MOST_TROUBLES + 1);
     uint64_t last_with_store = loses_store ? below(troubles + 1) : NEVER;
@@ -308,25 +337,7 @@ static void run(bool loses_store)
             make_trouble();
         }
     }
-    for (bool is_over = false; !is_over;) {
-        parcel_wait(port, NULL, NULL, 500, NULL);
-        bool will_resume = resume_those_due();
-        is_over = check_deadline() && !will_resume;
-    }
-    pipeline.is_over = true;
-    pipeline_wake_all();
-    each_member (member)
-        if (is_stopped(member)) {
-            port_kill(member->port);
-            port_kill(member->out_port);
-        }
-    if (!loses_store)
-        bind_route("jobs", "keyed", director.flags);
-    parcel_flow_close(director.self->flow, PARCEL_FOREVER, NULL);
-    port_kill(port);
-    each_member (member)
-        if (member != director.self)
-            pthread_join(member->thread, NULL);
+    finish_run();
 }
 
 /* It cannot be told from the first member of another run, until no source comes. */
@@ -363,4 +374,32 @@ Test(end_of_input, is_clean_only_if_nothing_is_missing_and_always_comes)
            (int)failed_ends, (int)ends_without_store);
     cr_assert(count < 100 || (second_runs > 0 && clean_despite_losses > 0 && failed_ends > 0 &&
                               ends_without_store > 0));
+}
+
+/* The only stage, which no route leads to, is lost. The others come while the sink is stopped. */
+static void stop_the_sink_before_its_stages_come(uint64_t seed)
+{
+    world_begin(seed);
+    world.peer_timeout = PEER_TIMEOUT;
+    pipeline.port_count = 0;
+    wire_and_start_sink();
+    struct member *sink = &pipeline.members[pipeline.member_count - 1];
+    pipeline.has_spares = true;
+    struct member *stage = start_stage(pipeline.levels - 1, NULL);
+    parcel_wait(director.self->port, NULL, NULL, 100, NULL);
+    harm(stage);
+    port_kill(stage->port);
+    port_kill(stage->out_port);
+    parcel_wait(director.self->port, NULL, NULL, 100, NULL);
+    sink->port->stopped_at = sink->out_port->stopped_at = world.now;
+    director.resumes[director.stops].member = sink;
+    director.resumes[director.stops++].at = world.now + PEER_TIMEOUT / 4;
+    start_stages_and_sources();
+    finish_run();
+    world_end();
+}
+
+Test(end_of_input, is_not_judged_by_a_table_that_is_out_of_date)
+{
+    world_run(stop_the_sink_before_its_stages_come, 60);
 }

@@ -191,7 +191,7 @@ static void check_feeds(struct search *search)
     bool is_undecided =
         search->end.code == 0 &&
         (!search->has_end || (search->has_loop && !has_end_outside_loop(&search->walk)));
-    uint64_t now = clock_now();
+    uint64_t now = queue->flow->table_time;
     queue->undecided_since = is_undecided && (search->has_orphan || !search->has_live_stage)
                                  ? min_u64(queue->undecided_since, now)
                                  : NEVER;

@@ -41,6 +41,7 @@ struct parcel_flow {
     void *free_blocks;  /* blocks of BLOCK_SIZE */
 
     struct table table;
+    uint64_t table_time; /* it has all the changes that had come by then */
     struct list sets, backlog;
 
     struct list outputs, connections, senders;

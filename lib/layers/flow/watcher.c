@@ -96,14 +96,18 @@ static void apply_table(parcel_flow *flow)
     senders_collect(flow);
 }
 
+/* Returns 1 if there were any. */
 static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
 {
     struct batch batch = {.flow = flow};
+    uint64_t due = deadline_after(timeout_ms);
     int status = parcel_store_changes(flow->store, take_change, &batch, timeout_ms, error);
     if (batch.is_locked)
         flow->unanswered = 0;
     else
         flow_lock(flow);
+    if (status == PARCEL_ETIMEDOUT) /* not the time now, since the process may have been stopped */
+        flow->table_time = due;
     if (flow->table.is_short_of_memory)
         flow_fail(flow, PARCEL_ENOMEM, "the flow ran out of memory");
     if (batch.is_rewired)
@@ -112,13 +116,13 @@ static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (batch.touches_ends)
         inputs_wake_all(flow);
     inputs_wake(flow, AWAITS_ANYTHING);
-    if (!batch.is_locked)
+    if (!batch.is_locked && timeout_ms > 0)
         inputs_wake(flow, AWAITS_ROUTE);
     bool has_news = batch.is_locked || flow->is_scheduled;
     flow_unlock(flow);
     if (has_news)
         flow_wake(flow);
-    return status == PARCEL_ETIMEDOUT ? 0 : status;
+    return status == PARCEL_ETIMEDOUT ? 0 : status < 0 ? status : 1;
 }
 
 /* Whether every item that went along the wiring of the past has arrived, or been reported. */
@@ -162,10 +166,12 @@ static void *follow_the_store(void *arg)
     parcel_error error;
     struct revisions told = {0};
     struct pulse pulse = {0};
+    int found = 0;
     while (publish_revisions(flow, &told, &error) == 0 && pulse_poll(flow, &pulse, &error) == 0) {
         uint64_t due = clock_now() + (told.drained == told.seen ? LONGEST_WAIT : WAIT_TO_DRAIN);
         due = min_u64(min_u64(due, pulse.next_tick_at), connector_poll(flow));
-        if (take_changes(flow, milliseconds_until(due), &error) < 0)
+        /* Only a look that finds nothing shows that the table is up to date. */
+        if ((found = take_changes(flow, found ? 0 : milliseconds_until(due), &error)) < 0)
             break;
     }
     flow_lock(flow);
@@ -182,7 +188,7 @@ int watcher_start(parcel_flow *flow, uint64_t deadline, parcel_error *error)
 {
     int status = parcel_store_watch(flow->store, flow_key(flow, "%s", "").text,
                                     milliseconds_until(deadline), error);
-    if (status == 0 && (status = take_changes(flow, 0, error)) == 0)
+    if (status == 0 && (status = take_changes(flow, 0, error)) >= 0)
         status = thread_start(&flow->watcher, "parcel-flow", follow_the_store, flow, error);
     flow->has_watcher = status == 0;
     return status;

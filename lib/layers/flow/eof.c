@@ -193,7 +193,7 @@ static void check_feeds(struct search *search)
         (!search->has_end || (search->has_loop && !has_end_outside_loop(&search->walk)));
     uint64_t now = queue->flow->table_time;
     queue->undecided_since = is_undecided && (search->has_orphan || !search->has_live_stage)
-                                 ? min_u64(queue->undecided_since, now)
+                                 ? min_u64(queue->undecided_since, clock_now())
                                  : NEVER;
     if (search->is_spare && (is_undecided || search->end.code == PARCEL_EAGAIN ||
                              now < queue->expected_at + TIME_TO_WIRE))

@@ -46,6 +46,16 @@ static void walk_to_the_sources(struct walk *walk, bool passes_all)
                 walk_add_producer(walk, at.name, feed.output, true);
 }
 
+/* A failure can end a queue's input before such a source ends, and its run is then not over. */
+static bool has_running_source(const struct table *table, const char *output)
+{
+    table_each (at, table, "outputs/%s/", output)
+        if (parse_producer(at.name, at.value).is_open && member_is_live(table, at.name) &&
+            member_has(table, at.name, FACT_SOURCE))
+            return true;
+    return false;
+}
+
 /* What a stage that has missed its run passes on must not reach the next run. */
 void runs_note_heard(const parcel_queue *queue)
 {
@@ -58,9 +68,13 @@ void runs_note_heard(const parcel_queue *queue)
     else if (queue->end.code == PARCEL_ESTATE)
         list_each (const parcel_output, output, &flow->outputs, in_flow)
             walk_add(&walk, output->name, FEED_INDIRECT);
-    table_each (at, &walk.met, "outputs/")
-        flow_record(flow, table_get(&flow->table, "serial"), "heard/%s/%s", parts_of(at.key).first,
-                    queue->name);
+    table_each (at, &walk.met, "outputs/") {
+        struct key_parts feed = parts_of(at.key);
+        flow_record(
+            flow,
+            has_running_source(&flow->table, feed.first) ? "0" : table_get(&flow->table, "serial"),
+            "heard/%s/%s", feed.first, queue->name);
+    }
     walk_end(&walk);
 }
 

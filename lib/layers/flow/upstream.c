@@ -51,8 +51,9 @@ bool covers_all_producers(const struct table *table, const char *output, uint64_
 static bool is_of_earlier_run(const struct walk *walk, const char *output)
 {
     table_each (heard, walk->table, "heard/%s/", output)
-        if (parse_number(heard.value) < walk->since)
-            return covers_all_producers(walk->table, output, parse_number(heard.value));
+        if (parse_number(heard.value) < walk->since &&
+            covers_all_producers(walk->table, output, parse_number(heard.value)))
+            return true;
     return false;
 }
 

@@ -12,6 +12,8 @@
 /* Only the store can wake this thread, so it must look for lost peers and for drained routes. */
 #define LONGEST_WAIT SECOND
 #define WAIT_TO_DRAIN (20 * MILLISECOND)
+/* Queues that no route leads to may be many, and wait for time alone. */
+#define TIME_STEP (250 * MILLISECOND)
 
 struct batch {
     parcel_flow *flow;
@@ -106,7 +108,9 @@ static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
         flow->unanswered = 0;
     else
         flow_lock(flow);
-    if (status == PARCEL_ETIMEDOUT) /* not the time now, since the process may have been stopped */
+    /* Not the time now, since the process may have been stopped. */
+    bool has_aged = status == PARCEL_ETIMEDOUT && due / TIME_STEP != flow->table_time / TIME_STEP;
+    if (status == PARCEL_ETIMEDOUT)
         flow->table_time = due;
     if (flow->table.is_short_of_memory)
         flow_fail(flow, PARCEL_ENOMEM, "the flow ran out of memory");
@@ -116,7 +120,7 @@ static int take_changes(parcel_flow *flow, int timeout_ms, parcel_error *error)
     if (batch.touches_ends)
         inputs_wake_all(flow);
     inputs_wake(flow, AWAITS_ANYTHING);
-    if (!batch.is_locked && timeout_ms > 0)
+    if (has_aged)
         inputs_wake(flow, AWAITS_ROUTE);
     bool has_news = batch.is_locked || flow->is_scheduled;
     flow_unlock(flow);

@@ -40,7 +40,9 @@ struct link_traits {
     size_t transmits;       /* how many sends and reads it holds for all peers together; 0 is any */
     uint64_t filled_key_bit; /* set in the key of bytes that `fill` has copied for a read */
     bool needs_local_mr;     /* for what it sends from and reads into */
-    bool mrs_lock_pages;     /* and so count against RLIMIT_MEMLOCK */
+    /* They count against RLIMIT_MEMLOCK, and are so slow that they are made with no lane's lock. */
+    bool mrs_lock_pages;
+    bool mrs_are_writable; /* by any peer with the key, even after they are closed */
 
     /* When both ends connect at once, it can replace the connection with packets in it. */
     bool loses_first_packets;
@@ -49,13 +51,19 @@ struct link_traits {
     bool reads_in_order;     /* a peer's bytes are taken in the order of reads and segments */
     /* A peer's read that has begun outlasts its region. It has left once a later send has. */
     bool finishes_begun_reads;
+    bool abandon_stops_reads; /* no byte that a peer has read is from after that call */
+    bool has_one_sided;
+    bool nic_serves_peers; /* their reads and writes need no poll at this end */
+    /* A put has ended once the peer's NIC has it. A later get shows that its memory has too. */
+    bool puts_end_early;
 };
 
 enum link_access {
-    LINK_SOURCE = 1 << 0,    /* sent from */
+    LINK_SOURCE = 1 << 0,    /* sent or put from */
     LINK_TARGET = 1 << 1,    /* read into */
-    LINK_FOR_RANKS = 1 << 2, /* a source that any rank may read */
-    LINK_FOR_GUEST = 1 << 3, /* or that one guest may, and whose key no other is told */
+    LINK_FOR_RANKS = 1 << 2, /* any rank may read it */
+    LINK_FOR_GUEST = 1 << 3, /* one guest may, and no other is told its key */
+    LINK_FOR_PUTS = 1 << 4,  /* ranks that are told its key may write it */
     LINK_FOR_PEERS = LINK_FOR_RANKS | LINK_FOR_GUEST,
 };
 
@@ -96,7 +104,10 @@ struct link_connection {
     /* For the core's use. */
     struct route *route; /* NULL until it is wanted */
     bool is_resolved;    /* until then the peer is being looked up, and nothing leaves */
+    uint32_t epoch;      /* of the keys for puts and gets that the peer is given */
 };
+
+enum link_op_kind { LINK_SEND_OR_READ, LINK_GET, LINK_PUT };
 
 /* A send or read in flight. It is the link's from a successful post to its event. */
 struct link_op {
@@ -107,6 +118,7 @@ struct link_op {
             struct iovec iov[LINK_MAX_PIECES];
             void *descriptors[LINK_MAX_PIECES];
         };
+        uint64_t address;
     };
     struct link_resend { /* for providers/packets */
         struct link_piece pieces[LINK_MAX_PIECES];
@@ -115,6 +127,8 @@ struct link_op {
         uint32_t sequence, count;
     } resend;
     unsigned retries; /* which take a read out of its order */
+    uint8_t kind;
+    uint32_t epoch; /* of a put's or get's key */
 };
 
 /* A received packet, aligned to 16. It is the caller's from its event until recycled. */
@@ -168,9 +182,9 @@ struct link_methods {
     /* The peer there has ended. The link stops serving its reads, and fails the operations that it
      * can take back. May be NULL, where the NIC ends those by itself. */
     void (*abandon)(struct link *link, uint64_t address);
-    /* The peer there is polling, and yet reads from it do not end. The link gives up any path to it
-     * that it can do without. May be NULL. */
-    void (*fail_over)(struct link *link, uint64_t address);
+    /* The peer there is polling, and yet a read from it does not end. The link gives up any path to
+     * it that has been stuck for `patience`, and that it can do without. May be NULL. */
+    void (*fail_over)(struct link *link, uint64_t address, uint64_t patience);
     /* Room for a packet of up to inject_size, aligned to 8, to be written in place. Only `fill` may
      * come before `commit`, which sends the packet. There is no event even if that is lost. */
     int (*reserve)(struct link *link, uint64_t to, size_t size, unsigned char **packet);
@@ -188,6 +202,13 @@ struct link_methods {
     /* The segments stay as they are for as long as the link has `op`. */
     int (*read)(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                 struct link_op *op);
+    /* These two are for a link that `has_one_sided`. The first is a put or a get, as `op` says, and
+     * is otherwise like `read`. It takes a connection of its own, so its failure harms no packet.
+     */
+    int (*one_sided)(struct link *link, uint64_t to, const struct link_rma *segments, size_t count,
+                     struct link_op *op);
+    /* Stops the peer's puts and gets at once, and from now on takes only those of a new epoch. */
+    void (*begin_epoch)(struct link *link, uint64_t address, uint32_t epoch);
     /* Reads a word there and then, or returns false if that needs a `read`. May be NULL. */
     bool (*peek)(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word);
     /* Returns the number of events, which is never negative. The core takes one at a time, since
@@ -195,9 +216,9 @@ struct link_methods {
     int (*poll)(struct link *link, struct link_event *events, int most);
     void (*recycle)(struct link *link, struct link_packet *packet);
     /* A registration stays where it is until deregistered. Both are NULL for a link that reads by
-     * address. */
+     * address. Any thread may call them at any time, if `mrs_lock_pages`. */
     int (*register_memory)(struct link *link, void *base, size_t size, unsigned access,
-                           struct link_mr *mr);
+                           struct link_mr *mr, parcel_error *error);
     void (*deregister_memory)(struct link *link, struct link_mr *mr);
     /* Prepares for sleep, or returns false if the link must be polled first. */
     bool (*arm)(struct link *link);

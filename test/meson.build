@@ -23,8 +23,10 @@ scenarios = executable(
   'ranks/local.c',
   'ranks/many.c',
   'ranks/mid_copy.c',
+  'ranks/native.c',
   'ranks/network.c',
   'ranks/one_chunk.c',
+  'ranks/pinning.c',
   'ranks/pressure.c',
   'ranks/rails.c',
   'ranks/rank.c',
@@ -68,6 +70,7 @@ unit = executable(
   'unit/snooping_test.c',
   'unit/store_test.c',
   'unit/topology_test.c',
+  'unit/unmaps_test.c',
   'unit/users_test.c',
   'unit/wire_test.c',
   cargo_source,
@@ -171,11 +174,12 @@ test(
 strict = shared_module(
   'strict-fi',
   'strict/domain.c',
+  'strict/pages.c',
   'strict/personas.c',
   'strict/provider.c',
   'strict/transfer.c',
   include_directories: test_includes,
-  dependencies: libfabric,
+  dependencies: [libfabric, threads],
 )
 test(
   'strict',

@@ -8,7 +8,8 @@
  * put's notification comes. Until then it has no order with other operations or with parcels.
  * parcel_flush and parcel_barrier do not complete it; parcel_drain does, between ranks.
  *
- * The target must make progress, except where the window has PARCEL_RMA_SHARED. */
+ * The target must make progress, except where the window has PARCEL_RMA_SHARED, and for the gets
+ * and larger puts of a rank on verbs. */
 #ifndef PARCEL_RMA_H
 #define PARCEL_RMA_H
 
@@ -49,7 +50,7 @@ typedef struct parcel_window_spec {
     uint64_t reserved[2];
 } parcel_window_spec;
 
-/* Your memory must stay mapped until the window is revoked. A window may be empty. Shared memory
+/* Your memory must keep its pages until the window is revoked. A window may be empty. Shared memory
  * must not be given to parcel_register. Fails with EINVAL, ESTATE or ENOMEM. */
 PARCEL_MUST_CHECK int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec,
                                            parcel_window **window, parcel_error *error);

@@ -36,7 +36,8 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [POOL_USED_BYTES] = {"pool_used_bytes", "pool memory in use, now"},
     [POOL_MISSES] = {"pool_misses", "times the pool was full and the heap stood in"},
     [REGISTRATIONS] = {"registrations", "memory registrations of every kind"},
-    [REGISTRATIONS_ON_DEMAND] = {"registrations_on_demand", "registrations made for one transfer"},
+    [REGISTRATIONS_ON_DEMAND] = {"registrations_on_demand",
+                                 "registrations made because a transfer needed one"},
     [PEERS_LOCAL] = {"peers_local", "living peers that the local link reaches, now"},
     [PEERS_FABRIC] = {"peers_fabric", "living peers that libfabric reaches, now"},
     [PEERS_LOST] = {"peers_lost", "peers that have failed"},
@@ -54,4 +55,8 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [PACKETS_UNAUTHENTICATED] =
         {"packets_unauthenticated",
          "packets dropped as altered, forged or replayed, under encrypt=on"},
+    [WRITES] = {"writes", "writes to a peer's window"},
+    [BYTES_WRITTEN] = {"bytes_written", "bytes of those"},
+    [BYTES_STAGED] = {"bytes_staged",
+                      "bytes of reads and writes that were copied through the pool"},
 };

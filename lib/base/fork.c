@@ -3,10 +3,12 @@
 #include "base/util.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* Four times the kernel's default ceiling, fs.nr_open. Pages that are never used cost nothing. */
@@ -122,6 +124,15 @@ int accept_closed_on_fork(int listener)
     record(accepted);
     unlock();
     return accepted;
+}
+
+int userfaultfd_closed_on_fork(int flags)
+{
+    lock();
+    int made = (int)syscall(SYS_userfaultfd, flags | O_CLOEXEC | O_NONBLOCK);
+    record(made);
+    unlock();
+    return made;
 }
 
 void fork_hook_add(struct fork_hook *hook)

@@ -12,10 +12,11 @@ void keep_on_fork(int descriptor);
 /* Closes any descriptor, so that a later user of its number does not lose it in a child. */
 void close_and_forget(int descriptor);
 
-/* socket() and accept(), with no moment at which another thread's child could inherit the result.
- * It is non-blocking, and is closed on exec too. */
+/* These leave no moment at which another thread's child could inherit the result. It is
+ * non-blocking, and is closed on exec too. */
 int socket_closed_on_fork(int family, int type);
 int accept_closed_on_fork(int listener);
+int userfaultfd_closed_on_fork(int flags);
 
 /* It is greater in a child than in its parent. An object that was made in another generation has
  * lost its descriptors and threads, and its locks may be held for good. */

@@ -5,9 +5,11 @@
 #include "base/hash.h"
 #include "base/interfaces.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 
 enum { MOST_ADDRESSES = 16 };
 enum { UNMAPPED_USER = 65534 }; /* what a user namespace calls every user that it does not know */
@@ -73,4 +75,12 @@ bool host_is_our_user(uid_t user)
     return user == geteuid() &&
            (user != UNMAPPED_USER ||
             (file_read_text("/proc/self/uid_map", map, sizeof map) && strstr(map, " 4294967295")));
+}
+
+bool host_kernel_is_at_least(unsigned major, unsigned minor)
+{
+    struct utsname system;
+    char wanted[32];
+    snprintf(wanted, sizeof wanted, "%u.%u", major, minor);
+    return uname(&system) == 0 && strverscmp(system.release, wanted) >= 0;
 }

@@ -19,3 +19,5 @@ uint64_t host_user(void);
 uid_t host_user_inside(uint64_t outside);
 /* Whether an id from the kernel can mean nobody but this process's user. */
 bool host_is_our_user(uid_t user);
+
+bool host_kernel_is_at_least(unsigned major, unsigned minor);

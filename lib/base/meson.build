@@ -27,4 +27,5 @@ library_sources += files(
   'budget.c',
   'cache.c',
   'pool.c',
+  'unmaps.c',
 )

@@ -74,6 +74,8 @@ static const struct option table[] = {
     {FIELD(pool_max), SIZE, "auto", 64 * KIB, 64 * GIB,
      "the pinned pool's cap, rounded down to a power of two; auto is 512 MiB, or what ulimit -l "
      "allows"},
+    {FIELD(mr_cache), SWITCH, "on", 0, 1,
+     "keep ordinary memory registered with a NIC between transfers, until it is unmapped"},
     {FIELD(max_parcel), SIZE, "256 GiB", 1 * KIB, 256 * TIB,
      "the largest parcel, body and chunks together, that this port accepts"},
     {FIELD(max_guest_parcel), SIZE, "8 GiB", 1 * KIB, 256 * TIB,

@@ -23,7 +23,8 @@ struct options {
     uint64_t lanes, channels, pollers, bind_pollers, spin, batching, cross_memory;
     uint64_t backlog, send_budget, receive_budget, pool_max, max_parcel, max_guest_parcel,
         max_guests;
-    uint64_t packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters, log;
+    uint64_t mr_cache, packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters,
+        log;
     uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size, encrypt;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };

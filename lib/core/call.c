@@ -64,7 +64,12 @@ static int start(struct lane *lane, const parcel_message *request, const struct 
     struct call *call = reserve_call(stream, request->action, terms->deadline_ms >= 0);
     if (!call)
         return fail_plainly(error, PARCEL_ENOMEM);
-    if ((status = send_on_stream(stream, request, request->action, call->id, error)) < 0) {
+    if (unlikely(terms->is_admitted))
+        stream->backlog.account = ACCOUNT_UNLIMITED;
+    status = send_on_stream(stream, request, request->action, call->id, error);
+    if (unlikely(terms->is_admitted))
+        stream->backlog.account = ACCOUNT_ORDINARY;
+    if (status < 0) {
         call_strike_off(call);
         op_retire(&call->op);
         return status;

@@ -57,6 +57,7 @@ struct call_terms {
     int deadline_ms;
     parcel_reply_handler *handler;
     void *arg;
+    bool is_admitted; /* it carries on a layer's operation that has room in the backlog */
 };
 
 int call_start(struct context *context, const parcel_message *request,

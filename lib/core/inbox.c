@@ -15,6 +15,19 @@ void inbox_report_handled(struct stream *stream)
                   (struct wire_control){.kind = WIRE_CONTROL_HANDLED, .a = stream->flush.reported});
 }
 
+/* Only ranks are given keys. A port that has never had a window refuses. */
+static bool take_key_control(struct stream *stream, const struct wire_control *control)
+{
+    const struct key_service *service = stream->lane->context->key_service;
+    bool asks = control->kind == WIRE_CONTROL_ASK_KEY;
+    if (peer_is_guest(stream->peer) || !stream->link->traits.has_one_sided ||
+        (asks && !controls_reserve(stream, 1)))
+        return false;
+    if (!service && asks)
+        controls_send(stream, (struct wire_control){WIRE_CONTROL_KEY, .c = control->c});
+    return !service || service->take_control(stream, control);
+}
+
 /* False if it breaks the protocol. */
 static bool take_control(struct stream *stream, const struct wire_control *control)
 {
@@ -49,6 +62,10 @@ static bool take_control(struct stream *stream, const struct wire_control *contr
     case WIRE_CONTROL_RESULT:
     case WIRE_CONTROL_GOODBYE:
         return stream->lane->context->take_collective_control(stream, control);
+    case WIRE_CONTROL_ASK_KEY:
+    case WIRE_CONTROL_KEY:
+    case WIRE_CONTROL_RETURN_KEY:
+        return take_key_control(stream, control);
     default:
         return false;
     }

@@ -34,6 +34,16 @@ static bool open_trace(struct lane *lane)
     return lane->trace != NULL;
 }
 
+static void leave_lock(struct lane *lane)
+{
+    lane_unlock(lane);
+}
+
+static void take_lock(struct lane *lane)
+{
+    lane_lock(lane);
+}
+
 bool lane_open(struct lane *lane, struct context *context)
 {
     *lane = (struct lane){.context = context,
@@ -43,11 +53,12 @@ bool lane_open(struct lane *lane, struct context *context)
                           .last_due = &lane->first_due,
                           .receive_budget.pool = &context->receive_budget,
                           .descriptors = {-1, -1}};
-    struct list *lists[] = {
-        &lane->streams,   &lane->to_transmit, &lane->to_receive, &lane->to_announce,
-        &lane->to_retry,  &lane->delayed,     &lane->to_push,    &lane->watched,
-        &lane->want_room, &lane->want_memory, &lane->paused,     &lane->grown,
-        &lane->unrouted,  &lane->kept,        &lane->borrowing,  &lane->withdrawals};
+    struct list *lists[] = {&lane->streams,     &lane->to_transmit, &lane->to_receive,
+                            &lane->to_announce, &lane->to_retry,    &lane->delayed,
+                            &lane->to_push,     &lane->watched,     &lane->want_room,
+                            &lane->want_memory, &lane->paused,      &lane->grown,
+                            &lane->unrouted,    &lane->kept,        &lane->borrowing,
+                            &lane->withdrawals, &lane->to_register};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     for (enum account account = 0; account < ACCOUNTS; account++)
@@ -60,7 +71,10 @@ bool lane_open(struct lane *lane, struct context *context)
         endpoint->log = &context->log;
         endpoint->lasting_access =
             transport != TRANSPORT_FABRIC || context->ranks > 1 ? LINK_FOR_RANKS : 0;
+        endpoint->leave_lock = leave_lock;
+        endpoint->take_lock = take_lock;
         list_init(&endpoint->posted);
+        list_init(&endpoint->mr_cache.by_use);
     }
     if ((lane->first_link = self_link_open()) != NULL)
         attach(lane, TRANSPORT_SELF, lane->first_link);
@@ -75,6 +89,9 @@ int lane_add_link(struct lane *lane, enum transport transport, struct link *link
         transport == TRANSPORT_LOCAL ? link : lane->endpoints[TRANSPORT_LOCAL].link;
     attach(lane, transport, link);
     lane->first_link = local ? local : link;
+    if (link->traits.mrs_lock_pages)
+        lane->endpoints[transport].mr_cache.most_bytes =
+            lane->context->mr_cache_size / lane->context->lane_count;
     lane->work |= WORK_POLL_FABRIC;
     lane->descriptors[transport] = link->descriptor;
     void *block = pool_take(lane->cache.pool, 1);

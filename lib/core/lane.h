@@ -65,6 +65,14 @@ enum account {
     ACCOUNT_UNLIMITED = ACCOUNTS
 };
 
+/* How the one-sided layer asks for keys and gives them, in control messages. */
+struct key_service {
+    /* False if it breaks the protocol. */
+    bool (*take_control)(struct stream *stream, const struct wire_control *control);
+    /* For WORK_REGISTER. It may leave the lock, and runs no callback. */
+    void (*serve)(struct lane *lane);
+};
+
 // NOLINTNEXTLINE(*.Padding): there is one, so its fields go by topic
 struct context {
     struct lane *lanes;
@@ -76,12 +84,15 @@ struct context {
     size_t ranks;
     struct wire_address address; /* the fixed part of this port's record */
     struct pool *pool;
+    size_t mr_cache_size; /* over all lanes */
     struct peers *peers;
     struct watchers watchers;
     struct actions actions;
     struct collective *collectives; /* lib/sync's, which also takes their control messages */
     bool (*take_collective_control)(struct stream *stream, const struct wire_control *control);
     atomic_bool takes_collectives;
+    const struct key_service *_Atomic key_service; /* once there is a window or a remote */
+    atomic_size_t unattended_windows;              /* that peers may use with no progress here */
     /* The rest are written while it runs. */
     struct budget_pool send_budgets[ACCOUNTS], receive_budget;
     struct lease send_lease, receive_lease;
@@ -117,13 +128,14 @@ enum lane_work {
     WORK_END_DELAYS = 1 << 10,
     WORK_PUSH_FABRIC = 1 << 11,
     WORK_POLL_SELF = 1 << 12,
-    WORK_AT_ONCE = (1 << 13) - 1,
+    WORK_REGISTER = 1 << 13, /* memory, with the lock left */
+    WORK_AT_ONCE = (1 << 14) - 1,
     /* These can wait for a nap, */
-    WORK_RETRY = 1 << 13,
-    WORK_ROUTE = 1 << 14,
+    WORK_RETRY = 1 << 14,
+    WORK_ROUTE = 1 << 15,
     /* and these keep nobody awake. */
-    WORK_POLL_FABRIC = 1 << 15, /* beside the local link */
-    WORK_READ_CLOCK = 1 << 16,
+    WORK_POLL_FABRIC = 1 << 16, /* beside the local link */
+    WORK_READ_CLOCK = 1 << 17,
 };
 
 /* Parcels are counted by the power of two that their size is within. The smallest are not, and so
@@ -163,7 +175,7 @@ struct lane {
     struct biased_lock lock;
 
     /* Streams. */
-    struct list streams, to_transmit, to_receive, to_announce, to_retry;
+    struct list streams, to_transmit, to_receive, to_announce, to_retry, to_register;
     struct list delayed; /* whose acks wait for a parcel to travel with */
     struct list to_push; /* whose parcels must leave even if no pass comes */
     struct list watched, want_room, want_memory, paused;

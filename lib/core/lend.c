@@ -3,6 +3,9 @@
 #include "base/error.h"
 #include "core/receive.h"
 
+/* A copy counts in the backlog, and lent bytes do not. */
+#define MOST_TO_COPY MIB
+
 /* ---- The end of a send ---- */
 
 static IN_LINE void release_resources(struct send *send)
@@ -150,13 +153,14 @@ static struct wire_iov iov_of(const struct mr *mr, const void *data, size_t size
                              mr ? mr->link.key : 0};
 }
 
-/* A peer on the local link is of our own user, and shares the pool anyway. */
+/* It may leave the lock. A peer on the local link is of our own user, and shares the pool anyway.
+ */
 static int expose(struct stream *stream, const void *data, size_t size, struct mr **mr)
 {
     return unlikely(peer_is_guest(stream->peer)) && stream->peer->transport == TRANSPORT_FABRIC
-               ? endpoint_register_for_guest(stream->endpoint, data, size,
-                                             stream->connection->address, mr)
-               : endpoint_register(stream->endpoint, data, size, LINK_SOURCE | LINK_FOR_RANKS, mr);
+               ? endpoint_register_alone(stream->endpoint, data, size, LINK_FOR_GUEST,
+                                         stream->connection->address, mr)
+               : endpoint_register(stream->endpoint, data, size, LINK_FOR_RANKS, mr);
 }
 
 static int expose_for_send(struct send *send, const void *data, size_t size)
@@ -171,14 +175,19 @@ static int expose_validity_word(struct stream *stream, struct wire_validity *val
     struct lender *lender = &stream->lender;
     uint64_t value = stream_validity(stream);
     if (!lender->validity_word) {
+        struct mr *mr = NULL;
         void *word = cache_take(&stream->lane->cache, sizeof value);
-        int status = word ? expose(stream, word, sizeof value, &lender->validity_mr)
+        int status = word ? expose(stream, word, sizeof value, &mr)
                           : fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
-        if (!word || status < 0) {
+        if (word && status == 0 && !lender->validity_word && !stream->is_torn_down) {
+            lender->validity_word = memcpy(word, &value, sizeof value);
+            lender->validity_mr = mr;
+        } else {
+            endpoint_deregister(stream->endpoint, mr);
             cache_give(&stream->lane->cache, word);
-            return status;
         }
-        lender->validity_word = memcpy(word, &value, sizeof value);
+        if (status < 0)
+            return status;
     }
     struct wire_iov iov = iov_of(lender->validity_mr, lender->validity_word, sizeof value);
     *validity = (struct wire_validity){iov.address, iov.key};
@@ -248,6 +257,9 @@ static void write_spilled_list(const struct send *send, const struct wire_draft 
 /* Registrations are limited, and the stream's earlier sends will give theirs back. */
 static int explain_mr_refusal(struct stream *stream, int status, parcel_error *error)
 {
+    if (status == PARCEL_ENOMEM && stream->kind == STREAM_LAYERS &&
+        stream->backlog.account == ACCOUNT_UNLIMITED)
+        status = PARCEL_EFABRIC; /* it cannot wait, and so is sent from a copy */
     if (status != PARCEL_ENOMEM || list_empty(&stream->lender.sends) ||
         stream->kind == STREAM_REPLIES)
         return fail(error, status, "%s", stream->link->trouble.text);
@@ -272,6 +284,7 @@ static int arrange(struct send *send, const struct wire_draft *draft, struct wir
     if (status < 0)
         return explain_mr_refusal(stream, status, error);
     if (staging > 0) {
+        stream->lane->counters.of[BYTES_STAGED] += staging;
         lane_unlock(stream->lane);
         if (copies)
             copy_pieces(send, draft, left);
@@ -339,11 +352,31 @@ static int try_exposing(struct stream *stream, const struct wire_draft *draft,
     return status;
 }
 
+/* Whether it has pieces to pin, which are on average too short for that. */
+static bool is_cheaper_to_copy(const struct stream *stream, const struct wire_draft *draft)
+{
+    size_t size = 0;
+    size_t pinned = 0;
+    for (size_t piece = 0, covered = 0; piece <= draft->message->chunk_count; piece++) {
+        struct link_piece bytes = wire_piece(draft->message, piece);
+        if (!wire_piece_stays(draft, piece, bytes.size))
+            continue;
+        if (covered == 0) {
+            covered = size_of_run(draft, piece);
+            pinned += endpoint_would_pin(stream->endpoint, bytes.data, covered);
+        }
+        covered -= bytes.size;
+        size += bytes.size;
+    }
+    return size < pinned * endpoint_least_to_pin(stream->endpoint) && size <= MOST_TO_COPY;
+}
+
 /* Some providers cannot register memory that is read-only, and so that is sent from a copy. */
 int lend_expose(struct stream *stream, const struct wire_draft *draft, struct wire_leftovers *left,
                 struct send **send, parcel_error *error)
 {
-    bool is_lent = lends_buffers(draft->message);
+    bool is_lent = lends_buffers(draft->message) &&
+                   !(stream->link->traits.mrs_lock_pages && is_cheaper_to_copy(stream, draft));
     int status = try_exposing(stream, draft, left, !is_lent, send, error);
     return status == PARCEL_EFABRIC && is_lent
                ? try_exposing(stream, draft, left, true, send, error)
@@ -356,8 +389,7 @@ bool lend_gather(struct send *send, const parcel_message *message)
     struct link_piece piece = wire_piece(message, message->chunk_count);
     if (piece.size < stream->link->traits.gather_size ||
         endpoint_would_pin(stream->endpoint, piece.data, piece.size) ||
-        endpoint_register_local(stream->endpoint, piece.data, piece.size, LINK_SOURCE, send->mrs) <
-            0)
+        stream_register_local(stream, piece.data, piece.size, LINK_SOURCE, send->mrs) < 0)
         return false;
     send->mr_count = 1;
     send->awaits = AWAITS_TAIL;

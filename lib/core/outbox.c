@@ -194,15 +194,17 @@ static int send_packet(struct packet *packet, size_t controls)
     bool gathers = packet->tail != NULL;
     if (!endpoint_has_room(stream->endpoint, stream->posted))
         return PARCEL_EAGAIN;
-    if (!packet->mr &&
-        endpoint_register_local(stream->endpoint, start - LINK_HEADROOM,
-                                BEFORE_RECORDS + packet->capacity, LINK_SOURCE, &packet->mr) < 0)
-        return PARCEL_ENOMEM;
+    int status = packet->mr ? 0
+                            : stream_register_local(stream, start - LINK_HEADROOM,
+                                                    BEFORE_RECORDS + packet->capacity, LINK_SOURCE,
+                                                    &packet->mr);
+    if (status < 0)
+        return status == PARCEL_EAGAIN ? status : PARCEL_ENOMEM;
     struct link_piece pieces[] = {
         mr_piece(packet->mr, start, HEADER_SIZE + packet->size + (gathers ? 0 : controls_size)),
         packet->tail_piece, mr_piece(packet->mr, packet->records + packet->size, controls_size)};
     outbox_stamp(stream, start, packet->size, packet->record_count, controls);
-    int status =
+    status =
         stream->link->methods->send(stream->link, stream->connection->address, pieces,
                                     1U + gathers + (gathers && controls > 0), &packet->posted.op);
     if (status < 0)

@@ -91,6 +91,17 @@ OUT_OF_LINE static void transmit(struct lane *lane)
     }
 }
 
+OUT_OF_LINE static void register_memory(struct lane *lane)
+{
+    const struct key_service *service = lane->context->key_service;
+    lane->work &= ~(unsigned)WORK_REGISTER;
+    endpoint_add_wanted_arenas(&lane->endpoints[TRANSPORT_FABRIC]);
+    while (!list_empty(&lane->to_register))
+        reader_register(stream_at(list_pop(&lane->to_register), in_register));
+    if (service)
+        service->serve(lane);
+}
+
 static void push_fabric(struct lane *lane)
 {
     struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
@@ -149,14 +160,21 @@ static void receive(struct lane *lane)
         lane->work &= ~(unsigned)WORK_RECEIVE;
 }
 
-/* Forgets the streams that need no more pushing. */
-static bool has_streams_to_push(struct lane *lane)
+/* Forgets the streams that need no more pushing. A window's first user needs its key from us. */
+static bool needs_pusher(struct lane *lane)
 {
     list_each (struct stream, stream, &lane->to_push, in_push)
         if (list_empty(&stream->outbox.queue) && list_empty(&stream->lender.sends) &&
-            !controls_are_unsent(stream) && stream->posted == 0)
+            !controls_are_unsent(stream) && stream->posted == 0 && stream->reader.one_sided == 0)
             list_remove(&stream->in_push);
-    return !list_empty(&lane->to_push);
+    return !list_empty(&lane->to_push) || lane->context->unattended_windows > 0;
+}
+
+/* The link's own puts raise no event, and a thread may be waiting for their bytes. */
+static void tell_of_silent_puts(struct lane *lane)
+{
+    if (lane->context->unattended_windows > 0)
+        host_tell_waiters(lane->host);
 }
 
 /* Setting a timer can take several microseconds, so it is left until the last safe reading. */
@@ -164,9 +182,9 @@ static void put_off_pusher(struct lane *lane, uint64_t now, uint64_t since_last_
 {
     if (lane->push_delay == 0 || now + since_last_reading + CLOCK_PERIOD < lane->push_at)
         return;
-    bool is_needed =
-        has_streams_to_push(lane) || !list_empty(&lane->delayed) || lane->has_asked_for_push;
+    bool is_needed = needs_pusher(lane) || !list_empty(&lane->delayed) || lane->has_asked_for_push;
     lane->has_asked_for_push = false;
+    tell_of_silent_puts(lane);
     lane_set_push_timer(lane, is_needed ? LANE_PUSH_DELAY : 0);
 }
 
@@ -188,6 +206,8 @@ static void keep_time(struct lane *lane)
     lane->next_tick = now + LANE_TICK;
     withdraw_tick(lane, now);
     watchdog_tick(lane);
+    if (lane->endpoints[TRANSPORT_FABRIC].mr_cache.count > 0)
+        mr_cache_review(&lane->endpoints[TRANSPORT_FABRIC]);
     /* For those that wait for a lease to run out. */
     backlog_offer_room(lane);
     receive_resume(lane);
@@ -228,6 +248,8 @@ OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
     if (lane->work & WORK_END_DELAYS &&
         (lane_progress(lane) == progress_before || lane_pass(lane) % PASSES_PER_DELAY == 0))
         controls_end_delays(lane);
+    if (unlikely(lane->work & WORK_REGISTER))
+        register_memory(lane);
     if (lane->work & WORK_TRANSMIT)
         transmit(lane);
     push_fabric(lane);
@@ -253,6 +275,8 @@ void pass_push(struct lane *lane)
         stream_schedule_transmit(stream);
     transmit(lane);
     controls_end_delays(lane);
+    if (unlikely(lane->work & WORK_REGISTER))
+        register_memory(lane);
     transmit(lane);
     push_fabric(lane);
 }
@@ -261,13 +285,16 @@ void pass_push_alone(struct lane *lane)
 {
     uint64_t before = lane_progress(lane);
     uint64_t delay = lane->push_delay;
+    if (lane->context->unattended_windows > 0 && lane_deferred(lane) & WORK_REVIEW_PEERS)
+        routes_review(lane); /* or a lost peer could go on writing */
     pass_push(lane);
-    if (has_streams_to_push(lane)) {
+    if (needs_pusher(lane)) {
         pass_poll(lane);
         pass_push(lane);
     }
+    tell_of_silent_puts(lane);
     lane->push_delay = 0;
-    if (has_streams_to_push(lane))
+    if (needs_pusher(lane))
         lane_set_push_timer(lane, lane_progress(lane) != before || delay == 0
                                       ? SHORTEST_PUSH_DELAY
                                       : min_u64(2 * delay, LONGEST_PUSH_DELAY));
@@ -280,6 +307,8 @@ void pass_run_last(struct lane *lane)
     inbox_route_again(lane); /* which drops them */
     parcels_return_packets(lane);
     routes_review(lane);
+    if (lane->context->key_service)
+        lane->context->key_service->serve(lane);
     for (enum transport transport = 0; transport < TRANSPORTS; transport++)
         endpoint_close(&lane->endpoints[transport]);
     while (lane->work & (WORK_COMPLETE | WORK_ANNOUNCE)) {

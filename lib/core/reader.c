@@ -1,24 +1,32 @@
 /* Reads what a peer left in its own memory, in pieces that the link can take.
  *
- * A sender that gives up on us hands its buffers back, and no provider can be relied on to stop our
- * reads then. So bytes count only once a later read has found the sender's validity word unbroken.
- * One such read vouches for every fetch before it. On a link that reads in order, it is the last
- * segment of a fetch's last read. */
+ * A sender that gives up on us hands its buffers back, and few providers can be relied on to stop
+ * our reads then. So bytes count only once a later read has found the sender's validity word
+ * unbroken. One such read vouches for every fetch before it. On a link that reads in order, it is
+ * the last segment of a fetch's last read. None is needed on a link that does stop them.
+ *
+ * Puts and gets are paced in the same way. They need no such word, and may fail harmlessly. */
 #include "core/receive.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 
 /* 64 reads of one page each keep 400 Gbit/s busy across a round trip of 5 microseconds. */
 enum { MAX_READS = 64, FIRST_READS = 4, SMALLEST_PIECE = 4096 };
 
 /* Its sender could be refilling the buffer while our callback uses the bytes. */
 #define WORTH_A_PROMPT_ACK (256 * KIB)
+#define LONGEST_STAGED (64 * KIB)
+/* Ranges are pinned together, gaps and all, if they fill this much of their span. */
+enum { SPARSEST_SPAN = 8 };
 
 struct read {
     struct posted posted;
     struct stream *stream;
     struct fetch *fetch; /* NULL when it reads only the validity word */
     struct mr *mr;
+    void *staged_for; /* if its bytes go by way of a block of the pool */
+    unsigned mark;
     uint64_t validity_value;
     uint64_t began; /* if it is traced */
     bool has_check; /* the validity word follows its fetch's segments */
@@ -54,14 +62,32 @@ void fetch_add_range(struct fetch *fetch, struct range range)
         fetch->ranges[fetch->range_count++] = range;
 }
 
-void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority)
+static void begin_fetch(struct fetch *fetch)
 {
     fetch->reads = 0;
     fetch->check_needed = 0;
     fetch->was_retried = fetch->has_failed = false;
+    fetch->mr = NULL;
+    fetch->pins = PINS_SPANS;
+}
+
+static void queue_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority)
+{
     stream->reader.has_work = true;
     list_append(&stream->reader.waiting[priority], &fetch->in_reader);
     stream_schedule_transmit(stream);
+}
+
+void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority)
+{
+    begin_fetch(fetch);
+    fetch->kind = LINK_SEND_OR_READ;
+    queue_fetch(stream, fetch, priority);
+}
+
+static bool is_one_sided(const struct fetch *fetch)
+{
+    return fetch && fetch->kind != LINK_SEND_OR_READ;
 }
 
 /* Until the stream is torn down, a lost peer's fetches wait: teardown tells them that
@@ -70,10 +96,45 @@ static void end_if_finished(struct stream *stream, struct fetch *fetch)
 {
     bool is_whole = fetch->range_count == 0 && !fetch->has_failed &&
                     fetch->check_needed <= stream->reader.checks_passed;
-    if (fetch->reads == 0 && (stream->is_torn_down || is_whole)) {
-        list_remove(&fetch->in_reader);
-        fetch->ended(fetch, stream->is_torn_down ? stream->peer->status : 0);
-    }
+    bool is_refused = fetch->has_failed && is_one_sided(fetch) && peer_lives(stream->peer);
+    if (fetch->reads > 0 || fetch == stream->reader.registering ||
+        !(stream->is_torn_down || is_whole || is_refused))
+        return;
+    list_remove(&fetch->in_reader);
+    stream->reader.one_sided -= is_one_sided(fetch);
+    if (fetch->mr)
+        endpoint_deregister(stream->endpoint, fetch->mr);
+    fetch->ended(fetch, stream->is_torn_down ? stream->peer->status
+                        : is_whole           ? 0
+                                             : PARCEL_EFABRIC);
+}
+
+void reader_hold(struct stream *stream, struct fetch *fetch)
+{
+    begin_fetch(fetch);
+    stream->reader.one_sided++;
+    list_append(&stream->reader.posted, &fetch->in_reader);
+    stream_push_soon(stream, false);
+}
+
+void reader_start_held(struct stream *stream, struct fetch *fetch)
+{
+    list_remove(&fetch->in_reader);
+    queue_fetch(stream, fetch, FETCH_BACKGROUND);
+}
+
+/* The rest of it is not posted. */
+static void stop_one_sided(struct stream *stream, struct fetch *fetch)
+{
+    fetch->has_failed = true;
+    list_remove(&fetch->in_reader);
+    list_append(&stream->reader.posted, &fetch->in_reader);
+}
+
+void reader_fail_held(struct stream *stream, struct fetch *fetch)
+{
+    stop_one_sided(stream, fetch);
+    end_if_finished(stream, fetch);
 }
 
 static void end_finished_fetches(struct stream *stream)
@@ -107,6 +168,8 @@ static void read_destroy(struct read *read)
 {
     struct stream *stream = read->stream;
     endpoint_deregister(stream->endpoint, read->mr);
+    if (unlikely(read->staged_for))
+        cache_give(&stream->lane->cache, read->segments->local.data);
     cache_give(&stream->lane->cache, read);
 }
 
@@ -139,6 +202,10 @@ static void read_succeeded(struct read *read)
     if (stream->link->traits.first_read_size && read->fetch)
         pace(stream, read->size);
     struct fetch *fetch = read->fetch;
+    if (unlikely(read->staged_for) && read->posted.op.kind != LINK_PUT)
+        memcpy(read->staged_for, read->segments->local.data, read->size);
+    if (is_one_sided(fetch) || stream->link->traits.abandon_stops_reads)
+        return;
     bool is_valid = read->has_check && read->validity_value == stream_validity(stream);
     if (read->has_check && !is_valid)
         peer_fail(stream->peer, "it took its buffers back while they were being read");
@@ -160,7 +227,9 @@ static void read_finish(struct read *read, int status)
         fetch->was_retried |= read->posted.op.retries > 0;
         fetch->has_failed |= status < 0;
     }
-    if (unlikely(status < 0) && peer_lives(stream->peer))
+    if (unlikely(status < 0) && is_one_sided(fetch))
+        stop_one_sided(stream, fetch);
+    else if (unlikely(status < 0) && peer_lives(stream->peer))
         peer_fail(stream->peer, "%s", stream->link->trouble.text);
     if (status == 0 && !stream->is_torn_down)
         read_succeeded(read);
@@ -169,6 +238,7 @@ static void read_finish(struct read *read, int status)
                      (struct trace_event){TRACE_READ, .began = read->began, .size = read->size});
     lane_count_transfer(stream->lane, false);
     reader->reads--;
+    reader->reads_before_mark -= read->mark != reader->mark;
     reader->bytes -= read->size;
     read_destroy(read);
     if (fetch) {
@@ -190,30 +260,130 @@ static void read_ended(struct posted *posted, int status)
     stream_drop(stream);
 }
 
-/* Returns the link's status. A link that needs registrations takes one segment. */
+/* ---- Memory, on a link that needs registrations and so takes one segment ---- */
+
+static unsigned access_for(const struct fetch *fetch)
+{
+    return fetch && fetch->kind == LINK_PUT ? LINK_SOURCE : LINK_TARGET;
+}
+
+static bool pins(const struct stream *stream)
+{
+    return stream->link->traits.needs_local_mr && stream->link->traits.mrs_lock_pages;
+}
+
+static size_t ranges_to_move(const struct stream *stream, const struct fetch *fetch)
+{
+    return fetch->range_count - (fetch->kind == LINK_PUT && stream->link->traits.puts_end_early);
+}
+
+/* Empty if the next range had better be copied. */
+static struct span span_to_pin(const struct stream *stream, struct fetch *fetch)
+{
+    size_t least = endpoint_least_to_pin(stream->endpoint);
+    struct span next = {fetch->ranges->into, fetch->ranges->from.size};
+    unsigned char *start = next.base;
+    uintptr_t end = 0;
+    size_t size = 0;
+    for (size_t i = 0; fetch->pins == PINS_SPANS && i < ranges_to_move(stream, fetch); i++) {
+        const struct range *range = &fetch->ranges[i];
+        start = (uintptr_t)range->into < (uintptr_t)start ? range->into : start;
+        end = max_u64(end, (uintptr_t)range->into + range->from.size);
+        size += range->from.size;
+    }
+    if (size >= least && size > next.size && (end - (uintptr_t)start) / SPARSEST_SPAN <= size)
+        return (struct span){start, end - (uintptr_t)start};
+    fetch->pins = fetch->pins == PINS_SPANS ? PINS_RANGES : fetch->pins;
+    return fetch->pins == PINS_RANGES && next.size >= least ? next : (struct span){0};
+}
+
+static void replace_mr(struct stream *stream, struct fetch *fetch, struct mr *mr)
+{
+    endpoint_deregister(stream->endpoint, fetch->mr);
+    fetch->mr = mr;
+}
+
+static bool is_pinned(const struct fetch *fetch)
+{
+    return mr_covers(fetch->mr, fetch->ranges->into, fetch->ranges->from.size, access_for(fetch));
+}
+
+/* False if the fetch must wait for reader_register. */
+static bool find_memory(struct stream *stream, struct fetch *fetch)
+{
+    const struct range *next = fetch->ranges;
+    if (is_pinned(fetch) || pool_contains(stream->lane->cache.pool, next->into) ||
+        ranges_to_move(stream, fetch) == 0)
+        return true;
+    replace_mr(stream, fetch,
+               endpoint_find(stream->endpoint, next->into, next->from.size, access_for(fetch)));
+    if (fetch->mr || span_to_pin(stream, fetch).size == 0)
+        return true;
+    if (!stream->reader.registering) {
+        list_append_once(&stream->lane->to_register, &stream->in_register);
+        stream->lane->work |= WORK_REGISTER;
+    }
+    return false;
+}
+
+static bool must_be_staged(const struct stream *stream, const struct fetch *fetch)
+{
+    return fetch && pins(stream) && !is_pinned(fetch) &&
+           !pool_contains(stream->lane->cache.pool, fetch->ranges->into);
+}
+
+static int describe_memory(struct read *read)
+{
+    struct stream *stream = read->stream;
+    struct fetch *fetch = read->fetch;
+    struct link_piece *local = &read->segments->local;
+    bool is_put = read->posted.op.kind == LINK_PUT;
+    int status = 0;
+    if (must_be_staged(stream, fetch)) {
+        void *block = cache_take(&stream->lane->cache, local->size);
+        if (!block)
+            return fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
+        read->staged_for = local->data;
+        local->data = is_put ? memcpy(block, local->data, local->size) : block;
+    }
+    if (fetch && is_pinned(fetch))
+        (read->mr = fetch->mr)->users++;
+    else
+        status = stream_register_local(stream, local->data, local->size,
+                                       is_put ? LINK_SOURCE : LINK_TARGET, &read->mr);
+    *local = mr_piece(read->mr, local->data, local->size);
+    return status;
+}
+
+/* ---- Posting ---- */
+
+/* Returns the link's status. */
 static int post(struct read *read)
 {
     struct stream *stream = read->stream;
     struct reader *reader = &stream->reader;
-    struct link_piece *into = &read->segments->local;
-    if (endpoint_register_local(stream->endpoint, into->data, into->size, LINK_TARGET, &read->mr) <
-        0) {
+    struct link *link = stream->link;
+    int status = link->traits.needs_local_mr ? describe_memory(read) : 0;
+    if (status < 0 && status != PARCEL_EAGAIN) {
         /* A low limit on locked memory may still allow smaller pieces. */
         if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
             reader->piece_size /= 2;
         stream_lacks(stream, SHORT_IN_LINK);
         return PARCEL_ENOMEM;
     }
-    *into = mr_piece(read->mr, into->data, into->size);
-    int status =
-        endpoint_has_room(stream->endpoint, stream->posted)
-            ? stream->link->methods->read(stream->link, stream->connection->address, read->segments,
-                                          read->segment_count + read->has_check, &read->posted.op)
-            : PARCEL_EAGAIN;
-    if (status < 0)
-        stream_put_off(stream, status, &reader->refusals);
-    else
+    status = status == 0 && endpoint_has_room(stream->endpoint, stream->posted)
+                 ? (is_one_sided(read->fetch) ? link->methods->one_sided : link->methods->read)(
+                       link, stream->connection->address, read->segments,
+                       read->segment_count + read->has_check, &read->posted.op)
+                 : PARCEL_EAGAIN;
+    if (status >= 0) {
         reader->refusals = 0;
+    } else if (status != PARCEL_EAGAIN && is_one_sided(read->fetch)) {
+        stop_one_sided(stream, read->fetch);
+        stream_schedule_transmit(stream);
+    } else {
+        stream_put_off(stream, status, &reader->refusals);
+    }
     return status;
 }
 
@@ -243,7 +413,10 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     const struct link_traits *traits = &stream->link->traits;
     size_t ranges = fetch ? fetch->range_count : 0;
     size_t most = max_u64(traits->read_segments, 1);
-    bool may_check = traits->reads_in_order && most > 1;
+    size_t piece_size = unlikely(must_be_staged(stream, fetch))
+                            ? min_u64(reader->piece_size, LONGEST_STAGED)
+                            : reader->piece_size;
+    bool may_check = traits->reads_in_order && most > 1 && !is_one_sided(fetch);
     most = min_u64(ranges, most - (may_check && ranges == most));
     struct read *read =
         cache_take(&stream->lane->cache, sizeof *read + (most + 1) * sizeof *read->segments);
@@ -252,12 +425,19 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->posted.ended = read_ended;
     read->stream = stream;
     read->fetch = fetch;
+    read->mr = NULL;
+    read->staged_for = NULL;
+    read->mark = reader->mark;
     read->posted.op.retries = 0;
+    read->posted.op.kind = !is_one_sided(fetch)                 ? LINK_SEND_OR_READ
+                           : ranges_to_move(stream, fetch) == 0 ? LINK_GET
+                                                                : fetch->kind;
+    read->posted.op.epoch = is_one_sided(fetch) ? fetch->epoch : 0;
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
-    while (read->segment_count < most && read->size < reader->piece_size) {
+    while (read->segment_count < most && read->size < piece_size) {
         const struct range *range = &fetch->ranges[read->segment_count];
-        size_t room = reader->piece_size - read->size;
+        size_t room = piece_size - read->size;
         /* The last two share what is left, since a short read costs nearly as much as a long one.
          */
         size_t size =
@@ -282,12 +462,16 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
 {
     struct reader *reader = &stream->reader;
     uint64_t *counters = stream->lane->counters.of;
+    if (fetch && pins(stream) && !find_memory(stream, fetch))
+        return false;
     struct read *read = read_create(stream, fetch);
     if (!read)
         return stream_lacks(stream, SHORT_OF_MEMORY);
     int status = post(read);
     if (status < 0) {
         read_destroy(read);
+        if (is_one_sided(fetch))
+            end_if_finished(stream, fetch);
         return false;
     }
     lane_count_progress(stream->lane);
@@ -296,8 +480,11 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
     reader->bytes += read->size;
     reader->bytes_in_pass += read->size;
     reader->total += read->size;
-    counters[READS] += fetch != NULL;
-    counters[BYTES_READ] += read->size;
+    bool is_put = read->posted.op.kind == LINK_PUT;
+    counters[is_put ? WRITES : READS] += fetch != NULL;
+    counters[is_put ? BYTES_WRITTEN : BYTES_READ] += read->size;
+    if (unlikely(read->staged_for))
+        counters[BYTES_STAGED] += read->size;
     counters[READS_IN_FLIGHT_PEAK] = max_u64(counters[READS_IN_FLIGHT_PEAK], reader->reads);
     counters[VALIDITY_ROUND_TRIPS] += !fetch && reader->reads == 1;
     if (fetch)
@@ -320,6 +507,27 @@ static struct fetch *first_waiting(struct reader *reader)
         if (!list_empty(&reader->waiting[priority]))
             return container_of(reader->waiting[priority].next, struct fetch, in_reader);
     return NULL;
+}
+
+/* The fetch cannot end meanwhile, so that its memory stays ours. */
+void reader_register(struct stream *stream)
+{
+    struct fetch *fetch = first_waiting(&stream->reader);
+    struct span span = fetch && !is_pinned(fetch) ? span_to_pin(stream, fetch) : (struct span){0};
+    struct mr *mr = NULL;
+    stream_schedule_transmit(stream);
+    if (span.size == 0 || stream->reader.registering)
+        return;
+    stream->holds++;
+    stream->reader.registering = fetch;
+    unsigned access = access_for(fetch) | (fetch->pins == PINS_SPANS ? MR_HAS_GAPS : 0U);
+    if (endpoint_register(stream->endpoint, span.base, span.size, access, &mr) < 0)
+        fetch->pins = fetch->pins == PINS_SPANS ? PINS_RANGES : PINS_NOTHING;
+    replace_mr(stream, fetch, mr);
+    stream->reader.registering = NULL;
+    end_if_finished(stream, fetch);
+    stream_schedule_transmit(stream);
+    stream_drop(stream);
 }
 
 static bool is_check_due(const struct reader *reader)

@@ -211,13 +211,17 @@ struct range {
 struct fetch {
     struct range *ranges; /* used up as they are posted */
     size_t range_count;
-    /* Nothing more will be written. The status is 0 or the peer's. */
+    /* Nothing more will be written. The status is 0, the peer's, or for a put or get EFABRIC. */
     void (*ended)(struct fetch *fetch, int status);
     struct list in_reader;
     size_t reads; /* in flight */
     uint64_t check_needed;
     bool was_retried; /* so its reads are out of order */
-    bool has_failed;  /* and so waits for its stream to be torn down */
+    bool has_failed;  /* and so waits for its stream to be torn down, unless it is one-sided */
+    uint8_t kind;     /* of its link_ops. A put's bytes go from `into` */
+    uint32_t epoch;
+    struct mr *mr; /* on a link that pins: of its next range, and perhaps of others */
+    enum { PINS_SPANS, PINS_RANGES, PINS_NOTHING } pins; /* for as long as that works */
 };
 
 void reader_init(struct stream *stream);
@@ -225,6 +229,13 @@ void reader_init(struct stream *stream);
 void fetch_add_range(struct fetch *fetch, struct range range);
 /* The peer must be alive. The reads go out when the stream next transmits. */
 void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priority priority);
+/* The same for a put or a get, whose `kind` and `epoch` are set. It may first be held, so that it
+ * ends with its peer. If the link's puts end early, a put's last range is a get. */
+void reader_hold(struct stream *stream, struct fetch *fetch);
+void reader_start_held(struct stream *stream, struct fetch *fetch);
+void reader_fail_held(struct stream *stream, struct fetch *fetch);
+/* Pins what a stream in the lane's `to_register` needs. It leaves the lock meanwhile. */
+void reader_register(struct stream *stream);
 /* Posts the reads that can go now. A fetch may end within this call. */
 void reader_pump(struct stream *stream);
 void reader_abandon(struct stream *stream);

@@ -126,7 +126,7 @@ static void init(struct stream *stream)
                             &stream->lender.counted,  &stream->lender.sends,
                             &inbox->packets,          &inbox->queue,
                             &inbox->waiting,          &inbox->in_lane,
-                            &inbox->fetched};
+                            &inbox->fetched,          &stream->in_register};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
     list_append(&lane->streams, &stream->in_lane);
@@ -189,9 +189,9 @@ struct stream *stream_create(struct lane *lane, parcel_peer id, uint32_t channel
 
 void stream_destroy(struct stream *stream)
 {
-    struct list *nodes[] = {&stream->in_lane,         &stream->in_transmit, &stream->in_receive,
-                            &stream->in_retry,        &stream->in_delayed,  &stream->in_push,
-                            &stream->watchdog.in_lane};
+    struct list *nodes[] = {&stream->in_lane,          &stream->in_transmit, &stream->in_receive,
+                            &stream->in_retry,         &stream->in_delayed,  &stream->in_push,
+                            &stream->watchdog.in_lane, &stream->in_register};
     for (size_t i = 0; i < count_of(nodes); i++)
         list_remove(nodes[i]);
     credit_give_up_growth(stream);

@@ -201,9 +201,9 @@ OUT_OF_LINE static int send_by_rendezvous(struct stream *stream, const parcel_me
 {
     struct send *send = NULL;
     struct wire_draft draft = {message, action, .call = call};
-    struct wire_leftovers left =
-        wire_plan_rendezvous(&draft, largest_record(stream), stream->link->traits.small_chunk,
-                             !stream->lender.has_told_validity);
+    struct wire_leftovers left = wire_plan_rendezvous(
+        &draft, largest_record(stream), stream->link->traits.small_chunk,
+        !stream->lender.has_told_validity && !stream->link->traits.abandon_stops_reads);
     int status = lend_expose(stream, &draft, &left, &send, error);
     if (status == 0 && (status = add_record(stream, draft, &left, send)) < 0)
         return give_up(send, status, error);

@@ -129,6 +129,11 @@ struct reader {
     size_t piece_size, window;
     struct wire_validity validity;
     uint64_t checks_wanted, checks_posted, checks_passed;
+    size_t one_sided;                /* puts and gets among its fetches */
+    const struct fetch *registering; /* whose memory is being pinned; or NULL */
+    /* For the watchdog: how many reads are still in flight from before it last moved the mark. */
+    unsigned mark;
+    size_t reads_before_mark;
 };
 
 /* What this process lacks. A link says in its `trouble` what it is short of. */
@@ -140,6 +145,7 @@ struct watchdog {
     uint32_t silent_ticks;             /* since the peer last answered */
     uint32_t fruitless_ticks;          /* in which it was polling, and yet nothing got through */
     uint32_t short_ticks;
+    uint32_t stuck_ticks;       /* in which it was polling, and yet the oldest read did not end */
     enum shortage shortage;     /* met since the last tick */
     bool has_read, was_put_off; /* since the last tick */
 };
@@ -171,7 +177,8 @@ struct stream {
     struct watchdog watchdog;
     struct list calls, fetches;
     unsigned events; /* a bit for each parcel_event_kind still to announce */
-    struct list in_lane, in_transmit, in_receive, in_announce, in_retry, in_delayed, in_push;
+    struct list in_lane, in_transmit, in_receive, in_announce, in_retry, in_delayed, in_push,
+        in_register;
 };
 
 #define stream_at(node, member) container_of(node, struct stream, member)
@@ -280,6 +287,16 @@ static inline void stream_retry_later(struct stream *stream)
 {
     list_append_once(&stream->lane->to_retry, &stream->in_retry);
     stream->lane->work |= WORK_RETRY;
+}
+
+/* As endpoint_register_local. */
+static inline int stream_register_local(struct stream *stream, const void *data, size_t size,
+                                        unsigned access, struct mr **mr)
+{
+    int status = endpoint_register_local(stream->endpoint, data, size, access, mr);
+    if (unlikely(status == PARCEL_EAGAIN))
+        stream->lane->work |= WORK_REGISTER;
+    return status;
 }
 
 /* Has the watchdog look at it every tick, for as long as it waits for something. */

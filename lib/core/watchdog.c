@@ -41,9 +41,7 @@ static void check_quiet_stream(struct stream *stream, bool has_answered)
         dog->silent_ticks = 0;
     else
         peer_ask_if_polling(stream->peer);
-    if (is_too_long(context, 4 * (uint64_t)dog->fruitless_ticks) && stream->reader.reads > 0 &&
-        link->methods->fail_over)
-        link->methods->fail_over(link, address);
+    dog->stuck_ticks += is_polling && !has_answered;
     if (is_too_long(context, dog->fruitless_ticks))
         peer_fail(stream->peer,
                   "it is polling, but nothing has got through on channel %" PRIu32 " for %s%s",
@@ -58,6 +56,27 @@ static void check_quiet_stream(struct stream *stream, bool has_answered)
         if (dog->silent_ticks >= SECOND / LANE_TICK)
             peer_doubt(stream->peer);
     }
+}
+
+/* Other traffic may be getting through meanwhile, so the oldest reads are timed by themselves. */
+static void check_oldest_reads(struct stream *stream, bool is_polling)
+{
+    struct watchdog *dog = &stream->watchdog;
+    struct reader *reader = &stream->reader;
+    struct link *link = stream->link;
+    const struct context *context = stream->lane->context;
+    if (reader->reads_before_mark == 0) {
+        reader->mark++;
+        reader->reads_before_mark = reader->reads;
+        dog->stuck_ticks = 0;
+        return;
+    }
+    dog->stuck_ticks += is_polling;
+    if (dog->silent_ticks == 0) /* or else it is being probed already */
+        link->methods->probe(link, stream->connection->address);
+    if (is_too_long(context, 4 * (uint64_t)dog->stuck_ticks) && link->methods->fail_over)
+        link->methods->fail_over(link, stream->connection->address,
+                                 context->options.stall_timeout / 4);
 }
 
 /* Only a peer that answers goes first for a lease, so a stream that may want one is probed too. */
@@ -78,7 +97,9 @@ static void tick(struct stream *stream)
     bool waits = is_owed_something(stream) || stream->outbox.lacks_credit || dog->was_put_off ||
                  wants_budget(stream);
     bool advanced = delivered != dog->delivered || dog->has_read;
-    bool moved = advanced || sent != dog->sent;
+    /* New packets show nothing, while earlier ones have not arrived. */
+    bool moved = advanced || (sent != dog->sent && dog->delivered == dog->sent);
+    check_oldest_reads(stream, has_answered || advanced);
     if (advanced || !waits || (has_answered && !is_owed_something(stream)))
         dog->silent_ticks = dog->fruitless_ticks = 0;
     stream->inbox.quota.is_responsive = stream->backlog.quotas[ACCOUNT_ORDINARY].is_responsive =

@@ -9,6 +9,7 @@
 
 static void advise_on_fabric(const parcel_port *port, const struct counters *counters, FILE *out)
 {
+    const struct link *fabric = port->context.lanes->endpoints[TRANSPORT_FABRIC].link;
     glob_t devices = {0};
     if (port->fallback.code)
         fprintf(out,
@@ -22,6 +23,10 @@ static void advise_on_fabric(const parcel_port *port, const struct counters *cou
                 "libfabric does not offer it; verbs needs an IP address on the device.\n",
                 devices.gl_pathv[0]);
     globfree(&devices);
+    if (port->dead_nics)
+        fprintf(out, "  A NIC is left out, since %s. Check its link.\n", port->why_dead.text);
+    if (fabric && fabric->traits.mrs_are_writable)
+        fputs("  " PORT_MRS_ARE_WRITABLE ".\n", out);
     if (counters->of[PACKETS_UNAUTHENTICATED] > 0)
         fputs("  Packets have failed authentication, and were dropped. Something on the network "
               "alters, forges or repeats them.\n",

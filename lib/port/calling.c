@@ -21,7 +21,7 @@ int parcel_call(parcel_port *port, const parcel_message *request, int reply_time
                 parcel_reply_handler *handler, void *arg, parcel_call_id *id, int timeout_ms,
                 parcel_error *error)
 {
-    struct call_terms terms = {reply_timeout_ms, handler, arg};
+    struct call_terms terms = {reply_timeout_ms, handler, .arg = arg};
     int status = port_may_send(port, timeout_ms)
                      ? call_start(&port->context, request, &terms, id, error)
                      : PARCEL_EAGAIN;
@@ -59,9 +59,10 @@ static void take_reply(parcel *reply, const parcel_error *failure, void *arg)
 static int start_awaited_call(struct attempt *attempt)
 {
     struct awaited_call *call = container_of(attempt, struct awaited_call, attempt);
-    return call_start(&attempt->port->context, attempt->message,
-                      &(struct call_terms){milliseconds_until(call->deadline), take_reply, call},
-                      NULL, attempt->error);
+    return call_start(
+        &attempt->port->context, attempt->message,
+        &(struct call_terms){milliseconds_until(call->deadline), take_reply, .arg = call}, NULL,
+        attempt->error);
 }
 
 int parcel_call_wait(parcel_port *port, const parcel_message *request, parcel **reply,

@@ -103,6 +103,18 @@ int parcel_peer_state(parcel_port *port, parcel_peer peer, parcel_error *error)
                                   : port_check_running(port, error);
 }
 
+/* A NIC would go on taking a lost peer's puts until the next progress. */
+static void stop_one_sided(struct context *context)
+{
+    if (!context->lanes->endpoints[TRANSPORT_FABRIC].link->traits.has_one_sided)
+        return;
+    for (struct lane *lane = context->lanes; lane < context->lanes + context->lane_count; lane++) {
+        lane_lock(lane);
+        routes_review(lane);
+        lane_unlock(lane);
+    }
+}
+
 int parcel_evict(parcel_port *port, parcel_peer peer, const char *reason, parcel_error *error)
 {
     struct peer *found = NULL;
@@ -112,6 +124,8 @@ int parcel_evict(parcel_port *port, parcel_peer peer, const char *reason, parcel
     if (status < 0 || (status = peers_hold(port->context.peers, peer, &found, error)) < 0)
         return status;
     peer_fail(found, "it was evicted: %.400s", reason ? reason : "no reason was given");
+    if (found->transport == TRANSPORT_FABRIC && !peer_is_guest(found) && port->context.key_service)
+        stop_one_sided(&port->context);
     peer_drop(found);
     return 0;
 }

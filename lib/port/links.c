@@ -7,12 +7,14 @@
 #include "encrypted/encrypted.h"
 #include "local/local.h"
 #include "packets/packets.h"
+#include "port/nic_trial.h"
 #include "port/port.h"
 
 #include <inttypes.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 static bool may_use_fabric(const struct options *options)
 {
@@ -71,14 +73,25 @@ static void fit_pool_to_locked_memory(parcel_port *port)
              text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
 }
 
+/* Another quarter of that limit, or else an eighth of this rank's share of the host's memory. */
+static size_t mr_cache_size(const parcel_port *port)
+{
+    struct rlimit locked = {RLIM_INFINITY, RLIM_INFINITY};
+    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t cpus = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    getrlimit(RLIMIT_MEMLOCK, &locked);
+    return port->asked.mr_cache ? min_u64(locked.rlim_cur / 4 / port->fabric.rails,
+                                          memory / 8 / min_u64(cpus, port->job.info.ranks))
+                                : 0;
+}
+
 static size_t take_turns(void *job, const char *nics, size_t lanes)
 {
     return job_take_turns(job, nics, lanes);
 }
 
-static int open_provider(parcel_port *port, const char *provider, const union net_address *own,
-                         struct link **links, struct ofi_description *description,
-                         parcel_error *error)
+static struct ofi_request request_for(parcel_port *port, const char *provider,
+                                      const union net_address *own)
 {
     struct ofi_request request =
         fabric_request(&port->asked, &port->topology, port->job.info.ranks);
@@ -86,8 +99,17 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
     request.address = own ? &own->any : NULL;
     request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
     request.packet_size += port->keyring && request.packet_size ? ENCRYPTED_OVERHEAD : 0;
+    request.skipped_nics = port->dead_nics;
     request.take_turns = take_turns;
     request.turns_arg = &port->job;
+    return request;
+}
+
+static int open_provider(parcel_port *port, const char *provider, const union net_address *own,
+                         struct link **links, struct ofi_description *description,
+                         parcel_error *error)
+{
+    struct ofi_request request = request_for(port, provider, own);
     files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
     int status = ofi_open(&request, links, port->asked.lanes, description, error);
     if (status < 0)
@@ -101,6 +123,7 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
             return fail_plainly(error, PARCEL_ENOMEM);
         }
     port->fabric = *description;
+    port->context.mr_cache_size = mr_cache_size(port);
     if (description->links < port->asked.lanes) { /* only a named provider, so at the start */
         log_line(&port->context.log, LOG_LEVEL_WARN, "provider %s allows only one lane", provider);
         port->asked.lanes = port->context.options.lanes = description->links;
@@ -114,6 +137,7 @@ static int fall_back(parcel_port *port, const union net_address *own, struct lin
 {
     struct ofi_description description;
     parcel_error failure;
+    port->dead_nics = 0;
     int status = open_provider(port, "tcp", own, links, &description, &failure);
     if (status < 0)
         return fail(error, status, "%s; and tcp cannot stand in: %s", why, failure.text);
@@ -136,8 +160,8 @@ static int open_fabric(parcel_port *port, const union net_address *own, struct l
 }
 
 /* Replaces the links, if there are any, where another rank has fallen back. */
-static int agree_on_fabric(parcel_port *port, const union net_address *own, struct link **links,
-                           parcel_error *error)
+static int agree_on_fallback(parcel_port *port, const union net_address *own, struct link **links,
+                             parcel_error *error)
 {
     bool is_automatic = links[0] && port_wants_local(&port->asked);
     bool is_on_tcp = is_automatic && !port->fabric.is_hardware;
@@ -146,10 +170,61 @@ static int agree_on_fabric(parcel_port *port, const union net_address *own, stru
         fail(&why, 0, "rank %" PRIu64 " has no faster fabric%s%s", port->job.info.rank,
              port->fallback.code ? ": " : "", port->fallback.text);
     int status = job_agree_on_fallback(&port->job, &why, error);
-    bool must_follow = status == 0 && is_automatic && !is_on_tcp && why.text[0];
-    if (links[0] && (status < 0 || must_follow))
+    if (status < 0 || !is_automatic || is_on_tcp || !why.text[0])
+        return status;
+    ofi_close_links(links, port->asked.lanes);
+    return fall_back(port, own, links, why.text, error);
+}
+
+/* Every host leaves out the same places, since a NIC talks to the one in its own place. */
+static int leave_out_dead_nics(parcel_port *port, const union net_address *own, struct link **links,
+                               parcel_error *error)
+{
+    uint32_t all = (uint32_t)((UINT64_C(1) << port->fabric.nics) - 1);
+    const char *why = port->why_dead.text;
+    if (!links[0] || (port->dead_nics &= all) == 0)
+        return 0;
+    ofi_close_links(links, port->asked.lanes);
+    if (port->dead_nics == all)
+        return port->fabric.is_hardware && port_wants_local(&port->asked)
+                   ? fall_back(port, own, links, why, error)
+                   : fail(error, PARCEL_EFABRIC, "%s: mend that, or set the interface option", why);
+    log_line(&port->context.log, LOG_LEVEL_WARN, "leaving out a NIC, since %s", why);
+    struct ofi_description description;
+    return open_provider(port, port->fallback.code ? "tcp" : port->asked.provider, own, links,
+                         &description, error);
+}
+
+/* The network that leads to the store is known to work. */
+static bool is_in_doubt(const parcel_port *port)
+{
+    return port->fabric.is_hardware ||
+           (strcmp(port->asked.interface, "auto") != 0 && text_after(port->fabric.provider, "tcp"));
+}
+
+static int agree_on_fabric(parcel_port *port, const union net_address *own, struct link **links,
+                           parcel_error *error)
+{
+    struct job *job = &port->job;
+    struct nic_trial trial = {0};
+    struct ofi_description tried = port->fabric;
+    struct ofi_request request =
+        request_for(port, port->fallback.code ? "tcp" : port->asked.provider, own);
+    int status =
+        links[0] && is_in_doubt(port) ? nic_trial_open(&trial, job, &request, &tried, error) : 0;
+    if (status == 0)
+        status = agree_on_fallback(port, own, links, error);
+    if (status == 0 && job->agreement == NEEDS_TRIAL_BARRIER &&
+        (status = nic_trial_run(&trial, job, &tried, port->asked.stall_timeout, error)) == 0)
+        status =
+            job_agree_on_nics(job, port->fabric.protocol, &port->dead_nics, &port->why_dead, error);
+    ofi_close_links(trial.links, trial.count);
+    if (status == 0 && job->agreement == NEEDS_FALLBACK_BARRIER &&
+        (status = leave_out_dead_nics(port, own, links, error)) == 0)
+        status = agree_on_fallback(port, own, links, error);
+    if (status < 0 && links[0])
         ofi_close_links(links, port->asked.lanes);
-    return must_follow ? fall_back(port, own, links, why.text, error) : status;
+    return status;
 }
 
 /* ---- All links ---- */
@@ -240,6 +315,8 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
     if (fabric[0]) {
         show_sizes(options, fabric[0]);
         port->liveness_setup.can_wedge = fabric[0]->traits.can_wedge;
+        if (fabric[0]->traits.mrs_are_writable)
+            log_line(&context->log, LOG_LEVEL_WARN, "%s", PORT_MRS_ARE_WRITABLE);
         if (fabric[0]->traits.mrs_lock_pages && options->pool_max == 0)
             fit_pool_to_locked_memory(port);
     }

@@ -12,6 +12,7 @@ library_sources += files(
   'keys.c',
   'links.c',
   'memory.c',
+  'nic_trial.c',
   'pollers.c',
   'port.c',
   'pusher.c',

@@ -74,6 +74,8 @@ struct parcel_port {
     struct options asked;          /* the options as they were before the links filled them in */
     struct ofi_description fabric; /* all zeroes until one is opened */
     parcel_error fallback;         /* why tcp stands in for a faster one, if it does */
+    uint32_t dead_nics;            /* by their places, of those that the start has left out */
+    parcel_error why_dead;
     char trace_path[PATH_MAX];
     struct list regions;
     struct rma *rma; /* the layer above makes its part when it is first needed */
@@ -145,6 +147,10 @@ void inspect_write_json(struct context *context, const char *provider, FILE *out
 int timeline_create(const char *path, parcel_error *error);
 int timeline_write(struct context *context, const char *path, uint64_t origin, uint64_t deadline,
                    parcel_error *error);
+
+#define PORT_MRS_ARE_WRITABLE                                                                      \
+    "Peers that bypass the library could write to all registered memory, since libfabric's own "   \
+    "cache is on. Set FI_MR_CACHE_MAX_COUNT=0"
 
 /* advice.c. Prints what makes the port slower than it should be. */
 void port_report_advice(parcel_port *port, FILE *out);

@@ -108,6 +108,9 @@ enum wire_control_kind {
     WIRE_CONTROL_GATHER,    /* up the tree. a, b: sums; c: a lost rank + 1, or 0 */
     WIRE_CONTROL_RESULT,    /* down the tree, with the same fields */
     WIRE_CONTROL_GOODBYE,
+    WIRE_CONTROL_ASK_KEY,    /* a: a window; b: a hash of its rkey; c: the remote's number */
+    WIRE_CONTROL_KEY,        /* a: its address; b: its key; c: as above; round: its epoch, or 0 */
+    WIRE_CONTROL_RETURN_KEY, /* c: as above */
 };
 
 struct wire_control {

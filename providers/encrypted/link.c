@@ -7,6 +7,14 @@
 
 static_assert(sizeof(struct trailer) == ENCRYPTED_OVERHEAD, "a packet gains only its trailer");
 
+/* Some NICs let any peer read and write whatever is registered. So where the link beneath registers
+ * its receive buffers, a packet is decrypted in one of these. */
+struct copy {
+    struct link_packet packet;
+    struct list in_link, in_spares;
+    _Alignas(CACHE_LINE) unsigned char bytes[];
+};
+
 static int encrypted_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
 {
     (void)to, (void)size;
@@ -32,11 +40,41 @@ static int encrypted_send(struct link *link, uint64_t to, const struct link_piec
                           plaintext, count);
 }
 
+static bool is_copy(const struct encrypted *self, const struct link_packet *packet)
+{
+    return self->inner->traits.needs_local_mr &&
+           packet->data == (const unsigned char *)packet + offsetof(struct copy, bytes);
+}
+
 static void encrypted_recycle(struct link *link, struct link_packet *packet)
 {
     struct encrypted *self = encrypted_of(link);
-    self->inner->methods->recycle(self->inner, packet);
+    if (is_copy(self, packet))
+        list_prepend(&self->spare_copies, &container_of(packet, struct copy, packet)->in_spares);
+    else
+        self->inner->methods->recycle(self->inner, packet);
     encrypted_after(self, 0);
+}
+
+/* False if memory is short. */
+static bool have_spare_copy(struct encrypted *self)
+{
+    size_t size = round_up(sizeof(struct copy) + self->inner->traits.packet_size, CACHE_LINE);
+    struct copy *copy = list_empty(&self->spare_copies) ? aligned_alloc(CACHE_LINE, size) : NULL;
+    if (copy) {
+        list_append(&self->copies, &copy->in_link);
+        list_append(&self->spare_copies, &copy->in_spares);
+    }
+    return !list_empty(&self->spare_copies);
+}
+
+static struct link_packet *move_to_copy(struct encrypted *self, struct link_packet *packet)
+{
+    struct copy *copy = container_of(list_pop(&self->spare_copies), struct copy, in_spares);
+    copy->packet = (struct link_packet){.data = memcpy(copy->bytes, packet->data, packet->size),
+                                        .size = packet->size};
+    encrypted_recycle(&self->link, packet);
+    return &copy->packet;
 }
 
 static void encrypted_abandon(struct link *link, uint64_t address)
@@ -95,6 +133,8 @@ static struct link_event take_packet(struct encrypted *self, struct link_packet 
     struct link_op *ended = NULL;
     if (is_greeting(packet))
         return (struct link_event){.packet = packet};
+    if (self->inner->traits.needs_local_mr)
+        packet = move_to_copy(self, packet);
     struct encrypted_peer *peer = decrypt(self, packet, &trailer);
     if (peer && !list_empty(&peer->reads))
         reads_probe_if_stuck(self, peer);
@@ -130,7 +170,10 @@ static int encrypted_poll(struct link *link, struct link_event *events, int most
         *events = reads_take_failed(self);
         return 1;
     }
-    int count = self->inner->methods->poll(self->inner, events, most);
+    bool copies = self->inner->traits.needs_local_mr;
+    int count = !copies || have_spare_copy(self)
+                    ? self->inner->methods->poll(self->inner, events, copies ? 1 : most)
+                    : 0;
     if (count == 0 && self->unprepared)
         prepare_for_last_peer(self);
     for (struct link_event *event = events; event < events + count; event++)
@@ -162,6 +205,8 @@ static void encrypted_close(struct link *link)
     self->inner->methods->close(self->inner);
     reads_close(self);
     encrypted_free_buffers(self);
+    list_each (struct copy, copy, &self->copies, in_link)
+        free(copy);
     list_each (struct encrypted_peer, peer, &self->peers, in_link)
         encrypted_free_peer(self, peer);
     hash_table_clear(&self->by_slot, NULL);
@@ -191,7 +236,8 @@ static struct link_traits traits_above(struct link_traits traits)
     traits.needs_local_mr = traits.mrs_lock_pages = false;
     /* No byte is served after `abandon`, so a validity read need not wait for those before it. */
     traits.reads_in_order = true;
-    traits.finishes_begun_reads = false;
+    traits.finishes_begun_reads = traits.abandon_stops_reads = false;
+    traits.has_one_sided = traits.nic_serves_peers = false;
     return traits;
 }
 
@@ -209,6 +255,8 @@ bool encrypted_wrap(struct link **link, unsigned lane, struct keyring *keyring)
     self->lane = lane;
     list_init(&self->peers);
     list_init(&self->buffers);
+    list_init(&self->copies);
+    list_init(&self->spare_copies);
     for (size_t i = 0; i < BUFFER_CLASSES; i++)
         list_init(&self->spare_buffers[i]);
     list_init(&self->replying);

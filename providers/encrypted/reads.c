@@ -70,17 +70,17 @@ static void free_region(struct hash_node *node)
 }
 
 int encrypted_register(struct link *link, void *base, size_t size, unsigned access,
-                       struct link_mr *mr)
+                       struct link_mr *mr, parcel_error *error)
 {
     struct encrypted *self = encrypted_of(link);
     uint64_t key;
     do {
-        if (random_take(&self->random, &key, &link->trouble) < 0)
+        if (random_take(&self->random, &key, error) < 0)
             return PARCEL_ESYSTEM;
     } while (find_region(self, key));
     struct region *region = malloc(sizeof *region);
     if (!region)
-        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
+        return fail_plainly(error, PARCEL_ENOMEM);
     *region =
         (struct region){.base = base,
                         .size = access & LINK_FOR_PEERS ? size : 0,

@@ -37,8 +37,8 @@ static struct buffer *make_buffer(struct encrypted *self, unsigned size_class)
     if (inner->traits.needs_local_mr) {
         /* A peer could read it, so it must not show what the heap held. */
         explicit_bzero(buffer->bytes, size);
-        status =
-            inner->methods->register_memory(inner, buffer->bytes, size, LINK_SOURCE, &buffer->mr);
+        status = inner->methods->register_memory(inner, buffer->bytes, size, LINK_SOURCE,
+                                                 &buffer->mr, &inner->trouble);
     }
     if (encrypted_after(self, status) < 0) {
         free(buffer);

@@ -38,6 +38,7 @@ struct encrypted {
     uint64_t first_number; /* beyond any that a forgotten peer was sent, in case it comes back */
     struct list buffers, spare_buffers[BUFFER_CLASSES];
     size_t spare_bytes;
+    struct list copies, spare_copies;
     struct hash_table regions; /* by key */
     struct random random;
     uint64_t last_read_id;
@@ -100,7 +101,7 @@ void encrypted_free_buffers(struct encrypted *self);
 enum { MOST_SEGMENTS = 8 }; /* so that a request fits the smallest packet */
 
 int encrypted_register(struct link *link, void *base, size_t size, unsigned access,
-                       struct link_mr *mr);
+                       struct link_mr *mr, parcel_error *error);
 void encrypted_deregister(struct link *link, struct link_mr *mr);
 int encrypted_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                    struct link_op *op);

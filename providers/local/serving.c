@@ -3,12 +3,13 @@
 #include "base/error.h"
 #include "local/state.h"
 
-int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr)
+int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr,
+                   parcel_error *error)
 {
     /* Nothing is registered, so the registration need only remember its range. */
     *mr = (struct link_mr){.handle = base, .descriptor = (unsigned char *)base + size};
-    mr->key = access & LINK_SOURCE ? ids_add(&local_of(link)->mrs, mr) : 0;
-    return mr->key || !(access & LINK_SOURCE) ? 0 : fail_plainly(&link->trouble, PARCEL_ENOMEM);
+    mr->key = access & LINK_FOR_PEERS ? ids_add(&local_of(link)->mrs, mr) : 0;
+    return mr->key || !(access & LINK_FOR_PEERS) ? 0 : fail_plainly(error, PARCEL_ENOMEM);
 }
 
 void local_deregister(struct link *link, struct link_mr *mr)

@@ -151,7 +151,8 @@ bool local_advance_reads(struct local *local, struct link_event *event);
 void local_abandon_reads(struct outbound *outbound);
 
 /* serving.c */
-int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+int local_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr,
+                   parcel_error *error);
 void local_deregister(struct link *link, struct link_mr *mr);
 void serving_answer(struct local *local, struct inbound *inbound);
 

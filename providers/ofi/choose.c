@@ -25,6 +25,10 @@ struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
     hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ |
                   (provider && ofi_profile_for(provider)->has_shm_inside ? FI_REMOTE_COMM : 0);
     hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV;
+    if (type == FI_EP_MSG) {
+        hints->caps |= FI_WRITE | FI_REMOTE_WRITE;
+        hints->mode |= FI_RX_CQ_DATA; /* which costs nothing, since no write has any */
+    }
     hints->ep_attr->type = type;
     hints->ep_attr->rx_ctx_cnt = type == FI_EP_MSG ? FI_SHARED_CONTEXT : 0;
     hints->domain_attr->mr_mode =
@@ -40,6 +44,16 @@ struct fi_info *ofi_query(const char *provider, enum fi_ep_type type)
         found = ofi_getinfo(0, hints);
     ofi_library.freeinfo(hints);
     return found;
+}
+
+struct fi_info *ofi_query_all(void)
+{
+    struct fi_info *all = ofi_query("verbs", FI_EP_MSG);
+    struct fi_info **end = &all;
+    while (*end)
+        end = &(*end)->next;
+    *end = ofi_query(NULL, FI_EP_RDM);
+    return all;
 }
 
 bool ofi_has_core_provider(const struct fi_info *list, const char *name)
@@ -58,11 +72,16 @@ static bool is_of(const struct fi_info *info, const char *provider, bool exact)
     /* efa's second fabric overstates how large a message it can send. */
     if (info->fabric_attr->name && strcmp(info->fabric_attr->name, "efa-direct") == 0)
         return false;
+    /* verbs lists each NVIDIA card again for XRC, which cannot talk to the card's other name. */
+    const char *suffix = strrchr(info->domain_attr->name, '-');
+    if ((suffix && strcmp(suffix, "-xrc") == 0) ||
+        (info->ep_attr->type == FI_EP_MSG && nic_address(info).any.sa_family == AF_UNSPEC))
+        return false;
     return !exact || strcmp(info->fabric_attr->prov_name, provider) == 0;
 }
 
 static size_t find_nics(const struct fi_info *list, const char *provider, bool exact,
-                        const struct ofi_request *request, const struct fi_info *nics[MAX_NICS])
+                        const struct ofi_request *request, const struct fi_info *nics[OFI_MAX_NICS])
 {
     size_t count = 0;
     for (const struct fi_info *info = list; info; info = info->next)
@@ -71,11 +90,11 @@ static size_t find_nics(const struct fi_info *list, const char *provider, bool e
     return count;
 }
 
-/* Providers are chosen by their RDM endpoints, since 1.17 has an older tcp with only the others. */
+/* tcp is chosen by its RDM endpoints, since 1.17 has an older one with only the others. */
 static int choose_nics(const char *provider, const struct ofi_request *request,
                        struct ofi_choice *choice, parcel_error *error)
 {
-    if (ofi_profile_for(provider)->is_connected) {
+    if (ofi_profile_for(provider)->is_connected && choice->list->ep_attr->type != FI_EP_MSG) {
         struct fi_info *connected = ofi_query(provider, FI_EP_MSG);
         choice->count = find_nics(connected, provider, true, request, choice->nics);
         ofi_library.freeinfo(choice->list);
@@ -84,8 +103,12 @@ static int choose_nics(const char *provider, const struct ofi_request *request,
     if (choice->count == 0)
         return fail(error, PARCEL_EFABRIC, "the provider has no connected endpoints");
     int status = nics_check_names(choice->nics, choice->count, request, error);
-    choice->count = nics_keep_best(choice->nics, choice->count, request);
-    return status;
+    size_t count = nics_keep_best(choice->nics, choice->count, request);
+    choice->count = 0;
+    for (size_t place = 0; place < count; place++)
+        if (!(request->skipped_nics >> place & 1))
+            choice->nics[choice->count++] = choice->nics[place];
+    return choice->count > 0 ? status : fail(error, PARCEL_EFABRIC, "no NIC is left");
 }
 
 static void append_once(parcel_error *list, const char *name)
@@ -100,7 +123,7 @@ static void append_once(parcel_error *list, const char *name)
 static int refuse_provider(const char *name, parcel_error *error)
 {
     parcel_error usable = {0};
-    struct fi_info *all = ofi_query(NULL, FI_EP_RDM);
+    struct fi_info *all = ofi_query_all();
     for (const struct fi_info *info = all; info; info = info->next) {
         const char *public_name = ofi_profile_for(info->fabric_attr->prov_name)->public_name;
         append_once(&usable, public_name ? public_name : info->fabric_attr->prov_name);
@@ -133,7 +156,8 @@ int ofi_choose(const struct ofi_request *request, struct ofi_choice *choice, par
     parcel_error interfaces = {0};
 
     for (const char *const *candidate = ours ? ours : as_given; *candidate; candidate++) {
-        choice->list = ofi_query(*candidate, FI_EP_RDM);
+        choice->list = ofi_query(
+            *candidate, ofi_has_queue_pairs(ofi_profile_for(*candidate)) ? FI_EP_MSG : FI_EP_RDM);
         choice->count = find_nics(choice->list, *candidate, ours != NULL, request, choice->nics);
         if (choice->count > 0)
             return choose_nics(choice->nics[0]->fabric_attr->prov_name, request, choice, error);

@@ -30,10 +30,11 @@ static inline struct fid_ep *endpoint_for(struct ofi_link *ofi, uint64_t to, int
     return NULL;
 }
 
-/* A sleeper watches the connections' event queue, which shows sockets and not completions. */
+/* On tcp a sleeper watches the connections' event queue, which shows sockets and not completions.
+ */
 static inline void expect_completion(struct ofi_link *ofi)
 {
-    ofi->link.is_disarmed = ofi->listener != NULL;
+    ofi->link.is_disarmed |= ofi->listener && !ofi->profile->is_hardware;
 }
 
 int ofi_reserve(struct link *link, uint64_t to, size_t size, unsigned char **packet)
@@ -48,7 +49,11 @@ int ofi_commit(struct link *link, uint64_t to, size_t size)
     struct ofi_link *ofi = ofi_link_of(link);
     int status = 0;
     struct fid_ep *ep = endpoint_for(ofi, to, &status);
-    return ep ? status_of(ofi, "fi_inject", fi_inject(ep, ofi->inject_buffer, size, to)) : status;
+    if (unlikely(!ep || ofi->injects_left == 0))
+        return ep ? PARCEL_EAGAIN : status;
+    status = status_of(ofi, "fi_inject", fi_inject(ep, ofi->inject_buffer, size, to));
+    ofi->injects_left -= status == 0;
+    return status;
 }
 
 int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, size_t count,
@@ -71,24 +76,28 @@ int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, si
     return status_of(ofi, "fi_sendv", fi_sendv(ep, op->iov, op->descriptors, count, to, op));
 }
 
-/* Only for providers that copy the arrays, and need no descriptors. */
-static ssize_t read_segments(struct fid_ep *ep, uint64_t from, const struct link_rma *segments,
-                             size_t count, struct link_op *op)
+/* Only for providers that copy the arrays. */
+static ssize_t post_segments(struct fid_ep *ep, uint64_t peer, const struct link_rma *segments,
+                             size_t count, struct link_op *op, uint64_t put_flags)
 {
     struct iovec local[OFI_MAX_SEGMENTS];
+    void *descriptors[OFI_MAX_SEGMENTS];
     struct fi_rma_iov remote[OFI_MAX_SEGMENTS];
     for (size_t i = 0; i < count; i++) {
         local[i] = (struct iovec){segments[i].local.data, segments[i].local.size};
+        descriptors[i] = segments[i].local.descriptor;
         remote[i] =
             (struct fi_rma_iov){segments[i].address, segments[i].local.size, segments[i].key};
     }
     struct fi_msg_rma message = {.msg_iov = local,
+                                 .desc = descriptors,
                                  .iov_count = count,
-                                 .addr = from,
+                                 .addr = peer,
                                  .rma_iov = remote,
                                  .rma_iov_count = count,
                                  .context = op};
-    return fi_readmsg(ep, &message, FI_COMPLETION);
+    return op->kind == LINK_PUT ? fi_writemsg(ep, &message, FI_COMPLETION | put_flags)
+                                : fi_readmsg(ep, &message, FI_COMPLETION);
 }
 
 int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
@@ -100,7 +109,7 @@ int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, 
     struct fid_ep *ep = endpoint_for(ofi, from, &status);
     if (!ep)
         return status;
-    ssize_t result = count > 1 ? read_segments(ep, from, segments, count, op)
+    ssize_t result = count > 1 ? post_segments(ep, from, segments, count, op, 0)
                                : fi_read(ep, into->data, into->size, into->descriptor, from,
                                          segments->address, segments->key, op);
     if (result == 0 && ofi->profile->reads_fail_anonymously)
@@ -108,6 +117,22 @@ int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, 
     if (ofi->listener)
         cm_connection(from)->has_read = true;
     return status_of(ofi, "fi_read", result);
+}
+
+int ofi_one_sided(struct link *link, uint64_t to, const struct link_rma *segments, size_t count,
+                  struct link_op *op)
+{
+    struct ofi_link *ofi = ofi_link_of(link);
+    struct one_sided *way = &cm_connection(to)->one_sided;
+    int status = ofi->is_broken ? PARCEL_EFABRIC : cm_reach(ofi, cm_connection(to), op->epoch);
+    if (status < 0)
+        return status;
+    op->address = to;
+    way->has_read |= op->kind == LINK_GET;
+    expect_completion(ofi);
+    return status_of(ofi, op->kind == LINK_PUT ? "fi_writemsg" : "fi_readmsg",
+                     post_segments(way->outgoing, to, segments, count, op,
+                                   link->traits.puts_end_early ? 0 : FI_DELIVERY_COMPLETE));
 }
 
 void ofi_recycle(struct link *link, struct link_packet *packet)
@@ -141,6 +166,8 @@ static int take_error(struct ofi_link *ofi, struct link_event *event)
         return 0;
     }
     *event = (struct link_event){.op = entry.op_context, .status = status};
+    if (event->op->kind != LINK_SEND_OR_READ)
+        cm_take_failed_op(ofi, event->op);
     list_each (struct link_op, read, &ofi->reads, in_link)
         if (read == event->op)
             list_remove(&read->in_link);
@@ -173,6 +200,8 @@ static int after_empty_read(struct ofi_link *ofi, ssize_t result, struct link_ev
 {
     if (unlikely(result != -FI_EAGAIN && result != -FI_EAVAIL && result < 0))
         ofi_break(ofi, "fi_cq_read", result);
+    if (unlikely(!list_empty(&ofi->closing)) && result == -FI_EAGAIN)
+        cm_finish_closing(ofi, clock_now());
     if (likely(!ofi->has_failed_reads) || result != -FI_EAGAIN)
         return 0;
     /* Such reads finish inside their call, so any still open when the queue is empty have failed.
@@ -231,6 +260,8 @@ int ofi_poll(struct link *link, struct link_event *events, int most)
             return 1;
         count = read_queue(ofi, entries, wanted);
     }
+    if (count < (ssize_t)wanted)
+        ofi->injects_left = ofi->most_injects;
     return count <= 0 ? after_empty_read(ofi, count, events)
                       : take_entries(ofi, entries, (size_t)count, events);
 }
@@ -240,21 +271,23 @@ int ofi_poll(struct link *link, struct link_event *events, int most)
 bool ofi_arm(struct link *link)
 {
     struct ofi_link *ofi = ofi_link_of(link);
-    struct fid *queue = ofi->listener ? &ofi->eq->fid : &ofi->cq->fid;
+    bool has_both = ofi->profile->waiting == OFI_WAITS_FOR_BOTH_QUEUES;
+    struct fid *queues[] = {ofi->listener ? &ofi->eq->fid : &ofi->cq->fid, &ofi->cq->fid};
     link->is_disarmed = false;
     ofi->polls_until_events = 1;
-    if (!list_empty(&ofi->unposted) || ofi->has_failed_reads)
+    if (!list_empty(&ofi->unposted) || ofi->has_failed_reads || !list_empty(&ofi->closing))
         return false;
     if (link->needs_naps)
         return true;
     ofi_explain_hang_ups_in_advance();
     /* A wait of no length clears the set's signal, and then looks at the queue. */
-    int result = ofi->waitset ? fi_wait(ofi->waitset, 0) : fi_trywait(ofi->fabric, &queue, 1);
+    int result =
+        ofi->waitset ? fi_wait(ofi->waitset, 0) : fi_trywait(ofi->fabric, queues, 1 + has_both);
     if (result == (ofi->waitset ? FI_SUCCESS : -FI_EAGAIN) || result == -FI_EINTR)
         return false;
     if (result != (ofi->waitset ? -FI_ETIMEDOUT : FI_SUCCESS))
         link->needs_naps = true; /* the descriptor cannot be trusted */
-    if (!ofi->listener)
+    if (!ofi->listener || has_both)
         return true;
     return read_queue(ofi, NULL, 0) == -FI_EAGAIN; /* which says whether it has entries */
 }

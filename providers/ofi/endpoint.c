@@ -1,5 +1,6 @@
 /* Opens and closes a libfabric link on one NIC, and says why a call on it has failed. */
 #include "base/error.h"
+#include "base/files.h"
 #include "base/text.h"
 #include "ofi/connections.h"
 #include "ofi/setup.h"
@@ -8,29 +9,40 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/resource.h>
 
 enum { LEAST_SENDS = 1024, MOST_SENDS = 16384 };
 
-/* FI_OPT_CXI_SET_PROV_KEY_CACHE, whose header is installed only with that provider. */
-enum { CXI_SET_PROV_KEY_CACHE = -(0xccc << 16) + 7 };
+/* Every post to a queue pair takes a place in the completion queue, even an inject. */
+enum { SENDS_PER_QUEUE_PAIR = 128, FEWEST_QUEUE_PAIRS = 128, LARGEST_QUEUE = 1 << 20 };
+
+/* FI_OPT_CXI_SET_*, whose header is installed only with that provider. */
+enum {
+    CXI_SET_MR_MATCH_EVENTS = -(0xccc << 16) + 3,
+    CXI_SET_OPTIMIZED_MRS = -(0xccc << 16) + 5,
+    CXI_SET_PROV_KEY_CACHE = -(0xccc << 16) + 7
+};
+
+int ofi_explain(const struct ofi_link *ofi, const char *call, long result, parcel_error *error)
+{
+    bool lacks_memory = result == -FI_ENOMEM;
+    int status =
+        fail(error, lacks_memory ? PARCEL_ENOMEM : PARCEL_EFABRIC, "%s failed on provider %s: %s",
+             call, ofi->info->fabric_attr->prov_name, ofi_library.strerror((int)-result));
+    struct rlimit locked;
+    if (error && (lacks_memory || result == -FI_EPERM) && ofi->link.traits.mrs_lock_pages &&
+        getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)
+        error_append(error, "; the limit on locked memory (ulimit -l) is %s",
+                     text_of_size(locked.rlim_cur).text);
+    else if (error)
+        error_append_limit(error, (int)-result);
+    return status;
+}
 
 int ofi_check(struct ofi_link *ofi, const char *call, long result)
 {
-    if (result >= 0)
-        return 0;
-    parcel_error *trouble = &ofi->link.trouble;
-    bool lacks_memory = result == -FI_ENOMEM;
-    fail(trouble, lacks_memory ? PARCEL_ENOMEM : PARCEL_EFABRIC, "%s failed on provider %s: %s",
-         call, ofi->info->fabric_attr->prov_name, ofi_library.strerror((int)-result));
-    struct rlimit locked;
-    if ((lacks_memory || result == -FI_EPERM) && ofi->link.traits.mrs_lock_pages &&
-        getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY)
-        error_append(trouble, "; the limit on locked memory (ulimit -l) is %s",
-                     text_of_size(locked.rlim_cur).text);
-    else
-        error_append_limit(trouble, (int)-result);
-    return trouble->code;
+    return result >= 0 ? 0 : ofi_explain(ofi, call, result, &ofi->link.trouble);
 }
 
 void ofi_break(struct ofi_link *ofi, const char *call, long result)
@@ -49,6 +61,8 @@ static void ofi_close(struct link *link)
     if (ofi->info->domain_attr->mr_mode & FI_MR_ENDPOINT)
         ofi_deregister_all(ofi);
     cm_shut(ofi);
+    if (ofi->profile->waiting == OFI_WAITS_FOR_BOTH_QUEUES)
+        close_if_open(link->descriptor);
     CLOSE(ofi->ep);
     ofi_deregister_all(ofi);
     CLOSE(ofi->eq);
@@ -62,6 +76,20 @@ static void ofi_close(struct link *link)
     ofi_library.freeinfo(ofi->info);
 
     free(ofi);
+}
+
+static int watch_both_queues(struct ofi_link *ofi)
+{
+    struct fid *queues[] = {&ofi->cq->fid, &ofi->eq->fid};
+    bool is_watching = (ofi->link.descriptor = epoll_create1(EPOLL_CLOEXEC)) >= 0;
+    for (size_t i = 0; is_watching && i < count_of(queues); i++) {
+        int descriptor = -1;
+        if (ofi_check(ofi, "fi_control", fi_control(queues[i], FI_GETWAIT, &descriptor)) < 0)
+            return ofi->link.trouble.code;
+        is_watching = epoll_ctl(ofi->link.descriptor, EPOLL_CTL_ADD, descriptor,
+                                &(struct epoll_event){.events = EPOLLIN}) == 0;
+    }
+    return is_watching ? 0 : fail_errno(&ofi->link.trouble, PARCEL_ESYSTEM, "cannot watch the NIC");
 }
 
 /* Wait sets are deprecated in 2.x, but only a provider of 1.17 needs one. */
@@ -79,6 +107,8 @@ static int open_connection_queue(struct ofi_link *ofi)
     }
     if (ofi_check(ofi, "fi_eq_open", fi_eq_open(ofi->fabric, &attr, &ofi->eq, NULL)) < 0)
         return ofi->link.trouble.code;
+    if (ofi->profile->waiting == OFI_WAITS_FOR_BOTH_QUEUES)
+        return watch_both_queues(ofi);
     struct fid *owner = ofi->waitset ? &ofi->waitset->fid : &ofi->eq->fid;
     ofi->link.needs_naps = fi_control(owner, FI_GETWAIT, &ofi->link.descriptor) != 0;
     return 0;
@@ -102,6 +132,25 @@ static int open_queue(struct ofi_link *ofi)
     ofi->cq = NULL;
     ofi->link.needs_naps = true;
     return ofi_check(ofi, "fi_cq_open", fi_cq_open(ofi->domain, &attr, &ofi->cq, NULL));
+}
+
+/* Room for every queue pair to be full, or as much as the device allows. libfabric does not say how
+ * much that is. */
+static int open_queue_for_pairs(struct ofi_link *ofi, size_t peers)
+{
+    struct fi_cq_attr attr = {
+        .size =
+            min_u64(2 * max_u64(peers, FEWEST_QUEUE_PAIRS) * SENDS_PER_QUEUE_PAIR, LARGEST_QUEUE) -
+            1,
+        .format = FI_CQ_FORMAT_MSG,
+        .wait_obj = FI_WAIT_FD};
+    int result;
+    while ((result = fi_cq_open(ofi->domain, &attr, &ofi->cq, NULL)) == -FI_EINVAL &&
+           attr.size > 8 * (size_t)LEAST_SENDS)
+        attr.size /= 2;
+    ofi->cq = result == 0 ? ofi->cq : NULL;
+    ofi->most_injects = ofi->injects_left = ofi->link.traits.transmits = attr.size / 4;
+    return ofi_check(ofi, "fi_cq_open", result);
 }
 
 /* The default name is made of the pid, which two containers may share. */
@@ -129,18 +178,31 @@ static void offer_event_queue(struct ofi_link *ofi)
         fi_close(&eq->fid);
 }
 
-static int open_domain(struct ofi_link *ofi)
+/* A cached key would let peers write, and outlive its region. An optimised one takes long to make,
+ * and a stale one can match the next region. Match events let a close see a read that is under way.
+ * These fail only where the provider does not choose keys, and so has none of those. */
+static void set_cxi_options(struct ofi_link *ofi)
+{
+    fi_control(&ofi->domain->fid, CXI_SET_PROV_KEY_CACHE, &(bool){false});
+    fi_control(&ofi->domain->fid, CXI_SET_OPTIMIZED_MRS, &(bool){false});
+    fi_control(&ofi->domain->fid, CXI_SET_MR_MATCH_EVENTS, &(bool){true});
+}
+
+static int open_domain(struct ofi_link *ofi, size_t peers)
 {
     /* This should change nothing, but without it opx 1.17 completes no read. */
     ofi->info->tx_attr->op_flags |= FI_COMPLETION;
+    if (ofi_has_queue_pairs(ofi->profile))
+        ofi->info->tx_attr->size = min_u64(ofi->info->tx_attr->size, SENDS_PER_QUEUE_PAIR);
     bool opened =
         ofi_check(ofi, "fi_fabric",
                   ofi_library.fabric(ofi->info->fabric_attr, &ofi->fabric, NULL)) == 0 &&
         ofi_check(ofi, "fi_domain", fi_domain(ofi->fabric, ofi->info, &ofi->domain, NULL)) == 0;
-    /* It fails only where the provider does not choose keys, and so has no such cache. */
-    if (opened && ofi->profile->has_writable_key_cache)
-        fi_control(&ofi->domain->fid, CXI_SET_PROV_KEY_CACHE, &(bool){false});
-    return opened ? open_queue(ofi) : ofi->link.trouble.code;
+    if (!opened)
+        return ofi->link.trouble.code;
+    if (ofi->profile->has_cxi_options)
+        set_cxi_options(ofi);
+    return ofi_has_queue_pairs(ofi->profile) ? open_queue_for_pairs(ofi, peers) : open_queue(ofi);
 }
 
 /* A wrecked endpoint is abandoned, and what it holds then refuses to close. */
@@ -178,8 +240,12 @@ static int open_rdm_endpoint(struct ofi_link *ofi, size_t peers)
 
 static const struct link_methods rdm_methods = {
     .resolve = ofi_resolve, .forget = ofi_forget, DATA_METHODS};
-static const struct link_methods connected_methods = {
-    .resolve = cm_resolve, .forget = cm_forget, .abandon = cm_abandon, DATA_METHODS};
+static const struct link_methods connected_methods = {.resolve = cm_resolve,
+                                                      .forget = cm_forget,
+                                                      .abandon = cm_abandon,
+                                                      .one_sided = ofi_one_sided,
+                                                      .begin_epoch = cm_begin_epoch,
+                                                      DATA_METHODS};
 
 int ofi_open_link(const struct fi_info *info, const struct ofi_request *request, struct link **link,
                   parcel_error *error)
@@ -200,9 +266,12 @@ int ofi_open_link(const struct fi_info *info, const struct ofi_request *request,
     list_init(&ofi->spares);
     list_init(&ofi->reads);
     list_init(&ofi->regions);
+    list_init(&ofi->all_connections);
     list_init(&ofi->callers);
+    list_init(&ofi->closing);
+    ofi->most_injects = ofi->injects_left = SIZE_MAX;
 
-    int status = open_domain(ofi);
+    int status = open_domain(ofi, request->peers);
     if (status == 0 && !ofi->profile->is_connected)
         status = open_rdm_endpoint(ofi, request->peers);
     else if (status == 0 && (status = open_connection_queue(ofi)) == 0)
@@ -214,6 +283,7 @@ int ofi_open_link(const struct fi_info *info, const struct ofi_request *request,
         ofi_close(&ofi->link);
         return status;
     }
+    ofi->link.traits.mrs_are_writable = ofi_caches_mrs(ofi);
     *link = &ofi->link;
     return 0;
 }

@@ -2,6 +2,7 @@
 #include "ofi/library.h"
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/library.h"
 #include "base/text.h"
 
@@ -32,19 +33,24 @@ static size_t count_paths(const char *pattern)
 
 /* ---- Variables ---- */
 
+enum { LARGEST_UNIVERSE = 8192 };
+
 static bool has_asked_for_sharing;
 
 /* libfabric reads the last of these at each set-up, and the rest once, in its first call.
  *
  * FI_TCP_MAX_RX_SIZE: the provider would clear 16 MiB for each lane, in buffers that we never use.
  * FI_UNIVERSE_SIZE: rxm gives its completion queue 256 entries for each of that many peers. Too few
- * overrun it, and software devices (those with a parent interface) allow only 32,767 entries.
+ * overrun it. Software devices (those with a parent interface) allow only 32,767 entries, and mlx5
+ * about 4 million.
  * FI_OFI_RXM_MSG_RX_SIZE: the shared receive queue would otherwise pin 64 MiB for each lane.
  * FI_MR_CACHE_MAX_COUNT: on verbs the cache lets peers write to every region, keeps keys alive
  * after they are closed, and cannot register read-only memory. Without it, cxi pins every packet.
  * FI_PSM3_NAME_SERVER: it would listen on every interface, for names that we never ask for.
  * FI_OFI_RXM_USE_SRX: without a shared receive queue, rxm can crash as a connection closes. It
- * posts the buffer of a late packet to the endpoint that it has just freed. */
+ * posts the buffer of a late packet to the endpoint that it has just freed.
+ * RDMAV_FORK_SAFE, CXI_FORK_SAFE: before Linux 5.13, a fork can take pinned pages from the parent,
+ * and efa aborts the process. With these a child lacks such pages instead. */
 static void suggest_variables(const char *provider, size_t peers)
 {
     static char universe[48];
@@ -54,12 +60,16 @@ static void suggest_variables(const char *provider, size_t peers)
     variables_suggest("HFI_NO_BACKTRACE=1");
     variables_suggest("FI_TCP_MAX_RX_SIZE=128");
     variables_suggest("FI_PSM3_NAME_SERVER=0");
+    if (!host_kernel_is_at_least(5, 13)) {
+        variables_suggest("RDMAV_FORK_SAFE=1");
+        variables_suggest("CXI_FORK_SAFE=1");
+    }
     has_asked_for_sharing = devices > 0 && variables_suggest("FI_OFI_RXM_USE_SRX=1");
     if (devices == 0)
         return;
     bool all_are_software = count_paths("/sys/class/infiniband/*/parent") == devices;
     snprintf(universe, sizeof universe, "FI_UNIVERSE_SIZE=%zu",
-             all_are_software ? 120 : max_u64(peers, 1024));
+             all_are_software ? 120 : min_u64(max_u64(peers, 1024), LARGEST_UNIVERSE));
     variables_suggest(universe);
     variables_suggest("FI_OFI_RXM_MSG_RX_SIZE=512");
     if (!text_is_word(provider, "cxi") &&

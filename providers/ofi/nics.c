@@ -159,13 +159,13 @@ int nics_check_names(const struct fi_info *const *nics, size_t count,
 /* ---- Ranking ---- */
 
 /* Among one NIC's entries the first wins a tie, since cxi lists lesser variants after it. */
-size_t nics_consider(const struct fi_info *nics[MAX_NICS], size_t count, const struct fi_info *info,
-                     const struct ofi_request *request)
+size_t nics_consider(const struct fi_info *nics[OFI_MAX_NICS], size_t count,
+                     const struct fi_info *info, const struct ofi_request *request)
 {
     size_t index = 0;
     while (index < count && strcmp(nics[index]->domain_attr->name, info->domain_attr->name) != 0)
         index++;
-    if (index == MAX_NICS || place_of(info, request) < 0)
+    if (index == OFI_MAX_NICS || place_of(info, request) < 0)
         return count;
     if (index == count || merit_of_address(info, request) > merit_of_address(nics[index], request))
         nics[index] = info;

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "base/net.h"
+#include "base/text.h"
 #include "link.h"
 
-enum { OFI_NEAREST = 100 };
+enum { OFI_NEAREST = 100, OFI_MAX_NICS = 32 };
 
 struct ofi_request {
     const char *provider, *interface; /* the options of those names */
@@ -16,7 +17,8 @@ struct ofi_request {
     /* How close the NIC at a PCI address is to this process, from 0 to OFI_NEAREST. */
     int (*nearness)(void *arg, unsigned domain, unsigned bus, unsigned device, unsigned function);
     void *nearness_arg;
-    size_t rails; /* the most NICs for one link */
+    size_t rails;          /* the most NICs for one link */
+    uint32_t skipped_nics; /* a bit for each place among the best */
     /* How many lanes of this host have been given one of these NICs before our `lanes`. */
     size_t (*take_turns)(void *arg, const char *nics, size_t lanes);
     void *turns_arg;
@@ -29,7 +31,7 @@ struct ofi_description {
     char protocol[40];   /* both ends must have the same */
     char summary[208];
     size_t links;              /* that were opened */
-    size_t rails;              /* the NICs of each link */
+    size_t nics, rails;        /* in all, and of each link */
     bool is_hardware;          /* a fabric of its own, as against sockets or shared memory */
     size_t max_peers;          /* in its whole life; or 0 for any number */
     bool stays_on_host;        /* it cannot reach another */
@@ -40,6 +42,10 @@ struct ofi_description {
  * what it tried, if anything. */
 int ofi_open(const struct ofi_request *request, struct link **links, size_t count,
              struct ofi_description *description, parcel_error *error);
+
+/* Opens a link on each of the NICs that those would share, and returns how many; or 0. */
+size_t ofi_open_each_nic(const struct ofi_request *request, struct link *links[OFI_MAX_NICS],
+                         struct words names[OFI_MAX_NICS]);
 
 void ofi_close_links(struct link **links, size_t count);
 

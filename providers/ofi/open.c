@@ -65,6 +65,7 @@ static int open_lanes(const struct ofi_choice *choice, const struct ofi_request 
     if (ofi_profile_for(choice->nics[0]->fabric_attr->prov_name)->has_one_lane)
         count = 1;
     description->links = count;
+    description->nics = choice->count;
     description->rails = min_u64(choice->count, request->rails);
     int status = check_limits(choice->nics[0], request, error);
     size_t turn = choice->count > 1 && status == 0
@@ -93,4 +94,25 @@ int ofi_open(const struct ofi_request *request, struct link **links, size_t coun
     ofi_library.freeinfo(choice.list);
     ofi_library_leave();
     return status;
+}
+
+size_t ofi_open_each_nic(const struct ofi_request *request, struct link *links[OFI_MAX_NICS],
+                         struct words names[OFI_MAX_NICS])
+{
+    struct ofi_choice choice = {0};
+    size_t count = 0;
+    if (ofi_library_enter(request->provider, request->peers, NULL) < 0)
+        return 0;
+    if (ofi_choose(request, &choice, NULL) < 0)
+        choice.count = 0;
+    for (; count < choice.count &&
+           ofi_open_link(choice.nics[count], request, &links[count], NULL) == 0;
+         count++)
+        snprintf(names[count].text, sizeof names->text, "%s",
+                 choice.nics[count]->domain_attr->name);
+    if (count < choice.count)
+        ofi_close_links(links, count);
+    ofi_library.freeinfo(choice.list);
+    ofi_library_leave();
+    return count < choice.count ? 0 : count;
 }

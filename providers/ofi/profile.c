@@ -11,7 +11,7 @@
     .inject_size = 128, .packet_size = 256 * KIB + 512, .batch_size = 256 * KIB,                   \
     .packet_cost = 16 * KIB, .gather_size = 4 * KIB, .small_chunk = 8 * KIB, .read_size = MIB / 2, \
     .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS,       \
-    .finishes_begun_reads = true
+    .finishes_begun_reads = true, .has_one_sided = true
 
 /* One for each peer in mid-packet. Those that are never needed cost only address space. */
 enum { NATIVE_TCP_RECEIVES = 1024 };
@@ -33,7 +33,7 @@ enum { NATIVE_TCP_RECEIVES = 1024 };
         .traits = {EAGER_TRAITS(192, packet), .gather_size = SIZE_MAX, .read_size = MIB,           \
                    .transmits = SIZE_MAX},                                                         \
         .receive_buffers = 256, .waiting = (how_it_waits), .is_hardware = true,                    \
-        .has_writable_key_cache = true, .has_fixed_packets = true                                  \
+        .has_cxi_options = true, .has_fixed_packets = true                                         \
     }
 
 /* It has a descriptor from 2.5, which fi_trywait neither drains nor arms. */
@@ -65,12 +65,33 @@ static const struct ofi_profile profiles[] = {
      .traits = {RXM_TRAITS, .finishes_begun_reads = true},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true},
+    /* Closing a queue pair stops its peer's reads and writes in the NIC. */
+    {.provider = "verbs",
+     .traits = {.inject_size = 256,
+                .packet_size = 16 * KIB,
+                .batch_size = 16 * KIB,
+                .packet_cost = 16 * KIB,
+                .gather_size = 2 * KIB,
+                .small_chunk = 2 * KIB,
+                .read_size = 8 * MIB,
+                .abandon_stops_reads = true,
+                .has_one_sided = true,
+                .nic_serves_peers = true,
+                .puts_end_early = true},
+     .receive_buffers = 256,
+     .waiting = OFI_WAITS_FOR_BOTH_QUEUES,
+     .is_hardware = true,
+     .is_connected = true,
+     .may_cache_mrs = true,
+     .keeps_devices_open = true},
+    /* For a device with no shared receive queue, or no IP address. */
     {.provider = "verbs;ofi_rxm",
      .traits = {RXM_TRAITS},
      .receive_buffers = 64,
      .is_wrecked_by_a_failed_enable = true,
      .is_hardware = true,
      .asks_for_shared_receives = true,
+     .may_cache_mrs = true,
      .keeps_devices_open = true},
     CXI_PROFILE(FI_VERSION(2, 2), 16 * KIB, OFI_WAITS_BY_TRYWAIT),
     CXI_PROFILE(FI_VERSION(2, 1), 4 * KIB, OFI_WAITS_BY_TRYWAIT),
@@ -138,10 +159,10 @@ const struct ofi_profile *ofi_profile_for(const char *provider)
 
 const char *const *ofi_candidates_for(const char *name)
 {
-    static const char *const automatic[] = {"cxi",         "efa", "verbs;ofi_rxm", "tcp", "net",
-                                            "tcp;ofi_rxm", NULL};
+    static const char *const automatic[] = {"cxi", "efa", "verbs",       "verbs;ofi_rxm",
+                                            "tcp", "net", "tcp;ofi_rxm", NULL};
     static const char *const tcp[] = {"tcp", "net", "tcp;ofi_rxm", NULL};
-    static const char *const verbs[] = {"verbs;ofi_rxm", NULL};
+    static const char *const verbs[] = {"verbs", "verbs;ofi_rxm", NULL};
     if (strcmp(name, "auto") == 0)
         return automatic;
     if (strcmp(name, "tcp") == 0)

@@ -86,7 +86,7 @@ void receives_recycle(struct ofi_link *ofi, struct receive_buffer *receive)
 /* Posted buffers are filled in turn, so a few stay in the cache where many would not. */
 void ofi_expect_peers(struct ofi_link *ofi, size_t count)
 {
-    ofi->receives_wanted = ofi->profile->is_connected
+    ofi->receives_wanted = ofi->profile->is_connected && !ofi->profile->is_hardware
                                ? min_u64(2 * (size_t)RECEIVES_OF_SLACK + count, ofi->receive_count)
                                : ofi->receive_count;
     post_spares(ofi);
@@ -100,7 +100,7 @@ int receives_open(struct ofi_link *ofi)
         return fail_errno(&ofi->link.trouble, PARCEL_ENOMEM, "cannot map receive buffers");
     int status = ofi->link.traits.needs_local_mr
                      ? ofi_register_for(ofi, ofi->buffers, ofi->receive_count * stride_of(ofi),
-                                        FI_RECV, &ofi->buffers_mr)
+                                        FI_RECV, &ofi->buffers_mr, &ofi->link.trouble)
                      : 0;
     if (status == 0)
         ofi_expect_peers(ofi, 0);

@@ -81,7 +81,7 @@ void ofi_report(const struct ofi_request *request, FILE *out)
     } else {
         fprintf(out, "  %s\n", error.text);
     }
-    struct fi_info *usable = ofi_query(NULL, FI_EP_RDM);
+    struct fi_info *usable = ofi_query_all();
     for (const struct fi_info *info = usable; info; info = info->next)
         if (find(usable, info->fabric_attr->prov_name, NULL) == info)
             report_usable(info, verdict_on(info->fabric_attr->prov_name, chosen, request), request,

@@ -7,12 +7,10 @@
 
 /* ---- nics.c: which of a provider's NICs to use. docs/providers.md gives the rules. ---- */
 
-enum { MAX_NICS = 32 };
-
 /* Adds an entry of fi_getinfo's to a list that keeps the best one for each NIC, unless the
  * interface option leaves it out. Returns the list's new length. */
-size_t nics_consider(const struct fi_info *nics[MAX_NICS], size_t count, const struct fi_info *info,
-                     const struct ofi_request *request);
+size_t nics_consider(const struct fi_info *nics[OFI_MAX_NICS], size_t count,
+                     const struct fi_info *info, const struct ofi_request *request);
 /* Fails with EFABRIC if the interface option names one that is not there. */
 int nics_check_names(const struct fi_info *const *nics, size_t count,
                      const struct ofi_request *request, parcel_error *error);
@@ -26,6 +24,8 @@ union net_address nic_address(const struct fi_info *info);
 
 /* Everything of `provider`'s (or anyone's, for NULL) that meets our needs; NULL if nothing does. */
 struct fi_info *ofi_query(const char *provider, enum fi_ep_type type);
+/* The same for every provider, by the endpoints that it is chosen by. */
+struct fi_info *ofi_query_all(void);
 /* With FI_PROV_ATTR_ONLY and no hints, it lists the installed providers, usable or not. */
 struct fi_info *ofi_getinfo(uint64_t flags, const struct fi_info *hints);
 /* Whether any entry has the same core provider, which is the part of a name before any ";". */
@@ -34,7 +34,7 @@ bool ofi_has_core_provider(const struct fi_info *list, const char *name);
 /* The NICs of one provider that are equally good for this process. */
 struct ofi_choice {
     struct fi_info *list; /* which they are in; the caller frees it, even after a failure */
-    const struct fi_info *nics[MAX_NICS];
+    const struct fi_info *nics[OFI_MAX_NICS];
     size_t count;
 };
 

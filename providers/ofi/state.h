@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/hash_table.h"
+#include "base/lock.h"
 #include "base/net.h"
 #include "base/random.h"
 #include "link.h"
@@ -41,12 +42,15 @@ struct ofi_link {
     struct fid_pep *listener; /* NULL on an RDM endpoint */
     int listening_socket;     /* behind it, or -1 */
     struct hash_table connections;
-    struct list callers;
+    struct list all_connections, callers;
     size_t dialling;
+    struct list closing; /* queue pairs that may still have completions */
+    size_t injects_left; /* until the completion queue has been found empty */
 
     struct list reads; /* in flight, where the provider's errors do not say which one failed */
     bool has_failed_reads;
     struct hash_table addresses_by_name, addresses_by_number;
+    struct lock regions_lock; /* and for `random` */
     struct list regions;
     struct random random; /* for keys */
 
@@ -55,6 +59,7 @@ struct ofi_link {
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_wait *waitset;
+    size_t most_injects;
     _Alignas(16) unsigned char inject_buffer[OFI_MAX_INJECT];
 };
 
@@ -74,6 +79,7 @@ static inline void ofi_explain_hang_ups_in_advance(void)
 
 /* Returns our code for a libfabric call's result, and writes `trouble` if that is negative. */
 int ofi_check(struct ofi_link *ofi, const char *call, long result);
+int ofi_explain(const struct ofi_link *ofi, const char *call, long result, parcel_error *error);
 /* The same, for an endpoint that can no longer be trusted. Its next posts fail their peers. */
 void ofi_break(struct ofi_link *ofi, const char *call, long result);
 
@@ -85,11 +91,14 @@ void ofi_free_addresses(struct ofi_link *ofi);
 
 /* ---- memory.c ---- */
 
-int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+int ofi_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr,
+                 parcel_error *error);
 int ofi_register_for(struct ofi_link *ofi, void *base, size_t size, uint64_t fi_access,
-                     struct link_mr *mr);
+                     struct link_mr *mr, parcel_error *error);
 void ofi_deregister(struct link *link, struct link_mr *mr);
 void ofi_deregister_all(struct ofi_link *ofi);
+/* Whether libfabric's own cache is on. */
+bool ofi_caches_mrs(struct ofi_link *ofi);
 
 /* ---- receives.c: the buffers that a link keeps posted for packets ---- */
 
@@ -124,6 +133,8 @@ int ofi_send(struct link *link, uint64_t to, const struct link_piece *pieces, si
              struct link_op *op);
 int ofi_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
              struct link_op *op);
+int ofi_one_sided(struct link *link, uint64_t to, const struct link_rma *segments, size_t count,
+                  struct link_op *op);
 int ofi_poll(struct link *link, struct link_event *events, int most);
 void ofi_recycle(struct link *link, struct link_packet *packet);
 bool ofi_arm(struct link *link);

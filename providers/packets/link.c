@@ -73,11 +73,28 @@ static void packets_abandon(struct link *link, uint64_t address)
     packets_after(self, 0);
 }
 
-static void packets_fail_over(struct link *link, uint64_t address)
+static void packets_fail_over(struct link *link, uint64_t address, uint64_t patience)
 {
     struct link *inner = packets_of(link)->inner;
     if (inner->methods->fail_over)
-        inner->methods->fail_over(inner, packets_peer_at(address)->address);
+        inner->methods->fail_over(inner, packets_peer_at(address)->address, patience);
+    packets_after(packets_of(link), 0);
+}
+
+/* One that fails is not posted again, since its key may have been revoked. */
+static int packets_one_sided(struct link *link, uint64_t to, const struct link_rma *segments,
+                             size_t count, struct link_op *op)
+{
+    struct link *inner = packets_of(link)->inner;
+    return packets_after(
+        packets_of(link),
+        inner->methods->one_sided(inner, packets_peer_at(to)->address, segments, count, op));
+}
+
+static void packets_begin_epoch(struct link *link, uint64_t address, uint32_t epoch)
+{
+    struct link *inner = packets_of(link)->inner;
+    inner->methods->begin_epoch(inner, packets_peer_at(address)->address, epoch);
     packets_after(packets_of(link), 0);
 }
 
@@ -90,21 +107,18 @@ static bool packets_peek(struct link *link, uint64_t from, uint64_t address, uin
 }
 
 static int packets_register(struct link *link, void *base, size_t size, unsigned access,
-                            struct link_mr *mr)
+                            struct link_mr *mr, parcel_error *error)
 {
     struct link *inner = packets_of(link)->inner;
     if (access & LINK_FOR_GUEST)
         mr->guest = packets_peer_at(mr->guest)->address;
-    inner->counters = link->counters;
-    return packets_after(packets_of(link),
-                         inner->methods->register_memory(inner, base, size, access, mr));
+    return inner->methods->register_memory(inner, base, size, access, mr, error);
 }
 
 static void packets_deregister(struct link *link, struct link_mr *mr)
 {
     struct link *inner = packets_of(link)->inner;
     inner->methods->deregister_memory(inner, mr);
-    packets_after(packets_of(link), 0);
 }
 
 static bool packets_arm(struct link *link)
@@ -159,6 +173,8 @@ bool packets_wrap(struct link **link)
         .probe = packets_probe,
         .push = packets_push,
         .read = packets_read,
+        .one_sided = packets_one_sided,
+        .begin_epoch = packets_begin_epoch,
         .peek = packets_peek,
         .poll = packets_poll,
         .recycle = packets_recycle,

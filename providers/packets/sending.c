@@ -115,6 +115,7 @@ static inline int send_pieces(struct packets *self, struct packets_peer *peer,
 {
     struct link_resend *resend = &op->resend;
     op->retries = 0;
+    op->kind = LINK_SEND_OR_READ;
     *resend = (struct link_resend){
         .peer = peer, .sequence = peer->connection->sent, .count = (uint32_t)count};
     memcpy(resend->pieces, pieces, count * sizeof *pieces);
@@ -143,7 +144,7 @@ static bool make_bare_send(struct packets *self, struct packets_peer *peer)
     struct bare_send *bare = calloc(1, sizeof *bare);
     if (!bare || (inner->traits.needs_local_mr &&
                   inner->methods->register_memory(inner, &bare->header, HEADER_SIZE, LINK_SOURCE,
-                                                  &bare->mr) < 0)) {
+                                                  &bare->mr, NULL) < 0)) {
         free(bare);
         return false;
     }
@@ -183,6 +184,8 @@ void packets_push(struct link *link)
 
 struct link_event packets_end_op(struct packets *self, struct link_event ended)
 {
+    if (ended.op->kind != LINK_SEND_OR_READ)
+        return ended;
     struct packets_peer *peer = ended.op->resend.peer;
     if (peer->bare && ended.op == &peer->bare->op) {
         peer->bare->is_posted = false;

@@ -35,9 +35,7 @@ static int rails_send(struct link *link, uint64_t to, const struct link_piece *p
     struct link_piece described[LINK_MAX_PIECES];
     for (size_t i = 0; i < count; i++) {
         described[i] = pieces[i];
-        int status = rails_describe_piece(rails, path->ours, &described[i]);
-        if (status < 0)
-            return status;
+        rails_describe_piece(rails, path->ours, &described[i]);
     }
     return rails_after_post(rails, path->ours,
                             rail->methods->send(rail, path->address, described, count, op));
@@ -131,6 +129,8 @@ static const struct link_methods methods = {.resolve = rails_resolve,
                                             .commit = rails_commit,
                                             .send = rails_send,
                                             .read = rails_read,
+                                            .one_sided = rails_read,
+                                            .begin_epoch = rails_begin_epoch,
                                             .poll = rails_poll,
                                             .recycle = rails_recycle,
                                             .register_memory = rails_register,
@@ -167,11 +167,11 @@ static int prepare(struct rails *rails)
     }
     if (!is_watching)
         return fail_errno(&link->trouble, PARCEL_ESYSTEM, "cannot watch the rails");
-    int status = rails_register(link, rails->directory, sizeof rails->directory,
-                                LINK_SOURCE | LINK_FOR_RANKS, &rails->directory_mr);
+    int status = rails_register(link, rails->directory, sizeof rails->directory, LINK_FOR_RANKS,
+                                &rails->directory_mr, &link->trouble);
     if (status == 0)
         status = rails_register(link, rails->stripes, sizeof rails->stripes, LINK_TARGET,
-                                &rails->stripes_mr);
+                                &rails->stripes_mr, &link->trouble);
     return status < 0 ? status : rails_write_name(rails);
 }
 

@@ -1,5 +1,6 @@
 /* Pairs a link's rails with a peer's. Both ends make the same pairs, since a connection is accepted
  * only from a name that has been resolved. */
+#include "base/clock.h"
 #include "base/error.h"
 #include "rails/state.h"
 
@@ -151,12 +152,23 @@ void rails_give_up_path(struct rails *rails, struct path *path)
 }
 
 /* A path to either home has packets on it, which nothing could send again. */
-void rails_fail_over(struct link *link, uint64_t address)
+void rails_fail_over(struct link *link, uint64_t address, uint64_t patience)
 {
     struct rails_peer *peer = rails_peer_at(address);
     for (struct path *path = peer->paths; path < peer->paths + peer->path_count; path++)
-        if (path->stripes > 0 && path != peer->home && path != peer->own_home) {
+        if (path->stripes > 0 && clock_roughly_now() - path->moved_at >= patience &&
+            path != peer->home && path != peer->own_home) {
             rails_give_up_path(rails_of(link), path);
             abandon_path(rails_of(link), path);
         }
+}
+
+void rails_begin_epoch(struct link *link, uint64_t address, uint32_t epoch)
+{
+    const struct rails_peer *peer = rails_peer_at(address);
+    for (const struct path *path = peer->paths; path < peer->paths + peer->path_count; path++) {
+        struct link *rail = rails_of(link)->rails[path->ours];
+        rail->methods->begin_epoch(rail, path->address, epoch);
+        rails_after(rails_of(link), path->ours, 0);
+    }
 }

@@ -1,4 +1,4 @@
-/* Each NIC pins memory anew, so a region is registered on a rail only when that rail needs it. */
+/* Each NIC pins memory anew, so a region is registered only on the rails that may need it. */
 #include "base/error.h"
 #include "base/hash.h"
 #include "rails/state.h"
@@ -29,18 +29,9 @@ bool directory_find_key(const struct bucket *bucket, const struct link_rma *segm
     return false;
 }
 
-static int register_on(struct rails *rails, struct region *region, unsigned index)
-{
-    struct link *rail = rails->rails[index];
-    struct link_mr *mr = &region->on[index];
-    return mr->handle ? 0
-                      : rails_after(rails, index,
-                                    rail->methods->register_memory(rail, region->base, region->size,
-                                                                   region->access, mr));
-}
-
 /* A region that cannot be listed is read through the home alone. */
-static void list_in_directory(struct rails *rails, struct region *region)
+static void list_in_directory(struct rails *rails, struct region *region, const void *base,
+                              size_t size)
 {
     const struct link_mr *home = &region->on[rails->home];
     struct directory_entry *entry = rails->directory[directory_bucket_of(home->key)].entries;
@@ -48,33 +39,55 @@ static void list_in_directory(struct rails *rails, struct region *region)
     while (entry < end && entry->size > 0)
         entry++;
     for (unsigned rail = 0; rail < rails->count; rail++) {
-        if (entry == end || register_on(rails, region, rail) < 0)
+        if (entry == end || !region->on[rail].handle)
             return;
         entry->keys[rail] = region->on[rail].key ^ home->key;
     }
     entry->tag = tag_of(home->key);
-    entry->address = (uintptr_t)region->base - home->origin;
-    entry->size = region->size;
+    entry->address = (uintptr_t)base - home->origin;
+    entry->size = size;
     region->entry = entry;
 }
 
-int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr)
+static void destroy(struct rails *rails, struct region *region)
+{
+    for (unsigned index = 0; index < rails->count; index++)
+        if (region->on[index].handle)
+            rails->rails[index]->methods->deregister_memory(rails->rails[index],
+                                                            &region->on[index]);
+    free(region);
+}
+
+int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr,
+                   parcel_error *error)
 {
     struct rails *rails = rails_of(link);
-    struct region *region = malloc(sizeof *region);
+    struct region *region = calloc(1, sizeof *region);
     if (!region)
-        return fail_plainly(&link->trouble, PARCEL_ENOMEM);
-    *region = (struct region){.base = base, .size = size, .access = access};
-    int status = access & LINK_SOURCE ? register_on(rails, region, rails->home) : 0;
-    if (status < 0) {
-        free(region);
-        return status;
-    }
+        return fail_plainly(error, PARCEL_ENOMEM);
     /* A send shows only that the home has finished with a guest's reads. */
     bool stays_at_home = access & LINK_FOR_GUEST && link->traits.finishes_begun_reads;
-    if (access & LINK_FOR_PEERS && !stays_at_home && size >= 2 * link->traits.read_size)
-        list_in_directory(rails, region);
+    bool is_striped = access & (LINK_FOR_PEERS | LINK_FOR_PUTS) && !stays_at_home &&
+                      size >= 2 * link->traits.read_size;
+    /* Which of our rails leads to a peer's home depends on the peer. */
+    bool is_used_here = access & (LINK_SOURCE | LINK_TARGET) && link->traits.needs_local_mr;
+    for (unsigned index = 0; index < rails->count; index++) {
+        struct link *rail = rails->rails[index];
+        bool is_needed = index == rails->home || is_used_here;
+        int status = is_needed || is_striped
+                         ? rail->methods->register_memory(rail, base, size, access,
+                                                          &region->on[index], error)
+                         : 0;
+        if (status < 0 && is_needed) {
+            destroy(rails, region);
+            return status;
+        }
+    }
+    lock_acquire(&rails->lock);
+    if (is_striped)
+        list_in_directory(rails, region, base, size);
     list_append(&rails->regions, &region->in_link);
+    lock_release(&rails->lock);
     *mr = region->on[rails->home];
     mr->handle = mr->descriptor = region;
     return 0;
@@ -84,20 +97,16 @@ void rails_deregister(struct link *link, struct link_mr *mr)
 {
     struct rails *rails = rails_of(link);
     struct region *region = mr->handle;
+    lock_acquire(&rails->lock);
     if (region->entry)
         *region->entry = (struct directory_entry){0};
-    for (unsigned index = 0; index < rails->count; index++)
-        if (region->on[index].handle)
-            rails->rails[index]->methods->deregister_memory(rails->rails[index],
-                                                            &region->on[index]);
     list_remove(&region->in_link);
-    free(region);
+    lock_release(&rails->lock);
+    destroy(rails, region);
 }
 
-int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece)
+void rails_describe_piece(const struct rails *rails, unsigned rail, struct link_piece *piece)
 {
-    struct region *region = rails->link.traits.needs_local_mr ? piece->descriptor : NULL;
-    int status = region ? register_on(rails, region, rail) : 0;
+    const struct region *region = rails->link.traits.needs_local_mr ? piece->descriptor : NULL;
     piece->descriptor = region ? region->on[rail].descriptor : NULL;
-    return status;
 }

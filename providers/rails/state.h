@@ -1,6 +1,7 @@
 /* What the files of a link of several rails share. link.c opens it and carries packets. */
 #pragma once
 
+#include "base/lock.h"
 #include "rails/rails.h"
 
 enum { DIRECTORY_BUCKETS = 128, BUCKET_ENTRIES = 4, MAX_STRIPES = 128 };
@@ -20,19 +21,17 @@ struct bucket {
 
 struct region {
     struct list in_link;
-    void *base;
-    size_t size;
-    unsigned access;
     struct directory_entry *entry; /* or NULL */
-    struct link_mr on[MAX_RAILS];  /* each has no handle until it is registered */
+    struct link_mr on[MAX_RAILS];  /* with no handle on a rail that does not need it */
 };
 
 /* One of our rails, and one of the peer's. */
 struct path {
     uint8_t ours, theirs;
     bool is_down;
-    unsigned stripes; /* in flight */
-    uint64_t address; /* on our rail */
+    unsigned stripes;  /* in flight */
+    uint64_t moved_at; /* roughly when one last ended, or the first began */
+    uint64_t address;  /* on our rail */
 };
 
 /* The link's address for a peer is a pointer to one. */
@@ -46,16 +45,17 @@ struct rails_peer {
     struct path paths[MAX_RAILS];
 };
 
-/* A read that was given a rail by its load. */
+/* A read, put or get that was given a rail by its load. */
 struct stripe {
     struct link_op op;
     struct link_op *core_op;
     struct list in_link; /* while it is free, or waits to be posted */
     struct rails_peer *peer;
     struct path *path;
-    struct link_rma segment; /* as the core gave it */
-    uint64_t key;            /* for `path` */
-    bool is_looking_up;      /* its key */
+    struct link_rma segment;              /* as the core gave it */
+    uint64_t key;                         /* for `path` */
+    bool is_looking_up;                   /* its key */
+    bool needs_confirming, is_confirming; /* a put, by a get of its last byte */
     struct bucket bucket;
 };
 
@@ -66,7 +66,9 @@ struct rails {
     unsigned turn;                 /* the idle rail that was polled last */
     unsigned due;                  /* a bit for each that the next poll must visit */
     unsigned in_flight[MAX_RAILS]; /* operations */
-    struct list peers, regions, free_stripes, waiting_stripes;
+    struct list peers, free_stripes, waiting_stripes;
+    struct lock lock; /* for the regions and the directory */
+    struct list regions;
     struct link_mr directory_mr, stripes_mr;
     struct bucket directory[DIRECTORY_BUCKETS];
     struct stripe stripes[MAX_STRIPES];
@@ -106,17 +108,19 @@ int rails_write_name(struct rails *rails);
 int rails_resolve(struct link *link, const struct link_peer *far, uint64_t *address);
 void rails_forget(struct link *link, uint64_t address);
 void rails_abandon(struct link *link, uint64_t address);
-void rails_fail_over(struct link *link, uint64_t address);
+void rails_fail_over(struct link *link, uint64_t address, uint64_t patience);
+void rails_begin_epoch(struct link *link, uint64_t address, uint32_t epoch);
 /* No more stripes take it. */
 void rails_give_up_path(struct rails *rails, struct path *path);
 
 /* ---- regions.c: memory that is registered on several rails ---- */
 
-int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr);
+int rails_register(struct link *link, void *base, size_t size, unsigned access, struct link_mr *mr,
+                   parcel_error *error);
 void rails_deregister(struct link *link, struct link_mr *mr);
 
 /* Gives a piece its descriptor for one rail, in place of the one from rails_register. */
-int rails_describe_piece(struct rails *rails, unsigned rail, struct link_piece *piece);
+void rails_describe_piece(const struct rails *rails, unsigned rail, struct link_piece *piece);
 
 /* The index of a key's bucket in its owner's directory. */
 size_t directory_bucket_of(uint64_t home_key);
@@ -124,7 +128,7 @@ size_t directory_bucket_of(uint64_t home_key);
 bool directory_find_key(const struct bucket *bucket, const struct link_rma *segment, unsigned rail,
                         uint64_t *key);
 
-/* ---- stripes.c: reads, of which the long ones are spread over the rails ---- */
+/* ---- stripes.c: reads, puts and gets, of which the long ones are spread over the rails ---- */
 
 int rails_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                struct link_op *op);

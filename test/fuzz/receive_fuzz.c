@@ -126,8 +126,9 @@ static void link_recycle(struct link *link, struct link_packet *packet)
 }
 
 static int link_register(struct link *link, void *base, size_t size, unsigned access,
-                         struct link_mr *mr)
+                         struct link_mr *mr, parcel_error *error)
 {
+    (void)error;
     (void)link, (void)base, (void)size, (void)access, (void)mr;
     return 0;
 }
@@ -313,8 +314,8 @@ static void take_step(void)
             .to = 1, .body = scratch, .body_size = next_size(), .completion.done = on_done};
         if (step & 8)
             fuzz.open_operations += send_message(&fuzz.context, &message, NULL) == 0;
-        else if (call_start(&fuzz.context, &message, &(struct call_terms){step, on_reply, NULL},
-                            NULL, NULL) == 0)
+        else if (call_start(&fuzz.context, &message,
+                            &(struct call_terms){step, on_reply, .arg = NULL}, NULL, NULL) == 0)
             fuzz.open_operations += 2, fuzz.replies_asked++;
     } else if (step % 8 == 5 && *kept) {
         use(*kept);

@@ -52,6 +52,104 @@ Test(rails, stream_outlives_a_nic_that_carries_no_packets)
            0, "striped, 1 rails lost");
 }
 
+/* The receiver's own parcels get through meanwhile. */
+Test(rails, chatter_hides_no_dead_nic)
+{
+    expect(run_on_hosts(TWO_RAILS "PARCEL_STALL_TIMEOUT=4s TEST_CHATTERS=1 "
+                                  "TEST_MIDWAY='ip link set wire2 down'",
+                        2, JOB "-n 2 " STREAM),
+           0, "striped, 1 rails lost");
+}
+
+#define SECOND_NETWORK_IS_CUT "ip link set spur1 nomaster; "
+
+/* Each host has two ranks, so the dead NIC would be the home of one. */
+Test(trial, nic_that_leads_nowhere_is_left_out_and_named)
+{
+    const struct outcome *outcome =
+        run_on_hosts(TWO_RAILS "PARCEL_STALL_TIMEOUT=2s", 2,
+                     SECOND_NETWORK_IS_CUT JOB "-n 4 parcel-info --check");
+    expect(outcome, 0, "A NIC is left out, since nothing gets through from rank");
+    expect(outcome, 0, " to NIC wire2 of rank");
+    cr_assert_null(strstr(outcome->output, "to its NIC wire2"));
+}
+
+Test(trial, start_fails_if_no_nic_is_left)
+{
+    expect(run_on_hosts("TEST_RAILS=1 PARCEL_INTERFACE=wire2 PARCEL_STALL_TIMEOUT=1s", 2,
+                        SECOND_NETWORK_IS_CUT JOB "-n 3 $BUILD/examples/hello"),
+           1, "to NIC wire2 of rank");
+}
+
+Test(trial, auto_falls_back_from_a_fabric_that_leads_nowhere)
+{
+    const struct outcome *outcome =
+        run_on_hosts(WITH_CXI "TEST_DECOY=1 STRICT_ADDRESS=10.1.0.1 PARCEL_STALL_TIMEOUT=2s", 2,
+                     JOB "-n 3 parcel-info --check");
+    expect(outcome, 0, "tcp stands in for a faster fabric, since nothing gets through from rank");
+    expect(outcome, 0, "link tcp, to its NIC wire; verified");
+}
+
+Test(trial, rank_that_cannot_start_holds_up_nobody)
+{
+    expect(run_on_hosts(TWO_RAILS, 2,
+                        JOB "-n 3 --keep-going sh -c '[ $PARCEL_RANK != 2 ] || export "
+                            "PARCEL_MIN_RANKS=9; exec $BUILD/examples/hello'"),
+           1, "rank 2 could not start: the job has 3 ranks");
+}
+
+#define AS(persona)                                                                                \
+    "STRICT_PERSONA=" persona " PARCEL_PROVIDER=" persona                                          \
+    " FI_PROVIDER_PATH=$BUILD/test PARCEL_POOL_MAX=512M "
+#define PINNED(scenario)                                                                           \
+    AS("mlx5") "STRICT_HOLDS_PAGES=1 PARCEL_RAILS=1 parcel-run -n 2 "                              \
+               "$BUILD/test/scenarios " scenario
+
+static void expect_unless_skipped(const struct outcome *outcome)
+{
+    skip_if_asked(outcome);
+    expect(outcome, 0, "");
+}
+
+Test(pinning, reused_heap_buffer_is_registered_once)
+{
+    expect_unless_skipped(run(PINNED("reused_heap_buffer_is_registered_once")));
+}
+
+Test(pinning, happens_only_where_it_pays)
+{
+    expect(run(PINNED("short_chunks_are_copied_and_not_registered")), 0, "");
+    expect(run(PINNED("nothing_stays_registered_with_the_cache_off")), 0, "");
+}
+
+Test(pinning, never_gives_stale_bytes)
+{
+    expect(run(PINNED("address_that_is_remapped_gives_fresh_bytes")), 0, "");
+    expect(run(PINNED("memory_that_malloc_or_its_file_takes_back_gives_fresh_bytes")), 0, "");
+}
+
+Test(cards, xrc_is_no_second_nic)
+{
+    expect(run(AS("mlx5") "parcel-info providers"), 0, "chooses mlx5 on mlx5_0,");
+    expect(run(AS("mlx5") "PARCEL_INTERFACE=mlx5_0-xrc $BUILD/examples/hello"), 1,
+           "has no interface \"mlx5_0-xrc\"; it has mlx5_0, mlx5_1");
+}
+
+/* Under this personality the kernel says that it is 2.6. */
+Test(cards, fork_is_made_safe_on_an_old_kernel)
+{
+    expect(run(AS("efa") "setarch --uname-2.6 $BUILD/examples/hello"), 0, "hello");
+}
+
+Test(cards, nothing_is_decrypted_where_peers_could_read_it)
+{
+#define SENDS_A_SECRET                                                                             \
+    AS("efa")                                                                                      \
+    "STRICT_SECRET='the secret' parcel-run -n 2 $BUILD/test/scenarios secret_is_sent_in_a_packet"
+    cr_assert(strstr(run(SENDS_A_SECRET)->output, "could have read a secret"));
+    expect(run("PARCEL_ENCRYPT=on " SENDS_A_SECRET), 0, "");
+}
+
 Test(rails, peer_is_lost_with_the_nic_that_carries_its_packets)
 {
     expect(run_on_hosts(TWO_RAILS "PARCEL_STALL_TIMEOUT=1s PARCEL_PEER_TIMEOUT=2s "

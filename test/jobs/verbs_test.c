@@ -6,13 +6,13 @@
 Test(verbs, auto_chooses_it)
 {
     expect(run("env -u PARCEL_PROVIDER parcel-info providers"), 0,
-           "provider=auto chooses verbs;ofi_rxm");
+           "provider=auto chooses verbs on");
 }
 
 Test(verbs, needs_no_libfabric_variable)
 {
     expect(run("! env | grep ^FI_ && parcel-bench pingpong --sizes 8 --iters 4 --json"), 0,
-           "\"provider\": \"verbs;ofi_rxm\"");
+           "\"provider\": \"verbs\"");
 }
 
 /* Root is exempt from the limit, so the job gives up that privilege first. */
@@ -40,7 +40,7 @@ Test(verbs, modest_limit_on_locked_memory_gives_a_smaller_pool)
 Test(verbs, device_goes_by_its_network_interfaces_name_too)
 {
     expect(run("env -u PARCEL_PROVIDER PARCEL_INTERFACE=dummy0 parcel-info providers"), 0,
-           "provider=auto chooses verbs;ofi_rxm on rxe0");
+           "provider=auto chooses verbs on rxe0");
 }
 
 Test(verbs, long_stream_is_striped_over_both_devices)
@@ -58,6 +58,23 @@ Test(verbs, auto_falls_back_to_tcp_under_a_low_limit_on_locked_memory)
 }
 
 SCENARIO_TEST(verbs, child_is_refused_its_parents_devices, 1)
+SCENARIO_TEST(verbs, transfers_cost_what_the_table_says, 2)
+SCENARIO_TEST(verbs, reused_heap_buffer_is_registered_once, 2)
+SCENARIO_TEST(verbs, address_that_is_remapped_gives_fresh_bytes, 2)
+SCENARIO_TEST(verbs, memory_that_malloc_or_its_file_takes_back_gives_fresh_bytes, 2)
+SCENARIO_TEST(verbs, forked_parent_sends_its_own_bytes, 2)
+
+Test(verbs, rxm_can_stand_in)
+{
+    expect(run("parcel-run -n 2 parcel-info --check --provider 'verbs;ofi_rxm'"), 0,
+           "arrived intact");
+}
+
+Test(verbs, libfabrics_own_cache_is_found)
+{
+    expect(run("FI_MR_CACHE_MAX_COUNT=1024 parcel-info advice"), 0, "Set FI_MR_CACHE_MAX_COUNT=0");
+    cr_assert_null(strstr(run("parcel-info advice")->output, "FI_MR_CACHE_MAX_COUNT"));
+}
 
 /* As it is once MPI has set libfabric up, with the cache that registers everything writable. */
 Test(verbs, read_only_chunks_are_sent_with_the_mr_cache_on)

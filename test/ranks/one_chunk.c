@@ -326,7 +326,6 @@ SCENARIO(transfers_take_few_registrations_and_round_trips)
     lend_one_buffer_many_times();
     if (rank == 1) {
         CHECK_AT_MOST(4, counter("reads_in_flight_peak"));
-        /* A NIC may take the bytes of two reads in either order, so there the check must wait. */
-        CHECK_AT_MOST(counter("validity_round_trips"), is_provider("tcp") ? 0 : SENDS);
+        CHECK_EQUAL(counter("validity_round_trips"), 0);
     }
 }

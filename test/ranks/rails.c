@@ -1,4 +1,5 @@
 /* Several NICs. */
+#include "base/clock.h"
 #include "pattern.h"
 #include "rank.h"
 
@@ -39,15 +40,23 @@ static void bring_rails_into_use(parcel_chunk chunk)
     }
 }
 
+static bool has_all(void *count)
+{
+    return *(atomic_ulong *)count == CHUNKS;
+}
+
 /* Rank 1 runs $TEST_MIDWAY in mid-stream, and at the end says how the bytes came. */
 SCENARIO(stream_is_striped)
 {
     static atomic_ulong count;
+    static atomic_ulong chatter;
     static unsigned char bytes[CHUNKS][CHUNK_SIZE];
     create("");
     OK(parcel_on(port, 1, check_chunk, &count));
     OK(parcel_on(port, 2, say_if_striped, NULL));
+    OK(parcel_on(port, 3, count_parcel, &chatter));
     start();
+    uint64_t too_late = deadline_after(PATIENCE_MS);
     if (rank == 0 && getenv("TEST_MIDWAY"))
         bring_rails_into_use(parcel_chunk_of(bytes[0], CHUNK_SIZE));
     for (size_t i = 0; rank == 0 && i < CHUNKS; i++) {
@@ -55,6 +64,12 @@ SCENARIO(stream_is_striped)
         pattern_fill(bytes[i], CHUNK_SIZE, i);
         post((parcel_message){1, 1, .chunks = &chunk, .chunk_count = 1,
                               .completion = count_success(&count)});
+    }
+    while (rank == 1 && getenv("TEST_CHATTERS") &&
+           parcel_wait(port, has_all, &count, BRIEF_MS, NULL) == PARCEL_ETIMEDOUT) {
+        CHECK(clock_now() < too_late);
+        OK(parcel_send(port, 0, 3, NULL, 0));
+        OK(parcel_flush(port, 0, PATIENCE_MS, &error));
     }
     drain();
     CHECK_EQUAL(count, CHUNKS);

@@ -204,8 +204,9 @@ static int call(struct sim_port *port, struct entry *entry, parcel_message *mess
     entry->fetches_reply = below(2);
     entry->expires_at = deadline_ms < 0 ? NEVER : world.now + (uint64_t)deadline_ms * MILLISECOND;
     message->flags |= entry->fetches_reply ? PARCEL_FETCH_REPLY : 0;
-    int status = call_start(&port->context, message,
-                            &(struct call_terms){deadline_ms, on_reply, entry}, &entry->id, NULL);
+    int status =
+        call_start(&port->context, message,
+                   &(struct call_terms){deadline_ms, on_reply, .arg = entry}, &entry->id, NULL);
     open_operations += status == 0;
     if (status == 0)
         latest_call[rank_of(port)] = entry;

@@ -391,10 +391,10 @@ static void sim_recycle(struct link *base, struct link_packet *packet)
 }
 
 static int sim_register(struct link *base, void *data, size_t size, unsigned access,
-                        struct link_mr *mr)
+                        struct link_mr *mr, parcel_error *error)
 {
     if (allocations.is_fallible && chance(world.weather.mr_failure))
-        return fail(&base->trouble, PARCEL_ENOMEM, "a simulated registration failed");
+        return fail(error, PARCEL_ENOMEM, "a simulated registration failed");
     struct region *region = sim_allocate(sizeof *region);
     *region =
         (struct region){.base = data, .size = size, .access = access, .key = below(UINT64_MAX)};

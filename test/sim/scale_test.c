@@ -44,8 +44,9 @@ static int poll_nothing(struct link *link, struct link_event *events, int most)
 }
 
 static int register_nothing(struct link *link, void *base, size_t size, unsigned access,
-                            struct link_mr *mr)
+                            struct link_mr *mr, parcel_error *error)
 {
+    (void)error;
     (void)link, (void)base, (void)size, (void)access, (void)mr;
     return 0;
 }

@@ -13,12 +13,27 @@ struct domain *strict_enter(struct domain *domain)
 {
     strict_require(!atomic_exchange(&domain->is_entered, true),
                    "FI_THREAD_DOMAIN allows one thread at a time");
+    pthread_mutex_lock(&domain->mutex);
     return domain;
 }
 
 long strict_leave(struct domain *domain, long result)
 {
+    pthread_mutex_unlock(&domain->mutex);
     domain->is_entered = false;
+    return result;
+}
+
+/* Any thread may make a control operation at any time. */
+static struct domain *begin_control(struct domain *domain)
+{
+    pthread_mutex_lock(&domain->mutex);
+    return domain;
+}
+
+static int end_control(struct domain *domain, int result)
+{
+    pthread_mutex_unlock(&domain->mutex);
     return result;
 }
 
@@ -33,13 +48,14 @@ static struct region *region_of(struct fid *fid)
 static int region_close(struct fid *fid)
 {
     struct region *region = region_of(fid);
-    struct domain *domain = strict_enter(region->domain);
+    struct domain *domain = begin_control(region->domain);
     list_each (struct operation, operation, &domain->in_flight, in_domain)
         domain->lost_a_busy_region |= operation->region == region;
     list_remove(&region->in_domain);
     int result = fi_close(&region->inner->fid);
+    strict_free_pages(region);
     free(region);
-    return (int)strict_leave(domain, result);
+    return end_control(domain, result);
 }
 
 static int region_bind(struct fid *fid, struct fid *target, uint64_t flags)
@@ -96,31 +112,36 @@ static int domain_register(struct fid *fid, const void *base, size_t size, uint6
                                     .close = region_close,
                                     .bind = region_bind,
                                     .control = region_control};
-    struct domain *domain = strict_enter(container_of(fid, struct domain, domain.fid));
-    struct fid_mr *inner = NULL;
+    struct domain *domain = begin_control(container_of(fid, struct domain, domain.fid));
+    struct region *region = malloc(sizeof *region);
+    strict_require(region, "out of memory");
     strict_require(key <= largest_key(), "a key must fit mr_key_size");
     strict_require(!domain->caches_keys, "a cached key lets peers write, and outlives its region");
+    strict_require(!domain->optimises_keys && domain->matches_keys == persona->has_key_cache,
+                   "a stale key could match a later region, or a close miss a read");
     strict_require(size > 0 && offset == 0 && flags == 0,
                    "a region has a size, and no offset or flags");
-    strict_require(!(access & FI_REMOTE_WRITE), "peers must never be allowed to write");
-    int result = register_inner(domain, base, size, access, key, &inner);
-    if (result == 0) {
-        struct region *region = malloc(sizeof *region);
-        strict_require(region, "out of memory");
-        *region = (struct region){{{FI_CLASS_MR, context, &methods}, region, FI_KEY_NOTAVAIL},
-                                  inner,
-                                  domain,
-                                  .base = base,
-                                  .size = size,
-                                  .access = access};
-        if (!(persona->mr_mode & FI_MR_ENDPOINT)) {
-            region->is_enabled = true;
-            region->mr.key = fi_mr_key(inner);
-        }
-        list_append(&domain->regions, &region->in_domain);
-        *mr = &region->mr;
+    strict_require(!(access & FI_REMOTE_WRITE), "peers could write after a revocation");
+    *region = (struct region){{{FI_CLASS_MR, context, &methods}, region, FI_KEY_NOTAVAIL},
+                              .domain = domain,
+                              .base = base,
+                              .size = size,
+                              .access = access};
+    strict_hold_pages(region);
+    int result = register_inner(domain, region->view ? region->view : base, size, access, key,
+                                &region->inner);
+    if (result < 0) {
+        strict_free_pages(region);
+        free(region);
+        return end_control(domain, result);
     }
-    return (int)strict_leave(domain, result);
+    if (!(persona->mr_mode & FI_MR_ENDPOINT)) {
+        region->is_enabled = true;
+        region->mr.key = fi_mr_key(region->inner);
+    }
+    list_append(&domain->regions, &region->in_domain);
+    *mr = &region->mr;
+    return end_control(domain, 0);
 }
 
 /* ---- The address vector and the completion queue ---- */
@@ -275,9 +296,14 @@ static int domain_close(struct fid *fid)
 
 static int domain_control(struct fid *fid, int command, void *arg)
 {
-    strict_require(persona->has_key_cache && command == -214695929,
-                   "only FI_OPT_CXI_SET_PROV_KEY_CACHE is modelled");
-    container_of(fid, struct domain, domain.fid)->caches_keys = *(bool *)arg;
+    enum { MATCH_EVENTS = -214695933, OPTIMIZED_MRS = -214695931, PROV_KEY_CACHE = -214695929 };
+    struct domain *domain = container_of(fid, struct domain, domain.fid);
+    strict_require(persona->has_key_cache && (command == MATCH_EVENTS || command == OPTIMIZED_MRS ||
+                                              command == PROV_KEY_CACHE),
+                   "only three of cxi's options are modelled");
+    *(command == MATCH_EVENTS    ? &domain->matches_keys
+      : command == OPTIMIZED_MRS ? &domain->optimises_keys
+                                 : &domain->caches_keys) = *(bool *)arg;
     return 0;
 }
 
@@ -296,7 +322,8 @@ int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_in
     domain->domain =
         (struct fid_domain){{FI_CLASS_DOMAIN, NULL, &base_methods}, &methods, &registering};
     domain->inner_info = inner_info;
-    domain->caches_keys = persona->has_key_cache;
+    domain->caches_keys = domain->optimises_keys = persona->has_key_cache;
+    pthread_mutex_init(&domain->mutex, NULL);
     domain->random = (uintptr_t)domain; /* so that each NIC has keys of its own */
     list_init(&domain->regions);
     list_init(&domain->in_flight);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 
 struct fabric {
     struct fid_fabric fabric;
@@ -70,6 +71,10 @@ static void check_request(uint32_t version, const struct fi_info *hints)
                    "without the MR cache, every packet is pinned");
     strict_require(!persona->has_name_server || is_zero("FI_PSM3_NAME_SERVER"),
                    "its name server would listen on every interface");
+    struct utsname system;
+    strict_require(uname(&system) == 0 && (strverscmp(system.release, "5.13") >= 0 ||
+                                           (getenv("RDMAV_FORK_SAFE") && getenv("CXI_FORK_SAFE"))),
+                   "on this kernel, a fork would take pinned pages from the parent");
     if (!persona->has_slow_mode)
         return;
     strict_require(version >= FI_VERSION(1, 18) || fi_version() == FI_VERSION(1, 17),
@@ -107,7 +112,8 @@ static int fabric_close(struct fid *fid)
 static int fabric_domain(struct fid_fabric *fabric, struct fi_info *info,
                          struct fid_domain **domain, void *context)
 {
-    (void)info, (void)context;
+    (void)context;
+    strict_require(!strstr(info->domain_attr->name, "-xrc"), "XRC cannot talk to a plain NIC");
     return strict_domain_open(container_of(fabric, struct fabric, fabric)->inner, find_inner(),
                               domain);
 }

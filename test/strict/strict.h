@@ -7,6 +7,8 @@
  *
  * With STRICT_PERSONA set, it takes a real provider's name and rules instead (personas.c).
  * STRICT_ADDRESS is the IP address to use, and with STRICT_CANNOT_PIN no endpoint can be enabled.
+ * With STRICT_HOLDS_PAGES, a short region keeps the pages that it was made with (pages.c).
+ * A receive may never hold the words of STRICT_SECRET, if the persona exposes those.
  */
 #pragma once
 
@@ -15,11 +17,12 @@
 
 #include "base/list.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 struct persona {
     const char *name;
-    const char *nics[4];
+    const char *nics[5];
     uint64_t mode;
     size_t key_size, inject_size, iov_limit, message_size, transmits, receives;
     size_t eager_size; /* a longer send could outlive its peer */
@@ -28,6 +31,7 @@ struct persona {
     int mr_mode;
     bool needs_event_queue, may_be_asked_to_wait, removes_addresses;
     bool has_key_cache, maps_all_writable, has_slow_mode, splits_gathers, has_name_server;
+    bool exposes_receives; /* any peer may read them, whatever rights were asked for */
 };
 
 extern const struct persona *persona;
@@ -52,6 +56,8 @@ struct region {
     size_t size;
     uint64_t access;
     bool is_bound, is_enabled;
+    int pages[2];        /* a pipe that holds them, */
+    unsigned char *view; /* and what they had when last looked at; or NULL */
 };
 
 /* A domain has at most one of each of the other objects, which is all that a lane makes. */
@@ -67,8 +73,9 @@ struct domain {
     struct fi_info *inner_info;
     struct list regions, in_flight, completed;
     size_t transmits, receives, completed_count, queue_size;
-    bool is_enabled, caches_keys, has_event_queue, lost_a_busy_region;
+    bool is_enabled, caches_keys, optimises_keys, matches_keys, has_event_queue, lost_a_busy_region;
     atomic_bool is_entered;
+    pthread_mutex_t mutex;
     uint64_t random;
 };
 
@@ -93,6 +100,11 @@ static inline fi_addr_t strict_reveal(fi_addr_t address)
 /* domain.c takes over `inner_info`. */
 int strict_domain_open(struct fid_fabric *inner_fabric, struct fi_info *inner_info,
                        struct fid_domain **opened);
+/* pages.c. A look comes before anything is sent. */
+void strict_hold_pages(struct region *region);
+void strict_look_at_pages(struct domain *domain);
+void strict_check_target(const struct region *region, unsigned char *target, size_t size);
+void strict_free_pages(struct region *region);
 /* transfer.c */
 extern struct fi_ops_msg strict_message_methods;
 extern struct fi_ops_rma strict_rma_methods;

@@ -5,6 +5,7 @@
 
 #include <rdma/fi_rma.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { SCRIBBLE = 0x5c, ENTRIES_PER_READ = 16 };
 
@@ -85,6 +86,9 @@ static ssize_t strict_recv(struct fid_ep *ep, void *data, size_t size, void *des
     struct domain *domain = enter(container_of(ep, struct domain, ep));
     struct operation *operation =
         begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_RECV), true);
+    const char *secret = persona->exposes_receives ? getenv("STRICT_SECRET") : NULL;
+    strict_require(!secret || !memmem(data, size, secret, strlen(secret)),
+                   "any peer could have read a secret in a receive buffer");
     strict_require(size <= persona->message_size, "a receive must not exceed max_msg_size");
     return posted(domain, operation,
                   operation ? fi_recv(domain->inner_ep, data, size, NULL, from, operation)
@@ -102,6 +106,7 @@ static ssize_t strict_sendv(struct fid_ep *ep, const struct iovec *iov, void **d
     for (size_t i = 0; i < count; size += iov[i++].iov_len)
         region = check_descriptor(domain, descriptors[i], iov[i].iov_base, iov[i].iov_len, FI_SEND);
     strict_require(size <= persona->eager_size, "a send must be eager");
+    strict_look_at_pages(domain);
     struct operation *operation = begin(domain, context, region, false);
     return posted(domain, operation,
                   operation
@@ -120,6 +125,7 @@ static ssize_t strict_inject(struct fid_ep *ep, const void *data, size_t size, f
 {
     struct domain *domain = enter(container_of(ep, struct domain, ep));
     strict_require(size <= persona->inject_size, "an inject must not exceed inject_size");
+    strict_look_at_pages(domain);
     /* It may be more than tcp injects, so it is sent from a copy. */
     struct operation *copy = calloc(1, sizeof *copy + size);
     strict_require(copy, "out of memory");
@@ -141,8 +147,9 @@ static ssize_t strict_read(struct fid_ep *ep, void *data, size_t size, void *des
     strict_require(offset >> 40 == 0 || persona->mr_mode & FI_MR_VIRT_ADDR,
                    "remote addresses are offsets");
     strict_require(size <= persona->read_size, "a read must not be too long");
-    struct operation *operation =
-        begin(domain, context, check_descriptor(domain, descriptor, data, size, FI_READ), false);
+    const struct region *region = check_descriptor(domain, descriptor, data, size, FI_READ);
+    strict_check_target(region, data, size);
+    struct operation *operation = begin(domain, context, region, false);
     return posted(domain, operation,
                   operation ? fi_read(domain->inner_ep, data, size, NULL, strict_reveal(from),
                                       offset, key, operation)

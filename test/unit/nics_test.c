@@ -38,7 +38,7 @@ static const char *chosen(const char *provider, const char *interface)
     struct fi_fabric_attr fabric = {.prov_name = without_const(provider)};
     struct ofi_request request = {
         .interface = interface, .address = &entries[0].address.any, .nearness = nearness};
-    const struct fi_info *nics[MAX_NICS];
+    const struct fi_info *nics[OFI_MAX_NICS];
     size_t count = 0;
     for (size_t i = 0; i < count_of(cards); i++) {
         cr_assert_eq(net_parse(cards[i].address, &entries[i].address, NULL), 0);

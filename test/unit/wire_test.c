@@ -295,7 +295,7 @@ Test(wire, address_records_of_another_version_or_provider_are_refused_by_name)
 {
     struct wire_address theirs = ours;
     theirs.version = 2;
-    expect_refusal(theirs, "speaks wire version 2, but this port speaks version 4");
+    expect_refusal(theirs, "speaks wire version 2, but this port speaks version 5");
     theirs = ours;
     theirs.fabric[0] = 'o';
     expect_refusal(theirs, "uses provider ohm, but this port uses shm");

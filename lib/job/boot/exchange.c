@@ -28,13 +28,19 @@ static int get_reason(struct job *job, const char *key, parcel_error *reason, pa
 
 int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *error)
 {
-    if (job->has_agreed_on_fallback || !(job->spans_hosts || job->mixes_users))
+    job->agreement = HAS_AGREED_ON_FABRIC;
+    if (!job->spans_hosts && !job->mixes_users)
         return 0;
-    job->has_agreed_on_fallback = true;
+    bool is_first = job->fallback_rounds++ == 0;
+    parcel_error size = {0};
     int status = why->text[0] ? job_set(job, JOB_FALLBACK, why->text, strlen(why->text), error) : 0;
-    if (status < 0 || (status = job_barrier(job, "parcel/fabric", error)) < 0 || why->text[0])
+    if (status < 0 ||
+        (status = job_barrier(job, is_first ? "parcel/fabric" : "parcel/fallback", error)) < 0 ||
+        (is_first && (status = get_reason(job, JOB_TRIAL_SIZE, &size, error)) < 0))
         return status;
-    return get_reason(job, JOB_FALLBACK, why, error);
+    if ((job->trial_size = strtoll(size.text, NULL, 10)) > 1)
+        job->agreement = NEEDS_TRIAL_BARRIER;
+    return why->text[0] ? 0 : get_reason(job, JOB_FALLBACK, why, error);
 }
 
 /* Ranks are placed on hosts in too many ways for their numbers to tell. A port with no job around
@@ -151,7 +157,12 @@ void job_withdraw(struct job *job, const parcel_error *why)
 {
     parcel_error failure;
     fail(&failure, 0, "rank %" PRIu64 " could not start: %s", job->info.rank, why->text);
-    if (job->store && job_set(job, JOB_FAILURE, failure.text, strlen(failure.text), NULL) == 0 &&
-        job_agree_on_fallback(job, &(parcel_error){0}, NULL) == 0)
+    int status = job->store ? job_set(job, JOB_FAILURE, failure.text, strlen(failure.text), NULL)
+                            : PARCEL_ESTORE;
+    while (status == 0 && job->agreement != HAS_AGREED_ON_FABRIC)
+        status = job->agreement == NEEDS_FALLBACK_BARRIER
+                     ? job_agree_on_fallback(job, &(parcel_error){0}, NULL)
+                     : job_agree_on_nics(job, "", &(uint32_t){0}, &failure, NULL);
+    if (status == 0)
         job_barrier(job, "parcel/records", NULL);
 }

@@ -132,8 +132,8 @@ static int share_fabric_secret(struct job *job, parcel_error *error)
 
 static int reset_keys(struct job *job, parcel_error *error)
 {
-    static const char *const stale[] = {SPANS_HOSTS, MIXES_USERS, JOB_MIXES_SHAPES, JOB_FALLBACK,
-                                        JOB_FAILURE};
+    static const char *const stale[] = {SPANS_HOSTS,  MIXES_USERS,    JOB_MIXES_SHAPES,
+                                        JOB_FALLBACK, JOB_TRIAL_SIZE, JOB_FAILURE};
     int status = host_search_lead(job, error);
     job->plan.is_lazy &= job->plan.nonce != 0;
     job->plan.host_id = job->host_id;

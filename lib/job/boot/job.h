@@ -34,8 +34,11 @@ struct job {
     uint64_t host_id;    /* in place of host_id(): equal for just those ranks that share a host */
     uint64_t user;       /* host_user() */
     bool mixes_users;    /* on its one host, so the local link cannot join all its ranks */
-    bool has_met, spans_hosts, has_agreed_on_fallback;
-    union net_address address; /* if so, ours on the way to the others; or AF_UNSPEC */
+    bool has_met, spans_hosts;
+    enum { NEEDS_FALLBACK_BARRIER, NEEDS_TRIAL_BARRIER, HAS_AGREED_ON_FABRIC } agreement;
+    unsigned fallback_rounds;
+    int64_t trial_place, trial_size; /* from 1, among the ranks that try their NICs */
+    union net_address address;       /* if so, ours on the way to the others; or AF_UNSPEC */
 };
 
 /* A rank's value has arrived. A negative result ends the exchange. */
@@ -46,9 +49,27 @@ typedef int job_receiver(void *arg, parcel_peer rank, const unsigned char *value
  * nth start meets the nth of each other rank. */
 int job_meet(struct job *job, const struct given_job *given, uint64_t deadline,
              parcel_error *error);
-/* Every rank calls this before the exchange. `why` has a text if this rank is on tcp for want of
- * anything better, and gets one if any rank is. */
+/* Before the exchange, every rank calls this and job_agree_on_nics in turn, for as long as
+ * `agreement` says. `why` has a text if this rank is on tcp for want of anything better, and gets
+ * one if any rank is. */
 int job_agree_on_fallback(struct job *job, parcel_error *why, parcel_error *error);
+
+/* ---- nic_trial.c. One rank for each host and set of NICs tries them against a few others. ---- */
+
+/* Whether this rank is that one. If so, it offers its record before job_agree_on_fallback. */
+bool job_volunteer_for_trial(struct job *job, const char *nics);
+int job_offer_for_trial(struct job *job, const struct bytes *record, parcel_error *error);
+/* Visits the records of those that it should try. They try it in turn. */
+int job_visit_trial_partners(struct job *job, parcel_store_visitor *visit, void *arg,
+                             parcel_error *error);
+int job_report_dead_nic(struct job *job, const char *protocol, size_t place, const char *why,
+                        parcel_error *error);
+/* Gives a bit for each place that any rank has reported for the protocol, and one's reason. */
+int job_agree_on_nics(struct job *job, const char *protocol, uint32_t *dead, parcel_error *why,
+                      parcel_error *error);
+
+/* ---- exchange.c ---- */
+
 /* Counts `lanes` among this host's users of some NICs, and returns how many came before them. */
 size_t job_take_turns(struct job *job, const char *nics, size_t lanes);
 /* Gives our record to every rank and theirs to `receive`, our own included. If the plan is still
@@ -73,6 +94,7 @@ void job_leave(struct job *job, uint64_t deadline);
 
 #define JOB_MIXES_SHAPES "parcel/shapes" /* set by a rank whose options are not the first one's */
 #define JOB_FALLBACK "parcel/fallback"   /* why some rank is on tcp */
+#define JOB_TRIAL_SIZE "parcel/trial"    /* how many ranks try their NICs */
 #define JOB_FAILURE "parcel/excuse"      /* why a rank could not start */
 
 static inline int job_time_left(const struct job *job)

@@ -9,6 +9,7 @@ library_sources += files(
   'hosts.c',
   'job.c',
   'job_info.c',
+  'nic_trial.c',
   'pmi.c',
   'pmi2.c',
   pmix.found() ? 'pmix.c' : 'pmix_absent.c',

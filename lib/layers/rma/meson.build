@@ -1,6 +1,8 @@
 library_sources += files(
   'checks.c',
+  'keys.c',
   'mapping.c',
+  'native.c',
   'origin.c',
   'refusals.c',
   'remote.c',

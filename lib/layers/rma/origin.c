@@ -2,10 +2,13 @@
 #include "base/error.h"
 #include "layers/rma/state.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { USUAL_BODY = sizeof(struct rma_request) + sizeof(struct rma_extent) + RMA_MOST_INLINE };
+
+enum { ADMITTED = INT_MIN }; /* in place of a time-out */
 
 /* A call under way. */
 struct pending {
@@ -23,6 +26,7 @@ void origin_drop(parcel_remote *remote)
 {
     if (--remote->holds > 0)
         return;
+    native_close(remote);
     lock_acquire(&remote->rma->lock);
     list_remove(&remote->in_rma);
     mapping_close(remote);
@@ -33,18 +37,23 @@ void origin_drop(parcel_remote *remote)
 
 /* ---- Outcomes ---- */
 
-static void report(struct pending *pending)
+void origin_report(parcel_remote *remote, const parcel_completion *completion,
+                   const parcel_error *failure)
 {
-    parcel_remote *remote = pending->remote;
-    pending->was_reported = true;
-    if (pending->completion.done) {
-        pending->completion.done(pending->failure, pending->completion.arg);
-    } else if (pending->failure) {
+    if (completion->done) {
+        completion->done(failure, completion->arg);
+    } else if (failure) {
         lock_acquire(&remote->rma->lock);
         if (!atomic_exchange(&remote->has_failed, true))
-            remote->failure = *pending->failure;
+            remote->failure = *failure;
         lock_release(&remote->rma->lock);
     }
+}
+
+static void report(struct pending *pending)
+{
+    pending->was_reported = true;
+    origin_report(pending->remote, &pending->completion, pending->failure);
 }
 
 static void stop_awaiting(void *arg)
@@ -183,19 +192,26 @@ static int call(parcel_remote *remote, const struct rma_operation *operation,
         message->completion = (parcel_completion){.release = stop_awaiting, .arg = pending};
     }
 
-    return keep_unless_refused(pending, parcel_call(remote->rma->port, message, PARCEL_FOREVER,
-                                                    take_reply, pending, NULL, timeout_ms, error));
+    parcel_port *port = remote->rma->port;
+    return keep_unless_refused(
+        pending, timeout_ms == ADMITTED
+                     ? call_start(&port->context, message,
+                                  &(struct call_terms){PARCEL_FOREVER, take_reply, pending, true},
+                                  NULL, error)
+                     : parcel_call(port, message, PARCEL_FOREVER, take_reply, pending, NULL,
+                                   timeout_ms, error));
 }
 
-int origin_send(parcel_remote *remote, const struct rma_operation *operation, int timeout_ms,
-                parcel_error *error)
+static int send_request(parcel_remote *remote, const struct rma_operation *operation,
+                        int timeout_ms, parcel_error *error)
 {
     unsigned char usual[USUAL_BODY];
     size_t size = body_size_of(operation);
     unsigned char *body = size <= sizeof usual ? usual : malloc(size);
     /* The first put after a flush is likely to be flushed by itself, and so asks for its reply at
      * once. */
-    bool is_call = !is_inline(operation) || completion_is_wanted(&operation->completion) ||
+    bool is_call = !is_inline(operation) || timeout_ms == ADMITTED ||
+                   completion_is_wanted(&operation->completion) ||
                    (atomic_load_explicit(&remote->was_flushed, memory_order_relaxed) &&
                     atomic_exchange(&remote->was_flushed, false));
     parcel_message message = {
@@ -212,4 +228,16 @@ int origin_send(parcel_remote *remote, const struct rma_operation *operation, in
     if (body != usual)
         free(body);
     return status;
+}
+
+int origin_send(parcel_remote *remote, const struct rma_operation *operation, int timeout_ms,
+                parcel_error *error)
+{
+    return send_request(remote, operation, timeout_ms < 0 ? PARCEL_FOREVER : timeout_ms, error);
+}
+
+int origin_send_admitted(parcel_remote *remote, const struct rma_operation *operation,
+                         parcel_error *error)
+{
+    return send_request(remote, operation, ADMITTED, error);
 }

@@ -28,6 +28,7 @@ int parcel_remote_open(parcel_port *port, parcel_peer peer, uint32_t channel,
     }
     *made = (parcel_remote){rma, .peer = held, .channel = channel, .holds = 1};
     memcpy(&made->key, rkey, sizeof made->key);
+    native_open(made);
     lock_acquire(&rma->lock);
     mapping_open(made);
     const parcel_window *own =
@@ -131,7 +132,10 @@ static IN_LINE int start(parcel_remote *remote, struct rma_operation *operation,
     request->remote = remote->number;
     request->id = remote->key.id;
     request->secret = remote->key.secret;
-    return origin_send(remote, operation, timeout_ms, error);
+    size_t least = request->kind == RMA_PUT ? remote->least_native_put : remote->least_native_get;
+    return request->kind >= RMA_PUT && operation->size >= least
+               ? native_start(remote, operation, timeout_ms, error)
+               : origin_send(remote, operation, timeout_ms, error);
 }
 
 static IN_LINE int start_one(parcel_remote *remote, enum rma_kind kind, parcel_page page,

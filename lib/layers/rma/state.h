@@ -1,6 +1,7 @@
 /* This layer's state, which no other layer may include. */
 #pragma once
 
+#include "base/hash.h"
 #include "base/hash_table.h"
 #include "base/ids.h"
 #include "layers/rma/messages.h"
@@ -19,6 +20,13 @@ struct rma {
     size_t segment_bytes; /* of them all */
     uint32_t segments_made;
     struct hash_table mappings; /* of other ports' segments */
+    struct hash_table holders;  /* of our windows' keys */
+    struct rma_lane {           /* under that lane's lock */
+        struct list key_requests;
+        bool is_serving;
+        struct list to_hand_over; /* operations that go on as parcels */
+        struct hash_table asking; /* remotes that await a key, by their numbers */
+    } lanes[];
 };
 
 struct parcel_window {
@@ -34,13 +42,28 @@ struct parcel_window {
     struct rma_header *header;
     unsigned char *copy;
     size_t moved;
-    struct list uses; /* transfers and handlers under way; under the lock */
+    /* These are under the lock. */
+    struct list uses;    /* transfers and handlers under way */
+    struct list holders; /* of its keys */
+    struct mr **mrs;     /* for each lane, once any origin has asked for a key */
+    bool is_unattended;
 };
 
 struct use {
     struct list in_window;
     parcel_window *window;
     parcel_peer origin;
+};
+
+/* What a remote needs for the link's own puts and gets. It is under its channel's lane's lock. */
+struct remote_key {
+    enum { KEY_UNUSED, KEY_WANTED, KEY_ASKED_FOR, KEY_HELD } state;
+    uint64_t address, key;
+    uint32_t epoch;
+    bool was_asked_for;
+    uint64_t ask_at;     /* after a refusal */
+    struct list waiting; /* operations */
+    struct hash_node in_asking;
 };
 
 struct parcel_remote {
@@ -51,6 +74,8 @@ struct parcel_remote {
     uint32_t channel;
     atomic_uint flushes;
     struct rma_key key;
+    size_t least_native_get, least_native_put; /* SIZE_MAX, if they always go as parcels */
+    struct remote_key link_key;
     struct mapping *mapping;
     struct rma_header *header; /* if it is mapped, or else NULL */
     unsigned char *memory;
@@ -95,8 +120,38 @@ int origin_send(parcel_remote *remote, const struct rma_operation *operation, in
 /* The same for an operation with a completion, on a window that is mapped here. */
 int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *operation,
                           int timeout_ms, parcel_error *error);
+/* The same, for an operation that has room in the backlog already. */
+int origin_send_admitted(parcel_remote *remote, const struct rma_operation *operation,
+                         parcel_error *error);
+/* Runs `done`, or keeps any failure for the next flush. */
+void origin_report(parcel_remote *remote, const parcel_completion *completion,
+                   const parcel_error *failure);
 /* Ends one of the remote's holds. The last frees it. */
 void origin_drop(parcel_remote *remote);
+
+/* ---- native.c: the origin's side of the link's own puts and gets ---- */
+
+void native_open(parcel_remote *remote);
+void native_close(parcel_remote *remote);
+/* As origin_send, which it may call after all. */
+int native_start(parcel_remote *remote, const struct rma_operation *operation, int timeout_ms,
+                 parcel_error *error);
+/* With the lane's lock, which the first leaves. */
+void native_hand_over(struct rma_lane *lane);
+void native_take_key(struct rma_lane *lane, struct stream *stream, const struct wire_control *key);
+
+/* ---- keys.c: their target's side ---- */
+
+extern const struct key_service keys_service;
+/* For a window that has just been exposed. */
+void keys_offer(parcel_window *window);
+/* The window must be closed to new requests. Afterwards no put or get of the link's reaches it. */
+void keys_take_back(parcel_window *window, int patience_ms);
+
+static inline uint64_t rma_key_hash(const struct rma_key *key)
+{
+    return hash_pair(hash_pair(key->secret, key->size), key->access);
+}
 
 /* ---- mapping.c: the origin's side of a shared window ---- */
 

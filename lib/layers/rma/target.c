@@ -1,5 +1,4 @@
-/* Serves the requests of origins that cannot map a window. Every write is this port's own, after
- * its own checks, so no provider is trusted to check keys or to stop a write. */
+/* Serves the operations that come as parcels. Every write is this port's own, after its checks. */
 #include "base/error.h"
 #include "layers/rma/state.h"
 

@@ -69,11 +69,14 @@ int parcel_window_expose(parcel_port *port, const parcel_window_spec *spec, parc
     *made = (parcel_window){port->rma, .key = {.size = spec->size, .access = spec->access},
                             .memory = spec->memory, .handler = spec->handler, .arg = spec->arg};
     list_init(&made->uses);
-    if ((status = add(port->rma, made, error)) < 0)
+    list_init(&made->holders);
+    if ((status = add(port->rma, made, error)) < 0) {
         free(made);
-    else
-        *window = made;
-    return status;
+        return status;
+    }
+    keys_offer(made);
+    *window = made;
+    return 0;
 }
 
 void *parcel_window_memory(const parcel_window *window)
@@ -160,6 +163,7 @@ static int close_to_peers(parcel_window *window, int timeout_ms, parcel_error *e
     atomic_thread_fence(memory_order_seq_cst); /* before any copy; see load_and_store */
     waiting_until(&rma->port->waiting, is_unused, window, timeout_ms);
     parcel_peer user = first_user(window);
+    keys_take_back(window, timeout_ms == 0 ? 0 : 1);
     return user == PARCEL_NO_PEER ? 0
                                   : fail_peer(error, PARCEL_ETIMEDOUT, user,
                                               "timed out waiting for a transfer of peer %" PRIu64

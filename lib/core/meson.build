@@ -11,6 +11,7 @@ library_sources += files(
   'outbox.c',
   'parcel.c',
   'pass.c',
+  'pinning.c',
   'reader.c',
   'receive.c',
   'route.c',

@@ -17,8 +17,6 @@ enum { MAX_READS = 64, FIRST_READS = 4, SMALLEST_PIECE = 4096 };
 /* Its sender could be refilling the buffer while our callback uses the bytes. */
 #define WORTH_A_PROMPT_ACK (256 * KIB)
 #define LONGEST_STAGED (64 * KIB)
-/* Ranges are pinned together, gaps and all, if they fill this much of their span. */
-enum { SPARSEST_SPAN = 8 };
 
 struct read {
     struct posted posted;
@@ -260,78 +258,9 @@ static void read_ended(struct posted *posted, int status)
     stream_drop(stream);
 }
 
-/* ---- Memory, on a link that needs registrations and so takes one segment ---- */
+/* ---- Posting ---- */
 
-static unsigned access_for(const struct fetch *fetch)
-{
-    return fetch && fetch->kind == LINK_PUT ? LINK_SOURCE : LINK_TARGET;
-}
-
-static bool pins(const struct stream *stream)
-{
-    return stream->link->traits.needs_local_mr && stream->link->traits.mrs_lock_pages;
-}
-
-static size_t ranges_to_move(const struct stream *stream, const struct fetch *fetch)
-{
-    return fetch->range_count - (fetch->kind == LINK_PUT && stream->link->traits.puts_end_early);
-}
-
-/* Empty if the next range had better be copied. */
-static struct span span_to_pin(const struct stream *stream, struct fetch *fetch)
-{
-    size_t least = endpoint_least_to_pin(stream->endpoint);
-    struct span next = {fetch->ranges->into, fetch->ranges->from.size};
-    unsigned char *start = next.base;
-    uintptr_t end = 0;
-    size_t size = 0;
-    for (size_t i = 0; fetch->pins == PINS_SPANS && i < ranges_to_move(stream, fetch); i++) {
-        const struct range *range = &fetch->ranges[i];
-        start = (uintptr_t)range->into < (uintptr_t)start ? range->into : start;
-        end = max_u64(end, (uintptr_t)range->into + range->from.size);
-        size += range->from.size;
-    }
-    if (size >= least && size > next.size && (end - (uintptr_t)start) / SPARSEST_SPAN <= size)
-        return (struct span){start, end - (uintptr_t)start};
-    fetch->pins = fetch->pins == PINS_SPANS ? PINS_RANGES : fetch->pins;
-    return fetch->pins == PINS_RANGES && next.size >= least ? next : (struct span){0};
-}
-
-static void replace_mr(struct stream *stream, struct fetch *fetch, struct mr *mr)
-{
-    endpoint_deregister(stream->endpoint, fetch->mr);
-    fetch->mr = mr;
-}
-
-static bool is_pinned(const struct fetch *fetch)
-{
-    return mr_covers(fetch->mr, fetch->ranges->into, fetch->ranges->from.size, access_for(fetch));
-}
-
-/* False if the fetch must wait for reader_register. */
-static bool find_memory(struct stream *stream, struct fetch *fetch)
-{
-    const struct range *next = fetch->ranges;
-    if (is_pinned(fetch) || pool_contains(stream->lane->cache.pool, next->into) ||
-        ranges_to_move(stream, fetch) == 0)
-        return true;
-    replace_mr(stream, fetch,
-               endpoint_find(stream->endpoint, next->into, next->from.size, access_for(fetch)));
-    if (fetch->mr || span_to_pin(stream, fetch).size == 0)
-        return true;
-    if (!stream->reader.registering) {
-        list_append_once(&stream->lane->to_register, &stream->in_register);
-        stream->lane->work |= WORK_REGISTER;
-    }
-    return false;
-}
-
-static bool must_be_staged(const struct stream *stream, const struct fetch *fetch)
-{
-    return fetch && pins(stream) && !is_pinned(fetch) &&
-           !pool_contains(stream->lane->cache.pool, fetch->ranges->into);
-}
-
+/* For a link that needs registrations, and so takes one segment. */
 static int describe_memory(struct read *read)
 {
     struct stream *stream = read->stream;
@@ -339,14 +268,14 @@ static int describe_memory(struct read *read)
     struct link_piece *local = &read->segments->local;
     bool is_put = read->posted.op.kind == LINK_PUT;
     int status = 0;
-    if (must_be_staged(stream, fetch)) {
+    if (pinning_must_stage(stream, fetch)) {
         void *block = cache_take(&stream->lane->cache, local->size);
         if (!block)
             return fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
         read->staged_for = local->data;
         local->data = is_put ? memcpy(block, local->data, local->size) : block;
     }
-    if (fetch && is_pinned(fetch))
+    if (fetch && pinning_is_done(fetch))
         (read->mr = fetch->mr)->users++;
     else
         status = stream_register_local(stream, local->data, local->size,
@@ -354,8 +283,6 @@ static int describe_memory(struct read *read)
     *local = mr_piece(read->mr, local->data, local->size);
     return status;
 }
-
-/* ---- Posting ---- */
 
 /* Returns the link's status. */
 static int post(struct read *read)
@@ -413,7 +340,7 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     const struct link_traits *traits = &stream->link->traits;
     size_t ranges = fetch ? fetch->range_count : 0;
     size_t most = max_u64(traits->read_segments, 1);
-    size_t piece_size = unlikely(must_be_staged(stream, fetch))
+    size_t piece_size = unlikely(pinning_must_stage(stream, fetch))
                             ? min_u64(reader->piece_size, LONGEST_STAGED)
                             : reader->piece_size;
     bool may_check = traits->reads_in_order && most > 1 && !is_one_sided(fetch);
@@ -429,9 +356,9 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->staged_for = NULL;
     read->mark = reader->mark;
     read->posted.op.retries = 0;
-    read->posted.op.kind = !is_one_sided(fetch)                 ? LINK_SEND_OR_READ
-                           : ranges_to_move(stream, fetch) == 0 ? LINK_GET
-                                                                : fetch->kind;
+    read->posted.op.kind = !is_one_sided(fetch)                       ? LINK_SEND_OR_READ
+                           : fetch_ranges_to_move(stream, fetch) == 0 ? LINK_GET
+                                                                      : fetch->kind;
     read->posted.op.epoch = is_one_sided(fetch) ? fetch->epoch : 0;
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
@@ -462,7 +389,7 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
 {
     struct reader *reader = &stream->reader;
     uint64_t *counters = stream->lane->counters.of;
-    if (fetch && pins(stream) && !find_memory(stream, fetch))
+    if (fetch && pinning_is_needed(stream) && !pinning_find(stream, fetch))
         return false;
     struct read *read = read_create(stream, fetch);
     if (!read)
@@ -513,17 +440,11 @@ static struct fetch *first_waiting(struct reader *reader)
 void reader_register(struct stream *stream)
 {
     struct fetch *fetch = first_waiting(&stream->reader);
-    struct span span = fetch && !is_pinned(fetch) ? span_to_pin(stream, fetch) : (struct span){0};
-    struct mr *mr = NULL;
-    stream_schedule_transmit(stream);
-    if (span.size == 0 || stream->reader.registering)
+    if (!fetch || stream->reader.registering)
         return;
     stream->holds++;
     stream->reader.registering = fetch;
-    unsigned access = access_for(fetch) | (fetch->pins == PINS_SPANS ? MR_HAS_GAPS : 0U);
-    if (endpoint_register(stream->endpoint, span.base, span.size, access, &mr) < 0)
-        fetch->pins = fetch->pins == PINS_SPANS ? PINS_RANGES : PINS_NOTHING;
-    replace_mr(stream, fetch, mr);
+    pinning_register(stream, fetch);
     stream->reader.registering = NULL;
     end_if_finished(stream, fetch);
     stream_schedule_transmit(stream);

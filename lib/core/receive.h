@@ -240,6 +240,23 @@ void reader_register(struct stream *stream);
 void reader_pump(struct stream *stream);
 void reader_abandon(struct stream *stream);
 
+static inline size_t fetch_ranges_to_move(const struct stream *stream, const struct fetch *fetch)
+{
+    return fetch->range_count - (fetch->kind == LINK_PUT && stream->link->traits.puts_end_early);
+}
+
+/* pinning.c, for a fetch's next range. The first is false if that must wait for the second, which
+ * leaves the lock. */
+bool pinning_find(struct stream *stream, struct fetch *fetch);
+void pinning_register(struct stream *stream, struct fetch *fetch);
+bool pinning_is_done(const struct fetch *fetch);
+bool pinning_must_stage(const struct stream *stream, const struct fetch *fetch);
+
+static inline bool pinning_is_needed(const struct stream *stream)
+{
+    return stream->link->traits.needs_local_mr && stream->link->traits.mrs_lock_pages;
+}
+
 /* withdraw.c */
 void withdraw_take_request(struct stream *stream, uint64_t ordinal);
 /* For a parcel that has just been queued, whose withdrawal may have overtaken it. */

@@ -61,6 +61,17 @@ Test(rails, chatter_hides_no_dead_nic)
            0, "striped, 1 rails lost");
 }
 
+Test(rails, own_trickle_hides_no_dead_path)
+{
+    expect(
+        run_on_hosts("FI_TCP_PORT_LOW_RANGE=30000 FI_TCP_PORT_HIGH_RANGE=30099 "
+                     "FI_NET_PORT_LOW_RANGE=30000 FI_NET_PORT_HIGH_RANGE=30099 "
+                     "TEST_MIDWAY='nft \"table inet cut { chain out { type filter hook output "
+                     "priority 0; tcp dport 30000-30099 drop; tcp sport 30000-30099 drop; }; }\"'",
+                     2, JOB "-n 2 $BUILD/test/scenarios sender_of_a_trickle_finds_a_dead_path"),
+        0, "");
+}
+
 #define SECOND_NETWORK_IS_CUT "ip link set spur1 nomaster; "
 
 /* Each host has two ranks, so the dead NIC would be the home of one. */
@@ -102,8 +113,9 @@ Test(trial, rank_that_cannot_start_holds_up_nobody)
     "STRICT_PERSONA=" persona " PARCEL_PROVIDER=" persona                                          \
     " FI_PROVIDER_PATH=$BUILD/test PARCEL_POOL_MAX=512M "
 #define PINNED(scenario)                                                                           \
-    AS("mlx5") "STRICT_HOLDS_PAGES=1 PARCEL_RAILS=1 parcel-run -n 2 "                              \
-               "$BUILD/test/scenarios " scenario
+    AS("mlx5")                                                                                     \
+    "STRICT_HOLDS_PAGES=1 PARCEL_RAILS=1 parcel-run -n 2 "                                         \
+    "$BUILD/test/scenarios " scenario
 
 static void expect_unless_skipped(const struct outcome *outcome)
 {

@@ -86,3 +86,31 @@ SCENARIO(each_rank_names_its_nic)
     OK(parcel_get(port, "nic", nic, sizeof nic));
     printf("%s\n", nic);
 }
+
+static bool has_lost_its_peer(void *arg)
+{
+    (void)arg;
+    return parcel_peer_state(port, 1 - rank, NULL) != 0;
+}
+
+/* After $TEST_MIDWAY only the liveness connection works. The window would take long to fill. */
+SCENARIO(sender_of_a_trickle_finds_a_dead_path)
+{
+    static atomic_ulong count;
+    create("stall_timeout=1s");
+    OK(parcel_on(port, 1, count_parcel, &count));
+    start();
+    if (rank == 0) {
+        OK(parcel_send(port, 1, 1, NULL, 0));
+        drain();
+        CHECK(system(getenv("TEST_MIDWAY")) == 0); // NOLINT(cert-env33-c): the test's own command
+        for (int sent = 0; parcel_wait(port, has_lost_its_peer, NULL, 2 * BRIEF_MS, NULL) < 0;
+             sent++)
+            CHECK(sent < 50 && (parcel_send(port, 1, 1, NULL, 0) == 0 || has_lost_its_peer(NULL)));
+    } else {
+        (void)!parcel_drain(port, PATIENCE_MS, NULL);
+        OK(parcel_wait(port, has_lost_its_peer, NULL, PATIENCE_MS, &error));
+    }
+    FAILS(parcel_close(port, PATIENCE_MS, &error), PARCEL_EPEER, "nothing has got through");
+    port = NULL;
+}

@@ -90,8 +90,7 @@ int lane_add_link(struct lane *lane, enum transport transport, struct link *link
     attach(lane, transport, link);
     lane->first_link = local ? local : link;
     if (link->traits.mrs_lock_pages)
-        lane->endpoints[transport].mr_cache.most_bytes =
-            lane->context->mr_cache_size / lane->context->lane_count;
+        lane->endpoints[transport].mr_cache.most_bytes = lane->context->mr_cache_size;
     lane->work |= WORK_POLL_FABRIC;
     lane->descriptors[transport] = link->descriptor;
     void *block = pool_take(lane->cache.pool, 1);

@@ -84,7 +84,7 @@ struct context {
     size_t ranks;
     struct wire_address address; /* the fixed part of this port's record */
     struct pool *pool;
-    size_t mr_cache_size; /* over all lanes */
+    size_t mr_cache_size; /* for each lane */
     struct peers *peers;
     struct watchers watchers;
     struct actions actions;

@@ -73,16 +73,15 @@ static void fit_pool_to_locked_memory(parcel_port *port)
              text_of_size(options->pool_max).text, text_of_size(locked.rlim_cur).text);
 }
 
-/* Another quarter of that limit, or else an eighth of this rank's share of the host's memory. */
+/* Another quarter of that limit. The pages are the program's own, and the same for every lane. */
 static size_t mr_cache_size(const parcel_port *port)
 {
     struct rlimit locked = {RLIM_INFINITY, RLIM_INFINITY};
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    uint64_t cpus = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     getrlimit(RLIMIT_MEMLOCK, &locked);
-    return port->asked.mr_cache ? min_u64(locked.rlim_cur / 4 / port->fabric.rails,
-                                          memory / 8 / min_u64(cpus, port->job.info.ranks))
-                                : 0;
+    return port->asked.mr_cache
+               ? min_u64(locked.rlim_cur / port->fabric.links / port->fabric.rails, memory) / 4
+               : 0;
 }
 
 static size_t take_turns(void *job, const char *nics, size_t lanes)

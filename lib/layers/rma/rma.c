@@ -14,6 +14,7 @@ static void destroy(parcel_port *port)
     }
     list_each (parcel_remote, remote, &rma->remotes, in_rma)
         origin_drop(remote);
+    port->context.key_service = NULL;
     refusals_close(rma);
     segments_close(rma);
     hash_table_clear(&rma->mappings, NULL);

@@ -22,6 +22,7 @@ struct link_name {
 /* A name for each NIC follows it. */
 struct record {
     uint64_t rank, host_id, protocol;
+    uint64_t address; /* on tcp, a hash of its first NIC's; or 0 */
 };
 
 struct ping {
@@ -45,8 +46,10 @@ struct run {
 
 static struct record record_of(const struct job *job, const struct ofi_description *fabric)
 {
-    return (struct record){job->info.rank, job->host_id,
-                           hash_bytes(fabric->protocol, strlen(fabric->protocol))};
+    struct net_text address = net_print(&fabric->address);
+    return (struct record){
+        job->info.rank, job->host_id, hash_bytes(fabric->protocol, strlen(fabric->protocol)),
+        fabric->is_hardware ? 0 : hash_bytes(address.text, strlen(address.text))};
 }
 
 int nic_trial_open(struct nic_trial *trial, struct job *job, const struct ofi_request *request,
@@ -78,6 +81,8 @@ static void add_partner(const char *key, const void *value, size_t size, void *a
     if (size < sizeof theirs || theirs.host_id == run->own.host_id ||
         theirs.protocol != run->own.protocol)
         return;
+    if (theirs.address != 0 && theirs.address == run->own.address)
+        return; /* the exchange refuses that at once, and says more */
     size_t count = min_u64((size - sizeof theirs) / sizeof(struct link_name), run->trial->count);
     for (size_t nic = 0; nic < count && run->path_counts[nic] < MOST_PARTNERS; nic++) {
         struct link *link = run->trial->links[nic];

@@ -80,12 +80,15 @@ int ofi_register(struct link *link, void *base, size_t size, unsigned access, st
 /* A cache gives the same key twice. */
 bool ofi_caches_mrs(struct ofi_link *ofi)
 {
-    struct link_mr again;
-    if (!ofi->profile->may_cache_mrs ||
-        ofi_register_for(ofi, ofi->buffers, 1, FI_RECV, &again, NULL) < 0)
-        return false;
-    close_region(ofi, again.handle);
-    return again.key == ofi->buffers_mr.key;
+    struct link_mr mrs[2];
+    size_t count = 0;
+    while (ofi->profile->may_cache_mrs && count < count_of(mrs) &&
+           ofi_register_for(ofi, ofi->buffers, 1, FI_REMOTE_READ, &mrs[count], NULL) == 0)
+        count++;
+    bool is_cached = count == count_of(mrs) && mrs[0].key == mrs[1].key;
+    while (count-- > 0)
+        close_region(ofi, mrs[count].handle);
+    return is_cached;
 }
 
 void ofi_deregister(struct link *link, struct link_mr *mr)

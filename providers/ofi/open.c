@@ -3,9 +3,35 @@
 #include "ofi/setup.h"
 #include "rails/rails.h"
 
-enum { SMALLEST_PACKET = 256 };
+#include <sys/mman.h>
+#include <sys/resource.h>
 
-static int check_limits(const struct fi_info *info, const struct ofi_request *request,
+enum { SMALLEST_PACKET = 256, USUAL_PEERS = 64 };
+#define PINNED_BY_A_LINK (6 * MIB)
+#define PINNED_FOR_A_PEER (128 * KIB)
+
+/* The limit does not hold for a process with CAP_IPC_LOCK, and this asks the kernel as it would. */
+static bool may_pin(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+    return memory != MAP_FAILED && munmap(memory, size) == 0;
+}
+
+/* Queue pairs are pinned too, and are made only as peers are met. That would be too late to fall
+ * back. The pool and the cache may take half of the limit. */
+static int check_locked_memory(const struct ofi_request *request, size_t links, parcel_error *error)
+{
+    struct rlimit locked;
+    size_t needed =
+        2 * links * (PINNED_BY_A_LINK + min_u64(request->peers, USUAL_PEERS) * PINNED_FOR_A_PEER);
+    if (getrlimit(RLIMIT_MEMLOCK, &locked) != 0 || locked.rlim_cur >= needed || may_pin(needed))
+        return 0;
+    return fail(error, PARCEL_ENOMEM,
+                "provider verbs needs to pin %s, and the limit on locked memory (ulimit -l) is %s",
+                text_of_size(needed).text, text_of_size(locked.rlim_cur).text);
+}
+
+static int check_limits(const struct fi_info *info, const struct ofi_request *request, size_t links,
                         parcel_error *error)
 {
     const char *provider = info->fabric_attr->prov_name;
@@ -24,7 +50,9 @@ static int check_limits(const struct fi_info *info, const struct ofi_request *re
                     "provider %s cannot use RDMA devices that were opened before a fork or a "
                     "change of user; fork before anything uses libfabric, or exec afterwards",
                     provider);
-    return 0;
+    return ofi_has_queue_pairs(ofi_profile_for(provider))
+               ? check_locked_memory(request, links, error)
+               : 0;
 }
 
 void ofi_close_links(struct link **links, size_t count)
@@ -67,7 +95,7 @@ static int open_lanes(const struct ofi_choice *choice, const struct ofi_request 
     description->links = count;
     description->nics = choice->count;
     description->rails = min_u64(choice->count, request->rails);
-    int status = check_limits(choice->nics[0], request, error);
+    int status = check_limits(choice->nics[0], request, count * description->rails, error);
     size_t turn = choice->count > 1 && status == 0
                       ? request->take_turns(request->turns_arg, description->interface, count)
                       : 0;

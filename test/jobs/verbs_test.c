@@ -58,11 +58,16 @@ Test(verbs, auto_falls_back_to_tcp_under_a_low_limit_on_locked_memory)
 }
 
 SCENARIO_TEST(verbs, child_is_refused_its_parents_devices, 1)
-SCENARIO_TEST(verbs, transfers_cost_what_the_table_says, 2)
 SCENARIO_TEST(verbs, reused_heap_buffer_is_registered_once, 2)
 SCENARIO_TEST(verbs, address_that_is_remapped_gives_fresh_bytes, 2)
 SCENARIO_TEST(verbs, memory_that_malloc_or_its_file_takes_back_gives_fresh_bytes, 2)
 SCENARIO_TEST(verbs, forked_parent_sends_its_own_bytes, 2)
+
+Test(verbs, transfers_cost_what_the_table_says)
+{
+    expect(run("parcel-run -n 2 $BUILD/test/scenarios transfers_cost_what_the_table_says"), 0,
+           "get: ");
+}
 
 Test(verbs, rxm_can_stand_in)
 {

@@ -388,25 +388,25 @@ static void check_row(const struct row *row)
         before[i] = counter(names[i]);
     barrier();
     uint64_t packets[TURNS];
-    uint64_t least = UINT64_MAX;
+    uint64_t began = clock_now();
+    uint64_t total = packets_on_the_wire();
     for (int turn = 0; turn < TURNS; turn++) {
-        uint64_t began = clock_now();
-        uint64_t earlier = packets_on_the_wire();
         row->turn();
-        packets[turn] = packets_on_the_wire() - earlier;
-        least = min_u64(least,
-                        time_until(packets[turn], (clock_now() - began) / TIME_PER_PROBE_PACKET));
+        total += packets[turn] = packets_on_the_wire() - total;
     }
+    uint64_t probes = (clock_now() - began) / TURNS / TIME_PER_PROBE_PACKET;
     barrier();
     if (rank == 0 && row->transfers == 1)
         return;
     for (size_t i = 0; i < count_of(names); i++)
         CHECK_EQUAL(counter(names[i]) - before[i], wanted[i]);
-    CHECK_AT_MOST(least, row->packets * row->transfers);
     qsort(packets, TURNS, sizeof *packets, compare_counts);
     uint64_t median = packets[TURNS / 2];
-    if (rank == 1)
-        printf("%s: %.1f packets\n", row->name, (double)median / row->transfers);
+    if (rank == 0)
+        return;
+    printf("%s: %.1f packets\n", row->name, (double)median / row->transfers);
+    CHECK(median > 0);
+    CHECK_AT_MOST(median, row->packets * row->transfers + probes);
 }
 
 SCENARIO(transfers_cost_what_the_table_says)

@@ -7,6 +7,7 @@
 #include <parcel/rma.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <time.h>
 
 enum { RKEY, CHUNK, PAGES = 256 };
 #define PAGE (4 * KIB)
@@ -301,9 +302,18 @@ SCENARIO(notification_follows_while_its_origin_computes)
 enum { WARM_UP = 8, TURNS = 31 };
 static size_t chunk_size;
 
-/* Both ranks' packets, since they share the device. */
+static long kernel_tick(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_nsec;
+}
+
+/* Both ranks' packets, since they share the device. The kernel counts anew once in a tick. */
 static uint64_t packets_on_the_wire(void)
 {
+    for (long tick = kernel_tick(); kernel_tick() == tick;)
+        continue;
     char text[32] = "";
     FILE *file = fopen(COUNTERS "sent_pkts", "re");
     CHECK(file && fgets(text, sizeof text, file));
@@ -402,8 +412,8 @@ static void check_row(const struct row *row)
         CHECK_EQUAL(counter(names[i]) - before[i], wanted[i]);
     qsort(packets, TURNS, sizeof *packets, compare_counts);
     uint64_t median = packets[TURNS / 2];
-    if (rank == 0)
-        return;
+    if (rank == 1 && row->transfers == 2)
+        return; /* its turns end with a transfer under way */
     printf("%s: %.1f packets\n", row->name, (double)median / row->transfers);
     CHECK(median > 0);
     CHECK_AT_MOST(median, row->packets * row->transfers + probes);

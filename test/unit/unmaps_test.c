@@ -45,7 +45,10 @@ static bool may_be_trusted(const char *memory)
     return unmaps_catch_up(unmaps, &seen, clear_if_changed, &address) && address != 0;
 }
 
-Test(unmaps, tells_of_every_way_to_lose_pages, .timeout = 60)
+/* The same as in the other suites: Criterion leaks when unequal time-outs run side by side. */
+TestSuite(unmaps, .timeout = 120);
+
+Test(unmaps, tells_of_every_way_to_lose_pages)
 {
     open_or_skip();
     char *memory = map_and_watch(NULL);
@@ -69,7 +72,7 @@ Test(unmaps, tells_of_every_way_to_lose_pages, .timeout = 60)
     cr_assert(munmap(memory, SIZE) == 0, "which would wait for ever for a reader");
 }
 
-Test(unmaps, refuses_memory_that_a_file_could_take_back, .timeout = 60)
+Test(unmaps, refuses_memory_that_a_file_could_take_back)
 {
     open_or_skip();
     int file = memfd_create("test", MFD_CLOEXEC);
@@ -97,7 +100,7 @@ static void *drop_pages(void *count)
 }
 
 /* The new pages can be seen before the thread that mapped them has told of it. */
-Test(unmaps, is_not_trusted_while_another_thread_is_unmapping, .timeout = 120)
+Test(unmaps, is_not_trusted_while_another_thread_is_unmapping)
 {
     int count = 300;
     pthread_t thread;

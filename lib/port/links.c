@@ -74,13 +74,13 @@ static void fit_pool_to_locked_memory(parcel_port *port)
 }
 
 /* Another quarter of that limit. The pages are the program's own, and the same for every lane. */
-static size_t mr_cache_size(const parcel_port *port)
+static size_t mr_cache_size(const parcel_port *port, const struct ofi_description *fabric)
 {
     struct rlimit locked = {RLIM_INFINITY, RLIM_INFINITY};
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     getrlimit(RLIMIT_MEMLOCK, &locked);
     return port->asked.mr_cache
-               ? min_u64(locked.rlim_cur / port->fabric.links / port->fabric.rails, memory) / 4
+               ? min_u64(locked.rlim_cur / fabric->links / fabric->rails, memory) / 4
                : 0;
 }
 
@@ -113,6 +113,7 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
     int status = ofi_open(&request, links, port->asked.lanes, description, error);
     if (status < 0)
         return status;
+    port->context.mr_cache_size = mr_cache_size(port, description);
     /* libfabric's shm never leaves the host, and so is not encrypted. */
     bool encrypts = port->keyring && strcmp(description->provider, "shm") != 0;
     for (unsigned lane = 0; lane < description->links; lane++)
@@ -122,7 +123,6 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
             return fail_plainly(error, PARCEL_ENOMEM);
         }
     port->fabric = *description;
-    port->context.mr_cache_size = mr_cache_size(port);
     if (description->links < port->asked.lanes) { /* only a named provider, so at the start */
         log_line(&port->context.log, LOG_LEVEL_WARN, "provider %s allows only one lane", provider);
         port->asked.lanes = port->context.options.lanes = description->links;

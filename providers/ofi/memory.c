@@ -80,14 +80,13 @@ int ofi_register(struct link *link, void *base, size_t size, unsigned access, st
 /* A cache gives the same key twice. */
 bool ofi_caches_mrs(struct ofi_link *ofi)
 {
-    struct link_mr mrs[2];
-    size_t count = 0;
-    while (ofi->profile->may_cache_mrs && count < count_of(mrs) &&
-           ofi_register_for(ofi, ofi->buffers, 1, FI_REMOTE_READ, &mrs[count], NULL) == 0)
-        count++;
-    bool is_cached = count == count_of(mrs) && mrs[0].key == mrs[1].key;
-    while (count-- > 0)
-        close_region(ofi, mrs[count].handle);
+    struct link_mr mrs[2] = {0};
+    for (size_t i = 0; i < count_of(mrs) && ofi->profile->may_cache_mrs; i++)
+        ofi_register_for(ofi, ofi->buffers, 1, FI_REMOTE_READ, &mrs[i], NULL);
+    bool is_cached = mrs[0].handle && mrs[1].handle && mrs[0].key == mrs[1].key;
+    for (size_t i = 0; i < count_of(mrs); i++)
+        if (mrs[i].handle)
+            close_region(ofi, mrs[i].handle);
     return is_cached;
 }
 

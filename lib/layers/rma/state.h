@@ -138,7 +138,8 @@ int native_start(parcel_remote *remote, const struct rma_operation *operation, i
                  parcel_error *error);
 /* With the lane's lock, which the first leaves. */
 void native_hand_over(struct rma_lane *lane);
-void native_take_key(struct rma_lane *lane, struct stream *stream, const struct wire_control *key);
+void native_take_key(struct rma_lane *lane, struct stream *stream,
+                     const struct wire_control *control);
 
 /* ---- keys.c: their target's side ---- */
 

@@ -195,11 +195,11 @@ static int expose_validity_word(struct stream *stream, struct wire_validity *val
 }
 
 /* The size of a piece together with those that follow it in memory, and stay behind too. */
-static size_t size_of_run(const struct wire_draft *draft, size_t first)
+static IN_LINE size_t size_of_run(const struct wire_draft *draft, size_t first)
 {
     const unsigned char *start = wire_piece(draft->message, first).data;
-    size_t size = 0;
-    for (size_t piece = first; piece <= draft->message->chunk_count; piece++) {
+    size_t size = wire_piece(draft->message, first).size;
+    for (size_t piece = first + 1; piece <= draft->message->chunk_count; piece++) {
         struct link_piece bytes = wire_piece(draft->message, piece);
         if (bytes.data != start + size || !wire_piece_stays(draft, piece, bytes.size))
             break;
@@ -213,7 +213,8 @@ static int expose_lent_pieces(struct send *send, const struct wire_draft *draft,
                               struct wire_iov *iov)
 {
     size_t covered = 0;
-    for (size_t piece = 0; piece <= draft->message->chunk_count; piece++) {
+    for (size_t piece = !(draft->flags & WIRE_SPILLED); piece <= draft->message->chunk_count;
+         piece++) {
         struct link_piece bytes = wire_piece(draft->message, piece);
         if (!wire_piece_stays(draft, piece, bytes.size))
             continue;
@@ -270,8 +271,9 @@ static int explain_mr_refusal(struct stream *stream, int status, parcel_error *e
 
 /* The staging block's registration, if there is one, comes first. Filling that block touches only
  * the send, so a copy of any size can run with the lane unlocked. */
-static int arrange(struct send *send, const struct wire_draft *draft, struct wire_leftovers *left,
-                   size_t staging, bool copies, parcel_error *error)
+static IN_LINE int arrange(struct send *send, const struct wire_draft *draft,
+                           struct wire_leftovers *left, size_t staging, bool copies,
+                           parcel_error *error)
 {
     struct stream *stream = send->op.stream;
     if (staging > 0 && (send->staging = cache_take(&stream->lane->cache, staging)) == NULL)

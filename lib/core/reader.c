@@ -85,12 +85,12 @@ void reader_fetch(struct stream *stream, struct fetch *fetch, enum fetch_priorit
 
 static bool is_one_sided(const struct fetch *fetch)
 {
-    return fetch && fetch->kind != LINK_SEND_OR_READ;
+    return fetch && unlikely(fetch->kind != LINK_SEND_OR_READ);
 }
 
 /* Until the stream is torn down, a lost peer's fetches wait: teardown tells them that
  * they have failed. */
-static void end_if_finished(struct stream *stream, struct fetch *fetch)
+static IN_LINE void end_if_finished(struct stream *stream, struct fetch *fetch)
 {
     bool is_whole = fetch->range_count == 0 && !fetch->has_failed &&
                     fetch->check_needed <= stream->reader.checks_passed;
@@ -165,7 +165,8 @@ static bool is_found_valid(const struct stream *stream)
 static void read_destroy(struct read *read)
 {
     struct stream *stream = read->stream;
-    endpoint_deregister(stream->endpoint, read->mr);
+    if (read->mr)
+        endpoint_deregister(stream->endpoint, read->mr);
     if (unlikely(read->staged_for))
         cache_give(&stream->lane->cache, read->segments->local.data);
     cache_give(&stream->lane->cache, read);
@@ -236,7 +237,8 @@ static void read_finish(struct read *read, int status)
                      (struct trace_event){TRACE_READ, .began = read->began, .size = read->size});
     lane_count_transfer(stream->lane, false);
     reader->reads--;
-    reader->reads_before_mark -= read->mark != reader->mark;
+    if (unlikely(read->mark != reader->mark))
+        reader->reads_before_mark--;
     reader->bytes -= read->size;
     read_destroy(read);
     if (fetch) {
@@ -261,7 +263,7 @@ static void read_ended(struct posted *posted, int status)
 /* ---- Posting ---- */
 
 /* For a link that needs registrations, and so takes one segment. */
-static int describe_memory(struct read *read)
+OUT_OF_LINE static int describe_memory(struct read *read)
 {
     struct stream *stream = read->stream;
     struct fetch *fetch = read->fetch;
@@ -290,7 +292,7 @@ static int post(struct read *read)
     struct stream *stream = read->stream;
     struct reader *reader = &stream->reader;
     struct link *link = stream->link;
-    int status = link->traits.needs_local_mr ? describe_memory(read) : 0;
+    int status = unlikely(link->traits.needs_local_mr) ? describe_memory(read) : 0;
     if (status < 0 && status != PARCEL_EAGAIN) {
         /* A low limit on locked memory may still allow smaller pieces. */
         if (reader->reads == 0 && reader->piece_size > SMALLEST_PIECE)
@@ -299,7 +301,8 @@ static int post(struct read *read)
         return PARCEL_ENOMEM;
     }
     status = status == 0 && endpoint_has_room(stream->endpoint, stream->posted)
-                 ? (is_one_sided(read->fetch) ? link->methods->one_sided : link->methods->read)(
+                 ? (unlikely(read->posted.op.kind != LINK_SEND_OR_READ) ? link->methods->one_sided
+                                                                        : link->methods->read)(
                        link, stream->connection->address, read->segments,
                        read->segment_count + read->has_check, &read->posted.op)
                  : PARCEL_EAGAIN;
@@ -356,10 +359,12 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     read->staged_for = NULL;
     read->mark = reader->mark;
     read->posted.op.retries = 0;
-    read->posted.op.kind = !is_one_sided(fetch)                       ? LINK_SEND_OR_READ
-                           : fetch_ranges_to_move(stream, fetch) == 0 ? LINK_GET
-                                                                      : fetch->kind;
-    read->posted.op.epoch = is_one_sided(fetch) ? fetch->epoch : 0;
+    read->posted.op.kind = LINK_SEND_OR_READ;
+    read->posted.op.epoch = 0;
+    if (is_one_sided(fetch)) {
+        read->posted.op.kind = fetch_ranges_to_move(stream, fetch) == 0 ? LINK_GET : fetch->kind;
+        read->posted.op.epoch = fetch->epoch;
+    }
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
     while (read->segment_count < most && read->size < piece_size) {
@@ -389,7 +394,7 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
 {
     struct reader *reader = &stream->reader;
     uint64_t *counters = stream->lane->counters.of;
-    if (fetch && pinning_is_needed(stream) && !pinning_find(stream, fetch))
+    if (unlikely(pinning_is_needed(stream)) && fetch && !pinning_find(stream, fetch))
         return false;
     struct read *read = read_create(stream, fetch);
     if (!read)
@@ -407,9 +412,13 @@ static bool start_read(struct stream *stream, struct fetch *fetch)
     reader->bytes += read->size;
     reader->bytes_in_pass += read->size;
     reader->total += read->size;
-    bool is_put = read->posted.op.kind == LINK_PUT;
-    counters[is_put ? WRITES : READS] += fetch != NULL;
-    counters[is_put ? BYTES_WRITTEN : BYTES_READ] += read->size;
+    if (unlikely(read->posted.op.kind == LINK_PUT)) {
+        counters[WRITES]++;
+        counters[BYTES_WRITTEN] += read->size;
+    } else {
+        counters[READS] += fetch != NULL;
+        counters[BYTES_READ] += read->size;
+    }
     if (unlikely(read->staged_for))
         counters[BYTES_STAGED] += read->size;
     counters[READS_IN_FLIGHT_PEAK] = max_u64(counters[READS_IN_FLIGHT_PEAK], reader->reads);

@@ -75,7 +75,7 @@ static bool has_mrs(const struct endpoint *endpoint)
     return endpoint->link && endpoint->link->methods->register_memory;
 }
 
-static int call_link(struct endpoint *endpoint, struct mr *mr, bool leaves_lock)
+static IN_LINE int call_link(struct endpoint *endpoint, struct mr *mr, bool leaves_lock)
 {
     struct link *link = endpoint->link;
     parcel_error error;
@@ -91,8 +91,8 @@ static int call_link(struct endpoint *endpoint, struct mr *mr, bool leaves_lock)
 }
 
 /* One that may last is from the heap, since it would keep a whole arena from merging. */
-static int make_mr(struct endpoint *endpoint, const struct mr *wanted, bool may_leave_lock,
-                   bool may_last, struct mr **made)
+static IN_LINE int make_mr(struct endpoint *endpoint, const struct mr *wanted, bool may_leave_lock,
+                           bool may_last, struct mr **made)
 {
     struct link *link = endpoint->link;
     struct mr *mr = may_last ? malloc(sizeof *mr) : cache_take(endpoint->cache, sizeof *mr);
@@ -131,8 +131,8 @@ static size_t arena_of(const struct endpoint *endpoint, const void *block)
     return pool_arena_index(endpoint->cache->pool, block);
 }
 
-static struct mr *covering(const struct endpoint *endpoint, const void *data, size_t size,
-                           unsigned access)
+static IN_LINE struct mr *covering(const struct endpoint *endpoint, const void *data, size_t size,
+                                   unsigned access)
 {
     struct mr *mr = pool_contains(endpoint->cache->pool, data)
                         ? endpoint->arenas[arena_of(endpoint, data)]
@@ -211,8 +211,8 @@ void endpoint_add_wanted_arenas(struct endpoint *endpoint)
     }
 }
 
-static int register_on_demand(struct endpoint *endpoint, const struct mr *wanted,
-                              bool may_leave_lock, struct mr **mr)
+static IN_LINE int register_on_demand(struct endpoint *endpoint, const struct mr *wanted,
+                                      bool may_leave_lock, struct mr **mr)
 {
     int status =
         make_mr(endpoint, wanted, may_leave_lock, endpoint->link->traits.mrs_lock_pages, mr);
@@ -228,7 +228,8 @@ int endpoint_register_alone(struct endpoint *endpoint, const void *data, size_t 
     return has_mrs(endpoint) ? register_on_demand(endpoint, &wanted, true, mr) : 0;
 }
 
-struct mr *endpoint_find(struct endpoint *endpoint, const void *data, size_t size, unsigned access)
+IN_LINE struct mr *endpoint_find(struct endpoint *endpoint, const void *data, size_t size,
+                                 unsigned access)
 {
     struct mr *mr = covering(endpoint, data, size, access);
     /* Memory that is lent now cannot have been remapped, so its registration still holds. */
@@ -263,7 +264,8 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
         (endpoint->mr_cache.most_bytes > 0 &&
          mr_cache_register(endpoint, data, size, access, has_gaps, mr)))
         return 0;
-    int status = endpoint_register_alone(endpoint, data, size, access, 0, mr);
+    int status = register_on_demand(
+        endpoint, &(struct mr){.base = (uintptr_t)data, .size = size, .access = access}, true, mr);
     endpoint->latest = has_gaps ? NULL : *mr;
     return status;
 }

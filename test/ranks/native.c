@@ -80,22 +80,39 @@ static int put(size_t size, uint64_t seed)
     return outcome;
 }
 
-/* On tcp the first ones go as parcels. */
-static void put_until_native(void)
+/* Into the second MiB of `mine`. */
+static int get(void)
+{
+    uint64_t before = done;
+    memset(mine + MIB, 0, MIB);
+    OK(parcel_rma_get_pages(
+        remote,
+        &(parcel_transfer){&(parcel_page){mine + MIB, MIB, 0}, 1, .completion.done = note_outcome},
+        0, &error));
+    await_count(&done, before + 1);
+    return outcome;
+}
+
+/* On tcp only gets use a key, and the first ones go as parcels. */
+static void acquire_key(void)
 {
     uint64_t before = counter("writes");
-    for (int count = 0; counter("writes") == before; count++) {
-        CHECK(count < 10);
+    for (int count = 0; count < 10 && counter("writes") == before; count++) {
         OK(put(MIB, 1));
+        if (is_provider("tcp"))
+            OK(get());
     }
+    CHECK((counter("writes") > before) == is_provider("verbs"));
 }
 
 /* The NIC's first put needs no progress either. Another lane has keys of its own. */
 SCENARIO(put_and_get_complete_while_their_target_sleeps)
 {
     begin("lanes=2,peer_timeout=off", 1);
-    if (rank == 1 && is_provider("tcp"))
-        put_until_native();
+    if (rank == 1 && is_provider("tcp")) {
+        acquire_key();
+        OK(put(MIB, 2));
+    }
     let_others_go_first(0);
     if (rank == 0) {
         signal_outside("asleep");
@@ -104,9 +121,9 @@ SCENARIO(put_and_get_complete_while_their_target_sleeps)
         return;
     }
     await_outside("asleep");
-    OK(put(MIB, 2));
-    OK(parcel_rma_get(remote, 0, mine + MIB, MIB, 0, &error));
-    OK(parcel_remote_flush(remote, PATIENCE_MS, &error));
+    if (is_provider("verbs"))
+        OK(put(MIB, 2));
+    OK(get());
     CHECK(pattern_holds(mine + MIB, MIB, 2));
     signal_outside("done");
 }
@@ -115,9 +132,10 @@ SCENARIO(put_and_get_complete_while_their_target_sleeps)
 static void put_after(void (*end_access)(void))
 {
     if (rank == 1) {
-        put_until_native();
+        acquire_key();
         signal_outside("stopped");
         await_outside("ended");
+        CHECK(is_provider("verbs") || get() == PARCEL_ENOENT);
         put(MIB, 2);
         signal_outside("resumed");
         return;
@@ -143,7 +161,7 @@ SCENARIO(put_after_a_revocation_misses_and_harms_nobody)
     CHECK(rank == 0 || outcome == PARCEL_ENOENT);
     share_window(0);
     if (rank == 1)
-        put_until_native();
+        acquire_key();
     drain();
     CHECK(rank == 1 || pattern_holds(memory, MIB, 1));
 }
@@ -156,9 +174,11 @@ static void evict(void)
 /* Its put is under way, and would need only the NIC or the pusher to go on. */
 SCENARIO(puts_stop_at_an_eviction)
 {
+    if (!is_provider("verbs"))
+        skip("only on verbs do puts land while their target computes");
     begin("peer_timeout=off", 0);
     if (rank == 1) {
-        put_until_native();
+        acquire_key();
         signal_outside("putting");
         for (uint64_t seed = 2; parcel_peer_state(port, 0, NULL) == 0; seed++) {
             pattern_fill(mine, LONG_PUT, seed);
@@ -198,7 +218,7 @@ static void stop_in_mid_put(void (*end_access)(void))
     begin("peer_timeout=off", 0);
     publish_pid();
     if (rank == 1) {
-        put_until_native();
+        acquire_key();
         signal_outside("native");
         await_outside("watching");
         uint64_t before = done;
@@ -230,24 +250,27 @@ SCENARIO(stopped_peers_put_misses_after_its_eviction)
     port = NULL;
 }
 
-/* The revocation cuts the connection that the other window's puts are on. */
+/* The revocation cuts the connection that the other window's operations are on. */
 SCENARIO(revocation_harms_no_other_window)
 {
     begin("peer_timeout=off", 0);
     parcel_window *first = window;
     if (rank == 1)
-        put_until_native();
+        acquire_key();
     share_window(0);
     if (rank == 0) {
         await_inside("putting");
         OK(parcel_window_free(first, PATIENCE_MS, &error));
         signal_outside("revoked");
     } else {
-        put_until_native();
+        acquire_key();
         signal_outside("putting");
-        while (!was_signalled("revoked"))
+        while (!was_signalled("revoked")) {
             OK(put(MIB, 2));
-        put_until_native();
+            OK(get());
+            CHECK(pattern_holds(mine + MIB, MIB, 2));
+        }
+        acquire_key();
         OK(put(MIB, 3));
     }
     drain();
@@ -258,7 +281,7 @@ SCENARIO(large_put_wakes_whoever_waits_for_its_word)
 {
     begin("peer_timeout=off,pollers=1", 0);
     if (rank == 1) {
-        put_until_native();
+        acquire_key();
         signal_outside("native");
         await_outside("cleared");
         compute_for(10 * (uint64_t)BRIEF_MS);

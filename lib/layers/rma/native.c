@@ -50,10 +50,11 @@ void native_open(parcel_remote *remote)
     if (peer_is_guest(remote->peer) || remote->peer->transport != TRANSPORT_FABRIC ||
         !traits_of(remote)->has_one_sided)
         return;
-    /* Where the target's processor serves them anyway, they pay only by saving a round trip. */
+    /* Where the target's processor serves them anyway, they pay only by saving a round trip, which
+     * a put spends again on the read that confirms it. */
     const struct link_traits *traits = traits_of(remote);
     remote->least_native_get = traits->nic_serves_peers ? 1 : traits->packet_size;
-    remote->least_native_put = traits->nic_serves_peers ? RMA_MOST_INLINE + 1 : traits->packet_size;
+    remote->least_native_put = traits->nic_serves_peers ? RMA_MOST_INLINE + 1 : SIZE_MAX;
 }
 
 void native_close(parcel_remote *remote)

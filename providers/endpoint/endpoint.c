@@ -228,8 +228,8 @@ int endpoint_register_alone(struct endpoint *endpoint, const void *data, size_t 
     return has_mrs(endpoint) ? register_on_demand(endpoint, &wanted, true, mr) : 0;
 }
 
-IN_LINE struct mr *endpoint_find(struct endpoint *endpoint, const void *data, size_t size,
-                                 unsigned access)
+static IN_LINE struct mr *find(struct endpoint *endpoint, const void *data, size_t size,
+                               unsigned access)
 {
     struct mr *mr = covering(endpoint, data, size, access);
     /* Memory that is lent now cannot have been remapped, so its registration still holds. */
@@ -242,6 +242,11 @@ IN_LINE struct mr *endpoint_find(struct endpoint *endpoint, const void *data, si
     if (mr)
         mr->users++;
     return mr;
+}
+
+struct mr *endpoint_find(struct endpoint *endpoint, const void *data, size_t size, unsigned access)
+{
+    return find(endpoint, data, size, access);
 }
 
 static bool is_in_new_arena(const struct endpoint *endpoint, const void *data)
@@ -260,7 +265,7 @@ int endpoint_register(struct endpoint *endpoint, const void *data, size_t size, 
     access &= ~(unsigned)MR_HAS_GAPS;
     if (unlikely(is_in_new_arena(endpoint, data)))
         endpoint_add_arena(endpoint, data);
-    if ((*mr = endpoint_find(endpoint, data, size, access)) != NULL ||
+    if ((*mr = find(endpoint, data, size, access)) != NULL ||
         (endpoint->mr_cache.most_bytes > 0 &&
          mr_cache_register(endpoint, data, size, access, has_gaps, mr)))
         return 0;
@@ -284,7 +289,7 @@ int endpoint_register_local(struct endpoint *endpoint, const void *data, size_t 
     *mr = NULL;
     if (!traits->needs_local_mr || !traits->mrs_lock_pages)
         return traits->needs_local_mr ? endpoint_register(endpoint, data, size, access, mr) : 0;
-    if (likely((*mr = endpoint_find(endpoint, data, size, access)) != NULL))
+    if (likely((*mr = find(endpoint, data, size, access)) != NULL))
         return 0;
     if (!is_in_new_arena(endpoint, data))
         return register_on_demand(

@@ -507,15 +507,24 @@ static void stop_in_mid_copy(int signal)
 }
 // NOLINTEND(bugprone-signal-handler,cert-sig30-c)
 
-/* Rank 1's stores halt at a page that it cannot read, and go on once the window has been revoked.
- */
-SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
+enum { MANY_PUTS = 10000 };
+
+static void open_shared_window_and_put(int puts)
 {
     kind = SHARED;
     create_service("provider=local,peer_timeout=off");
     OK(parcel_on(port, RKEY, take_rkey, NULL));
     start();
     open_windows(LARGE, ALL_ACCESS);
+    for (int i = 0; i < puts && rank == 1; i++)
+        OK(parcel_rma_put(remote, 0, &i, sizeof i, 0, &error));
+}
+
+/* Rank 1's stores halt at a page that it cannot read, and go on once the window has been revoked.
+ */
+static void revoke_in_mid_store(int earlier_puts)
+{
+    open_shared_window_and_put(earlier_puts);
     unsigned char *bytes =
         mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (rank == 1) {
@@ -536,6 +545,28 @@ SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
     }
     barrier();
     CHECK(rank == 1 || memcmp(bytes, memory, MIB) == 0);
+    close_windows();
+}
+
+SCENARIO(stores_of_a_stopped_peer_miss_a_revoked_window)
+{
+    revoke_in_mid_store(0);
+}
+
+SCENARIO(stores_of_a_busy_remote_miss_a_revoked_window)
+{
+    revoke_in_mid_store(MANY_PUTS);
+}
+
+/* Moving it would take longer than no time at all. */
+SCENARIO(window_stays_in_place_once_its_busy_remote_is_closed)
+{
+    open_shared_window_and_put(MANY_PUTS);
+    parcel_remote_close(remote);
+    remote = NULL;
+    barrier();
+    memset(memory, 2, LARGE);
+    OK(parcel_window_revoke(window, 0, &error));
     close_windows();
 }
 

@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
-#include "layers/rma/state.h"
+#include "layers/rma/mapped.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,6 +11,8 @@
 #include <sys/stat.h>
 
 #define COST_OF_OUTCOME KIB
+
+enum { WRITES_TO_BE_BUSY = 4096 };
 
 struct mapping {
     struct hash_node in_rma;
@@ -94,6 +96,8 @@ void mapping_close(parcel_remote *remote)
 {
     struct mapping *mapping = remote->mapping;
     remote->mapping = NULL;
+    if (remote->is_busy)
+        remote->header->busy_remotes--;
     if (!mapping || --mapping->remotes > 0)
         return;
     hash_table_remove(&remote->rma->mappings, &mapping->in_rma);
@@ -121,8 +125,8 @@ static bool touches(uint64_t word, uint64_t offset, size_t size)
     return word == RMA_ANY_WORD || (word < offset + size && offset < word + sizeof word);
 }
 
-__attribute__((noinline)) static void wake_if_awaited(parcel_remote *remote,
-                                                      const struct rma_operation *operation)
+OUT_OF_LINE void mapping_wake_if_awaited(parcel_remote *remote,
+                                         const struct rma_operation *operation)
 {
     const struct rma_request *request = &operation->request;
     uint64_t word = remote->header->awaited;
@@ -134,60 +138,24 @@ __attribute__((noinline)) static void wake_if_awaited(parcel_remote *remote,
         wake_target(remote);
 }
 
-static IN_LINE void store(parcel_remote *remote, const struct rma_operation *operation)
-{
-    const struct rma_request *request = &operation->request;
-    const parcel_page *page = operation->pages;
-    if (request->kind < RMA_PUT) {
-        uint64_t old = rma_apply(remote->memory + page->offset, request->kind, request->operand,
-                                 request->expected);
-        if (page->data)
-            memcpy(page->data, &old, sizeof old);
-        return;
-    }
-    for (; page < operation->pages + request->extent_count; page++)
-        if (page->size > 0)
-            memmove(remote->memory + page->offset, page->data, page->size);
-    if (!(request->flags & PARCEL_RMA_COUNT))
-        return;
-    /* So that the target never counts a put of which its copy has only part. */
-    atomic_thread_fence(memory_order_seq_cst);
-    if (remote->header->is_open)
-        rma_apply(remote->memory + request->counter, RMA_FETCH_ADD, 1, 0);
-}
-
-/* Returns whether the window was still open afterwards, so that the target has seen all of it. */
-static IN_LINE bool load_and_store(parcel_remote *remote, const struct rma_operation *operation)
+/* Either a revocation sees this writer, or the writer sees that the window has closed. That doubles
+ * the cost of a small write, so a remote that makes many counts as a writer until it is closed. */
+OUT_OF_LINE void mapping_store_as_writer(parcel_remote *remote,
+                                         const struct rma_operation *operation)
 {
     struct rma_header *header = remote->header;
-    if (operation->request.kind == RMA_GET) {
-        for (size_t i = 0; i < operation->request.extent_count; i++)
-            if (operation->pages[i].size > 0)
-                memmove(operation->pages[i].data, remote->memory + operation->pages[i].offset,
-                        operation->pages[i].size);
-        atomic_thread_fence(memory_order_acquire);
-        return header->is_open;
-    }
-    /* Either a revocation sees this writer, or the writer sees that the window has closed. */
     header->writers++;
     cpu_fence_after_atomic();
     if (likely(header->is_open))
-        store(remote, operation);
+        mapped_store(remote, operation);
     header->writers--;
-    cpu_fence_after_atomic();
-    if (unlikely(header->waiters > 0))
-        wake_if_awaited(remote, operation);
-    return header->is_open;
-}
-
-int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
-                    parcel_error *error)
-{
-    if (unlikely(!peer_lives(remote->peer)))
-        return peer_explain_status(remote->peer, error);
-    if (unlikely(!remote->header->is_open))
-        return rma_refuse_stale(error);
-    return load_and_store(remote, operation) ? 0 : rma_refuse_stale(error);
+    unsigned writes = atomic_load_explicit(&remote->writes, memory_order_relaxed) + 1;
+    atomic_store_explicit(&remote->writes, writes, memory_order_relaxed);
+    if (writes < WRITES_TO_BE_BUSY)
+        return;
+    header->busy_remotes++;
+    if (atomic_exchange(&remote->is_busy, true))
+        header->busy_remotes--;
 }
 
 /* ---- Outcomes that wait for progress ---- */
@@ -255,7 +223,7 @@ int mapping_perform_later(parcel_remote *remote, const struct rma_operation *ope
         return status;
     struct lane *lane = admission.outcome->op.stream->lane;
     admission.outcome->callbacks = callbacks;
-    bool has_landed = load_and_store(remote, operation);
+    bool has_landed = mapped_load_and_store(remote, operation);
     lane_lock(lane);
     op_end(&admission.outcome->op, has_landed ? 0 : PARCEL_ENOENT);
     lane_unlock(lane);

@@ -62,7 +62,8 @@ struct rma_extent {
 struct rma_header {
     struct rma_key key;
     _Alignas(64) atomic_bool is_open;
-    atomic_uint writers; /* origins that may have seen it open, and have yet to finish */
+    atomic_uint writers;      /* origins that may have seen it open, and have yet to finish */
+    atomic_uint busy_remotes; /* which may write without counting as that */
     atomic_uint waiters;
     _Atomic uint64_t awaited; /* the offset of their word, or RMA_ANY_WORD */
 };

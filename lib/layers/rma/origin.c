@@ -137,7 +137,8 @@ int origin_perform_mapped(parcel_remote *remote, const struct rma_operation *ope
                           int timeout_ms, parcel_error *error)
 {
     if (!remote->header->is_open)
-        return mapping_perform(remote, operation, error);
+        return peer_lives(remote->peer) ? rma_refuse_stale(error)
+                                        : peer_explain_status(remote->peer, error);
     struct pending *pending = pending_create(remote, operation, 0, 0);
     return pending ? keep_unless_refused(
                          pending, mapping_perform_later(

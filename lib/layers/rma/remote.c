@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/overlap.h"
-#include "layers/rma/state.h"
+#include "layers/rma/mapped.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -83,18 +83,19 @@ static int overlaps(const parcel_remote *remote, const struct rma_operation *ope
     return extents_end_in_overlap(&extents);
 }
 
+enum { NEEDS_COPY = 1 };
+
 /* A put whose pages are free on return may overwrite them, as long as it is sent from a copy. */
-__attribute__((noinline)) static int check_apart(const parcel_remote *remote,
-                                                 const struct rma_operation *operation,
-                                                 bool *needs_copy, parcel_error *error)
+__attribute__((noinline)) static int
+check_apart(const parcel_remote *remote, const struct rma_operation *operation, parcel_error *error)
 {
     int result = overlaps(remote, operation, remote->own_memory != 0);
-    *needs_copy = result == 1 && operation->request.kind == RMA_PUT &&
-                  !completion_is_wanted(&operation->completion);
-    if (*needs_copy)
+    bool needs_copy = result == 1 && operation->request.kind == RMA_PUT &&
+                      !completion_is_wanted(&operation->completion);
+    if (needs_copy)
         result = overlaps(remote, operation, false);
     if (result <= 0)
-        return result == 0 ? 0 : fail_plainly(error, result);
+        return result < 0 ? fail_plainly(error, result) : needs_copy ? NEEDS_COPY : 0;
     return fail(error, PARCEL_EINVAL,
                 "the place that one page goes to overlaps another, or memory that is being read");
 }
@@ -107,28 +108,35 @@ static int check_word(const parcel_remote *remote, uint64_t offset, parcel_error
                                              (struct rma_extent){offset, sizeof(uint64_t)}, error);
 }
 
+static IN_LINE int check(const parcel_remote *remote, struct rma_operation *operation,
+                         int timeout_ms, parcel_error *error)
+{
+    const struct rma_request *request = &operation->request;
+    parcel_port *port = remote->rma->port;
+    if (!port_may_send(port, timeout_ms))
+        return timeout_ms == 0 ? port_check_running(port, error)
+                               : port_check_may_block(port, error);
+    int status = check_pages(remote, operation, error);
+    if (status == 0 && (request->kind < RMA_PUT || request->flags & PARCEL_RMA_COUNT))
+        status = check_word(
+            remote, request->kind < RMA_PUT ? operation->pages->offset : request->counter, error);
+    return status;
+}
+
 static IN_LINE int start(parcel_remote *remote, struct rma_operation *operation, int timeout_ms,
                          parcel_error *error)
 {
     struct rma_request *request = &operation->request;
-    parcel_port *port = remote->rma->port;
-    int status =
-        timeout_ms == 0 ? port_check_running(port, error) : port_check_may_block(port, error);
-    if (status == 0)
-        status = check_pages(remote, operation, error);
-    if (status == 0 && (request->kind < RMA_PUT || request->flags & PARCEL_RMA_COUNT))
-        status = check_word(
-            remote, request->kind < RMA_PUT ? operation->pages->offset : request->counter, error);
-    bool needs_copy = false;
+    int status = check(remote, operation, timeout_ms, error);
     if (status == 0 && request->kind >= RMA_PUT &&
         unlikely(request->extent_count > 1 || remote->own_memory))
-        status = check_apart(remote, operation, &needs_copy, error);
+        status = check_apart(remote, operation, error);
     if (status < 0)
         return status;
-    if (remote->header && !needs_copy && !(request->flags & PARCEL_RMA_NOTIFY))
+    if (remote->header && status != NEEDS_COPY && !(request->flags & PARCEL_RMA_NOTIFY))
         return completion_is_wanted(&operation->completion)
                    ? origin_perform_mapped(remote, operation, timeout_ms, error)
-                   : mapping_perform(remote, operation, error);
+                   : mapped_perform(remote, operation, error);
     request->remote = remote->number;
     request->id = remote->key.id;
     request->secret = remote->key.secret;
@@ -138,13 +146,18 @@ static IN_LINE int start(parcel_remote *remote, struct rma_operation *operation,
                : origin_send(remote, operation, timeout_ms, error);
 }
 
+/* The two ways have an operation each, so that a mapped one's stays in registers. */
 static IN_LINE int start_one(parcel_remote *remote, enum rma_kind kind, parcel_page page,
                              int timeout_ms, parcel_error *error)
 {
-    return start(
-        remote,
-        &(struct rma_operation){{.kind = (uint16_t)kind, .extent_count = 1}, .pages = &page},
-        timeout_ms, error);
+    if (!remote->header || remote->own_memory)
+        return start(
+            remote,
+            &(struct rma_operation){{.kind = (uint16_t)kind, .extent_count = 1}, .pages = &page},
+            timeout_ms, error);
+    struct rma_operation operation = {{.kind = (uint16_t)kind, .extent_count = 1}, .pages = &page};
+    int status = check(remote, &operation, timeout_ms, error);
+    return status < 0 ? status : mapped_perform(remote, &operation, error);
 }
 
 int parcel_rma_put(parcel_remote *remote, size_t offset, const void *data, size_t size,

@@ -173,16 +173,21 @@ static int move_part(parcel_window *window, parcel_error *error)
     return 0;
 }
 
+static bool may_be_written(const struct rma_header *header)
+{
+    return header->writers > 0 || header->busy_remotes > 0;
+}
+
 int segments_withdraw(parcel_window *window, uint64_t deadline, parcel_error *error)
 {
     uint64_t patience = min_u64(deadline, clock_now() + TIME_TO_FINISH_WRITING);
     while (!window->copy && window->header->writers > 0 && clock_now() < patience)
         nanosleep(&(struct timespec){.tv_nsec = 50 * MICROSECOND}, NULL);
-    for (bool is_first = true; window->header->writers > 0 && window->moved < room_of(window);
+    for (bool is_first = true; may_be_written(window->header) && window->moved < room_of(window);
          is_first = false) {
         if (!is_first && clock_now() >= deadline)
             return fail(error, PARCEL_ETIMEDOUT,
-                        "timed out moving the window out of the reach of a peer that is in the "
+                        "timed out moving the window out of the reach of a peer that may be in the "
                         "middle of a write");
         if (move_part(window, error) < 0)
             return PARCEL_ENOMEM;

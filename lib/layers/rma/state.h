@@ -79,6 +79,8 @@ struct parcel_remote {
     struct mapping *mapping;
     struct rma_header *header; /* if it is mapped, or else NULL */
     unsigned char *memory;
+    atomic_uint writes;   /* to that, roughly, until it is busy */
+    atomic_bool is_busy;  /* and so among the header's `busy_remotes` */
     uintptr_t own_memory; /* where the window is, if it is this port's own; or 0 */
     atomic_size_t holds;  /* by its user, and by each pending call */
     atomic_bool has_unflushed_puts, has_failed;
@@ -159,11 +161,11 @@ static inline uint64_t rma_key_hash(const struct rma_key *key)
 /* These two need the lock. If the window cannot be mapped, its operations go as parcels. */
 void mapping_open(parcel_remote *remote);
 void mapping_close(parcel_remote *remote);
-/* Performs an operation that has been checked, by loads and stores. */
-int mapping_perform(parcel_remote *remote, const struct rma_operation *operation,
-                    parcel_error *error);
-/* The same, with an outcome that waits for the next progress like any other, and meanwhile takes
- * room in the backlog. */
+/* These two are parts of mapped_perform. */
+void mapping_store_as_writer(parcel_remote *remote, const struct rma_operation *operation);
+void mapping_wake_if_awaited(parcel_remote *remote, const struct rma_operation *operation);
+/* As mapped_perform, with an outcome that waits for the next progress like any other, and meanwhile
+ * takes room in the backlog. */
 int mapping_perform_later(parcel_remote *remote, const struct rma_operation *operation,
                           parcel_completion callbacks, int timeout_ms, parcel_error *error);
 

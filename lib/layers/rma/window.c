@@ -160,7 +160,7 @@ static int close_to_peers(parcel_window *window, int timeout_ms, parcel_error *e
     lock_release(&rma->lock);
     if (window->header)
         window->header->is_open = false;
-    atomic_thread_fence(memory_order_seq_cst); /* before any copy; see load_and_store */
+    atomic_thread_fence(memory_order_seq_cst); /* before any copy; see mapped.h */
     waiting_until(&rma->port->waiting, is_unused, window, timeout_ms);
     parcel_peer user = first_user(window);
     keys_take_back(window, timeout_ms == 0 ? 0 : 1);

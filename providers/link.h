@@ -100,6 +100,7 @@ struct link_connection {
     uint64_t address;         /* from `resolve` */
     uint32_t sent, delivered; /* packets. The link need learn the second only from a probe */
     uint32_t answers;         /* to probes */
+    bool reads_unaided;       /* the peer, as far as is known, can read with no poll at this end */
     size_t send_window, receive_window; /* the most credit that the core could have, and give */
     /* For the core's use. */
     struct route *route; /* NULL until it is wanted */

@@ -144,6 +144,7 @@ enum { LANE_SMALLEST_SIZES = 64, LANE_SIZE_CLASSES = 43 };
 
 #define LANE_TICK (250 * MILLISECOND)
 #define LANE_PUSH_DELAY MILLISECOND
+#define LANE_LONGEST_PUSH_DELAY (16 * MILLISECOND)
 
 struct lane {
     _Alignas(CACHE_LINE) struct context *context;

@@ -419,6 +419,6 @@ void lend_accept(struct send *send, const parcel_message *message, bool is_rende
     if (is_rendezvous) {
         hash_table_add(&lender->by_ordinal, &send->by_ordinal, ordinal);
         lender->has_told_validity = true;
-        stream_push_soon(stream, false); /* a read may need this end's progress */
+        stream_expect_reads(stream);
     }
 }

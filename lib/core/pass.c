@@ -16,7 +16,6 @@ enum {
 #define CLOCK_PERIOD (100 * MICROSECOND)
 /* While only stalled peers keep the pusher busy, it looks ever less often. */
 #define SHORTEST_PUSH_DELAY (LANE_PUSH_DELAY / 2)
-#define LONGEST_PUSH_DELAY (16 * MILLISECOND)
 
 static inline bool take_work(struct lane *lane, unsigned work)
 {
@@ -160,14 +159,20 @@ static void receive(struct lane *lane)
         lane->work &= ~(unsigned)WORK_RECEIVE;
 }
 
-/* Forgets the streams that need no more pushing. A window's first user needs its key from us. */
-static bool needs_pusher(struct lane *lane)
+/* How soon the pusher is needed, or NEVER. Forgets the streams that need no more pushing. A
+ * window's first user needs its key from us. */
+static uint64_t delay_for_pusher(struct lane *lane)
 {
+    uint64_t delay = lane->context->unattended_windows > 0 ? LANE_PUSH_DELAY : NEVER;
     list_each (struct stream, stream, &lane->to_push, in_push)
-        if (list_empty(&stream->outbox.queue) && list_empty(&stream->lender.sends) &&
-            !controls_are_unsent(stream) && stream->posted == 0 && stream->reader.one_sided == 0)
+        if (!list_empty(&stream->outbox.queue) || controls_are_unsent(stream) ||
+            stream->posted > 0 || stream->reader.one_sided > 0)
+            delay = LANE_PUSH_DELAY;
+        else if (!list_empty(&stream->lender.sends))
+            delay = min_u64(delay, stream_delay_for_reads(stream));
+        else
             list_remove(&stream->in_push);
-    return !list_empty(&lane->to_push) || lane->context->unattended_windows > 0;
+    return delay;
 }
 
 /* The link's own puts raise no event, and a thread may be waiting for their bytes. */
@@ -182,10 +187,12 @@ static void put_off_pusher(struct lane *lane, uint64_t now, uint64_t since_last_
 {
     if (lane->push_delay == 0 || now + since_last_reading + CLOCK_PERIOD < lane->push_at)
         return;
-    bool is_needed = needs_pusher(lane) || !list_empty(&lane->delayed) || lane->has_asked_for_push;
+    uint64_t delay = delay_for_pusher(lane);
+    if (!list_empty(&lane->delayed) || lane->has_asked_for_push)
+        delay = LANE_PUSH_DELAY;
     lane->has_asked_for_push = false;
     tell_of_silent_puts(lane);
-    lane_set_push_timer(lane, is_needed ? LANE_PUSH_DELAY : 0);
+    lane_set_push_timer(lane, delay == NEVER ? 0 : delay);
 }
 
 static void keep_time(struct lane *lane)
@@ -288,16 +295,16 @@ void pass_push_alone(struct lane *lane)
     if (lane->context->unattended_windows > 0 && lane_deferred(lane) & WORK_REVIEW_PEERS)
         routes_review(lane); /* or a lost peer could go on writing */
     pass_push(lane);
-    if (needs_pusher(lane)) {
+    if (delay_for_pusher(lane) != NEVER) {
         pass_poll(lane);
         pass_push(lane);
     }
     tell_of_silent_puts(lane);
     lane->push_delay = 0;
-    if (needs_pusher(lane))
+    if (delay_for_pusher(lane) != NEVER)
         lane_set_push_timer(lane, lane_progress(lane) != before || delay == 0
                                       ? SHORTEST_PUSH_DELAY
-                                      : min_u64(2 * delay, LONGEST_PUSH_DELAY));
+                                      : min_u64(2 * delay, LANE_LONGEST_PUSH_DELAY));
 }
 
 void pass_run_last(struct lane *lane)

@@ -101,7 +101,7 @@ static IN_LINE int check_pieces(const struct stream *stream, const parcel_messag
                     "a parcel needs an array of its chunks, and may have %d at most",
                     WIRE_MAX_CHUNKS);
     uint64_t sum = message->body_size;
-    bool is_sound = message->body || sum == 0;
+    bool is_sound = sum == 0 || message->body;
     for (size_t i = 0; i < message->chunk_count; i++) {
         const parcel_chunk *chunk = &message->chunks[i];
         if (unlikely((!chunk->data && chunk->size > 0) || chunk->reserved[0] | chunk->reserved[1]))

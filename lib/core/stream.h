@@ -305,14 +305,38 @@ static inline void stream_watch(struct stream *stream)
     list_append_once(&stream->lane->watched, &stream->watchdog.in_lane);
 }
 
+/* A program with one lane and no auto_push has promised to push for itself. */
+static inline bool stream_has_pusher(const struct stream *stream)
+{
+    return stream->lane->context->options.auto_push || stream->lane->context->lane_count > 1;
+}
+
 /* Has the pusher see to it, if its thread goes away. What should have left at once is overdue. */
 static inline void stream_push_soon(struct stream *stream, bool is_overdue)
 {
-    const struct context *context = stream->lane->context;
-    if (!is_overdue && !context->options.auto_push && context->lane_count == 1)
+    if (!is_overdue && !stream_has_pusher(stream))
         return;
     list_append_once(&stream->lane->to_push, &stream->in_push);
     lane_ask_for_pusher(stream->lane);
+}
+
+/* The peer's reads may need this end's progress. Putting a short timer off all the time costs a
+ * large transfer a few percent, so a peer that should manage alone gets a long one. */
+static inline uint64_t stream_delay_for_reads(const struct stream *stream)
+{
+    return stream->connection->reads_unaided ? LANE_LONGEST_PUSH_DELAY : LANE_PUSH_DELAY;
+}
+
+static inline void stream_expect_reads(struct stream *stream)
+{
+    struct lane *lane = stream->lane;
+    if (!stream->connection->reads_unaided) {
+        stream_push_soon(stream, false);
+    } else if (stream_has_pusher(stream)) {
+        list_append_once(&lane->to_push, &stream->in_push);
+        if (lane->push_delay == 0)
+            lane_set_push_timer(lane, LANE_LONGEST_PUSH_DELAY);
+    }
 }
 
 /* Records an event that ends now, if the lane is traced. */

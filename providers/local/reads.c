@@ -77,7 +77,7 @@ static bool copy_across(struct local *local, struct inbound *inbound, const stru
     if (got < 0 && (errno == EPERM || errno == ENOSYS || errno == EACCES || errno == ESRCH))
         inbound->pid = 0;
     local->link.counters->of[CMA_REFUSALS] += got < 0 && errno == EPERM;
-    return got == (ssize_t)size;
+    return inbound->has_crossed = got == (ssize_t)size;
 }
 
 /* Copies all that has not been taken. The kernel cannot pin some memory, such as a device's, that
@@ -111,6 +111,17 @@ static bool copy_rest(struct outbound *outbound, const struct local_op *read)
     return true;
 }
 
+/* Whether copy_rest would work. If nothing has crossed yet, one byte is tried. */
+static bool could_copy(struct outbound *outbound, const struct link_rma *segment)
+{
+    struct inbound *inbound = outbound->inbound;
+    // NOLINTNEXTLINE(*-int-to-ptr): it is another process's
+    struct iovec source = {(void *)(uintptr_t)segment->address, 1};
+    return inbound->pid &&
+           (inbound->has_crossed || mapping_of(inbound, segment->address, 1) ||
+            copy_across(outbound->local, inbound, &(struct iovec){&(char){0}, 1}, &source, 1, 1));
+}
+
 bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key, uint64_t *word)
 {
     struct inbound *inbound = outbound_at(from)->inbound;
@@ -124,11 +135,16 @@ bool local_peek(struct link *link, uint64_t from, uint64_t address, uint64_t key
 
 /* ---- Bouncing ---- */
 
-/* Each costs the peer a cache miss. But nothing overlaps the copies of the first and the last. */
-static size_t next_bounce_size(const struct local_op *read)
+/* Each costs the peer a cache miss. But nothing overlaps the copies of the first and the last, and
+ * a long read needs the peer's cache for its source. */
+static size_t next_bounce_size(const struct outbound *outbound, struct link_op *op)
 {
-    bool is_near_an_end = read->asked < BOUNCE_SIZE || read->size - read->asked <= 2 * BOUNCE_SIZE;
-    return is_near_an_end ? BOUNCE_SIZE / 2 : BOUNCE_SIZE;
+    const struct local_op *read = local_op_of(op);
+    bool is_followed = op->in_link.next != &outbound->bounced;
+    if (outbound->bytes_bounced < BOUNCE_SIZE ||
+        (!is_followed && read->size - read->asked <= 2 * BOUNCE_SIZE))
+        return BOUNCE_SIZE / 2;
+    return is_followed && read->size < MIB ? LONG_BOUNCE_SIZE : BOUNCE_SIZE;
 }
 
 static void ask(struct outbound *outbound)
@@ -140,7 +156,8 @@ static void ask(struct outbound *outbound)
         while (read->asked < read->size &&
                outbound->bounces_asked - outbound->bounces_taken < BOUNCES) {
             uint32_t slot = outbound->bounces_asked++ % BOUNCES;
-            struct link_rma next = segment_from(read, read->asked, next_bounce_size(read));
+            struct link_rma next = segment_from(read, read->asked, next_bounce_size(outbound, op));
+            outbound->bytes_bounced += next.local.size;
             read->asked += next.local.size;
             outbound->bounces[slot] = (struct bounce){op, next.local.data, next.local.size};
             segment->bounce_requests[slot] =
@@ -177,7 +194,7 @@ static void take_bounce(struct outbound *outbound)
     struct local_op *read = local_op_of(bounce.op);
     bool has_failed = outbound->bounce_answers >> 32 >> slot & 1;
     if (!has_failed)
-        copy_chunk(bounce.into, outbound->segment->bounces[slot], bounce.size);
+        copy_chunk(bounce.into, segment_bounce(outbound->segment, slot, bounce.size), bounce.size);
     outbound->local->link.counters->of[BYTES_READ_RELAYED] += bounce.size;
     outbound->local->link.counters->of[BYTES_READ_SHARED] += read->is_shared ? bounce.size : 0;
     read->taken += bounce.size;
@@ -220,18 +237,22 @@ static uint64_t patience_with(const struct outbound *outbound)
 
 static bool advance_bounces(struct outbound *outbound)
 {
-    bool has_moved = take_bounces(outbound);
+    if (take_bounces(outbound)) {
+        outbound->unanswered_since = 0;
+        return true;
+    }
     uint64_t now = clock_now();
-    if (!has_moved && now - outbound->bounced_at < patience_with(outbound))
+    if (outbound->unanswered_since == 0)
+        outbound->unanswered_since = now;
+    if (now - outbound->unanswered_since < patience_with(outbound))
         return false;
-    if (!has_moved)
-        list_each (struct link_op, op, &outbound->bounced, in_link)
-            if (copy_rest(outbound, local_op_of(op))) {
-                give_up_bounces(outbound, op);
-                finish(outbound->local, op, 0);
-            }
-    outbound->bounced_at = now;
-    return has_moved;
+    list_each (struct link_op, op, &outbound->bounced, in_link)
+        if (copy_rest(outbound, local_op_of(op))) {
+            give_up_bounces(outbound, op);
+            finish(outbound->local, op, 0);
+        }
+    outbound->unanswered_since = now;
+    return false;
 }
 
 /* One that sleeps, or has yet to answer what was taken back from it, is not. */
@@ -263,7 +284,9 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
     if (status < 0)
         return status;
     if (list_empty(&outbound->bounced))
-        outbound->bounced_at = clock_now();
+        outbound->unanswered_since = outbound->bytes_bounced = 0;
+    atomic_store_explicit(&outbound->segment->reads_unaided,
+                          read->is_shared && could_copy(outbound, segments), memory_order_relaxed);
     list_append(&outbound->bounced, &op->in_link);
     ask(outbound);
     local_await_peer(outbound);

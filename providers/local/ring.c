@@ -13,7 +13,9 @@
 #define LARGE_PACKET KIB
 #define GAP (2 * KIB)
 #define PREFETCHED (8 * KIB + 2 * CACHE_LINE) /* of a packet that has come */
-#define WORTH_WATCHING 640
+#define PREFETCHED_AHEAD (2 * KIB)            /* of the one after it */
+#define WORTH_WATCHING 320
+#define WORTH_PREPARING (KIB + CACHE_LINE)
 
 enum { POLLS_PER_CLOCK_READING = 4, CELLS_PER_TURN = 16 };
 
@@ -103,7 +105,7 @@ OUT_OF_LINE static int reserve_bytes(struct outbound *outbound, size_t size, uns
     outbound->reserved_place = place;
     *packet = size <= CELL_BYTES        ? free_cell(outbound)->bytes
               : place == OVERFLOW_PLACE ? outbound->segment->overflow
-                                        : outbound->segment->bytes + place % SEGMENT_BYTES;
+                                        : segment_at(outbound->segment, place);
     return 0;
 }
 
@@ -128,7 +130,7 @@ void local_fill(struct link *link, unsigned char *at, const void *from, size_t s
 static void prepare_for_next(struct outbound *outbound, size_t size)
 {
     outbound->bytes_sent += (uint32_t)GAP;
-    const unsigned char *next = outbound->segment->bytes + outbound->bytes_sent % SEGMENT_BYTES;
+    const unsigned char *next = segment_at(outbound->segment, outbound->bytes_sent);
     cpu_prefetch_for_writing(next);
     cpu_prefetch_for_writing(next + size - 1);
 }
@@ -140,6 +142,7 @@ int local_commit(struct link *link, uint64_t to, size_t size)
     (void)link;
     if (size > CELL_BYTES)
         atomic_store_explicit(&cell->place, outbound->reserved_place, memory_order_relaxed);
+    outbound->last_size = (uint32_t)size;
     outbound->connection->sent = ++outbound->cells_sent;
     atomic_store_explicit(&cell->mark, (uint64_t)size << 32 | outbound->cells_sent,
                           memory_order_release);
@@ -187,10 +190,46 @@ bool ring_has_work(const struct inbound *inbound)
            is_asked_to_serve(inbound);
 }
 
+/* The answer to a lone packet is likely to be like the last, so its lines are taken from the peer's
+ * cache while it is being made. Any sooner, and the peer's polls would take them back first. */
+static inline void prepare_for_answer(struct outbound *outbound)
+{
+    size_t size = outbound->last_size;
+    outbound->last_size = 0;
+    if (size <= sizeof(uint64_t) || size > WORTH_PREPARING) /* none, only an ack, or too slow */
+        return;
+    const struct cell *cell = free_cell(outbound);
+    const unsigned char *bytes =
+        size <= CELL_BYTES ? cell->bytes : segment_at(outbound->segment, outbound->bytes_sent);
+    for (size_t offset = 0; size > FIRST_LINE_BYTES && offset < size; offset += CACHE_LINE)
+        cpu_prefetch_for_writing(bytes + offset);
+    cpu_prefetch_for_writing(cell);
+}
+
+static inline void prefetch_bytes(const unsigned char *bytes, size_t size)
+{
+#pragma GCC unroll 1 /* unrolled, as Clang would have it, a stream is up to a sixth slower */
+    for (size_t offset = 0; offset < size; offset += CACHE_LINE)
+        __builtin_prefetch(bytes + offset);
+}
+
+/* In a stream, the next packet starts to cross while the core finishes with this one. */
+static void free_bytes(struct inbound *inbound, bool is_alone)
+{
+    atomic_store_explicit(&inbound->segment->bytes_taken, inbound->bytes_seen,
+                          memory_order_release);
+    uint64_t mark = is_alone ? 0 : atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
+    if (has_come(inbound, mark) && mark >> 32 > CELL_BYTES)
+        prefetch_bytes(segment_at(inbound->segment, inbound->cell->place),
+                       min_u64(mark >> 32, PREFETCHED_AHEAD));
+}
+
 void local_recycle(struct link *link, struct link_packet *packet)
 {
     struct local_packet *mine = container_of(packet, struct local_packet, packet);
     struct inbound *inbound = mine->inbound;
+    if (packet->is_alone)
+        prepare_for_answer(outbound_at(packet->from->address));
     mine->next_spare = local_of(link)->spare;
     local_of(link)->spare = mine;
     if (packet->data == mine->bytes)
@@ -200,8 +239,7 @@ void local_recycle(struct link *link, struct link_packet *packet)
     if (unlikely(!inbound))
         free(bytes);
     else if (--inbound->lent == 0)
-        atomic_store_explicit(&inbound->segment->bytes_taken, inbound->bytes_seen,
-                              memory_order_release);
+        free_bytes(inbound, packet->is_alone);
 }
 
 /* The next poll starts with an inbound that has had work, until it has had a fair turn. */
@@ -248,13 +286,10 @@ static IN_LINE int finish_cell(struct local *local, struct inbound *inbound, siz
 static inline void prefetch_packet(const struct local *local, const struct inbound *inbound,
                                    const unsigned char *bytes, size_t size)
 {
-    size_t ahead = min_u64(size, PREFETCHED);
     for (uint32_t later = 1; later <= 2 && local->idle_polls == 0; later++)
         __builtin_prefetch(
             &inbound->segment->cells[(inbound->cells_taken + later) % SEGMENT_CELLS]);
-#pragma GCC unroll 1 /* unrolled, as Clang would have it, a stream is up to a sixth slower */
-    for (size_t offset = 0; offset < ahead; offset += CACHE_LINE)
-        __builtin_prefetch(bytes + offset);
+    prefetch_bytes(bytes, min_u64(size, PREFETCHED));
 }
 
 /* For a packet that is not in its cell. An impossible one is passed on empty, to be refused. */
@@ -262,7 +297,7 @@ OUT_OF_LINE static int take_bytes(struct local *local, struct inbound *inbound, 
                                   struct link_event *event)
 {
     uint32_t place = atomic_load_explicit(&inbound->cell->place, memory_order_relaxed);
-    unsigned char *bytes = inbound->segment->bytes + place % SEGMENT_BYTES;
+    unsigned char *bytes = segment_at(inbound->segment, place);
     bool is_in_ring = place % CACHE_LINE == 0 && place % SEGMENT_BYTES + size <= SEGMENT_BYTES;
     if (unlikely(size > LOCAL_MAX_PACKET || (!is_in_ring && place != OVERFLOW_PLACE)))
         return finish_cell(local, inbound, 0, event);
@@ -270,7 +305,7 @@ OUT_OF_LINE static int take_bytes(struct local *local, struct inbound *inbound, 
         prefetch_packet(local, inbound, bytes, size);
         inbound->lent++;
         inbound->bytes_seen = segment_after(place, size);
-        local->expected = inbound->segment->bytes + inbound->bytes_seen % SEGMENT_BYTES;
+        local->expected = segment_at(inbound->segment, inbound->bytes_seen);
         local->expected_size = size <= WORTH_WATCHING ? size : 0;
     } else if ((bytes = malloc(size)) != NULL) {
         memcpy(bytes, inbound->segment->overflow, size);
@@ -329,8 +364,7 @@ static IN_LINE int poll_inbounds(struct local *local, struct link_event *event)
                        : take_slowly(local, inbound, mark, event);
     }
     /* The expected packet's lines then cross together with its cell, and not after it. */
-    for (size_t offset = 0; offset < local->expected_size; offset += CACHE_LINE)
-        __builtin_prefetch(local->expected + offset);
+    prefetch_bytes(local->expected, local->expected_size);
     local->idle_polls += !local->has_reads;
     local->polls_until_clock--;
     return 0;

@@ -11,6 +11,7 @@
 #define LOCAL_MAX_PACKET (64 * KIB + 512)
 #define SEGMENT_BYTES (2 * MIB) /* of which most producers use only the start */
 #define BOUNCE_SIZE (64 * KIB)
+#define LONG_BOUNCE_SIZE (128 * KIB)
 /* No id has it. */
 #define FILLED_KEY_BIT (UINT64_C(1) << 31)
 /* The place of a packet that is in `overflow`. */
@@ -63,6 +64,7 @@ struct segment {
 
     /* The producer's reads of the consumer's memory, which the consumer copies into `bounces`. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
+    atomic_bool reads_unaided; /* it could have done without the last of those */
     struct copy_request bounce_requests[BOUNCES];
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t
         bounce_answers; /* a bit for each slot that failed << 32 | the count */
@@ -72,7 +74,18 @@ struct segment {
     /* For one packet at a time, while a slow handler holds `bytes` up. It is copied out. */
     unsigned char overflow[LOCAL_MAX_PACKET];
     unsigned char bounces[BOUNCES][BOUNCE_SIZE];
+    unsigned char long_bounces[BOUNCES][LONG_BOUNCE_SIZE]; /* gaps would slow the others down */
 };
+
+static inline unsigned char *segment_at(struct segment *segment, uint32_t place)
+{
+    return segment->bytes + place % SEGMENT_BYTES;
+}
+
+static inline unsigned char *segment_bounce(struct segment *segment, uint32_t slot, size_t size)
+{
+    return size <= BOUNCE_SIZE ? segment->bounces[slot] : segment->long_bounces[slot];
+}
 
 static inline uint32_t segment_after(uint32_t place, size_t size)
 {

@@ -41,9 +41,9 @@ static void bounce(struct local *local, struct inbound *inbound)
     uint32_t slot = inbound->bounces_answered % BOUNCES;
     struct copy_request request = copy_of(&segment->bounce_requests[slot]);
     const void *source =
-        request.size > 0 && request.size <= BOUNCE_SIZE ? source_of(local, request) : NULL;
+        request.size > 0 && request.size <= LONG_BOUNCE_SIZE ? source_of(local, request) : NULL;
     if (source)
-        copy_to_share(segment->bounces[slot], source, request.size,
+        copy_to_share(segment_bounce(segment, slot, request.size), source, request.size,
                       local->bypasses_cache_from != SIZE_MAX);
     inbound->bounces_failed = (inbound->bounces_failed & ~(1U << slot)) | (unsigned)!source << slot;
     atomic_store_explicit(&segment->bounce_answers,
@@ -58,5 +58,7 @@ void serving_answer(struct local *local, struct inbound *inbound)
                                              memory_order_acquire) != inbound->bounces_answered;
          count++)
         bounce(local, inbound);
+    inbound->connection->reads_unaided =
+        atomic_load_explicit(&inbound->segment->reads_unaided, memory_order_relaxed);
     inbound->cells_at_last_look = inbound->cells_taken - 1; /* it is not quiet */
 }

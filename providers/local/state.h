@@ -34,7 +34,8 @@ struct inbound {
     struct list in_link;         /* until it has an outbound */
     int socket;                  /* until its hello */
     struct hello hello;
-    pid_t pid; /* 0 if its memory cannot be copied across */
+    pid_t pid;        /* 0 if its memory cannot be copied across */
+    bool has_crossed; /* that has been seen to work */
     unsigned char *pool;
     uint64_t pool_mapped; /* it grows with what is read */
 };
@@ -46,6 +47,7 @@ struct outbound {
     uint32_t cells_sent, cells_allowed, bytes_sent, bytes_allowed;
     uint32_t ring_size;      /* how much of the segment's bytes it uses */
     uint32_t reserved_place; /* between a reserve and its commit */
+    uint32_t last_size;      /* of a packet, until the lines for the next have been asked for */
     struct local *local;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct local_name name;
@@ -57,8 +59,9 @@ struct outbound {
     struct list in_waiting; /* while a read or a probe waits for the peer */
     struct list bounced;    /* reads, in order */
     uint32_t bounces_asked, bounces_taken;
-    uint64_t bounce_answers; /* as last seen */
-    uint64_t bounced_at;     /* when one was last answered, or asked for with none before it */
+    uint64_t bounce_answers;   /* as last seen */
+    uint64_t unanswered_since; /* or 0, if one has just been answered */
+    size_t bytes_bounced;      /* since it last had no read */
     struct bounce {
         struct link_op *op; /* NULL if it was given up */
         unsigned char *into;

@@ -116,3 +116,41 @@ Test(pusher, every_batch_that_is_left_gets_its_push)
         cr_assert_eq(fires_at, NEVER);
     }
 }
+
+static void keep(parcel *p, void *kept)
+{
+    *(parcel **)kept = parcel_keep(p);
+}
+
+/* Its receiver keeps the chunk unread. */
+static void lend_to_a_peer_that(bool reads_unaided, uint64_t delay)
+{
+    static unsigned char bytes[MIB];
+    parcel *kept = NULL;
+    struct stream *stream = NULL;
+    parcel_chunk chunk = parcel_chunk_of(bytes, sizeof bytes);
+    cr_assert(actions_set(&context, 1, keep, &kept, true) == 0 &&
+              stream_open(context.lanes, 0, 0, STREAM_PARCELS, &stream, NULL) == 0);
+    stream->connection->reads_unaided = reads_unaided;
+    parcel_message message = {
+        .action = 1, .chunks = &chunk, .chunk_count = 1, .completion.release = free};
+    cr_assert_eq(send_message(&context, &message, NULL), 0);
+    for (int i = 0; i < 10000; i++) {
+        cr_assert_leq(fires_at, now + delay);
+        pass_after(10 * MICROSECOND);
+    }
+    cr_assert(kept && settings <= 2 * (100 * MILLISECOND / delay));
+    send_two();
+    cr_assert_leq(fires_at, now + MILLISECOND);
+    parcel_release(kept);
+}
+
+Test(pusher, stays_ready_to_serve_the_reads_of_a_lent_chunk)
+{
+    lend_to_a_peer_that(false, MILLISECOND);
+}
+
+Test(pusher, timer_is_seldom_set_for_a_peer_that_reads_unaided)
+{
+    lend_to_a_peer_that(true, 16 * MILLISECOND);
+}

@@ -22,12 +22,12 @@ static int greet(struct link *link, uint32_t slot, unsigned lane, uint64_t token
 
 static uint64_t resolve(int from, int to)
 {
-    uint64_t address = 0;
+    uint64_t *address = &connections[from][to].address;
     struct link_peer peer = {.name = links[to]->name,
                              .name_size = links[to]->name_size,
                              .connection = &connections[from][to]};
-    cr_assert_eq(local_resolve(links[from], &peer, &address), 0);
-    return address;
+    cr_assert_eq(local_resolve(links[from], &peer, address), 0);
+    return *address;
 }
 
 static void open_links(void)
@@ -169,4 +169,51 @@ Test(ring, a_caller_that_the_core_does_not_know_leaves_nothing)
     cr_assert_eq(greetings, 1);
     cr_assert(list_empty(&local_of(links[STRANGER])->callers));
     cr_assert_eq(local_poll(links[STRANGER], &event, 1), 0);
+}
+
+/* The first link reads from another, which polls. Returns what that one has learnt of it. */
+static bool is_known_to_read_unaided(int from)
+{
+    enum { READS = 3, SIZE = 300000 };
+    static unsigned char source[SIZE];
+    static unsigned char targets[READS][SIZE];
+    static struct counters counters;
+    struct link_op ops[READS];
+    struct link_rma segments[READS];
+    struct link_mr mr;
+    links[0]->counters = &counters;
+    links[0]->greet = greet;
+    cr_assert_eq(put(from, 8, 0), 0);
+    expect_packet(from, 8, 0);
+    local_probe(links[from], connections[from][0].address);
+    for (int looks = 0; !outbound_at(addresses[from])->inbound; looks++) {
+        cr_assert_lt(looks, MOST_POLLS);
+        connections_look(local_of(links[0]));
+    }
+    pattern_fill(source, SIZE, (uint64_t)from);
+    cr_assert_eq(local_register(links[from], source, SIZE, LINK_FOR_RANKS, &mr, NULL), 0);
+    for (int i = 0; i < READS; i++) {
+        segments[i] = (struct link_rma){{targets[i], SIZE, NULL}, (uintptr_t)source, mr.key};
+        list_init(&ops[i].in_link);
+        cr_assert_eq(local_read(links[0], addresses[from], &segments[i], 1, &ops[i]), 0);
+    }
+    for (int ended = 0, polls = 0; ended < READS; polls++) {
+        struct link_event event = {0};
+        cr_assert_lt(polls, MOST_POLLS);
+        local_poll(links[from], &event, 1);
+        if (local_poll(links[0], &event, 1) && event.op)
+            cr_assert(event.status == 0 && pattern_holds(targets[ended++], SIZE, (uint64_t)from));
+    }
+    local_deregister(links[from], &mr);
+    return connections[from][0].reads_unaided;
+}
+
+Test(ring, a_sender_learns_whether_its_reader_could_manage_alone)
+{
+    cr_assert_not(is_known_to_read_unaided(1));
+    local_of(links[0])->request.may_use_cma = true;
+    struct iovec byte = {bytes, 1};
+    if (process_vm_readv(getpid(), &byte, 1, &byte, 1, 0) < 0)
+        cr_skip_test("this machine does not allow process_vm_readv");
+    cr_assert(is_known_to_read_unaided(2));
 }

@@ -18,6 +18,13 @@ static inline bool leaves_at_once(const struct stream *stream, bool is_urgent)
            !stream->lane->context->options.batching;
 }
 
+/* It shrinks only while the stream has no work, so a record that is planned stays within it. */
+static inline size_t largest_record(const struct stream *stream)
+{
+    return min_u64(stream->outbox.packet_limit,
+                   stream->credit.window / CREDIT_PARTS - WIRE_PARCEL_CHARGE);
+}
+
 /* NULL if it has to be queued. So must one that could take control messages with it. */
 static IN_LINE unsigned char *begin_injection(struct stream *stream, size_t record_size)
 {
@@ -49,11 +56,20 @@ static inline void count_sent(struct lane *lane, uint64_t size)
 
 /* ---- A short body that is copied ---- */
 
+/* Any stream takes a body below the lane's limit, and most take one that could be batched. */
+static IN_LINE bool is_short(const struct stream *stream, size_t size)
+{
+    return likely(size < stream->lane->short_limit) ||
+           (!stream->lane->trace && size <= stream->peer->max_parcel &&
+            wire_short_size(true, size) <=
+                min_u64(largest_record(stream), stream->link->traits.largest_batched));
+}
+
 /* False leaves it for check_and_send. */
 static IN_LINE bool send_short(struct stream *stream, parcel_action action, uint64_t call,
                                const void *body, size_t size, bool is_urgent)
 {
-    if (unlikely(size >= stream->lane->short_limit || (!body && size > 0)))
+    if (unlikely(!is_short(stream, size) || (!body && size > 0)))
         return false;
     size_t record_size = wire_short_size(call, size);
     bool is_batched = record_size <= outbox_room(&stream->outbox) && !is_urgent;
@@ -63,7 +79,7 @@ static IN_LINE bool send_short(struct stream *stream, parcel_action action, uint
                                 : NULL;
     if (!record)
         return false;
-    wire_write_short(record, action, call, body, size);
+    wire_write_short(record, action, call, body, size, is_batched ? NULL : stream->link);
     if (!is_batched && unlikely(!end_injection(stream, record_size)))
         return false;
     count_sent(stream->lane, size);
@@ -120,13 +136,6 @@ static IN_LINE int check_pieces(const struct stream *stream, const parcel_messag
 static inline bool is_held_up(const struct stream *stream)
 {
     return stream->outbox.lacks_credit || list_linked(&stream->in_retry);
-}
-
-/* It shrinks only while the stream has no work, so a record that is planned stays within it. */
-static inline size_t largest_record(const struct stream *stream)
-{
-    return min_u64(stream->outbox.packet_limit,
-                   stream->credit.window / CREDIT_PARTS - WIRE_PARCEL_CHARGE);
 }
 
 OUT_OF_LINE static int queue_record(struct stream *stream, struct wire_draft draft,

@@ -52,7 +52,7 @@ static IN_LINE bool send_words_into_batch(struct stream *stream, parcel_action a
     size_t record_size = wire_short_size(0, size);
     if (!is_a_few_words(size) || record_size > outbox_room(&stream->outbox))
         return false;
-    wire_write_short(outbox_append(&stream->outbox, record_size), action, 0, body, size);
+    wire_write_short(outbox_append(&stream->outbox, record_size), action, 0, body, size, NULL);
     stream->lane->counters.of[PARCELS_SENT]++;
     biased_lock_leave_as_owner(&stream->lane->lock);
     return true;

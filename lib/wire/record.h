@@ -198,13 +198,18 @@ static inline size_t wire_short_size(uint64_t call, size_t body_size)
 
 /* The same record as that would make of a body that is copied, with no call for a few words. */
 static IN_LINE void wire_write_short(unsigned char *record, parcel_action action, uint64_t call,
-                                     const void *body, size_t size)
+                                     const void *body, size_t size, struct link *link)
 {
     memset(record + wire_short_size(call, size) - WIRE_ALIGNMENT, 0, WIRE_ALIGNMENT);
     unsigned char *at =
         call ? wire_put_head(record, action, sizeof(struct wire_tags) + size, WIRE_TAGGED)
              : wire_put_head(record, action, size, 0);
-    copy_small(call ? wire_put(wire_put(at, call), (uint64_t)size << 32) : at, body, size);
+    if (call)
+        at = wire_put(wire_put(at, call), (uint64_t)size << 32);
+    if (is_a_few_words(size))
+        copy_small(at, body, size);
+    else
+        wire_put_piece(at, body, size, link);
 }
 
 /* ---- Parsing, which trusts nothing. A flaw is NULL, or a phrase that says what is wrong ---- */

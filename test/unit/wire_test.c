@@ -218,7 +218,7 @@ Test(wire, short_records_are_the_same_from_both_writers)
             struct wire_draft draft = wire_plan_eager(&message, 3, call, false);
             memset(fast, 1, sizeof fast);
             memset(planned, 2, sizeof planned);
-            wire_write_short(fast, 3, call, body, size);
+            wire_write_short(fast, 3, call, body, size, NULL);
             cr_assert_eq(wire_write_record(planned, &draft, NULL, NULL),
                          wire_short_size(call, size));
             cr_assert_arr_eq(fast, planned, wire_short_size(call, size), "size %zu", size);

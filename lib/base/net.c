@@ -151,6 +151,11 @@ bool net_is_wildcard(const union net_address *address)
     return IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
 }
 
+bool net_is_beyond_loopback(const union net_address *address)
+{
+    return !net_is_loopback(address) && !net_is_wildcard(address);
+}
+
 bool net_is_link_local(const union net_address *address)
 {
     return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);

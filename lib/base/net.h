@@ -33,6 +33,8 @@ bool net_split(const char *text, char host[NI_MAXHOST], uint16_t *port);
 socklen_t net_size(const union net_address *address);
 bool net_is_loopback(const union net_address *address);
 bool net_is_wildcard(const union net_address *address);
+/* It is neither of those, which both lead to this host alone. */
+bool net_is_beyond_loopback(const union net_address *address);
 /* IPv6 only. Such an address names an interface by an index that other hosts do not share. */
 bool net_is_link_local(const union net_address *address);
 bool net_same_host(const struct sockaddr *a, const struct sockaddr *b);

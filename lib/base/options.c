@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, LEVEL, PORTS };
+enum kind { TEXT, SECRET, COUNT, SIZE, DURATION, SWITCH, SWITCH_OR_AUTO, LEVEL, PORTS };
 
 struct option {
     const char *name;
@@ -37,9 +37,9 @@ static const struct option table[] = {
     {FIELD(access_key_file), TEXT, "none", 0, 0, "a file that holds the access_key"},
     {FIELD(key_file), TEXT, "none", 0, 0,
      "a file that holds the job's key, in place of PARCEL_KEY or one that the launcher carries"},
-    {FIELD(encrypt), SWITCH, "off", 0, 1,
-     "encrypt and authenticate all that crosses a network, and refuse peers and stores that do "
-     "not"},
+    {FIELD(encrypt), SWITCH_OR_AUTO, "auto", 0, OPTION_ON,
+     "auto encrypts guests' traffic beyond loopback; on encrypts all that crosses a network; off "
+     "encrypts only for a guest that does not say off too"},
     {FIELD(certificate_file), TEXT, "none", 0, 0,
      "a PEM certificate to show on guests' connections, in place of an access_key"},
     {FIELD(private_key_file), TEXT, "none", 0, 0, "the PEM private key of that certificate"},
@@ -63,6 +63,8 @@ static const struct option table[] = {
      "have a thread send accepted parcels if no progress follows; always so with several lanes"},
     {FIELD(cross_memory), SWITCH, "on", 0, 1,
      "let the local link copy straight between processes, where the kernel allows"},
+    {FIELD(membarrier), SWITCH, "on", 0, 1,
+     "use that system call, so that a lock which one thread keeps taking costs almost nothing"},
     {FIELD(allow_ptrace), SWITCH, "off", 0, 1,
      "ask Yama to let any process of this user read this one's memory, so that the local link can"},
     {FIELD(backlog), SIZE, "4 MiB", 4 * KIB, TIB,
@@ -144,9 +146,10 @@ static bool parse_number(enum kind kind, const char *text, uint64_t *number)
     case DURATION:
         return text_parse_duration(text_is_word(text, "off") ? "0" : text, number);
     case SWITCH:
+    case SWITCH_OR_AUTO:
         if (!text_parse_switch(text, &on))
             return false;
-        *number = on;
+        *number = kind == SWITCH ? on : on ? OPTION_ON : OPTION_OFF;
         return true;
     case LEVEL:
         for (*number = 0; *number < count_of(levels); ++*number)
@@ -165,6 +168,8 @@ static struct words print_number(enum kind kind, uint64_t number)
         return text_of_size(number);
     if (kind == DURATION)
         return text_of_duration(number);
+    if (kind == SWITCH_OR_AUTO)
+        number = number == OPTION_ON;
     if (kind == COUNT)
         snprintf(words.text, sizeof words.text, "%" PRIu64, number);
     else
@@ -207,6 +212,7 @@ static int refuse_value(const struct option *option, const char *name, const cha
                                         [SIZE] = "a size",
                                         [DURATION] = "a time with a unit (us, ms, s)",
                                         [SWITCH] = "on or off",
+                                        [SWITCH_OR_AUTO] = "on, off or auto",
                                         [LEVEL] = "off, warn, info or debug",
                                         [PORTS] =
                                             "a range of TCP ports such as 20000-20099, or any"};

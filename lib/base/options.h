@@ -9,6 +9,8 @@ enum { OPTION_TEXT_SIZE = 128, MAX_LANES = 64, MAX_CHANNELS = 128 };
 #define USUAL_POOL_MAX ((uint64_t)512 << 20)
 
 /* A number whose default is "auto" is 0 until the port has worked it out. */
+enum { OPTION_AUTO, OPTION_OFF, OPTION_ON }; /* for `encrypt` */
+
 struct options {
     char provider[OPTION_TEXT_SIZE];
     char interface[OPTION_TEXT_SIZE];
@@ -25,7 +27,8 @@ struct options {
         max_guests;
     uint64_t mr_cache, packet_size, read_size, peer_timeout, stall_timeout, timing, print_counters,
         log;
-    uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size, encrypt;
+    uint64_t min_ranks, lazy_ranks, rails, allow_ptrace, auto_push, attach, trace_size, encrypt,
+        membarrier;
     uint64_t set_by_caller; /* a bit for each row of the table */
 };
 

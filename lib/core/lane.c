@@ -51,8 +51,7 @@ bool lane_open(struct lane *lane, struct context *context)
                           .pass = 1,
                           .bit = UINT64_C(1) << (lane - context->lanes),
                           .last_due = &lane->first_due,
-                          .receive_budget.pool = &context->receive_budget,
-                          .descriptors = {-1, -1}};
+                          .receive_budget.pool = &context->receive_budget};
     struct list *lists[] = {&lane->streams,     &lane->to_transmit, &lane->to_receive,
                             &lane->to_announce, &lane->to_retry,    &lane->delayed,
                             &lane->to_push,     &lane->watched,     &lane->want_room,
@@ -63,14 +62,18 @@ bool lane_open(struct lane *lane, struct context *context)
         list_init(lists[i]);
     for (enum account account = 0; account < ACCOUNTS; account++)
         lane->send_budgets[account].pool = &context->send_budgets[account];
-    biased_lock_allow(&lane->lock);
+    for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
+        lane->descriptors[transport] = -1;
+    if (context->options.membarrier)
+        biased_lock_allow(&lane->lock);
     cache_init(&lane->cache, context->pool, (unsigned)context->options.lanes);
     for (enum transport transport = 0; transport < TRANSPORTS; transport++) {
         struct endpoint *endpoint = &lane->endpoints[transport];
         endpoint->cache = &lane->cache;
         endpoint->log = &context->log;
-        endpoint->lasting_access =
-            transport != TRANSPORT_FABRIC || context->ranks > 1 ? LINK_FOR_RANKS : 0;
+        bool has_only_guests =
+            transport == TRANSPORT_FABRIC ? context->ranks == 1 : transport < NETWORK_TRANSPORTS;
+        endpoint->lasting_access = has_only_guests ? 0 : LINK_FOR_RANKS;
         endpoint->leave_lock = leave_lock;
         endpoint->take_lock = take_lock;
         list_init(&endpoint->posted);
@@ -85,13 +88,12 @@ bool lane_open(struct lane *lane, struct context *context)
 int lane_add_link(struct lane *lane, enum transport transport, struct link *link,
                   parcel_error *error)
 {
-    struct link *local =
-        transport == TRANSPORT_LOCAL ? link : lane->endpoints[TRANSPORT_LOCAL].link;
     attach(lane, transport, link);
-    lane->first_link = local ? local : link;
+    if (transport == TRANSPORT_LOCAL || lane->first_link == lane->endpoints[TRANSPORT_SELF].link)
+        lane->first_link = link;
     if (link->traits.mrs_lock_pages)
         lane->endpoints[transport].mr_cache.most_bytes = lane->context->mr_cache_size;
-    lane->work |= WORK_POLL_FABRIC;
+    lane->work |= WORK_POLL_NETWORKS;
     lane->descriptors[transport] = link->descriptor;
     void *block = pool_take(lane->cache.pool, 1);
     if (!block)
@@ -140,8 +142,8 @@ bool lane_set_push_timer(struct lane *lane, uint64_t delay)
     return is_set;
 }
 
-static bool write_names(const struct context *context, enum transport transport,
-                        enum wire_field field, struct bytes *record)
+bool lanes_write_names(const struct context *context, enum transport transport,
+                       enum wire_field field, struct bytes *record)
 {
     struct wire_name names[MAX_LANES];
     for (unsigned index = 0; index < context->lane_count; index++) {
@@ -156,8 +158,15 @@ static bool write_names(const struct context *context, enum transport transport,
 bool lanes_write_address(const struct context *context, struct bytes *record)
 {
     return bytes_append(record, &context->address, sizeof context->address) &&
-           write_names(context, TRANSPORT_FABRIC, WIRE_FIELD_FABRIC_NAMES, record) &&
-           write_names(context, TRANSPORT_LOCAL, WIRE_FIELD_LOCAL_NAMES, record);
+           lanes_write_names(context, TRANSPORT_FABRIC, WIRE_FIELD_FABRIC_NAMES, record) &&
+           lanes_write_names(context, TRANSPORT_LOCAL, WIRE_FIELD_LOCAL_NAMES, record);
+}
+
+void lanes_serve_trial(struct context *context, uint64_t end)
+{
+    context->trial_ends_at = end;
+    if (context->host->push_after)
+        context->host->push_after(context->host, 0, LANE_PUSH_DELAY);
 }
 
 void lanes_defer(struct context *context, enum lane_work work)
@@ -192,7 +201,7 @@ static bool arm(struct lane *lane, struct rest *rest)
 {
     if (has_work(lane))
         return false;
-    lane->work |= WORK_READ_CLOCK | WORK_POLL_FABRIC;
+    lane->work |= WORK_READ_CLOCK | WORK_POLL_NETWORKS;
     lane->fabric_due_at = 0;
     for (enum transport transport = 0; transport < TRANSPORTS; transport++) {
         struct link *link = lane->endpoints[transport].link;
@@ -221,12 +230,12 @@ bool lane_arm(struct lane *lane, struct rest *rest)
 
 void lane_wake_if_needed(struct lane *lane)
 {
-    const struct link *local = lane->endpoints[TRANSPORT_LOCAL].link;
-    const struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
-    bool unforeseen = (local && local->is_disarmed) || (fabric && fabric->is_disarmed) ||
-                      (has_retries(lane) && !lane->armed_for_retries) ||
+    bool unforeseen = (has_retries(lane) && !lane->armed_for_retries) ||
                       (!list_empty(&lane->watched) && !lane->armed_for_tick) ||
                       timers_next_due(&lane->timers) < lane->armed_until;
+    for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
+        unforeseen |=
+            lane->endpoints[transport].link && lane->endpoints[transport].link->is_disarmed;
     if (!unforeseen && !has_work(lane))
         return;
     lane->armed = false;

@@ -97,6 +97,7 @@ struct context {
     struct budget_pool send_budgets[ACCOUNTS], receive_budget;
     struct lease send_lease, receive_lease;
     atomic_size_t window_growth;     /* receive budget left for widening windows */
+    _Atomic uint64_t trial_ends_at;  /* of the fabric with a guest; see lanes_serve_trial */
     atomic_uint idle_waiters;        /* threads in a barrier, a drain or a disconnect */
     _Atomic uint64_t last_unhandled; /* the last action that had no handler, + 1; or 0 */
 };
@@ -126,7 +127,7 @@ enum lane_work {
     WORK_ANNOUNCE = 1 << 8,
     WORK_RETURN_PACKETS = 1 << 9,
     WORK_END_DELAYS = 1 << 10,
-    WORK_PUSH_FABRIC = 1 << 11,
+    WORK_PUSH_NETWORKS = 1 << 11,
     WORK_POLL_SELF = 1 << 12,
     WORK_REGISTER = 1 << 13, /* memory, with the lock left */
     WORK_AT_ONCE = (1 << 14) - 1,
@@ -134,8 +135,9 @@ enum lane_work {
     WORK_RETRY = 1 << 14,
     WORK_ROUTE = 1 << 15,
     /* and these keep nobody awake. */
-    WORK_POLL_FABRIC = 1 << 16, /* beside the local link */
-    WORK_READ_CLOCK = 1 << 17,
+    WORK_READ_CLOCK = 1 << 16,
+    WORK_POLL_FABRIC = 1 << 17, /* beside the first link; the other networks follow it */
+    WORK_POLL_NETWORKS = ((1 << NETWORK_TRANSPORTS) - 1) * WORK_POLL_FABRIC,
 };
 
 /* Parcels are counted by the power of two that their size is within. The smallest are not, and so
@@ -149,7 +151,7 @@ enum { LANE_SMALLEST_SIZES = 64, LANE_SIZE_CLASSES = 43 };
 struct lane {
     _Alignas(CACHE_LINE) struct context *context;
     struct host *host;
-    struct link *first_link; /* the local one, or else the fabric */
+    struct link *first_link; /* the local one, or else the first that it was given */
     unsigned work;
     atomic_uint deferred;
     _Atomic uint64_t pass;     /* parcels sent within one are batched */
@@ -213,7 +215,7 @@ struct rest {
 /* These two take no lock. lane_destroy must follow, even if the lane fails to open. */
 bool lane_open(struct lane *lane, struct context *context);
 void lane_destroy(struct lane *lane);
-/* Gives the lane its fabric or local link, which it owns even if this fails. */
+/* Gives the lane a link, which it owns even if this fails. */
 int lane_add_link(struct lane *lane, enum transport transport, struct link *link,
                   parcel_error *error);
 /* Returns false if the lane needs a pass first. Otherwise it tightens `rest`, and promises to call
@@ -225,9 +227,14 @@ bool lane_set_push_timer(struct lane *lane, uint64_t delay);
 /* Only for a lane that is traced. `peer` may be NULL. */
 void lane_trace(struct lane *lane, const struct peer *peer, struct trace_event *event);
 
-/* These take no lock, and so work on a lane that is stuck inside its link. The first appends the
- * port's address record, and is false if memory is short. */
+/* These take no lock, and so work on a lane that is stuck inside its link. The first two append the
+ * port's address record or a field of one, and are false if memory is short. */
 bool lanes_write_address(const struct context *context, struct bytes *record);
+bool lanes_write_names(const struct context *context, enum transport transport,
+                       enum wire_field field, struct bytes *record);
+/* A new guest's way through the fabric is tried by a probe on channel 0. The pusher sees to that
+ * until `end`, if no pass does. */
+void lanes_serve_trial(struct context *context, uint64_t end);
 void lanes_defer(struct context *context, enum lane_work work);
 /* A bit for each lane that has had a pass since the last call. */
 uint64_t lanes_take_polled(struct context *context);

@@ -157,7 +157,7 @@ static struct wire_iov iov_of(const struct mr *mr, const void *data, size_t size
  */
 static int expose(struct stream *stream, const void *data, size_t size, struct mr **mr)
 {
-    return unlikely(peer_is_guest(stream->peer)) && stream->peer->transport == TRANSPORT_FABRIC
+    return unlikely(peer_is_guest(stream->peer)) && peer_is_on_network(stream->peer)
                ? endpoint_register_alone(stream->endpoint, data, size, LINK_FOR_GUEST,
                                          stream->connection->address, mr)
                : endpoint_register(stream->endpoint, data, size, LINK_FOR_RANKS, mr);

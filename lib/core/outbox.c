@@ -37,7 +37,7 @@ void outbox_init(struct stream *stream)
 {
     struct outbox *outbox = &stream->outbox;
     const struct link_traits *traits = &stream->link->traits;
-    size_t packet_size = stream->peer->transport == TRANSPORT_FABRIC
+    size_t packet_size = peer_is_on_network(stream->peer)
                              ? min_u64(traits->packet_size, stream->peer->packet_size)
                              : traits->packet_size;
 

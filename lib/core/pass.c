@@ -36,20 +36,27 @@ static bool poll_link(struct lane *lane, struct link *link, bool may_handle)
     return has_event;
 }
 
-/* Even a fabric that no peer uses must turn strangers away now and then, or it would keep us awake.
- */
-static void poll_fabric_beside_local(struct lane *lane, bool may_handle)
+/* Even a network that no peer uses must turn strangers away now and then, or it would keep us
+ * awake. */
+static void poll_networks_beside_first_link(struct lane *lane, bool may_handle)
 {
-    struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
-    bool is_beside = fabric && fabric != lane->first_link;
     bool pauses = lane->first_link_busy_at > 0 &&
                   lane_pass(lane) < lane->first_link_busy_at + PASSES_TO_FALL_QUIET;
-    if (!is_beside || !peers_need_fabric(lane->context->peers))
-        lane->work &= ~(unsigned)WORK_POLL_FABRIC;
-    if (!is_beside || (pauses && lane_now(lane) < lane->fabric_due_at))
-        return;
-    bool has_event = poll_link(lane, fabric, may_handle);
-    lane->fabric_due_at = pauses && !has_event ? lane_now(lane) + FABRIC_PAUSE : 0;
+    bool has_polled = false;
+    bool has_event = false;
+    for (enum transport transport = 0; transport < NETWORK_TRANSPORTS; transport++) {
+        unsigned work = (unsigned)WORK_POLL_FABRIC << transport;
+        struct link *link = lane->endpoints[transport].link;
+        bool is_wanted = lane->work & work && link && link != lane->first_link;
+        if (!is_wanted || !peers_need(lane->context->peers, transport))
+            lane->work &= ~work;
+        if (!is_wanted || (pauses && lane_now(lane) < lane->fabric_due_at))
+            continue;
+        has_polled = true;
+        has_event |= poll_link(lane, link, may_handle);
+    }
+    if (has_polled)
+        lane->fabric_due_at = pauses && !has_event ? lane_now(lane) + FABRIC_PAUSE : 0;
 }
 
 static inline void poll_other_links(struct lane *lane, bool may_handle)
@@ -60,8 +67,8 @@ static inline void poll_other_links(struct lane *lane, bool may_handle)
         if (self->methods->arm(self))
             lane->work &= ~(unsigned)WORK_POLL_SELF;
     }
-    if (lane->work & WORK_POLL_FABRIC)
-        poll_fabric_beside_local(lane, may_handle);
+    if (lane->work & WORK_POLL_NETWORKS)
+        poll_networks_beside_first_link(lane, may_handle);
 }
 
 void pass_poll(struct lane *lane)
@@ -94,18 +101,23 @@ OUT_OF_LINE static void register_memory(struct lane *lane)
 {
     const struct key_service *service = lane->context->key_service;
     lane->work &= ~(unsigned)WORK_REGISTER;
-    endpoint_add_wanted_arenas(&lane->endpoints[TRANSPORT_FABRIC]);
+    for (enum transport transport = 0; transport < NETWORK_TRANSPORTS; transport++)
+        endpoint_add_wanted_arenas(&lane->endpoints[transport]);
     while (!list_empty(&lane->to_register))
         reader_register(stream_at(list_pop(&lane->to_register), in_register));
     if (service)
         service->serve(lane);
 }
 
-static void push_fabric(struct lane *lane)
+static inline void push_networks(struct lane *lane)
 {
-    struct link *fabric = lane->endpoints[TRANSPORT_FABRIC].link;
-    if (take_work(lane, WORK_PUSH_FABRIC))
-        fabric->methods->push(fabric);
+    if (!take_work(lane, WORK_PUSH_NETWORKS))
+        return;
+    for (enum transport transport = 0; transport < NETWORK_TRANSPORTS; transport++) {
+        struct link *link = lane->endpoints[transport].link;
+        if (link && link->owes)
+            link->methods->push(link);
+    }
 }
 
 static void announce_peers(struct lane *lane)
@@ -127,7 +139,7 @@ OUT_OF_LINE static void do_deferred(struct lane *lane)
     if (take_work(lane, WORK_RECLAIM_CREDIT))
         credit_reclaim(lane);
     if (take_work(lane, WORK_REVIEW_PEERS)) {
-        lane->work |= WORK_POLL_FABRIC;
+        lane->work |= WORK_POLL_NETWORKS;
         routes_review(lane);
         announce_peers(lane);
     }
@@ -159,11 +171,17 @@ static void receive(struct lane *lane)
         lane->work &= ~(unsigned)WORK_RECEIVE;
 }
 
+static bool serves_trial(const struct lane *lane)
+{
+    return lane == lane->context->lanes && lane->context->trial_ends_at > lane_now(lane);
+}
+
 /* How soon the pusher is needed, or NEVER. Forgets the streams that need no more pushing. A
  * window's first user needs its key from us. */
 static uint64_t delay_for_pusher(struct lane *lane)
 {
-    uint64_t delay = lane->context->unattended_windows > 0 ? LANE_PUSH_DELAY : NEVER;
+    uint64_t delay =
+        lane->context->unattended_windows > 0 || serves_trial(lane) ? LANE_PUSH_DELAY : NEVER;
     list_each (struct stream, stream, &lane->to_push, in_push)
         if (!list_empty(&stream->outbox.queue) || controls_are_unsent(stream) ||
             stream->posted > 0 || stream->reader.one_sided > 0)
@@ -225,7 +243,7 @@ OUT_OF_LINE static void do_rare_work(struct lane *lane)
 {
     if (lane_pass(lane) >= lane->unused_poll_at) {
         lane->unused_poll_at = lane_pass(lane) + PASSES_PER_UNUSED_POLL;
-        lane->work |= WORK_POLL_FABRIC;
+        lane->work |= WORK_POLL_NETWORKS;
     }
     poll_other_links(lane, true);
     if (lane->work & (WORK_RETRY | WORK_ROUTE))
@@ -241,7 +259,7 @@ OUT_OF_LINE static void do_rare_work(struct lane *lane)
 
 OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
 {
-    const unsigned rare = WORK_POLL_SELF | WORK_POLL_FABRIC | WORK_RETRY | WORK_ROUTE |
+    const unsigned rare = WORK_POLL_SELF | WORK_POLL_NETWORKS | WORK_RETRY | WORK_ROUTE |
                           WORK_RECEIVE | WORK_READ_CLOCK;
     if (lane->work & rare || lane_deferred(lane) || lane->passes_until_clock <= 0)
         do_rare_work(lane);
@@ -259,7 +277,7 @@ OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
         register_memory(lane);
     if (lane->work & WORK_TRANSMIT)
         transmit(lane);
-    push_fabric(lane);
+    push_networks(lane);
     return lane_progress(lane) != progress_before;
 }
 
@@ -285,7 +303,7 @@ void pass_push(struct lane *lane)
     if (unlikely(lane->work & WORK_REGISTER))
         register_memory(lane);
     transmit(lane);
-    push_fabric(lane);
+    push_networks(lane);
 }
 
 void pass_push_alone(struct lane *lane)
@@ -294,6 +312,8 @@ void pass_push_alone(struct lane *lane)
     uint64_t delay = lane->push_delay;
     if (lane->context->unattended_windows > 0 && lane_deferred(lane) & WORK_REVIEW_PEERS)
         routes_review(lane); /* or a lost peer could go on writing */
+    if (serves_trial(lane))
+        lane->work |= WORK_POLL_FABRIC;
     pass_push(lane);
     if (delay_for_pusher(lane) != NEVER) {
         pass_poll(lane);

@@ -503,5 +503,5 @@ OUT_OF_LINE void receive_events(struct lane *lane, struct link *link, struct lin
         }
     } while (!event->is_alone && --left > 0 && link->methods->poll(link, event, 1));
     if (unlikely(link->owes))
-        lane->work |= WORK_PUSH_FABRIC;
+        lane->work |= WORK_PUSH_NETWORKS;
 }

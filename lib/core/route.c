@@ -87,8 +87,8 @@ static struct link_connection *connection_to(struct lane *lane, struct peer *pee
     for (enum stream_kind kind = 0; kind < STREAM_KINDS; kind++)
         connection->receive_window += (size_t)peer->channels
                                       << credit_first_window(lane->context, peer, kind);
-    if (peer->transport == TRANSPORT_FABRIC && route->endpoint->link != lane->first_link)
-        lane->work |= WORK_POLL_FABRIC;
+    if (peer_is_on_network(peer) && route->endpoint->link != lane->first_link)
+        lane->work |= WORK_POLL_NETWORKS;
     peer_contact(peer);
     return connection;
 }

@@ -330,13 +330,13 @@ static inline uint64_t stream_delay_for_reads(const struct stream *stream)
 static inline void stream_expect_reads(struct stream *stream)
 {
     struct lane *lane = stream->lane;
-    if (!stream->connection->reads_unaided) {
-        stream_push_soon(stream, false);
-    } else if (stream_has_pusher(stream)) {
-        list_append_once(&lane->to_push, &stream->in_push);
-        if (lane->push_delay == 0)
-            lane_set_push_timer(lane, LANE_LONGEST_PUSH_DELAY);
-    }
+    if (!stream_has_pusher(stream))
+        return;
+    list_append_once(&lane->to_push, &stream->in_push);
+    if (!stream->connection->reads_unaided)
+        lane_ask_for_pusher(lane);
+    else if (lane->push_delay == 0)
+        lane_set_push_timer(lane, LANE_LONGEST_PUSH_DELAY);
 }
 
 /* Records an event that ends now, if the lane is traced. */

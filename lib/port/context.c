@@ -58,7 +58,7 @@ static void fill_address(struct context *context, const struct context_setup *se
     record->lanes = (uint16_t)context->options.lanes;
     record->channels = (uint16_t)context->options.channels;
     record->max_parcel = context->options.max_parcel;
-    record->features = WIRE_FEATURES | (context->options.encrypt ? WIRE_ENCRYPTS : 0);
+    record->features = WIRE_FEATURES | (context->options.encrypt == OPTION_ON ? WIRE_ENCRYPTS : 0);
     record->incarnation = setup->incarnation;
 }
 
@@ -106,8 +106,8 @@ int context_open(struct context *context, const struct context_setup *setup, par
     return 0;
 }
 
-static int add_links(struct context *context, enum transport transport, struct link **links,
-                     parcel_error *error)
+int context_add_links(struct context *context, enum transport transport, struct link **links,
+                      parcel_error *error)
 {
     int status = 0;
     if (transport == TRANSPORT_FABRIC || context->address.packet_size == 0)
@@ -126,14 +126,14 @@ int context_add_fabric(struct context *context, struct link **links, const char 
                        parcel_error *error)
 {
     snprintf(context->address.fabric, sizeof context->address.fabric, "%s", protocol);
-    return add_links(context, TRANSPORT_FABRIC, links, error);
+    return context_add_links(context, TRANSPORT_FABRIC, links, error);
 }
 
 int context_add_local(struct context *context, struct link **links, uint64_t host_id,
                       parcel_error *error)
 {
     context->address.host_id = host_id;
-    return add_links(context, TRANSPORT_LOCAL, links, error);
+    return context_add_links(context, TRANSPORT_LOCAL, links, error);
 }
 
 void context_shut(struct context *context)

@@ -21,6 +21,9 @@ int context_add_fabric(struct context *context, struct link **links, const char 
                        parcel_error *error);
 int context_add_local(struct context *context, struct link **links, uint64_t host_id,
                       parcel_error *error);
+/* The same, for any transport. The port's address record does not name it. */
+int context_add_links(struct context *context, enum transport transport, struct link **links,
+                      parcel_error *error);
 /* Fails whatever is left, and runs the last completions. */
 void context_shut(struct context *context);
 /* Shuts it, if that has not been done, and frees everything. */

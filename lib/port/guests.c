@@ -18,35 +18,111 @@ static bool request_is_over(void *arg)
            peers_are_aborted(connecting->context->peers);
 }
 
+/* A parcel_connect. */
+struct dial {
+    parcel_port *port;
+    union net_address where;
+    const char *address;
+    uint64_t flags, deadline;
+};
+
+static void await(const struct dial *dial, bool (*until)(void *arg), void *arg, uint64_t deadline)
+{
+    if (dial->flags & PARCEL_NO_PROGRESS)
+        waiting_aside(&dial->port->waiting, until, arg, milliseconds_until(deadline));
+    else
+        waiting_until(&dial->port->waiting, until, arg, milliseconds_until(deadline));
+}
+
+static int join(const struct dial *dial, bool avoids_fabric, parcel_peer *peer, bool *needs_trial,
+                parcel_error *error)
+{
+    parcel_port *port = dial->port;
+    struct join_request *request =
+        liveness_begin_request(port->liveness, &dial->where, dial->address, avoids_fabric);
+    if (!request)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    await(dial, request_is_over, &(struct connecting){&port->context, request}, dial->deadline);
+    *needs_trial = liveness_request_needs_trial(request);
+    int status = liveness_collect_request(port->liveness, request, peer, error);
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : status;
+}
+
+/* Returns 1 once a probe has been answered, and fails if the guest has ended. */
+static int check_way(struct lane *lane, parcel_peer guest, bool probes)
+{
+    struct stream *stream = NULL;
+    lane_lock(lane);
+    int status = stream_open(lane, guest, 0, STREAM_PARCELS, &stream, NULL);
+    if (status == 0 && stream->connection->answers > 0)
+        status = 1;
+    else if (status == 0 && probes)
+        stream->link->methods->probe(stream->link, stream->connection->address);
+    lane_unlock(lane);
+    return status;
+}
+
+static bool never(void *arg)
+{
+    (void)arg;
+    return false;
+}
+
+/* Half of the caller's time is left for another try. */
+static bool fabric_reaches(const struct dial *dial, parcel_peer guest)
+{
+    enum { CHECKS_PER_PROBE = 100 };
+    uint64_t now = clock_now();
+    uint64_t end = now + min_u64(LIVENESS_TRIAL_TIME, time_until(dial->deadline, now) / 2);
+    int status = 0;
+    for (unsigned checks = 0; status == 0 && clock_now() < end; checks++) {
+        status = check_way(dial->port->context.lanes, guest, checks % CHECKS_PER_PROBE == 0);
+        if (status == 0)
+            await(dial, never, NULL, clock_now() + MILLISECOND);
+    }
+    return status > 0;
+}
+
+static void leave_unreached(parcel_port *port, parcel_peer id, const char *address)
+{
+    struct peer *guest = NULL;
+    log_line(&port->context.log, LOG_LEVEL_WARN, "using tcp for %s, since %s does not reach it",
+             address, port->fabric.summary);
+    if (peers_hold(port->context.peers, id, &guest, NULL) < 0)
+        return;
+    peer_leave(guest);
+    peer_drop(guest);
+}
+
 int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
                    int timeout_ms, parcel_error *error)
 {
-    union net_address where;
+    struct dial dial = {port, .address = address, flags, deadline_after(timeout_ms)};
+    bool needs_trial = false;
+    parcel_peer guest = PARCEL_NO_PEER;
     int status = port_check_may_block(port, error);
     if (status == 0 && (!address || !peer || flags & ~PARCEL_NO_PROGRESS))
         return fail(error, PARCEL_EINVAL,
                     "connecting needs an address, known flags, and a place for the peer");
-    if (status < 0 || (status = net_parse(address, &where, error)) < 0)
+    if (status < 0 || (status = net_parse(address, &dial.where, error)) < 0)
         return status;
-    if (port->keyring && !net_is_loopback(&where) &&
+    if (port->keyring && !net_is_loopback(&dial.where) &&
         !credentials_are_secret(port->guest_credentials))
         return fail(error, PARCEL_EINVAL,
                     "with encrypt=on, connecting to %s needs an access_key or a certificate",
-                    net_print(&where).text);
-    if ((status = port_reach_out(port, &where, error)) < 0 ||
+                    net_print(&dial.where).text);
+    if ((status = port_reach_out(port, &dial.where, error)) < 0 ||
         (status = port_start_watching(port, error)) < 0)
         return status;
-    struct join_request *request = liveness_begin_request(port->liveness, &where, address);
-    if (!request)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    struct connecting connecting = {&port->context, request};
-    if (flags & PARCEL_NO_PROGRESS)
-        waiting_aside(&port->waiting, request_is_over, &connecting, timeout_ms);
-    else
-        waiting_until(&port->waiting, request_is_over, &connecting, timeout_ms);
-    status = liveness_collect_request(port->liveness, request, peer, error);
-    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
-                                                  : status;
+    status = join(&dial, false, &guest, &needs_trial, error);
+    if (status == 0 && needs_trial && !fabric_reaches(&dial, guest)) {
+        leave_unreached(port, guest, net_print(&dial.where).text);
+        status = join(&dial, true, &guest, &needs_trial, error);
+    }
+    if (status == 0)
+        *peer = guest;
+    return status;
 }
 
 struct parting {

@@ -51,8 +51,6 @@ static void write_peers(struct row *rows, size_t count, const char *provider, FI
 {
     static const char *const names[] = {"parcels_sent", "parcels_received", "bytes_sent",
                                         "bytes_received", "bytes_read"};
-    const char *links[] = {
-        [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
     const char *separator = "";
     if (count > 0)
         qsort(rows, count, sizeof *rows, by_peer);
@@ -63,7 +61,7 @@ static void write_peers(struct row *rows, size_t count, const char *provider, FI
             continue;
         }
         fprintf(out, "%s{\"peer\": %" PRIu64 ", \"link\": ", separator, row->peer);
-        write_string(links[row->transport], out);
+        write_string(transport_name(row->transport, provider), out);
         for (int i = 0; i < FIGURES; i++)
             fprintf(out, ", \"%s\": %" PRIu64, names[i], row->of[i]);
         fputc('}', out);

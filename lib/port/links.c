@@ -16,14 +16,14 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-static bool may_use_fabric(const struct options *options)
+bool port_may_use_fabric(const struct options *options)
 {
     return !text_is_word(options->provider, "local");
 }
 
 bool port_wants_local(const struct options *options)
 {
-    return strcmp(options->provider, "auto") == 0 || !may_use_fabric(options);
+    return strcmp(options->provider, "auto") == 0 || !port_may_use_fabric(options);
 }
 
 /* ---- libfabric ---- */
@@ -51,7 +51,7 @@ void port_report_providers(const struct options *options, struct topology *topol
     fprintf(out, "  local: %s\n",
             port_wants_local(options) ? "chosen for peers on this host"
                                       : "not the one that the provider option names");
-    if (may_use_fabric(options))
+    if (port_may_use_fabric(options))
         ofi_report(&request, out);
 }
 
@@ -97,11 +97,30 @@ static struct ofi_request request_for(parcel_port *port, const char *provider,
     request.provider = provider;
     request.address = own ? &own->any : NULL;
     request.stays_on_host = !port->job.spans_hosts && (!own || net_is_loopback(own));
-    request.packet_size += port->keyring && request.packet_size ? ENCRYPTED_OVERHEAD : 0;
     request.skipped_nics = port->dead_nics;
     request.take_turns = take_turns;
     request.turns_arg = &port->job;
     return request;
+}
+
+/* Opens a link for each lane, with the layers over it; or none. */
+static int open_links(parcel_port *port, struct ofi_request request, struct keyring *keyring,
+                      struct link **links, struct ofi_description *description, parcel_error *error)
+{
+    request.packet_size += keyring && request.packet_size ? ENCRYPTED_OVERHEAD : 0;
+    files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
+    int status = ofi_open(&request, links, port->asked.lanes, description, error);
+    if (status < 0)
+        return status;
+    /* libfabric's shm never leaves the host, and so is not encrypted. */
+    bool encrypts = keyring && strcmp(description->provider, "shm") != 0;
+    for (unsigned lane = 0; lane < description->links; lane++)
+        if ((encrypts && !encrypted_wrap(&links[lane], lane, keyring)) ||
+            !packets_wrap(&links[lane])) {
+            ofi_close_links(links, description->links);
+            return fail_plainly(error, PARCEL_ENOMEM);
+        }
+    return 0;
 }
 
 static int open_provider(parcel_port *port, const char *provider, const union net_address *own,
@@ -109,20 +128,12 @@ static int open_provider(parcel_port *port, const char *provider, const union ne
                          parcel_error *error)
 {
     struct ofi_request request = request_for(port, provider, own);
-    files_make_room(request.peers * port->asked.lanes); /* tcp takes a socket for each */
-    int status = ofi_open(&request, links, port->asked.lanes, description, error);
+    int status = open_links(port, request, port->keyring, links, description, error);
     if (status < 0)
         return status;
     port->context.mr_cache_size = mr_cache_size(port, description);
-    /* libfabric's shm never leaves the host, and so is not encrypted. */
-    bool encrypts = port->keyring && strcmp(description->provider, "shm") != 0;
-    for (unsigned lane = 0; lane < description->links; lane++)
-        if ((encrypts && !encrypted_wrap(&links[lane], lane, port->keyring)) ||
-            !packets_wrap(&links[lane])) {
-            ofi_close_links(links, description->links);
-            return fail_plainly(error, PARCEL_ENOMEM);
-        }
     port->fabric = *description;
+    port->liveness_setup.fabric_stays_on_host = description->stays_on_host;
     if (description->links < port->asked.lanes) { /* only a named provider, so at the start */
         log_line(&port->context.log, LOG_LEVEL_WARN, "provider %s allows only one lane", provider);
         port->asked.lanes = port->context.options.lanes = description->links;
@@ -294,6 +305,20 @@ static int watch_new_links(parcel_port *port, parcel_error *error)
                : 0;
 }
 
+/* Guests beyond loopback have a link of their own by default, which does for a port with no ranks
+ * to reach. Its own fabric would only take ports and memory. */
+static bool needs_fabric_at_start(const parcel_port *port)
+{
+    const struct options *options = &port->asked;
+    bool is_for_ranks = !port_wants_local(options) || port->job.spans_hosts ||
+                        port->job.mixes_users || strcmp(options->interface, "auto") != 0;
+    if (!port_may_use_fabric(options) || !options->listen[0])
+        return port_may_use_fabric(options) && is_for_ranks;
+    return (is_for_ranks && port->job.info.ranks > 1) || options->encrypt != OPTION_AUTO ||
+           !net_is_beyond_loopback(liveness_address(port->liveness)) ||
+           !(port_wants_local(options) || text_is_word(options->provider, "tcp"));
+}
+
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error)
 {
     struct context *context = &port->context;
@@ -304,11 +329,7 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
                                   .shares_pool = port_wants_local(options)};
     port->asked = *options;
     setup.incarnation = hash_pair(port->job.plan.secret, setup.rank);
-    bool needs_fabric =
-        may_use_fabric(options) &&
-        (!port_wants_local(options) || port->job.spans_hosts || port->job.mixes_users ||
-         options->listen[0] || strcmp(options->interface, "auto") != 0);
-    int status = needs_fabric ? open_fabric(port, own, fabric, error) : 0;
+    int status = needs_fabric_at_start(port) ? open_fabric(port, own, fabric, error) : 0;
     if (status < 0 || (status = agree_on_fabric(port, own, fabric, error)) < 0)
         return status;
     if (fabric[0]) {
@@ -330,38 +351,61 @@ int port_open_links(parcel_port *port, const union net_address *own, parcel_erro
         status = add_local(port, host_id_of(port), error);
     if (status == 0 && options->listen[0])
         status = prepare_for_guests(port, error);
+    if (status == 0 && options->listen[0] && net_is_beyond_loopback(own))
+        status = port_go_beyond_loopback(port, own, error);
     show_links(port);
     return status;
 }
 
-static int add_fabric_late(parcel_port *port, const union net_address *far, parcel_error *error)
+/* ---- Links for guests ---- */
+
+static int finish_adding(parcel_port *port, enum transport transport, parcel_error *error)
+{
+    show_links(port);
+    int status = watch_new_links(port, error);
+    return status < 0 ? status : port_register_regions(port, transport, error);
+}
+
+int port_add_fabric_late(parcel_port *port, const union net_address *own, parcel_error *error)
 {
     struct link *links[MAX_LANES];
-    union net_address own;
-    int status = open_fabric(port, net_route_to(far, &own) ? &own : NULL, links, error);
-    if (status < 0)
-        return status;
-    show_links(port);
-    status = context_add_fabric(&port->context, links, port->fabric.protocol, error);
+    int status = open_fabric(port, own, links, error);
     if (status == 0)
-        status = watch_new_links(port, error);
-    return status < 0 ? status : port_register_regions(port, error);
+        status = context_add_fabric(&port->context, links, port->fabric.protocol, error);
+    return status < 0 ? status : finish_adding(port, TRANSPORT_FABRIC, error);
 }
 
-int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error)
+int port_add_overflow_late(parcel_port *port, parcel_error *error)
 {
-    lock_acquire(&port->lock);
-    int status = may_use_fabric(&port->asked) && !port->fabric.provider[0]
-                     ? add_fabric_late(port, far, error)
-                     : 0;
-    if (status == 0 && !port->has_local_link && (status = prepare_for_guests(port, error)) == 0 &&
-        port->has_local_link)
-        status = watch_new_links(port, error);
-    bool is_reached_locally = port_wants_local(&port->asked) && net_is_own(far);
-    if (status == 0 && port->fabric.stays_on_host && !net_is_loopback(far) && !is_reached_locally)
-        status = fail(error, PARCEL_EINVAL,
-                      "this port's fabric (%s) cannot reach %s: set its interface option",
-                      port->fabric.summary, net_print(far).text);
-    lock_release(&port->lock);
-    return status;
+    if (port->has_local_link)
+        return 0;
+    int status = prepare_for_guests(port, error);
+    return status == 0 && port->has_local_link ? watch_new_links(port, error) : status;
+}
+
+static size_t take_no_turns(void *arg, const char *nics, size_t lanes)
+{
+    (void)arg, (void)nics, (void)lanes;
+    return 0;
+}
+
+int port_add_tcp(parcel_port *port, enum transport transport, const union net_address *own,
+                 struct keyring *keyring, struct ofi_description *description, parcel_error *error)
+{
+    struct link *links[MAX_LANES];
+    struct ofi_request request = request_for(port, "tcp", own);
+    request.interface = "auto";
+    request.stays_on_host = own && net_is_loopback(own);
+    request.rails = request.peers = 1;
+    request.skipped_nics = 0;
+    request.take_turns = take_no_turns;
+    int status = open_links(port, request, keyring, links, description, error);
+    if (status < 0)
+        return status;
+    if (!port->fabric.provider[0]) {
+        port->fabric = *description;
+        show_sizes(&port->context.options, links[0]);
+    }
+    status = context_add_links(&port->context, transport, links, error);
+    return status < 0 ? status : finish_adding(port, transport, error);
 }

@@ -98,12 +98,12 @@ static int add_to_lanes(struct context *context, enum transport transport,
     return status;
 }
 
-int port_register_regions(parcel_port *port, parcel_error *error)
+int port_register_regions(parcel_port *port, enum transport transport, parcel_error *error)
 {
     int status = 0;
     list_each (parcel_region, region, &port->regions, in_port)
         if (status == 0)
-            status = add_to_lanes(&port->context, TRANSPORT_FABRIC, region, error);
+            status = add_to_lanes(&port->context, transport, region, error);
     return status;
 }
 

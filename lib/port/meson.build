@@ -5,6 +5,7 @@ library_sources += files(
   'context.c',
   'descriptor.c',
   'fetching.c',
+  'guest_links.c',
   'guests.c',
   'homes.c',
   'inquiry.c',

@@ -155,6 +155,7 @@ int parcel_close(parcel_port *port, int timeout_ms, parcel_error *error)
     store_free(port->store);
     job_leave(&port->job, deadline);
     port_close_keys(port);
+    port_free_guest_links(port);
     fork_hook_remove(&port->fork_hook);
     free(port);
     return status;

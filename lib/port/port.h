@@ -70,9 +70,10 @@ struct parcel_port {
     atomic_bool has_joined; /* its job, and so knows its rank */
     struct job job;
     struct credentials *guest_credentials;
-    struct keyring *keyring;       /* if it encrypts */
-    struct options asked;          /* the options as they were before the links filled them in */
-    struct ofi_description fabric; /* all zeroes until one is opened */
+    struct keyring *keyring;          /* if it encrypts */
+    struct guest_link guest_links[2]; /* by whether they encrypt */
+    struct options asked;             /* the options as they were before the links filled them in */
+    struct ofi_description fabric; /* or else a link for guests; all zeroes until one is opened */
     parcel_error fallback;         /* why tcp stands in for a faster one, if it does */
     uint32_t dead_nics;            /* by their places, of those that the start has left out */
     parcel_error why_dead;
@@ -101,12 +102,25 @@ int port_check_running(const parcel_port *port, parcel_error *error);
 int port_check_may_block(const parcel_port *port, parcel_error *error);
 
 /* links.c */
+bool port_may_use_fabric(const struct options *options);
 bool port_wants_local(const struct options *options);
 void port_report_providers(const struct options *options, struct topology *topology, FILE *out);
 /* Opens the core and its links. `own` is our address on the way to our peers, or NULL. */
 int port_open_links(parcel_port *port, const union net_address *own, parcel_error *error);
+/* The rest need the port's lock. These two open the fabric, or the local link if it is needed for
+ * guests, once the port runs. */
+int port_add_fabric_late(parcel_port *port, const union net_address *own, parcel_error *error);
+int port_add_overflow_late(parcel_port *port, parcel_error *error);
+/* Gives each lane a link on tcp, which takes its secrets from `keyring` unless that is NULL. */
+int port_add_tcp(parcel_port *port, enum transport transport, const union net_address *own,
+                 struct keyring *keyring, struct ofi_description *description, parcel_error *error);
+
+/* guest_links.c. Prepares for guests beyond loopback, by way of our address `own` if it is known.
+ * It needs the port's lock. */
+int port_go_beyond_loopback(parcel_port *port, const union net_address *own, parcel_error *error);
 /* Makes sure that the port has a link that may reach a port at `far`. */
 int port_reach_out(parcel_port *port, const union net_address *far, parcel_error *error);
+void port_free_guest_links(parcel_port *port);
 
 /* start.c. Starts the liveness thread, unless it runs already. */
 int port_start_watching(parcel_port *port, parcel_error *error);
@@ -158,7 +172,7 @@ void port_report_advice(parcel_port *port, FILE *out);
 /* memory.c */
 void port_free_regions(parcel_port *port);
 /* With the port's lock held. */
-int port_register_regions(parcel_port *port, parcel_error *error);
+int port_register_regions(parcel_port *port, enum transport transport, parcel_error *error);
 
 /* sending.c. A parcel or a call, and how to try sending it. */
 struct attempt {

@@ -96,7 +96,8 @@ static void report_live(parcel_port *port, enum topic topic, bool is_from_outsid
                 port_has_started(port) ? "out of memory" : "the port has not started");
         return;
     }
-    const char *provider = peers_need_fabric(port->context.peers) ? port->fabric.provider : "";
+    const char *provider =
+        peers_need(port->context.peers, TRANSPORT_FABRIC) ? port->fabric.provider : "";
     if (topic == STATE || topic == CAUSES || topic == RANKED_CAUSES)
         report_causes(port, is_from_outside, topic == RANKED_CAUSES, memory);
     if (topic == STATE || topic == PEERS)

@@ -216,7 +216,7 @@ static int join(parcel_port *port, uint64_t deadline, parcel_error *error)
     port->given_job.lazy_ranks = options->lazy_ranks;
     if (!port->has_joined) {
         file_absolute_path(options->key_file, port->given_job.key_file);
-        port->given_job.encrypts = options->encrypt;
+        port->given_job.encrypts = options->encrypt == OPTION_ON;
     }
     port->given_job.is_aborted = &port->is_start_aborted;
     lock_release(&port->lock);

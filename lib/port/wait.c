@@ -124,9 +124,11 @@ static void sleep_on(const struct waiting *waiting, struct lane_set lanes, int b
     struct pollfd watched[1 + TRANSPORT_SELF * MAX_LANES] = {{.fd = bell, .events = POLLIN}};
     nfds_t count = 1;
     for (unsigned index = lanes.first; index < waiting->context->lane_count; index += lanes.step)
-        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++)
-            watched[count++] =
-                (struct pollfd){waiting->context->lanes[index].descriptors[transport], POLLIN, 0};
+        for (enum transport transport = 0; transport < TRANSPORT_SELF; transport++) {
+            int file = waiting->context->lanes[index].descriptors[transport];
+            if (file >= 0)
+                watched[count++] = (struct pollfd){file, POLLIN, 0};
+        }
     struct timespec timeout = timespec_of(min_u64(duration, 3600 * SECOND));
     ppoll(watched, follows ? 1 : count, &timeout, NULL);
 }

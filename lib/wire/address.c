@@ -69,8 +69,9 @@ static bool find_field(const unsigned char *bytes, size_t size, enum wire_field 
 
 struct wire_name wire_address_field(const unsigned char *bytes, size_t size, enum wire_field type)
 {
-    struct wire_name field;
-    find_field(bytes, size, type, &field);
+    struct wire_name field = {bytes, 0};
+    if (size >= sizeof(struct wire_address))
+        find_field(bytes, size, type, &field);
     return field;
 }
 

@@ -14,6 +14,8 @@
 #define WIRE_FEATURES UINT64_C(0)
 /* Among those bits, but two ports must agree on it. */
 #define WIRE_ENCRYPTS (UINT64_C(1) << 63)
+/* To a guest: its fabric would not reach this connection's other end. */
+#define WIRE_AVOIDS_FABRIC (UINT64_C(1) << 62)
 
 enum {
     WIRE_VERSION = 5,
@@ -43,6 +45,8 @@ enum wire_field {
     WIRE_FIELD_FABRIC_NAMES = 1,
     WIRE_FIELD_LOCAL_NAMES,
     WIRE_FIELD_RANK, /* what only the ranks of a job tell each other; see port/start.c */
+    WIRE_FIELD_TCP,  /* these two are whole records, of the links for guests beside the fabric */
+    WIRE_FIELD_ENCRYPTED_TCP,
 };
 
 struct wire_name {
@@ -59,7 +63,7 @@ bool wire_append_names(struct bytes *record, enum wire_field type, const struct 
  * sentence that lacks its subject ("speaks wire version 3, ..."). */
 int wire_parse_address(const unsigned char *bytes, size_t size, const struct wire_address *ours,
                        struct wire_address *record, parcel_error *error);
-/* A field of a record that has been checked. It is empty if the record has none of that type. */
+/* A field of a record. It is empty if the record has none of that type. */
 struct wire_name wire_address_field(const unsigned char *bytes, size_t size, enum wire_field type);
 /* One lane's name, from the field for the link that the two ports share. */
 struct wire_name wire_address_name(const unsigned char *names, unsigned lane);

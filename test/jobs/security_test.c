@@ -39,6 +39,97 @@ Test(capture, holds_every_payload_but_no_key_without_encryption)
     expect(run_on_hosts("PARCEL_ENCRYPT=off", 2, captured_job), 0, "seen: [" PAYLOADS "]");
 }
 
+/* Its flow is between guests. */
+Test(capture, holds_what_ranks_send_but_not_what_guests_do_by_default)
+{
+    expect(run_on_hosts("", 2, captured_job), 0,
+           "PLANTED-body PLANTED-eager PLANTED-rendezvous PLANTED-reply PLANTED-broadcast "
+           "PLANTED-get PLANTED-put PLANTED-store]");
+}
+
+/* ---- Guests beyond loopback ---- */
+
+#define CAPTURED NETWORK "capture 'PLANTED-rendezvous PLANTED-reply' "
+#define IN_THE_CLEAR "seen: [PLANTED-rendezvous PLANTED-reply]"
+#define OFF "PARCEL_ENCRYPT=off "
+#define ENCRYPT "PARCEL_ENCRYPT=on "
+/* A fabric that is hardware to the library, on the second network. */
+#define HARDWARE(host)                                                                             \
+    "FI_PROVIDER_PATH=$BUILD/test STRICT_PERSONA=cxi STRICT_ADDRESS=10.89.0." #host " "
+
+/* `before` precedes the command that runs both ends. */
+static const struct outcome *serve_guest(const char *before, const char *servers,
+                                         const char *guests)
+{
+    char command[1024];
+    snprintf(command, sizeof command,
+             "export PARCEL_ACCESS_KEY=key PARCEL_LOG=warn; ulimit -Sc 2; %s sh -c '"
+             "%s " ON(0) SCENARIOS "serve_planted_calls & %s " ON(1) SCENARIOS
+             "make_planted_calls && wait $!'",
+             before, servers, guests);
+    return run_on_hosts("TEST_RAILS=1", 2, command);
+}
+
+Test(guests, are_encrypted_unless_both_ends_say_off)
+{
+    static const char *const settings[] = {"", OFF, ENCRYPT};
+    for (size_t server = 0; server < count_of(settings); server++)
+        for (size_t guest = 0; guest < count_of(settings); guest++)
+            expect(serve_guest(CAPTURED, settings[server], settings[guest]), 0,
+                   server == 1 && guest == 1 ? IN_THE_CLEAR : "seen: []");
+}
+
+Test(guests, keep_their_core_dumps_and_need_no_more_ports_by_default)
+{
+    const struct outcome *outcome =
+        serve_guest("", "PARCEL_PORT_RANGE=7001-7001", "PARCEL_PORT_RANGE=7001-7001");
+    expect(outcome, 0, "link encrypted tcp");
+    expect(outcome, 0, "server's core limit: 1024");
+    expect(outcome, 0, "guest's core limit: 1024; served");
+}
+
+Test(guests, use_tcp_beside_a_fabric_that_they_lack)
+{
+    expect(serve_guest(CAPTURED, HARDWARE(1) "PARCEL_PROVIDER=cxi", ""), 0, "seen: []");
+    expect(serve_guest(CAPTURED, HARDWARE(1) ENCRYPT, ENCRYPT), 0, "seen: []");
+    expect(serve_guest(CAPTURED, HARDWARE(1) OFF, OFF), 0, IN_THE_CLEAR);
+    expect(serve_guest(CAPTURED, OFF, HARDWARE(2) OFF), 0, IN_THE_CLEAR);
+    expect(serve_guest(CAPTURED, OFF "PARCEL_PROVIDER=shm", OFF "PARCEL_PROVIDER=shm"), 0,
+           IN_THE_CLEAR);
+}
+
+Test(guests, keep_a_fabric_that_reaches_them_though_neither_end_makes_progress)
+{
+    expect(serve_guest("", HARDWARE(1) OFF, HARDWARE(2) OFF "TEST_ASIDE=1"), 0, "link cxi");
+    expect(serve_guest("", HARDWARE(1) ENCRYPT, HARDWARE(2) ENCRYPT), 0, "link cxi");
+}
+
+Test(guests, use_tcp_beside_a_fabric_that_leads_nowhere)
+{
+    static const char cut[] = "ip link set spur1 nomaster; ";
+    const struct outcome *outcome = serve_guest(cut, HARDWARE(1) OFF, HARDWARE(2) OFF);
+    expect(outcome, 0, "using tcp for 10.88.0.1:7000, since cxi");
+    expect(outcome, 0, "link tcp");
+    expect(serve_guest(cut, HARDWARE(1) ENCRYPT, HARDWARE(2) ENCRYPT), 0, "link encrypted tcp");
+    expect(serve_guest(cut, OFF "PARCEL_INTERFACE=wire2", OFF), 0, "served");
+}
+
+Test(guests, with_no_openssl_at_one_end_are_told_what_to_set)
+{
+    static const char hide[] =
+        "mount --bind /dev/null $(realpath $(pkg-config --variable=libdir libssl)/libssl.so);";
+    expect(serve_guest(hide, "", ""), 0, "set encrypt=off at both ends");
+    expect(serve_guest(hide, OFF, ""), 0, "set encrypt=off at both ends");
+    expect(serve_guest(hide, OFF, OFF), 0, "served");
+}
+
+Test(guests, service_can_also_connect_on_loopback)
+{
+    expect(run_on_hosts("PARCEL_ACCESS_KEY=key", 1,
+                        ON(0) SCENARIOS "service_beyond_loopback_calls_one_on_loopback"),
+           0, "");
+}
+
 /* ---- A relay ---- */
 
 enum { LIVENESS_PORT = 7000, FABRIC_PORT = 7001 };

@@ -230,6 +230,12 @@ SCENARIO(sender_whose_first_thread_has_ended_is_still_read)
     pthread_exit(NULL);
 }
 
+SCENARIO(membarrier_can_be_switched_off)
+{
+    filter_call(SYS_membarrier, SECCOMP_RET_KILL_PROCESS);
+    exchange_every_size("membarrier=off,pollers=1");
+}
+
 SCENARIO(cross_copies_can_be_switched_off)
 {
     filter_call(SYS_process_vm_readv, SECCOMP_RET_KILL_PROCESS);

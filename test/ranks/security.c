@@ -9,6 +9,7 @@
 #include <parcel/rma.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -122,6 +123,73 @@ SCENARIO(every_feature_carries_a_planted_payload)
     OK(parcel_store_of(port, &store, PATIENCE_MS, &error));
     OK(parcel_store_set(store, "value", planted("store"), 64, PATIENCE_MS, &error));
     plant_in_flow(store);
+}
+
+/* ---- A guest beyond loopback ---- */
+
+static rlim_t core_limit(void)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_CORE, &limit) == 0);
+    return limit.rlim_cur;
+}
+
+/* It makes no progress until its guest has connected. */
+SCENARIO(serve_planted_calls)
+{
+    create("listen=10.88.0.1:7000");
+    OK(parcel_on(port, ECHO, reply_with_planted, NULL));
+    start();
+    signal_outside("listening");
+    await_outside("connected");
+    await_inside("over");
+    printf("server's core limit: %lu\n", core_limit());
+    OK(parcel_close(port, PATIENCE_MS, &error));
+    port = NULL;
+}
+
+static void call_with_planted(parcel_peer server)
+{
+    parcel_message call = {server, .chunks = &(parcel_chunk){sent, .size = LARGE},
+                           .chunk_count = 1};
+    planted("rendezvous");
+    for (int i = 0; i < 4; i++)
+        OK(parcel_call_wait(port, &call, NULL, PATIENCE_MS, &error));
+}
+
+SCENARIO(make_planted_calls)
+{
+    parcel_peer server;
+    create("");
+    start();
+    await_outside("listening");
+    int status =
+        parcel_connect(port, "10.88.0.1:7000", setting("TEST_ASIDE", 0) ? PARCEL_NO_PROGRESS : 0,
+                       &server, PATIENCE_MS, &error);
+    signal_outside("connected");
+    if (status == 0) {
+        call_with_planted(server);
+        OK(parcel_report(port, "peers", stdout));
+        OK(parcel_disconnect(port, server, PATIENCE_MS, &error));
+    }
+    printf("guest's core limit: %lu; %s\n", core_limit(), status == 0 ? "served" : error.text);
+    signal_outside("over");
+}
+
+/* The first port has no fabric, since its guests have a link of their own. */
+SCENARIO(service_beyond_loopback_calls_one_on_loopback)
+{
+    parcel_peer peer;
+    create("provider=tcp,listen=127.0.0.1:7001,pollers=1");
+    OK(parcel_on(port, ECHO, reply_with_planted, NULL));
+    start();
+    parcel_port *near = port;
+    create("provider=tcp,listen=10.88.0.1:7000");
+    start();
+    OK(parcel_connect(port, "127.0.0.1:7001", 0, &peer, PATIENCE_MS, &error));
+    call_with_planted(peer);
+    OK(parcel_disconnect(port, peer, PATIENCE_MS, &error));
+    OK(parcel_close(near, PATIENCE_MS, &error));
 }
 
 /* ---- Two ends, between which a relay may sit ---- */

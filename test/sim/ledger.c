@@ -437,10 +437,12 @@ static struct peer *admit(struct sim_port *port, struct sim_port *other, uint64_
 {
     struct peer *guest = NULL;
     struct bytes record = {0};
-    REQUIRE(
-        lanes_write_address(&other->context, &record) &&
-            peers_admit(port->context.peers, record.data, record.size, 0, token, &guest, NULL) == 0,
-        "a guest was refused");
+    struct wire_address own = port->context.address;
+    own.host_id = 0;
+    REQUIRE(lanes_write_address(&other->context, &record) &&
+                peers_admit(port->context.peers, (struct wire_name){record.data, record.size}, &own,
+                            TRANSPORT_FABRIC, token, &guest, NULL) == 0,
+            "a guest was refused");
     bytes_clear(&record);
     ids[rank_of(port)][rank_of(other)] = guest->id;
     for (size_t channel = 0; channel < CHANNELS; channel++) {

@@ -3,6 +3,7 @@
 #include "pattern.h"
 
 #include <criterion/criterion.h>
+#include <unistd.h>
 
 enum { LINKS = 8, STRANGER = LINKS - 1, MOST_POLLS = 100000 };
 
@@ -174,12 +175,12 @@ Test(ring, a_caller_that_the_core_does_not_know_leaves_nothing)
 /* The first link reads from another, which polls. Returns what that one has learnt of it. */
 static bool is_known_to_read_unaided(int from)
 {
-    enum { READS = 3, SIZE = 300000 };
+    enum { FETCHES = 3, SIZE = 300000 };
     static unsigned char source[SIZE];
-    static unsigned char targets[READS][SIZE];
+    static unsigned char targets[FETCHES][SIZE];
     static struct counters counters;
-    struct link_op ops[READS];
-    struct link_rma segments[READS];
+    struct link_op ops[FETCHES];
+    struct link_rma segments[FETCHES];
     struct link_mr mr;
     links[0]->counters = &counters;
     links[0]->greet = greet;
@@ -192,12 +193,12 @@ static bool is_known_to_read_unaided(int from)
     }
     pattern_fill(source, SIZE, (uint64_t)from);
     cr_assert_eq(local_register(links[from], source, SIZE, LINK_FOR_RANKS, &mr, NULL), 0);
-    for (int i = 0; i < READS; i++) {
+    for (int i = 0; i < FETCHES; i++) {
         segments[i] = (struct link_rma){{targets[i], SIZE, NULL}, (uintptr_t)source, mr.key};
         list_init(&ops[i].in_link);
         cr_assert_eq(local_read(links[0], addresses[from], &segments[i], 1, &ops[i]), 0);
     }
-    for (int ended = 0, polls = 0; ended < READS; polls++) {
+    for (int ended = 0, polls = 0; ended < FETCHES; polls++) {
         struct link_event event = {0};
         cr_assert_lt(polls, MOST_POLLS);
         local_poll(links[from], &event, 1);

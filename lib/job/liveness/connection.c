@@ -53,12 +53,19 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
     static const struct frame preamble = {FRAME_MAGIC, WIRE_VERSION, .kind = FRAME_HANDSHAKE};
     struct liveness *liveness = connection->liveness;
     struct join_request *request = connection->request;
-    struct credentials *guests = liveness->setup->credentials[KEY_OF_GUESTS];
+    bool is_for_guests = request || liveness->takes_guests;
+    connection->is_beyond_loopback =
+        is_for_guests && net_is_beyond_loopback(request ? &request->address : &liveness->address);
+    for (size_t i = 0; i < count_of(connection->guest_links); i++)
+        connection->guest_links[i] = liveness->setup->guest_links[i];
+    struct credentials *guests = connection->is_beyond_loopback
+                                     ? liveness->setup->beyond_loopback
+                                     : liveness->setup->credentials[KEY_OF_GUESTS];
     struct handshake_setup setup = {
         .preamble = &preamble,
         .preamble_size = sizeof preamble,
         .credentials = {[KEY_OF_JOB] = liveness->setup->credentials[KEY_OF_JOB],
-                        [KEY_OF_GUESTS] = request || liveness->takes_guests ? guests : NULL},
+                        [KEY_OF_GUESTS] = is_for_guests ? guests : NULL},
         .is_client = connection->state != CONNECTION_STRANGER,
         .kind = request ? KEY_OF_GUESTS : KEY_OF_JOB,
         .host = request ? request->host : NULL,
@@ -127,8 +134,8 @@ void connection_drop_peer(struct connection *connection)
     }
     if (!rank) {
         liveness->guest_count--;
-        if (liveness->setup->keyring)
-            keyring_remove_guest(liveness->setup->keyring, (uint32_t)connection->peer->id);
+        if (connection_keyring(connection))
+            keyring_remove_guest(connection_keyring(connection), (uint32_t)connection->peer->id);
         peer_drop(connection->peer);
     }
     connection->peer = NULL;

@@ -429,12 +429,14 @@ void liveness_begin_closing(struct liveness *liveness)
 }
 
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address, const char *text)
+                                            const union net_address *address, const char *text,
+                                            bool avoids_fabric)
 {
     struct join_request *request = calloc(1, sizeof *request);
     if (!request)
         return NULL;
     request->address = *address;
+    request->avoids_fabric = avoids_fabric;
     net_split(text, request->host, &(uint16_t){0});
     request->host[strcspn(request->host, "%")] = '\0';
     lock_acquire(&liveness->lock);
@@ -446,6 +448,11 @@ struct join_request *liveness_begin_request(struct liveness *liveness,
 bool liveness_request_is_over(const struct join_request *request)
 {
     return request->is_over;
+}
+
+bool liveness_request_needs_trial(const struct join_request *request)
+{
+    return request->is_over && request->needs_trial;
 }
 
 int liveness_collect_request(struct liveness *liveness, struct join_request *request,

@@ -23,10 +23,23 @@ struct lookup_setup {
     void *arg;
 };
 
-/* What the port fills in as it learns it: all but the last three before any connection. */
+/* How long a guest's way through the fabric may take to show that it works. */
+#define LIVENESS_TRIAL_TIME (2 * SECOND)
+
+/* One of the links for guests beside the fabric. It never changes once the thread can see it. */
+struct guest_link {
+    struct bytes record;     /* an address record, as if it were the port's fabric */
+    struct keyring *keyring; /* NULL unless it encrypts */
+};
+
+/* What the port fills in as it learns it. Only what is atomic, and the last, may change once there
+ * is a connection. */
 struct liveness_setup {
     struct credentials *credentials[KEY_KINDS]; /* a job of one has none of its own */
     struct keyring *keyring; /* where guests' secrets go; NULL unless the port encrypts */
+    struct credentials *_Atomic beyond_loopback;     /* the guests', for those there */
+    const struct guest_link *_Atomic guest_links[2]; /* by whether they encrypt; or NULL */
+    atomic_bool fabric_stays_on_host;
     struct lookup_setup lookup;
     bool can_wedge; /* a link may spin for ever on a death, so the thread must announce losses */
     /* The fabric can take only so many more addresses in all. Once the id is set, later guests get
@@ -70,8 +83,12 @@ void liveness_review(struct liveness *liveness);
 /* `text` is the address as it was given. NULL if memory is short. When the request is over, the
  * core's host is woken. */
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address, const char *text);
+                                            const union net_address *address, const char *text,
+                                            bool avoids_fabric);
 bool liveness_request_is_over(const struct join_request *request);
+/* For one that is over: whether the guest is on a fabric that may not reach it, and tcp would do.
+ */
+bool liveness_request_needs_trial(const struct join_request *request);
 /* Frees it, and returns its result: a time-out, if it is not over. */
 int liveness_collect_request(struct liveness *liveness, struct join_request *request,
                              parcel_peer *peer, parcel_error *error);

@@ -1,5 +1,6 @@
 library_sources += files(
   'connection.c',
+  'guest_links.c',
   'liveness.c',
   'lookup.c',
   'news.c',

@@ -150,17 +150,11 @@ static uint64_t host_id_for(const struct liveness *liveness, bool may_overflow)
                                                              : liveness->context->address.host_id;
 }
 
-/* Guests get a token of their own, and never the incarnation that the job's tokens
- * are made from. */
 static bool send_address(struct connection *connection, struct frame frame, uint64_t host_id)
 {
     struct bytes payload = {0};
-    bool is_written = lanes_write_address(context_of(connection), &payload);
+    bool is_written = connection_write_address(connection, host_id, &payload);
     if (is_written) {
-        struct wire_address *record = (void *)payload.data;
-        record->incarnation = 0;
-        record->host_id = host_id;
-        record->max_parcel = options_max_parcel(&context_of(connection)->options, true);
         frame.payload_size = (uint32_t)payload.size;
         connection_send(connection, frame, payload.data);
     }
@@ -205,19 +199,9 @@ static void greet_rank(struct connection *connection)
 
 static bool admit(struct connection *connection, uint64_t host_id, uint64_t token)
 {
-    const struct handshake *handshake = &connection->socket.handshake;
-    struct keyring *keyring = connection->liveness->setup->keyring;
-    parcel_error mismatch;
-    if (peers_admit(context_of(connection)->peers, connection->payload,
-                    connection->frame.payload_size, host_id, token, &connection->peer,
-                    &mismatch) < 0) {
-        refuse(connection, mismatch.text);
-        return false;
-    }
-    connection->liveness->guest_count++;
-    if (keyring && !keyring_add_guest(keyring, (uint32_t)connection->peer->id, handshake->tls,
-                                      handshake->setup.is_client)) {
-        refuse(connection, "could not be recorded: out of memory");
+    parcel_error why;
+    if (connection_admit(connection, host_id, token, &why) < 0) {
+        refuse(connection, why.text);
         return false;
     }
     atomic_size_t *room = &connection->liveness->setup->fabric_room;

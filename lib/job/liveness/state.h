@@ -15,6 +15,7 @@ struct join_request {
     struct list node;
     union net_address address;
     char host[NI_MAXHOST]; /* as the caller named it */
+    bool avoids_fabric, needs_trial;
     atomic_bool is_over;
     atomic_bool is_abandoned; /* by its caller, so that the thread must free it */
     parcel_peer peer;
@@ -101,8 +102,10 @@ struct connection {
     uint64_t short_since, short_until; /* while the peer asks, and we lack descriptors */
     bool has_asked_lanes, has_heard_leaving;
     bool is_temporary;
-    bool may_be_unaccepted; /* dialled at a contact, and not heard from yet */
-    uint64_t useful_at;     /* a tick, for a temporary one that we dialled; or else NEVER */
+    bool is_beyond_loopback;
+    const struct guest_link *guest_links[2]; /* as the port had them when it began */
+    bool may_be_unaccepted;                  /* dialled at a contact, and not heard from yet */
+    uint64_t useful_at; /* a tick, for a temporary one that we dialled; or else NEVER */
     struct bytes unsent, unread;
     int cause;
     unsigned refusals;
@@ -170,6 +173,18 @@ void connection_part(struct connection *connection, bool is_ending, const char *
     PRINTF_LIKE(3, 4);
 /* Tells the peer if the core has ended it. */
 void connection_review(struct connection *connection);
+
+/* ---- guest_links.c: which link a guest gets ---- */
+
+/* Our address record, with those of the links beside the fabric. False if memory is short. */
+bool connection_write_address(const struct connection *connection, uint64_t host_id,
+                              struct bytes *record);
+/* Makes a guest of the record in the frame. Fails with a sentence that lacks its subject, and may
+ * have set the connection's peer even so. */
+int connection_admit(struct connection *connection, uint64_t host_id, uint64_t token,
+                     parcel_error *why);
+/* Where the secrets of the connection's guest are kept; NULL if it has none. */
+struct keyring *connection_keyring(const struct connection *connection);
 
 /* ---- news.c: spreads the news that a rank has ended or fallen silent ---- */
 

@@ -28,9 +28,9 @@ parcel_peer peers_first_lost_rank(const struct peers *peers)
     return peers->first_lost_rank;
 }
 
-bool peers_need_fabric(const struct peers *peers)
+bool peers_need(const struct peers *peers, enum transport transport)
 {
-    return atomic_load_explicit(&peers->need_fabric, memory_order_relaxed);
+    return atomic_load_explicit(&peers->needs[transport], memory_order_relaxed);
 }
 
 unsigned peers_ended_count(const struct peers *peers)
@@ -61,10 +61,17 @@ void peers_count(struct peers *peers, struct counters *counters)
     counters->of[PEERS_LOST] = peers->lost_count;
 }
 
+const char *transport_name(enum transport transport, const char *provider)
+{
+    static const char *const names[] = {[TRANSPORT_TCP] = "tcp",
+                                        [TRANSPORT_ENCRYPTED_TCP] = "encrypted tcp",
+                                        [TRANSPORT_LOCAL] = "local",
+                                        [TRANSPORT_SELF] = "self"};
+    return transport == TRANSPORT_FABRIC ? provider : names[transport];
+}
+
 void peers_describe(struct peers *peers, const char *provider, FILE *out)
 {
-    const char *links[] = {
-        [TRANSPORT_FABRIC] = provider, [TRANSPORT_LOCAL] = "local", [TRANSPORT_SELF] = "self"};
     lock_acquire(&peers->lock);
     for (uint32_t slot = 0; slot < peers->slot_count; slot++) {
         const struct peer *peer = peer_in(peers, slot);
@@ -77,8 +84,8 @@ void peers_describe(struct peers *peers, const char *provider, FILE *out)
             fail(&state, 0, "this port");
         else
             fail(&state, 0, peer->was_contacted ? "alive" : "never contacted");
-        fprintf(out, "  %s: link %s, %s\n", peer_title(peer).text, links[peer->transport],
-                state.text);
+        fprintf(out, "  %s: link %s, %s\n", peer_title(peer).text,
+                transport_name(peer->transport, provider), state.text);
     }
     lock_release(&peers->lock);
 }

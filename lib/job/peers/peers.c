@@ -69,15 +69,13 @@ static struct peer *peer_create(struct peers *peers, const struct wire_address *
 }
 
 /* NULL on failure. */
-static struct peer *peer_from_record(struct peers *peers, uint64_t host_id,
+static struct peer *peer_from_record(struct peers *peers, const struct wire_address *own,
                                      const unsigned char *bytes, size_t size, parcel_error *error)
 {
     struct wire_address record;
-    struct wire_address own = *peers->own;
-    own.host_id = host_id;
-    if (wire_parse_address(bytes, size, &own, &record, error) < 0)
+    if (wire_parse_address(bytes, size, own, &record, error) < 0)
         return NULL;
-    bool is_near = wire_addresses_are_near(&record, &own);
+    bool is_near = wire_addresses_are_near(&record, own);
     struct wire_name names =
         wire_address_field(bytes, size, is_near ? WIRE_FIELD_LOCAL_NAMES : WIRE_FIELD_FABRIC_NAMES);
     struct peer *peer = peer_create(peers, &record, is_near);
@@ -118,8 +116,7 @@ static int add_rank(struct peers *peers, parcel_peer rank, struct peer *peer, pa
         peer->was_announced = true;
         if (rank == peers->rank)
             peer->transport = TRANSPORT_SELF;
-        if (peer->transport == TRANSPORT_FABRIC)
-            peers->need_fabric = true;
+        peers->needs[peer->transport] = true;
         peers->slots[rank].peer = peer;
         peers->fewest_channels = (unsigned)min_u64(peers->fewest_channels, peer->channels);
     }
@@ -133,7 +130,11 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
                     parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct peer *peer = peer_from_record(peers, peers->own->host_id, record, size, &mismatch);
+    if (rank == peers->rank) /* which needs no link, and may have none but for guests */
+        return peers_presume(peers, rank, peers->own->incarnation) < 0
+                   ? fail_plainly(error, PARCEL_ENOMEM)
+                   : 0;
+    struct peer *peer = peer_from_record(peers, peers->own, record, size, &mismatch);
     if (!peer)
         return fail_peer(error, mismatch.code, rank, "rank %" PRIu64 " %s", rank, mismatch.text);
     struct peer *presumed = peers_rank(peers, rank);
@@ -169,15 +170,16 @@ static bool give_slot(struct peers *peers, struct peer *guest)
     return true;
 }
 
-int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t host_id,
-                uint64_t token, struct peer **guest, parcel_error *error)
+int peers_admit(struct peers *peers, struct wire_name record, const struct wire_address *own,
+                enum transport network, uint64_t token, struct peer **guest, parcel_error *error)
 {
     parcel_error mismatch = {0};
-    struct peer *peer = peer_from_record(peers, host_id, record, size, &mismatch);
+    struct peer *peer = peer_from_record(peers, own, record.bytes, record.size, &mismatch);
     if (!peer)
         return fail(error, mismatch.code, "%s", mismatch.text);
-    if (peer->transport == TRANSPORT_FABRIC)
-        peers->need_fabric = true;
+    if (peer_is_on_network(peer))
+        peer->transport = (uint8_t)network;
+    peers->needs[peer->transport] = true;
     peer->token = token;
     peer->first_window_log2 = WIRE_GUEST_WINDOW_LOG2;
     peer->was_contacted = true;
@@ -218,7 +220,7 @@ void peer_welcome(struct peer *guest, uint32_t our_slot)
 
 bool peer_has_address(const struct peer *peer)
 {
-    return peer->names != NULL;
+    return peer->names != NULL || peer->transport == TRANSPORT_SELF;
 }
 
 struct wire_name peer_link_name(const struct peer *peer, unsigned lane)

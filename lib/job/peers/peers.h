@@ -12,8 +12,17 @@
 
 #include <stdatomic.h>
 
-/* Which of a lane's links reaches a peer. A lane may lack either of the first two. */
-enum transport { TRANSPORT_FABRIC, TRANSPORT_LOCAL, TRANSPORT_SELF, TRANSPORTS };
+/* Which of a lane's links reaches a peer. A lane may lack any but the last. The two on tcp are for
+ * guests that the job's fabric does not suit. */
+enum transport {
+    TRANSPORT_FABRIC,
+    TRANSPORT_TCP,
+    TRANSPORT_ENCRYPTED_TCP,
+    TRANSPORT_LOCAL,
+    TRANSPORT_SELF,
+    TRANSPORTS,
+    NETWORK_TRANSPORTS = TRANSPORT_LOCAL
+};
 
 /* All that a peer costs until it is contacted. Of what other layers read, only `status` changes
  * once it has been welcomed. */
@@ -59,6 +68,11 @@ static inline bool peer_is_guest(const struct peer *peer)
     return peer->id >> 32 != 0;
 }
 
+static inline bool peer_is_on_network(const struct peer *peer)
+{
+    return peer->transport < NETWORK_TRANSPORTS;
+}
+
 /* NULL if memory is short. */
 struct peers *peers_create(const struct log *log, struct peers_callbacks callbacks);
 void peers_destroy(struct peers *peers);
@@ -72,10 +86,11 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
 /* Unless it is known, adds a rank on another host that is like this one in all but its address.
  * Introducing it later gives it that. */
 int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation);
-/* Adds a guest, held for the caller. It is local if it has `host_id`. Nothing may be sent to it
- * until peer_welcome. A mismatch fails with EJOB, and a sentence that lacks its subject. */
-int peers_admit(struct peers *peers, const unsigned char *record, size_t size, uint64_t host_id,
-                uint64_t token, struct peer **guest, parcel_error *error);
+/* Adds a guest, held for the caller. It is local if it is near `own`, our record for `network`.
+ * Nothing may be sent to it until peer_welcome. A mismatch fails with EJOB, and a sentence that
+ * lacks its subject. */
+int peers_admit(struct peers *peers, struct wire_name record, const struct wire_address *own,
+                enum transport network, uint64_t token, struct peer **guest, parcel_error *error);
 void peer_welcome(struct peer *guest, uint32_t our_slot);
 
 /* The peer in a slot, held for the caller; NULL if there is none, or it has not been welcomed. */
@@ -131,8 +146,8 @@ const char *peers_abort_reason(const struct peers *peers);
 bool peers_are_aborted(const struct peers *peers);
 /* PARCEL_NO_PEER while there is none. */
 parcel_peer peers_first_lost_rank(const struct peers *peers);
-/* Whether any peer so far has been on the fabric. */
-bool peers_need_fabric(const struct peers *peers);
+/* Whether any peer so far has been on it. */
+bool peers_need(const struct peers *peers, enum transport transport);
 /* Those that are lost, and those that have left. */
 unsigned peers_ended_count(const struct peers *peers);
 /* The channels that every rank has. */
@@ -147,6 +162,8 @@ void peers_count(struct peers *peers, struct counters *counters);
 /* Prints a line for each. `provider` names the fabric. */
 void peers_describe(struct peers *peers, const char *provider, FILE *out);
 
+/* What users call a link. `provider` names the fabric. */
+const char *transport_name(enum transport transport, const char *provider);
 /* Names those that are lost. */
 void peers_diagnose(struct peers *peers, struct causes *causes);
 /* "rank 3", or "guest 4294967299". */

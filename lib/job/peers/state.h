@@ -16,7 +16,7 @@ struct peers {
     parcel_peer rank;
     size_t ranks;
     const struct wire_address *own;
-    atomic_bool need_fabric, is_aborting;
+    atomic_bool needs[TRANSPORTS], is_aborting;
     atomic_int ending;         /* ECLOSED or EABORTED, once no more peers are wanted */
     parcel_error abort_reason; /* written once, before the peers are ended */
     struct lock lock;          /* for the rest; taken after a lane's */

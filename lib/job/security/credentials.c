@@ -57,6 +57,20 @@ int credentials_create(const struct credentials_request *request, struct credent
     return status;
 }
 
+struct credentials *credentials_beyond_loopback(struct credentials *credentials, bool wants_tls)
+{
+    struct credentials *made = NULL;
+    if (credentials->tls)
+        return credentials_hold(credentials);
+    if (credentials_create(&(struct credentials_request){.key = credentials->key}, &made, NULL) < 0)
+        return NULL;
+    if (tls_context_create(NULL, &made->tls, NULL) == 0)
+        made->method = wants_tls ? SECURITY_TLS_BY_DEFAULT : SECURITY_TLS_IF_ASKED;
+    else if (wants_tls)
+        made->method = SECURITY_LACKS_OPENSSL;
+    return made;
+}
+
 struct credentials *credentials_hold(struct credentials *credentials)
 {
     credentials->holds++;

@@ -10,10 +10,15 @@ enum { MAX_ACCESS_KEY = 256 };
 
 /* These are on the wire. */
 enum security_method {
-    SECURITY_NONE,        /* this end has no credentials of the kind that was asked for */
-    SECURITY_PROOF,       /* each end proves that it has the key, and nothing is encrypted */
-    SECURITY_TLS_KEY,     /* TLS, with a pre-shared key that is derived from it */
-    SECURITY_CERTIFICATES /* TLS, with a certificate at each end */
+    SECURITY_NONE,         /* this end has no credentials of the kind that was asked for */
+    SECURITY_PROOF,        /* each end proves that it has the key, and nothing is encrypted */
+    SECURITY_TLS_KEY,      /* TLS, with a pre-shared key that is derived from it */
+    SECURITY_CERTIFICATES, /* TLS, with a certificate at each end */
+    /* The rest are for guests beyond loopback, without encrypt=on. */
+    SECURITY_TLS_BY_DEFAULT, /* as TLS_KEY */
+    SECURITY_TLS_IF_ASKED,   /* or else a proof */
+    SECURITY_LACKS_OPENSSL,  /* and has not been told to do without */
+    SECURITY_METHODS
 };
 
 struct credentials {
@@ -36,6 +41,9 @@ struct credentials_request {
  * the heap. Fails with EINVAL, ESYSTEM or ENOMEM. */
 int credentials_create(const struct credentials_request *request, struct credentials **credentials,
                        parcel_error *error);
+/* The same key, for guests beyond loopback. Core dumps stay as they are. NULL if memory is short.
+ */
+struct credentials *credentials_beyond_loopback(struct credentials *credentials, bool wants_tls);
 /* The last drop wipes them. It passes over NULL. */
 struct credentials *credentials_hold(struct credentials *credentials);
 void credentials_drop(struct credentials *credentials);

@@ -57,12 +57,31 @@ bool handshake_begin(struct handshake *handshake, const struct handshake_setup *
     return !setup->is_client || send_offer(handshake, &handshake->client, outgoing);
 }
 
-static const char *describe_mismatch(enum security_method ours, unsigned theirs)
+/* What one end would do, given what the other has offered. */
+static enum security_method method_facing(enum security_method ours, enum security_method theirs)
+{
+    bool is_asked = theirs == SECURITY_TLS_KEY || theirs == SECURITY_TLS_BY_DEFAULT;
+    if (ours == SECURITY_TLS_IF_ASKED)
+        return is_asked ? SECURITY_TLS_KEY : SECURITY_PROOF;
+    return ours == SECURITY_TLS_BY_DEFAULT  ? SECURITY_TLS_KEY
+           : ours == SECURITY_LACKS_OPENSSL ? SECURITY_NONE
+                                            : ours;
+}
+
+#define WAY_OUT "build libparcel with OpenSSL, or set encrypt=off at both ends"
+
+static const char *describe_mismatch(enum security_method ours, enum security_method theirs)
 {
     if (theirs == SECURITY_NONE)
         return "takes no such connection: it has no listen option, or is of another job";
     if (ours == SECURITY_NONE)
         return "is not of the job, since this port has no listen option";
+    if (theirs == SECURITY_LACKS_OPENSSL ||
+        (theirs == SECURITY_PROOF && ours == SECURITY_TLS_BY_DEFAULT))
+        return "cannot encrypt, which is the default beyond loopback: " WAY_OUT;
+    if (ours == SECURITY_LACKS_OPENSSL ||
+        (ours == SECURITY_PROOF && theirs == SECURITY_TLS_BY_DEFAULT))
+        return "is beyond loopback, and this end cannot encrypt: " WAY_OUT;
     if (theirs == SECURITY_PROOF)
         return "does not encrypt, and this end has encrypt=on";
     if (ours == SECURITY_PROOF)
@@ -83,7 +102,7 @@ static int start_tls(struct handshake *handshake)
     handshake->tls =
         tls_open(credentials_of(handshake)->tls,
                  &(struct tls_request){handshake->setup.is_client,
-                                       method_of(handshake) == SECURITY_TLS_KEY ? &psk : NULL,
+                                       handshake->method == SECURITY_TLS_KEY ? &psk : NULL,
                                        key_name(handshake), handshake->setup.host});
     explicit_bzero(&psk, sizeof psk);
     return handshake->tls ? 0 : PARCEL_ENOMEM;
@@ -103,7 +122,7 @@ static int check_user(const struct handshake *handshake, const struct offer *the
     const struct credentials *credentials = credentials_of(handshake);
     uid_t user = 0;
     if (!handshake->setup.checks_user[handshake->setup.kind] ||
-        (credentials_are_secret(credentials) && method_of(handshake) != SECURITY_PROOF))
+        (credentials_are_secret(credentials) && handshake->method != SECURITY_PROOF))
         return 0;
     if (!handshake->setup.is_client && theirs->job != 0 &&
         theirs->dialled_from != socket_end_id(handshake->setup.socket, true))
@@ -138,14 +157,16 @@ static int take_offer(struct handshake *handshake, struct bytes *incoming, struc
         return 0;
     memcpy(theirs, incoming->data + setup->preamble_size, sizeof *theirs);
     bytes_consume(incoming, setup->preamble_size + sizeof *theirs);
-    if (theirs->kind >= KEY_KINDS || theirs->method > SECURITY_CERTIFICATES)
+    if (theirs->kind >= KEY_KINDS || theirs->method >= SECURITY_METHODS)
         return fail(why, PARCEL_EREFUSED, "sent a malformed handshake");
     if (!setup->is_client)
         setup->kind = theirs->kind;
     else if (handshake->client.job != 0 && theirs->job != handshake->client.job)
         return fail(why, PARCEL_EJOB, "belongs to another job");
     enum security_method ours = method_of(handshake);
-    bool are_alike = ours != SECURITY_NONE && ours == theirs->method;
+    handshake->method = method_facing(ours, theirs->method);
+    bool are_alike = handshake->method != SECURITY_NONE &&
+                     handshake->method == method_facing(theirs->method, ours);
     int status = are_alike ? check_user(handshake, theirs, why) : 0;
     if (status < 0 && !setup->is_client)
         handshake->state = HANDSHAKE_FOREIGN;
@@ -156,7 +177,7 @@ static int take_offer(struct handshake *handshake, struct bytes *incoming, struc
     if (!are_alike)
         return fail(why, PARCEL_EREFUSED, "%s", describe_mismatch(ours, theirs->method));
     handshake->state = HANDSHAKE_AWAITS_PROOF;
-    if (ours != SECURITY_PROOF)
+    if (handshake->method != SECURITY_PROOF)
         return start_tls(handshake);
     return setup->is_client ? send_proof(handshake, true, outgoing) : 0;
 }

@@ -7,10 +7,11 @@
  *   proof             ------------->
  *                     <-------------     proof, or zeroes
  *
- * An offer has a fresh nonce, and says how its sender is set up. Nothing is negotiated: two that
- * differ refuse each other. Proofs and the pre-shared key are HMACs of both offers under the access
- * key, so none is of use on another connection. The client proves first, so that dialling a server
- * gives nothing to guess its key from.
+ * An offer has a fresh nonce, and says how its sender is set up. Two that differ refuse each
+ * other, unless one takes TLS only if asked, so neither can be talked out of it. Proofs and the
+ * pre-shared key are HMACs of both offers under the access key, so none is of use on another
+ * connection. The client proves first, so that dialling a server gives nothing to guess its key
+ * from.
  *
  * Without TLS, whoever relays a handshake owns the connection afterwards. So an offer also names
  * its sender's user, and within one host that must be the user who holds the socket. With no key,
@@ -58,7 +59,8 @@ struct handshake {
     struct handshake_setup setup;
     enum handshake_state state;
     struct offer client, server;
-    struct tls *tls; /* if the connection is encrypted */
+    enum security_method method; /* that they have led to */
+    struct tls *tls;             /* if the connection is encrypted */
 };
 
 /* False if memory or randomness is short. handshake_end must follow either way. */

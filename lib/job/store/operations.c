@@ -38,12 +38,14 @@ static int make_credentials(const char *address, const char *access_key,
     const char *encrypt = text_variable("PARCEL_ENCRYPT");
     const char *file = access_key ? NULL : text_variable("PARCEL_KEY_FILE");
     char path[PATH_MAX];
+    char word[8];
     struct credentials_request request = {
         .key = access_key ? access_key : "",
         .key_file = file && text_trim(file, path, sizeof path) ? path : NULL};
-    if (encrypt && !text_parse_switch(encrypt, &request.encrypts))
-        return fail(error, PARCEL_EINVAL, "PARCEL_ENCRYPT cannot be \"%.80s\": it takes on or off",
-                    encrypt);
+    if (encrypt && !(text_trim(encrypt, word, sizeof word) && text_is_word(word, "auto")) &&
+        !text_parse_switch(encrypt, &request.encrypts))
+        return fail(error, PARCEL_EINVAL,
+                    "PARCEL_ENCRYPT cannot be \"%.80s\": it takes on, off or auto", encrypt);
     request.encrypts |= strcasestr(address, STORE_TLS_SCHEME) != NULL;
     int status = credentials_create(&request, credentials, error);
     return status == 0 && !credentials_are_secret(*credentials)

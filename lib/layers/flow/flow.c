@@ -195,7 +195,10 @@ static parcel_flow *create(parcel_port *port)
                             &flow->stale_routes, &flow->unreviewed, &flow->batching};
     for (size_t i = 0; i < count_of(lists); i++)
         list_init(lists[i]);
-    biased_lock_allow(&flow->lock);
+    char membarrier[sizeof "off"];
+    if (parcel_get(port, "membarrier", membarrier, sizeof membarrier) == 0 &&
+        strcmp(membarrier, "on") == 0)
+        biased_lock_allow(&flow->lock);
     flow->port = port;
     flow->litter = SIZE_MAX / 2;
     char timeout[64] = "0";

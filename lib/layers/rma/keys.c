@@ -236,7 +236,7 @@ const struct key_service keys_service = {take_control, serve};
 void keys_offer(parcel_window *window)
 {
     struct context *context = &window->rma->port->context;
-    const struct link *fabric = context->ranks > 1 && peers_need_fabric(context->peers)
+    const struct link *fabric = context->ranks > 1 && peers_need(context->peers, TRANSPORT_FABRIC)
                                     ? fabric_of(context->lanes)->link
                                     : NULL;
     if (!fabric || !fabric->traits.nic_serves_peers)

@@ -44,7 +44,7 @@ static int open_file_of(const struct rma_key *key, size_t *size)
 
 static bool is_of_neighbour(const parcel_remote *remote)
 {
-    if (remote->peer->transport == TRANSPORT_FABRIC || !remote->key.owner)
+    if (peer_is_on_network(remote->peer) || !remote->key.owner)
         return false;
     struct wire_name name = peer_link_name(remote->peer, 0);
     return remote->key.owner ==

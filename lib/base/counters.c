@@ -54,7 +54,7 @@ const struct counter_name counter_names[COUNTER_COUNT] = {
     [RAILS_LOST] = {"rails_lost", "times that a channel has given up one of a peer's NICs"},
     [PACKETS_UNAUTHENTICATED] =
         {"packets_unauthenticated",
-         "packets dropped as altered, forged or replayed, under encrypt=on"},
+         "packets dropped as altered, forged or replayed, on an encrypted link"},
     [WRITES] = {"writes", "writes to a peer's window"},
     [BYTES_WRITTEN] = {"bytes_written", "bytes of those"},
     [BYTES_STAGED] = {"bytes_staged",

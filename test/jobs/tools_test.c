@@ -300,6 +300,7 @@ SCENARIO_TEST(local, copied_chunk_that_is_out_of_reach_is_relayed, 2)
 SCENARIO_TEST(local, chunks_are_never_written_across, 2)
 SCENARIO_TEST(local, cross_copies_forbidden_later_are_relayed, 2)
 SCENARIO_TEST(local, sender_whose_first_thread_has_ended_is_still_read, 2)
+SCENARIO_TEST(local, membarrier_can_be_switched_off, 2)
 SCENARIO_TEST(local, cross_copies_can_be_switched_off, 2)
 
 SCENARIO_TEST(local, rings_and_pools_have_no_name_in_dev_shm, 2)

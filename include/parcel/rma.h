@@ -64,9 +64,10 @@ PARCEL_MUST_CHECK int parcel_window_wait(parcel_window *window, size_t offset, u
                                          parcel_peer origin, int timeout_ms, parcel_error *error);
 
 /* Blocking. Ends all access: once it returns 0, no peer's write lands, not even that of a stopped
- * peer which resumes. The memory keeps its contents. None of your threads may write to shared
- * memory until then. After ETIMEDOUT, call again, perhaps after evicting any peer that `error`
- * names, whose transfer is still under way. Also fails with ESTATE or ENOMEM. */
+ * peer which resumes. The memory keeps its contents. Shared memory may have to be copied, so
+ * none of your threads, gets or fetches may write to it until then. After ETIMEDOUT, call again,
+ * perhaps after evicting any peer that `error` names, whose transfer is still under way. Also fails
+ * with ESTATE or ENOMEM. */
 PARCEL_MUST_CHECK int parcel_window_revoke(parcel_window *window, int timeout_ms,
                                            parcel_error *error);
 

@@ -117,7 +117,7 @@ static bool could_copy(struct outbound *outbound, const struct link_rma *segment
     struct inbound *inbound = outbound->inbound;
     // NOLINTNEXTLINE(*-int-to-ptr): it is another process's
     struct iovec source = {(void *)(uintptr_t)segment->address, 1};
-    return inbound->pid &&
+    return inbound->pid && !inbound->has_needed_help &&
            (inbound->has_crossed || mapping_of(inbound, segment->address, 1) ||
             copy_across(outbound->local, inbound, &(struct iovec){&(char){0}, 1}, &source, 1, 1));
 }
@@ -250,6 +250,9 @@ static bool advance_bounces(struct outbound *outbound)
         if (copy_rest(outbound, local_op_of(op))) {
             give_up_bounces(outbound, op);
             finish(outbound->local, op, 0);
+        } else {
+            outbound->inbound->has_needed_help = true;
+            outbound->segment->reads_unaided = false;
         }
     outbound->unanswered_since = now;
     return false;
@@ -283,8 +286,10 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
     int status = outbound->segment ? 0 : connections_dial(local_of(link), outbound);
     if (status < 0)
         return status;
-    if (list_empty(&outbound->bounced))
-        outbound->unanswered_since = outbound->bytes_bounced = 0;
+    if (list_empty(&outbound->bounced)) {
+        outbound->unanswered_since = clock_now();
+        outbound->bytes_bounced = 0;
+    }
     atomic_store_explicit(&outbound->segment->reads_unaided,
                           read->is_shared && could_copy(outbound, segments), memory_order_relaxed);
     list_append(&outbound->bounced, &op->in_link);

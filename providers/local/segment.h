@@ -64,7 +64,7 @@ struct segment {
 
     /* The producer's reads of the consumer's memory, which the consumer copies into `bounces`. */
     _Alignas(2 * CACHE_LINE) _Atomic uint32_t bounces_asked;
-    atomic_bool reads_unaided; /* it could have done without the last of those */
+    atomic_uint reads_unaided; /* it could have done without the last of those */
     struct copy_request bounce_requests[BOUNCES];
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t
         bounce_answers; /* a bit for each slot that failed << 32 | the count */

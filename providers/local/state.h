@@ -34,8 +34,8 @@ struct inbound {
     struct list in_link;         /* until it has an outbound */
     int socket;                  /* until its hello */
     struct hello hello;
-    pid_t pid;        /* 0 if its memory cannot be copied across */
-    bool has_crossed; /* that has been seen to work */
+    pid_t pid;                         /* 0 if its memory cannot be copied across */
+    bool has_crossed, has_needed_help; /* that has been seen to work, and to fail */
     unsigned char *pool;
     uint64_t pool_mapped; /* it grows with what is read */
 };

@@ -107,12 +107,12 @@ parcel_port *parcel_create(void);
  * Fails with EINVAL, or with ESTATE once the port has started. */
 int parcel_set(parcel_port *port, const char *name, const char *value, parcel_error *error);
 
-/* Writes an option's value as text. After start, "provider" and the options that default to "auto"
- * give what is really in use, "fabric" describes it in libfabric's terms, "address" is what
- * guests give to parcel_connect, and "job" is an id that only the job's ranks share. "nic" is where
- * the first lane's packets come in, "launcher" is the variable that gave the job, and "fallback"
- * says why tcp stands in for a faster fabric, or is "none".
- * Fails with EINVAL for an unknown name, or ETOOBIG if the value needs a larger buffer. */
+/* Writes an option's value as text. After start, "provider" and the options that default to "auto",
+ * but for "encrypt", give what is really in use, "fabric" describes it in libfabric's terms,
+ * "address" is what guests give to parcel_connect, and "job" is an id that only the job's ranks
+ * share. "nic" is where the first lane's packets come in, "launcher" is the variable that gave the
+ * job, and "fallback" says why tcp stands in for a faster fabric, or is "none". Fails with EINVAL
+ * for an unknown name, or ETOOBIG if the value needs a larger buffer. */
 int parcel_get(parcel_port *port, const char *name, char *value, size_t size);
 
 /* Gives `size` bytes to every rank, and fills `all` with every rank's in order, as MPI_Allgather

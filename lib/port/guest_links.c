@@ -62,7 +62,7 @@ static int open_links(parcel_port *port, struct credentials *credentials,
                       const union net_address *own, parcel_error *error)
 {
     uint64_t encrypt = port->asked.encrypt;
-    bool fabric_will_do = text_after(port->fabric.provider, "tcp") && own &&
+    bool fabric_will_do = strcmp(port->fabric.provider, "tcp") == 0 && own &&
                           net_same_host(&port->fabric.address.any, &own->any);
     if (encrypt == OPTION_AUTO)
         return credentials->tls ? open_tcp(port, true, own, error) : 0;

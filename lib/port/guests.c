@@ -6,47 +6,30 @@
 
 #include <inttypes.h>
 
-struct connecting {
-    const struct context *context;
-    const struct join_request *request;
-};
-
-static bool request_is_over(void *arg)
-{
-    const struct connecting *connecting = arg;
-    return liveness_request_is_over(connecting->request) ||
-           peers_are_aborted(connecting->context->peers);
-}
-
 /* A parcel_connect. */
 struct dial {
     parcel_port *port;
-    union net_address where;
-    const char *address;
+    struct join_request *request;
     uint64_t flags, deadline;
 };
 
-static void await(const struct dial *dial, bool (*until)(void *arg), void *arg, uint64_t deadline)
+static bool is_over(void *arg)
 {
-    if (dial->flags & PARCEL_NO_PROGRESS)
-        waiting_aside(&dial->port->waiting, until, arg, milliseconds_until(deadline));
-    else
-        waiting_until(&dial->port->waiting, until, arg, milliseconds_until(deadline));
+    const struct dial *dial = arg;
+    return liveness_request_is_over(dial->request) || peers_are_aborted(dial->port->context.peers);
 }
 
-static int join(const struct dial *dial, bool avoids_fabric, parcel_peer *peer, bool *needs_trial,
-                parcel_error *error)
+static bool is_over_or_on_trial(void *dial)
 {
-    parcel_port *port = dial->port;
-    struct join_request *request =
-        liveness_begin_request(port->liveness, &dial->where, dial->address, avoids_fabric);
-    if (!request)
-        return fail_plainly(error, PARCEL_ENOMEM);
-    await(dial, request_is_over, &(struct connecting){&port->context, request}, dial->deadline);
-    *needs_trial = liveness_request_needs_trial(request);
-    int status = liveness_collect_request(port->liveness, request, peer, error);
-    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
-                                                  : status;
+    return is_over(dial) || liveness_guest_on_trial(((struct dial *)dial)->request);
+}
+
+static void await(struct dial *dial, bool (*until)(void *arg), uint64_t deadline)
+{
+    if (dial->flags & PARCEL_NO_PROGRESS)
+        waiting_aside(&dial->port->waiting, until, dial, milliseconds_until(deadline));
+    else
+        waiting_until(&dial->port->waiting, until, dial, milliseconds_until(deadline));
 }
 
 /* Returns 1 once a probe has been answered, and fails if the guest has ended. */
@@ -63,66 +46,62 @@ static int check_way(struct lane *lane, parcel_peer guest, bool probes)
     return status;
 }
 
-static bool never(void *arg)
-{
-    (void)arg;
-    return false;
-}
-
 /* Half of the caller's time is left for another try. */
-static bool fabric_reaches(const struct dial *dial, parcel_peer guest)
+static bool fabric_reaches(struct dial *dial, parcel_peer guest)
 {
     enum { CHECKS_PER_PROBE = 100 };
     uint64_t now = clock_now();
     uint64_t end = now + min_u64(LIVENESS_TRIAL_TIME, time_until(dial->deadline, now) / 2);
     int status = 0;
-    for (unsigned checks = 0; status == 0 && clock_now() < end; checks++) {
+    for (unsigned checks = 0; status == 0 && clock_now() < end && !is_over(dial); checks++) {
         status = check_way(dial->port->context.lanes, guest, checks % CHECKS_PER_PROBE == 0);
         if (status == 0)
-            await(dial, never, NULL, clock_now() + MILLISECOND);
+            await(dial, is_over, clock_now() + MILLISECOND);
     }
     return status > 0;
 }
 
-static void leave_unreached(parcel_port *port, parcel_peer id, const char *address)
+static int join(parcel_port *port, const union net_address *where, const char *address,
+                uint64_t flags, parcel_peer *peer, int timeout_ms, parcel_error *error)
 {
-    struct peer *guest = NULL;
-    log_line(&port->context.log, LOG_LEVEL_WARN, "using tcp for %s, since %s does not reach it",
-             address, port->fabric.summary);
-    if (peers_hold(port->context.peers, id, &guest, NULL) < 0)
-        return;
-    peer_leave(guest);
-    peer_drop(guest);
+    struct dial dial = {port, liveness_begin_request(port->liveness, where, address), flags,
+                        deadline_after(timeout_ms)};
+    if (!dial.request)
+        return fail_plainly(error, PARCEL_ENOMEM);
+    await(&dial, is_over_or_on_trial, dial.deadline);
+    if (liveness_guest_on_trial(dial.request)) {
+        bool works = fabric_reaches(&dial, liveness_guest_on_trial(dial.request));
+        if (!works)
+            log_line(&port->context.log, LOG_LEVEL_WARN,
+                     "using tcp for %s, since %s does not reach it", net_print(where).text,
+                     port->fabric.summary);
+        liveness_end_trial(port->liveness, dial.request, works);
+        await(&dial, is_over, dial.deadline);
+    }
+    int status = liveness_collect_request(port->liveness, dial.request, peer, error);
+    return peers_are_aborted(port->context.peers) ? peers_explain_abort(port->context.peers, error)
+                                                  : status;
 }
 
 int parcel_connect(parcel_port *port, const char *address, uint64_t flags, parcel_peer *peer,
                    int timeout_ms, parcel_error *error)
 {
-    struct dial dial = {port, .address = address, flags, deadline_after(timeout_ms)};
-    bool needs_trial = false;
-    parcel_peer guest = PARCEL_NO_PEER;
+    union net_address where;
     int status = port_check_may_block(port, error);
     if (status == 0 && (!address || !peer || flags & ~PARCEL_NO_PROGRESS))
         return fail(error, PARCEL_EINVAL,
                     "connecting needs an address, known flags, and a place for the peer");
-    if (status < 0 || (status = net_parse(address, &dial.where, error)) < 0)
+    if (status < 0 || (status = net_parse(address, &where, error)) < 0)
         return status;
-    if (port->keyring && !net_is_loopback(&dial.where) &&
+    if (port->keyring && !net_is_loopback(&where) &&
         !credentials_are_secret(port->guest_credentials))
         return fail(error, PARCEL_EINVAL,
                     "with encrypt=on, connecting to %s needs an access_key or a certificate",
-                    net_print(&dial.where).text);
-    if ((status = port_reach_out(port, &dial.where, error)) < 0 ||
+                    net_print(&where).text);
+    if ((status = port_reach_out(port, &where, error)) < 0 ||
         (status = port_start_watching(port, error)) < 0)
         return status;
-    status = join(&dial, false, &guest, &needs_trial, error);
-    if (status == 0 && needs_trial && !fabric_reaches(&dial, guest)) {
-        leave_unreached(port, guest, net_print(&dial.where).text);
-        status = join(&dial, true, &guest, &needs_trial, error);
-    }
-    if (status == 0)
-        *peer = guest;
-    return status;
+    return join(port, &where, address, flags, peer, timeout_ms, error);
 }
 
 struct parting {

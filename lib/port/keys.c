@@ -40,7 +40,8 @@ int port_open_keys(parcel_port *port, parcel_error *error)
         return fail_plainly(error, PARCEL_ENOMEM);
     port->liveness_setup = (struct liveness_setup){
         .credentials = {[KEY_OF_JOB] = job->credentials, [KEY_OF_GUESTS] = port->guest_credentials},
-        .keyring = port->keyring};
+        .keyring = port->keyring,
+        .host = job->host_id};
     return 0;
 }
 

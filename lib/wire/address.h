@@ -47,6 +47,7 @@ enum wire_field {
     WIRE_FIELD_RANK, /* what only the ranks of a job tell each other; see port/start.c */
     WIRE_FIELD_TCP,  /* these two are whole records, of the links for guests beside the fabric */
     WIRE_FIELD_ENCRYPTED_TCP,
+    WIRE_FIELD_HOST, /* for a guest: its host's id, whichever links it has */
 };
 
 struct wire_name {

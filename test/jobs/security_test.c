@@ -123,6 +123,19 @@ Test(guests, with_no_openssl_at_one_end_are_told_what_to_set)
     expect(serve_guest(hide, OFF, OFF), 0, "served");
 }
 
+Test(guests, behind_a_tunnel_send_nothing_in_the_clear_unasked)
+{
+    static const char tunnel[] = ON(1) "sysctl -qw net.ipv4.conf.all.route_localnet=1; " ON(
+        1) "nft 'table ip tunnel { chain out { type nat hook output priority 0; ip daddr 127.0.0.1 "
+           "tcp dport 7000 dnat to 10.88.0.1; }; "
+           "chain leave { type nat hook postrouting priority 0; oifname wire masquerade; }; }' || "
+           "{ echo this needs nft with NAT; exit 77; }; "
+           "export TEST_TUNNEL=1 PARCEL_INTERFACE=wire;";
+    expect(serve_guest(tunnel, OFF, ""), 0, "by way of a tunnel on loopback");
+    expect(serve_guest(tunnel, "", ""), 0, "behind a tunnel");
+    expect(serve_guest(tunnel, OFF, OFF), 0, "served");
+}
+
 Test(guests, service_can_also_connect_on_loopback)
 {
     expect(run_on_hosts("PARCEL_ACCESS_KEY=key", 1,

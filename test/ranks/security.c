@@ -134,15 +134,25 @@ static rlim_t core_limit(void)
     return limit.rlim_cur;
 }
 
+static unsigned guests_joined;
+
+static void count_guests(const parcel_event *event, void *arg)
+{
+    (void)arg;
+    guests_joined += event->kind == PARCEL_EVENT_PEER_JOINED;
+}
+
 /* It makes no progress until its guest has connected. */
 SCENARIO(serve_planted_calls)
 {
     create("listen=10.88.0.1:7000");
     OK(parcel_on(port, ECHO, reply_with_planted, NULL));
+    OK(parcel_watch(port, count_guests, NULL));
     start();
     signal_outside("listening");
     await_outside("connected");
     await_inside("over");
+    CHECK(guests_joined <= 1);
     printf("server's core limit: %lu\n", core_limit());
     OK(parcel_close(port, PATIENCE_MS, &error));
     port = NULL;
@@ -160,18 +170,20 @@ static void call_with_planted(parcel_peer server)
 SCENARIO(make_planted_calls)
 {
     parcel_peer server;
+    const char *address = setting("TEST_TUNNEL", 0) ? "127.0.0.1:7000" : "10.88.0.1:7000";
     create("");
+    OK(parcel_watch(port, count_guests, NULL));
     start();
     await_outside("listening");
-    int status =
-        parcel_connect(port, "10.88.0.1:7000", setting("TEST_ASIDE", 0) ? PARCEL_NO_PROGRESS : 0,
-                       &server, PATIENCE_MS, &error);
+    int status = parcel_connect(port, address, setting("TEST_ASIDE", 0) ? PARCEL_NO_PROGRESS : 0,
+                                &server, PATIENCE_MS, &error);
     signal_outside("connected");
     if (status == 0) {
         call_with_planted(server);
         OK(parcel_report(port, "peers", stdout));
         OK(parcel_disconnect(port, server, PATIENCE_MS, &error));
     }
+    CHECK_EQUAL(guests_joined, status == 0);
     printf("guest's core limit: %lu; %s\n", core_limit(), status == 0 ? "served" : error.text);
     signal_outside("over");
 }

@@ -54,6 +54,7 @@ bool connection_adopt(struct connection *connection, int socket, uint32_t events
     struct liveness *liveness = connection->liveness;
     struct join_request *request = connection->request;
     bool is_for_guests = request || liveness->takes_guests;
+    connection->avoids_fabric = request && request->avoids_fabric;
     connection->is_beyond_loopback =
         is_for_guests && net_is_beyond_loopback(request ? &request->address : &liveness->address);
     for (size_t i = 0; i < count_of(connection->guest_links); i++)

@@ -29,6 +29,7 @@ enum frame_kind {
     FRAME_LOOK_UP, /* an address record on its way to the rank in `slot`; see lookup.c */
     FRAME_WATCH,   /* the sender no longer watches the rank in `slot`, which may be alive */
     FRAME_HANDSHAKE,
+    FRAME_TRYING, /* before READY, and with its `slot`: the fabric is about to be probed */
     FRAME_OPTIONAL = 1 << 15, /* in a kind: a port that does not know it skips it */
 };
 

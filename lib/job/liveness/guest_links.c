@@ -25,7 +25,7 @@ static struct wire_address own_address(const struct connection *connection, uint
     own.host_id = host_id;
     own.max_parcel = options_max_parcel(&liveness->context->options, true);
     if ((connection->is_beyond_loopback && liveness->setup->fabric_stays_on_host) ||
-        (connection->request && connection->request->avoids_fabric))
+        connection->avoids_fabric)
         own.features |= WIRE_AVOIDS_FABRIC;
     return own;
 }
@@ -34,7 +34,9 @@ bool connection_write_address(const struct connection *connection, uint64_t host
                               struct bytes *record)
 {
     struct wire_address own = own_address(connection, host_id);
-    bool fits = lanes_write_address(connection->liveness->context, record);
+    const uint64_t *host = &connection->liveness->setup->host;
+    bool fits = lanes_write_address(connection->liveness->context, record) &&
+                wire_append_field(record, WIRE_FIELD_HOST, host, sizeof *host);
     if (fits)
         memcpy(record->data, &own, sizeof own);
     for (int encrypts = 0; encrypts <= 1 && fits; encrypts++) {
@@ -90,6 +92,16 @@ struct keyring *connection_keyring(const struct connection *connection)
                                                 : NULL;
 }
 
+/* Its packets would not go the way that its handshake has come. */
+static bool is_tunnelled(const struct connection *connection)
+{
+    const struct liveness_setup *setup = connection->liveness->setup;
+    struct wire_name host =
+        wire_address_field(connection->payload, connection->frame.payload_size, WIRE_FIELD_HOST);
+    return connection->peer->transport == TRANSPORT_FABRIC && !setup->fabric_stays_on_host &&
+           (host.size != sizeof setup->host || memcmp(host.bytes, &setup->host, host.size) != 0);
+}
+
 int connection_admit(struct connection *connection, uint64_t host_id, uint64_t token,
                      parcel_error *why)
 {
@@ -103,11 +115,15 @@ int connection_admit(struct connection *connection, uint64_t host_id, uint64_t t
     struct keyring *keyring = connection_keyring(connection);
     if (is_encrypted(connection) && !keyring && peer_is_on_network(connection->peer))
         return fail(why, PARCEL_EREFUSED, "has no encrypted link in common with the other");
+    if (!is_encrypted(connection) && context->options.encrypt != OPTION_OFF &&
+        is_tunnelled(connection))
+        return fail(why, PARCEL_EREFUSED,
+                    "is on another host, by way of a tunnel on loopback: set encrypt to on at both "
+                    "ends, or to off");
     if (keyring && !keyring_add_guest(keyring, (uint32_t)connection->peer->id, handshake->tls,
                                       handshake->setup.is_client))
         return fail(why, PARCEL_ENOMEM, "could not be recorded: out of memory");
-    if (connection->request)
-        connection->request->needs_trial = choice.needs_trial;
+    connection->needs_trial = choice.needs_trial;
     if (choice.needs_trial)
         lanes_serve_trial(context, clock_now() + LIVENESS_TRIAL_TIME);
     return 0;

@@ -178,9 +178,11 @@ static bool take_requests(struct liveness *liveness)
         connection->request = request;
         connection_dial(connection);
     }
-    list_each (struct connection, other, &liveness->all, node)
+    list_each (struct connection, other, &liveness->all, node) {
         if (other->state != CONNECTION_DIALLING)
             connection_review(other);
+        connection_review_trial(other);
+    }
     overlay_review(liveness);
     lookups_review(liveness);
     return !must_stop;
@@ -429,14 +431,12 @@ void liveness_begin_closing(struct liveness *liveness)
 }
 
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address, const char *text,
-                                            bool avoids_fabric)
+                                            const union net_address *address, const char *text)
 {
     struct join_request *request = calloc(1, sizeof *request);
     if (!request)
         return NULL;
     request->address = *address;
-    request->avoids_fabric = avoids_fabric;
     net_split(text, request->host, &(uint16_t){0});
     request->host[strcspn(request->host, "%")] = '\0';
     lock_acquire(&liveness->lock);
@@ -450,9 +450,17 @@ bool liveness_request_is_over(const struct join_request *request)
     return request->is_over;
 }
 
-bool liveness_request_needs_trial(const struct join_request *request)
+parcel_peer liveness_guest_on_trial(const struct join_request *request)
 {
-    return request->is_over && request->needs_trial;
+    return request->on_trial;
+}
+
+void liveness_end_trial(struct liveness *liveness, struct join_request *request, bool fabric_works)
+{
+    lock_acquire(&liveness->lock);
+    request->fabric_works = fabric_works;
+    request->avoids_fabric = !fabric_works;
+    ring_and_release(liveness);
 }
 
 int liveness_collect_request(struct liveness *liveness, struct join_request *request,

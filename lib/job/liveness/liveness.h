@@ -40,6 +40,7 @@ struct liveness_setup {
     struct credentials *_Atomic beyond_loopback;     /* the guests', for those there */
     const struct guest_link *_Atomic guest_links[2]; /* by whether they encrypt; or NULL */
     atomic_bool fabric_stays_on_host;
+    uint64_t host;
     struct lookup_setup lookup;
     bool can_wedge; /* a link may spin for ever on a death, so the thread must announce losses */
     /* The fabric can take only so many more addresses in all. Once the id is set, later guests get
@@ -83,12 +84,12 @@ void liveness_review(struct liveness *liveness);
 /* `text` is the address as it was given. NULL if memory is short. When the request is over, the
  * core's host is woken. */
 struct join_request *liveness_begin_request(struct liveness *liveness,
-                                            const union net_address *address, const char *text,
-                                            bool avoids_fabric);
+                                            const union net_address *address, const char *text);
 bool liveness_request_is_over(const struct join_request *request);
-/* For one that is over: whether the guest is on a fabric that may not reach it, and tcp would do.
- */
-bool liveness_request_needs_trial(const struct join_request *request);
+/* A guest on a fabric that may not reach it, where tcp would do; or 0. The host is woken for this
+ * too, and the request waits for the outcome. */
+parcel_peer liveness_guest_on_trial(const struct join_request *request);
+void liveness_end_trial(struct liveness *liveness, struct join_request *request, bool fabric_works);
 /* Frees it, and returns its result: a time-out, if it is not over. */
 int liveness_collect_request(struct liveness *liveness, struct join_request *request,
                              parcel_peer *peer, parcel_error *error);

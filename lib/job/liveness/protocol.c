@@ -235,26 +235,60 @@ static void welcome_guest(struct connection *connection)
 
 /* The connecting port is ready for packets before the listener's application can hear of it.
  * Packets that beat READY to the listener wait in the link, so none is lost either way. */
+static void say_ready(struct connection *connection, uint32_t our_slot)
+{
+    peer_welcome(connection->peer, our_slot);
+    connection_send(connection,
+                    (struct frame){.kind = FRAME_READY, .slot = (uint32_t)connection->peer->id},
+                    NULL);
+    connection->state = connection->request ? CONNECTION_CONFIRMING : CONNECTION_HOLDING;
+}
+
+static void begin_trial(struct connection *connection)
+{
+    peer_begin_trial(connection->peer, connection->frame.slot);
+    connection->state = CONNECTION_TRYING;
+}
+
 static void be_welcomed(struct connection *connection)
 {
     if (!admit(connection, host_id_for(connection->liveness, true), connection->frame.value))
         return;
-    peer_welcome(connection->peer, connection->frame.slot);
+    if (!connection->needs_trial) {
+        say_ready(connection, connection->frame.slot);
+        return;
+    }
+    begin_trial(connection);
     connection_send(connection,
-                    (struct frame){.kind = FRAME_READY, .slot = (uint32_t)connection->peer->id},
+                    (struct frame){.kind = FRAME_TRYING, .slot = (uint32_t)connection->peer->id},
                     NULL);
-    connection->state = CONNECTION_CONFIRMING;
+    connection->request->on_trial = connection->peer->id;
+    context_of(connection)->host->wake(context_of(connection)->host);
+    connection_review_trial(connection); /* an earlier attempt's outcome still holds */
 }
 
-static void become_ready(struct connection *connection)
+void connection_review_trial(struct connection *connection)
 {
-    if (connection->state == CONNECTION_WELCOMED) {
-        peer_welcome(connection->peer, connection->frame.slot);
-        connection_send(connection, (struct frame){.kind = FRAME_READY}, NULL);
-    } else {
-        connection_report_request(connection, &(parcel_error){0});
+    if (connection->state != CONNECTION_TRYING || !connection->request)
+        return;
+    if (connection->request->fabric_works) {
+        say_ready(connection, connection->peer->our_slot);
+    } else if (connection->request->avoids_fabric) {
+        peer_leave(connection->peer);
+        connection_review(connection); /* which cuts it, to be dialled again */
     }
-    connection->state = CONNECTION_HOLDING;
+}
+
+static void hear_ready(struct connection *connection)
+{
+    if (connection->state == CONNECTION_CONFIRMING) {
+        connection_report_request(connection, &(parcel_error){0});
+        connection->state = CONNECTION_HOLDING;
+    } else if (connection->request) {
+        connection_lost(connection, "it broke the handshake's protocol");
+    } else {
+        say_ready(connection, connection->frame.slot);
+    }
 }
 
 /* ---- Afterwards ---- */
@@ -379,8 +413,11 @@ void connection_hear(struct connection *connection)
         {CONNECTION_HOLDING, FRAME_LOOK_UP, lookups_take},
         {CONNECTION_HOLDING, FRAME_RELEASE, hear_release},
         {CONNECTION_JOINING, FRAME_WELCOME, be_welcomed},
-        {CONNECTION_WELCOMED, FRAME_READY, become_ready},
-        {CONNECTION_CONFIRMING, FRAME_READY, become_ready},
+        {CONNECTION_WELCOMED, FRAME_READY, hear_ready},
+        {CONNECTION_WELCOMED, FRAME_TRYING, begin_trial},
+        {CONNECTION_TRYING, FRAME_READY, hear_ready},
+        {CONNECTION_TRYING, FRAME_LEAVING, hear_leaving},
+        {CONNECTION_CONFIRMING, FRAME_READY, hear_ready},
         {CONNECTION_HOLDING, FRAME_PING, answer_ping},
         {CONNECTION_HOLDING, FRAME_PONG, hear_pong},
         {CONNECTION_HOLDING, FRAME_LEAVING, hear_leaving},

@@ -14,8 +14,9 @@
 struct join_request {
     struct list node;
     union net_address address;
-    char host[NI_MAXHOST]; /* as the caller named it */
-    bool avoids_fabric, needs_trial;
+    char host[NI_MAXHOST];        /* as the caller named it */
+    _Atomic parcel_peer on_trial; /* or 0 */
+    atomic_bool fabric_works, avoids_fabric;
     atomic_bool is_over;
     atomic_bool is_abandoned; /* by its caller, so that the thread must free it */
     parcel_peer peer;
@@ -84,6 +85,7 @@ enum connection_state {
     CONNECTION_STRANGER,   /* accepted, and nothing is known of it */
     CONNECTION_JOINING,    /* a request has sent JOIN */
     CONNECTION_WELCOMED,   /* a guest has been sent WELCOME */
+    CONNECTION_TRYING,     /* a request, or such a guest, waits for the trial of the fabric */
     CONNECTION_CONFIRMING, /* a request has sent READY */
     CONNECTION_HOLDING,
     CONNECTION_LINGERING, /* cut, but for last words that must wait for the handshake */
@@ -102,7 +104,7 @@ struct connection {
     uint64_t short_since, short_until; /* while the peer asks, and we lack descriptors */
     bool has_asked_lanes, has_heard_leaving;
     bool is_temporary;
-    bool is_beyond_loopback;
+    bool is_beyond_loopback, avoids_fabric, needs_trial;
     const struct guest_link *guest_links[2]; /* as the port had them when it began */
     bool may_be_unaccepted;                  /* dialled at a contact, and not heard from yet */
     uint64_t useful_at; /* a tick, for a temporary one that we dialled; or else NEVER */
@@ -171,6 +173,8 @@ void connection_break(struct connection *connection, int cause);
 /* Tells the peer why, and cuts. `is_ending` says that the reason holds for every peer. */
 void connection_part(struct connection *connection, bool is_ending, const char *format, ...)
     PRINTF_LIKE(3, 4);
+/* Acts on the outcome of a trial, if there is one. */
+void connection_review_trial(struct connection *connection);
 /* Tells the peer if the core has ended it. */
 void connection_review(struct connection *connection);
 

@@ -204,11 +204,22 @@ static void add_news(struct peer *peer, parcel_event_kind kind)
     peer->news |= (uint16_t)(1U << kind);
 }
 
-void peer_welcome(struct peer *guest, uint32_t our_slot)
+void peer_begin_trial(struct peer *guest, uint32_t our_slot)
 {
     struct peers *peers = guest->peers;
     lock_acquire(&peers->lock);
     guest->our_slot = our_slot;
+    guest->is_on_trial = true;
+    lock_release(&peers->lock);
+    peers->callbacks.changed(peers->callbacks.arg, false);
+}
+
+void peer_welcome(struct peer *guest, uint32_t our_slot)
+{
+    struct peers *peers = guest->peers;
+    lock_acquire(&peers->lock);
+    if (!guest->is_on_trial) /* or else lanes may be reading it */
+        guest->our_slot = our_slot;
     guest->was_announced = peer_lives(guest);
     if (guest->was_announced)
         add_news(guest, PARCEL_EVENT_PEER_JOINED);
@@ -273,7 +284,7 @@ struct peer *peers_hold_slot(struct peers *peers, uint32_t slot)
 {
     lock_acquire(&peers->lock);
     struct peer *peer = peer_in(peers, slot);
-    bool is_known = peer && peer->was_announced;
+    bool is_known = peer && (peer->was_announced || peer->is_on_trial);
     if (is_known)
         peer->holds++;
     lock_release(&peers->lock);

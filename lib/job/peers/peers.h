@@ -40,7 +40,7 @@ struct peer {
     uint8_t transport;
 
     /* The rest is the directory's own. */
-    bool has_left, was_announced, is_being_announced;
+    bool has_left, is_on_trial, was_announced, is_being_announced;
     atomic_bool is_asked_about, was_contacted;
     uint16_t news; /* a bit for each parcel_event_kind still to announce */
     atomic_uint holds;
@@ -87,10 +87,12 @@ int peers_introduce(struct peers *peers, parcel_peer rank, const unsigned char *
  * Introducing it later gives it that. */
 int peers_presume(struct peers *peers, parcel_peer rank, uint64_t incarnation);
 /* Adds a guest, held for the caller. It is local if it is near `own`, our record for `network`.
- * Nothing may be sent to it until peer_welcome. A mismatch fails with EJOB, and a sentence that
- * lacks its subject. */
+ * Nothing may be sent to it until one of the next two. A mismatch fails with EJOB, and a sentence
+ * that lacks its subject. */
 int peers_admit(struct peers *peers, struct wire_name record, const struct wire_address *own,
                 enum transport network, uint64_t token, struct peer **guest, parcel_error *error);
+/* Packets may come and go from now on, but the program is told only by the second. */
+void peer_begin_trial(struct peer *guest, uint32_t our_slot);
 void peer_welcome(struct peer *guest, uint32_t our_slot);
 
 /* The peer in a slot, held for the caller; NULL if there is none, or it has not been welcomed. */

@@ -68,7 +68,10 @@ static enum security_method method_facing(enum security_method ours, enum securi
                                             : ours;
 }
 
-#define WAY_OUT "build libparcel with OpenSSL, or set encrypt=off at both ends"
+#define NEEDS_OPENSSL "build libparcel with OpenSSL, or set encrypt=off at both ends"
+#define MAY_LACK_A_WAY                                                                             \
+    "it lacks OpenSSL or a free port, or is behind a tunnel; mend that, or set encrypt=off at "    \
+    "both ends"
 
 static const char *describe_mismatch(enum security_method ours, enum security_method theirs)
 {
@@ -76,12 +79,14 @@ static const char *describe_mismatch(enum security_method ours, enum security_me
         return "takes no such connection: it has no listen option, or is of another job";
     if (ours == SECURITY_NONE)
         return "is not of the job, since this port has no listen option";
-    if (theirs == SECURITY_LACKS_OPENSSL ||
-        (theirs == SECURITY_PROOF && ours == SECURITY_TLS_BY_DEFAULT))
-        return "cannot encrypt, which is the default beyond loopback: " WAY_OUT;
-    if (ours == SECURITY_LACKS_OPENSSL ||
-        (ours == SECURITY_PROOF && theirs == SECURITY_TLS_BY_DEFAULT))
-        return "is beyond loopback, and this end cannot encrypt: " WAY_OUT;
+    if (theirs == SECURITY_LACKS_OPENSSL)
+        return "cannot encrypt, which is the default beyond loopback: " NEEDS_OPENSSL;
+    if (ours == SECURITY_LACKS_OPENSSL)
+        return "is beyond loopback, and this end cannot encrypt: " NEEDS_OPENSSL;
+    if (theirs == SECURITY_PROOF && ours == SECURITY_TLS_BY_DEFAULT)
+        return "does not encrypt, which is the default beyond loopback: " MAY_LACK_A_WAY;
+    if (ours == SECURITY_PROOF && theirs == SECURITY_TLS_BY_DEFAULT)
+        return "encrypts by default, and this end does not: " MAY_LACK_A_WAY;
     if (theirs == SECURITY_PROOF)
         return "does not encrypt, and this end has encrypt=on";
     if (ours == SECURITY_PROOF)

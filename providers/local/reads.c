@@ -270,11 +270,31 @@ static bool is_likely_to_answer(struct outbound *outbound)
     return outbound->bounces_taken == outbound->bounces_asked;
 }
 
+OUT_OF_LINE static int start_bouncing(struct outbound *outbound, struct link_op *op)
+{
+    const struct local_op *read = local_op_of(op);
+    int status = outbound->segment ? 0 : connections_dial(outbound->local, outbound);
+    if (status < 0)
+        return status;
+    if (list_empty(&outbound->bounced)) {
+        outbound->unanswered_since = clock_now();
+        outbound->bytes_bounced = 0;
+    }
+    atomic_store_explicit(&outbound->segment->reads_unaided,
+                          read->is_shared && could_copy(outbound, read->segments),
+                          memory_order_relaxed);
+    list_append(&outbound->bounced, &op->in_link);
+    ask(outbound);
+    local_await_peer(outbound);
+    return 0;
+}
+
 int local_read(struct link *link, uint64_t from, const struct link_rma *segments, size_t count,
                struct link_op *op)
 {
     struct outbound *outbound = outbound_at(from);
     struct local_op *read = local_op_of(op);
+    (void)link;
     if (!outbound->inbound)
         return PARCEL_EAGAIN;
     *read = (struct local_op){.segments = segments, .size = link_size_of_segments(segments, count)};
@@ -283,19 +303,7 @@ int local_read(struct link *link, uint64_t from, const struct link_rma *segments
                       is_likely_to_answer(outbound);
     if (!read->is_shared && copy_rest(outbound, read))
         return LINK_DONE;
-    int status = outbound->segment ? 0 : connections_dial(local_of(link), outbound);
-    if (status < 0)
-        return status;
-    if (list_empty(&outbound->bounced)) {
-        outbound->unanswered_since = clock_now();
-        outbound->bytes_bounced = 0;
-    }
-    atomic_store_explicit(&outbound->segment->reads_unaided,
-                          read->is_shared && could_copy(outbound, segments), memory_order_relaxed);
-    list_append(&outbound->bounced, &op->in_link);
-    ask(outbound);
-    local_await_peer(outbound);
-    return 0;
+    return start_bouncing(outbound, op);
 }
 
 /* ---- Waiting for the peer ---- */

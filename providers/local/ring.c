@@ -192,8 +192,9 @@ bool ring_has_work(const struct inbound *inbound)
 
 /* The answer to a lone packet is likely to be like the last, so its lines are taken from the peer's
  * cache while it is being made. Any sooner, and the peer's polls would take them back first. */
-static inline void prepare_for_answer(struct outbound *outbound)
+OUT_OF_LINE static void prepare_for_answer(const struct link_packet *packet)
 {
+    struct outbound *outbound = outbound_at(packet->from->address);
     size_t size = outbound->last_size;
     outbound->last_size = 0;
     if (size <= sizeof(uint64_t) || size > WORTH_PREPARING) /* none, only an ack, or too slow */
@@ -214,32 +215,39 @@ static inline void prefetch_bytes(const unsigned char *bytes, size_t size)
 }
 
 /* In a stream, the next packet starts to cross while the core finishes with this one. */
-static void free_bytes(struct inbound *inbound, bool is_alone)
+static inline void prefetch_next(const struct inbound *inbound)
 {
-    atomic_store_explicit(&inbound->segment->bytes_taken, inbound->bytes_seen,
-                          memory_order_release);
-    uint64_t mark = is_alone ? 0 : atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
+    uint64_t mark = atomic_load_explicit(&inbound->cell->mark, memory_order_acquire);
     if (has_come(inbound, mark) && mark >> 32 > CELL_BYTES)
         prefetch_bytes(segment_at(inbound->segment, inbound->cell->place),
                        min_u64(mark >> 32, PREFETCHED_AHEAD));
 }
 
+/* For a packet that was not in its cell. */
+OUT_OF_LINE static void free_bytes(struct local_packet *mine)
+{
+    struct inbound *inbound = mine->inbound;
+    if (mine->packet.is_alone)
+        prepare_for_answer(&mine->packet);
+    else if (inbound)
+        prefetch_next(inbound);
+    if (unlikely(!inbound))
+        free(mine->packet.data);
+    else if (--inbound->lent == 0)
+        atomic_store_explicit(&inbound->segment->bytes_taken, inbound->bytes_seen,
+                              memory_order_release);
+    mine->packet.data = mine->bytes;
+}
+
 void local_recycle(struct link *link, struct link_packet *packet)
 {
     struct local_packet *mine = container_of(packet, struct local_packet, packet);
-    struct inbound *inbound = mine->inbound;
-    if (packet->is_alone)
-        prepare_for_answer(outbound_at(packet->from->address));
     mine->next_spare = local_of(link)->spare;
     local_of(link)->spare = mine;
-    if (packet->data == mine->bytes)
-        return;
-    void *bytes = packet->data;
-    packet->data = mine->bytes;
-    if (unlikely(!inbound))
-        free(bytes);
-    else if (--inbound->lent == 0)
-        free_bytes(inbound, packet->is_alone);
+    if (packet->data != mine->bytes)
+        free_bytes(mine);
+    else if (packet->is_alone)
+        prepare_for_answer(packet);
 }
 
 /* The next poll starts with an inbound that has had work, until it has had a fair turn. */

@@ -33,11 +33,12 @@ struct link_traits {
     size_t gather_size; /* the smallest piece worth sending from where it lies; SIZE_MAX for none */
     size_t small_chunk; /* the largest chunk that is cheaper to copy than to read */
     size_t read_size;   /* the largest read; with one word more if it `reads_in_order` */
-    size_t first_read_size; /* the largest until the network has shown its speed; or 0 */
-    size_t read_segments;   /* the most that one read may have; 0 means 1 */
-    size_t read_window;     /* the bytes of one stream's reads in flight, or copied in one pass */
-    size_t read_ahead;      /* how much to read for parcels that wait their turn; at least 1 */
-    size_t transmits;       /* how many sends and reads it holds for all peers together; 0 is any */
+    size_t first_read_size;  /* the largest until the network has shown its speed; or 0 */
+    size_t read_segments;    /* the most that one read may have; 0 means 1 */
+    size_t shortest_segment; /* many shorter ones cost more than a copy at each end; or 0 */
+    size_t read_window;      /* the bytes of one stream's reads in flight, or copied in one pass */
+    size_t read_ahead;       /* how much to read for parcels that wait their turn; at least 1 */
+    size_t transmits; /* how many sends and reads it holds for all peers together; 0 is any */
     uint64_t filled_key_bit; /* set in the key of bytes that `fill` has copied for a read */
     bool needs_local_mr;     /* for what it sends from and reads into */
     /* They count against RLIMIT_MEMLOCK, and are so slow that they are made with no lane's lock. */

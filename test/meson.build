@@ -26,6 +26,7 @@ scenarios = executable(
   'ranks/native.c',
   'ranks/network.c',
   'ranks/one_chunk.c',
+  'ranks/pages.c',
   'ranks/pinning.c',
   'ranks/pressure.c',
   'ranks/rails.c',

@@ -5,6 +5,7 @@
 
 /* A copy counts in the backlog, and lent bytes do not. */
 #define MOST_TO_COPY MIB
+#define MOST_TO_GATHER (4 * MIB)
 
 /* ---- The end of a send ---- */
 
@@ -354,10 +355,12 @@ static int try_exposing(struct stream *stream, const struct wire_draft *draft,
     return status;
 }
 
-/* Whether it has pieces to pin, which are on average too short for that. */
+/* Whether its pieces are on average too short to pin, or to read one by one. */
 static bool is_cheaper_to_copy(const struct stream *stream, const struct wire_draft *draft)
 {
+    const struct link_traits *traits = &stream->link->traits;
     size_t size = 0;
+    size_t runs = 0;
     size_t pinned = 0;
     for (size_t piece = 0, covered = 0; piece <= draft->message->chunk_count; piece++) {
         struct link_piece bytes = wire_piece(draft->message, piece);
@@ -365,20 +368,25 @@ static bool is_cheaper_to_copy(const struct stream *stream, const struct wire_dr
             continue;
         if (covered == 0) {
             covered = size_of_run(draft, piece);
+            runs++;
             pinned += endpoint_would_pin(stream->endpoint, bytes.data, covered);
         }
         covered -= bytes.size;
         size += bytes.size;
     }
-    return size < pinned * endpoint_least_to_pin(stream->endpoint) && size <= MOST_TO_COPY;
+    if (traits->mrs_lock_pages)
+        return size < pinned * endpoint_least_to_pin(stream->endpoint) && size <= MOST_TO_COPY;
+    return size < runs * traits->shortest_segment && size <= MOST_TO_GATHER;
 }
 
 /* Some providers cannot register memory that is read-only, and so that is sent from a copy. */
 int lend_expose(struct stream *stream, const struct wire_draft *draft, struct wire_leftovers *left,
                 struct send **send, parcel_error *error)
 {
-    bool is_lent = lends_buffers(draft->message) &&
-                   !(stream->link->traits.mrs_lock_pages && is_cheaper_to_copy(stream, draft));
+    const struct link_traits *traits = &stream->link->traits;
+    bool may_copy = traits->mrs_lock_pages || left->count > traits->read_segments;
+    bool is_lent =
+        lends_buffers(draft->message) && !(may_copy && is_cheaper_to_copy(stream, draft));
     int status = try_exposing(stream, draft, left, !is_lent, send, error);
     return status == PARCEL_EFABRIC && is_lent
                ? try_exposing(stream, draft, left, true, send, error)

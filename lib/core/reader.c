@@ -23,7 +23,10 @@ struct read {
     struct stream *stream;
     struct fetch *fetch; /* NULL when it reads only the validity word */
     struct mr *mr;
-    void *staged_for; /* if its bytes go by way of a block of the pool */
+    /* If its bytes go by way of a block of the pool, these are their places. */
+    const struct range *staged_for;
+    size_t staged_count;
+    struct range only_staged;
     unsigned mark;
     uint64_t validity_value;
     uint64_t began; /* if it is traced */
@@ -190,6 +193,13 @@ static void pace(struct stream *stream, size_t size)
     reader->read_ended_at = now;
 }
 
+static void scatter(const struct read *read)
+{
+    const unsigned char *from = read->segments->local.data;
+    for (size_t i = 0; i < read->staged_count; from += read->staged_for[i++].from.size)
+        copy_chunk(read->staged_for[i].into, from, read->staged_for[i].from.size);
+}
+
 /* A fetch that has needed a validity read waits for it, or that read could outlast the peer's
  * close. */
 static void read_succeeded(struct read *read)
@@ -202,7 +212,7 @@ static void read_succeeded(struct read *read)
         pace(stream, read->size);
     struct fetch *fetch = read->fetch;
     if (unlikely(read->staged_for) && read->posted.op.kind != LINK_PUT)
-        memcpy(read->staged_for, read->segments->local.data, read->size);
+        scatter(read);
     if (is_one_sided(fetch) || stream->link->traits.abandon_stops_reads)
         return;
     bool is_valid = read->has_check && read->validity_value == stream_validity(stream);
@@ -274,7 +284,9 @@ OUT_OF_LINE static int describe_memory(struct read *read)
         void *block = cache_take(&stream->lane->cache, local->size);
         if (!block)
             return fail_plainly(&stream->link->trouble, PARCEL_ENOMEM);
-        read->staged_for = local->data;
+        read->only_staged = (struct range){local->data, {.size = local->size}};
+        read->staged_for = &read->only_staged;
+        read->staged_count = 1;
         local->data = is_put ? memcpy(block, local->data, local->size) : block;
     }
     if (fetch && pinning_is_done(fetch))
@@ -321,12 +333,15 @@ static void use_up_ranges(struct stream *stream, const struct read *read)
 {
     struct reader *reader = &stream->reader;
     struct fetch *fetch = read->fetch;
+    size_t finished = read->staged_for == fetch->ranges ? read->staged_count : read->segment_count;
+    struct range *last = &fetch->ranges[finished - 1];
     size_t last_size = read->segments[read->segment_count - 1].local.size;
-    struct range *last = &fetch->ranges[read->segment_count - 1];
-    last->into += last_size;
-    last->from.address += last_size;
-    last->from.size -= last_size;
-    size_t finished = read->segment_count - (last->from.size > 0);
+    if (last_size < last->from.size) {
+        last->into += last_size;
+        last->from.address += last_size;
+        last->from.size -= last_size;
+        finished--;
+    }
     fetch->ranges += finished;
     fetch->range_count -= finished;
     fetch->reads++;
@@ -334,6 +349,29 @@ static void use_up_ranges(struct stream *stream, const struct read *read)
         list_remove(&fetch->in_reader);
         list_append(&reader->posted, &fetch->in_reader);
     }
+}
+
+/* Short ranges that follow on at the peer are read as one, into a block. Returns how many. */
+OUT_OF_LINE static size_t join_short_ranges(struct read *read, size_t piece_size)
+{
+    const struct link_traits *traits = &read->stream->link->traits;
+    const struct range *ranges = read->fetch->ranges;
+    struct wire_iov all = {0, ranges->from.address, ranges->from.key};
+    size_t count = 0;
+    for (; count < read->fetch->range_count; all.size += ranges[count++].from.size) {
+        struct wire_iov next = ranges[count].from;
+        if (next.size >= traits->shortest_segment || next.size > piece_size - all.size ||
+            next.key != all.key || next.address != all.address + all.size)
+            break;
+    }
+    void *block =
+        count > traits->read_segments ? cache_take(&read->stream->lane->cache, all.size) : NULL;
+    if (!block)
+        return 0;
+    read->segments[read->segment_count++] =
+        (struct link_rma){{block, read->size = all.size, NULL}, all.address, all.key};
+    read->staged_for = ranges;
+    return read->staged_count = count;
 }
 
 /* As much of the fetch as one read can take; or with a NULL fetch, the validity word. */
@@ -367,7 +405,9 @@ static struct read *read_create(struct stream *stream, struct fetch *fetch)
     }
     read->began = lane_trace_time(stream->lane);
     read->size = read->segment_count = 0;
-    while (read->segment_count < most && read->size < piece_size) {
+    if (unlikely(ranges > most) && traits->shortest_segment > 0 && !is_one_sided(fetch))
+        ranges -= join_short_ranges(read, piece_size);
+    while (read->segment_count < most && read->size < piece_size && !read->staged_for) {
         const struct range *range = &fetch->ranges[read->segment_count];
         size_t room = piece_size - read->size;
         /* The last two share what is left, since a short read costs nearly as much as a long one.

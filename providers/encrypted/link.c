@@ -233,6 +233,7 @@ static struct link_traits traits_above(struct link_traits traits)
     traits.inject_size -= min_u64(traits.inject_size, ENCRYPTED_OVERHEAD);
     traits.batch_size = min_u64(traits.batch_size, traits.packet_size);
     traits.read_segments = MOST_SEGMENTS;
+    traits.shortest_segment = 0;
     traits.needs_local_mr = traits.mrs_lock_pages = false;
     /* No byte is served after `abandon`, so a validity read need not wait for those before it. */
     traits.reads_in_order = true;

@@ -11,7 +11,7 @@
     .inject_size = 128, .packet_size = 256 * KIB + 512, .batch_size = 256 * KIB,                   \
     .packet_cost = 16 * KIB, .gather_size = 4 * KIB, .small_chunk = 8 * KIB, .read_size = MIB / 2, \
     .first_read_size = 256 * KIB, .reads_in_order = true, .read_segments = OFI_MAX_SEGMENTS,       \
-    .finishes_begun_reads = true, .has_one_sided = true
+    .shortest_segment = 32 * KIB, .finishes_begun_reads = true, .has_one_sided = true
 
 /* One for each peer in mid-packet. Those that are never needed cost only address space. */
 enum { NATIVE_TCP_RECEIVES = 1024 };

@@ -354,7 +354,7 @@ static bool is_better_as_parcel(const parcel_remote *remote, const struct rma_op
     const struct link_traits *traits = traits_of(remote);
     if (traits->nic_serves_peers)
         return operation->request.flags && operation->size < traits->packet_size;
-    return operation->request.flags || operation->size > MOST_FOR_SOFTWARE ||
+    return operation->size > MOST_FOR_SOFTWARE ||
            operation->request.extent_count > traits->read_segments;
 }
 

@@ -255,16 +255,9 @@ OUT_OF_LINE static void do_rare_work(struct lane *lane)
         keep_time(lane);
 }
 
-/* ---- A pass that is not idle ---- */
-
-OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
+/* The same, after they have run. */
+OUT_OF_LINE static void do_late_work(struct lane *lane, uint64_t progress_before)
 {
-    const unsigned rare = WORK_POLL_SELF | WORK_POLL_NETWORKS | WORK_RETRY | WORK_ROUTE |
-                          WORK_RECEIVE | WORK_READ_CLOCK;
-    if (lane->work & rare || lane_deferred(lane) || lane->passes_until_clock <= 0)
-        do_rare_work(lane);
-    if (lane->work & WORK_COMPLETE)
-        ops_complete(lane);
     if (unlikely(lane->work & WORK_DEFERRED))
         do_deferred(lane);
     if (unlikely(lane->work & WORK_ANNOUNCE))
@@ -275,6 +268,20 @@ OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
         controls_end_delays(lane);
     if (unlikely(lane->work & WORK_REGISTER))
         register_memory(lane);
+}
+
+/* ---- A pass that is not idle ---- */
+
+OUT_OF_LINE bool pass_finish(struct lane *lane, uint64_t progress_before)
+{
+    const unsigned rare = WORK_POLL_SELF | WORK_POLL_NETWORKS | WORK_RETRY | WORK_ROUTE |
+                          WORK_RECEIVE | WORK_READ_CLOCK;
+    if (lane->work & rare || lane_deferred(lane) || lane->passes_until_clock <= 0)
+        do_rare_work(lane);
+    if (lane->work & WORK_COMPLETE)
+        ops_complete(lane);
+    if (unlikely(lane->work & (WORK_DEFERRED | WORK_ANNOUNCE | WORK_END_DELAYS | WORK_REGISTER)))
+        do_late_work(lane, progress_before);
     if (lane->work & WORK_TRANSMIT)
         transmit(lane);
     push_networks(lane);

@@ -191,13 +191,12 @@ bool ring_has_work(const struct inbound *inbound)
 }
 
 /* The answer to a lone packet is likely to be like the last, so its lines are taken from the peer's
- * cache while it is being made. Any sooner, and the peer's polls would take them back first. */
-OUT_OF_LINE static void prepare_for_answer(const struct link_packet *packet)
+ * cache while it is being made. */
+static inline void prepare_for_answer(struct outbound *outbound)
 {
-    struct outbound *outbound = outbound_at(packet->from->address);
     size_t size = outbound->last_size;
     outbound->last_size = 0;
-    if (size <= sizeof(uint64_t) || size > WORTH_PREPARING) /* none, only an ack, or too slow */
+    if (size <= sizeof(uint64_t) || size > WORTH_PREPARING) /* an ack says nothing of the next */
         return;
     const struct cell *cell = free_cell(outbound);
     const unsigned char *bytes =
@@ -205,6 +204,23 @@ OUT_OF_LINE static void prepare_for_answer(const struct link_packet *packet)
     for (size_t offset = 0; size > FIRST_LINE_BYTES && offset < size; offset += CACHE_LINE)
         cpu_prefetch_for_writing(bytes + offset);
     cpu_prefetch_for_writing(cell);
+}
+
+/* That must not be much too soon, or the peer's polls take them back first. So it is done before or
+ * after the handler, as the last answer came. */
+static inline void before_lone_packet(struct outbound *outbound)
+{
+    outbound->cells_before_handler = outbound->cells_sent;
+    if (outbound->answers_in_handler)
+        prepare_for_answer(outbound);
+}
+
+OUT_OF_LINE static void after_lone_packet(const struct link_packet *packet)
+{
+    struct outbound *outbound = outbound_at(packet->from->address);
+    outbound->answers_in_handler = outbound->cells_sent != outbound->cells_before_handler;
+    if (!outbound->answers_in_handler)
+        prepare_for_answer(outbound);
 }
 
 static inline void prefetch_bytes(const unsigned char *bytes, size_t size)
@@ -228,7 +244,7 @@ OUT_OF_LINE static void free_bytes(struct local_packet *mine)
 {
     struct inbound *inbound = mine->inbound;
     if (mine->packet.is_alone)
-        prepare_for_answer(&mine->packet);
+        after_lone_packet(&mine->packet);
     else if (inbound)
         prefetch_next(inbound);
     if (unlikely(!inbound))
@@ -247,7 +263,7 @@ void local_recycle(struct link *link, struct link_packet *packet)
     if (packet->data != mine->bytes)
         free_bytes(mine);
     else if (packet->is_alone)
-        prepare_for_answer(packet);
+        after_lone_packet(packet);
 }
 
 /* The next poll starts with an inbound that has had work, until it has had a fair turn. */
@@ -280,6 +296,8 @@ static IN_LINE int finish_cell(struct local *local, struct inbound *inbound, siz
     /* A packet that ends a spell of idle polls is seldom followed. */
     *event = (struct link_event){&packet->packet,
                                  .is_alone = local->idle_polls > 1 && size > sizeof(uint64_t)};
+    if (event->is_alone)
+        before_lone_packet(outbound_at(inbound->connection->address));
     local->spare = packet->next_spare;
     local->idle_polls = 0;
     if (unlikely(taken % CELLS_PER_TURN == 0))

@@ -48,6 +48,8 @@ struct outbound {
     uint32_t ring_size;      /* how much of the segment's bytes it uses */
     uint32_t reserved_place; /* between a reserve and its commit */
     uint32_t last_size;      /* of a packet, until the lines for the next have been asked for */
+    uint32_t cells_before_handler; /* of the peer's last lone packet */
+    bool answers_in_handler;
     struct local *local;
     struct inbound *inbound; /* from the same peer, or NULL */
     struct local_name name;

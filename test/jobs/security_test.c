@@ -114,7 +114,7 @@ Test(guests, use_tcp_beside_a_fabric_that_leads_nowhere)
     expect(serve_guest(cut, OFF "PARCEL_INTERFACE=wire2", OFF), 0, "served");
 }
 
-Test(guests, with_no_openssl_at_one_end_are_told_what_to_set)
+Test(guests, with_no_openssl_are_told_what_to_set)
 {
     static const char hide[] =
         "mount --bind /dev/null $(realpath $(pkg-config --variable=libdir libssl)/libssl.so);";

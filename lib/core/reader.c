@@ -333,7 +333,7 @@ static void use_up_ranges(struct stream *stream, const struct read *read)
 {
     struct reader *reader = &stream->reader;
     struct fetch *fetch = read->fetch;
-    size_t finished = read->staged_for == fetch->ranges ? read->staged_count : read->segment_count;
+    size_t finished = read->staged_for ? read->staged_count : read->segment_count;
     struct range *last = &fetch->ranges[finished - 1];
     size_t last_size = read->segments[read->segment_count - 1].local.size;
     if (last_size < last->from.size) {

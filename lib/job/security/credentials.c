@@ -62,7 +62,8 @@ struct credentials *credentials_beyond_loopback(struct credentials *credentials,
     struct credentials *made = NULL;
     if (credentials->tls)
         return credentials_hold(credentials);
-    if (credentials_create(&(struct credentials_request){.key = credentials->key}, &made, NULL) < 0)
+    credentials_create(&(struct credentials_request){.key = credentials->key}, &made, NULL);
+    if (!made)
         return NULL;
     if (tls_context_create(NULL, &made->tls, NULL) == 0)
         made->method = wants_tls ? SECURITY_TLS_BY_DEFAULT : SECURITY_TLS_IF_ASKED;

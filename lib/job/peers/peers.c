@@ -113,7 +113,7 @@ static int add_rank(struct peers *peers, parcel_peer rank, struct peer *peer, pa
         peer->id = rank;
         peer->status = peers->ending;
         peer->our_slot = (uint32_t)peers->rank;
-        peer->was_announced = true;
+        peer->takes_packets = peer->was_announced = true;
         if (rank == peers->rank)
             peer->transport = TRANSPORT_SELF;
         peers->needs[peer->transport] = true;
@@ -209,7 +209,7 @@ void peer_begin_trial(struct peer *guest, uint32_t our_slot)
     struct peers *peers = guest->peers;
     lock_acquire(&peers->lock);
     guest->our_slot = our_slot;
-    guest->is_on_trial = true;
+    guest->takes_packets = true;
     lock_release(&peers->lock);
     peers->callbacks.changed(peers->callbacks.arg, false);
 }
@@ -218,9 +218,9 @@ void peer_welcome(struct peer *guest, uint32_t our_slot)
 {
     struct peers *peers = guest->peers;
     lock_acquire(&peers->lock);
-    if (!guest->is_on_trial) /* or else lanes may be reading it */
+    if (!guest->takes_packets) /* or else lanes may be reading it */
         guest->our_slot = our_slot;
-    guest->was_announced = peer_lives(guest);
+    guest->takes_packets = guest->was_announced = peer_lives(guest);
     if (guest->was_announced)
         add_news(guest, PARCEL_EVENT_PEER_JOINED);
     lock_release(&peers->lock);
@@ -284,7 +284,7 @@ struct peer *peers_hold_slot(struct peers *peers, uint32_t slot)
 {
     lock_acquire(&peers->lock);
     struct peer *peer = peer_in(peers, slot);
-    bool is_known = peer && (peer->was_announced || peer->is_on_trial);
+    bool is_known = peer && peer->takes_packets;
     if (is_known)
         peer->holds++;
     lock_release(&peers->lock);

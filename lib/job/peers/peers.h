@@ -40,7 +40,7 @@ struct peer {
     uint8_t transport;
 
     /* The rest is the directory's own. */
-    bool has_left, is_on_trial, was_announced, is_being_announced;
+    bool has_left, takes_packets, was_announced, is_being_announced;
     atomic_bool is_asked_about, was_contacted;
     uint16_t news; /* a bit for each parcel_event_kind still to announce */
     atomic_uint holds;
